@@ -1,0 +1,42 @@
+// The CUDA library: the native ops' CUDA kernels, on torch's current stream.
+#include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include "bindings/registration.h"
+#include "cuda/launch.h"
+
+namespace torch_ops::bindings {
+namespace {
+
+// Looked up rather than linked, so that a CPU-only torch can build the library too.
+void* current_stream(int32_t device_index) {
+  static const auto get_stream = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (!symbol) throw std::runtime_error("torch_ops: this torch is not a build for NVIDIA CUDA");
+    return reinterpret_cast<decltype(&aoti_torch_get_current_cuda_stream)>(symbol);
+  }();
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(get_stream(device_index, &stream));
+  return stream;
+}
+
+struct CudaBackend {
+  template <class Args>
+  static void run(const Args& args, int32_t device_index) {
+    const torch::stable::accelerator::DeviceGuard guard(device_index);
+    cuda::launch(args, {device_index, current_stream(device_index)});
+  }
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(torch_ops, CUDA, library) {
+  register_kernels<CudaBackend>(library);
+}
+
+}  // namespace torch_ops::bindings
+
+extern "C" __attribute__((visibility("default"))) int torch_ops_toolkit_version() {
+  return torch_ops::cuda::toolkit_version();
+}

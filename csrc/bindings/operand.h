@@ -1,0 +1,192 @@
+// A tensor argument, and the checks that stand between it and a kernel.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <initializer_list>
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "common/index.h"
+
+namespace torch_ops::bindings {
+
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+template <class... Parts>
+[[noreturn]] __attribute__((cold, noinline)) void fail(const char* op, const Parts&... parts) {
+  std::ostringstream message;
+  message << "torch_ops." << op << ": ";
+  (message << ... << parts);
+  throw std::runtime_error(message.str());
+}
+
+inline std::string describe(Sizes sizes) {
+  std::string text;
+  for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+struct DTypeEntry {
+  DType dtype;
+  int32_t code;
+  int bytes;
+  const char* name;
+};
+
+// In the order of DType.
+inline const DTypeEntry kDTypes[] = {
+    {DType::kFloat16, aoti_torch_dtype_float16(), 2, "torch.float16"},
+    {DType::kBFloat16, aoti_torch_dtype_bfloat16(), 2, "torch.bfloat16"},
+    {DType::kFloat32, aoti_torch_dtype_float32(), 4, "torch.float32"},
+    {DType::kFloat64, aoti_torch_dtype_float64(), 8, "torch.float64"},
+    {DType::kUInt8, aoti_torch_dtype_uint8(), 1, "torch.uint8"},
+    {DType::kInt8, aoti_torch_dtype_int8(), 1, "torch.int8"},
+    {DType::kInt16, aoti_torch_dtype_int16(), 2, "torch.int16"},
+    {DType::kInt32, aoti_torch_dtype_int32(), 4, "torch.int32"},
+    {DType::kInt64, aoti_torch_dtype_int64(), 8, "torch.int64"},
+};
+
+inline const char* describe(DType dtype) {
+  return kDTypes[static_cast<int>(dtype)].name;
+}
+
+// An absent operand has a null `data` and passes every check. The tensor must outlive it.
+class Operand {
+ public:
+  Operand(const char* op, const char* name, const OptionalTensor& tensor) : op_(op), name_(name) {
+    if (tensor && tensor->defined()) read(*tensor);
+  }
+
+  Operand(const char* op, const char* name, const Tensor& tensor) : op_(op), name_(name) {
+    if (!tensor.defined()) reject("must be a tensor, got None");
+    read(tensor);
+  }
+
+  explicit operator bool() const { return tensor_ != nullptr; }
+
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int32_t device_type = 0, device_index = 0;
+  int64_t numel = 0;
+  Sizes sizes, strides;
+
+  template <class... Parts>
+  [[noreturn]] void reject(const Parts&... parts) const {
+    fail(op_, name_, " ", parts...);
+  }
+
+  const Operand& floating() const {
+    if (*this && !is_floating(dtype)) {
+      reject("must be float16, bfloat16, float32 or float64, got ", describe(dtype));
+    }
+    return *this;
+  }
+
+  const Operand& has_dtype(DType expected) const {
+    if (*this && dtype != expected) {
+      reject("must have dtype ", describe(expected), ", got ", describe(dtype));
+    }
+    return *this;
+  }
+
+  const Operand& has_shape(Sizes expected) const {
+    if (*this && !sizes.equals(expected)) {
+      reject("must have shape ", describe(expected), ", got ", describe(sizes));
+    }
+    return *this;
+  }
+
+  const Operand& contiguous() const {
+    if (*this && !tensor_->is_contiguous()) reject("must be contiguous");
+    return *this;
+  }
+
+  const Operand& pack_aligned() const {
+    if (!is_pack_aligned(data)) reject("must be aligned to ", kPackBytes, " bytes");
+    return *this;
+  }
+
+  const Operand& beside(const Operand& other) const {
+    if (*this && (device_type != other.device_type || device_index != other.device_index)) {
+      reject("is on ", device_name(), ", but ", other.name_, " is on ", other.device_name());
+    }
+    return *this;
+  }
+
+  const Operand& apart_from(const Operand& other) const {
+    if (this != &other && begin() < other.end() && other.begin() < end() && numel && other.numel) {
+      reject("overlaps ", other.name_, " in memory");
+    }
+    return *this;
+  }
+
+  // Gives a copy-on-write tensor memory of its own.
+  void prepare_for_writing() {
+    if (*this) data = tensor_->mutable_data_ptr();
+  }
+
+ private:
+  void read(const Tensor& tensor) {
+    tensor_ = &tensor;
+    const AtenTensorHandle handle = tensor.get();
+    int32_t code;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(handle, &code));
+    const DTypeEntry* entry = std::begin(kDTypes);
+    while (entry != std::end(kDTypes) && entry->code != code) ++entry;
+    if (entry == std::end(kDTypes)) reject("has a boolean, complex or otherwise unsupported dtype");
+    dtype = entry->dtype;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle, &device_type));
+    device_index = tensor.get_device_index();
+    numel = tensor.numel();
+    sizes = tensor.sizes();
+    strides = tensor.strides();
+    if (numel == 0) return;
+
+    int64_t last = 0, storage_bytes;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+    span_bytes_ = (last + 1) * entry->bytes;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(handle, &storage_bytes));
+    // Sharded training frees a parameter by resizing its storage to nothing.
+    if (tensor.storage_offset() * entry->bytes + span_bytes_ > storage_bytes) {
+      reject("reaches past the end of its storage, which has ", storage_bytes, " bytes");
+    }
+    data = const_cast<void*>(tensor.const_data_ptr());
+  }
+
+  uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }
+  uintptr_t end() const { return begin() + span_bytes_; }
+
+  std::string device_name() const {
+    if (device_type == aoti_torch_device_type_cpu()) return "cpu";
+    if (device_type == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(device_index);
+    return "a device that is neither cpu nor cuda";
+  }
+
+  const char* op_;
+  const char* name_;
+  const Tensor* tensor_ = nullptr;
+  int64_t span_bytes_ = 0;
+};
+
+// Requires that all operands share the first input's device, and that no output overlaps another
+// operand.
+inline void check_placement(std::initializer_list<const Operand*> inputs,
+                            std::initializer_list<Operand*> outputs) {
+  const Operand& first = **inputs.begin();
+  for (const Operand* input : inputs) input->beside(first);
+  for (Operand* output : outputs) {
+    output->beside(first);
+    output->prepare_for_writing();
+  }
+  for (const Operand* output : outputs) {
+    for (const Operand* input : inputs) output->apart_from(*input);
+    for (const Operand* other : outputs) output->apart_from(*other);
+  }
+}
+
+}  // namespace torch_ops::bindings

@@ -1,0 +1,139 @@
+// Element types, their conversions, and dispatch from a run-time dtype to a C++ type.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define TORCH_OPS_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define TORCH_OPS_HOST_DEVICE inline
+#endif
+
+namespace torch_ops {
+
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kUInt8, kInt8, kInt16, kInt32, kInt64 };
+
+constexpr bool is_16_bit_float(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+constexpr bool is_floating(DType dtype) {
+  return is_16_bit_float(dtype) || dtype == DType::kFloat32 || dtype == DType::kFloat64;
+}
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// The type in which arithmetic on elements of type T is done.
+template <class T>
+using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+constexpr DType compute_dtype(DType dtype) {
+  return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+template <class To, class From>
+TORCH_OPS_HOST_DEVICE To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+TORCH_OPS_HOST_DEVICE float widen(float value) {
+  return value;
+}
+
+TORCH_OPS_HOST_DEVICE double widen(double value) {
+  return value;
+}
+
+TORCH_OPS_HOST_DEVICE float widen(BFloat16 value) {
+  return bits_as<float>(uint32_t{value.bits} << 16);
+}
+
+// The difference between the exponent biases of fp32 and fp16, in fp32's exponent field.
+constexpr uint32_t kHalfRebias = (127 - 15) << 23;
+
+TORCH_OPS_HOST_DEVICE float widen(Half value) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+#else
+  const uint32_t magnitude = value.bits & 0x7fff;
+  uint32_t wide = (magnitude << 13) + kHalfRebias;
+  if (magnitude >= 0x7c00) wide |= 0x7f800000;                             // inf or NaN
+  if (magnitude < 0x0400) wide = bits_as<uint32_t>(magnitude * 0x1p-24f);  // subnormal
+  return bits_as<float>(wide | (value.bits & 0x8000u) << 16);
+#endif
+}
+
+// Drops the low `kDropped` bits, rounding half to even.
+template <int kDropped>
+TORCH_OPS_HOST_DEVICE uint16_t round_off_bits(uint32_t bits) {
+  const uint32_t just_under_half = (1u << (kDropped - 1)) - 1;
+  return static_cast<uint16_t>((bits + just_under_half + (bits >> kDropped & 1)) >> kDropped);
+}
+
+// Rounds to T, half to even.
+template <class T>
+TORCH_OPS_HOST_DEVICE T narrow(Compute<T> value) {
+  return value;
+}
+
+constexpr uint16_t kBFloat16NaN = 0x7fc0;
+
+template <>
+TORCH_OPS_HOST_DEVICE BFloat16 narrow<BFloat16>(float value) {
+  return {value != value ? kBFloat16NaN : round_off_bits<16>(bits_as<uint32_t>(value))};
+}
+
+template <>
+TORCH_OPS_HOST_DEVICE Half narrow<Half>(float value) {
+  uint16_t bits;
+#ifdef __CUDA_ARCH__
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
+  const float magnitude = std::fabs(value);
+  if (value != value) {
+    bits = 0x7e00;
+  } else if (magnitude >= 65520.0f) {  // halfway between the largest fp16 and 2^16
+    bits = 0x7c00;
+  } else if (magnitude < 0x1p-14f) {  // subnormal
+    bits = static_cast<uint16_t>(std::nearbyint(magnitude * 0x1p24f));
+  } else {
+    bits = round_off_bits<13>(bits_as<uint32_t>(magnitude) - kHalfRebias);
+  }
+  if (std::signbit(value)) bits |= 0x8000;
+#endif
+  return {bits};
+}
+
+// Calls `body` with a value of the C++ type that `dtype` names.
+template <class Body>
+void dispatch_floating(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return body(Half{});
+    case DType::kBFloat16:
+      return body(BFloat16{});
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kFloat64:
+      return body(double{});
+    default:
+      throw std::logic_error("torch_ops: a kernel was handed a dtype that is not floating");
+  }
+}
+
+}  // namespace torch_ops

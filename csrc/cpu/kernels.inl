@@ -1,0 +1,8 @@
+// The kernels, written once over the primitives of the including isa_*.cpp file.
+
+#include "cpu/vector.inl"
+// The kernels build on the vector helpers.
+#include "cpu/norm.inl"
+#include "cpu/quant.inl"
+
+const Kernels kKernels = {kName, norm_forward, norm_backward, quant_forward, quant_backward};

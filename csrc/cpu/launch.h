@@ -1,0 +1,28 @@
+// The CPU kernels' entry points. They trust their arguments.
+#pragma once
+
+#include <functional>
+
+#include "common/norm.h"
+#include "common/quant.h"
+
+namespace torch_ops::cpu {
+
+using RangeBody = std::function<void(int64_t begin, int64_t end)>;
+
+// The caller's thread pool.
+struct Pool {
+  int64_t threads;
+  // Covers [0, count) with ranges of about `grain` items or more.
+  void (*parallel_for)(int64_t count, int64_t grain, const RangeBody& body);
+};
+
+void launch(const NormForward& args, Pool pool);
+void launch(const NormBackward& args, Pool pool);
+void launch(const QuantForward& args, Pool pool);
+void launch(const QuantBackward& args, Pool pool);
+
+// The instruction set in use: "avx512", "avx2" or "portable".
+const char* instruction_set();
+
+}  // namespace torch_ops::cpu

@@ -1,0 +1,151 @@
+// Loads, stores, loops and sums over vectors.
+
+// How many lanes of a vector hold elements. Only a loop's last vector is Partial.
+struct Full {};
+struct Partial {
+  int lanes;
+};
+
+template <class T>
+constexpr int lanes_in(Full) {
+  return kLanes<T>;
+}
+
+template <class T>
+int lanes_in(Partial count) {
+  return count.lanes;
+}
+
+template <class Real>
+Lanes<Real> broadcast(Real value) {
+  return value - Lanes<Real>{};
+}
+
+// a * b + c, rounded once where that is free.
+template <class V>
+V multiply_add(V a, V b, V c) {
+  return kHasFusedMultiplyAdd ? fused_multiply_add(a, b, c) : a * b + c;
+}
+
+// A vector's elements as they lie in memory.
+template <class T>
+using Stored = std::conditional_t<sizeof(T) == 2, Shorts, Lanes<T>>;
+
+template <class T>
+Stored<T> load_stored(const T* from, Full) {
+  Stored<T> stored;
+  memcpy(&stored, from, sizeof(stored));
+  return stored;
+}
+
+template <class T>
+Stored<T> load_stored(const T* from, Partial count) {
+  const Words words = load_bytes(from, count.lanes * sizeof(T));
+  return load_stored(reinterpret_cast<const T*>(&words), Full{});
+}
+
+template <class T>
+void store_stored(T* to, Stored<T> stored, Full) {
+  memcpy(to, &stored, sizeof(stored));
+}
+
+template <class T>
+void store_stored(T* to, Stored<T> stored, Partial count) {
+  Words words{};
+  memcpy(&words, &stored, sizeof(stored));
+  store_bytes(to, words, count.lanes * sizeof(T));
+}
+
+// Lanes past `count` are zero.
+template <class T, class Count>
+Lanes<T> load(const T* from, Count count) {
+  const Stored<T> stored = load_stored(from, count);
+  if constexpr (std::is_same_v<T, Half>) {
+    return from_half(stored);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return (Floats)(zero_extend(stored) << 16);
+  } else {
+    return stored;
+  }
+}
+
+template <class T, class Count>
+void store(T* to, Lanes<T> values, Count count) {
+  if constexpr (std::is_same_v<T, Half>) {
+    store_stored(to, to_half(values), count);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    const Words bits = (Words)values;
+    const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    store_stored(to, truncate(values == values ? rounded : Words{} + kBFloat16NaN), count);
+  } else {
+    store_stored(to, values, count);
+  }
+}
+
+// Zeroes each lane whose bit is clear.
+template <class V>
+V keep_lanes(V values, uint32_t bits) {
+  using Bit = std::conditional_t<sizeof(values[0]) == 2, uint16_t,
+                                 std::conditional_t<sizeof(values[0]) == 4, uint32_t, uint64_t>>;
+  static constexpr Bit kBits[] = {1 << 0,  1 << 1,  1 << 2,  1 << 3, 1 << 4,  1 << 5,
+                                  1 << 6,  1 << 7,  1 << 8,  1 << 9, 1 << 10, 1 << 11,
+                                  1 << 12, 1 << 13, 1 << 14, 1 << 15};
+  Vector<Bit, sizeof(V) / sizeof(Bit)> lane_bits;
+  memcpy(&lane_bits, kBits, sizeof(lane_bits));
+  return (lane_bits & static_cast<Bit>(bits)) != 0 ? values : V{};
+}
+
+template <class V>
+V keep_first(V values, Full) {
+  return values;
+}
+
+template <class V>
+V keep_first(V values, Partial count) {
+  return keep_lanes(values, (1u << count.lanes) - 1);
+}
+
+// Calls `body(index, count)` for each vector of `size` elements.
+template <class T, class Body>
+void for_each_vector(int64_t size, Body body) {
+  int64_t index = 0;
+  for (; index + kLanes<T> <= size; index += kLanes<T>) body(index, Full{});
+  if (index < size) body(index, Partial{static_cast<int>(size - index)});
+}
+
+template <class Real, int kCount>
+Real sum_lanes(Vector<Real, kCount> values) {
+  if constexpr (kCount == 2) {
+    return values[0] + values[1];
+  } else {
+    Vector<Real, kCount / 2> halves[2];
+    memcpy(halves, &values, sizeof(values));
+    return sum_lanes<Real, kCount / 2>(halves[0] + halves[1]);
+  }
+}
+
+// N sums over `size` elements: `add(index, count, sums)` adds one vector to each of them.
+// Short blocks are added up in double, so the error does not grow with the size.
+template <class Real, int N, class Add>
+std::array<double, N> sum_vectors(int64_t size, Add add) {
+  constexpr int kChains = 4;  // independent additions, to cover their latency
+  constexpr int kStep = kChains * kLanes<Real>;
+  constexpr int kBlock = 16 * kStep;
+  std::array<double, N> totals{};
+  for (int64_t index = 0; index < size;) {
+    const int64_t end = std::min(size, index + kBlock);
+    Lanes<Real> a[N] = {}, b[N] = {}, c[N] = {}, d[N] = {};
+    for (; index + kStep <= end; index += kStep) {
+      add(index, Full{}, a);
+      add(index + kLanes<Real>, Full{}, b);
+      add(index + 2 * kLanes<Real>, Full{}, c);
+      add(index + 3 * kLanes<Real>, Full{}, d);
+    }
+    for_each_vector<Real>(end - index, [&](int64_t i, auto count) { add(index + i, count, a); });
+    index = end;
+    for (int i = 0; i < N; ++i) {
+      totals[i] += sum_lanes<Real, kLanes<Real>>((a[i] + b[i]) + (c[i] + d[i]));
+    }
+  }
+  return totals;
+}

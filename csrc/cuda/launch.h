@@ -1,0 +1,22 @@
+// The CUDA kernels' entry points. They trust their arguments, and expect `device` to be current.
+#pragma once
+
+#include "common/norm.h"
+#include "common/quant.h"
+
+namespace torch_ops::cuda {
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+void launch(const NormForward& args, Queue queue);
+void launch(const NormBackward& args, Queue queue);
+void launch(const QuantForward& args, Queue queue);
+void launch(const QuantBackward& args, Queue queue);
+
+// The version of the toolkit that compiled the kernels: 1000 * major + 10 * minor.
+int toolkit_version();
+
+}  // namespace torch_ops::cuda

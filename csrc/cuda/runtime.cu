@@ -1,0 +1,60 @@
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/runtime.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// Its attributes tell which architecture's code the driver chose for a device.
+__global__ void probe() {}
+
+const char* remedy(cudaError_t status) {
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return ". The kernels were not built for this GPU: reinstall torch_ops with its compute "
+             "capability in TORCH_CUDA_ARCH_LIST";
+    case cudaErrorInsufficientDriver:
+    case cudaErrorUnsupportedPtxVersion:
+      return ". The toolkit that built the kernels is newer than the driver: update the driver, or "
+             "reinstall torch_ops with CUDA_HOME set to a toolkit of torch.version.cuda";
+    default:
+      return "";
+  }
+}
+
+Device query(int device) {
+  Device facts;
+  check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(
+      cudaDeviceGetAttribute(&facts.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe));
+  facts.runs_sm90_code = attributes.ptxVersion >= 90;
+  return facts;
+}
+
+}  // namespace
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("torch_ops: CUDA error: ") + cudaGetErrorString(status) +
+                           remedy(status));
+}
+
+const Device& device_facts(int device) {
+  // Not call_once: on some C libraries it hangs when called again after an exception.
+  static std::mutex mutex;
+  static Device facts[kMaxDevices];
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (facts[device].multiprocessors == 0) facts[device] = query(device);
+  return facts[device];
+}
+
+int toolkit_version() {
+  return CUDART_VERSION;
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,107 @@
+// Checked kernel launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <stdexcept>
+
+#include "cuda/device.h"
+#include "cuda/launch.h"
+
+namespace torch_ops::cuda {
+
+// Throws unless `status` is success.
+void check(cudaError_t status);
+
+class Launch {
+ public:
+  // A grid's y extent is the cluster size when `as_clusters` is called.
+  Launch(dim3 grid, dim3 block, Queue queue, size_t shared_bytes = 0)
+      : config_{grid,        block, shared_bytes, static_cast<cudaStream_t>(queue.stream),
+                attributes_, 0} {}
+  Launch(const Launch&) = delete;
+
+  Launch& as_clusters() {
+    if (config_.gridDim.y > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {1, config_.gridDim.y, 1};
+    }
+    return *this;
+  }
+
+  // Lets the kernel start before the one ahead of it ends. It must call `await_previous_kernel`.
+  Launch& early(const Device& device) {
+    if (device.runs_sm90_code) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
+    return *this;
+  }
+
+  template <class Kernel>
+  int max_active_clusters(Kernel kernel) const {
+    int clusters;
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config_));
+    return clusters;
+  }
+
+  template <class Kernel, class... Args>
+  void run(Kernel kernel, const Args&... args) const {
+    check(cudaLaunchKernelEx(&config_, kernel, args...));
+  }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.val;
+  }
+
+  cudaLaunchAttribute attributes_[2];
+  cudaLaunchConfig_t config_;
+};
+
+// Lets a kernel have more dynamic shared memory than the default 48 KB.
+template <auto kKernel>
+void allow_shared_bytes(int bytes, Queue queue) {
+  static std::atomic<bool> done[kMaxDevices];
+  if (done[queue.device]) return;
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  done[queue.device] = true;
+}
+
+// How many clusters of `blocks` blocks run at once, when a block fills a multiprocessor.
+template <auto kKernel>
+int resident_clusters(int blocks, int threads, int shared_bytes, Queue queue) {
+  if (blocks == 1) return device_facts(queue.device).multiprocessors;
+  static std::atomic<int> known[kMaxDevices][kMaxClusterBlocks + 1];
+  std::atomic<int>& count = known[queue.device][blocks];
+  if (count == 0) {
+    count = Launch(dim3(1, blocks), threads, queue, shared_bytes)
+                .as_clusters()
+                .max_active_clusters(kKernel);
+  }
+  return count;
+}
+
+// Calls `body` with the one of kValues that equals `value`, as a compile-time constant.
+template <int... kValues, class Body>
+void dispatch_constant(int value, Body body) {
+  const bool found =
+      ((value == kValues && (body(std::integral_constant<int, kValues>{}), true)) || ...);
+  if (!found) throw std::logic_error("torch_ops: a launch plan names a kernel that was not built");
+}
+
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace torch_ops::cuda
