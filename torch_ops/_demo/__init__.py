@@ -1,0 +1,1 @@
+"""Trains one small quantized transformer on torch's ops and on ours, and compares them."""

@@ -1,0 +1,87 @@
+"""Finds and loads the native libraries, and hands out their ops."""
+
+import ctypes
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+LIBRARY = torch.library.Library("torch_ops", "FRAGMENT")
+
+_REINSTALL = "reinstall torch_ops with `pip install --force-reinstall --no-deps --no-cache-dir`"
+
+
+def _find_folder() -> Path:
+    # In a checkout, the bare sources hide the copy that `pip install .` put in place.
+    for folder in (Path(__file__).parent, *(Path(entry, "torch_ops") for entry in sys.path)):
+        if (folder / "_cpu.abi3.so").is_file():
+            return folder
+    raise ImportError(
+        "torch_ops's native library is not built: run `pip install .` or `make build`."
+    )
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    torch.ops.load_library(str(path))
+    return ctypes.CDLL(str(path.resolve()))
+
+
+def _load_cpu(path: Path) -> str:
+    """Returns the instruction set that the CPU kernels use."""
+    library = _load(path)
+    library.torch_ops_instruction_set.restype = ctypes.c_char_p
+    return str(library.torch_ops_instruction_set().decode())
+
+
+def _load_cuda(path: Path) -> str | None:
+    """Returns the version of the toolkit that built the CUDA kernels, if there are any."""
+    if not path.is_file():
+        return None
+    major, minor = divmod(_load(path).torch_ops_toolkit_version() // 10, 100)
+    wanted = torch.version.cuda
+    if wanted is not None and int(wanted.split(".")[0]) != major:
+        warnings.warn(
+            f"torch_ops was built with CUDA {major}.{minor}, but torch uses CUDA {wanted}. Its "
+            f"kernels need a driver for CUDA {major}. To match torch, set CUDA_HOME to a CUDA "
+            f"{wanted} toolkit and {_REINSTALL}.",
+            stacklevel=2,
+        )
+    return f"{major}.{minor}"
+
+
+_FOLDER = _find_folder()
+CPU_INSTRUCTION_SET = _load_cpu(_FOLDER / "_cpu.abi3.so")
+CUDA_TOOLKIT = _load_cuda(_FOLDER / "_cuda.abi3.so")
+
+
+def _refuse_cuda(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "torch_ops was handed a CUDA tensor, but it was built without its CUDA kernels. Put nvcc "
+        f"on PATH or set CUDA_HOME, leave TORCH_OPS_BUILD_CUDA unset, and {_REINSTALL}."
+    )
+
+
+def _bind(name: str) -> Callable[..., None]:
+    overload = getattr(torch.ops.torch_ops, name).default
+
+    def refuse_meta(*values: Any) -> NoReturn:
+        arguments = zip(overload._schema.arguments, values, strict=False)
+        culprit = next(a.name for a, value in arguments if getattr(value, "is_meta", False))
+        raise RuntimeError(f"torch_ops: {culprit} is on the meta device, where it has no data")
+
+    LIBRARY.impl(name, refuse_meta, "Meta")
+    if CUDA_TOOLKIT is None:
+        LIBRARY.impl(name, _refuse_cuda, "CUDA")
+    # The callers record gradients themselves; the default autograd kernel would only cost time.
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    without_python_wrapper: Callable[..., None] = overload.op
+    return without_python_wrapper
+
+
+layer_norm_into = _bind("_layer_norm_into")
+layer_norm_backward_into = _bind("_layer_norm_backward_into")
+fake_quantize_into = _bind("_fake_quantize_into")
+fake_quantize_backward_into = _bind("_fake_quantize_backward_into")

@@ -1,0 +1,1 @@
+"""Normalization. Private: use the names that `torch_ops` and `torch_ops.nn` export."""

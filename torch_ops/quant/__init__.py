@@ -1,0 +1,1 @@
+"""Fake quantization. Private: use the names that `torch_ops` exports."""
