@@ -1,0 +1,132 @@
+"""Times torch_ops beside a memory copy and its peers. docs/performance.md has the method."""
+
+import argparse
+import contextlib
+import datetime
+import importlib.metadata
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import cases, report
+from benchmarks.contenders import PEERS, Contender
+from benchmarks.host import measure_host_time
+from benchmarks.measure import measure_case
+from benchmarks.timing import Clock
+from torch_ops import _native
+
+PEER_DISTRIBUTIONS = ("liger-kernel", "nvidia-cudnn-frontend", "quack-kernels")
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cuda", "cpu"], default=default_device)
+    parser.add_argument(
+        "--filter",
+        default="",
+        metavar="REGEX",
+        help='time only the cases whose names match; "host" names the host time',
+    )
+    parser.add_argument(
+        "--skip",
+        nargs="+",
+        default=[],
+        choices=["all", *(peer.name for peer in PEERS)],
+        help="peers to leave out",
+    )
+    parser.add_argument(
+        "--sweep",
+        nargs="+",
+        type=int,
+        default=[],
+        metavar="MB",
+        help="also time 128 widths, without peers, on tensors of each of these sizes",
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="PATH",
+        help="a JSON file, or a folder for one named after the device (default: build/benchmarks)",
+        default=Path("build/benchmarks"),
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch sees no GPU")
+    if any(size <= 0 for size in arguments.sweep):
+        parser.error("--sweep: sizes must be positive")
+    try:
+        arguments.filter = re.compile(arguments.filter)
+    except re.error as error:
+        parser.error(f"--filter: {error}")
+    return arguments
+
+
+def describe_setup(device: torch.device) -> dict[str, Any]:
+    setup: dict[str, Any] = {"date": datetime.date.today().isoformat(), "torch": torch.__version__}
+    if device.type == "cuda":
+        setup |= {"device": torch.cuda.get_device_name(device), "nvcc": _native.CUDA_TOOLKIT}
+    else:
+        info = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
+        setup |= {
+            "device": model[1] if model else platform.machine(),
+            "threads": torch.get_num_threads(),
+            "instruction_set": _native.CPU_INSTRUCTION_SET,
+        }
+    for name in PEER_DISTRIBUTIONS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            setup[name] = importlib.metadata.version(name)
+    return setup
+
+
+def run_cases(
+    listed: list[cases.Case], wanted: re.Pattern[str], peers: list[Contender], clock: Clock
+) -> report.Section:
+    chosen = [case for case in listed if wanted.search(case.name)]
+    section = {}
+    for number, case in enumerate(chosen, 1):
+        print(f"[{number}/{len(chosen)}] {case.name}", file=sys.stderr, flush=True)
+        section[case.name] = measure_case(case, peers, clock)
+    return section
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(argv)
+    device = torch.device(arguments.device)
+    torch.manual_seed(0)
+    results: dict[str, Any] = {"setup": describe_setup(device)}
+    tables = []
+
+    if arguments.filter.search("host"):
+        results["host"] = measure_host_time(device)
+        tables.append(report.host_table(results["host"]))
+    clock = Clock(device)
+    for size in arguments.sweep:
+        if section := run_cases(cases.sweep(size), arguments.filter, [], clock):
+            results[f"sweep {size} MB"] = section
+            tables.append(f"Tensors of {size} MB\n{report.sweep_table(section)}")
+    peers = [peer for peer in PEERS if not {"all", peer.name} & set(arguments.skip)]
+    listed = cases.GPU_CASES if device.type == "cuda" else cases.CPU_CASES
+    if section := run_cases(listed, arguments.filter, peers, clock):
+        results["cases"] = section
+        tables.append(report.case_table(section))
+    if not tables:
+        sys.exit(
+            f"No case matches {arguments.filter.pattern!r}. Names look like {listed[0].name!r}."
+        )
+
+    path = arguments.output
+    if path.suffix != ".json":
+        path /= report.file_name(results["setup"]["device"])
+    report.write(results, path)
+    print(results["setup"]["device"], *tables, f"Wrote {path}", sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

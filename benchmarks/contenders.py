@@ -1,0 +1,109 @@
+"""Each contender's way to compute a case: `function(input, *parameters) -> output`."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_ops
+from benchmarks.cases import EPS, QUANT_MAX, QUANT_MIN, SCALE, Case
+
+Function = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    build: Callable[[Case], Function]
+    # A third-party contender's module. These have layer norm alone, and only for CUDA.
+    module: str | None = None
+    has_backward: bool = True
+    # Ops that wait for the GPU, which a CUDA graph cannot capture.
+    synchronizing_ops: tuple[str, ...] = ()
+
+    def serves(self, case: Case, device: torch.device) -> bool:
+        if self.module is None:
+            return True
+        installed = importlib.util.find_spec(self.module) is not None
+        return installed and case.op == "layer_norm" and device.type == "cuda"
+
+
+def _torch_signatures(library: ModuleType, layer_norm: Function, case: Case) -> Function:
+    if case.op == "layer_norm":
+        return lambda x, weight, bias: layer_norm(x, (case.width,), weight, bias, EPS)
+    if case.op == "per_tensor":
+        return lambda x: library.fake_quantize_per_tensor_affine(x, SCALE, 0, QUANT_MIN, QUANT_MAX)
+    return lambda x, scale, zero_point: library.fake_quantize_per_channel_affine(
+        x, scale, zero_point, 0, QUANT_MIN, QUANT_MAX
+    )
+
+
+def _ours(case: Case) -> Function:
+    return _torch_signatures(torch_ops, torch_ops.layer_norm, case)
+
+
+def _torch(case: Case) -> Function:
+    return _torch_signatures(torch, torch.nn.functional.layer_norm, case)
+
+
+class _FusableFakeQuantize(torch.autograd.Function):
+    """In primitives, because Inductor treats torch's own op as opaque and would fuse nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        q = (x.float() * scale.reciprocal()).round() + zero_point
+        ctx.save_for_backward((q >= QUANT_MIN) & (q <= QUANT_MAX))
+        return ((q.clamp(QUANT_MIN, QUANT_MAX) - zero_point) * scale).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return torch.where(ctx.saved_tensors[0], grad, 0), None, None
+
+
+def _compiled(case: Case) -> Function:
+    def per_tensor(x: Tensor) -> Any:
+        scale = torch.full((), SCALE, device=x.device)
+        return _FusableFakeQuantize.apply(x, scale, torch.zeros_like(scale))
+
+    def per_channel(x: Tensor, scale: Tensor, zero_point: Tensor) -> Any:
+        return _FusableFakeQuantize.apply(x, scale[:, None], zero_point[:, None])
+
+    functions: dict[str, Function] = {"per_tensor": per_tensor, "per_channel": per_channel}
+    torch.compiler.reset()
+    return torch.compile(functions.get(case.op, _torch(case)), dynamic=False, fullgraph=True)
+
+
+def _liger(case: Case) -> Function:
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+
+    return lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, EPS)
+
+
+def _cudnn(case: Case) -> Function:
+    from benchmarks.cudnn_peer import build_layer_norm
+
+    return build_layer_norm(case)
+
+
+def _quack(case: Case) -> Function:
+    from quack.rmsnorm import layernorm_fwd
+
+    # It takes only float32 parameters. The cache keeps their conversion out of the timed calls.
+    as_float = functools.cache(lambda parameter: parameter.detach().float())
+    return lambda x, weight, bias: layernorm_fwd(x.detach(), as_float(weight), as_float(bias), EPS)
+
+
+OURS = Contender("torch_ops", _ours)
+TORCH = Contender("torch", _torch, synchronizing_ops=("per_channel",))
+PEERS = [
+    TORCH,
+    Contender("compile", _compiled),
+    Contender("liger", _liger, module="liger_kernel"),
+    Contender("cudnn", _cudnn, module="cudnn"),
+    Contender("quack", _quack, module="quack", has_backward=False),
+]

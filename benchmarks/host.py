@@ -1,0 +1,52 @@
+"""Host time: what an eager layer norm costs when the tensor is too small to matter."""
+
+import functools
+import statistics
+
+import torch
+from torch import Tensor
+
+import torch_ops
+from benchmarks.cases import EPS, Case
+from benchmarks.contenders import Function
+from benchmarks.timing import wall_time
+
+CASE = Case("layer_norm", 8, 1024)
+LAYERS = 24
+ROUNDS = 40
+
+
+def measure_host_time(device: torch.device) -> dict[str, dict[str, float]]:
+    """Microseconds for each layer of a chain, without grad and for a step."""
+    x, grad = CASE.noise(device).requires_grad_(), CASE.noise(device)
+    layers = [CASE.parameters(device) for _ in range(LAYERS)]
+    leaves = [x, *(parameter for layer in layers for parameter in layer)]
+    shape = (CASE.width,)
+
+    def chain(layer_norm: Function) -> Tensor:
+        hidden = x
+        for weight, bias in layers:
+            hidden = layer_norm(hidden, shape, weight, bias, EPS)
+        return hidden
+
+    def no_grad(layer_norm: Function) -> None:
+        with torch.no_grad():
+            chain(layer_norm)
+
+    def step(layer_norm: Function) -> None:
+        torch.autograd.grad(chain(layer_norm), leaves, grad)
+
+    functions: dict[str, Function] = {
+        "torch_ops": torch_ops.layer_norm,
+        "torch": torch.nn.functional.layer_norm,
+    }
+    times: dict[str, dict[str, float]] = {name: {} for name in functions}
+    for phase in (no_grad, step):
+        # The two take turns, so that a change in the machine's speed touches both.
+        rounds = [
+            [wall_time(functools.partial(phase, function), 5) for function in functions.values()]
+            for _ in range(ROUNDS)
+        ]
+        for name, samples in zip(functions, zip(*rounds, strict=True), strict=True):
+            times[name][phase.__name__] = round(statistics.median(samples) / LAYERS, 2)
+    return times

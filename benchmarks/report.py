@@ -1,0 +1,85 @@
+"""Turns measurements into tables and a results file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+# Case name -> contender or "floor" -> phase -> microseconds.
+Section = dict[str, dict[str, dict[str, Any]]]
+
+PHASES = ("forward", "step")
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def _percent(times: dict[str, dict[str, Any]], name: str, phase: str) -> float:
+    return float(100 * times["floor"][phase] / times[name][phase])
+
+
+def _cell(times: dict[str, dict[str, Any]], name: str) -> str:
+    if name not in times:
+        return ""
+    if "failed" in times[name]:
+        return "fails"
+    return " / ".join(f"{_percent(times, name, p):.0f}" for p in PHASES if p in times[name])
+
+
+def case_table(section: Section) -> str:
+    names = list(dict.fromkeys(name for times in section.values() for name in times))[1:]
+    rows = [["Forward / step, % of the floor", "floor, µs", *names]]
+    for case, times in section.items():
+        floor = " / ".join(f"{times['floor'][phase]:.0f}" for phase in PHASES)
+        rows.append([case, floor, *(_cell(times, name) for name in names)])
+    return _markdown(rows)
+
+
+def sweep_table(section: Section) -> str:
+    """Our worst and median figures for each op and dtype."""
+    groups: dict[str, list[str]] = {}
+    for case in section:
+        op, _, dtype = case.split()
+        groups.setdefault(f"{op} {dtype}", []).append(case)
+    rows = [
+        [
+            "% of the floor",
+            "shapes",
+            *(f"{p}: {what}" for p in PHASES for what in ("median", "worst")),
+        ]
+    ]
+    for group, cases in groups.items():
+        row = [group, str(len(cases))]
+        for phase in PHASES:
+            ranked = sorted((_percent(section[case], "torch_ops", phase), case) for case in cases)
+            worst, worst_case = ranked[0]
+            row += [f"{ranked[len(ranked) // 2][0]:.1f}", f"{worst:.1f} at {worst_case.split()[1]}"]
+        rows.append(row)
+    return _markdown(rows)
+
+
+def host_table(times: dict[str, dict[str, float]]) -> str:
+    rows = [["Host time of a layer norm, µs", "torch_ops", "torch", "ratio"]]
+    for phase, ours in times["torch_ops"].items():
+        stock = times["torch"][phase]
+        rows.append([phase, f"{ours:.1f}", f"{stock:.1f}", f"{ours / stock:.2f}"])
+    return _markdown(rows)
+
+
+def file_name(device_name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", device_name.lower()).strip("-") + ".json"
+
+
+def write(results: dict[str, Any], path: Path) -> None:
+    """Writes JSON with one line a case, which keeps the file's diffs readable."""
+
+    def section(entries: dict[str, Any]) -> str:
+        lines = (f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+        return "{\n" + ",\n".join(lines) + "\n  }"
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sections = (f"  {json.dumps(name)}: {section(entries)}" for name, entries in results.items())
+    path.write_text("{\n" + ",\n".join(sections) + "\n}\n")
