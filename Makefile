@@ -1,0 +1,56 @@
+# Every target does its own set-up, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# What to install where $(PYTHON) has no suitable torch, e.g. TORCH=torch==2.13.0
+TORCH ?= torch>=2.11
+# Passed on to pytest, the demo or the benchmark.
+ARGS ?=
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+RUN := $(VENV)/bin/python
+INSTALL := $(RUN) -m pip install --quiet
+NATIVE_SOURCES := $(shell find csrc -type f)
+
+.PHONY: build demo test pytest lint format bench clean
+
+build: $(VENV)/.build
+	$(RUN) setup.py --quiet build_ext --inplace
+
+demo: build
+	$(RUN) -m torch_ops demo $(ARGS)
+
+test: lint pytest
+
+pytest: build $(VENV)/.test
+	$(RUN) -m pytest $(ARGS)
+
+lint: $(VENV)/.lint
+	ruff check .
+	ruff format --check .
+	mypy
+	@clang-format --dry-run --Werror $(NATIVE_SOURCES) && echo "clang-format: clean"
+
+format: $(VENV)/.lint
+	ruff check --fix-only .
+	ruff format .
+	@clang-format -i $(NATIVE_SOURCES)
+
+bench: build
+	$(RUN) -m benchmarks $(ARGS)
+
+clean:
+	rm -rf build dist torch_ops/*.so *.egg-info
+
+# Where $(PYTHON) already has torch, the environment borrows it and saves a download of gigabytes.
+$(VENV)/.build:
+	$(PYTHON) -m venv $(VENV)
+	@borrowed=$$($(PYTHON) -c 'import torch; print(torch.__path__[0] + "/..")' 2>/dev/null); \
+	  site=$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("purelib"))'); \
+	  echo "$$borrowed" > "$$site/borrowed.pth"
+	@echo "Installing torch and the build tools into $(VENV)"
+	$(INSTALL) '$(TORCH)' 'setuptools>=77' ninja numpy
+	@touch $@
+
+$(VENV)/.%: requirements/%.txt $(VENV)/.build
+	$(INSTALL) -r $<
+	@touch $@

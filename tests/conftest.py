@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+    # Each of pytest-xdist's workers would otherwise start a thread for every core.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(2)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[torch.float32, torch.bfloat16, torch.float16, torch.float64],
+    ids=["fp32", "bf16", "fp16", "fp64"],
+)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,192 @@
+"""What only a GPU can show: launches, streams, graphs, memory and huge tensors."""
+
+import pytest
+import torch
+from helpers import check_layer_norm, fake_quantize, norm_operands, quant_parameters, with_grads
+from torch.profiler import ProfilerActivity, profile
+
+import torch_ops
+
+pytestmark = pytest.mark.cuda
+
+
+def kernels_launched(run):
+    run()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        run()
+        torch.cuda.synchronize()
+    events = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return [e.name for e in sorted(events, key=lambda e: e.time_range.start)]
+
+
+def norm_step(shape, dtype=torch.bfloat16):
+    """A function that runs a step, and the incoming gradient that it reads."""
+    operands = norm_operands(shape, 1, dtype, "cuda")
+    grad = torch.randn_like(operands[0])
+    return lambda: with_grads(
+        lambda x, w, b: torch_ops.layer_norm(x, shape[-1:], w, b), operands, grad
+    ), grad
+
+
+def quant_step(axis, transposed=False):
+    x = torch.randn(256, 512, device="cuda")
+    grad, parameters = torch.randn_like(x), quant_parameters(x, axis)
+    x = x.t().contiguous().t() if transposed else x
+    return lambda: with_grads(
+        lambda x: fake_quantize(torch_ops, x, *parameters, axis), [x], grad
+    ), grad
+
+
+STEPS = {
+    "norm": lambda: norm_step((1000, 768)),
+    "wide norm": lambda: norm_step((300, 16384)),
+    "odd norm": lambda: norm_step((1000, 769)),
+    "per tensor": lambda: quant_step(None),
+    "per channel": lambda: quant_step(0),
+}
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda: norm_step((8, 1024)), ["norm_forward_resident", "norm_backward_resident"]),
+        (STEPS["norm"], ["norm_forward_resident", "norm_backward_resident", "norm_add_partials"]),
+        (
+            STEPS["odd norm"],
+            [
+                "norm_forward_streaming",
+                "norm_backward_rows",
+                "norm_backward_columns",
+                "norm_add_partials",
+            ],
+        ),
+        (STEPS["per tensor"], ["fake_quantize_forward", "fake_quantize_backward"]),
+        (STEPS["per channel"], ["fake_quantize_forward", "fake_quantize_backward"]),
+        (
+            lambda: quant_step(0, transposed=True),
+            ["fake_quantize_forward", "fake_quantize_backward"],
+        ),
+    ],
+)
+def test_a_step_launches_only_our_kernels(build, expected):
+    names = kernels_launched(build()[0])
+    assert len(names) == len(expected), names
+    assert all(
+        "torch_ops" in name and part in name for name, part in zip(names, expected, strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_no_host_synchronization(name):
+    step, _ = STEPS[name]()
+    expected = step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_graph_replay_on_a_new_gradient(name):
+    step, grad = STEPS[name]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    grad.normal_()
+    graph.replay()
+    assert all(map(torch.equal, results, step()))
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_side_stream(name):
+    step, grad = STEPS[name]()
+    expected, values = step(), grad.clone()
+    grad.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # a kernel on any other stream would read the zeros
+        grad.copy_(values)
+        results = step()
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, results, expected))
+
+
+def test_back_to_back_norms_see_each_others_results():
+    """Kernels may start before the one ahead of them has ended."""
+
+    def chain(x, weight, bias, between):
+        for _ in range(12):
+            x = between(torch_ops.layer_norm(x, weight.shape, weight, bias))
+        return x
+
+    operands = norm_operands((4001, 1024), 1, torch.float32, "cuda")
+    grad = torch.randn_like(operands[0])
+    expected = with_grads(lambda *t: chain(*t, lambda x: x * 1), operands, grad)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = with_grads(lambda *t: chain(*t, lambda x: x), operands, grad)
+    for _ in range(10):
+        graph.replay()
+        assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_gpu_that_is_not_the_current_one():
+    x, weight, bias = norm_operands((700, 768), 1, torch.float32, "cuda:1")
+    check_layer_norm(x, 1, weight, bias)
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(RuntimeError, match="weight is on cuda:0, but input is on cuda:1"):
+        torch_ops.layer_norm(x, (768,), weight.to("cuda:0"))
+
+
+def test_autocast_makes_no_wide_copy():
+    x, weight, bias = norm_operands((4096, 1024), 1, torch.float16, "cuda", torch.float32)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.autocast("cuda"):
+        output = torch_ops.layer_norm(x, (1024,), weight.requires_grad_(), bias)
+    assert output.dtype == torch.float32
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * output.nbytes
+
+
+def test_out_of_memory_has_torchs_type():
+    x = torch.randn(1, 1024, device="cuda").expand(2**30, 1024)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch_ops.layer_norm(x, (1024,))
+    with pytest.raises(torch.OutOfMemoryError):
+        torch_ops.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127)
+    check_layer_norm(x[:3], 1, None, None)
+
+
+def test_more_than_2_to_the_32_elements():
+    """One test, so that parallel workers never hold several such tensors at once."""
+    rows, chunk = 2**20 + 1, 2**17
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 45e9:
+        pytest.skip("needs 45 GB of free GPU memory")
+    scale, zero_point = quant_parameters(torch.empty(rows, device="cuda"), 0)
+
+    def assert_equal_in_chunks(function, x, grad):
+        whole = with_grads(lambda x: function(x, slice(None)), [x], grad)
+        for start in range(0, rows, chunk):
+            part = slice(start, start + chunk)
+            pieces = with_grads(lambda x, part=part: function(x, part), [x[part]], grad[part])
+            assert all(torch.equal(a[part], b) for a, b in zip(whole, pieces, strict=True))
+
+    def check(width):
+        x, grad = (torch.randn(rows, width, dtype=torch.float16, device="cuda") for _ in range(2))
+        assert_equal_in_chunks(lambda x, _: torch_ops.layer_norm(x, (width,)), x, grad)
+        assert_equal_in_chunks(
+            lambda x, part: fake_quantize(torch_ops, x, scale[part], zero_point[part], 0), x, grad
+        )
+        bias = torch.zeros(width, device="cuda", requires_grad=True)
+        torch_ops.layer_norm(x, (width,), None, bias).backward(grad)
+        expected = sum(part.sum(0, dtype=torch.float64) for part in grad.split(chunk))
+        torch.testing.assert_close(bias.grad.double(), expected, rtol=0, atol=0.05)
+
+    for width in (4096, 4097):
+        check(width)
+        torch.cuda.empty_cache()

@@ -1,0 +1,142 @@
+"""Bad input gets an exception that names the argument, whatever serves the call."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_ops
+
+ROUTES = {
+    "eager": contextlib.nullcontext,
+    "registered": lambda: FlopCounterMode(display=False),
+    "reference": forward_ad.dual_level,
+}
+FUNCTIONS = {
+    "norm": (
+        torch_ops.layer_norm,
+        {
+            "input": torch.ones(3, 8),
+            "normalized_shape": (8,),
+            "weight": torch.ones(8),
+            "bias": torch.ones(8),
+        },
+    ),
+    "tensor": (
+        torch_ops.fake_quantize_per_tensor_affine,
+        {"input": torch.ones(3, 8), "scale": 0.1, "zero_point": 0, "quant_min": -8, "quant_max": 7},
+    ),
+    "channel": (
+        torch_ops.fake_quantize_per_channel_affine,
+        {
+            "input": torch.ones(3, 8),
+            "scale": torch.ones(3),
+            "zero_point": torch.zeros(3).int(),
+            "axis": 0,
+            "quant_min": -8,
+            "quant_max": 7,
+        },
+    ),
+}
+BAD_VALUES = [
+    ("norm", {"normalized_shape": (7,)}, r"normalized_shape \[7\] does not match .* \[3, 8\]"),
+    ("norm", {"normalized_shape": (1, 3, 8)}, "normalized_shape .* does not match"),
+    ("norm", {"normalized_shape": ()}, "normalized_shape must name at least one"),
+    ("norm", {"input": torch.ones(())}, "normalized_shape .* does not match"),
+    ("norm", {"weight": torch.ones(7)}, r"weight must have shape \[8\], got \[7\]"),
+    ("norm", {"bias": torch.ones(1, 8)}, r"bias must have shape \[8\], got \[1, 8\]"),
+    ("norm", {"input": torch.ones(3, 8).long()}, "input must be float16.* got torch.int64"),
+    ("norm", {"input": torch.ones(3, 8).cfloat()}, "input .*complex"),
+    ("norm", {"weight": torch.ones(8).double()}, "weight must have the input's dtype.*float64"),
+    ("norm", {"weight": torch.ones(8).half()}, "weight must have the input's dtype.*float16"),
+    (
+        "norm",
+        {"input": torch.ones(3, 8).half(), "bias": torch.ones(8).half()},
+        "bias must have dtype torch.float32",
+    ),
+    ("norm", {"weight": torch.ones(8, device="meta")}, "weight is on .*meta"),
+    ("norm", {"out_dtype": torch.int32}, "out_dtype must be float16"),
+    ("norm", {"out_dtype": torch.float64, "weight": torch.ones(8).long()}, "weight must"),
+    ("norm", {"eps": -1.0}, "eps must be zero or positive"),
+    ("norm", {"eps": float("nan")}, "eps must be zero or positive"),
+    *(
+        ("tensor", {"scale": scale}, "scale must be positive and finite")
+        for scale in (0, -0.1, float("inf"), float("nan"), 1e-60, 1e60)
+    ),
+    ("tensor", {"quant_min": 8}, r"quant_min \(8\) must not exceed quant_max \(7\)"),
+    ("tensor", {"quant_max": 2**70}, "quant_max .* must fit in 64 bits"),
+    ("tensor", {"zero_point": 8}, r"zero_point \(8\) must lie between"),
+    ("tensor", {"input": torch.ones(3).int()}, "input must be float16.* got torch.int32"),
+    ("tensor", {"scale": torch.ones(2)}, "scale must have one element"),
+    ("tensor", {"zero_point": torch.ones(0)}, "zero_point must have one element"),
+    ("channel", {"quant_min": 8}, "quant_min .* must not exceed"),
+    ("channel", {"scale": torch.ones(0)}, r"scale must have shape \[3\], got \[0\]"),
+    ("channel", {"scale": torch.ones(3, 1)}, r"scale must have shape \[3\]"),
+    ("channel", {"zero_point": torch.zeros(8).int()}, r"zero_point must have shape \[3\]"),
+    ("channel", {"scale": torch.ones(3).long()}, "scale must be float16.* got torch.int64"),
+    ("channel", {"zero_point": torch.ones(3).bool()}, "zero_point .*unsupported dtype"),
+    ("channel", {"scale": torch.ones(3, device="meta")}, "scale is on .*meta"),
+]
+BAD_TYPES = [
+    ("norm", "input", None),
+    ("norm", "input", [1.0]),
+    ("norm", "normalized_shape", None),
+    ("norm", "weight", 1.0),
+    ("norm", "eps", None),
+    ("tensor", "input", 1.0),
+    ("tensor", "scale", None),
+    ("tensor", "zero_point", "0"),
+    ("tensor", "quant_max", 7.5),
+    ("channel", "scale", 0.1),
+    ("channel", "axis", None),
+]
+
+
+@pytest.fixture(params=ROUTES)
+def call(request, device):
+    def move(value):
+        return value.to(device) if isinstance(value, torch.Tensor) and value.is_cpu else value
+
+    def call(name, **changes):
+        function, arguments = FUNCTIONS[name]
+        arguments = {key: move(value) for key, value in (arguments | changes).items()}
+        with ROUTES[request.param]():
+            return function(**arguments)
+
+    return call
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_unchanged_arguments_are_good(call, name):
+    assert call(name).shape == (3, 8)
+
+
+@pytest.mark.parametrize(("name", "changes", "message"), BAD_VALUES)
+def test_bad_values(call, name, changes, message):
+    with pytest.raises(RuntimeError, match=message):
+        call(name, **changes)
+
+
+@pytest.mark.parametrize(("name", "argument", "value"), BAD_TYPES)
+def test_bad_types(call, name, argument, value):
+    with pytest.raises(TypeError, match=f"{argument} must be"):
+        call(name, **{argument: value})
+
+
+@pytest.mark.parametrize("axis", [2, -3, 2**40, -(2**70)])
+def test_axis_out_of_range(call, axis):
+    with pytest.raises(IndexError, match=f"axis {axis} is out of range"):
+        call("channel", axis=axis)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [("norm", "input"), ("norm", "bias"), ("channel", "input"), ("channel", "zero_point")],
+)
+def test_mixed_devices(name, argument):
+    function, arguments = FUNCTIONS[name]
+    with pytest.raises(RuntimeError, match=r"is on (cpu|cuda:0), but input is on (cuda:0|cpu)"):
+        function(**arguments | {argument: arguments[argument].cuda()})

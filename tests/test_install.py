@@ -1,0 +1,110 @@
+"""What the build and the loader do about missing and mismatched parts."""
+
+import importlib.util
+import os
+import shutil
+
+import pytest
+import torch
+from helpers import ROOT, run_python
+
+from torch_ops import _native
+
+
+@pytest.fixture(scope="module")
+def build():
+    spec = importlib.util.spec_from_file_location("build_script", ROOT / "setup.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def write_program(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_cuda_kernels_are_built_wherever_nvcc_is(build):
+    if build.find_nvcc() is None or os.environ.get("TORCH_OPS_BUILD_CUDA") == "0":
+        pytest.skip("no nvcc, or the CUDA build is switched off")
+    assert "{}.{}".format(*build.inspect_toolkit(build.find_nvcc()).version) == _native.CUDA_TOOLKIT
+
+
+def test_without_nvcc_the_cpu_library_is_built_alone(build, monkeypatch):
+    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    assert [extension.name for extension in build.libraries()] == ["torch_ops._cpu"]
+
+
+def test_toolkit_behind_a_wrapper_script(build, tmp_path):
+    replies = (
+        f"echo 'release 12.8, V12.8.1'; echo '#$ TOP={tmp_path}/cuda/bin/..'; echo compute_120"
+    )
+    real = write_program(tmp_path / "cuda/bin/nvcc", replies)
+    wrapper = write_program(tmp_path / "bin/nvcc", f'exec {real} "$@"')
+    assert build.inspect_toolkit(wrapper) == build.Toolkit(tmp_path / "cuda", (12, 8), [(12, 0)])
+
+
+def test_unsuitable_toolkits_get_a_remedy(build, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with pytest.raises(SystemExit, match=r"is CUDA 11\.8.*Set CUDA_HOME to a CUDA 13\.0 toolkit"):
+        build.check_toolkit(build.Toolkit(tmp_path, (11, 8), []))
+    build.check_toolkit(build.Toolkit(tmp_path, (12, 6), []))
+    assert "nvcc is CUDA 12.6, but torch uses 13.0. Set CUDA_HOME" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("listing", "expected"),
+    [("9.0\\n8.6\\n9.0", "8.6;9.0+PTX"), ("12.0", "9.0+PTX"), ("6.1", None), ("no driver", None)],
+)
+def test_default_architectures(build, monkeypatch, tmp_path, listing, expected):
+    write_program(tmp_path / "nvidia-smi", f"printf '{listing}\\n'")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    toolkit = build.Toolkit(tmp_path, (12, 4), [(7, 5), (8, 0), (8, 6), (9, 0)])
+    assert build.default_architectures(toolkit) == (expected or build.DEFAULT_ARCHITECTURES)
+
+
+def test_import_warns_of_a_toolkit_that_is_not_torchs(monkeypatch):
+    if _native.CUDA_TOOLKIT is None:
+        pytest.skip("built without CUDA")
+    monkeypatch.setattr(torch.version, "cuda", "99.1")
+    with pytest.warns(UserWarning, match=r"torch uses CUDA 99\.1.*set CUDA_HOME"):
+        _native._load_cuda(_native._FOLDER / "_cuda.abi3.so")
+
+
+def copy_package(folder, *left_out):
+    ignored = shutil.ignore_patterns("__pycache__", *left_out)
+    shutil.copytree(ROOT / "torch_ops", folder / "torch_ops", ignore=ignored)
+
+
+def test_a_cpu_build_says_so_when_handed_a_cuda_tensor(tmp_path):
+    copy_package(tmp_path, "_cuda.abi3.so")
+    # Without a GPU there is no CUDA tensor, so the call is sent to the CUDA kernel by hand.
+    script = """
+import torch, torch_ops
+x = torch.ones(2, 4)
+print("cpu works:", torch_ops.layer_norm(x, (4,)).tolist() == [[0] * 4] * 2)
+if torch.cuda.is_available():
+    torch_ops.layer_norm(x.cuda(), (4,))
+keys = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+torch.ops.torch_ops._layer_norm_into.default.redispatch(keys, x, 1, None, None, 0.1, x, None)
+"""
+    done = run_python("-c", script, cwd=tmp_path)
+    assert "cpu works: True" in done.stdout, done.text
+    assert "built without its CUDA kernels. Put nvcc on PATH" in done.stderr
+
+
+def test_sources_find_the_installed_libraries(tmp_path):
+    copy_package(tmp_path, "*.so")
+    done = run_python(
+        "-c", "import torch_ops; print(torch_ops.__file__)", cwd=tmp_path, PYTHONPATH=str(ROOT)
+    )
+    assert done.stdout.startswith(str(tmp_path)), done.text
+
+
+def test_an_unbuilt_checkout_says_how_to_build(monkeypatch, tmp_path):
+    monkeypatch.setattr(_native, "__file__", str(tmp_path / "_native.py"))
+    monkeypatch.setattr("sys.path", [])
+    with pytest.raises(ImportError, match="make build"):
+        _native._find_folder()

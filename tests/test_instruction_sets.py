@@ -1,0 +1,43 @@
+"""The CPU kernels of the instruction sets that this processor would not choose by itself."""
+
+import pytest
+import torch
+from helpers import run_python
+
+from torch_ops import _native
+
+ORDER = ["portable", "avx2", "avx512"]
+KERNEL_TESTS = [
+    "tests/test_layer_norm.py",
+    "tests/test_fake_quantize.py",
+    "tests/test_native_ops.py",
+]
+
+
+def test_the_choice_follows_torchs():
+    stock = torch.backends.cpu.get_cpu_capability().lower()
+    assert (stock if stock in ORDER else "portable") == _native.CPU_INSTRUCTION_SET
+
+
+@pytest.mark.parametrize(("name", "capability"), [("portable", "default"), ("avx2", "avx2")])
+def test_older_instruction_set(name, capability):
+    if ORDER.index(name) >= ORDER.index(_native.CPU_INSTRUCTION_SET):
+        pytest.skip(f"{name} is not older than this processor's own choice")
+    script = (
+        "import sys, pytest, torch, torch_ops;"
+        f"assert torch_ops._native.CPU_INSTRUCTION_SET == {name!r};"
+        "sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    # Torch's own kernels for these sets round a floating zero point differently.
+    selection = [
+        "-m",
+        "not cuda",
+        "-k",
+        "not floating_zero_point",
+        "-q",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+    ]
+    done = run_python("-c", script, *KERNEL_TESTS, *selection, ATEN_CPU_CAPABILITY=capability)
+    assert done.returncode == 0, done.text

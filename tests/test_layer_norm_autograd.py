@@ -1,0 +1,129 @@
+"""How layer norm takes part in autograd and autocast."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DTYPES, check_layer_norm, norm_operands, with_grads
+from torch.autograd import gradcheck, gradgradcheck
+
+import torch_ops
+from torch_ops import _native
+
+
+@pytest.mark.parametrize(
+    "layer_norm", [torch_ops.layer_norm, torch.ops.torch_ops.layer_norm], ids=["eager", "op"]
+)
+@pytest.mark.parametrize(("shape", "dims"), [((3, 7), 1), ((2, 2, 4), 2), ((6,), 1)], ids=str)
+@pytest.mark.parametrize("present", ["xwb", "xw", "xb", "x"])
+def test_gradcheck_and_gradgradcheck(device, layer_norm, shape, dims, present):
+    operands = dict(zip("xwb", norm_operands(shape, dims, torch.float64, device), strict=True))
+
+    def function(*tensors):
+        given = dict(zip(present, tensors, strict=True))
+        return layer_norm(given["x"], shape[-dims:], given.get("w"), given.get("b"))
+
+    inputs = [operands[name].requires_grad_() for name in present]
+    assert gradcheck(function, inputs, check_batched_grad=True, check_forward_ad=True)
+    assert gradgradcheck(function, inputs)
+
+
+def test_gradient_penalty(device):
+    operands = norm_operands((5, 33), 1, torch.float64, device)
+
+    def penalty_grads(layer_norm):
+        x, weight, bias = (t.clone().requires_grad_() for t in operands)
+        (slope,) = torch.autograd.grad(
+            layer_norm(x, (33,), weight, bias).sin().sum(), x, create_graph=True
+        )
+        return torch.autograd.grad(slope.square().sum(), (x, weight, bias))
+
+    torch.testing.assert_close(penalty_grads(torch_ops.layer_norm), penalty_grads(F.layer_norm))
+
+
+@pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
+@pytest.mark.parametrize("shape", [(5, 64), (700, 256), (700, 255), (40, 16384)], ids=str)
+def test_only_wanted_gradients_are_computed(device, shape, wanted, monkeypatch):
+    operands = norm_operands(shape, 1, torch.float32, device)
+    grad = torch.randn(shape, device=device)
+    expected = check_layer_norm(operands[0], 1, *operands[1:], grad)[1:]
+
+    buffers, native = [], _native.layer_norm_backward_into
+
+    def spy(*arguments):
+        buffers.extend(arguments[6:9])
+        native(*arguments)
+
+    monkeypatch.setattr(_native, "layer_norm_backward_into", spy)
+    x, weight, bias = map(torch.Tensor.requires_grad_, operands, wanted)
+    torch_ops.layer_norm(x, shape[-1:], weight, bias).backward(grad)
+    assert tuple(buffer is not None for buffer in buffers) == wanted
+    for operand, want, full in zip(operands, wanted, expected, strict=True):
+        assert torch.equal(operand.grad, full) if want else operand.grad is None
+
+
+def test_gradient_with_stride_zero(device):
+    x, weight, bias = norm_operands((33, 256), 1, torch.bfloat16, device, torch.float32)
+    expected = check_layer_norm(x, 1, weight, bias, torch.ones_like(x))[1:]
+    leaves = [t.requires_grad_() for t in (x, weight, bias)]
+    torch_ops.layer_norm(x, (256,), weight, bias).sum().backward()
+    assert all(torch.equal(t.grad, dense) for t, dense in zip(leaves, expected, strict=True))
+
+
+def test_changing_a_saved_input_is_noticed(device):
+    x = torch.randn(3, 8, device=device, requires_grad=True).clone()
+    output = torch_ops.layer_norm(x, (8,))
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_output_may_be_changed_in_place(device):
+    x = torch.randn(3, 8, device=device)
+    ours, stock = (
+        with_grads(lambda x, f=f: f(x, (8,)).relu_(), [x], x.cos())
+        for f in (torch_ops.layer_norm, F.layer_norm)
+    )
+    torch.testing.assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_graph_without_grad_mode(device, mode):
+    x = torch.randn(3, 8, device=device, requires_grad=True)
+    with mode():
+        output = torch_ops.layer_norm(x, (8,))
+    assert not output.requires_grad
+    torch.testing.assert_close(output, F.layer_norm(x, (8,)))
+
+
+@pytest.mark.parametrize("parameter_dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_follows_torch(device, dtype, parameter_dtype, autocast_dtype):
+    operands = norm_operands((9, 64), 1, dtype, device, parameter_dtype)
+    grad = torch.randn(9, 64, device=device)
+
+    def run(layer_norm):
+        function = torch.autocast(device, autocast_dtype)(
+            lambda x, w, b: layer_norm(x, (64,), w, b)
+        )
+        return with_grads(function, operands, grad)
+
+    try:
+        expected = run(F.layer_norm)
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="weight must have the input's dtype"):
+            run(torch_ops.layer_norm)
+        return
+    for actual, stock in zip(run(torch_ops.layer_norm), expected, strict=True):
+        # Torch's CPU kernel rounds float32 parameter gradients to the input's dtype on the way.
+        eps = max(torch.finfo(stock.dtype).eps, torch.finfo(dtype).eps if device == "cpu" else 0)
+        torch.testing.assert_close(actual, stock, rtol=0, atol=8 * eps * float(stock.abs().max()))
+
+
+def test_out_dtype_overrides_autocast(device):
+    x, weight, bias = norm_operands((9, 64), 1, torch.float32, device)
+    expected = torch_ops.layer_norm(x, (64,), weight, bias, out_dtype=torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        output = torch_ops.layer_norm(x, (64,), weight, bias, out_dtype=torch.bfloat16)
+    torch.testing.assert_close(output, expected, rtol=0, atol=0)

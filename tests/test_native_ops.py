@@ -1,0 +1,150 @@
+"""The native ops check what they are handed, and write nothing but their outputs."""
+
+import pytest
+import torch
+from torch.profiler import profile
+
+import torch_ops
+
+NATIVE = torch.ops.torch_ops
+
+
+def good_arguments(op, device, shape=(6, 16), dtype=torch.float32, allocate=torch.ones):
+    def new(*sizes, dtype=dtype):
+        return allocate(sizes, dtype=dtype, device=device)
+
+    rows, width = shape
+    real = torch.promote_types(dtype, torch.float32)
+    mask = new((rows * width + 7) // 8, dtype=torch.uint8)
+    norm = {
+        "input": new(*shape),
+        "dims": 1,
+        "weight": new(width),
+        "eps": 1e-5,
+        "moments": new(2, rows, dtype=real),
+    }
+    return {
+        "_layer_norm_into": norm | {"bias": new(width), "output": new(*shape)},
+        "_layer_norm_backward_into": norm
+        | {
+            "grad_output": new(*shape),
+            "grad_input": new(*shape),
+            "grad_weight": new(width),
+            "grad_bias": new(width),
+            "workspace": new(7 * width, dtype=real),
+        },
+        "_fake_quantize_into": {
+            "input": new(*shape),
+            "scale": new(rows),
+            "zero_point": new(rows),
+            "scale_number": 0.0,
+            "zero_point_number": 0.0,
+            "axis": 0,
+            "quant_min": -8,
+            "quant_max": 7,
+            "output": new(*shape),
+            "mask": mask,
+        },
+        "_fake_quantize_backward_into": {
+            "grad_output": new(*shape),
+            "mask": mask,
+            "grad_input": new(*shape),
+        },
+    }[op]
+
+
+OPS = [
+    "_layer_norm_into",
+    "_layer_norm_backward_into",
+    "_fake_quantize_into",
+    "_fake_quantize_backward_into",
+]
+TENSOR_ARGUMENTS = [
+    (op, name)
+    for op in OPS
+    for name, value in good_arguments(op, "cpu").items()
+    if torch.is_tensor(value)
+]
+
+
+def without_storage(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+SPOILERS = {
+    "short": lambda t: t[..., :-1].clone(),
+    "bool": lambda t: t.bool(),
+    "freed": without_storage,
+    "meta": lambda t: t.to("meta"),
+}
+
+
+@pytest.mark.parametrize(("op", "name"), TENSOR_ARGUMENTS)
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_spoiled_tensors_are_refused(device, op, name, spoiler):
+    arguments = good_arguments(op, device)
+    arguments[name] = SPOILERS[spoiler](arguments[name])
+    if (name, spoiler) == ("workspace", "short"):  # any size of workspace will do
+        arguments[name] = arguments[name].double()
+    with pytest.raises(RuntimeError, match="torch_ops"):
+        getattr(NATIVE, op)(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "message"),
+    [
+        (OPS[0], lambda a: {"output": a["input"]}, "output overlaps input"),
+        (OPS[0], lambda a: {"dims": 3}, "dims must lie in"),
+        (OPS[0], lambda a: {"output": a["output"].double()}, "output cannot be torch.float64"),
+        (OPS[0], lambda a: {"input": a["input"][:1].expand(6, 16)}, "input must be contiguous"),
+        (OPS[1], lambda a: {"grad_bias": a["grad_weight"]}, "grad_weight overlaps grad_bias"),
+        (OPS[1], lambda a: {"grad_input": a["grad_output"]}, "grad_input overlaps grad_output"),
+        (OPS[2], lambda a: {"axis": 2}, "axis must lie in"),
+        (OPS[2], lambda a: {"quant_min": 9}, "quant_min"),
+        (OPS[2], lambda a: {"scale": None}, "scale must be positive"),
+        (OPS[2], lambda a: {"output": a["output"][:1].expand(6, 16)}, "output must be dense"),
+        (
+            OPS[3],
+            lambda a: {"grad_input": a["mask"].new_ones(97).float()[1:].view(6, 16)},
+            "aligned",
+        ),
+    ],
+)
+def test_bad_combinations_are_refused(device, op, change, message):
+    arguments = good_arguments(op, device)
+    with pytest.raises(RuntimeError, match=message):
+        getattr(NATIVE, op)(**arguments | change(arguments))
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("shape", [(1, 1), (5, 7), (67, 24), (131, 1001), (9, 8200)], ids=str)
+def test_writes_stay_inside_the_buffers(device, dtype, op, shape):
+    band, buffers = 64, []
+
+    def between_bands(sizes, dtype, device):
+        buffers.append(
+            torch.full((torch.Size(sizes).numel() + 2 * band,), 77, dtype=dtype, device=device)
+        )
+        return buffers[-1][band:-band].view(sizes).fill_(1)
+
+    getattr(NATIVE, op)(**good_arguments(op, device, shape, dtype, between_bands))
+    assert all((buffer[:band] == 77).all() and (buffer[-band:] == 77).all() for buffer in buffers)
+
+
+def test_the_public_functions_run_the_native_ops_alone(device, dtype):
+    x = torch.randn(4, 32, dtype=dtype, device=device, requires_grad=True)
+    module = torch_ops.nn.LayerNorm(32, dtype=dtype, device=device)
+    scale, zero_point = (
+        torch.ones(4, device=device),
+        torch.zeros(4, dtype=torch.int32, device=device),
+    )
+    with profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        y = torch_ops.fake_quantize_per_tensor_affine(module(x), 0.1, 0, -128, 127)
+        y = torch_ops.fake_quantize_per_channel_affine(y, scale, zero_point, 0, -128, 127)
+        torch.autograd.grad(y, [x, *module.parameters()], x.detach())
+    names = {event.name for event in profiler.events()}
+    assert {name for name in names if name.startswith("torch_ops::")} == {
+        f"torch_ops::{op}" for op in OPS
+    }
+    assert all("empty" in name or "detach" in name for name in names if name.startswith("aten::"))
