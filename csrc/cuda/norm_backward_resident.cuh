@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(backward_threads(kWords), 1)
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = gradient.at(scaled[own + i], normal[own + i], scale);
       const int column = Tile::column_of(own);
-      store(grad_input + column, Pack<In, N>::of(values), column < present_width);
+      store<true>(grad_input + column, Pack<In, N>::of(values), column < present_width);
     }
   }
 

@@ -42,6 +42,13 @@ __device__ __forceinline__ void prefetch_parameters(const NormForward& args, uns
   }
 }
 
+template <class In, class Out, class Parameter, int kPacks>
+constexpr bool kIsBranchFree =
+    forward_is_branch_free(kPacks, sizeof(In), std::max(sizeof(Out), sizeof(Parameter)));
+
+template <class In, int kPacks>
+constexpr bool kBypassesL1 = forward_bypasses_l1(kPacks, sizeof(In));
+
 // Reads each row once: it stays in registers from the statistics to the output.
 template <class In, class Out, class Parameter, int kPacks>
 __global__ void __launch_bounds__(forward_threads(kPacks),
@@ -51,6 +58,8 @@ __global__ void __launch_bounds__(forward_threads(kPacks),
                           int multiprocessors) {
   using Real = Compute<In>;
   constexpr int N = kPackSize<In, Out>;
+  constexpr bool kBranchFree = kIsBranchFree<In, Out, Parameter, kPacks>;
+  constexpr bool kBypassL1 = kBypassesL1<In, kPacks>;
   __shared__ typename ForwardTeam<Real>::Shared shared;
   ForwardTeam<Real> team(shared);
   await_previous_kernel();
@@ -64,7 +73,7 @@ __global__ void __launch_bounds__(forward_threads(kPacks),
   Pack<In, N> x[kPacks] = {};
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
-    if (column_of(pack) < width) x[pack] = load_once<N>(input + column_of(pack));
+    if (column_of(pack) < width) x[pack] = load_once<N, kBypassL1>(input + column_of(pack));
   }
   if (blockIdx.x < multiprocessors) prefetch_parameters(args, width * sizeof(Parameter));
 
@@ -72,25 +81,41 @@ __global__ void __launch_bounds__(forward_threads(kPacks),
   // Last first, or the compiler slips additions between the loads and they wait for each other.
 #pragma unroll
     for (int pack = kPacks - 1; pack >= 0; --pack) {
-      if (column_of(pack) < width) {
+      const bool present = column_of(pack) < width;
+      if (kBranchFree || present) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) visit(x[pack][i]);
+        for (int i = 0; i < N; ++i) visit(x[pack][i], !kBranchFree || present);
       }
-      x[pack].forget_widened();
+      x[pack].template forget_widened<kBranchFree>();
     }
   });
 
   const Normalizer<Real> normalize(moments, constants.eps);
   Out* output = static_cast<Out*>(args.output) + row * width;
-  save_moments(args, row, moments);
-#pragma unroll
-  for (int pack = 0; pack < kPacks; ++pack) {
-    if (column_of(pack) >= width) break;
-    const auto affine = Affine<Parameter, N>::at(args, column_of(pack));
+  const auto write = [&](int pack, const Affine<Parameter, N>& affine) {
     Real y[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) y[i] = fma(normalize(x[pack][i]), affine.weight[i], affine.bias[i]);
-    store(output + column_of(pack), Pack<Out, N>::of(y));
+    store<kBypassL1>(output + column_of(pack), Pack<Out, N>::of(y),
+                     !kBranchFree || column_of(pack) < width);
+  };
+  if constexpr (kBranchFree) {
+    const unsigned last = args.shape.width - N;
+    auto ahead = Affine<Parameter, N>::at(args, min(column_of(0), last));
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const auto affine = ahead;
+      if (pack + 1 < kPacks) ahead = Affine<Parameter, N>::at(args, min(column_of(pack + 1), last));
+      write(pack, affine);
+    }
+    save_moments(args, row, moments);
+  } else {
+    save_moments(args, row, moments);
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (column_of(pack) >= width) break;
+      write(pack, Affine<Parameter, N>::at(args, column_of(pack)));
+    }
   }
 }
 
@@ -109,7 +134,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const auto load_input = [&](int64_t column) { return widen(input[column]); };
 
   const Moments<Real> moments = row_moments(team, constants, [&](auto visit) {
-    for_each_column(team, width, load_input, [&](int64_t, Real x) { visit(x); });
+    for_each_column(team, width, load_input, [&](int64_t, Real x) { visit(x, true); });
   });
   save_moments(args, row, moments);
 

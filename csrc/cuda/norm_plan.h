@@ -18,6 +18,8 @@ struct BlockShape {
   int lanes, teams;
 
   int threads() const { return lanes * teams; }
+  // Whether a team's loads cover only a part of a cache line.
+  bool is_narrow() const { return lanes < 8; }
 };
 
 // The smallest team of at least `wanted` threads, as many times as fit in `block_threads`.
@@ -51,6 +53,18 @@ constexpr int forward_blocks(int packs, bool needs_registers) {
   return packs > 4 ? 1 : needs_registers ? 4 : packs == 4 ? 5 : 6;
 }
 
+// Few blocks of long tiles fit a multiprocessor, so a warp has to hide its own latency: it takes no
+// branch between its packs. That needs registers which wider parameters do not leave.
+constexpr bool forward_is_branch_free(int packs, int input_bytes, int widest_bytes) {
+  return input_bytes == widest_bytes &&
+         (input_bytes == 2 ? packs > 4 : input_bytes == 4 && packs == 8);
+}
+
+// The widest 16-bit rows go past the L1 cache, so that their parameters stay in it.
+constexpr bool forward_bypasses_l1(int packs, int input_bytes) {
+  return input_bytes == 2 && packs == 8;
+}
+
 struct ForwardPlan {
   int packs_per_thread;
   BlockShape block;
@@ -61,10 +75,10 @@ inline std::optional<ForwardPlan> plan_forward(int64_t row_packs) {
     int packs;
     float cost;
   };
-  constexpr Tile kTiles[] = {{2, 1.5}, {3, 0.5}, {4, 0}, {5, 0.5}, {6, 1}, {7, 0.7}, {8, 0.5}};
-  constexpr float kPaddingCost = 6;     // for as many idle slots as busy ones
-  constexpr float kLaneCost = 0.004;    // large teams wait longer at their barriers
-  constexpr float kNarrowTeamCost = 3;  // under 8 lanes, a load covers only part of a cache line
+  constexpr Tile kTiles[] = {{2, 0}, {3, 0.3}, {4, 1.8}, {5, 1.6}, {6, 1.8}, {7, 2}, {8, 2.5}};
+  constexpr float kPaddingCost = 6.5;  // for as many idle slots as busy ones
+  // A team loads nothing while it adds up, and needs others on its multiprocessor to fill the gap.
+  constexpr float kLoneTeamCost = 25;
   constexpr int kBlockThreads = 128;
 
   std::optional<ForwardPlan> best;
@@ -72,8 +86,9 @@ inline std::optional<ForwardPlan> plan_forward(int64_t row_packs) {
   for (const Tile& tile : kTiles) {
     if (row_packs > tile.packs * forward_threads(tile.packs)) continue;
     const BlockShape block = block_of_teams(ceil_div(row_packs, tile.packs), kBlockThreads);
+    const int teams = kMaxBlockThreads / block.lanes;
     const float cost = tile.cost + kPaddingCost * block.lanes * tile.packs / row_packs +
-                       kLaneCost * block.lanes + (block.lanes < 8 ? kNarrowTeamCost : 0);
+                       kLoneTeamCost / (teams * teams);
     if (best && cost >= best_cost) continue;
     best = {tile.packs, block};
     best_cost = cost;
@@ -104,13 +119,14 @@ std::optional<BackwardPlan> plan_backward(int64_t row_words, StageBytes stage_by
     int size;
     float cost;
   };
-  constexpr Choice kTiles[] = {{16, 0}, {24, 0}, {32, 1}};
+  constexpr Choice kTiles[] = {{16, 1}, {24, 0}, {32, 0}};
   // A cluster cannot span two groups of multiprocessors, so large ones leave some idle.
-  constexpr Choice kClusters[] = {{1, 0}, {2, 0.5}, {4, 2}, {kMaxClusterBlocks, 4}};
-  constexpr float kPaddingCost = 5;              // for as many idle slots as busy ones
-  constexpr float kRoundCost = 40000;            // shared by the words that a block takes at once
+  constexpr Choice kClusters[] = {{1, 0}, {2, 0.5}, {4, 2.2}, {kMaxClusterBlocks, 2}};
+  constexpr float kPaddingCost = 3;              // for as many idle slots as busy ones
+  constexpr float kRoundCost = 45000;            // shared by the words that a block takes at once
   constexpr float kPartialSumCost = 5.0 / 8192;  // for each word that a block writes at the end
-  constexpr int kBytesInFlight = 48 << 10;       // more only scatters the accesses to memory
+  constexpr float kNarrowCost = 6;
+  constexpr int kBytesInFlight = 28 << 10;  // more only scatters the accesses to memory
 
   std::optional<BackwardPlan> best;
   float best_cost = 0;
@@ -126,10 +142,12 @@ std::optional<BackwardPlan> plan_backward(int64_t row_words, StageBytes stage_by
       const float block_words = static_cast<float>(row_words) / cluster.size;
       const float cost = tile.cost + cluster.cost +
                          kPaddingCost * block.lanes * tile.size / block_words +
-                         kRoundCost / (block_words * block.teams) + kPartialSumCost * block_words;
+                         kRoundCost / (block_words * block.teams) + kPartialSumCost * block_words +
+                         (block.is_narrow() ? kNarrowCost : 0);
       if (best && cost >= best_cost) continue;
-      const int block_bytes = block.threads() * thread_bytes;
-      const bool two_stages = block_bytes < kBytesInFlight && 2 * block_bytes <= shared_bytes;
+      const float round_bytes = block_words * block.teams * thread_bytes / tile.size;
+      const bool two_stages =
+          round_bytes < kBytesInFlight && 2 * block.threads() * thread_bytes <= shared_bytes;
       best = {tile.size, block, cluster.size, two_stages ? 2 : 1};
       best_cost = cost;
     }

@@ -51,17 +51,18 @@ struct Normalizer {
   __device__ __forceinline__ Real operator()(Real x) const { return fma(x - mean, scale, shift); }
 };
 
-// `for_each(visit)` calls `visit(x)` on each of this thread's elements of the row.
+// `for_each(visit)` calls `visit(x, present)` on this thread's elements of the row. It may add
+// zeros that are not `present`.
 template <class Real, class RowTeam, class ForEach>
 __device__ __forceinline__ Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row,
                                                      ForEach for_each) {
   Sums<Real, 1> total{};
-  for_each([&](Real x) { total[0] += x; });
+  for_each([&](Real x, bool) { total[0] += x; });
   const Real pivot = rounded_product(team.sum(total)[0], row.inverse_width);
 
   Sums<Real, 2> sums{};
-  for_each([&](Real x) {
-    const Real offset = x - pivot;
+  for_each([&](Real x, bool present) {
+    const Real offset = fma(-pivot, static_cast<Real>(present), x);
     sums[0] += offset;
     sums[1] = fma(offset, offset, sums[1]);
   });

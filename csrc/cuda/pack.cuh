@@ -75,11 +75,19 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
     }
   }
 
-  // Stops the compiler from keeping widened copies of the elements, in twice the registers.
+  // Stops the compiler from keeping widened copies of the elements, in twice the registers. With no
+  // branch to stop it, ptxas needs a real instruction: it cannot know that no grid has a z extent.
+  template <bool kBranchFree>
   __device__ __forceinline__ void forget_widened() {
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) asm volatile("" : "+r"(words[i]));
+      for (int i = 0; i < kWords; ++i) {
+        if constexpr (kBranchFree) {
+          asm volatile("add.u32 %0, %0, %1;" : "+r"(words[i]) : "r"(blockIdx.z));
+        } else {
+          asm volatile("" : "+r"(words[i]));
+        }
+      }
     }
   }
 };
@@ -94,19 +102,22 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// For data that is read once.
-template <int N, class T>
+// For data that is read once. It is issued where it is written, ahead of the work that follows.
+template <int N, bool kBypassL1 = false, class T>
 __device__ __forceinline__ Pack<T, N> load_once(const T* address) {
   Pack<T, N> pack;
   uint32_t* words = pack.words;
-  if constexpr (sizeof(pack) == 16) {
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+  if constexpr (sizeof(pack) == 8) {
+    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(address));
+  } else if constexpr (kBypassL1) {
+    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
   } else {
-    static_assert(sizeof(pack) == 8);
-    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1])
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
   }
   return pack;
@@ -114,20 +125,24 @@ __device__ __forceinline__ Pack<T, N> load_once(const T* address) {
 
 // The condition is a predicate: behind a branch, the compiler would also hold back the loads that
 // the pack depends on.
-template <class T, int N>
+template <bool kBypassL1 = false, class T, int N>
 __device__ __forceinline__ void store(T* address, const Pack<T, N>& pack, bool condition = true) {
   const uint32_t* words = pack.words;
-  if constexpr (sizeof(pack) == 16) {
+  if constexpr (sizeof(pack) == 8) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0;"
+        "  @wanted st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(address),
+        "r"(words[0]), "r"(words[1]), "r"(int{condition}));
+  } else if constexpr (kBypassL1) {
     asm volatile(
         "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
         "  @wanted st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
         "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int{condition}));
   } else {
-    static_assert(sizeof(pack) == 8);
     asm volatile(
-        "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0;"
-        "  @wanted st.global.L1::no_allocate.v2.u32 [%0], {%1, %2}; }" ::"l"(address),
-        "r"(words[0]), "r"(words[1]), "r"(int{condition}));
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
+        "  @wanted st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+        "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int{condition}));
   }
 }
 
