@@ -58,7 +58,9 @@ class _FusableFakeQuantize(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         q = (x.float() * scale.reciprocal()).round() + zero_point
         ctx.save_for_backward((q >= QUANT_MIN) & (q <= QUANT_MAX))
-        return ((q.clamp(QUANT_MIN, QUANT_MAX) - zero_point) * scale).to(x.dtype)
+        y = (q.clamp(QUANT_MIN, QUANT_MAX) - zero_point) * scale
+        # Torch 2.11 compiles a Function that ends in a needless cast to a zero gradient.
+        return y if y.dtype is x.dtype else y.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -1,5 +1,6 @@
 """Clocks. Each returns the median time of one call, in microseconds."""
 
+import gc
 import itertools
 import statistics
 import time
@@ -30,10 +31,12 @@ class Clock:
         if not capturable:
             return _device_time(lambda: [call() for call in calls]) / len(calls)
         graph = torch.cuda.CUDAGraph()
+        gc.disable()  # collecting an earlier peer's CUDA objects would break the capture
         graph.capture_begin(self._pool)
         try:
             results = [call() for call in calls]
         finally:
+            gc.enable()
             graph.capture_end()
         self._last_graph = graph  # keeps the pool, whose memory the next capture reuses
         elapsed = _device_time(graph.replay)
