@@ -7,7 +7,7 @@ import importlib.metadata
 import platform
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,15 +85,13 @@ def describe_setup(device: torch.device) -> dict[str, Any]:
     return setup
 
 
-def run_cases(
+def measure_cases(
     listed: list[cases.Case], wanted: re.Pattern[str], peers: list[Contender], clock: Clock
-) -> report.Section:
+) -> Iterator[tuple[str, dict[str, Any]]]:
     chosen = [case for case in listed if wanted.search(case.name)]
-    section = {}
     for number, case in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {case.name}", file=sys.stderr, flush=True)
-        section[case.name] = measure_case(case, peers, clock)
-    return section
+        yield case.name, measure_case(case, peers, clock)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -101,30 +99,33 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = torch.device(arguments.device)
     torch.manual_seed(0)
     results: dict[str, Any] = {"setup": describe_setup(device)}
+    path = arguments.output
+    if path.suffix != ".json":
+        path /= report.file_name(results["setup"]["device"])
     tables = []
 
+    def record(title: str, entries: Iterable[tuple[str, dict[str, Any]]]) -> Any:
+        """Writes the file after each entry, so that an interrupted run keeps what it measured."""
+        for name, times in entries:
+            results.setdefault(title, {})[name] = times
+            report.write(results, path)
+        return results.get(title)
+
     if arguments.filter.search("host"):
-        results["host"] = measure_host_time(device)
-        tables.append(report.host_table(results["host"]))
+        tables.append(report.host_table(record("host", measure_host_time(device).items())))
     clock = Clock(device)
     for size in arguments.sweep:
-        if section := run_cases(cases.sweep(size), arguments.filter, [], clock):
-            results[f"sweep {size} MB"] = section
+        entries = measure_cases(cases.sweep(size), arguments.filter, [], clock)
+        if section := record(f"sweep {size} MB", entries):
             tables.append(f"Tensors of {size} MB\n{report.sweep_table(section)}")
     peers = [peer for peer in PEERS if not {"all", peer.name} & set(arguments.skip)]
     listed = cases.GPU_CASES if device.type == "cuda" else cases.CPU_CASES
-    if section := run_cases(listed, arguments.filter, peers, clock):
-        results["cases"] = section
+    if section := record("cases", measure_cases(listed, arguments.filter, peers, clock)):
         tables.append(report.case_table(section))
     if not tables:
         sys.exit(
             f"No case matches {arguments.filter.pattern!r}. Names look like {listed[0].name!r}."
         )
-
-    path = arguments.output
-    if path.suffix != ".json":
-        path /= report.file_name(results["setup"]["device"])
-    report.write(results, path)
     print(results["setup"]["device"], *tables, f"Wrote {path}", sep="\n\n")
 
 

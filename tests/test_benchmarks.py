@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import run_python
 
+from benchmarks import __main__ as command
 from benchmarks import contenders, measure
 from benchmarks.cases import Case
 from benchmarks.timing import Clock
@@ -27,3 +28,16 @@ def test_wrong_results_are_not_timed(monkeypatch):
     monkeypatch.setattr(measure, "OURS", wrong)
     with pytest.raises(measure.WrongResult):
         measure.measure_case(case, [], clock)
+
+
+def test_an_interrupted_run_keeps_what_it_measured(monkeypatch, tmp_path):
+    def measure_until_interrupted(case, peers, clock):
+        if case.op != "per_tensor":
+            raise KeyboardInterrupt
+        return {"floor": {"forward": 1, "step": 2}}
+
+    monkeypatch.setattr(command, "measure_case", measure_until_interrupted)
+    path = tmp_path / "results.json"
+    with pytest.raises(KeyboardInterrupt):
+        command.main(["--device", "cpu", "--filter", "per_.*bf16", "--output", str(path)])
+    assert list(json.loads(path.read_text())["cases"]) == ["per_tensor 4096x1024 bf16"]
