@@ -131,6 +131,12 @@ def test_a_special_value_spoils_only_its_row(device, dtype, special, width):
         assert result[:4].isfinite().all() and result[5:].isfinite().all()
 
 
+def test_a_variance_that_overflows_gives_nan(device):
+    x = torch.tensor([[1e25, -1e25, 3e24, 0], [1, 2, 3, 4]], device=device)
+    output = torch_ops.layer_norm(x, (4,))
+    assert output[0].isnan().all() and output[1].isfinite().all()
+
+
 @pytest.mark.parametrize("shape", [(3, 0, 2520), (0, 8), (4, 0)], ids=str)
 def test_empty(device, shape):
     operands = norm_operands(shape, 1, torch.bfloat16, device)

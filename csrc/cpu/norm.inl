@@ -18,7 +18,8 @@ Moments<Compute<In>> row_moments(const In* input, int64_t width) {
 
 template <class Real>
 Real inverse_deviation(Real variance, double eps) {
-  return 1 / std::sqrt(variance + eps);
+  // An overflowed variance would pass for a constant row.
+  return std::isinf(variance) ? NAN : 1 / std::sqrt(variance + eps);
 }
 
 template <class Parameter, class Count>
