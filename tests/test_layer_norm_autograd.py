@@ -71,6 +71,12 @@ def test_gradient_with_stride_zero(device):
     assert all(torch.equal(t.grad, dense) for t, dense in zip(leaves, expected, strict=True))
 
 
+def test_gradient_of_zeros_without_memory(device):
+    x, weight, bias = (t.requires_grad_() for t in norm_operands((5, 64), 1, torch.float32, device))
+    torch_ops.layer_norm(x, (64,), weight, bias).sgn().sum().backward()
+    assert all((t.grad == 0).all() for t in (x, weight, bias))
+
+
 def test_changing_a_saved_input_is_noticed(device):
     x = torch.randn(3, 8, device=device, requires_grad=True).clone()
     output = torch_ops.layer_norm(x, (8,))

@@ -95,6 +95,11 @@ def test_spoiled_tensors_are_refused(device, op, name, spoiler):
     ("op", "change", "message"),
     [
         (OPS[0], lambda a: {"output": a["input"]}, "output overlaps input"),
+        (
+            OPS[0],
+            lambda a: {"output": torch._efficientzerotensor(6, 16, device=a["input"].device)},
+            "output has no memory",
+        ),
         (OPS[0], lambda a: {"dims": 3}, "dims must lie in"),
         (OPS[0], lambda a: {"output": a["output"].double()}, "output cannot be torch.float64"),
         (OPS[0], lambda a: {"input": a["input"][:1].expand(6, 16)}, "input must be contiguous"),

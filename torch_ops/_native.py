@@ -3,7 +3,7 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -67,12 +67,26 @@ def _refuse_cuda(*_: object) -> NoReturn:
 def _bind(name: str) -> Callable[..., None]:
     overload = getattr(torch.ops.torch_ops, name).default
 
+    def with_arguments(values: tuple[Any, ...]) -> Iterable[tuple[torch.Argument, Any]]:
+        return zip(overload._schema.arguments, values, strict=False)
+
     def refuse_meta(*values: Any) -> NoReturn:
-        arguments = zip(overload._schema.arguments, values, strict=False)
-        culprit = next(a.name for a, value in arguments if getattr(value, "is_meta", False))
+        culprit = next(a.name for a, v in with_arguments(values) if getattr(v, "is_meta", False))
         raise RuntimeError(f"torch_ops: {culprit} is on the meta device, where it has no data")
 
+    def fill_in_zeros(*values: Any) -> None:
+        """For zeros without memory, such as sgn's gradient: torch would pass them with stride 0."""
+        filled = [
+            v.clone()
+            if isinstance(v, torch.Tensor) and v._is_zerotensor() and not a.is_write
+            else v
+            for a, v in with_arguments(values)
+        ]
+        with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch.DispatchKey.ZeroTensor)):
+            overload(*filled)
+
     LIBRARY.impl(name, refuse_meta, "Meta")
+    LIBRARY.impl(name, fill_in_zeros, "ZeroTensor")
     if CUDA_TOOLKIT is None:
         LIBRARY.impl(name, _refuse_cuda, "CUDA")
     # The callers record gradients themselves; the default autograd kernel would only cost time.

@@ -156,6 +156,7 @@ class Operand {
       reject("reaches past the end of its storage, which has ", storage_bytes, " bytes");
     }
     data = const_cast<void*>(tensor.const_data_ptr());
+    if (!data) reject("has no memory behind it");
   }
 
   uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }
