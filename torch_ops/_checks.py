@@ -31,6 +31,13 @@ def check_tensor(op: str, name: str, value: object) -> None:
         reject_type(op, name, "a tensor", value)
 
 
+def check_strided(op: str, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and (tensor.layout != torch.strided or tensor.is_quantized):
+            kind = tensor.dtype if tensor.is_quantized else tensor.layout
+            reject(op, f"{name} must be an ordinary strided tensor, got a {kind} one")
+
+
 def check_floating(op: str, name: str, dtype: torch.dtype) -> None:
     if dtype not in FLOATING_DTYPES:
         reject(op, f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")

@@ -29,6 +29,7 @@ def count_dims(input: Tensor, normalized_shape: Sequence[int] | int) -> int:
 
 
 def check_operands(input: Tensor, dims: int, weight: Tensor | None, bias: Tensor | None) -> None:
+    _checks.check_strided(OP, input=input, weight=weight, bias=bias)
     _checks.check_floating(OP, "input", input.dtype)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, contiguous_format, empty_like
 
 from torch_ops import _native
-from torch_ops._checks import compute_dtype
+from torch_ops._checks import check_strided, compute_dtype
+from torch_ops.norm.checks import OP
 
 # Up to this size, one block adds up the parameter gradients sooner than a second kernel starts.
 _ONE_BLOCK_ELEMENTS = 32768
@@ -59,16 +60,21 @@ def forward(
     with_moments: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, the rows' means and variances as one [2, rows] tensor."""
-    output, moments = _allocate_forward(input, dims, out_dtype, with_moments)
-    _native.layer_norm_into(
-        input.contiguous(),
-        dims,
-        None if weight is None else weight.contiguous(),
-        None if bias is None else bias.contiguous(),
-        eps,
-        output,
-        moments,
-    )
+    try:
+        output, moments = _allocate_forward(input, dims, out_dtype, with_moments)
+        _native.layer_norm_into(
+            input.contiguous(),
+            dims,
+            None if weight is None else weight.contiguous(),
+            None if bias is None else bias.contiguous(),
+            eps,
+            output,
+            moments,
+        )
+    except RuntimeError:
+        # Torch refuses a sparse tensor before the native op can name it.
+        check_strided(OP, input=input, weight=weight, bias=bias)
+        raise
     return output, moments
 
 

@@ -58,6 +58,7 @@ def check_numbers(
 def check_operands(
     input: Tensor, scale: Tensor | None, zero_point: Tensor | None, axis: int | None
 ) -> None:
+    _checks.check_strided(OP, input=input, scale=scale, zero_point=zero_point)
     _checks.check_floating(OP, "input", input.dtype)
     for name, parameter in (("scale", scale), ("zero_point", zero_point)):
         if parameter is None:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from torch_ops import _native
+from torch_ops._checks import check_strided
+from torch_ops.quant.checks import OP
 
 
 class Grids(NamedTuple):
@@ -30,9 +32,14 @@ def _allocate_mask(input: Tensor) -> Tensor:
 
 
 def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tensor | None]:
-    output = torch.empty_like(input)
-    mask = _allocate_mask(input) if with_mask else None
-    _native.fake_quantize_into(input, *grids, output, mask)
+    try:
+        output = torch.empty_like(input)
+        mask = _allocate_mask(input) if with_mask else None
+        _native.fake_quantize_into(input, *grids, output, mask)
+    except RuntimeError:
+        # Torch refuses a sparse tensor before the native op can name it.
+        check_strided(OP, input=input, scale=grids.scale, zero_point=grids.zero_point)
+        raise
     return output, mask
 
 
