@@ -46,7 +46,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         type=int,
         default=[],
         metavar="MB",
-        help="also time 128 widths, without peers, on tensors of each of these sizes",
+        help="also time many widths, without peers, on tensors of each of these sizes",
     )
     parser.add_argument(
         "--output",
@@ -115,9 +115,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         tables.append(report.host_table(record("host", measure_host_time(device).items())))
     clock = Clock(device)
     for size in arguments.sweep:
-        entries = measure_cases(cases.sweep(size), arguments.filter, [], clock)
-        if section := record(f"sweep {size} MB", entries):
-            tables.append(f"Tensors of {size} MB\n{report.sweep_table(section)}")
+        groups = cases.sweep(size)
+        swept = [case for group in groups.values() for case in group]
+        if section := record(f"sweep {size} MB", measure_cases(swept, arguments.filter, [], clock)):
+            names = {title: [case.name for case in group] for title, group in groups.items()}
+            tables.append(f"Tensors of {size} MB\n{report.sweep_table(section, names)}")
     peers = [peer for peer in PEERS if not {"all", peer.name} & set(arguments.skip)]
     listed = cases.GPU_CASES if device.type == "cuda" else cases.CPU_CASES
     if section := record("cases", measure_cases(listed, arguments.filter, peers, clock)):

@@ -10,72 +10,140 @@ EPS = 1e-5
 QUANT_MIN, QUANT_MAX = -128, 127
 SCALE = 0.02  # clips about 1% of unit noise
 
+NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
 @dataclass(frozen=True)
 class Case:
-    op: str  # "layer_norm", "per_tensor" or "per_channel"
-    rows: int
-    width: int
+    op: str  # one of NORMS, "per_tensor" or "per_channel"
+    shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
+    # "nchw" normalizes dim 1. "transposed" and "qkv" (`qkv[:, 0]`) are layouts of the input alone.
+    layout: str = ""
+    residual_dtype: torch.dtype | None = None  # where it is not the input's
 
     @property
     def name(self) -> str:
-        return f"{self.op} {self.rows}x{self.width} {DTYPE_NAMES[self.dtype]}"
+        dtypes = [DTYPE_NAMES[dtype] for dtype in (self.dtype, self.residual_dtype) if dtype]
+        shape = "x".join(map(str, self.shape))
+        return f"{self.op} {shape} {'+'.join(dtypes)} {self.layout}".rstrip()
 
     @property
-    def tensor_bytes(self) -> int:
-        return self.rows * self.width * self.dtype.itemsize
+    def dim(self) -> int | None:
+        return 1 if self.layout == "nchw" else None
 
-    def noise(self, device: torch.device) -> Tensor:
-        return torch.randn(self.rows, self.width, dtype=self.dtype, device=device)
+    @property
+    def width(self) -> int:
+        return self.shape[self.dim or -1]
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """Of the tensors that the op reads, and of those that it writes: one, or two with an add."""
+        residual = [self.residual_dtype or self.dtype] if self.op.startswith("add") else []
+        return [self.dtype, *residual]
+
+    @property
+    def forward_bytes(self) -> int:
+        return 2 * math.prod(self.shape) * sum(dtype.itemsize for dtype in self.dtypes)
+
+    @property
+    def backward_bytes(self) -> int:
+        """The incoming gradients, what was normalized, and a gradient for each dtype of input."""
+        dtypes = [*self.dtypes, self.dtypes[-1], *set(self.dtypes)]
+        return math.prod(self.shape) * sum(dtype.itemsize for dtype in dtypes)
+
+    def noise(self, device: torch.device) -> tuple[Tensor, ...]:
+        """Contiguous tensors, one for each output."""
+        return tuple(torch.randn(self.shape, dtype=dtype, device=device) for dtype in self.dtypes)
+
+    def inputs(self, device: torch.device) -> tuple[Tensor, ...]:
+        x, *residual = self.noise(device)
+        if self.layout == "transposed":
+            x = x.mT.contiguous().mT
+        elif self.layout == "qkv":
+            x = torch.stack([x, x, x], 1)[:, 0]
+        return tuple(tensor.requires_grad_() for tensor in (x, *residual))
 
     def parameters(self, device: torch.device) -> tuple[Tensor, ...]:
-        """The operands after the input."""
-        if self.op == "layer_norm":
-            weight, bias = torch.randn(2, self.width, dtype=self.dtype, device=device)
-            return weight.clone().requires_grad_(), bias.clone().requires_grad_()
+        """The operands after the inputs."""
+        if self.op in NORMS:
+            return tuple(
+                torch.randn(self.width, dtype=self.dtype, device=device, requires_grad=True)
+                for _ in range(2 if self.op.endswith("layer_norm") else 1)
+            )
         if self.op == "per_channel":
-            scale = SCALE * (0.5 + torch.rand(self.rows, device=device))
-            return scale, torch.zeros(self.rows, dtype=torch.int32, device=device)
+            scale = SCALE * (0.5 + torch.rand(self.shape[0], device=device))
+            return scale, torch.zeros(self.shape[0], dtype=torch.int32, device=device)
         return ()
 
 
 GPU_CASES = [
-    Case("layer_norm", 401408, 96),
-    Case("layer_norm", 262144, 128),
-    Case("layer_norm", 4096, 768),
-    Case("layer_norm", 32768, 768),
-    Case("layer_norm", 32768, 1024, torch.float32),
-    Case("layer_norm", 16384, 4096),
-    Case("layer_norm", 16384, 4097),
-    Case("layer_norm", 8192, 8192),
-    Case("layer_norm", 4096, 16384),
-    Case("layer_norm", 1024, 65536),
-    Case("layer_norm", 32, 1048576),
-    Case("per_tensor", 8192, 8192, torch.float32),
-    Case("per_tensor", 8192, 8192),
-    Case("per_channel", 14336, 4096, torch.float32),
-    Case("per_channel", 14336, 4096),
+    Case("layer_norm", (401408, 96)),
+    Case("layer_norm", (262144, 128)),
+    Case("layer_norm", (4096, 768)),
+    Case("layer_norm", (32768, 768)),
+    Case("layer_norm", (32768, 1000)),
+    Case("layer_norm", (32768, 1024), torch.float32),
+    Case("layer_norm", (16384, 4096)),
+    Case("layer_norm", (16384, 4097)),
+    Case("layer_norm", (8192, 8192)),
+    Case("layer_norm", (4096, 16384)),
+    Case("layer_norm", (1024, 65536)),
+    Case("layer_norm", (32, 1048576)),
+    Case("layer_norm", (128, 96, 56, 56), layout="nchw"),
+    Case("layer_norm", (16384, 1024), layout="transposed"),
+    Case("rms_norm", (8192, 32, 128), layout="qkv"),
+    Case("rms_norm", (262144, 128)),
+    Case("rms_norm", (16384, 4096)),
+    Case("rms_norm", (8192, 8192)),
+    Case("rms_norm", (1024, 65536)),
+    Case("add_layer_norm", (32768, 768)),
+    Case("add_rms_norm", (16384, 4096)),
+    Case("add_rms_norm", (16384, 4096), residual_dtype=torch.float32),
+    Case("per_tensor", (8192, 8192), torch.float32),
+    Case("per_tensor", (8192, 8192)),
+    Case("per_channel", (14336, 4096), torch.float32),
+    Case("per_channel", (14336, 4096)),
 ]
 
 CPU_CASES = [
-    Case(op, 4096, 1024, dtype)
-    for op in ("layer_norm", "per_tensor", "per_channel")
+    Case(op, (4096, 1024), dtype)
+    for op in ("layer_norm", "rms_norm", "per_tensor", "per_channel")
     for dtype in (torch.bfloat16, torch.float32)
 ]
 
 
-def sweep(megabytes: int) -> list[Case]:
-    """Layer norm at each multiple of 128 up to 16,384, and fake quantization, at one size."""
-    shapes = [("layer_norm", width) for width in range(128, 16384 + 1, 128)]
-    shapes += [
-        ("per_tensor", 4096),
-        *(("per_channel", width) for width in (128, 1024, 4096, 16384)),
-    ]
-    return [
-        Case(op, math.ceil(megabytes * 1e6 / (width * dtype.itemsize)), width, dtype)
+def _spread(first: int, last: int, multiple: int, remainder: int) -> list[int]:
+    """Three widths an octave, each leaving `remainder` when divided by `multiple`."""
+    steps = round(3 * math.log2(last / first))
+    points = (first * (last / first) ** (step / steps) for step in range(steps + 1))
+    return sorted(
+        {round((point - remainder) / multiple) * multiple + remainder for point in points}
+    )
+
+
+DENSE_WIDTHS = range(128, 16384 + 1, 128)
+# The ops of a sweep, with a name and the widths of each of their groups.
+SWEPT = [
+    *((op, "multiples of 128", DENSE_WIDTHS) for op in NORMS),
+    ("layer_norm", "multiples of 8 to 16K", [32, *_spread(40, 16376, 16, 8)]),
+    ("layer_norm", "multiples of 8 to 128K", [*_spread(20488, 110008, 16, 8), 131072]),
+    ("layer_norm", "odd to 16K", _spread(33, 16383, 2, 1)),
+    ("layer_norm", "odd to 128K", _spread(20481, 131071, 2, 1)),
+    ("layer_norm", "to 1M", _spread(165000, 1048576, 8, 0)),
+    ("per_tensor", "", [4096]),
+    ("per_channel", "", [128, 1024, 4096, 16384]),
+]
+
+
+def sweep(megabytes: int) -> dict[str, list[Case]]:
+    """Named groups of cases whose inputs are all of one size."""
+    return {
+        f"{op} {DTYPE_NAMES[dtype]}{', ' * bool(name)}{name}": [
+            Case(op, (math.ceil(megabytes * 1e6 / (width * dtype.itemsize)), width), dtype)
+            for width in widths
+        ]
+        for op, name, widths in SWEPT
         for dtype in (torch.bfloat16, torch.float32)
-        for op, width in shapes
-    ]
+    }

@@ -1,4 +1,4 @@
-"""Each contender's way to compute a case: `function(input, *parameters) -> output`."""
+"""Each contender's way to compute a case: `function(*inputs, *parameters)`, giving its outputs."""
 
 import functools
 import importlib.util
@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 import torch_ops
-from benchmarks.cases import EPS, QUANT_MAX, QUANT_MIN, SCALE, Case
+from benchmarks.cases import EPS, NORMS, QUANT_MAX, QUANT_MIN, SCALE, Case
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
     build: Callable[[Case], Function]
-    # A third-party contender's module. These have layer norm alone, and only for CUDA.
-    module: str | None = None
+    module: str | None = None  # of a third party, which has CUDA kernels alone
+    takes: Callable[[Case], bool] = lambda case: True
     has_backward: bool = True
     # Ops that wait for the GPU, which a CUDA graph cannot capture.
     synchronizing_ops: tuple[str, ...] = ()
@@ -30,12 +30,28 @@ class Contender:
         if self.module is None:
             return True
         installed = importlib.util.find_spec(self.module) is not None
-        return installed and case.op == "layer_norm" and device.type == "cuda"
+        return installed and self.takes(case) and device.type == "cuda"
 
 
-def _torch_signatures(library: ModuleType, layer_norm: Function, case: Case) -> Function:
-    if case.op == "layer_norm":
-        return lambda x, weight, bias: layer_norm(x, (case.width,), weight, bias, EPS)
+def _is_dense_layer_norm(case: Case) -> bool:
+    return case.op == "layer_norm" and not case.layout
+
+
+def _over_last_dim(norm: Function, case: Case) -> Function:
+    """A case's norm from one that knows neither `dim` nor a residual."""
+
+    def added(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+        summed = x + residual
+        return norm(summed, *(p.to(summed.dtype) for p in parameters)).to(x.dtype), summed
+
+    if case.op.startswith("add"):
+        return added
+    if case.dim is None:
+        return norm
+    return lambda x, *parameters: norm(x.movedim(1, -1), *parameters).movedim(-1, 1)
+
+
+def _fake_quantize(library: ModuleType, case: Case) -> Function:
     if case.op == "per_tensor":
         return lambda x: library.fake_quantize_per_tensor_affine(x, SCALE, 0, QUANT_MIN, QUANT_MAX)
     return lambda x, scale, zero_point: library.fake_quantize_per_channel_affine(
@@ -44,11 +60,19 @@ def _torch_signatures(library: ModuleType, layer_norm: Function, case: Case) -> 
 
 
 def _ours(case: Case) -> Function:
-    return _torch_signatures(torch_ops, torch_ops.layer_norm, case)
+    if case.op not in NORMS:
+        return _fake_quantize(torch_ops, case)
+    norm, inputs = getattr(torch_ops, case.op), len(case.dtypes)
+    return lambda *operands: norm(
+        *operands[:inputs], (case.width,), *operands[inputs:], EPS, dim=case.dim
+    )
 
 
 def _torch(case: Case) -> Function:
-    return _torch_signatures(torch, torch.nn.functional.layer_norm, case)
+    if case.op not in NORMS:
+        return _fake_quantize(torch, case)
+    norm = getattr(torch.nn.functional, case.op.removeprefix("add_"))
+    return _over_last_dim(lambda x, *parameters: norm(x, (case.width,), *parameters, EPS), case)
 
 
 class _FusableFakeQuantize(torch.autograd.Function):
@@ -82,8 +106,11 @@ def _compiled(case: Case) -> Function:
 
 def _liger(case: Case) -> Function:
     from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
-    return lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, EPS)
+    if case.op == "rms_norm":  # the last argument keeps it from overwriting the incoming gradient
+        return lambda x, weight: LigerRMSNormFunction.apply(x, weight, EPS, 0.0, "llama", False)
+    return _over_last_dim(lambda *operands: LigerLayerNormFunction.apply(*operands, EPS), case)
 
 
 def _cudnn(case: Case) -> Function:
@@ -105,7 +132,7 @@ TORCH = Contender("torch", _torch, synchronizing_ops=("per_channel",))
 PEERS = [
     TORCH,
     Contender("compile", _compiled),
-    Contender("liger", _liger, module="liger_kernel"),
-    Contender("cudnn", _cudnn, module="cudnn"),
-    Contender("quack", _quack, module="quack", has_backward=False),
+    Contender("liger", _liger, "liger_kernel", lambda case: case.op in NORMS[:2]),
+    Contender("cudnn", _cudnn, "cudnn", _is_dense_layer_norm),
+    Contender("quack", _quack, "quack", _is_dense_layer_norm, has_backward=False),
 ]

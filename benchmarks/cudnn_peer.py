@@ -54,9 +54,9 @@ class _Graph:
 
 
 def build_layer_norm(case: Case) -> Callable[..., Tensor]:
-    data: Matrix = (case.rows, case.width, case.dtype)
+    data: Matrix = (case.shape[0], case.width, case.dtype)
     parameter: Matrix = (1, case.width, case.dtype)
-    statistic: Matrix = (case.rows, 1, torch.float32)
+    statistic: Matrix = (case.shape[0], 1, torch.float32)
     forward = _Graph(
         [data, parameter, parameter],
         [data, statistic, statistic],

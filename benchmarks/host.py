@@ -11,14 +11,14 @@ from benchmarks.cases import EPS, Case
 from benchmarks.contenders import Function
 from benchmarks.timing import wall_time
 
-CASE = Case("layer_norm", 8, 1024)
+CASE = Case("layer_norm", (8, 1024))
 LAYERS = 24
 ROUNDS = 40
 
 
 def measure_host_time(device: torch.device) -> dict[str, dict[str, float]]:
     """Microseconds for each layer of a chain, without grad and for a step."""
-    x, grad = CASE.noise(device).requires_grad_(), CASE.noise(device)
+    (x,), (grad,) = CASE.inputs(device), CASE.noise(device)
     layers = [CASE.parameters(device) for _ in range(LAYERS)]
     leaves = [x, *(parameter for layer in layers for parameter in layer)]
     shape = (CASE.width,)

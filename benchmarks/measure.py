@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cases import Case
+from benchmarks.cases import NORMS, Case
 from benchmarks.contenders import OURS, TORCH, Contender, Function
 from benchmarks.timing import Clock
 
@@ -25,45 +25,55 @@ class Workload:
 
     def __init__(self, case: Case, clock: Clock) -> None:
         self.case, self.clock = case, clock
-        device = clock.device
-        sets = max(2, math.ceil(ROTATION_BYTES / case.tensor_bytes)) if device.type == "cuda" else 1
-        self.inputs = [case.noise(device).requires_grad_() for _ in range(sets)]
-        self.grads = [case.noise(device) for _ in range(sets)]
-        self.parameters = case.parameters(device)
+        self.sets = 1
+        if clock.device.type == "cuda":
+            self.sets = max(2, math.ceil(ROTATION_BYTES / (case.forward_bytes / 2)))
+        parameters = case.parameters(clock.device)
+        self.operands = [(*case.inputs(clock.device), *parameters) for _ in range(self.sets)]
+        self.grads = [case.noise(clock.device) for _ in range(self.sets)]
 
-    def time(self, call: Callable[[Tensor, Tensor], object], capturable: bool = True) -> float:
-        pairs = zip(self.inputs, self.grads, strict=True)
-        return self.clock.time([functools.partial(call, *pair) for pair in pairs], capturable)
+    def time(
+        self, call: Callable[..., object], *arguments: Sequence[Any], capturable: bool = True
+    ) -> float:
+        """Of `call`, on each set of `arguments` in turn."""
+        sets = zip(*arguments, strict=True)
+        return self.clock.time([functools.partial(call, *one) for one in sets], capturable)
 
     def floor(self) -> dict[str, float]:
-        with torch.no_grad():
-            copy = min(self.time(lambda x, _: x.clone()), self.time(lambda x, _: x.neg()))
-            return {"forward": copy, "step": copy + self.time(torch.add)}
+        """A copy that moves the forward pass's bytes, and an add that moves the backward pass's."""
+        dtype, device = self.case.dtype, self.clock.device
+
+        def noise(size: int) -> list[Tensor]:
+            count = size // dtype.itemsize
+            return [torch.randn(count, dtype=dtype, device=device) for _ in range(self.sets)]
+
+        copied = noise(self.case.forward_bytes // 2)
+        copy = min(self.time(torch.clone, copied), self.time(torch.neg, copied))
+        added = (noise(self.case.backward_bytes // 3) for _ in range(2))
+        return {"forward": copy, "step": copy + self.time(torch.add, *added)}
 
     @functools.cached_property
     def expected(self) -> list[Tensor]:
         """From torch's op: in float64 for a norm, and as it is for fake quantization."""
-        operands = (self.inputs[0], *self.parameters)
-        grad = self.grads[0]
-        if self.case.op == "layer_norm":
+        operands, grads = self.operands[0], self.grads[0]
+        if self.case.op in NORMS:
             operands = tuple(t.detach().double().requires_grad_() for t in operands)
-            grad = grad.double()
-        return [t.detach() for t in step(TORCH.build(self.case), operands, grad)]
+            grads = tuple(grad.double() for grad in grads)
+        return [t.detach() for t in step(TORCH.build(self.case), operands, grads)]
 
     def check(self, function: Function, contender: Contender) -> None:
-        operands = (self.inputs[0], *self.parameters)
+        operands = self.operands[0]
         if contender.has_backward:
-            results = step(function, operands, self.grads[0].clone())
+            results = step(function, operands, [grad.clone() for grad in self.grads[0]])
         else:
             results = [function(*operands)]
         # A peer only has to compute the same function: torch's bf16 sums on the CPU are off by 5%.
         limit = 0.1
         if contender is OURS:
-            limit = (
-                max(torch.finfo(self.case.dtype).eps, 1e-6) if self.case.op == "layer_norm" else 0
-            )
-        names = ("output", "input gradient", "weight gradient", "bias gradient")
-        for name, result, expected in zip(names, results, self.expected, strict=False):
+            limit = max(torch.finfo(self.case.dtype).eps, 1e-6) if self.case.op in NORMS else 0
+        outputs = len(self.case.dtypes)
+        for index, (result, expected) in enumerate(zip(results, self.expected, strict=False)):
+            name = f"output {index}" if index < outputs else f"gradient {index - outputs}"
             error = float((result.detach().double() - expected).norm() / expected.double().norm())
             if not error <= limit:
                 raise WrongResult(
@@ -74,18 +84,22 @@ class Workload:
         function = contender.build(self.case)
         self.check(function, contender)
         capturable = self.case.op not in contender.synchronizing_ops
-        times = {"forward": self.time(lambda x, _: function(x, *self.parameters), capturable)}
+        times = {"forward": self.time(lambda t: function(*t), self.operands, capturable=capturable)}
         if contender.has_backward:
             times["step"] = self.time(
-                lambda x, grad: step(function, (x, *self.parameters), grad), capturable
+                functools.partial(step, function), self.operands, self.grads, capturable=capturable
             )
         return times
 
 
-def step(function: Function, operands: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
-    """The output, and every gradient."""
-    output = function(*operands)
-    return [output, *torch.autograd.grad(output, [t for t in operands if t.requires_grad], grad)]
+def step(function: Function, operands: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, and every gradient."""
+    outputs = function(*operands)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    return [
+        *outputs,
+        *torch.autograd.grad(outputs, [t for t in operands if t.requires_grad], grads),
+    ]
 
 
 def measure_case(case: Case, peers: Sequence[Contender], clock: Clock) -> dict[str, Any]:

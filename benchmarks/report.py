@@ -38,12 +38,8 @@ def case_table(section: Section) -> str:
     return _markdown(rows)
 
 
-def sweep_table(section: Section) -> str:
-    """Our worst and median figures for each op and dtype."""
-    groups: dict[str, list[str]] = {}
-    for case in section:
-        op, _, dtype = case.split()
-        groups.setdefault(f"{op} {dtype}", []).append(case)
+def sweep_table(section: Section, groups: dict[str, list[str]]) -> str:
+    """Our worst and median figures over each group of case names."""
     rows = [
         [
             "% of the floor",
@@ -51,7 +47,9 @@ def sweep_table(section: Section) -> str:
             *(f"{p}: {what}" for p in PHASES for what in ("median", "worst")),
         ]
     ]
-    for group, cases in groups.items():
+    for group, names in groups.items():
+        if not (cases := [name for name in names if name in section]):
+            continue
         row = [group, str(len(cases))]
         for phase in PHASES:
             ranked = sorted((_percent(section[case], "torch_ops", phase), case) for case in cases)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from helpers import run_python
 
 from benchmarks import __main__ as command
-from benchmarks import contenders, measure
+from benchmarks import cases, contenders, measure
 from benchmarks.cases import Case
 from benchmarks.timing import Clock
 
@@ -23,8 +24,8 @@ def test_command_prints_a_table_and_writes_json(device, tmp_path):
 
 def test_wrong_results_are_not_timed(monkeypatch):
     wrong = contenders.Contender("wrong", lambda case: lambda x, weight, bias: x * weight - bias)
-    case, clock = Case("layer_norm", 8, 64), Clock(torch.device("cpu"))
-    assert "output is off" in measure.measure_case(case, [wrong], clock)["wrong"]["failed"]
+    case, clock = Case("layer_norm", (8, 64)), Clock(torch.device("cpu"))
+    assert "output 0 is off" in measure.measure_case(case, [wrong], clock)["wrong"]["failed"]
     monkeypatch.setattr(measure, "OURS", wrong)
     with pytest.raises(measure.WrongResult):
         measure.measure_case(case, [], clock)
@@ -41,3 +42,26 @@ def test_an_interrupted_run_keeps_what_it_measured(monkeypatch, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         command.main(["--device", "cpu", "--filter", "per_.*bf16", "--output", str(path)])
     assert list(json.loads(path.read_text())["cases"]) == ["per_tensor 4096x1024 bf16"]
+
+
+@pytest.mark.parametrize("listed", cases.GPU_CASES, ids=lambda case: case.name)
+def test_ours_and_torchs_agree_on_a_small_form_of_each_case(listed):
+    case = dataclasses.replace(listed, shape=tuple(min(size, 8) for size in listed.shape))
+    times = measure.measure_case(case, [contenders.TORCH], Clock(torch.device("cpu")))
+    assert all(list(entry) == ["forward", "step"] for entry in times.values()), times
+
+
+def test_the_floor_of_a_fused_add_counts_each_tensor_once():
+    plain, same, mixed = (
+        Case(op, (1, 1), residual_dtype=dtype)
+        for op, dtype in [
+            ("rms_norm", None),
+            ("add_rms_norm", None),
+            ("add_rms_norm", torch.float32),
+        ]
+    )
+    assert [(c.forward_bytes, c.backward_bytes) for c in (plain, same, mixed)] == [
+        (4, 6),
+        (8, 8),
+        (12, 16),
+    ]

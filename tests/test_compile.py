@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from helpers import LAYOUTS, norm_operands, quant_parameters, with_grads
+from helpers import LAYOUTS, quant_parameters, with_grads
+from norm_helpers import OPS as NORMS
+from norm_helpers import Norm, norm_operands
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.library import opcheck
 
@@ -21,18 +23,60 @@ def assert_opcheck(op, *args, **kwargs):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "row gaps"])
-def test_opcheck_layer_norm(device, layout):
-    x, weight, bias = norm_operands((3, 5, 16), 1, torch.bfloat16, device, torch.float32)
-    x, grad = LAYOUTS[layout](x), torch.randn_like(x)
-    moments = OPS._layer_norm(x, 1, weight, bias, 1e-5, x.dtype)[1]
+@pytest.mark.parametrize("dim", [None, 1])
+def test_opcheck_the_private_norm_ops(device, layout, dim):
+    norm = Norm(
+        "add_layer_norm", (3, 5, 16), torch.bfloat16, device, residual_dtype=torch.float32, dim=dim
+    )
+    x, residual, weight, bias = norm.lay_out(LAYOUTS[layout]).operands
+    _, summed, moments = OPS._norm(x, residual, weight, bias, x.dtype, *norm.options)
     for wanted in ([True, True, True], [False, False, True]):
-        assert_opcheck(
-            OPS._layer_norm_backward.default, grad, x, 1, weight, bias, moments, 1e-5, wanted
-        )
-    x, weight, bias = (t.requires_grad_() for t in (x, weight, bias))
-    assert_opcheck(OPS._layer_norm.default, x, 1, weight, bias, 1e-5, torch.float32)
+        tensors = (*norm.grads, summed, weight, bias, moments)
+        assert_opcheck(OPS._norm_backward.default, *tensors, x.dtype, wanted, *norm.options)
+    x, residual, weight, bias = (t.requires_grad_() for t in norm.operands)
+    for term in (residual, None):
+        assert_opcheck(OPS._norm.default, x, term, weight, bias, torch.float32, *norm.options)
+
+
+def test_opcheck_the_public_norm_ops(device):
+    operands = norm_operands((3, 5, 16), 1, torch.bfloat16, device, torch.float32)
+    x, weight, bias = (t.requires_grad_() for t in operands)
     assert_opcheck(OPS.layer_norm.default, x, [16], weight, bias)
     assert_opcheck(OPS.layer_norm.default, x, [5, 16], out_dtype=torch.float32)
+    assert_opcheck(OPS.rms_norm.default, x, [5], dim=1)
+    assert_opcheck(OPS.add_layer_norm.default, x, x.detach().float(), [16], weight, bias)
+    assert_opcheck(OPS.add_rms_norm.default, x, x.detach().cos(), [16], weight, weight_offset=1.0)
+
+
+@pytest.mark.parametrize("op", NORMS)
+@pytest.mark.parametrize("dim", [None, 1])
+def test_each_norm_compiles_to_the_same_results_and_strides(device, op, dim):
+    norm = Norm(op, (2, 8, 4, 16), torch.bfloat16, device, residual_dtype=torch.float32, dim=dim)
+    norm.lay_out(lambda x: x.contiguous(memory_format=torch.channels_last))
+    compiled = torch.compile(norm.__call__, backend="aot_eager", fullgraph=True, dynamic=True)
+    actual, expected = with_grads(compiled, norm.operands, *norm.grads), norm.step()
+    torch.testing.assert_close(actual, expected, check_stride=True)
+    assert torch.equal(actual[0], expected[0])
+
+
+def test_inductor_on_a_convnext_block_with_a_fused_add(device):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix = torch.nn.Conv2d(8, 8, 3, padding=1, groups=8)
+            self.inner, self.outer = torch_ops.nn.LayerNorm(8), torch_ops.nn.LayerNorm2d(8)
+
+        def forward(self, x):
+            y = self.inner(self.mix(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            y, summed = torch_ops.add_rms_norm(y, x, (8,), dim=1)
+            return self.outer(y) * summed
+
+    block, x = Block().to(device), torch.randn(2, 8, 6, 4, device=device)
+    backend = CompileCounterWithBackend("inductor")
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        actual = with_grads(torch.compile(block, backend=backend, fullgraph=True), [x], x.cos())
+        torch.testing.assert_close(actual, with_grads(block, [x], x.cos()), rtol=1e-4, atol=1e-4)
+    assert backend.frame_count == 1
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "row gaps"])

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import check_layer_norm, fake_quantize, norm_operands, quant_parameters, with_grads
+from helpers import LAYOUTS, fake_quantize, quant_parameters, with_grads
+from norm_helpers import Norm, check_layer_norm, norm_operands
 from torch.profiler import ProfilerActivity, profile
 
 import torch_ops
@@ -20,13 +21,10 @@ def kernels_launched(run):
     return [e.name for e in sorted(events, key=lambda e: e.time_range.start)]
 
 
-def norm_step(shape, dtype=torch.bfloat16):
+def norm_step(shape, op="layer_norm", layout="contiguous", **keywords):
     """A function that runs a step, and the incoming gradient that it reads."""
-    operands = norm_operands(shape, 1, dtype, "cuda")
-    grad = torch.randn_like(operands[0])
-    return lambda: with_grads(
-        lambda x, w, b: torch_ops.layer_norm(x, shape[-1:], w, b), operands, grad
-    ), grad
+    norm = Norm(op, shape, torch.bfloat16, "cuda", **keywords).lay_out(LAYOUTS[layout], "input")
+    return norm.step, norm.grad
 
 
 def quant_step(axis, transposed=False):
@@ -38,48 +36,52 @@ def quant_step(axis, transposed=False):
     ), grad
 
 
+DIRECT = ["DirectRow", "DirectWalk", "norm_add_partials"]
+CROSSWISE = ["norm_forward_crosswise", "norm_backward_crosswise", "norm_add_partials"]
+STAGED = ["StagedRow", "StagedWalk", "norm_add_partials"]
+QUANT = ["fake_quantize_forward", "fake_quantize_backward"]
+# Each step, and the kernels that it launches.
 STEPS = {
-    "norm": lambda: norm_step((1000, 768)),
-    "wide norm": lambda: norm_step((300, 16384)),
-    "odd norm": lambda: norm_step((1000, 769)),
-    "per tensor": lambda: quant_step(None),
-    "per channel": lambda: quant_step(0),
+    "small norm": (lambda: norm_step((8, 1024)), DIRECT[:2]),
+    "norm": (lambda: norm_step((1000, 768)), DIRECT),
+    "wide norm": (lambda: norm_step((300, 131072), "rms_norm"), DIRECT),
+    "add": (lambda: norm_step((1000, 768), "add_rms_norm", residual_dtype=torch.float32), DIRECT),
+    "row gaps": (lambda: norm_step((1000, 768), layout="row gaps"), DIRECT),
+    "odd norm": (lambda: norm_step((1000, 769)), ["PeeledRow", *DIRECT[1:]]),
+    "misaligned": (lambda: norm_step((1000, 768), layout="misaligned"), STAGED),
+    "transposed": (lambda: norm_step((1000, 768), layout="transposed"), CROSSWISE),
+    "nchw": (lambda: norm_step((16, 96, 14, 14), dim=1), CROSSWISE),
+    "odd nchw": (lambda: norm_step((16, 96, 7, 7), dim=1), STAGED),
+    "huge rows": (
+        lambda: norm_step((3, 1 << 20)),
+        [
+            "norm_measure_parts",
+            "norm_merge_moments",
+            "norm_apply_moments",
+            "norm_sum_gradient_parts",
+            "norm_merge_gradient_sums",
+            "norm_apply_gradient",
+        ],
+    ),
+    "per tensor": (lambda: quant_step(None), QUANT),
+    "per channel": (lambda: quant_step(0), QUANT),
+    "per channel, transposed": (lambda: quant_step(0, transposed=True), QUANT),
 }
 
 
-@pytest.mark.parametrize(
-    ("build", "expected"),
-    [
-        (lambda: norm_step((8, 1024)), ["norm_forward_resident", "norm_backward_resident"]),
-        (STEPS["norm"], ["norm_forward_resident", "norm_backward_resident", "norm_add_partials"]),
-        (
-            STEPS["odd norm"],
-            [
-                "norm_forward_streaming",
-                "norm_backward_rows",
-                "norm_backward_columns",
-                "norm_add_partials",
-            ],
-        ),
-        (STEPS["per tensor"], ["fake_quantize_forward", "fake_quantize_backward"]),
-        (STEPS["per channel"], ["fake_quantize_forward", "fake_quantize_backward"]),
-        (
-            lambda: quant_step(0, transposed=True),
-            ["fake_quantize_forward", "fake_quantize_backward"],
-        ),
-    ],
-)
-def test_a_step_launches_only_our_kernels(build, expected):
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_launches_only_our_kernels(name):
+    build, expected = STEPS[name]
     names = kernels_launched(build()[0])
     assert len(names) == len(expected), names
     assert all(
         "torch_ops" in name and part in name for name, part in zip(names, expected, strict=True)
-    )
+    ), names
 
 
 @pytest.mark.parametrize("name", STEPS)
 def test_no_host_synchronization(name):
-    step, _ = STEPS[name]()
+    step, _ = STEPS[name][0]()
     expected = step()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -91,7 +93,7 @@ def test_no_host_synchronization(name):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_graph_replay_on_a_new_gradient(name):
-    step, grad = STEPS[name]()
+    step, grad = STEPS[name][0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step()
@@ -102,7 +104,7 @@ def test_graph_replay_on_a_new_gradient(name):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_side_stream(name):
-    step, grad = STEPS[name]()
+    step, grad = STEPS[name][0]()
     expected, values = step(), grad.clone()
     grad.zero_()
     torch.cuda.synchronize()
@@ -114,15 +116,24 @@ def test_side_stream(name):
     assert all(map(torch.equal, results, expected))
 
 
-def test_back_to_back_norms_see_each_others_results():
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((4001, 1024), 1), ((4001, 1025), 1), ((1024, 4000), 0), ((9, 400_008), 1)],
+    ids=str,
+)
+def test_back_to_back_norms_see_each_others_results(shape, dim):
     """Kernels may start before the one ahead of them has ended."""
 
     def chain(x, weight, bias, between):
         for _ in range(12):
-            x = between(torch_ops.layer_norm(x, weight.shape, weight, bias))
+            x = between(torch_ops.layer_norm(x, weight.shape, weight, bias, dim=dim))
         return x
 
-    operands = norm_operands((4001, 1024), 1, torch.float32, "cuda")
+    operands = [
+        t
+        for t in Norm("layer_norm", shape, torch.float32, "cuda", dim=dim).operands
+        if t is not None
+    ]
     grad = torch.randn_like(operands[0])
     expected = with_grads(lambda *t: chain(*t, lambda x: x * 1), operands, grad)
     graph = torch.cuda.CUDAGraph()
@@ -187,6 +198,20 @@ def test_more_than_2_to_the_32_elements():
         expected = sum(part.sum(0, dtype=torch.float64) for part in grad.split(chunk))
         torch.testing.assert_close(bias.grad.double(), expected, rtol=0, atol=0.05)
 
+    def check_strided(view, dim):
+        """Stride 0 stands in for most of the memory. Far rows and columns must equal near ones."""
+        x = view(torch.randn(1, 4096, 1024, dtype=torch.float16, device="cuda"))
+        for result in with_grads(lambda x: torch_ops.layer_norm(x, x.shape[dim], dim=dim), [x], x):
+            assert result.numel() > 2**32 and result[-1].isfinite().all()
+            assert torch.equal(result[0], result[-1])
+
     for width in (4096, 4097):
         check(width)
+        torch.cuda.empty_cache()
+    for view, dim in [
+        (lambda x: x[:1].expand(1025, -1, -1), 1),  # crosswise
+        (lambda x: x[:1, :, 1:].expand(1027, -1, -1), 2),  # staged
+        (lambda x: x[0].view(1, -1).expand(1025, -1), 1),  # streaming
+    ]:
+        check_strided(view, dim)
         torch.cuda.empty_cache()

@@ -24,6 +24,14 @@ FUNCTIONS = {
             "bias": torch.ones(8),
         },
     ),
+    "add": (
+        torch_ops.add_layer_norm,
+        {"input": torch.ones(3, 8), "residual": torch.ones(3, 8), "normalized_shape": (8,)},
+    ),
+    "rms": (
+        torch_ops.rms_norm,
+        {"input": torch.ones(3, 8), "normalized_shape": (8,), "weight": torch.ones(8)},
+    ),
     "tensor": (
         torch_ops.fake_quantize_per_tensor_affine,
         {"input": torch.ones(3, 8), "scale": 0.1, "zero_point": 0, "quant_min": -8, "quant_max": 7},
@@ -63,6 +71,22 @@ BAD_VALUES = [
     ("norm", {"out_dtype": torch.float64, "weight": torch.ones(8).long()}, "weight must"),
     ("norm", {"eps": -1.0}, "eps must be zero or positive"),
     ("norm", {"eps": float("nan")}, "eps must be zero or positive"),
+    ("norm", {"dim": 0}, r"normalized_shape \[8\] does not match the dimensions from 0 on"),
+    ("norm", {"dim": 1, "normalized_shape": (8, 1)}, "normalized_shape .* does not match"),
+    ("norm", {"dim": 0, "normalized_shape": (3,)}, r"weight must have shape \[3\]"),
+    ("norm", {"weight_offset": float("nan")}, "weight_offset must be finite"),
+    ("rms", {"input": torch.ones(3, 8).long()}, "rms_norm: input must be float16"),
+    ("rms", {"weight": torch.ones(8).long()}, "rms_norm: weight must have"),
+    ("rms", {"weight": torch.ones(3)}, "rms_norm: weight must have shape"),
+    ("add", {"residual": torch.ones(8)}, r"residual must have shape \[3, 8\], got \[8\]"),
+    ("add", {"residual": torch.ones(3, 8).double()}, "residual must have the input's dtype"),
+    (
+        "add",
+        {"input": torch.ones(3, 8).half(), "residual": torch.ones(3, 8).bfloat16()},
+        "residual must have the input's dtype",
+    ),
+    ("add", {"residual": torch.ones(3, 8, device="meta")}, "residual is on .*meta"),
+    ("add", {"residual": torch.ones(3, 8).to_sparse()}, "residual must be .* strided .*sparse"),
     *(
         ("tensor", {"scale": scale}, "scale must be positive and finite")
         for scale in (0, -0.1, float("inf"), float("nan"), 1e-60, 1e60)
@@ -88,6 +112,12 @@ BAD_TYPES = [
     ("norm", "normalized_shape", None),
     ("norm", "weight", 1.0),
     ("norm", "eps", None),
+    ("norm", "dim", 1.0),
+    ("norm", "weight_offset", None),
+    ("rms", "input", None),
+    ("rms", "eps", "small"),
+    ("add", "residual", None),
+    ("add", "residual", 1.0),
     ("tensor", "input", 1.0),
     ("tensor", "scale", None),
     ("tensor", "zero_point", "0"),
@@ -113,7 +143,7 @@ def call(request, device):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_unchanged_arguments_are_good(call, name):
-    assert call(name).shape == (3, 8)
+    assert (call(name)[0] if name == "add" else call(name)).shape == (3, 8)
 
 
 @pytest.mark.parametrize(("name", "changes", "message"), BAD_VALUES)
@@ -132,12 +162,20 @@ def test_bad_types(call, name, argument, value):
 def test_axis_out_of_range(call, axis):
     with pytest.raises(IndexError, match=f"axis {axis} is out of range"):
         call("channel", axis=axis)
+    with pytest.raises(IndexError, match=f"dim {axis} is out of range"):
+        call("norm", dim=axis)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("name", "argument"),
-    [("norm", "input"), ("norm", "bias"), ("channel", "input"), ("channel", "zero_point")],
+    [
+        ("norm", "input"),
+        ("norm", "bias"),
+        ("add", "residual"),
+        ("channel", "input"),
+        ("channel", "zero_point"),
+    ],
 )
 def test_mixed_devices(name, argument):
     function, arguments = FUNCTIONS[name]

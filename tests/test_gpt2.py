@@ -60,8 +60,8 @@ def compare(model, tokens):
     stock, stock_grads, _ = run_on(torch, model, tokens)
     norms, weights = 2 * model.config.n_layer + 1, 4 * model.config.n_layer
     assert calls == {
-        "torch_ops::_layer_norm_into": norms,
-        "torch_ops::_layer_norm_backward_into": norms,
+        "torch_ops::_norm_into": norms,
+        "torch_ops::_norm_backward_into": norms,
         "torch_ops::_fake_quantize_into": weights,
         "torch_ops::_fake_quantize_backward_into": weights,
     }

@@ -88,7 +88,7 @@ print("cpu works:", torch_ops.layer_norm(x, (4,)).tolist() == [[0] * 4] * 2)
 if torch.cuda.is_available():
     torch_ops.layer_norm(x.cuda(), (4,))
 keys = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-torch.ops.torch_ops._layer_norm_into.default.redispatch(keys, x, 1, None, None, 0.1, x, None)
+torch.ops.torch_ops._layer_norm_forward_into.default.redispatch(keys, x, x, x, 0.1, x, x, x, x)
 """
     done = run_python("-c", script, cwd=tmp_path)
     assert "cpu works: True" in done.stdout, done.text

@@ -8,7 +8,8 @@ from torch_ops import _native
 
 ORDER = ["portable", "avx2", "avx512"]
 KERNEL_TESTS = [
-    "tests/test_layer_norm.py",
+    "tests/test_norm_values.py",
+    "tests/test_norm_add.py",
     "tests/test_fake_quantize.py",
     "tests/test_native_ops.py",
 ]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import fake_quantize, quant_parameters, with_grads
+from norm_helpers import OPS, Norm
 from torch.utils.checkpoint import checkpoint
 
 import torch_ops
@@ -79,3 +80,31 @@ def test_nested_tensors(models, x, layout):
     ours, stock = models
     nested = torch.nested.nested_tensor([x, x[:2]], layout=layout)
     torch.testing.assert_close(ours.norm(nested).unbind(), stock.norm(nested).unbind())
+
+
+class NormCall(torch.nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, *operands):
+        given = iter(operands)
+        return self.norm(*(None if t is None else next(given) for t in self.norm.operands))
+
+
+MODES = {
+    "export": lambda module, operands: torch.export.export(module, operands).module(),
+    "trace": torch.jit.trace,
+    "func": lambda module, _: lambda *operands: torch.func.vjp(module, *operands)[0],
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("keywords", [{}, {"dim": 1, "weight_offset": 1.0}], ids=str)
+@pytest.mark.parametrize("op", OPS)
+def test_every_norm_in_modes_without_a_kernel(device, op, keywords, mode):
+    norm = Norm(op, (2, 8, 3, 5), torch.bfloat16, device, residual_dtype=torch.float32, **keywords)
+    operands = tuple(t for t in norm.operands if t is not None)
+    converted = MODES[mode](NormCall(norm), tuple(t.cos() for t in operands))
+    torch.testing.assert_close(converted(*operands), norm(*norm.operands), check_stride=True)

@@ -18,21 +18,32 @@ def good_arguments(op, device, shape=(6, 16), dtype=torch.float32, allocate=torc
     mask = new((rows * width + 7) // 8, dtype=torch.uint8)
     norm = {
         "input": new(*shape),
-        "dims": 1,
         "weight": new(width),
         "eps": 1e-5,
+        "workspace": new(64 * (rows + width), dtype=real),
+    }
+    options = {
+        "dim": -1,
+        "dims": 1,
+        "weight_offset": 0.0,
+        "centered": True,
         "moments": new(2, rows, dtype=real),
     }
+    statistics = {"mean": new(rows, 1, dtype=real), "var": new(rows, 1, dtype=real)}
+    forward = norm | {"bias": new(width), "output": new(*shape)}
+    backward = norm | {
+        "grad_input": new(*shape),
+        "grad_weight": new(width),
+        "grad_bias": new(width),
+    }
     return {
-        "_layer_norm_into": norm | {"bias": new(width), "output": new(*shape)},
-        "_layer_norm_backward_into": norm
-        | {
-            "grad_output": new(*shape),
-            "grad_input": new(*shape),
-            "grad_weight": new(width),
-            "grad_bias": new(width),
-            "workspace": new(7 * width, dtype=real),
-        },
+        "_norm_into": forward | options | {"addend": new(*shape), "summed": new(*shape)},
+        "_norm_backward_into": backward
+        | options
+        | {"grad_output": new(*shape), "grad_summed": new(*shape), "grad_addend": None},
+        "_layer_norm_forward_into": forward | statistics,
+        "_layer_norm_inference_into": forward | statistics,
+        "_layer_norm_backward_into": backward | statistics | {"grad": new(*shape)},
         "_fake_quantize_into": {
             "input": new(*shape),
             "scale": new(rows),
@@ -54,10 +65,13 @@ def good_arguments(op, device, shape=(6, 16), dtype=torch.float32, allocate=torc
 
 
 OPS = [
-    "_layer_norm_into",
-    "_layer_norm_backward_into",
+    "_norm_into",
+    "_norm_backward_into",
     "_fake_quantize_into",
     "_fake_quantize_backward_into",
+    "_layer_norm_forward_into",
+    "_layer_norm_inference_into",
+    "_layer_norm_backward_into",
 ]
 TENSOR_ARGUMENTS = [
     (op, name)
@@ -100,9 +114,24 @@ def test_spoiled_tensors_are_refused(device, op, name, spoiler):
             lambda a: {"output": torch._efficientzerotensor(6, 16, device=a["input"].device)},
             "output has no memory",
         ),
-        (OPS[0], lambda a: {"dims": 3}, "dims must lie in"),
+        (OPS[0], lambda a: {"dims": 3}, "has no 3 dims from dim -1"),
+        (OPS[0], lambda a: {"dim": 2}, "has no 1 dims from dim 2"),
+        (OPS[0], lambda a: {"summed": None}, "addend and summed must come together"),
+        (OPS[0], lambda a: {"addend": a["addend"].double()}, "addend must have dtype"),
+        (
+            OPS[0],
+            lambda a: {"addend": a["addend"].half(), "output": a["output"].bfloat16()},
+            "output cannot be torch.bfloat16",
+        ),
+        (OPS[0], lambda a: {"centered": False}, r"moments must have shape \[1, 6\]"),
+        (OPS[1], lambda a: {"grad_addend": a["input"].clone()}, "grad_addend must be a 16-bit"),
+        (
+            OPS[1],
+            lambda a: {"grad_output": a["input"].half(), "weight": a["weight"].bfloat16()},
+            "weight must have",
+        ),
         (OPS[0], lambda a: {"output": a["output"].double()}, "output cannot be torch.float64"),
-        (OPS[0], lambda a: {"input": a["input"][:1].expand(6, 16)}, "input must be contiguous"),
+        (OPS[0], lambda a: {"output": a["output"][:1].expand(6, 16)}, "output overlaps itself"),
         (OPS[1], lambda a: {"grad_bias": a["grad_weight"]}, "grad_weight overlaps grad_bias"),
         (OPS[1], lambda a: {"grad_input": a["grad_output"]}, "grad_input overlaps grad_output"),
         (OPS[2], lambda a: {"axis": 2}, "axis must lie in"),
@@ -123,7 +152,9 @@ def test_bad_combinations_are_refused(device, op, change, message):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("shape", [(1, 1), (5, 7), (67, 24), (131, 1001), (9, 8200)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (5, 7), (67, 24), (131, 1001), (9, 8200), (2, 400_009)], ids=str
+)
 def test_writes_stay_inside_the_buffers(device, dtype, op, shape):
     band, buffers = 64, []
 
@@ -133,7 +164,7 @@ def test_writes_stay_inside_the_buffers(device, dtype, op, shape):
         )
         return buffers[-1][band:-band].view(sizes).fill_(1)
 
-    getattr(NATIVE, op)(**good_arguments(op, device, shape, dtype, between_bands))
+    assert not getattr(NATIVE, op)(**good_arguments(op, device, shape, dtype, between_bands))
     assert all((buffer[:band] == 77).all() and (buffer[-band:] == 77).all() for buffer in buffers)
 
 
@@ -145,11 +176,26 @@ def test_the_public_functions_run_the_native_ops_alone(device, dtype):
         torch.zeros(4, dtype=torch.int32, device=device),
     )
     with profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        y = torch_ops.fake_quantize_per_tensor_affine(module(x), 0.1, 0, -128, 127)
+        y = torch_ops.fake_quantize_per_tensor_affine(
+            torch_ops.add_rms_norm(module(x), x.detach(), (32,))[0], 0.1, 0, -128, 127
+        )
         y = torch_ops.fake_quantize_per_channel_affine(y, scale, zero_point, 0, -128, 127)
         torch.autograd.grad(y, [x, *module.parameters()], x.detach())
     names = {event.name for event in profiler.events()}
     assert {name for name in names if name.startswith("torch_ops::")} == {
-        f"torch_ops::{op}" for op in OPS
+        f"torch_ops::{op}" for op in OPS[:4]
     }
-    assert all("empty" in name or "detach" in name for name in names if name.startswith("aten::"))
+    harmless = ("empty", "detach", "promote_types")
+    assert all(
+        any(part in name for part in harmless) for name in names if name.startswith("aten::")
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("op", OPS[:2])
+def test_a_workspace_that_is_too_small_is_reported_with_nothing_written(op):
+    arguments = good_arguments(op, "cuda", (2, 400_009)) | {"workspace": None}
+    needed = getattr(NATIVE, op)(**arguments)
+    assert needed > 0
+    assert all((value == 1).all() for value in arguments.values() if torch.is_tensor(value))
+    assert getattr(NATIVE, op)(**arguments | {"workspace": torch.empty(needed, device="cuda")}) == 0

@@ -64,7 +64,7 @@ def _refuse_cuda(*_: object) -> NoReturn:
     )
 
 
-def _bind(name: str) -> Callable[..., None]:
+def _bind(name: str) -> Callable[..., Any]:
     overload = getattr(torch.ops.torch_ops, name).default
 
     def with_arguments(values: tuple[Any, ...]) -> Iterable[tuple[torch.Argument, Any]]:
@@ -74,7 +74,7 @@ def _bind(name: str) -> Callable[..., None]:
         culprit = next(a.name for a, v in with_arguments(values) if getattr(v, "is_meta", False))
         raise RuntimeError(f"torch_ops: {culprit} is on the meta device, where it has no data")
 
-    def fill_in_zeros(*values: Any) -> None:
+    def fill_in_zeros(*values: Any) -> Any:
         """For zeros without memory, such as sgn's gradient: torch would pass them with stride 0."""
         filled = [
             v.clone()
@@ -83,7 +83,7 @@ def _bind(name: str) -> Callable[..., None]:
             for a, v in with_arguments(values)
         ]
         with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch.DispatchKey.ZeroTensor)):
-            overload(*filled)
+            return overload(*filled)
 
     LIBRARY.impl(name, refuse_meta, "Meta")
     LIBRARY.impl(name, fill_in_zeros, "ZeroTensor")
@@ -91,11 +91,14 @@ def _bind(name: str) -> Callable[..., None]:
         LIBRARY.impl(name, _refuse_cuda, "CUDA")
     # The callers record gradients themselves; the default autograd kernel would only cost time.
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    without_python_wrapper: Callable[..., None] = overload.op
+    without_python_wrapper: Callable[..., Any] = overload.op
     return without_python_wrapper
 
 
-layer_norm_into = _bind("_layer_norm_into")
+norm_into = _bind("_norm_into")
+norm_backward_into = _bind("_norm_backward_into")
+layer_norm_forward_into = _bind("_layer_norm_forward_into")
+layer_norm_inference_into = _bind("_layer_norm_inference_into")
 layer_norm_backward_into = _bind("_layer_norm_backward_into")
 fake_quantize_into = _bind("_fake_quantize_into")
 fake_quantize_backward_into = _bind("_fake_quantize_backward_into")

@@ -24,7 +24,12 @@ class Route(enum.Enum):
     REFERENCE = enum.auto()  # torch.func, forward AD and devices with no kernel
 
 
-def runs_eagerly(input: Tensor, first: Tensor | None = None, second: Tensor | None = None) -> bool:
+def runs_eagerly(
+    input: Tensor,
+    first: Tensor | None = None,
+    second: Tensor | None = None,
+    third: Tensor | None = None,
+) -> bool:
     """Whether the kernels can be called directly. Every eager call pays for this test."""
     return (
         not is_dynamo_compiling()
@@ -32,6 +37,7 @@ def runs_eagerly(input: Tensor, first: Tensor | None = None, second: Tensor | No
         and type(input) in _PLAIN_TYPES
         and type(first) in _PLAIN_TYPES
         and type(second) in _PLAIN_TYPES
+        and type(third) in _PLAIN_TYPES
         and (input.is_cuda or input.is_cpu)
         and forward_ad._current_level < 0
         and not (
@@ -67,13 +73,13 @@ def is_batched(grad: Tensor) -> bool:
     return is_transformed() or (not is_dynamo_compiling() and is_legacy_batchedtensor(grad))
 
 
-def define_public_op(schema: str, routed: Callable[..., Tensor]) -> None:
+def define_public_op(schema: str, routed: Callable[..., Any]) -> None:
     """Offers `routed(..., route=...)` under `torch.ops.torch_ops`.
 
     The op decomposes into private ones, so what those save for the backward pass is free to change.
     """
 
-    def decompose(*args: Any, **kwargs: Any) -> Tensor:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
         chosen = Route.REFERENCE if is_transformed() else Route.REGISTERED
         return routed(*args, **kwargs, route=chosen)
 

@@ -12,9 +12,9 @@ struct CpuBackend {
     torch::stable::parallel_for(0, count, grain, body);
   }
 
-  template <class Args>
-  static void run(const Args& args, int32_t /*device_index*/) {
-    cpu::launch(args, {torch::stable::get_num_threads(), parallel_for});
+  template <class... Args>
+  static auto run(int32_t /*device_index*/, const Args&... args) {
+    return cpu::launch(args..., {torch::stable::get_num_threads(), parallel_for});
   }
 };
 
@@ -22,12 +22,24 @@ struct CpuBackend {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   library.def(
-      "_layer_norm_into(Tensor input, int dims, Tensor? weight, Tensor? bias, float eps, "
-      "Tensor(a!) output, Tensor(b!)? moments) -> ()");
+      "_norm_into(Tensor input, Tensor? addend, Tensor? weight, Tensor? bias, int dim, int dims, "
+      "float eps, float weight_offset, bool centered, Tensor(a!) output, Tensor(b!)? summed, "
+      "Tensor(c!)? moments, Tensor(d!)? workspace) -> int");
   library.def(
-      "_layer_norm_backward_into(Tensor grad_output, Tensor input, int dims, Tensor? weight, "
-      "Tensor moments, float eps, Tensor(a!)? grad_input, Tensor(b!)? grad_weight, "
-      "Tensor(c!)? grad_bias, Tensor(d!)? workspace) -> ()");
+      "_norm_backward_into(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor? weight, "
+      "Tensor moments, int dim, int dims, float eps, float weight_offset, bool centered, "
+      "Tensor(a!)? grad_input, Tensor(b!)? grad_addend, Tensor(c!)? grad_weight, "
+      "Tensor(d!)? grad_bias, Tensor(e!)? workspace) -> int");
+  library.def(
+      "_layer_norm_forward_into(Tensor input, Tensor? weight, Tensor? bias, float eps, "
+      "Tensor(a!) output, Tensor(b!) mean, Tensor(c!) var, Tensor(d!)? workspace) -> int");
+  library.def(
+      "_layer_norm_inference_into(Tensor input, Tensor? weight, Tensor? bias, float eps, "
+      "Tensor(a!) output, Tensor mean, Tensor var, Tensor(b!)? workspace) -> int");
+  library.def(
+      "_layer_norm_backward_into(Tensor grad, Tensor input, Tensor? weight, Tensor mean, "
+      "Tensor var, float eps, Tensor(a!) grad_input, Tensor(b!) grad_weight, "
+      "Tensor(c!) grad_bias, Tensor(d!)? workspace) -> int");
   library.def(
       "_fake_quantize_into(Tensor input, Tensor? scale, Tensor? zero_point, float scale_number, "
       "float zero_point_number, int? axis, int quant_min, int quant_max, Tensor(a!) output, "

@@ -22,10 +22,10 @@ void* current_stream(int32_t device_index) {
 }
 
 struct CudaBackend {
-  template <class Args>
-  static void run(const Args& args, int32_t device_index) {
+  template <class... Args>
+  static auto run(int32_t device_index, const Args&... args) {
     const torch::stable::accelerator::DeviceGuard guard(device_index);
-    cuda::launch(args, {device_index, current_stream(device_index)});
+    return cuda::launch(args..., {device_index, current_stream(device_index)});
   }
 };
 

@@ -69,6 +69,8 @@ class Operand {
 
   explicit operator bool() const { return tensor_ != nullptr; }
 
+  const char* op() const { return op_; }
+
   void* data = nullptr;
   DType dtype = DType::kFloat32;
   int32_t device_type = 0, device_index = 0;
@@ -106,6 +108,20 @@ class Operand {
     return *this;
   }
 
+  // Sufficient, not necessary: each stride must pass over all the smaller ones.
+  const Operand& without_shared_elements() const {
+    if (!*this || numel == 0 || tensor_->is_contiguous()) return *this;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      int64_t inner_span = 0;
+      for (size_t other = 0; other < sizes.size(); ++other) {
+        if (other != dim && strides[other] <= strides[dim])
+          inner_span += (sizes[other] - 1) * strides[other];
+      }
+      if (sizes[dim] > 1 && strides[dim] <= inner_span) reject("overlaps itself in memory");
+    }
+    return *this;
+  }
+
   const Operand& pack_aligned() const {
     if (!is_pack_aligned(data)) reject("must be aligned to ", kPackBytes, " bytes");
     return *this;
@@ -118,8 +134,12 @@ class Operand {
     return *this;
   }
 
+  // Lets this output be the very same elements as `input`, for kernels that read before they write.
+  void may_replace(const Operand& input) { replaceable_ = &input; }
+
   const Operand& apart_from(const Operand& other) const {
-    if (this != &other && begin() < other.end() && other.begin() < end() && numel && other.numel) {
+    if (this == &other || (replaceable_ == &other && is_same_view(other))) return *this;
+    if (begin() < other.end() && other.begin() < end() && numel && other.numel) {
       reject("overlaps ", other.name_, " in memory");
     }
     return *this;
@@ -159,6 +179,14 @@ class Operand {
     if (!data) reject("has no memory behind it");
   }
 
+  bool is_same_view(const Operand& other) const {
+    if (data != other.data || dtype != other.dtype || !sizes.equals(other.sizes)) return false;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      if (sizes[dim] > 1 && strides[dim] != other.strides[dim]) return false;
+    }
+    return true;
+  }
+
   uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }
   uintptr_t end() const { return begin() + span_bytes_; }
 
@@ -171,6 +199,7 @@ class Operand {
   const char* op_;
   const char* name_;
   const Tensor* tensor_ = nullptr;
+  const Operand* replaceable_ = nullptr;
   int64_t span_bytes_ = 0;
 };
 

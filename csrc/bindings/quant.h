@@ -21,7 +21,7 @@ inline QuantPass plan_pass(const Operand& source, const Operand& destination, co
       ++dim;
     }
     if (dim == source.sizes.size()) destination.reject("must be dense, with no gaps or overlaps");
-    pass.source_layout.add_outer(source.sizes[dim], source.strides[dim]);
+    pass.source_layout.add_outer(source.sizes[dim], {source.strides[dim]});
     covered *= source.sizes[dim];
   }
   return pass;
@@ -72,7 +72,7 @@ void fake_quantize_into(Tensor input_tensor, OptionalTensor scale_tensor,
   grids.quant_min = quant_min;
   grids.quant_max = quant_max;
   grids.fractional_zero_point = axis && is_floating(grids.zero_point.dtype);
-  Backend::run(QuantForward{pass, grids, static_cast<uint8_t*>(mask.data)}, input.device_index);
+  Backend::run(input.device_index, QuantForward{pass, grids, static_cast<uint8_t*>(mask.data)});
 }
 
 template <class Backend>
@@ -84,7 +84,7 @@ void fake_quantize_backward_into(Tensor grad_tensor, Tensor mask_tensor, Tensor 
 
   const QuantBackward args{plan_pass(grad, grad_input, mask),
                            static_cast<const uint8_t*>(mask.data)};
-  if (grad.numel > 0) Backend::run(args, grad.device_index);
+  if (grad.numel > 0) Backend::run(grad.device_index, args);
 }
 
 }  // namespace torch_ops::bindings

@@ -8,11 +8,14 @@
 
 namespace torch_ops::bindings {
 
-// `Backend::run(args, device_index)` launches the kernel that takes `args`.
+// `Backend::run(device_index, args...)` launches the kernel that takes `args`.
 template <class Backend, class Library>
 void register_kernels(Library& library) {
-  library.impl("_layer_norm_into", TORCH_BOX(&layer_norm_into<Backend>));
-  library.impl("_layer_norm_backward_into", TORCH_BOX(&layer_norm_backward_into<Backend>));
+  library.impl("_norm_into", TORCH_BOX(&norm_into<Backend>));
+  library.impl("_norm_backward_into", TORCH_BOX(&norm_backward_into<Backend>));
+  library.impl("_layer_norm_forward_into", TORCH_BOX((&lowlevel_forward_into<Backend, false>)));
+  library.impl("_layer_norm_inference_into", TORCH_BOX((&lowlevel_forward_into<Backend, true>)));
+  library.impl("_layer_norm_backward_into", TORCH_BOX(&lowlevel_backward_into<Backend>));
   library.impl("_fake_quantize_into", TORCH_BOX(&fake_quantize_into<Backend>));
   library.impl("_fake_quantize_backward_into", TORCH_BOX(&fake_quantize_backward_into<Backend>));
 }

@@ -25,6 +25,11 @@ constexpr bool is_floating(DType dtype) {
   return is_16_bit_float(dtype) || dtype == DType::kFloat32 || dtype == DType::kFloat64;
 }
 
+// Of a floating dtype.
+constexpr int element_bytes(DType dtype) {
+  return is_16_bit_float(dtype) ? 2 : dtype == DType::kFloat32 ? 4 : 8;
+}
+
 struct Half {
   uint16_t bits;
 };

@@ -83,12 +83,15 @@ struct Grids {
   }
 };
 
+// Every kept dimension has a size of 2 or more, so a 64-bit element count never needs more.
+using QuantLayout = Layout<1, 63>;
+
 // An elementwise pass from a tensor of any layout to a dense one.
 struct QuantPass {
   DType dtype;
   int64_t count;
   const void* source;  // [count] through `source_layout`
-  Layout source_layout;
+  QuantLayout source_layout;
   void* destination;  // [count], aligned to kPackBytes
 };
 

@@ -21,16 +21,54 @@
 
 namespace torch_ops::cpu {
 
+// Some rows of each of a norm's tensors, over some columns that are adjacent in memory.
+template <class Args>
+struct NormTile {
+  struct Rows {
+    char* first;
+    int64_t pitch;  // in bytes
+  };
+
+  int64_t rows, first_column, columns;
+  int64_t first_moments, moments_stride;
+  Rows tensors[Args::kTensors];
+
+  template <class T>
+  T* row(int tensor, int64_t index) const {
+    return reinterpret_cast<T*>(tensors[tensor].first + index * tensors[tensor].pitch);
+  }
+  int64_t moments_offset(int64_t index) const { return first_moments + index * moments_stride; }
+};
+
+// To measure gives a result for each of a tile's rows. To apply writes the tile's outputs from the
+// results for the whole rows.
+struct NormSteps {
+  bool measure, apply;
+};
+
+// Of the incoming gradient times the weight, and of that times the normalized input.
+using GradientSums = std::array<double, 2>;
+
+// In the compute dtype, the weight's and then the bias's. Null unless a parameter wants a gradient.
+struct ParameterSums {
+  void* totals;  // [2, width], which a tile's rows are added to
+  void* recent;  // [2, the tile's columns], of scratch memory
+};
+
 struct Kernels {
   const char* name;
-  // Over the rows [begin, end).
-  void (*norm_forward)(const NormForward& args, int64_t begin, int64_t end);
-  // Also adds those rows into `sums`, if given: [2, width] in the compute dtype, weight then bias.
-  void (*norm_backward)(const NormBackward& args, int64_t begin, int64_t end, void* sums);
+  // `moments` is a Moments in the compute dtype for each row.
+  void (*norm_forward)(const NormForward& args, const NormTile<NormForward>& tile, NormSteps steps,
+                       void* moments);
+  void (*norm_backward)(const NormBackward& args, const NormTile<NormBackward>& tile,
+                        NormSteps steps, GradientSums* row_sums, ParameterSums sums);
   // Over the elements [begin, end), where `begin` starts a mask byte.
   void (*quant_forward)(const QuantForward& args, int64_t begin, int64_t end);
   void (*quant_backward)(const QuantBackward& args, int64_t begin, int64_t end);
 };
+
+// Those of the best instruction set that this processor has.
+const Kernels& kernels();
 
 namespace portable {
 extern const Kernels kKernels;

@@ -10,6 +10,9 @@ namespace torch_ops::cpu {
 
 using RangeBody = std::function<void(int64_t begin, int64_t end)>;
 
+// Less work than this does not pay for waking a thread.
+constexpr int64_t kGrainElements = 32768;
+
 // The caller's thread pool.
 struct Pool {
   int64_t threads;
@@ -17,8 +20,12 @@ struct Pool {
   void (*parallel_for)(int64_t count, int64_t grain, const RangeBody& body);
 };
 
-void launch(const NormForward& args, Pool pool);
-void launch(const NormBackward& args, Pool pool);
+// These need no workspace, and so return 0 (see cuda/launch.h).
+int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace,
+               Pool pool);
+int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout, Workspace,
+               Pool pool);
+
 void launch(const QuantForward& args, Pool pool);
 void launch(const QuantBackward& args, Pool pool);
 

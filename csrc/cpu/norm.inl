@@ -1,9 +1,16 @@
-// Layer norm, a row at a time. Later passes over a row find it in the cache, and would leave the
-// memory bus idle: the last one prefetches the next row.
+// The norms on a tile, a row at a time. Later passes over a row find it in the cache, and would
+// leave the memory bus idle: the last one prefetches the next row.
 
 template <class In>
-Moments<Compute<In>> row_moments(const In* input, int64_t width) {
+Moments<Compute<In>> row_moments(const In* input, int64_t width, bool centered) {
   using Real = Compute<In>;
+  if (!centered) {
+    const auto [squares] = sum_vectors<Real, 1>(width, [&](int64_t i, auto count, auto& sums) {
+      const Lanes<Real> x = load(input + i, count);
+      sums[0] = multiply_add(x, x, sums[0]);
+    });
+    return {0, 0, static_cast<Real>(squares / width)};
+  }
   const auto [total] = sum_vectors<Real, 1>(
       width, [&](int64_t i, auto count, auto& sums) { sums[0] += load(input + i, count); });
   const Real pivot = total / width;
@@ -22,92 +29,171 @@ Real inverse_deviation(Real variance, double eps) {
   return std::isinf(variance) ? NAN : 1 / std::sqrt(variance + eps);
 }
 
-template <class Parameter, class Count>
-Lanes<Parameter> load_parameter(const Parameter* parameter, int64_t index, Count count,
-                                Compute<Parameter> absent) {
-  return parameter ? load(parameter + index, count) : broadcast(absent);
+// A weight or a bias, from a tile's first column on.
+template <class Parameter>
+class TileParameter {
+ public:
+  using Real = Compute<Parameter>;
+
+  TileParameter(const void* data, int64_t first, Real absent, Real offset = 0)
+      : data_(data ? static_cast<const Parameter*>(data) + first : nullptr),
+        constant_(broadcast(data ? offset : absent)) {}
+
+  template <class Count>
+  Lanes<Real> at(int64_t index, Count count) const {
+    return data_ ? load(data_ + index, count) + constant_ : constant_;
+  }
+
+ private:
+  const Parameter* data_;
+  Lanes<Real> constant_;
+};
+
+template <class In, class Addend>
+__attribute__((flatten, noinline)) void add_row(const In* input, const Addend* addend, In* summed,
+                                                int64_t width) {
+  for_each_vector<Compute<In>>(width, [&](int64_t i, auto count) {
+    store(summed + i, load(input + i, count) + load(addend + i, count), count);
+  });
 }
 
 template <class In, class Out, class Parameter>
-__attribute__((flatten)) void norm_forward_rows(const NormForward& args, int64_t begin,
-                                                int64_t end) {
+__attribute__((flatten)) void norm_forward_tile(const NormForward& args,
+                                                const NormTile<NormForward>& tile, NormSteps steps,
+                                                Moments<Compute<In>>* moments) {
   using Real = Compute<In>;
-  const int64_t width = args.shape.width;
-  const auto* weight = static_cast<const Parameter*>(args.weight);
-  const auto* bias = static_cast<const Parameter*>(args.bias);
-  for (int64_t row = begin; row < end; ++row) {
-    const In* input = static_cast<const In*>(args.input) + row * width;
-    Out* output = static_cast<Out*>(args.output) + row * width;
-    const Moments<Real> moments = row_moments(input, width);
-    if (args.mean) {
-      static_cast<Real*>(args.mean)[row] = moments.mean;
-      static_cast<Real*>(args.variance)[row] = moments.variance;
-    }
-    const Lanes<Real> scale = broadcast(inverse_deviation(moments.variance, args.eps));
-    const Lanes<Real> shift = -moments.mean_residual * scale;
-    for_each_vector<Real>(width, [&](int64_t i, auto count) {
-      __builtin_prefetch(input + width + i);
-      const Lanes<Real> normal = multiply_add(load(input + i, count) - moments.mean, scale, shift);
-      store(output + i,
-            multiply_add(normal, load_parameter(weight, i, count, 1),
-                         load_parameter(bias, i, count, 0)),
-            count);
-    });
-  }
-}
-
-template <class In, class Grad, class Parameter>
-__attribute__((flatten)) void norm_backward_rows(const NormBackward& args, int64_t begin,
-                                                 int64_t end, Compute<In>* parameter_sums) {
-  using Real = Compute<In>;
-  const int64_t width = args.shape.width;
-  const auto* weight = static_cast<const Parameter*>(args.weight);
-  Real* weight_sums = args.grad_weight ? parameter_sums : nullptr;
-  Real* bias_sums = args.grad_bias ? parameter_sums + width : nullptr;
-  for (int64_t row = begin; row < end; ++row) {
-    const In* input = static_cast<const In*>(args.input) + row * width;
-    const Grad* grad = static_cast<const Grad*>(args.grad_output) + row * width;
-    const Real mean = static_cast<const Real*>(args.mean)[row];
-    const Real scale = inverse_deviation(static_cast<const Real*>(args.variance)[row], args.eps);
-    In* grad_input = args.grad_input ? static_cast<In*>(args.grad_input) + row * width : nullptr;
-    const auto normalize = [&](int64_t i, auto count) {
-      return keep_first((load(input + i, count) - mean) * scale, count);
-    };
-
-    std::array<double, 2> totals{};
-    if (grad_input) {
-      totals = sum_vectors<Real, 2>(width, [&](int64_t i, auto count, auto& sums) {
-        const Lanes<Real> scaled = load(grad + i, count) * load_parameter(weight, i, count, 1);
-        sums[0] += scaled;
-        sums[1] = multiply_add(scaled, normalize(i, count), sums[1]);
+  const int64_t width = tile.columns;
+  const TileParameter<Parameter> weight(args.weight, tile.first_column, 1, args.weight_offset),
+      bias(args.bias, tile.first_column, 0);
+  const NormTensor& addend = args.tensors[NormForward::kAddend];
+  const int source = addend ? NormForward::kSummed : NormForward::kInput;
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    In* input = tile.row<In>(source, row);
+    if (steps.measure && addend) {
+      dispatch_addend<In>(addend.dtype, [&](auto type) {
+        add_row(tile.row<In>(NormForward::kInput, row),
+                tile.row<decltype(type)>(NormForward::kAddend, row), input, width);
       });
     }
-    const Real offset = totals[0] / width;
-    const Lanes<Real> slope = broadcast<Real>(-totals[1] / width);
+    if (steps.measure) moments[row] = row_moments(input, width, args.centered);
+    if (!steps.apply) continue;
+
+    const Real mean = moments[row].mean;
+    const Lanes<Real> scale = broadcast(inverse_deviation(moments[row].variance, args.eps));
+    const Lanes<Real> shift = -moments[row].mean_residual * scale;
+    const In* next = tile.row<In>(steps.measure ? NormForward::kInput : source, row + 1);
+    Out* output = tile.row<Out>(NormForward::kOutput, row);
     for_each_vector<Real>(width, [&](int64_t i, auto count) {
-      __builtin_prefetch(input + width + i);
-      __builtin_prefetch(grad + width + i);
-      const Lanes<Real> g = load(grad + i, count), normal = normalize(i, count);
-      if (grad_input) {
-        const Lanes<Real> scaled = g * load_parameter(weight, i, count, 1);
-        store(grad_input + i, multiply_add(normal, slope, scaled - offset) * scale, count);
-      }
-      if (weight_sums)
-        store(weight_sums + i, multiply_add(g, normal, load(weight_sums + i, count)), count);
-      if (bias_sums) store(bias_sums + i, load(bias_sums + i, count) + g, count);
+      __builtin_prefetch(next + i);
+      const Lanes<Real> normal = multiply_add(load(input + i, count) - mean, scale, shift);
+      store(output + i, multiply_add(normal, weight.at(i, count), bias.at(i, count)), count);
     });
   }
 }
 
-void norm_forward(const NormForward& args, int64_t begin, int64_t end) {
-  dispatch_norm(args.shape, [&](auto in, auto out, auto parameter) {
-    norm_forward_rows<decltype(in), decltype(out), decltype(parameter)>(args, begin, end);
+// Adds a tile's rows into the sums for a parameter's gradient. A few rows at a time are added up
+// by themselves first, which loses less than one long chain.
+template <class Real>
+class ColumnSums {
+ public:
+  ColumnSums(Real* totals, Real* recent) : totals_(totals), recent_(recent) {}
+
+  void start_row(int64_t row, int64_t rows) {
+    constexpr int kRecentRows = 8;
+    opens_ = row % kRecentRows == 0;
+    closes_ = (row + 1) % kRecentRows == 0 || row + 1 == rows;
+  }
+
+  template <class Count>
+  void add(int64_t index, Count count, Lanes<Real> term) const {
+    if (!opens_) term += load(recent_ + index, count);
+    if (closes_) term += load(totals_ + index, count);
+    store((closes_ ? totals_ : recent_) + index, term, count);
+  }
+
+ private:
+  Real *totals_, *recent_;
+  bool opens_ = true, closes_ = true;
+};
+
+template <class In, class Grad, class Parameter>
+__attribute__((flatten)) void norm_backward_tile(const NormBackward& args,
+                                                 const NormTile<NormBackward>& tile,
+                                                 NormSteps steps, GradientSums* row_sums,
+                                                 ParameterSums sums) {
+  using Real = Compute<In>;
+  const int64_t width = tile.columns;
+  const TileParameter<Parameter> weight(args.weight, tile.first_column, 1, args.weight_offset);
+  const bool sums_weight = args.grad_weight, sums_bias = args.grad_bias;
+  Real* totals = static_cast<Real*>(sums.totals) + tile.first_column;
+  ColumnSums<Real> weight_sums(totals, static_cast<Real*>(sums.recent)),
+      bias_sums(totals + args.width, static_cast<Real*>(sums.recent) + width);
+  const bool writes = bool(args.tensors[NormBackward::kGradInput]);
+  const bool adds = bool(args.tensors[NormBackward::kGradSummed]);
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    const In* input = tile.row<In>(NormBackward::kInput, row);
+    const Grad* grad = tile.row<Grad>(NormBackward::kGradOutput, row);
+    const Moments<Real> moments = saved_moments<Real>(args, tile.moments_offset(row));
+    const Real scale = inverse_deviation(moments.variance, args.eps);
+    const auto normalize = [&](int64_t i, auto count) {
+      return keep_first((load(input + i, count) - moments.mean) * scale, count);
+    };
+
+    if (steps.measure && writes) {
+      row_sums[row] = sum_vectors<Real, 2>(width, [&](int64_t i, auto count, auto& lanes) {
+        const Lanes<Real> scaled = load(grad + i, count) * weight.at(i, count);
+        lanes[0] += scaled;
+        lanes[1] = multiply_add(scaled, normalize(i, count), lanes[1]);
+      });
+    }
+    if (!steps.apply) continue;
+
+    weight_sums.start_row(row, tile.rows);
+    bias_sums.start_row(row, tile.rows);
+    const GradientSums row_totals = writes ? row_sums[row] : GradientSums{};
+    const Real offset = args.centered ? row_totals[0] / args.width : 0;
+    const Lanes<Real> slope = broadcast<Real>(-row_totals[1] / args.width);
+    const In* next_input = tile.row<In>(NormBackward::kInput, row + 1);
+    const Grad* next_grad = tile.row<Grad>(NormBackward::kGradOutput, row + 1);
+    const In* grad_summed = tile.row<In>(NormBackward::kGradSummed, row);
+    In* grad_input = tile.row<In>(NormBackward::kGradInput, row);
+    for_each_vector<Real>(width, [&](int64_t i, auto count) {
+      __builtin_prefetch(next_input + i);
+      __builtin_prefetch(next_grad + i);
+      const Lanes<Real> g = load(grad + i, count), normal = normalize(i, count);
+      if (writes) {
+        Lanes<Real> gradient =
+            multiply_add(normal, slope, g * weight.at(i, count) - offset) * scale;
+        if (adds) gradient += load(grad_summed + i, count);
+        store(grad_input + i, gradient, count);
+      }
+      if (sums_weight) weight_sums.add(i, count, g * normal);
+      if (sums_bias) bias_sums.add(i, count, g);
+    });
+    for_each_input_gradient<In>(args, [&](auto type, auto tensor) {
+      if constexpr (tensor.value == NormBackward::kGradAddend) {
+        auto* copy = tile.row<decltype(type)>(tensor, row);
+        for_each_vector<Real>(width, [&](int64_t i, auto count) {
+          store(copy + i, load(grad_input + i, count), count);
+        });
+      }
+    });
+  }
+}
+
+void norm_forward(const NormForward& args, const NormTile<NormForward>& tile, NormSteps steps,
+                  void* moments) {
+  dispatch_norm_with_parameter(args, NormForward::kOutput, [&](auto in, auto out, auto parameter) {
+    norm_forward_tile<decltype(in), decltype(out), decltype(parameter)>(
+        args, tile, steps, static_cast<Moments<Compute<decltype(in)>>*>(moments));
   });
 }
 
-void norm_backward(const NormBackward& args, int64_t begin, int64_t end, void* sums) {
-  dispatch_norm(args.shape, [&](auto in, auto grad, auto parameter) {
-    norm_backward_rows<decltype(in), decltype(grad), decltype(parameter)>(
-        args, begin, end, static_cast<Compute<decltype(in)>*>(sums));
-  });
+void norm_backward(const NormBackward& args, const NormTile<NormBackward>& tile, NormSteps steps,
+                   GradientSums* row_sums, ParameterSums sums) {
+  dispatch_norm_with_parameter(
+      args, NormBackward::kGradOutput, [&](auto in, auto grad, auto parameter) {
+        norm_backward_tile<decltype(in), decltype(grad), decltype(parameter)>(args, tile, steps,
+                                                                              row_sums, sums);
+      });
 }

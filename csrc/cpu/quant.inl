@@ -7,12 +7,12 @@ constexpr int kTile = 1024;
 template <class T>
 const T* source_tile(const QuantPass& pass, int64_t begin, int size, T* buffer) {
   const T* source = static_cast<const T*>(pass.source);
-  const int64_t stride = pass.source_layout.inner_stride();
+  const int64_t stride = pass.source_layout.strides(0)[0];
   for (int filled = 0; filled < size;) {
-    const Layout::Run run = pass.source_layout.run_at(begin + filled);
-    const int length = std::min<int64_t>(run.length, size - filled);
-    if (stride == 1 && length == size) return source + run.offset;
-    for (int i = 0; i < length; ++i) buffer[filled + i] = source[run.offset + i * stride];
+    const auto [offsets, run_length] = pass.source_layout.run_at(begin + filled);
+    const int length = std::min<int64_t>(run_length, size - filled);
+    if (stride == 1 && length == size) return source + offsets[0];
+    for (int i = 0; i < length; ++i) buffer[filled + i] = source[offsets[0] + i * stride];
     filled += length;
   }
   return buffer;

@@ -10,60 +10,78 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Unless `present`, it writes zeros and reads nothing.
+// Addresses of shared memory are 32-bit numbers here: for a pointer into it, the compiler derives
+// the block's base address anew at every use.
+__device__ __forceinline__ uint32_t shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared_memory[];
+  uint32_t address = shared_address(dynamic_shared_memory);
+  asm("" : "+r"(address));
+  return address;
+}
+
 template <class T>
-__device__ __forceinline__ void copy_async(T* shared, const void* global, bool present) {
+__device__ __forceinline__ T& in_shared(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Fills an aligned T with the first `bytes` at `global`, and zeros. It reads no more than those.
+template <class T>
+__device__ __forceinline__ void copy_async(uint32_t shared, const void* global,
+                                           int bytes = sizeof(T)) {
 #if __CUDA_ARCH__ >= 800
-  const uint32_t to = shared_address(shared), bytes = present ? sizeof(T) : 0;
   if constexpr (sizeof(T) == 16) {  // only this size may bypass L1
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+                 "r"(bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(global),
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(global),
                  "n"(sizeof(T)), "r"(bytes)
                  : "memory");
   }
 #else
-  *shared = present ? *static_cast<const T*>(global) : T{};
+  in_shared<T>(shared) = bytes == sizeof(T) ? *static_cast<const T*>(global) : T{};
+#pragma unroll 1
+  for (int i = 0; i < bytes % sizeof(T) / 2; ++i) {
+    in_shared<uint16_t>(shared + 2 * i) = static_cast<const uint16_t*>(global)[i];
+  }
 #endif
 }
 
-// A warp's ring of one or two buffers in dynamic shared memory. Each thread reads only what
-// it copied itself, so the ring needs no barrier.
-template <class Stage>
+// Waits for this thread's copies.
+__device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// One or two stages of shared memory that are filled in turn.
 class Ring {
  public:
-  __device__ __forceinline__ Ring(void* memory, int warp, int stages)
-      : first_(static_cast<Stage*>(memory) + warp * stages), stages_(stages) {}
+  __device__ __forceinline__ Ring(uint32_t memory, int stage_bytes, int stages)
+      : first_(memory), last_(memory + (stages - 1) * stage_bytes), oldest_(memory) {}
 
   // Calls `start_copies(stage)` on the oldest stage, which becomes the newest.
   template <class StartCopies>
   __device__ __forceinline__ void refill(StartCopies start_copies) {
-    start_copies(first_[oldest_]);
-    oldest_ = oldest_ + 1 == stages_ ? 0 : oldest_ + 1;
+    start_copies(oldest_);
+    oldest_ = oldest_ == first_ ? last_ : first_;
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
   }
 
-  __device__ __forceinline__ const Stage& await_oldest() const {
+  // Waits for this thread's copies into the oldest stage.
+  __device__ __forceinline__ void await_oldest() const {
 #if __CUDA_ARCH__ >= 800
-    if (stages_ == 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    if (first_ == last_) asm volatile("cp.async.wait_group 0;" ::: "memory");
     asm volatile("cp.async.wait_group 1;" ::: "memory");
 #endif
-    return first_[oldest_];
   }
 
-  // After this and a barrier, the ring's memory is free for other use.
-  __device__ __forceinline__ void drain() const {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-  }
+  __device__ __forceinline__ uint32_t oldest() const { return oldest_; }
 
  private:
-  Stage* first_;
-  int stages_, oldest_ = 0;
+  uint32_t first_, last_, oldest_;
 };
 
 }  // namespace torch_ops::cuda

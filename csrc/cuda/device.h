@@ -4,14 +4,25 @@
 namespace torch_ops::cuda {
 
 constexpr int kWarpSize = 32;
-constexpr int kMaxClusterBlocks = 8;  // the largest portable cluster
-constexpr int kMaxDevices = 128;      // torch's device index is an int8_t
+constexpr int kPortableClusterBlocks = 8;
+constexpr int kMaxClusterBlocks = 16;  // where the GPU has room for it
+constexpr int kMaxDevices = 128;       // torch's device index is an int8_t
+
+// A block of `teams` teams (see team.cuh) with `lanes` threads each.
+struct BlockShape {
+  int lanes, teams;
+
+  int threads() const { return lanes * teams; }
+};
 
 struct Device {
   int multiprocessors;
   int shared_bytes;  // the most that one block can opt in to
   // Clusters and dependent launches. An sm_90 card that runs older PTX has neither.
   bool runs_sm90_code;
+  // How many clusters of each size run at once, when a block fills a multiprocessor. A cluster
+  // cannot span two groups of multiprocessors, so most sizes leave some idle.
+  int resident_clusters[kMaxClusterBlocks + 1];
 };
 
 // Queried once for each device, which must be current.

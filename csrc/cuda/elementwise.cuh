@@ -1,7 +1,7 @@
 // The frame of an elementwise kernel: any layout in, a dense tensor out, a pack at a time.
 #pragma once
 
-#include "common/layout.h"
+#include "common/quant.h"
 #include "cuda/pack.cuh"
 
 namespace torch_ops::cuda {
@@ -29,17 +29,18 @@ template <class T>
 struct StridedSource {
   static constexpr int N = kPackSize<T>;
   const T* data;
-  Layout layout;
+  QuantLayout layout;
 
   __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
     T elements[N] = {};
-    Layout::Run run{0, 0};
+    QuantLayout::Run run{};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (i >= available) break;
       if (run.length == 0) run = layout.run_at(index + i);
-      elements[i] = data[run.offset];
-      run = {run.offset + layout.inner_stride(), run.length - 1};
+      elements[i] = data[run.offsets[0]];
+      run.offsets.advance(1, layout.strides(0));
+      --run.length;
     }
     return Pack<T, N>::of_elements(elements);
   }

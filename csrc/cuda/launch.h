@@ -11,8 +11,12 @@ struct Queue {
   void* stream;
 };
 
-void launch(const NormForward& args, Queue queue);
-void launch(const NormBackward& args, Queue queue);
+// These return 0, or launch nothing and return the size of the workspace that they need.
+int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace workspace,
+               Queue queue);
+int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
+               Workspace workspace, Queue queue);
+
 void launch(const QuantForward& args, Queue queue);
 void launch(const QuantBackward& args, Queue queue);
 

@@ -1,219 +1,228 @@
-// The backward pass in one read of the input and of the incoming gradient.
+// The backward pass in one read of the input and of the incoming gradients.
 //
-// A thread keeps the same columns for every row that its team visits, so the weight and the sums
-// for the parameter gradients stay in its registers. Columns and rows past the end read as zeros,
-// which add nothing to any sum and keep the loop free of branches.
+// A block walks over tiles, which have one row for each team. A thread keeps the same columns in
+// every row, so the weight and the sums for the parameter gradients stay in its registers. Columns
+// and rows past the end read as zeros, which add nothing to any sum.
+//
+// `Walk` brings the tiles in and out, through a ring of stages in shared memory.
 #pragma once
 
+#include "cuda/norm_backward_plan.h"
 #include "cuda/norm_parameter_grads.cuh"
-#include "cuda/pack.cuh"
+#include "cuda/norm_row.cuh"
+#include "cuda/runtime.cuh"
 
 namespace torch_ops::cuda {
 
 template <class Real>
-using BackwardTeam = Team<Real, backward_threads(16), kMaxClusterBlocks>;
+using BackwardTeam = Team<Real, backward_threads(16) * kMaxClusterBlocks, true>;
 
 // A thread's share of a row: `kWords` 32-bit words in the compute type.
-template <class In, class Grad, int kWords>
-struct BackwardTile {
+template <class InType, class GradType, int kWords>
+struct BackwardShare {
+  using In = InType;
+  using Grad = GradType;
   using Real = Compute<In>;
   static constexpr int N = kPackSize<In, Grad>;
   static constexpr int kColumns = kWords * 4 / sizeof(Real);
   static constexpr int kPacks = kColumns / N;
+  static constexpr int kMaxThreads = backward_threads(kWords);
 
-  // One row for each thread of a warp.
-  struct Stage {
-    Pack<In, N> input[kPacks][kWarpSize];
-    Pack<Grad, N> grad[kPacks][kWarpSize];
-    Real mean[kWarpSize], variance[kWarpSize];
+  // What a thread reads of a row.
+  struct Row {
+    bool exists;
+    Real mean, variance;
+    Pack<In, N> x[kPacks];
+    Pack<Grad, N> grad[kPacks];
   };
+};
 
-  // The row's column for the thread's own column `own`.
-  __device__ __forceinline__ static int column_of(unsigned own) {
-    return (own / N * BackwardTeam<Real>::size() + BackwardTeam<Real>::rank()) * N + own % N;
+// The tiles that a launch covers.
+struct Itinerary {
+  int64_t tiles;
+  int block_width, stages;
+  int column_lanes;  // the threads that add up the teams' sums for one column, at the end
+
+  // Blocks walk from the last tile down: whatever ran before left its last rows in the L2 cache.
+  __device__ __forceinline__ int64_t first_tile() const { return tiles - 1 - blockIdx.x; }
+};
+
+template <class Real>
+__device__ __forceinline__ void fetch_moments(const NormBackward& args, int64_t offset, bool exists,
+                                              uint32_t mean, uint32_t variance) {
+  const int bytes = exists ? sizeof(Real) : 0;
+  copy_async<Real>(mean, static_cast<const Real*>(args.mean) + offset, args.centered ? bytes : 0);
+  copy_async<Real>(variance, static_cast<const Real*>(args.variance) + offset, bytes);
+}
+
+// Adds the sums of a block's teams in shared memory, and hands them on as one walker's.
+template <class Walk>
+struct BlockSums {
+  using Real = typename Walk::Real;
+  static constexpr int kGroup = kPackSize<Real>;
+  static constexpr int kColumns = Walk::kShifts ? 1 : kGroup;  // that a thread adds up at once
+
+  // Padded, so that neighbouring teams start in different banks.
+  TORCH_OPS_HOST_DEVICE static int team_bytes(int lanes) {
+    return (lanes * Walk::kColumns + kGroup) * sizeof(Real);
+  }
+
+  static int column_lanes(BlockShape block) {
+    int lanes = 1;
+    while (lanes < kWarpSize && 2 * lanes * Walk::kColumns <= block.teams * kColumns) lanes *= 2;
+    return lanes;
+  }
+
+  __device__ __forceinline__ static void write(const ParameterGrads& grads, int kind,
+                                               const Walk& walk, const Itinerary& itinerary,
+                                               const Real* sums) {
+    if (!grads.total(kind)) return;
+    const auto address = [memory = shared_memory()](int team, int column) {
+      return memory + team * team_bytes(blockDim.x) + column * sizeof(Real);
+    };
+    __syncthreads();
+#pragma unroll
+    for (int own = 0; own < Walk::kColumns; own += kGroup) {
+      Sums<Real, kGroup> group;
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) group[i] = sums[own + i];
+      const int column = pack_column<Walk::N>(own / Walk::N) + own % Walk::N;
+      in_shared<decltype(group)>(address(threadIdx.y, column)) = group;
+    }
+    __syncthreads();
+
+    // The teams of a cluster all have one shift, so that its blocks' columns do not overlap.
+    const int first = blockIdx.y * itinerary.block_width, begin = first - walk.shift(0);
+    const int end = min(static_cast<int>(grads.width()), begin + itinerary.block_width);
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x, lanes = itinerary.column_lanes;
+    const int lane = thread & (lanes - 1), shift = __ffs(lanes) - 1;
+#pragma unroll 1
+    for (int turn = max(begin, 0); turn < end;
+         turn += (blockDim.x * blockDim.y >> shift) * kColumns) {
+      const int column = turn + (thread >> shift) * kColumns;
+      Sums<Real, kColumns> total{};
+#pragma unroll 4
+      for (int team = lane; column < end && team < blockDim.y; team += lanes) {
+        total =
+            total + in_shared<decltype(total)>(address(team, column - first + walk.shift(team)));
+      }
+      if (lanes > 1) total = sum_lanes<kWarpSize>(total, lanes);
+      if (lane == 0 && column < end) grads.write(blockIdx.x, kind, column, total);
+    }
   }
 };
 
-template <class In, int N>
-__device__ __forceinline__ void load_weight(const NormBackward& args, int column,
-                                            Compute<In>* weight) {
-  const auto unpack = [&](auto pack) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) weight[i] = pack[i];
-  };
-  if (!args.weight) {
-    unpack(Pack<Compute<In>, N>::filled(1));
-  } else if (args.shape.parameter == args.shape.input) {
-    unpack(load_cached<N>(static_cast<const In*>(args.weight) + column));
-  } else {
-    unpack(load_cached<N>(static_cast<const Compute<In>*>(args.weight) + column));
-  }
-}
-
-// Adds the sums of a block's teams through `scratch`, and hands them on as one walker's.
-template <class In, class Tile>
-__device__ __forceinline__ void write_block_sums(const NormBackward& args, int kind,
-                                                 const Compute<In> (&sums)[Tile::kColumns],
-                                                 void* scratch) {
-  constexpr int N = kPackSize<Compute<In>>, kGroups = Tile::kColumns / N, kBatch = 8;
-  using Group = Sums<Compute<In>, N>;
-  if (!parameter_grad(args, kind)) return;
-  const auto slot = [&](int team, int group) -> Group& {
-    return static_cast<Group*>(scratch)[(team * kGroups + group) * blockDim.x + threadIdx.x];
-  };
-
-  __syncthreads();
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    Group own;
-#pragma unroll
-    for (int i = 0; i < N; ++i) own[i] = sums[group * N + i];
-    slot(threadIdx.y, group) = own;
-  }
-  __syncthreads();
-
-  const int teams = blockDim.y;
-#pragma unroll 1
-  for (int group = threadIdx.y; group < kGroups; group += teams) {
-    const int column = Tile::column_of(group * N);
-    if (column >= args.shape.width) break;
-    Group total{};
-#pragma unroll 1
-    for (int first = 0; first < teams; first += kBatch) {
-      total = total + sum_pairwise<kBatch>(first, [&](int team) {
-                return team < teams ? slot(team, group) : Group{};
-              });
-    }
-    write_walker_sums<In>(args, blockIdx.x, gridDim.x, kind, column, total);
-  }
-}
-
-template <class In, class Grad, int kWords>
-__global__ void __launch_bounds__(backward_threads(kWords), 1)
-    norm_backward_resident(NormBackward args, RowConstants<Compute<In>> constants, int stages) {
-  using Tile = BackwardTile<In, Grad, kWords>;
-  using Real = Compute<In>;
-  using Stage = typename Tile::Stage;
-  constexpr int N = Tile::N, kPacks = Tile::kPacks, kColumns = Tile::kColumns;
-  static_assert(sizeof(Stage) >= sizeof(Real) * kColumns * kWarpSize,
-                "the ring doubles as the scratch space of write_block_sums");
-  extern __shared__ __align__(kPackBytes) unsigned char ring_memory[];
+template <class Walk>
+__global__ void __launch_bounds__(Walk::kMaxThreads, 1)
+    norm_backward_resident(const __grid_constant__ NormBackward args,
+                           RowConstants<typename Walk::Real> constants, Itinerary itinerary,
+                           const __grid_constant__ ParameterGrads grads,
+                           const __grid_constant__ typename Walk::Map map) {
+  using In = typename Walk::In;
+  using Real = typename Walk::Real;
+  constexpr int N = Walk::N, kPacks = Walk::kPacks, kColumns = Walk::kColumns;
   __shared__ typename BackwardTeam<Real>::Shared shared;
   BackwardTeam<Real> team(shared);
+  Walk walk(args, map, itinerary);
   await_previous_kernel();
 
-  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread % kWarpSize;
-  Ring<Stage> ring(ring_memory, thread / kWarpSize, stages);
-  const int width = args.shape.width;
-  // From the last row down: whatever ran before left its last rows in the L2 cache.
-  const int step = gridDim.x * blockDim.y;
-  const auto exists = [](int64_t row) { return row >= 0; };
-  const int64_t start = args.shape.rows - 1 - blockIdx.x * blockDim.y;
-
-  const auto fetch = [&](Stage& stage, int64_t row) {
-    const int present_width = exists(row) ? width : 0;
-    const In* input = static_cast<const In*>(args.input) + row * width;
-    const Grad* grad = static_cast<const Grad*>(args.grad_output) + row * width;
-#pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) {
-      const int column = Tile::column_of(pack * N);
-      copy_async(&stage.input[pack][lane], input + column, column < present_width);
-      copy_async(&stage.grad[pack][lane], grad + column, column < present_width);
-    }
-    copy_async(&stage.mean[lane], static_cast<const Real*>(args.mean) + row, exists(row));
-    copy_async(&stage.variance[lane], static_cast<const Real*>(args.variance) + row, exists(row));
-  };
+  const int64_t start = itinerary.first_tile();
+  const int step = gridDim.x;
 #pragma unroll 1
-  for (int ahead = 0; ahead < stages; ++ahead) {
-    ring.refill([&](Stage& stage) { fetch(stage, start - threadIdx.y - ahead * step); });
-  }
+  for (int ahead = 0; ahead < itinerary.stages; ++ahead) walk.fetch(start - ahead * step);
 
   Real weight[kColumns];
-#pragma unroll
-  for (int own = 0; own < kColumns; own += N) {
-    load_weight<In, N>(args, min(Tile::column_of(own), width - N), weight + own);
-  }
+  load_weight<In, N, kPacks>(args, constants.weight_offset, weight,
+                             [&](auto* data, int pack) { return walk.load_weight(data, pack); });
+  team.assemble();
 
   Real weight_sums[kColumns] = {}, bias_sums[kColumns] = {};
-  for (int64_t block_row = start; exists(block_row); block_row -= step) {
-    const int64_t row = block_row - threadIdx.y;
-    const Stage& stage = ring.await_oldest();
-    const Real mean = stage.mean[lane];
-    const Real scale = inverse_sqrt(exists(row) ? stage.variance[lane] + constants.eps : 1);
-    Real normal[kColumns], scaled[kColumns];
-    RowGradient<Real> gradient;
+  for (int64_t tile = start; tile >= 0; tile -= step) {
+    const auto visit = walk.visit(tile);
+    const typename Walk::Row row = visit.read();
+    const Real scale = inverse_sqrt(row.exists ? row.variance + constants.eps : 1);
+    Real normal[kColumns], gradient[kColumns];
+    Sums<Real, 2> sums{};
 #pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) {
-      const Pack<In, N> x = stage.input[pack][lane];
-      const Pack<Grad, N> grad = stage.grad[pack][lane];
-#pragma unroll
-      for (int i = 0, own = pack * N; i < N; ++i, ++own) {
-        normal[own] = (x[i] - mean) * scale;
-        scaled[own] = rounded_product(grad[i], weight[own]);
-        gradient.add(scaled[own], normal[own]);
-        weight_sums[own] = fma(grad[i], normal[own], weight_sums[own]);
-        bias_sums[own] += grad[i];
-      }
+    for (int own = 0; own < kColumns; ++own) {
+      const Real grad = row.grad[own / N][own % N];
+      normal[own] = (row.x[own / N][own % N] - row.mean) * scale;
+      gradient[own] = rounded_product(grad, weight[own]);
+      RowGradient<Real>::add(sums, gradient[own], normal[own]);
+      gradient[own] = rounded_product(gradient[own], scale);
+      weight_sums[own] = fma(grad, normal[own], weight_sums[own]);
+      bias_sums[own] += grad;
     }
-    ring.refill([&](Stage& stage) { fetch(stage, row - stages * step); });
-    if (!args.grad_input) continue;
+    if (args.tensors[NormBackward::kGradSummed]) {
+      visit.read_grad_summed([&](int pack, Pack<In, N> grad_summed) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) gradient[pack * N + i] += grad_summed[i];
+      });
+    }
+    walk.release();
+    walk.fetch(tile - itinerary.stages * step);
+    if (!args.tensors[NormBackward::kGradInput]) continue;
 
-    gradient.average(team, constants);
-    const int present_width = exists(row) ? width : 0;
-    In* grad_input = static_cast<In*>(args.grad_input) + row * width;
+    const RowGradient<Real> row_gradient(team.sum(sums), constants, scale);
 #pragma unroll
-    for (int own = 0; own < kColumns; own += N) {
-      Real values[N];
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = gradient.at(scaled[own + i], normal[own + i], scale);
-      const int column = Tile::column_of(own);
-      store<true>(grad_input + column, Pack<In, N>::of(values), column < present_width);
+    for (int own = 0; own < kColumns; ++own) {
+      gradient[own] = row_gradient.at(gradient[own], normal[own]);
     }
+    for_each_input_gradient<In>(args, [&](auto type, int tensor) {
+      visit.template write<decltype(type)>(tensor, gradient);
+    });
+    visit.finish_writing();
   }
 
   let_next_kernel_start();
-  ring.drain();
-  write_block_sums<In, Tile>(args, kWeight, weight_sums, ring_memory);
-  write_block_sums<In, Tile>(args, kBias, bias_sums, ring_memory);
+  await_copies();
+  BlockSums<Walk>::write(grads, kWeight, walk, itinerary, weight_sums);
+  BlockSums<Walk>::write(grads, kBias, walk, itinerary, bias_sums);
 }
 
-// Returns false, with nothing launched, where the rows do not fit this kernel.
-template <class In, class Grad>
-bool try_backward_resident(const NormBackward& args, Queue queue) {
-  using Real = Compute<In>;
-  if (args.shape.width % kPackSize<In, Grad> != 0 || !is_pack_aligned(args.input) ||
-      !is_pack_aligned(args.grad_output) || !is_pack_aligned(args.grad_input) ||
-      !is_pack_aligned(args.weight)) {
-    return false;
-  }
-  const Device& device = device_facts(queue.device);
-  const auto stage_bytes = [](int words) -> int {
-    return words * 4 / sizeof(Real) * (sizeof(In) + sizeof(Grad)) + 2 * sizeof(Real);
-  };
-  const int ring_limit =
-      device.shared_bytes - round_up(sizeof(typename BackwardTeam<Real>::Shared), 1024);
-  const auto plan =
-      plan_backward(args.shape.width * sizeof(Real) / 4, stage_bytes, ring_limit, device);
-  if (!plan) return false;
+template <class Real>
+int backward_shared_limit(const Device& device) {
+  return dynamic_shared_limit<typename BackwardTeam<Real>::Shared>(device);
+}
 
-  const dim3 block(plan->block.lanes, plan->block.teams);
-  int walkers = 0;
-  dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
-    constexpr auto kKernel = norm_backward_resident<In, Grad, words.value>;
-    allow_shared_bytes<kKernel>(ring_limit, queue);
-    const size_t ring_bytes = plan->stages * plan->block.threads() * stage_bytes(words);
-    const int resident = resident_clusters<kKernel>(plan->cluster_blocks, backward_threads(words),
-                                                    ring_limit, queue);
-    if (resident == 0) return;
-    walkers = plan_walkers(ceil_div(args.shape.rows, block.y), affordable_walkers(args, resident));
-    Launch(dim3(walkers, plan->cluster_blocks), block, queue, ring_bytes)
-        .early(device)
-        .as_clusters()
-        .run(kKernel, args, RowConstants<Real>(args.shape, args.eps), plan->stages);
-  });
-  if (walkers == 0) return false;
-  add_partials<In>(args, walkers, queue);
+// A block's tiles lie a multiple of `period` apart. Returns false, with nothing launched, if too
+// few walkers can run for that.
+template <class Walk>
+bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& plan, int64_t tiles,
+                     const typename Walk::Map& map, int walk_bytes, int period = 1) {
+  using Real = typename Walk::Real;
+  const Device& device = device_facts(call.queue.device);
+  int walkers = ParameterGrads::affordable_walkers(call, plan.resident_walkers(device));
+  if (walkers < tiles) {
+    if (walkers < period) return false;
+    walkers = round_up(plan_walkers(tiles, walkers - walkers % period), period);
+  }
+  const ParameterGrads grads(call, std::min<int64_t>(walkers, tiles));
+
+  constexpr auto kKernel = norm_backward_resident<Walk>;
+  lift_limits<kKernel>(backward_shared_limit<Real>(device), call.queue);
+  const int sums_bytes = plan.block.teams * BlockSums<Walk>::team_bytes(plan.block.lanes);
+  const Itinerary itinerary{tiles, plan.block_packs * Walk::N, plan.stages,
+                            BlockSums<Walk>::column_lanes(plan.block)};
+  Launch(dim3(grads.walkers(), plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams),
+         call.queue, std::max(walk_bytes, sums_bytes))
+      .early(device)
+      .as_clusters()
+      .run(kKernel, call.args, RowConstants<Real>(call.args), itinerary, grads, map);
+  grads.add_partials(call.queue);
   return true;
+}
+
+template <class In, class Grad>
+BackwardProblem backward_problem(const NormCall<NormBackward>& call, BackwardKind kind,
+                                 const StagingNeeds& needs) {
+  return {kind,
+          call.args.width,
+          kPackSize<In, Grad>,
+          sizeof(In),
+          sizeof(Compute<In>),
+          needs,
+          backward_shared_limit<Compute<In>>(device_facts(call.queue.device))};
 }
 
 }  // namespace torch_ops::cuda

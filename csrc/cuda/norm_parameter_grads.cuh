@@ -1,116 +1,83 @@
 // The sums over rows that give the gradients of a norm's weight and bias.
 //
-// Each walker (the blocks that share a blockIdx.x) sums its own rows, and a second kernel adds the
+// Each walker (the blocks that visit the same rows) sums its own rows, and a second kernel adds the
 // walkers' partial sums in a fixed order. Without atomics, results repeat bit for bit.
 #pragma once
 
-#include "cuda/norm_plan.h"
-#include "cuda/norm_row.cuh"
-#include "cuda/runtime.cuh"
+#include <algorithm>
+
+#include "cuda/norm_paths.h"
+#include "cuda/team.cuh"
 
 namespace torch_ops::cuda {
 
 enum ParameterKind { kWeight, kBias, kParameterKinds };
 
-__device__ __forceinline__ void* parameter_grad(const NormBackward& args, int kind) {
-  return kind == kWeight ? args.grad_weight : args.grad_bias;
-}
+class ParameterGrads {
+ public:
+  ParameterGrads(const NormCall<NormBackward>& call, int walkers)
+      : weight_(call.args.grad_weight),
+        bias_(call.args.grad_bias),
+        partials_(call.workspace.data),
+        width_(call.args.width),
+        pitch_(pitch_for(call.args)),
+        dtype_(call.args.parameter),
+        walkers_(walkers) {}
 
-template <class In>
-__device__ __forceinline__ void write_total(const NormBackward& args, int kind, int64_t column,
-                                            Compute<In> total) {
-  if (args.shape.parameter == args.shape.input) {
-    static_cast<In*>(parameter_grad(args, kind))[column] = narrow<In>(total);
-  } else {
-    static_cast<Compute<In>*>(parameter_grad(args, kind))[column] = total;
+  // How many of the `wanted` walkers the workspace has room for. One needs no room.
+  static int affordable_walkers(const NormCall<NormBackward>& call, int wanted) {
+    if (!call.args.wants_parameter_grads()) return wanted;
+    return std::clamp<int64_t>(call.workspace.size / (kParameterKinds * pitch_for(call.args)), 1,
+                               wanted);
   }
-}
 
-template <class Real>
-__device__ __forceinline__ Real* partial_sum(const NormBackward& args, int64_t walker, int kind,
-                                             int64_t column) {
-  return static_cast<Real*>(args.partials) + (walker * kParameterKinds + kind) * args.shape.width +
-         column;
-}
-
-// Hands on a walker's sums for N columns. A lone walker's are already the totals.
-template <class In, int N>
-__device__ __forceinline__ void write_walker_sums(const NormBackward& args, int walker, int walkers,
-                                                  int kind, int64_t column,
-                                                  Sums<Compute<In>, N> sums) {
-  if (walkers > 1) {
-    *reinterpret_cast<decltype(sums)*>(partial_sum<Compute<In>>(args, walker, kind, column)) = sums;
-    return;
+  static int64_t workspace_size(const NormBackward& args, int64_t walkers) {
+    if (walkers == 1 || !args.wants_parameter_grads()) return 0;
+    return walkers * kParameterKinds * pitch_for(args);
   }
+
+  TORCH_OPS_HOST_DEVICE int walkers() const { return walkers_; }
+  TORCH_OPS_HOST_DEVICE int64_t width() const { return width_; }
+  TORCH_OPS_HOST_DEVICE int64_t walker_pitch() const { return kParameterKinds * pitch_; }
+  TORCH_OPS_HOST_DEVICE void* total(int kind) const { return kind == kWeight ? weight_ : bias_; }
+
+  template <class Real>
+  __device__ __forceinline__ Real* partial(int64_t walker, int kind, int64_t column) const {
+    return static_cast<Real*>(partials_) + (walker * kParameterKinds + kind) * pitch_ + column;
+  }
+
+  template <class Real, int N>
+  __device__ __forceinline__ void write_totals(int kind, int64_t column, Sums<Real, N> sums) const {
+    dispatch_beside<Real>(dtype_, [&](auto type) {
+      using T = decltype(type);
 #pragma unroll
-  for (int i = 0; i < N; ++i) write_total<In>(args, kind, column + i, sums[i]);
-}
-
-// The sum of `term(first)` to `term(first + kCount - 1)` as a tree, which loses less than a chain.
-template <int kCount, class Term>
-__device__ __forceinline__ auto sum_pairwise(int first, Term term) {
-  if constexpr (kCount == 1) {
-    return term(first);
-  } else {
-    return sum_pairwise<kCount / 2>(first, term) +
-           sum_pairwise<kCount - kCount / 2>(first + kCount / 2, term);
+      for (int i = 0; i < N; ++i) {
+        if (column + i < width_) static_cast<T*>(total(kind))[column + i] = narrow<T>(sums[i]);
+      }
+    });
   }
-}
 
-// Column kernels run blocks of kWarpSize columns by kColumnSlices slices of the rows.
-constexpr int kColumnSlices = 8;
-
-// Adds a value over the slices of a block, for the threads of the first slice.
-template <class Real>
-__device__ __forceinline__ Real sum_slices(Real value) {
-  __shared__ Real slices[kColumnSlices][kWarpSize];
-  slices[threadIdx.y][threadIdx.x] = value;
-  __syncthreads();
-  if (threadIdx.y > 0) return 0;
-  return sum_pairwise<kColumnSlices>(0,
-                                     [&](int slice) { return double{slices[slice][threadIdx.x]}; });
-}
-
-template <class In>
-__global__ void __launch_bounds__(kWarpSize* kColumnSlices)
-    norm_add_partials(NormBackward args, int walkers) {
-  using Real = Compute<In>;
-  // The kernel's time is load latency. One batch covers a walker on each of 136 multiprocessors.
-  constexpr int kBatch = 17;
-  await_previous_kernel();
-  const int kind = blockIdx.y;
-  if (!parameter_grad(args, kind)) return;
-
-  const int64_t column = int64_t{blockIdx.x} * kWarpSize + threadIdx.x;
-  const bool in_row = column < args.shape.width;
-  Real sum = 0;
-  for (int first = threadIdx.y; in_row && first < walkers; first += kBatch * kColumnSlices) {
-    const Real* partials = partial_sum<Real>(args, first, kind, column);
-    const unsigned step = kColumnSlices * kParameterKinds * args.shape.width;
-    Real batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      batch[i] = first + i * kColumnSlices < walkers ? __ldcg(partials + i * step) : 0;
-    }
-    sum += sum_pairwise<kBatch>(0, [&](int i) { return batch[i]; });
+  // Hands on a walker's sums for N columns. A lone walker's are already the totals.
+  template <class Real, int N>
+  __device__ __forceinline__ void write(int walker, int kind, int64_t column,
+                                        Sums<Real, N> sums) const {
+    if (walkers_ == 1) return write_totals(kind, column, sums);
+    *reinterpret_cast<Sums<Real, N>*>(partial<Real>(walker, kind, column)) = sums;
   }
-  sum = sum_slices(sum);
-  if (in_row && threadIdx.y == 0) write_total<In>(args, kind, column, sum);
-}
 
-// How many walkers the workspace has room for, out of `wanted`.
-inline int64_t affordable_walkers(const NormBackward& args, int64_t wanted) {
-  if (!args.wants_parameter_grads()) return wanted;
-  return std::max<int64_t>(1, std::min(wanted, args.partial_capacity));
-}
+  // Launches the kernel that adds the walkers' sums.
+  void add_partials(Queue queue) const;
 
-template <class In>
-void add_partials(const NormBackward& args, int walkers, Queue queue) {
-  if (walkers == 1 || !args.wants_parameter_grads()) return;
-  Launch(dim3(ceil_div(args.shape.width, kWarpSize), kParameterKinds),
-         dim3(kWarpSize, kColumnSlices), queue)
-      .early(device_facts(queue.device))
-      .run(norm_add_partials<In>, args, walkers);
-}
+ private:
+  // Rounded up, so that sums can be written a pack at a time.
+  static int64_t pitch_for(const NormBackward& args) {
+    return round_up(args.width, kPackBytes / sizeof(float));
+  }
+
+  void *weight_, *bias_, *partials_;
+  int64_t width_, pitch_;
+  DType dtype_;
+  int walkers_;
+};
 
 }  // namespace torch_ops::cuda

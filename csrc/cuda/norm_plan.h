@@ -1,26 +1,20 @@
-// Launch heuristics of the norm kernels, fitted on an H100 to all widths that are multiples of 128.
+// Launch heuristics of the norm kernels, fitted on an H100. The resident kernels' are in
+// norm_forward_plan.h and norm_backward_plan.h.
 //
-// A plan is the cheapest of a few candidates. Costs are in percent of the kernel's time.
+// A plan is the cheapest of a few candidates. Costs are roughly percent of the kernel's time. None
+// depends on the number of rows, so a batch split into chunks gives the same bits.
 #pragma once
 
 #include <algorithm>
-#include <optional>
 
 #include "common/index.h"
+#include "cuda/cheapest.h"
 #include "cuda/device.h"
 
 namespace torch_ops::cuda {
 
 constexpr int kMaxBlockThreads = 1024;
-
-// A block of `teams` teams (see team.cuh) with `lanes` threads each.
-struct BlockShape {
-  int lanes, teams;
-
-  int threads() const { return lanes * teams; }
-  // Whether a team's loads cover only a part of a cache line.
-  bool is_narrow() const { return lanes < 8; }
-};
+constexpr int kSectorBytes = 32;  // the unit in which the L2 cache is read and written
 
 // The smallest team of at least `wanted` threads, as many times as fit in `block_threads`.
 inline BlockShape block_of_teams(int wanted, int block_threads) {
@@ -30,129 +24,49 @@ inline BlockShape block_of_teams(int wanted, int block_threads) {
   return {lanes, std::max(1, block_threads / lanes)};
 }
 
-// Streaming kernels: any width and alignment.
-
-inline BlockShape plan_streaming(int64_t width) {
-  constexpr int kColumnsPerThread = 16;  // spreads a thread's set-up over enough work
-  return block_of_teams(std::min<int64_t>(ceil_div(width, kColumnsPerThread), kMaxBlockThreads),
-                        256);
-}
-
-inline int64_t plan_column_walkers(int64_t column_blocks, const Device& device) {
-  constexpr int kBlocksPerMultiprocessor = 16;  // two full waves
-  return ceil_div(kBlocksPerMultiprocessor * device.multiprocessors, column_blocks);
-}
-
-// Resident forward kernel: a team holds a row in registers.
-
-// Short tiles are compiled for small blocks, so that they take fewer registers.
-constexpr int forward_threads(int packs) {
-  return packs <= 4 ? 256 : kMaxBlockThreads;
-}
-constexpr int forward_blocks(int packs, bool needs_registers) {
-  return packs > 4 ? 1 : needs_registers ? 4 : packs == 4 ? 5 : 6;
-}
-
-// Few blocks of long tiles fit a multiprocessor, so a warp has to hide its own latency: it takes no
-// branch between its packs. That needs registers which wider parameters do not leave.
-constexpr bool forward_is_branch_free(int packs, int input_bytes, int widest_bytes) {
-  return input_bytes == widest_bytes &&
-         (input_bytes == 2 ? packs > 4 : input_bytes == 4 && packs == 8);
-}
-
-// The widest 16-bit rows go past the L1 cache, so that their parameters stay in it.
-constexpr bool forward_bypasses_l1(int packs, int input_bytes) {
-  return input_bytes == 2 && packs == 8;
-}
-
-struct ForwardPlan {
-  int packs_per_thread;
-  BlockShape block;
-};
-
-inline std::optional<ForwardPlan> plan_forward(int64_t row_packs) {
-  struct Tile {
-    int packs;
-    float cost;
-  };
-  constexpr Tile kTiles[] = {{2, 0}, {3, 0.3}, {4, 1.8}, {5, 1.6}, {6, 1.8}, {7, 2}, {8, 2.5}};
-  constexpr float kPaddingCost = 6.5;  // for as many idle slots as busy ones
-  // A team loads nothing while it adds up, and needs others on its multiprocessor to fill the gap.
-  constexpr float kLoneTeamCost = 25;
-  constexpr int kBlockThreads = 128;
-
-  std::optional<ForwardPlan> best;
-  float best_cost = 0;
-  for (const Tile& tile : kTiles) {
-    if (row_packs > tile.packs * forward_threads(tile.packs)) continue;
-    const BlockShape block = block_of_teams(ceil_div(row_packs, tile.packs), kBlockThreads);
-    const int teams = kMaxBlockThreads / block.lanes;
-    const float cost = tile.cost + kPaddingCost * block.lanes * tile.packs / row_packs +
-                       kLoneTeamCost / (teams * teams);
-    if (best && cost >= best_cost) continue;
-    best = {tile.packs, block};
-    best_cost = cost;
-  }
-  return best;
-}
-
-// Resident backward kernel: one block a multiprocessor, whose teams walk over the rows.
-
-// A column costs five registers (two sums, weight, x, gradient), so this many threads with `words`
-// 32-bit words of each fill the register file.
-constexpr int backward_threads(int words) {
-  return words == 16 ? 512 : words == 24 ? 384 : 256;
-}
-
-struct BackwardPlan {
-  int words_per_thread;
-  BlockShape block;
-  int cluster_blocks;
-  int stages;  // rows in flight for each team
-};
-
-// `stage_bytes(words)` is the shared memory that a thread needs for one row, out of `shared_bytes`.
-template <class StageBytes>
-std::optional<BackwardPlan> plan_backward(int64_t row_words, StageBytes stage_bytes,
-                                          int shared_bytes, const Device& device) {
-  struct Choice {
-    int size;
-    float cost;
-  };
-  constexpr Choice kTiles[] = {{16, 1}, {24, 0}, {32, 0}};
-  // A cluster cannot span two groups of multiprocessors, so large ones leave some idle.
-  constexpr Choice kClusters[] = {{1, 0}, {2, 0.5}, {4, 2.2}, {kMaxClusterBlocks, 2}};
-  constexpr float kPaddingCost = 3;              // for as many idle slots as busy ones
-  constexpr float kRoundCost = 45000;            // shared by the words that a block takes at once
-  constexpr float kPartialSumCost = 5.0 / 8192;  // for each word that a block writes at the end
-  constexpr float kNarrowCost = 6;
-  constexpr int kBytesInFlight = 28 << 10;  // more only scatters the accesses to memory
-
-  std::optional<BackwardPlan> best;
-  float best_cost = 0;
-  for (const Choice& tile : kTiles) {
-    const int thread_bytes = stage_bytes(tile.size);
-    const int max_threads =
-        std::min(backward_threads(tile.size), shared_bytes / thread_bytes / kWarpSize * kWarpSize);
-    for (const Choice& cluster : kClusters) {
-      const int64_t lanes = ceil_div(row_words, tile.size * cluster.size);
-      if (cluster.size > 1 && (!device.runs_sm90_code || lanes < kWarpSize)) break;
-      if (lanes > max_threads) continue;
-      const BlockShape block = block_of_teams(lanes, max_threads);
-      const float block_words = static_cast<float>(row_words) / cluster.size;
-      const float cost = tile.cost + cluster.cost +
-                         kPaddingCost * block.lanes * tile.size / block_words +
-                         kRoundCost / (block_words * block.teams) + kPartialSumCost * block_words +
-                         (block.is_narrow() ? kNarrowCost : 0);
-      if (best && cost >= best_cost) continue;
-      const float round_bytes = block_words * block.teams * thread_bytes / tile.size;
-      const bool two_stages =
-          round_bytes < kBytesInFlight && 2 * block.threads() * thread_bytes <= shared_bytes;
-      best = {tile.size, block, cluster.size, two_stages ? 2 : 1};
-      best_cost = cost;
+// Calls `consider(cluster_blocks, block_packs)` for each way to share a row among the blocks of a
+// cluster. All but the last take whole cache lines, and at least `least_packs`.
+template <class Consider>
+void for_each_cluster(int64_t row_packs, int least_packs, const Device& device, Consider consider) {
+  consider(1, row_packs);
+  for (int blocks : {2, 3, 4, 6, 8, kMaxClusterBlocks}) {
+    if (row_packs < int64_t{least_packs} * blocks) break;
+    const int64_t block_packs = round_up(ceil_div(row_packs, blocks), 8);
+    if (device.resident_clusters[blocks] > 0 && block_packs * (blocks - 1) < row_packs) {
+      consider(blocks, block_packs);
     }
   }
-  return best;
+}
+
+// A warp's accesses fall apart into one stretch for each of its teams. Short stretches cost more,
+// and more again where they split sectors.
+struct NarrowCost {
+  float aligned, unaligned;
+
+  float of(BlockShape block, bool splits_sectors) const {
+    return block.lanes < kWarpSize ? (splits_sectors ? unaligned : aligned) / block.lanes : 0;
+  }
+};
+
+// What a plan has to know about the tensors that go through shared memory (see tiling.h).
+struct StagingNeeds {
+  int read_bytes, written_bytes;  // for one element of each
+  int column_element_bytes;       // the least of those whose lines are columns, or 0
+  bool writes_columns;
+  int64_t segment_rows;
+};
+
+// The cost of tiles of `teams` rows: for hanging over the end of a segment, and for short lines.
+inline float staging_cost(const StagingNeeds& needs, int teams) {
+  const float overhang = 100.0f * round_up(needs.segment_rows, teams) / needs.segment_rows;
+  if (needs.column_element_bytes == 0) return overhang;
+  return overhang +
+         (needs.writes_columns ? 2500.0f : 700.0f) / (teams * needs.column_element_bytes);
+}
+
+// The shared memory that a plan may count on, before lines and teams are padded.
+inline int without_padding(int shared_bytes) {
+  return shared_bytes - shared_bytes / 8;
 }
 
 // How many of the `available` walkers should share `steps` steps.
@@ -161,6 +75,58 @@ inline int64_t plan_walkers(int64_t steps, int64_t available) {
   const int64_t rounds = ceil_div(steps, available);
   // Where a half-empty last round would show, take the fewest walkers that need no extra round.
   return rounds <= kFewRounds ? ceil_div(steps, rounds) : available;
+}
+
+// Crosswise kernels.
+
+constexpr int kCrosswiseColumns = 8;            // a thread's
+constexpr int kCrosswiseBackwardThreads = 512;  // these fill a multiprocessor's registers
+
+struct CrosswisePlan {
+  int bands;           // of as many rows as a pack has elements, along x
+  int sharer_threads;  // along y
+  int row_lanes;       // the threads that add up one row's shares
+};
+
+// More bands make each column's stretch of memory longer, but leave fewer blocks on a
+// multiprocessor to cover for each other. `band_bytes` is what a band adds to that stretch.
+inline std::optional<CrosswisePlan> plan_crosswise(int64_t width, int pack_size, int band_bytes,
+                                                   bool backward, bool writes_columns) {
+  constexpr float kThreadCost = 1.0 / 64;
+  constexpr float kPaddingCost = 20;  // for as many idle threads as busy ones
+  const float stretch_cost = writes_columns ? 640 : backward ? 192 : 384;
+  // Beyond this, a warp would write less than a line of each row.
+  const int max_bands = writes_columns ? kWarpSize : 8;
+  const int max_threads = backward ? kCrosswiseBackwardThreads : kMaxBlockThreads;
+
+  const int64_t sharers = width / kCrosswiseColumns;
+  Cheapest<CrosswisePlan> cheapest;
+  for (int bands = 1; bands <= max_bands && bands * sharers <= max_threads; bands *= 2) {
+    const int threads = round_up(bands * sharers, kWarpSize);
+    int row_lanes = 1;
+    while (row_lanes < kWarpSize && 2 * row_lanes * bands * pack_size <= threads) row_lanes *= 2;
+    cheapest.offer({bands, threads / bands, row_lanes},
+                   kThreadCost * threads + stretch_cost / (bands * band_bytes) +
+                       kPaddingCost * threads / (bands * sharers));
+  }
+  return cheapest.plan();
+}
+
+// Streaming kernels.
+
+constexpr int kStreamingThreads = 256;
+constexpr int kStreamingBatch = 4;  // the packs of each tensor that a thread has in flight
+// Of the backward pass's last step, whose threads also hold sums for the parameter gradients.
+constexpr int kStreamingBlocksPerMultiprocessor = 2;
+
+inline BlockShape plan_streaming_block(int64_t wanted_lanes) {
+  return block_of_teams(std::min<int64_t>(wanted_lanes, kStreamingThreads), kStreamingThreads);
+}
+
+// How many walkers share the `batches` of rows, when each has a block for each of the `parts`.
+inline int64_t plan_streaming_walkers(int64_t batches, int64_t parts, const Device& device) {
+  const int blocks = kStreamingBlocksPerMultiprocessor * device.multiprocessors;
+  return std::clamp<int64_t>(blocks / parts, 1, batches);
 }
 
 }  // namespace torch_ops::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/norm.h"
+#include "cuda/pack.cuh"
 #include "cuda/team.cuh"
 
 namespace torch_ops::cuda {
@@ -12,7 +13,7 @@ __device__ __forceinline__ float inverse_sqrt(float value) {
   return fmaf(fmaf(-value * estimate, estimate, 1), estimate / 2, estimate);
 }
 __device__ __forceinline__ double inverse_sqrt(double value) {
-  return 1 / sqrt(value);
+  return isinf(value) ? NAN : 1 / sqrt(value);  // as in fp32
 }
 
 // A product that is never fused into a later addition.
@@ -26,15 +27,26 @@ __device__ __forceinline__ double rounded_product(double a, double b) {
 // Converted on the host: a thread handles so few elements that its set-up shows in the time.
 template <class Real>
 struct RowConstants {
-  Real width, inverse_width, eps;
+  Real width, inverse_width, eps, weight_offset;
+  bool centered;
 
-  RowConstants(const NormShape& shape, double eps)
-      : width(shape.width), inverse_width(1.0 / shape.width), eps(eps) {}
+  RowConstants(const NormProblem& problem, int64_t width)
+      : width(width),
+        inverse_width(1.0 / width),
+        eps(problem.eps),
+        weight_offset(problem.weight_offset),
+        centered(problem.centered) {}
+  explicit RowConstants(const NormProblem& problem) : RowConstants(problem, problem.width) {}
 
   // sum / width, without the branches of a division.
   __device__ __forceinline__ Real average(Real sum) const {
     const Real estimate = sum * inverse_width;
     return fma(fma(-estimate, width, sum), inverse_width, estimate);
+  }
+
+  // From the sums of the offsets from `pivot`, and of their squares.
+  __device__ __forceinline__ Moments<Real> moments(Real pivot, Sums<Real, 2> sums) const {
+    return moments_about(pivot, centered ? average(sums[0]) : 0, average(sums[1]));
   }
 };
 
@@ -51,14 +63,23 @@ struct Normalizer {
   __device__ __forceinline__ Real operator()(Real x) const { return fma(x - mean, scale, shift); }
 };
 
-// `for_each(visit)` calls `visit(x, present)` on this thread's elements of the row. It may add
-// zeros that are not `present`.
-template <class Real, class RowTeam, class ForEach>
+// The mean of any eighth of a row lies within sqrt(7) deviations of the row's own. As a pivot it
+// costs at most three bits of the variance, which a 16-bit output does not miss.
+template <class In, class Out>
+constexpr bool kSamplesPivot = sizeof(In) == 2 && sizeof(Out) == 2;
+
+// `for_each(visit)` calls `visit(x, present)` on this thread's elements of the row, and may add
+// zeros that are not `present`. `estimate(visit)` does so for those whose mean is the pivot.
+template <class Real, class RowTeam, class Estimate, class ForEach>
 __device__ __forceinline__ Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row,
+                                                     Real inverse_count, Estimate estimate,
                                                      ForEach for_each) {
-  Sums<Real, 1> total{};
-  for_each([&](Real x, bool) { total[0] += x; });
-  const Real pivot = rounded_product(team.sum(total)[0], row.inverse_width);
+  Real pivot = 0;
+  if (row.centered) {
+    Sums<Real, 1> total{};
+    estimate([&](Real x, bool) { total[0] += x; });
+    pivot = rounded_product(team.sum(total)[0], inverse_count);
+  }
 
   Sums<Real, 2> sums{};
   for_each([&](Real x, bool present) {
@@ -66,8 +87,7 @@ __device__ __forceinline__ Moments<Real> row_moments(RowTeam& team, RowConstants
     sums[0] += offset;
     sums[1] = fma(offset, offset, sums[1]);
   });
-  sums = team.sum(sums);
-  return moments_about(pivot, row.average(sums[0]), row.average(sums[1]));
+  return row.moments(pivot, team.sum(sums));
 }
 
 // The input's gradient in one row. `scaled` is the incoming gradient times the weight, and
@@ -75,48 +95,74 @@ __device__ __forceinline__ Moments<Real> row_moments(RowTeam& team, RowConstants
 template <class Real>
 class RowGradient {
  public:
-  __device__ __forceinline__ void add(Real scaled, Real normal) {
-    sums_[0] += scaled;
-    sums_[1] = fma(scaled, normal, sums_[1]);
+  __device__ __forceinline__ static void add(Sums<Real, 2>& sums, Real scaled, Real normal) {
+    sums[0] += scaled;
+    sums[1] = fma(scaled, normal, sums[1]);
   }
 
-  template <class RowTeam>
-  __device__ __forceinline__ void average(RowTeam& team, RowConstants<Real> row) {
-    sums_ = team.sum(sums_);
-    sums_ = {row.average(sums_[0]), row.average(sums_[1])};
-  }
+  // From the sums over the whole row.
+  __device__ __forceinline__ RowGradient(Sums<Real, 2> sums, RowConstants<Real> row, Real scale)
+      : offset_(row.centered ? rounded_product(row.average(sums[0]), scale) : 0),
+        slope_(row.average(sums[1]) * scale) {}
 
-  __device__ __forceinline__ Real at(Real scaled, Real normal, Real scale) {
-    return fma(-normal, sums_[1], scaled - sums_[0]) * scale;
+  // `own` is what reaches the element by itself: scaled * scale, plus the gradient of `summed`.
+  __device__ __forceinline__ Real at(Real own, Real normal) const {
+    return fma(-normal, slope_, own - offset_);
   }
 
  private:
-  Sums<Real, 2> sums_{};
+  Real offset_, slope_;
 };
 
-// Calls `use(column, load(column))` on this thread's share of a row, a batch of loads at a time.
-template <class RowTeam, class Load, class Use>
-__device__ __forceinline__ void for_each_column(RowTeam& team, int64_t width, Load load, Use use) {
-  constexpr int kBatch = 4;
-  const int step = team.size();
-  int64_t column = team.rank();
-#pragma unroll 1
-  for (; column + (kBatch - 1) * step < width; column += kBatch * step) {
-    decltype(load(column)) loaded[kBatch];
+// Widens kPacks packs of the weight. `load(data, pack)` reads one from a pointer of its type.
+template <class In, int N, int kPacks, class Load>
+__device__ __forceinline__ void load_weight(const NormProblem& problem, Compute<In> offset,
+                                            Compute<In>* weight, Load load) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) loaded[i] = load(column + i * step);
+  for (int own = 0; own < kPacks * N; ++own) weight[own] = 1;
+  if (!problem.weight) return;
+  dispatch_beside<In>(problem.parameter, [&](auto type) {
+    Pack<decltype(type), N> packs[kPacks];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) use(column + i * step, loaded[i]);
-  }
-#pragma unroll 1
-  for (; column < width; column += step) use(column, load(column));
+    for (int pack = 0; pack < kPacks; ++pack) {
+      packs[pack] = load(static_cast<const decltype(type)*>(problem.weight), pack);
+    }
+#pragma unroll
+    for (int own = 0; own < kPacks * N; ++own) weight[own] = packs[own / N][own % N] + offset;
+  });
 }
 
-// One element of a weight or a bias.
-template <class Parameter>
-__device__ __forceinline__ Compute<Parameter> parameter_at(const void* parameter, int64_t column,
-                                                           Compute<Parameter> absent) {
-  return parameter ? widen(static_cast<const Parameter*>(parameter)[column]) : absent;
+// The same for the weight and the bias, with the loads of both in flight together.
+template <class In, int N, int kPacks, class Load>
+__device__ __forceinline__ void load_affine(const NormForward& args, Compute<In> offset,
+                                            Compute<In>* weight, Compute<In>* bias, Load load) {
+  dispatch_beside<In>(args.parameter, [&](auto type) {
+    using T = decltype(type);
+    Pack<T, N> weights[kPacks], biases[kPacks] = {};
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      weights[pack] = Pack<T, N>::filled(1);
+      if (args.weight) weights[pack] = load(static_cast<const T*>(args.weight), pack);
+      if (args.bias) biases[pack] = load(static_cast<const T*>(args.bias), pack);
+    }
+#pragma unroll
+    for (int own = 0; own < kPacks * N; ++own) {
+      weight[own] = weights[own / N][own % N] + offset;
+      bias[own] = biases[own / N][own % N];
+    }
+  });
 }
+
+// A block's columns, where the blocks of a cluster take `block_width` each and the last the rest.
+struct BlockColumns {
+  int first, count;
+
+  template <bool kClustered>
+  __device__ __forceinline__ static BlockColumns of(int width, int block_width) {
+    if constexpr (!kClustered) return {0, width};
+    const int first = blockIdx.y * block_width;
+    return {first, blockIdx.y + 1 == gridDim.y ? width - first : block_width};
+  }
+};
 
 }  // namespace torch_ops::cuda

@@ -132,7 +132,7 @@ void dispatch_source(const QuantPass& pass, Body body) {
   dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
     const T* data = static_cast<const T*>(pass.source);
-    if (pass.source_layout.is_flat() && is_pack_aligned(data))
+    if (pass.source_layout.has_step(0, 1) && is_pack_aligned(data))
       return body(element, DenseSource<T>{data});
     body(element, StridedSource<T>{data, pass.source_layout});
   });

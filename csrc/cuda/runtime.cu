@@ -26,13 +26,23 @@ const char* remedy(cudaError_t status) {
 }
 
 Device query(int device) {
-  Device facts;
+  Device facts{};
   check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   check(
       cudaDeviceGetAttribute(&facts.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe));
   facts.runs_sm90_code = attributes.ptxVersion >= 90;
+  facts.resident_clusters[1] = facts.multiprocessors;
+  if (!facts.runs_sm90_code) return facts;
+
+  lift_limits(probe, facts.shared_bytes, facts);
+  for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
+    facts.resident_clusters[blocks] =
+        Launch(dim3(1, blocks), kWarpSize, {device, nullptr}, facts.shared_bytes)
+            .as_clusters()
+            .max_active_clusters(probe);
+  }
   return facts;
 }
 

@@ -41,7 +41,9 @@ class Launch {
   template <class Kernel>
   int max_active_clusters(Kernel kernel) const {
     int clusters;
-    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config_));
+    const cudaError_t status = cudaOccupancyMaxActiveClusters(&clusters, kernel, &config_);
+    if (status == cudaErrorInvalidClusterSize) return 0;
+    check(status);
     return clusters;
   }
 
@@ -61,27 +63,29 @@ class Launch {
   cudaLaunchConfig_t config_;
 };
 
-// Lets a kernel have more dynamic shared memory than the default 48 KB.
+// Lets a kernel have more dynamic shared memory than the default 48 KB, and larger clusters than
+// are portable.
+template <class Kernel>
+void lift_limits(Kernel kernel, int shared_bytes, const Device& device) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  if (device.runs_sm90_code) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
+}
+
+// The same, once for each device.
 template <auto kKernel>
-void allow_shared_bytes(int bytes, Queue queue) {
+void lift_limits(int shared_bytes, Queue queue) {
   static std::atomic<bool> done[kMaxDevices];
   if (done[queue.device]) return;
-  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  lift_limits(kKernel, shared_bytes, device_facts(queue.device));
   done[queue.device] = true;
 }
 
-// How many clusters of `blocks` blocks run at once, when a block fills a multiprocessor.
-template <auto kKernel>
-int resident_clusters(int blocks, int threads, int shared_bytes, Queue queue) {
-  if (blocks == 1) return device_facts(queue.device).multiprocessors;
-  static std::atomic<int> known[kMaxDevices][kMaxClusterBlocks + 1];
-  std::atomic<int>& count = known[queue.device][blocks];
-  if (count == 0) {
-    count = Launch(dim3(1, blocks), threads, queue, shared_bytes)
-                .as_clusters()
-                .max_active_clusters(kKernel);
-  }
-  return count;
+// The dynamic shared memory that is left for a kernel whose static part is a `Static`.
+template <class Static>
+int dynamic_shared_limit(const Device& device) {
+  return device.shared_bytes - round_up(sizeof(Static), 1024);
 }
 
 // Calls `body` with the one of kValues that equals `value`, as a compile-time constant.

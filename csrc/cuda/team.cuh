@@ -39,13 +39,14 @@ __device__ __forceinline__ Sums<Real, N> sum_lanes(Sums<Real, N> sums, int lanes
   return sums;
 }
 
-// Every thread of the block, or of the cluster, must make the same calls.
-template <class Real, int kMaxThreads, int kMaxBlocks = 1>
+// Every thread of the block, or of the cluster, must make the same calls. They number kMaxThreads
+// at most.
+template <class Real, int kMaxThreads, bool kClustered = false>
 class Team {
  public:
   // Two rounds of slots, so that a fast warp cannot overwrite what a slow one has yet to read.
   struct Shared {
-    Sums<Real, 2> slots[2][kMaxThreads / kWarpSize * kMaxBlocks];
+    Sums<Real, 2> slots[2][kMaxThreads / kWarpSize];
     uint64_t arrivals[2];
   };
 
@@ -53,10 +54,11 @@ class Team {
     if (blocks() > 1) open_cluster();
   }
 
-  __device__ __forceinline__ static int blocks() { return kMaxBlocks > 1 ? gridDim.y : 1; }
-  __device__ __forceinline__ static int size() { return blockDim.x * blocks(); }
-  __device__ __forceinline__ static int rank() {
-    return (kMaxBlocks > 1 ? blockIdx.y * blockDim.x : 0) + threadIdx.x;
+  // Comes once before the first sum. The later it does, the less it waits for the other blocks.
+  __device__ __forceinline__ void assemble() {
+#if __CUDA_ARCH__ >= 900
+    if (blocks() > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
   }
 
   // Gives each member the team's totals, added in a fixed order.
@@ -91,6 +93,12 @@ class Team {
   }
 
  private:
+  __device__ __forceinline__ static int blocks() { return kClustered ? gridDim.y : 1; }
+  __device__ __forceinline__ static int size() { return blockDim.x * blocks(); }
+  __device__ __forceinline__ static int rank() {
+    return (kClustered ? blockIdx.y * blockDim.x : 0) + threadIdx.x;
+  }
+
   __device__ __forceinline__ static bool leads_block() {
     return threadIdx.x == 0 && threadIdx.y == 0;
   }
@@ -104,7 +112,7 @@ class Team {
       }
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
   }
 

@@ -1,4 +1,4 @@
-"""Layer norm's gradient, for eager calls and for the registered op."""
+"""The norms' gradients, for eager calls and for the registered op."""
 
 from typing import Any
 
@@ -7,53 +7,100 @@ from torch import Tensor
 
 from torch_ops import _routing
 from torch_ops.norm import ops, reference
+from torch_ops.norm.options import Options
+
+Grads = tuple[Tensor | None, ...]
 
 
-def _backward(ctx: Any, grad_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    input, weight, bias, moments = ctx.saved_tensors
+def _gradients(ctx: Any, grad_output: Tensor | None, grad_summed: Tensor | None = None) -> Grads:
+    """Those of input, residual, weight and bias. Autograd rounds each to its tensor's dtype."""
     needs = ctx.needs_input_grad
-    wanted = (needs[0], needs[2], needs[3])
-    if torch.is_grad_enabled() or _routing.is_batched(grad_output):
-        grads = reference.layer_norm_backward(
-            grad_output, input, ctx.dims, weight, bias, ctx.eps, wanted
+    if grad_output is None:
+        return grad_summed if needs[0] else None, grad_summed if needs[1] else None, None, None
+    input, weight, bias, moments = ctx.saved_tensors
+    options, narrow = ctx.options, ctx.narrow_term
+    wanted = (needs[0] or needs[1], needs[2], needs[3])
+    narrow_dtype = narrow[1] if narrow is not None and needs[narrow[0]] else None
+    tensors = (grad_output, grad_summed, input, weight, bias, moments)
+
+    if (
+        torch.is_grad_enabled()
+        or _routing.is_batched(grad_output)
+        or (grad_summed is not None and _routing.is_batched(grad_summed))
+    ):
+        grad, *parameter_grads = reference.norm_backward(
+            grad_output, input, weight, options, wanted
         )
-    elif _routing.runs_eagerly(grad_output):
-        grads = ops.backward(grad_output, input, ctx.dims, weight, bias, moments, ctx.eps, wanted)
+        if grad is not None and grad_summed is not None:
+            grad = grad + grad_summed
+        grads = [grad, grad, *parameter_grads]
+    elif _routing.runs_eagerly(grad_output, grad_summed):
+        grads = ops.backward(*tensors, options, narrow_dtype, wanted)
     else:
-        present = iter(
-            ops.registered_backward(
-                grad_output, input, ctx.dims, weight, bias, moments, ctx.eps, wanted
-            )
-        )
-        grads = [next(present) if want else None for want in wanted]
-    return grads[0], None, grads[1], grads[2], None, None
+        present = iter(ops.registered_backward(*tensors, narrow_dtype, wanted, *options))
+        grads = [next(present) if want else None for want in (wanted[0], narrow_dtype, *wanted[1:])]
+    terms = [grads[0] if needs[0] else None, grads[0] if needs[1] else None]
+    if narrow_dtype is not None:
+        terms[narrow[0]] = grads[1]
+    return terms[0], terms[1], grads[2], grads[3]
 
 
-class LayerNormFunction(torch.autograd.Function):
+def _save(
+    ctx: Any,
+    input: Tensor,
+    residual: Tensor | None,
+    summed: Tensor | None,
+    options: Options,
+    *others: Tensor | None,
+) -> None:
+    ctx.save_for_backward(input if summed is None else summed, *others)
+    # The place and dtype of a term that is narrower than the sum.
+    ctx.options, ctx.narrow_term = options, None
+    if residual is None or summed is None:
+        return
+    ctx.set_materialize_grads(False)
+    for place, term in enumerate((input, residual)):
+        if term.dtype is not summed.dtype:
+            ctx.narrow_term = place, term.dtype
+
+
+class NormFunction(torch.autograd.Function):
     """For eager calls: `forward(ctx, ...)` costs far less host time than a registered op."""
 
     @staticmethod
     def forward(
         ctx: Any,
         input: Tensor,
-        dims: int,
+        residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        eps: float,
+        options: Options,
         out_dtype: torch.dtype,
-    ) -> Tensor:
-        output, moments = ops.forward(input, dims, weight, bias, eps, out_dtype, True)
-        ctx.save_for_backward(input, weight, bias, moments)
-        ctx.dims, ctx.eps = dims, eps
-        return output
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        output, summed, moments = ops.forward(
+            input, residual, weight, bias, options, out_dtype, True
+        )
+        _save(ctx, input, residual, summed, options, weight, bias, moments)
+        if summed is None:
+            return output
+        if not (ctx.needs_input_grad[0] or ctx.needs_input_grad[1]):
+            ctx.mark_non_differentiable(summed)
+        return output, summed
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Grads:
+        return (*_gradients(ctx, *grads), None, None)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    input, ctx.dims, weight, bias, ctx.eps, _ = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(input, weight, bias, output[1])
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    input, residual, weight, bias, _, *options = inputs
+    ctx.mark_non_differentiable(output[-1])
+    summed = None if residual is None else output[1]
+    _save(ctx, input, residual, summed, Options(*options), weight, bias, output[-1])
 
 
-ops.registered_forward.register_autograd(_backward, setup_context=_setup_context)
+def _registered_backward(ctx: Any, grads: list[Tensor | None]) -> Grads:
+    return (*_gradients(ctx, *grads[:-1]), None, *[None] * len(Options._fields))
+
+
+ops.registered_forward.register_autograd(_registered_backward, setup_context=_setup_context)

@@ -1,53 +1,102 @@
-"""Layer norm's argument checks. An eager call leaves its tensors to the native op's own."""
+"""The norms' argument checks. An eager call leaves most of its tensors to the native op's own."""
 
+import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from torch_ops import _checks
+from torch_ops.norm.options import Options
 
-OP = "layer_norm"
+Shape = Sequence[int] | int
 
 
-def count_dims(input: Tensor, normalized_shape: Sequence[int] | int) -> int:
-    """The number of trailing dimensions of `input` that `normalized_shape` names."""
+def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
     if isinstance(normalized_shape, _checks.INTEGERS):
-        shape: tuple[object, ...] = (normalized_shape,)
-    elif isinstance(normalized_shape, Sequence):
-        shape = tuple(normalized_shape)
-    else:
-        _checks.reject_type(OP, "normalized_shape", "a sequence of sizes", normalized_shape)
-    if not shape:
-        _checks.reject(OP, "normalized_shape must name at least one dimension")
-    if tuple(input.shape[-len(shape) :]) != shape:
+        return (normalized_shape,)  # type: ignore[return-value]
+    if not isinstance(normalized_shape, Sequence):
+        _checks.reject_type(op, "normalized_shape", "a sequence of sizes", normalized_shape)
+    if not normalized_shape:
+        _checks.reject(op, "normalized_shape must name at least one dimension")
+    return tuple(normalized_shape)
+
+
+def locate(op: str, input: Tensor, normalized_shape: Shape, dim: int | None) -> tuple[int, int]:
+    """The first of the dimensions of `input` that `normalized_shape` names, and their number."""
+    shape = as_shape(op, normalized_shape)
+    first = -len(shape) if dim is None else check_dim(op, input, dim)
+    if tuple(input.shape[first:][: len(shape)]) != shape:
+        place = "trailing dimensions" if dim is None else f"dimensions from {dim} on"
         _checks.reject(
-            OP,
-            f"normalized_shape {list(shape)} does not match the trailing dimensions of input, "
+            op,
+            f"normalized_shape {list(shape)} does not match the {place} of input, "
             f"whose shape is {list(input.shape)}",
         )
-    return len(shape)
+    return first, len(shape)
 
 
-def check_operands(input: Tensor, dims: int, weight: Tensor | None, bias: Tensor | None) -> None:
-    _checks.check_strided(OP, input=input, weight=weight, bias=bias)
-    _checks.check_floating(OP, "input", input.dtype)
+def check_dim(op: str, input: Tensor, dim: int) -> int:
+    if not isinstance(dim, _checks.INTEGERS):
+        _checks.reject_type(op, "dim", "an integer or None", dim)
+    if not -input.ndim <= dim < input.ndim:
+        raise IndexError(
+            f"torch_ops.{op}: dim {dim} is out of range for an input of shape {list(input.shape)}"
+        )
+    return int(dim) % input.ndim
+
+
+def check_numbers(op: str, eps: float | None, weight_offset: float = 0.0) -> float:
+    """Returns `eps`."""
+    if eps is None or not isinstance(eps, _checks.NUMBERS):
+        _checks.reject_type(op, "eps", "a number", eps)
+    if not isinstance(weight_offset, _checks.NUMBERS):
+        _checks.reject_type(op, "weight_offset", "a number", weight_offset)
+    if not eps >= 0:
+        _checks.reject(op, f"eps must be zero or positive, got {eps}")
+    if not -math.inf < weight_offset < math.inf:
+        _checks.reject(op, f"weight_offset must be finite, got {weight_offset}")
+    return eps
+
+
+def check_tensors(op: str, input: Tensor, **optional: Tensor | None) -> None:
+    _checks.check_tensor(op, "input", input)
+    for name, tensor in optional.items():
+        if tensor is not None:
+            _checks.check_tensor(op, name, tensor)
+
+
+def check_residual(op: str, input: Tensor, residual: Tensor) -> None:
+    _checks.check_strided(op, input=input, residual=residual)
+    _checks.check_floating(op, "input", input.dtype)
+    _checks.check_beside(op, "residual", residual, input)
+    _checks.check_shape(op, "residual", residual, tuple(input.shape))
+    if residual.dtype is not input.dtype and {input.dtype, residual.dtype} not in (
+        {torch.float32, torch.float16},
+        {torch.float32, torch.bfloat16},
+    ):
+        _checks.reject(
+            op,
+            f"residual must have the input's dtype, {input.dtype}, unless one is torch.float32 and "
+            f"the other has 16 bits, got {residual.dtype}",
+        )
+
+
+def check_operands(
+    op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+) -> None:
+    _checks.check_strided(op, input=input, weight=weight, bias=bias)
+    _checks.check_floating(op, "input", input.dtype)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is None:
             continue
-        _checks.check_beside(OP, name, parameter, input)
-        _checks.check_shape(OP, name, parameter, tuple(input.shape[-dims:]))
+        _checks.check_beside(op, name, parameter, input)
+        _checks.check_shape(op, name, parameter, tuple(input.shape[options.dim :][: options.dims]))
         if parameter.dtype not in (input.dtype, _checks.compute_dtype(input.dtype)):
             also = ", or torch.float32" if input.dtype.itemsize == 2 else ""
             _checks.reject(
-                OP,
+                op,
                 f"{name} must have the input's dtype, {input.dtype}{also}, got {parameter.dtype}",
             )
     if weight is not None and bias is not None and bias.dtype != weight.dtype:
-        _checks.reject(OP, f"bias must have dtype {weight.dtype}, got {bias.dtype}")
-
-
-def check_eps(eps: float) -> None:
-    if not isinstance(eps, _checks.NUMBERS):
-        _checks.reject_type(OP, "eps", "a number", eps)
-    if not eps >= 0:
-        _checks.reject(OP, f"eps must be zero or positive, got {eps}")
+        _checks.reject(op, f"bias must have dtype {weight.dtype}, got {bias.dtype}")

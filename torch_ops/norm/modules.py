@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_ops.norm.functional import layer_norm
+from torch_ops import _checks
+from torch_ops.norm.functional import layer_norm, rms_norm
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -11,3 +12,23 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class LayerNorm2d(torch.nn.LayerNorm):
+    """A layer norm over the channels of an (N, C, H, W) input, whose memory format it keeps.
+
+    It has the arguments and state_dict of `torch.nn.LayerNorm`, with C as `normalized_shape`.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        _checks.check_tensor("LayerNorm2d", "input", input)
+        if input.ndim != 4:
+            _checks.reject("LayerNorm2d", f"input must be (N, C, H, W), got {list(input.shape)}")
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, dim=1)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` on torch_ops's kernels, with the same arguments and state_dict."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)

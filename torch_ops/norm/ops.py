@@ -1,137 +1,150 @@
-"""Allocates layer norm's outputs, calls the kernels, and registers both as functional ops."""
+"""Allocates the norms' outputs, calls the kernels, and registers both as functional ops."""
 
-import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, contiguous_format, empty_like
+from torch import Tensor, contiguous_format, empty_like, preserve_format
 
 from torch_ops import _native
 from torch_ops._checks import check_strided, compute_dtype
-from torch_ops.norm.checks import OP
+from torch_ops.norm import workspace
+from torch_ops.norm.options import SCHEMA, Options
 
-# Up to this size, one block adds up the parameter gradients sooner than a second kernel starts.
-_ONE_BLOCK_ELEMENTS = 32768
-# The most columns whose partial sums one multiprocessor holds (see csrc/cuda/norm_plan.h).
-_COLUMNS_PER_MULTIPROCESSOR = 9216
+
+def packed(parameter: Tensor | None) -> Tensor | None:
+    """A weight or a bias that is contiguous and starts at a multiple of 16 bytes."""
+    if parameter is None or (parameter.is_contiguous() and not parameter.storage_offset() % 8):
+        return parameter
+    return parameter.clone(memory_format=contiguous_format)
 
 
 def _allocate_forward(
-    input: Tensor, dims: int, out_dtype: torch.dtype, with_moments: bool
-) -> tuple[Tensor, Tensor | None]:
-    output = empty_like(input, dtype=out_dtype, memory_format=contiguous_format)
+    input: Tensor, residual: Tensor | None, options: Options, dtype: torch.dtype, with_moments: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    format = preserve_format if options.keeps_format(input) else contiguous_format
+    output = empty_like(input, dtype=dtype, memory_format=format)
+    summed = None
+    if residual is not None:
+        wider = torch.promote_types(input.dtype, residual.dtype)
+        summed = empty_like(input, dtype=wider, memory_format=format)
     if not with_moments:
-        return output, None
-    rows = math.prod(input.shape[:-dims])
-    return output, input.new_empty((2, rows), dtype=compute_dtype(input.dtype))
+        return output, summed, None
+    sizes, rows = list(input.shape), 1
+    del sizes[options.dim : options.dim + options.dims or None]
+    for size in sizes:
+        rows *= size
+    moments = input.new_empty((1 + options.centered, rows), dtype=compute_dtype(input.dtype))
+    return output, summed, moments
 
 
 def _allocate_backward(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, wanted: Sequence[bool]
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: Options,
+    narrow_dtype: torch.dtype | None,
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    return [
-        empty_like(tensor, memory_format=contiguous_format) if want and tensor is not None else None
-        for tensor, want in zip((input, weight, bias), wanted, strict=False)
-    ]
-
-
-@functools.cache
-def _multiprocessors(device_index: int) -> int:
-    return int(torch.cuda.get_device_properties(device_index).multi_processor_count)
-
-
-def _allocate_workspace(input: Tensor, moments: Tensor) -> Tensor | None:
-    """Room for partial sums of the parameter gradients. Its size is bounded by the GPU's."""
-    elements = input.numel()
-    if elements <= _ONE_BLOCK_ELEMENTS or not input.is_cuda:
-        return None
-    columns = _COLUMNS_PER_MULTIPROCESSOR * _multiprocessors(input.get_device())
-    return moments.new_empty(2 * min(elements, columns))
+    grads: list[Tensor | None] = [None, None, None, None]
+    if wanted[0]:
+        format = preserve_format if options.keeps_format(input) else contiguous_format
+        grads[0] = empty_like(input, memory_format=format)
+        if narrow_dtype is not None:
+            grads[1] = empty_like(input, dtype=narrow_dtype, memory_format=format)
+    if wanted[1] and weight is not None:
+        grads[2] = empty_like(weight, memory_format=contiguous_format)
+    if wanted[2] and bias is not None:
+        grads[3] = empty_like(bias, memory_format=contiguous_format)
+    return grads
 
 
 def forward(
     input: Tensor,
-    dims: int,
+    residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
+    options: Options,
     out_dtype: torch.dtype,
     with_moments: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The output and, if asked for, the rows' means and variances as one [2, rows] tensor."""
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output; the sum, if there is a residual; and, if asked for, the rows' statistics."""
     try:
-        output, moments = _allocate_forward(input, dims, out_dtype, with_moments)
-        _native.layer_norm_into(
-            input.contiguous(),
-            dims,
-            None if weight is None else weight.contiguous(),
-            None if bias is None else bias.contiguous(),
-            eps,
-            output,
-            moments,
-        )
+        results = _allocate_forward(input, residual, options, out_dtype, with_moments)
+        # The native op takes the wider term first.
+        swaps = residual is not None and residual.itemsize > input.itemsize
+        terms = (residual, input) if swaps else (input, residual)
+        arguments = (*terms, packed(weight), packed(bias), *options[:5], *results)
+        if needed := _native.norm_into(*arguments, None):
+            _native.norm_into(*arguments, workspace.of_size(input, needed))
     except RuntimeError:
         # Torch refuses a sparse tensor before the native op can name it.
-        check_strided(OP, input=input, weight=weight, bias=bias)
+        op = "layer_norm" if options.centered else "rms_norm"
+        check_strided(op, input=input, residual=residual, weight=weight, bias=bias)
         raise
-    return output, moments
+    return results
 
 
 def backward(
     grad_output: Tensor,
+    grad_summed: Tensor | None,
     input: Tensor,
-    dims: int,
     weight: Tensor | None,
     bias: Tensor | None,
     moments: Tensor,
-    eps: float,
+    options: Options,
+    narrow_dtype: torch.dtype | None,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The gradients of input, weight and bias; None for each that is not `wanted`."""
-    grads = _allocate_backward(input, weight, bias, wanted)
+    """The gradient of `input`, a copy of it in `narrow_dtype`, and the parameters'.
+
+    `input` is what was normalized: with a residual, the sum. `wanted` names input, weight and bias. What is not wanted is None.
+    """
+    grads = _allocate_backward(input, weight, bias, options, narrow_dtype, wanted)
     if input.numel() == 0:
         return [None if grad is None else grad.zero_() for grad in grads]
-    _native.layer_norm_backward_into(
-        grad_output.contiguous(),
-        input.contiguous(),
-        dims,
-        None if weight is None else weight.contiguous(),
-        moments,
-        eps,
-        *grads,
-        _allocate_workspace(input, moments) if wanted[1] or wanted[2] else None,
-    )
+    arguments = (grad_output, grad_summed, input, packed(weight), moments, *options[:5], *grads)
+    scratch = workspace.for_parameter_grads(input) if wanted[1] or wanted[2] else None
+    if needed := _native.norm_backward_into(*arguments, scratch):
+        _native.norm_backward_into(*arguments, workspace.of_size(input, needed))
     return grads
 
 
-def _present(grads: list[Tensor | None]) -> list[Tensor]:
-    return [grad for grad in grads if grad is not None]
+# A schema cannot return an absent tensor, so the registered ops leave those out.
+def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 registered_forward = torch.library.custom_op(
-    "torch_ops::_layer_norm",
-    functools.partial(forward, with_moments=True),
+    "torch_ops::_norm",
+    lambda input, residual, weight, bias, out_dtype, *options: _present(
+        forward(input, residual, weight, bias, Options(*options), out_dtype, True)
+    ),
     mutates_args=(),
-    schema="(Tensor input, int dims, Tensor? weight, Tensor? bias, float eps, "
-    "ScalarType out_dtype) -> (Tensor, Tensor)",
+    schema="(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, ScalarType out_dtype, "
+    f"{SCHEMA}) -> Tensor[]",
 )
 registered_forward.register_fake(
-    lambda input, dims, weight, bias, eps, out_dtype: _allocate_forward(
-        input, dims, out_dtype, with_moments=True
+    lambda input, residual, weight, bias, out_dtype, *options: _present(
+        _allocate_forward(input, residual, Options(*options), out_dtype, True)
     )
 )
 
-# A schema cannot return an absent tensor, so this op returns only the wanted gradients.
+
+def _registered_backward(*arguments: Any) -> list[Tensor]:
+    tensors, choices, options = arguments[:6], arguments[6:8], Options(*arguments[8:])
+    return _present(backward(*(*tensors, options, *choices)))
+
+
 registered_backward = torch.library.custom_op(
-    "torch_ops::_layer_norm_backward",
-    lambda *arguments: _present(backward(*arguments)),
+    "torch_ops::_norm_backward",
+    _registered_backward,
     mutates_args=(),
-    schema="(Tensor grad_output, Tensor input, int dims, Tensor? weight, Tensor? bias, "
-    "Tensor moments, float eps, bool[] wanted) -> Tensor[]",
+    schema="(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor? weight, Tensor? bias, "
+    f"Tensor moments, ScalarType? narrow_dtype, bool[] wanted, {SCHEMA}) -> Tensor[]",
 )
 registered_backward.register_fake(
-    lambda grad_output, input, dims, weight, bias, moments, eps, wanted: _present(
-        _allocate_backward(input, weight, bias, wanted)
+    lambda grad, grad_summed, input, weight, bias, moments, narrow_dtype, wanted, *options: (
+        _present(_allocate_backward(input, weight, bias, Options(*options), narrow_dtype, wanted))
     )
 )

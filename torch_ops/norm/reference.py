@@ -1,59 +1,75 @@
-"""Layer norm in torch primitives: the definition, and the path for modes that no kernel serves."""
+"""The norms in torch primitives: the definition, and the path for modes that no kernel serves."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from torch_ops._checks import compute_dtype
+from torch_ops.norm.options import Options
 
 
-def _normalize(input: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor]:
-    x = input.to(compute_dtype(input.dtype))
-    centered = x - x.mean(axes, keepdim=True)
-    scale = torch.rsqrt(centered.square().mean(axes, keepdim=True) + eps)
-    return centered * scale, scale
+def _normalize(input: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    x, axes = input.to(compute_dtype(input.dtype)), options.axes(input)
+    if options.centered:
+        x = x - x.mean(axes, keepdim=True)
+    scale = torch.rsqrt(x.square().mean(axes, keepdim=True) + options.eps)
+    return x * scale, scale
 
 
-def layer_norm(
+def _spread(parameter: Tensor, like: Tensor, options: Options) -> Tensor:
+    """`parameter` in the dtype of `like`, and with dimensions that broadcast against it."""
+    inner = like.ndim - 1 - options.axes(like)[-1]
+    return parameter.to(like.dtype).reshape(*parameter.shape, *[1] * inner)
+
+
+def _weigh(x: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    return x if weight is None else x * (_spread(weight, x, options) + options.weight_offset)
+
+
+def norm(
     input: Tensor,
-    dims: int,
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
+    options: Options,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """Normalizes over the last `dims` dimensions."""
-    output, _ = _normalize(input, list(range(-dims, 0)), eps)
-    if weight is not None:
-        output = output * weight
+    """A layer norm, or an RMS norm. A fused add is this, of `input + residual`."""
+    output = _weigh(_normalize(input, options)[0], weight, options)
     if bias is not None:
-        output = output + bias
-    return output.to(out_dtype).contiguous()
+        output = output + _spread(bias, output, options)
+    output = output.to(out_dtype)
+    return output if options.keeps_format(input) else output.contiguous()
 
 
-def layer_norm_backward(
+def norm_backward(
     grad_output: Tensor,
     input: Tensor,
-    dims: int,
     weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    wanted: tuple[bool, ...],
+    options: Options,
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The `wanted` gradients of input, weight and bias, themselves differentiable.
+    """The `wanted` gradients of input, weight and bias: unrounded, and themselves differentiable.
 
     The statistics are recomputed, because saved ones carry no history.
     """
-    axes = list(range(-dims, 0))
-    normal, scale = _normalize(input, axes, eps)
+    axes = options.axes(input)
+    normal, scale = _normalize(input, options)
     grad = grad_output.to(normal.dtype)
-    grads: list[Tensor | None] = [None, None, None]
+    row_axes = [axis for axis in range(input.ndim) if axis not in axes]
+
+    def over_rows(terms: Tensor) -> Tensor:
+        return terms.sum(row_axes) if row_axes else terms
+
+    grad_input = None
     if wanted[0]:
-        scaled = grad if weight is None else grad * weight
+        scaled = _weigh(grad, weight, options)
         slope = (scaled * normal).mean(axes, keepdim=True)
-        offset = scaled.mean(axes, keepdim=True)
-        grads[0] = ((scaled - offset - normal * slope) * scale).to(input.dtype)
-    if wanted[1] and weight is not None:
-        grads[1] = (grad * normal).sum_to_size(weight.shape).to(weight.dtype)
-    if wanted[2] and bias is not None:
-        grads[2] = grad.sum_to_size(bias.shape).to(bias.dtype)
-    return grads
+        if options.centered:
+            scaled = scaled - scaled.mean(axes, keepdim=True)
+        grad_input = (scaled - normal * slope) * scale
+    return [
+        grad_input,
+        over_rows(grad * normal) if wanted[1] else None,
+        over_rows(grad) if wanted[2] else None,
+    ]

@@ -1,28 +1,47 @@
-"""How layer norm takes part in autograd and autocast."""
+"""How the norms take part in autograd and autocast."""
 
 import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DTYPES, check_layer_norm, norm_operands, with_grads
+from helpers import DTYPES, with_grads
+from norm_helpers import OPS, Norm, check_layer_norm, norm_operands
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_ops
 from torch_ops import _native
 
 
+@pytest.mark.parametrize("library", [torch_ops, torch.ops.torch_ops], ids=["eager", "op"])
 @pytest.mark.parametrize(
-    "layer_norm", [torch_ops.layer_norm, torch.ops.torch_ops.layer_norm], ids=["eager", "op"]
+    ("shape", "dims", "keywords"),
+    [
+        ((3, 7), 1, {}),
+        ((2, 2, 4), 2, {"weight_offset": 1.0}),
+        ((6,), 1, {}),
+        ((2, 3, 2), 1, {"dim": 1}),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize(("shape", "dims"), [((3, 7), 1), ((2, 2, 4), 2), ((6,), 1)], ids=str)
-@pytest.mark.parametrize("present", ["xwb", "xw", "xb", "x"])
-def test_gradcheck_and_gradgradcheck(device, layer_norm, shape, dims, present):
-    operands = dict(zip("xwb", norm_operands(shape, dims, torch.float64, device), strict=True))
+@pytest.mark.parametrize(
+    ("op", "absent"),
+    [
+        *((op, "") for op in OPS),
+        ("layer_norm", "w"),
+        ("layer_norm", "b"),
+        ("layer_norm", "wb"),
+        ("rms_norm", "w"),
+    ],
+)
+def test_gradcheck_and_gradgradcheck(device, library, op, shape, dims, keywords, absent):
+    norm = Norm(op, shape, torch.float64, device, dims, **keywords)
+    operands = dict(zip("xrwb", norm.operands, strict=True))
+    present = [name for name, t in operands.items() if t is not None and name not in absent]
 
     def function(*tensors):
         given = dict(zip(present, tensors, strict=True))
-        return layer_norm(given["x"], shape[-dims:], given.get("w"), given.get("b"))
+        return norm(*map(given.get, "xrwb"), library=library)
 
     inputs = [operands[name].requires_grad_() for name in present]
     assert gradcheck(function, inputs, check_batched_grad=True, check_forward_ad=True)
@@ -43,19 +62,21 @@ def test_gradient_penalty(device):
 
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
-@pytest.mark.parametrize("shape", [(5, 64), (700, 256), (700, 255), (40, 16384)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5, 64), (700, 256), (700, 255), (40, 16384), (3, 400_008)], ids=str
+)
 def test_only_wanted_gradients_are_computed(device, shape, wanted, monkeypatch):
     operands = norm_operands(shape, 1, torch.float32, device)
     grad = torch.randn(shape, device=device)
     expected = check_layer_norm(operands[0], 1, *operands[1:], grad)[1:]
 
-    buffers, native = [], _native.layer_norm_backward_into
+    buffers, native = [], _native.norm_backward_into
 
     def spy(*arguments):
-        buffers.extend(arguments[6:9])
-        native(*arguments)
+        buffers[:] = arguments[10], *arguments[12:14]
+        return native(*arguments)
 
-    monkeypatch.setattr(_native, "layer_norm_backward_into", spy)
+    monkeypatch.setattr(_native, "norm_backward_into", spy)
     x, weight, bias = map(torch.Tensor.requires_grad_, operands, wanted)
     torch_ops.layer_norm(x, shape[-1:], weight, bias).backward(grad)
     assert tuple(buffer is not None for buffer in buffers) == wanted
@@ -105,25 +126,26 @@ def test_no_graph_without_grad_mode(device, mode):
 
 @pytest.mark.parametrize("parameter_dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast_follows_torch(device, dtype, parameter_dtype, autocast_dtype):
-    operands = norm_operands((9, 64), 1, dtype, device, parameter_dtype)
-    grad = torch.randn(9, 64, device=device)
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("op", OPS[:2])
+def test_autocast_follows_torch(device, op, dtype, parameter_dtype, autocast_dtype):
+    norm = Norm(op, (9, 64), dtype, device, parameter_dtype=parameter_dtype)
 
-    def run(layer_norm):
-        function = torch.autocast(device, autocast_dtype)(
-            lambda x, w, b: layer_norm(x, (64,), w, b)
-        )
-        return with_grads(function, operands, grad)
+    def run(library):
+        function = torch.autocast(device, autocast_dtype)(lambda *t: norm(*t, library=library))
+        return with_grads(function, norm.operands, norm.grad)
 
     try:
-        expected = run(F.layer_norm)
+        expected = run(F)
     except RuntimeError:
         with pytest.raises(RuntimeError, match="weight must have the input's dtype"):
-            run(torch_ops.layer_norm)
+            run(torch_ops)
         return
-    for actual, stock in zip(run(torch_ops.layer_norm), expected, strict=True):
+    for actual, stock in zip(run(torch_ops), expected, strict=True):
         # Torch's CPU kernel rounds float32 parameter gradients to the input's dtype on the way.
         eps = max(torch.finfo(stock.dtype).eps, torch.finfo(dtype).eps if device == "cpu" else 0)
+        if op == "rms_norm" and stock.dtype is torch.float64 and dtype is not torch.float64:
+            eps = max(eps, torch.finfo(torch.float32).eps)  # the input decides the arithmetic
         torch.testing.assert_close(actual, stock, rtol=0, atol=8 * eps * float(stock.abs().max()))
 
 

@@ -1,0 +1,161 @@
+// Launch heuristics of the resident forward kernel. See norm_plan.h.
+#pragma once
+
+#include "cuda/norm_plan.h"
+
+namespace torch_ops::cuda {
+
+constexpr int kForwardClusterThreads = 8192;
+
+// Short tiles are compiled for small blocks, so that they take fewer registers.
+constexpr int forward_threads(int packs) {
+  return packs <= 4 ? 256 : kMaxBlockThreads;
+}
+constexpr int forward_blocks(int packs, bool needs_registers) {
+  return packs > 4 ? 1 : needs_registers ? 4 : packs == 4 ? 5 : 6;
+}
+
+constexpr bool forward_has_clusters(int packs) {
+  return packs == 6 || packs == 8;
+}
+
+// Few blocks of long tiles fit a multiprocessor, so a warp has to hide its own latency: it takes no
+// branch between its packs. That needs registers which wider parameters do not leave.
+constexpr bool forward_is_branch_free(int packs, int input_bytes, int widest_bytes) {
+  return input_bytes == widest_bytes &&
+         (input_bytes == 2 ? packs > 4 : input_bytes == 4 && packs == 8);
+}
+
+// The widest 16-bit rows go past the L1 cache, so that their parameters stay in it.
+constexpr bool forward_bypasses_l1(int packs, int input_bytes) {
+  return input_bytes == 2 && packs == 8;
+}
+
+// How far ahead the L2 cache is asked for the input. Much further, and it is evicted unread.
+constexpr int lookahead_bytes(int tensors_read) {
+  return (3 << 20) / tensors_read;
+}
+
+struct ForwardPlan {
+  int packs_per_thread;
+  BlockShape block;
+  int cluster_blocks;
+  int block_packs;  // a block's share of a row
+};
+
+struct ForwardCosts {
+  struct Tile {
+    int packs;
+    float cost;
+  };
+
+  Tile tiles[7];  // up to the first with no packs
+  bool plain;     // whether only `forward_threads` and `forward_has_clusters` are built
+  int least_threads;
+  float padding;  // for as many idle slots as busy ones
+  // A block loads nothing while it adds up, and needs others on its multiprocessor to fill the gap.
+  float lone_block;
+  float cluster;
+  float cluster_block;  // for each 128 threads in a cluster, which must all find room at once
+  NarrowCost narrow;
+
+  // Calls `consider(plan, cost)` for each way to hold a row, with as few teams as make a block.
+  // The cost leaves out `crowding`.
+  template <class Consider>
+  void for_each_plan(int64_t row_packs, bool splits_sectors, int least_lanes, const Device& device,
+                     Consider consider) const {
+    constexpr int kLeastBlockPacks = 256;
+    for_each_cluster(row_packs, kLeastBlockPacks, device, [&](int blocks, int64_t block_packs) {
+      for (const Tile& tile : tiles) {
+        if (tile.packs == 0) break;
+        const int max_threads = std::min(plain ? forward_threads(tile.packs) : kMaxBlockThreads,
+                                         kForwardClusterThreads / blocks / kWarpSize * kWarpSize);
+        if (block_packs > tile.packs * max_threads) continue;
+        if (plain && blocks > 1 && !forward_has_clusters(tile.packs)) continue;
+        const int lanes = std::max<int>(ceil_div(block_packs, tile.packs), least_lanes);
+        const BlockShape block = block_of_teams(lanes, least_threads);
+        consider(ForwardPlan{tile.packs, block, blocks, static_cast<int>(block_packs)},
+                 tile.cost + padding * block.lanes * tile.packs / std::max<int>(block_packs, 1) +
+                     (blocks > 1 ? cluster + cluster_block * blocks * block.threads() / 128 : 0) +
+                     narrow.of(block, splits_sectors));
+      }
+    });
+  }
+
+  float crowding(BlockShape block) const {
+    const int neighbours = kMaxBlockThreads / block.threads();
+    return lone_block / (neighbours * neighbours);
+  }
+
+  std::optional<ForwardPlan> plan(int64_t row_packs, bool splits_sectors, int least_lanes,
+                                  const Device& device) const {
+    Cheapest<ForwardPlan> cheapest;
+    for_each_plan(
+        row_packs, splits_sectors, least_lanes, device,
+        [&](ForwardPlan plan, float cost) { cheapest.offer(plan, cost + crowding(plan.block)); });
+    return cheapest.plan();
+  }
+};
+
+// Packs of eight elements take more arithmetic than shorter ones, which favours other tiles.
+constexpr ForwardCosts kDirectLongPackCosts{
+    {{2, 6}, {3, 3}, {4, 0}, {5, 5}, {6, 6}, {7, 6.5}, {8, 8}},
+    true,
+    128,
+    10,
+    15,
+    2.2,
+    0.1,
+    {20, 85}};
+constexpr ForwardCosts kDirectShortPackCosts{
+    {{2, 4}, {3, 0}, {4, 1.5}, {5, 1}, {6, 3}, {7, 2.5}, {8, 3}},
+    true,
+    128,
+    10,
+    15,
+    2.2,
+    0.1,
+    {20, 85}};
+constexpr ForwardCosts kAddCosts{
+    {{2, 0}, {3, 0.6}, {4, 0.8}}, false, 128, 2, 6.5, 0.5, 0.1, {1, 80}};
+constexpr ForwardCosts kPeeledCosts{{{4, 0}, {6, 2.5}}, false, 128, 2, 24, 1.4, 0.3, {0, 160}};
+constexpr ForwardCosts kStagedCosts{{{4, 0}, {6, 4.5}}, false, 64, 12, 24, 6.3, 1.5, {0, 100}};
+
+inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pack_size, bool adds,
+                                                      const Device& device) {
+  const ForwardCosts& costs = adds             ? kAddCosts
+                              : pack_size == 8 ? kDirectLongPackCosts
+                                               : kDirectShortPackCosts;
+  return costs.plan(row_packs, row_packs * kPackBytes % kSectorBytes != 0, 1, device);
+}
+
+constexpr int kPeeledEdgeSlots = 3;  // a thread's registers for elements outside the packs
+
+inline std::optional<ForwardPlan> plan_peeled_forward(int64_t row_packs, int most_edges,
+                                                      const Device& device) {
+  constexpr int kLeastPacks = 19;  // shorter rows are mostly edges, and do better staged
+  if (row_packs < kLeastPacks) return std::nullopt;
+  return kPeeledCosts.plan(row_packs, true, ceil_div(most_edges, kPeeledEdgeSlots), device);
+}
+
+inline std::optional<ForwardPlan> plan_staged_forward(int64_t width, int pack_size,
+                                                      const StagingNeeds& needs, int shared_bytes,
+                                                      const Device& device) {
+  constexpr float kThreadCost = 1.0 / 64;  // all of a block waits at its barriers
+  const int pack_bytes = pack_size * std::max(needs.read_bytes, needs.written_bytes);
+  const bool splits_sectors = needs.written_bytes == 0 && width * 2 % kSectorBytes != 0;
+  Cheapest<ForwardPlan> cheapest;
+  const auto consider = [&](ForwardPlan plan, float cost) {
+    const int max_threads =
+        std::min(kMaxBlockThreads, kForwardClusterThreads / plan.cluster_blocks);
+    for (BlockShape& block = plan.block; block.threads() <= max_threads; block.teams *= 2) {
+      if (block.teams * (plan.block_packs + 1) * pack_bytes > without_padding(shared_bytes)) break;
+      cheapest.offer(plan, cost + kStagedCosts.crowding(block) + kThreadCost * block.threads() +
+                               staging_cost(needs, block.teams));
+    }
+  };
+  kStagedCosts.for_each_plan(width / pack_size, splits_sectors, 1, device, consider);
+  return cheapest.plan();
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,55 @@
+"""The `out=` and `stream=` arguments of the low-level functions."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_ops import _checks
+
+
+@contextlib.contextmanager
+def on_stream(op: str, input: Tensor, stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Runs kernels and allocations on `stream`, and records no gradient."""
+    if stream is not None:
+        if not isinstance(stream, torch.Stream):
+            _checks.reject_type(op, "stream", "a torch.cuda.Stream or None", stream)
+        if not input.is_cuda or stream.device != input.device:
+            _checks.reject(
+                op,
+                f"stream must be a CUDA stream on the input's device, but it is on {stream.device} "
+                f"and input is on {input.device}",
+            )
+    with contextlib.nullcontext() if stream is None else stream, torch.no_grad():
+        yield
+
+
+def take_buffers(
+    op: str, out: Sequence[Tensor | None] | None, **allocators: Callable[[], Tensor]
+) -> list[Tensor]:
+    """The caller's buffer for each named result, or a new one where that is None."""
+    if out is None:
+        out = [None] * len(allocators)
+    if not isinstance(out, tuple | list) or len(out) != len(allocators):
+        _checks.reject_type(op, "out", f"a tuple ({', '.join(allocators)})", out)
+    for name, buffer in zip(allocators, out, strict=True):
+        if buffer is None:
+            continue
+        _checks.check_tensor(op, name, buffer)
+        _checks.check_strided(op, **{name: buffer})
+        if buffer.requires_grad:
+            _checks.reject(op, f"{name} requires grad, but nothing here records one: detach it")
+        if buffer.is_inference() and not torch.is_inference_mode_enabled():
+            _checks.reject(
+                op, f"{name} is an inference tensor, which only inference mode may write"
+            )
+    return [
+        allocate() if buffer is None else buffer
+        for allocate, buffer in zip(allocators.values(), out, strict=True)
+    ]
+
+
+def mark_written(buffers: Sequence[Tensor]) -> None:
+    """Lets autograd notice if a buffer was saved for a backward pass."""
+    torch.autograd.graph.increment_version(buffers)

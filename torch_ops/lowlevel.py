@@ -1,0 +1,13 @@
+"""Single passes of the kernels, with no autograd and no autocast.
+
+`out=` takes the caller's buffers, in the order of the results; where it or an entry is None, the
+result is allocated. A buffer of the wrong shape, dtype or device, or one that overlaps another
+operand, is refused before anything is written.
+
+`stream=` takes the CUDA stream to run and allocate on, in place of the current one. As with
+`torch.cuda.stream`, ordering it against other streams is up to the caller.
+"""
+
+from torch_ops.norm.lowlevel import layer_norm_backward, layer_norm_forward, layer_norm_inference
+
+__all__ = ["layer_norm_backward", "layer_norm_forward", "layer_norm_inference"]

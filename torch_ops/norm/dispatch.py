@@ -1,0 +1,159 @@
+"""Settles a norm's arguments, and picks what serves the call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
+
+from torch_ops import _checks, _routing
+from torch_ops._routing import Route, runs_eagerly
+from torch_ops.norm import checks, dtypes, ops, reference
+from torch_ops.norm.autograd import NormFunction
+from torch_ops.norm.checks import Shape
+from torch_ops.norm.options import Options
+
+# Half the time of `Options(...)`, which every eager call would pay.
+_new_tuple = tuple.__new__
+
+
+def _is_like(residual: Tensor, input: Tensor) -> bool:
+    return (
+        residual.dtype is input.dtype
+        and residual.shape == input.shape
+        and residual.device == input.device
+    )
+
+
+def _eager(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: Options,
+    out_dtype: torch.dtype,
+) -> Any:
+    """The output, or with a residual the output and the sum."""
+    if is_grad_enabled() and (
+        input.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+    ):
+        return NormFunction.apply(input, residual, weight, bias, options, out_dtype)
+    results = ops.forward(input, residual, weight, bias, options, out_dtype, False)
+    return results[0] if residual is None else results[:2]
+
+
+def _stock(
+    op: str,
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: Options,
+    dtype: torch.dtype,
+) -> Tensor:
+    """ATen's op, which wants one dtype throughout and the normalized dimensions last."""
+    offset = weight is not None and options.weight_offset != 0
+    if offset or any(t is not None and t.dtype is not dtype for t in (input, weight, bias)):
+        dtype = _checks.compute_dtype(input.dtype)
+        input, weight, bias = input.to(dtype), dtypes.cast(weight, dtype), dtypes.cast(bias, dtype)
+    if offset and weight is not None:
+        weight = weight + options.weight_offset
+
+    axes, last = options.axes(input), list(range(-options.dims, 0))
+    moved = input if options.trailing else input.movedim(axes, last)
+    shape = checks.as_shape(op, normalized_shape)
+    if options.centered:
+        output = torch.nn.functional.layer_norm(moved, shape, weight, bias, options.eps)
+    else:
+        output = torch.nn.functional.rms_norm(moved, list(shape), weight, options.eps)
+    if options.trailing:
+        return output
+    output = output.movedim(last, axes)
+    return output.contiguous() if input.is_contiguous() else output
+
+
+def normalize(
+    op: str,
+    input: Tensor,
+    residual: Tensor | None,
+    normalized_shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    dim: int | None,
+    out_dtype: torch.dtype | None,
+    weight_offset: float,
+    route: Route | None = None,
+) -> Any:
+    """The output, or with a residual the output and the sum."""
+    centered = op.endswith("layer_norm")
+    eager = route is None and runs_eagerly(input, weight, bias, residual)
+    if eps is None and not centered and isinstance(input, Tensor):
+        eps = dtypes.default_eps(input.dtype)
+    # The usual call needs no further look: the native op checks what is left.
+    if (
+        eager
+        and dim is None
+        and out_dtype is None
+        and type(eps) is float
+        and type(weight_offset) is float
+        and input.ndim
+        and normalized_shape == (input.shape[-1],)
+        and (centered or weight is None or weight.dtype is input.dtype)
+        and (residual is None or _is_like(residual, input))
+        and not _is_any_autocast_enabled()
+    ):
+        options = _new_tuple(Options, (-1, 1, eps, weight_offset, centered, True))
+        return _eager(input, residual, weight, bias, options, input.dtype)
+
+    if not eager:
+        checks.check_tensors(op, input, residual=residual, weight=weight, bias=bias)
+        if route is None:
+            route = _routing.route(input, residual, weight, bias)
+    eps = checks.check_numbers(op, eps, weight_offset)
+    out_dtype = dtypes.result_dtype(op, input, out_dtype, centered)
+    weight, bias = dtypes.settle_parameters(input, weight, bias, centered)
+    if route is Route.STOCK and dim is None:  # a nested tensor has no shape to match
+        dims = len(checks.as_shape(op, normalized_shape))
+        first = -dims
+    else:
+        first, dims = checks.locate(op, input, normalized_shape, dim)
+    options = Options(first, dims, eps, weight_offset, centered, dim is None)
+    if route is not Route.STOCK:
+        if residual is not None:
+            checks.check_residual(op, input, residual)
+        if not eager or residual is not None:
+            checks.check_operands(op, input, weight, bias, options)
+
+    # Kernels compute in float64 only for a float64 input.
+    widens = out_dtype is torch.float64 and input.dtype is not torch.float64
+    summed = None
+    if residual is not None and (widens or route in (Route.STOCK, Route.REFERENCE)):
+        summed = input + residual
+        if route is not Route.STOCK and not options.keeps_format(input):
+            summed = summed.contiguous()
+        input, residual = summed, None
+    if widens:
+        input, weight, bias = (
+            input.double(),
+            dtypes.cast(weight, out_dtype),
+            dtypes.cast(bias, out_dtype),
+        )
+    dtype = dtypes.kernel_dtype(input, residual, out_dtype)
+
+    if eager:
+        results = _eager(input, residual, weight, bias, options, dtype)
+        output, summed = (results, summed) if residual is None else results
+    elif route is Route.REGISTERED:
+        results = ops.registered_forward(input, residual, weight, bias, dtype, *options)
+        output, summed = results[0], summed if residual is None else results[1]
+    elif route is Route.STOCK:
+        output = _stock(op, input, normalized_shape, weight, bias, options, dtype)
+    else:
+        output = reference.norm(input, weight, bias, options, dtype)
+    if output.dtype is not out_dtype:
+        output = output.to(out_dtype)
+    return output if summed is None else (output, summed)

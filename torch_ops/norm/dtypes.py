@@ -1,0 +1,64 @@
+"""Which dtypes a norm reads and writes, under autocast and with `out_dtype`."""
+
+import torch
+from torch import Tensor
+
+from torch_ops import _checks
+
+# Torch 2.13 lists rms_norm among the ops that CUDA autocast runs in float32; torch 2.11 does not.
+_AUTOCASTS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
+    "aten::rms_norm", "AutocastCUDA"
+)
+
+
+def cast(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Leaves a parameter that is not floating as it is, for the checks to refuse."""
+    if parameter is None or parameter.dtype is dtype or not parameter.is_floating_point():
+        return parameter
+    return parameter.to(dtype)
+
+
+def default_eps(dtype: torch.dtype) -> float:
+    """What `eps=None` means to torch's rms_norm: the epsilon of the dtype that it computes in."""
+    return 2.0**-52 if dtype is torch.float64 else 2.0**-23
+
+
+def result_dtype(
+    op: str, input: Tensor, out_dtype: torch.dtype | None, centered: bool
+) -> torch.dtype:
+    _checks.check_floating(op, "input", input.dtype)
+    if out_dtype is not None:
+        _checks.check_floating(op, "out_dtype", out_dtype)
+        return out_dtype
+    return torch.float32 if _autocasts(input, centered) else input.dtype
+
+
+def _autocasts(input: Tensor, centered: bool) -> bool:
+    return (
+        input.is_cuda
+        and input.dtype is not torch.float64
+        and (centered or _AUTOCASTS_RMS_NORM)
+        and torch.is_autocast_enabled("cuda")
+    )
+
+
+def settle_parameters(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, centered: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Casts what torch accepts and the kernels do not. They widen the rest as they read it."""
+    dtypes = [p.dtype for p in (weight, bias) if p is not None]
+    if all(dtype is input.dtype for dtype in dtypes):
+        return weight, bias
+    # Torch's rms_norm takes a weight of any floating dtype, and autocast any but float64.
+    if not centered or (_autocasts(input, centered) and torch.float64 not in dtypes):
+        dtype = _checks.compute_dtype(input.dtype)
+        return cast(weight, dtype), cast(bias, dtype)
+    return weight, bias
+
+
+def kernel_dtype(input: Tensor, residual: Tensor | None, out_dtype: torch.dtype) -> torch.dtype:
+    """Kernels convert between float32 and one 16-bit type. Other pairs end in a cast."""
+    narrowest = input.dtype if residual is None or input.itemsize == 2 else residual.dtype
+    if narrowest in (out_dtype, torch.float32):
+        return out_dtype
+    return _checks.compute_dtype(narrowest)

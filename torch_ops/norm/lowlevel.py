@@ -1,0 +1,140 @@
+"""Layer norm's passes one at a time. `torch_ops.lowlevel` has what they share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, contiguous_format, empty_like
+
+from torch_ops import _checks, _native
+from torch_ops._buffers import mark_written, on_stream, take_buffers
+from torch_ops.norm import checks, workspace
+from torch_ops.norm.ops import packed
+
+Triple = tuple[Tensor, Tensor, Tensor]
+
+
+def _check(
+    op: str, eps: float, weight: Tensor | None, bias: Tensor | None, **tensors: Tensor
+) -> None:
+    for name, tensor in tensors.items():
+        _checks.check_tensor(op, name, tensor)
+    checks.check_tensors(op, tensors["input"], weight=weight, bias=bias)
+    _checks.check_strided(op, weight=weight, bias=bias, **tensors)
+    checks.check_numbers(op, eps)
+    if tensors["input"].ndim == 0:
+        _checks.reject(op, "input must have at least one dimension")
+
+
+def _like(input: Tensor) -> Callable[[], Tensor]:
+    return lambda: empty_like(input, memory_format=contiguous_format)
+
+
+def _run(
+    native: Callable[..., Any], input: Tensor, scratch: Tensor | None, *arguments: Any
+) -> None:
+    if needed := native(*arguments, scratch):
+        native(*arguments, workspace.of_size(input, needed))
+
+
+def layer_norm_forward(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    out: Sequence[Tensor | None] | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> Triple:
+    """Normalizes `input` over its last dimension, and returns `(output, mean, var)`.
+
+    `mean` and `var` have the input's shape with a last dimension of 1. They are float32, or float64
+    for a float64 input. `var` is the biased variance, without `eps`. `output` may be `input` itself.
+    """
+    op = "layer_norm_forward"
+    _check(op, eps, weight, bias, input=input)
+
+    def moment() -> Tensor:
+        return input.new_empty((*input.shape[:-1], 1), dtype=_checks.compute_dtype(input.dtype))
+
+    with on_stream(op, input, stream):
+        output, mean, var = results = take_buffers(
+            op, out, output=_like(input), mean=moment, var=moment
+        )
+        operands = (input, packed(weight), packed(bias), eps)
+        _run(_native.layer_norm_forward_into, input, None, *operands, *results)
+        if input.shape[-1] == 0:
+            mean.fill_(math.nan)
+            var.fill_(math.nan)
+    mark_written(results)
+    return output, mean, var
+
+
+def layer_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    var: Tensor,
+    eps: float,
+    *,
+    out: Sequence[Tensor | None] | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> Triple:
+    """Returns `(grad_input, grad_weight, grad_bias)`, from what `layer_norm_forward` returned.
+
+    The buffers are overwritten, not added to. Without a weight, the last two are those of a weight
+    of ones in the input's dtype. `grad_input` may be `grad` itself.
+    """
+    op = "layer_norm_backward"
+    _check(op, eps, weight, None, input=input, grad=grad, mean=mean, var=var)
+
+    def parameter() -> Tensor:
+        return input.new_empty(input.shape[-1], dtype=(input if weight is None else weight).dtype)
+
+    with on_stream(op, input, stream):
+        grad_input, grad_weight, grad_bias = results = take_buffers(
+            op, out, grad_input=_like(input), grad_weight=parameter, grad_bias=parameter
+        )
+        operands = (grad, input, packed(weight), mean.contiguous(), var.contiguous(), eps)
+        scratch = workspace.for_parameter_grads(input)
+        _run(_native.layer_norm_backward_into, input, scratch, *operands, *results)
+        if input.numel() == 0:
+            grad_weight.zero_()
+            grad_bias.zero_()
+    mark_written(results)
+    return grad_input, grad_weight, grad_bias
+
+
+def layer_norm_inference(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    var: Tensor,
+    eps: float,
+    *,
+    out: Tensor | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> Tensor:
+    """Normalizes `input` with the given `mean` and `var`, which it only reads.
+
+    Ordinary evaluation wants `torch_ops.layer_norm`: a layer norm has no running statistics, and
+    measures each row even at inference time. `out` may be `input` itself.
+    """
+    op = "layer_norm_inference"
+    _check(op, eps, weight, bias, input=input, mean=mean, var=var)
+    with on_stream(op, input, stream):
+        (output,) = take_buffers(op, [out], output=_like(input))
+        operands = (input, packed(weight), packed(bias), eps, output)
+        _run(
+            _native.layer_norm_inference_into,
+            input,
+            None,
+            *operands,
+            mean.contiguous(),
+            var.contiguous(),
+        )
+    mark_written([output])
+    return output
