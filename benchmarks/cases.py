@@ -39,7 +39,7 @@ class Case:
 
     @property
     def dtypes(self) -> list[torch.dtype]:
-        """Of the tensors that the op reads, and of those that it writes: one, or two with an add."""
+        """Of the inputs, and likewise of the outputs: one, or two with an add."""
         residual = [self.residual_dtype or self.dtype] if self.op.startswith("add") else []
         return [self.dtype, *residual]
 

@@ -161,8 +161,10 @@ def assert_rounded_from(actual, exact, terms, compute_dtype):
     info = torch.finfo(actual.dtype)
     allowed = info.eps / 2 * exact.abs().clamp_min(info.tiny)
     allowed = allowed + 8 * torch.finfo(compute_dtype).eps * terms
-    excess = (actual.double() - exact).abs() / allowed
-    assert (excess <= 1).all(), f"the error is {excess.max():.3g} times what is allowed"
+    error = (actual.double() - exact).abs()
+    assert (error <= allowed).all(), (
+        f"the error is {(error / allowed).max():.3g} times what is allowed"
+    )
 
 
 def check_layer_norm(x, dims, weight, bias, grad=None, **keywords):

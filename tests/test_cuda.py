@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import LAYOUTS, fake_quantize, quant_parameters, with_grads
+from helpers import LAYOUTS, fake_quantize, quant_parameters, run_python, with_grads
 from norm_helpers import Norm, check_layer_norm, norm_operands
 from torch.profiler import ProfilerActivity, profile
 
@@ -100,6 +100,20 @@ def test_graph_replay_on_a_new_gradient(name):
     grad.normal_()
     graph.replay()
     assert all(map(torch.equal, results, step()))
+
+
+def test_the_first_call_of_a_process_may_be_captured():
+    script = """
+import torch, torch_ops
+x = torch.randn(9, 65536, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    output = torch_ops.rms_norm(x, 65536)
+graph.replay()
+torch.testing.assert_close(output, torch.nn.functional.rms_norm(x, (65536,)))
+"""
+    done = run_python("-c", script)
+    assert done.returncode == 0, done.text
 
 
 @pytest.mark.parametrize("name", STEPS)

@@ -38,6 +38,8 @@ def test_every_narrow_width(device, dtype):
         (701, 1031),
         (601, 8320),
         (67, 20001),
+        (45, 65537),
+        (23, 100002),
     ],
     ids=str,
 )

@@ -24,7 +24,23 @@ __device__ __forceinline__ T& in_shared(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// Fills an aligned T with the first `bytes` at `global`, and zeros. It reads no more than those.
+// Fills an aligned T with the first `bytes` at `global`, and zeros, and waits for them.
+template <class T>
+__device__ __forceinline__ void copy_now(uint32_t shared, const void* global, int bytes) {
+  if (bytes == sizeof(T) || bytes == 0) {
+    in_shared<T>(shared) = bytes ? *static_cast<const T*>(global) : T{};
+    return;
+  }
+  uint16_t halves[sizeof(T) / 2];
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / 2; ++i) {
+    halves[i] = 2 * i < bytes ? static_cast<const uint16_t*>(global)[i] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / 2; ++i) in_shared<uint16_t>(shared + 2 * i) = halves[i];
+}
+
+// The same without waiting. Unless `bytes` is 0, the whole T must lie inside the tensor.
 template <class T>
 __device__ __forceinline__ void copy_async(uint32_t shared, const void* global,
                                            int bytes = sizeof(T)) {
@@ -39,11 +55,7 @@ __device__ __forceinline__ void copy_async(uint32_t shared, const void* global,
                  : "memory");
   }
 #else
-  in_shared<T>(shared) = bytes == sizeof(T) ? *static_cast<const T*>(global) : T{};
-#pragma unroll 1
-  for (int i = 0; i < bytes % sizeof(T) / 2; ++i) {
-    in_shared<uint16_t>(shared + 2 * i) = static_cast<const uint16_t*>(global)[i];
-  }
+  copy_now<T>(shared, global, bytes);
 #endif
 }
 

@@ -66,15 +66,27 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
     const int64_t row = row_in(tile);
     const int left = exists(row) ? left_ : 0;
     const auto offsets = map_.offsets_at(row);
+    const bool may_pass_end =
+        kPeeled && (args_.rows - 1 - row) * static_cast<unsigned>(args_.width) < N;
     const auto copy = [&](auto& packs, auto type, int tensor) {
       using T = decltype(type);
       const T* from = pinned(args_.tensors[tensor].as<T>() + offsets[tensor] + column_);
-#pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
+      const auto copy_pack = [&](int pack, bool carefully) {
         const int rest = left - pack_distance<N>(pack);
         const int count = kPeeled ? min(max(rest, 0), N) : rest > 0 ? N : 0;
-        copy_async<Pack<T, N>>(shared_address(&packs[pack][lane()]), from + pack_distance<N>(pack),
-                               count * sizeof(T));
+        const uint32_t to = shared_address(&packs[pack][lane()]);
+        if (carefully && count % N != 0) {
+          copy_now<Pack<T, N>>(to, from + pack_distance<N>(pack), count * sizeof(T));
+        } else {
+          copy_async<Pack<T, N>>(to, from + pack_distance<N>(pack), count * sizeof(T));
+        }
+      };
+      if (may_pass_end) {
+#pragma unroll 1
+        for (int pack = 0; pack < kPacks; ++pack) copy_pack(pack, true);
+      } else {
+#pragma unroll
+        for (int pack = 0; pack < kPacks; ++pack) copy_pack(pack, false);
       }
     };
     ring_.refill([&](uint32_t memory) {

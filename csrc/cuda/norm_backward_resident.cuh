@@ -37,14 +37,19 @@ struct BackwardShare {
   };
 };
 
-// The tiles that a launch covers.
+// The tiles that a launch covers: `taken` consecutive ones out of every `period`. Blocks walk from
+// the last down, because whatever ran before left its last rows in the L2 cache.
 struct Itinerary {
-  int64_t tiles;
+  int64_t last_tile;
+  int taken, period, step;
+  int first_walker;  // the number of those in an earlier launch
   int block_width, stages;
   int column_lanes;  // the threads that add up the teams' sums for one column, at the end
 
-  // Blocks walk from the last tile down: whatever ran before left its last rows in the L2 cache.
-  __device__ __forceinline__ int64_t first_tile() const { return tiles - 1 - blockIdx.x; }
+  __device__ __forceinline__ int walker() const { return first_walker + blockIdx.x; }
+  __device__ __forceinline__ int64_t first_tile() const {
+    return last_tile - blockIdx.x - (taken < period ? blockIdx.x / taken * (period - taken) : 0);
+  }
 };
 
 template <class Real>
@@ -59,17 +64,20 @@ __device__ __forceinline__ void fetch_moments(const NormBackward& args, int64_t 
 template <class Walk>
 struct BlockSums {
   using Real = typename Walk::Real;
-  static constexpr int kGroup = kPackSize<Real>;
-  static constexpr int kColumns = Walk::kShifts ? 1 : kGroup;  // that a thread adds up at once
+  static constexpr int kGroup = kPackSize<Real>;  // the columns that a thread adds up at once
+  using Group = Sums<Real, kGroup>;
 
-  // Padded, so that neighbouring teams start in different banks.
+  // A group of padding comes first, so that neighbouring teams start in different banks.
   TORCH_OPS_HOST_DEVICE static int team_bytes(int lanes) {
     return (lanes * Walk::kColumns + kGroup) * sizeof(Real);
+  }
+  static int bytes(BlockShape block) {
+    return block.teams * team_bytes(block.lanes) + sizeof(Group);
   }
 
   static int column_lanes(BlockShape block) {
     int lanes = 1;
-    while (lanes < kWarpSize && 2 * lanes * Walk::kColumns <= block.teams * kColumns) lanes *= 2;
+    while (lanes < kWarpSize && 2 * lanes * Walk::kColumns <= block.teams * kGroup) lanes *= 2;
     return lanes;
   }
 
@@ -77,37 +85,59 @@ struct BlockSums {
                                                const Walk& walk, const Itinerary& itinerary,
                                                const Real* sums) {
     if (!grads.total(kind)) return;
-    const auto address = [memory = shared_memory()](int team, int column) {
-      return memory + team * team_bytes(blockDim.x) + column * sizeof(Real);
+    const auto address = [memory = shared_memory()](int team, int column) -> uint32_t {
+      return memory + team * team_bytes(blockDim.x) + (kGroup + column) * sizeof(Real);
     };
     __syncthreads();
 #pragma unroll
     for (int own = 0; own < Walk::kColumns; own += kGroup) {
-      Sums<Real, kGroup> group;
+      Group group;
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) group[i] = sums[own + i];
-      const int column = pack_column<Walk::N>(own / Walk::N) + own % Walk::N;
-      in_shared<decltype(group)>(address(threadIdx.y, column)) = group;
+      in_shared<Group>(address(threadIdx.y, pack_column<Walk::N>(own / Walk::N) + own % Walk::N)) =
+          group;
     }
     __syncthreads();
 
     // The teams of a cluster all have one shift, so that its blocks' columns do not overlap.
     const int first = blockIdx.y * itinerary.block_width, begin = first - walk.shift(0);
     const int end = min(static_cast<int>(grads.width()), begin + itinerary.block_width);
+    const auto sums_of = [&](int team, int column) {
+      const uint32_t from = address(team, column - first + walk.shift(team));
+      Group group;
+      if constexpr (Walk::kShifts) {
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) group[i] = in_shared<Real>(from + i * sizeof(Real));
+      } else {
+        group = in_shared<Group>(from);
+      }
+      return group;
+    };
     const int thread = threadIdx.y * blockDim.x + threadIdx.x, lanes = itinerary.column_lanes;
     const int lane = thread & (lanes - 1), shift = __ffs(lanes) - 1;
 #pragma unroll 1
-    for (int turn = max(begin, 0); turn < end;
-         turn += (blockDim.x * blockDim.y >> shift) * kColumns) {
-      const int column = turn + (thread >> shift) * kColumns;
-      Sums<Real, kColumns> total{};
-#pragma unroll 4
-      for (int team = lane; column < end && team < blockDim.y; team += lanes) {
-        total =
-            total + in_shared<decltype(total)>(address(team, column - first + walk.shift(team)));
+    for (int turn = max(begin, 0) & -kGroup; turn < end;
+         turn += (blockDim.x * blockDim.y >> shift) * kGroup) {
+      const int column = turn + (thread >> shift) * kGroup;
+      Group total{};
+      // In pairs, which loses less than one chain.
+#pragma unroll 1
+      for (int team = lane; column < end && team < blockDim.y; team += 2 * lanes) {
+        Group pair = sums_of(team, column);
+        if (team + lanes < blockDim.y) pair = pair + sums_of(team + lanes, column);
+        total = total + pair;
       }
       if (lanes > 1) total = sum_lanes<kWarpSize>(total, lanes);
-      if (lane == 0 && column < end) grads.write(blockIdx.x, kind, column, total);
+      if (lane != 0 || column >= end) continue;
+      if (Walk::kShifts && (column < begin || column + kGroup > end)) {
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) {
+          if (column + i < begin || column + i >= end) continue;
+          grads.write<Real, 1>(itinerary.walker(), kind, column + i, {total[i]});
+        }
+      } else {
+        grads.write(itinerary.walker(), kind, column, total);
+      }
     }
   }
 };
@@ -127,7 +157,7 @@ __global__ void __launch_bounds__(Walk::kMaxThreads, 1)
   await_previous_kernel();
 
   const int64_t start = itinerary.first_tile();
-  const int step = gridDim.x;
+  const int step = itinerary.step;
 #pragma unroll 1
   for (int ahead = 0; ahead < itinerary.stages; ++ahead) walk.fetch(start - ahead * step);
 
@@ -192,23 +222,32 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
                      const typename Walk::Map& map, int walk_bytes, int period = 1) {
   using Real = typename Walk::Real;
   const Device& device = device_facts(call.queue.device);
-  int walkers = ParameterGrads::affordable_walkers(call, plan.resident_walkers(device));
-  if (walkers < tiles) {
-    if (walkers < period) return false;
-    walkers = round_up(plan_walkers(tiles, walkers - walkers % period), period);
-  }
-  const ParameterGrads grads(call, std::min<int64_t>(walkers, tiles));
+  const int resident = plan.resident_walkers(device);
+  const Crew crew =
+      plan_crew(tiles, period, resident, ParameterGrads::affordable_walkers(call, 2 * resident));
+  if (crew.walkers == 0) return false;
+  const ParameterGrads grads(call, crew.walkers * crew.launches);
 
   constexpr auto kKernel = norm_backward_resident<Walk>;
   lift_limits<kKernel>(backward_shared_limit<Real>(device), call.queue);
-  const int sums_bytes = plan.block.teams * BlockSums<Walk>::team_bytes(plan.block.lanes);
-  const Itinerary itinerary{tiles, plan.block_packs * Walk::N, plan.stages,
-                            BlockSums<Walk>::column_lanes(plan.block)};
-  Launch(dim3(grads.walkers(), plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams),
-         call.queue, std::max(walk_bytes, sums_bytes))
-      .early(device)
-      .as_clusters()
-      .run(kKernel, call.args, RowConstants<Real>(call.args), itinerary, grads, map);
+  const auto run = [&](int64_t last_tile, int taken, int first_walker) {
+    const Itinerary itinerary{
+        last_tile,    taken,
+        period,       taken < period ? crew.walkers / taken * period : crew.walkers,
+        first_walker, plan.block_packs * Walk::N,
+        plan.stages,  BlockSums<Walk>::column_lanes(plan.block)};
+    Launch(dim3(crew.walkers, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams),
+           call.queue, std::max(walk_bytes, BlockSums<Walk>::bytes(plan.block)))
+        .early(device)
+        .as_clusters()
+        .run(kKernel, call.args, RowConstants<Real>(call.args), itinerary, grads, map);
+  };
+  if (crew.launches == 1) {
+    run(tiles - 1, period, 0);
+  } else {
+    run(tiles - 1, period - 1, 0);
+    run(tiles - period, 1, crew.walkers);
+  }
   grads.add_partials(call.queue);
   return true;
 }

@@ -11,13 +11,15 @@ enum { kMean, kScale, kShift, kVariance };
 template <class In, class Out, int N>
 __global__ void __launch_bounds__(kMaxBlockThreads, 1)
     norm_forward_crosswise(const __grid_constant__ NormForward args, RowConstants<float> constants,
+                           int multiprocessors,
                            const __grid_constant__ CrosswiseMap<NormForward> map) {
   constexpr int kColumns = kCrosswiseColumns;
   const RowExchange<N, kShares> exchange;
   const CrosswisePlace<NormForward, N> place(args, map, blockIdx.x);
   await_previous_kernel();
   Patch<In, N> x = place.template load<In>(NormForward::kInput);
-  if (threadIdx.x == 0) {
+  // As in the resident kernel.
+  if (threadIdx.x == 0 && blockIdx.x < multiprocessors) {
     const int first = threadIdx.y * kColumns * element_bytes(args.parameter);
     for (const void* data : {args.weight, args.bias}) {
       if (data && threadIdx.y < map.sharers) prefetch(static_cast<const char*>(data) + first);
@@ -98,7 +100,7 @@ bool try_crosswise_as(const NormCall<NormForward>& call) {
   Launch(ceil_div(map->bands, plan->bands), dim3(plan->bands, plan->sharer_threads), call.queue,
          shared_bytes)
       .early(device)
-      .run(kKernel, call.args, RowConstants<float>(call.args), *map);
+      .run(kKernel, call.args, RowConstants<float>(call.args), device.multiprocessors, *map);
   return true;
 }
 

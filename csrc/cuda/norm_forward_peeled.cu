@@ -100,7 +100,7 @@ bool try_peeled_as(const NormCall<NormForward>& call) {
   const auto plan = plan_peeled_forward(call.args.width / N, 2 * (N - 1) + kMargin<Parameter>,
                                         device_facts(call.queue.device));
   if (!plan) return false;
-  dispatch_constant<4, 6>(plan->packs_per_thread, [&](auto packs) {
+  dispatch_constant<4, 6, 8>(plan->packs_per_thread, [&](auto packs) {
     launch_forward<PeeledRow<In, Out, Parameter, packs.value>>(
         call, *plan, ceil_div(call.args.rows, plan->block.teams), {plan->block_packs * N});
   });

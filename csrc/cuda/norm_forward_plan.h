@@ -55,8 +55,10 @@ struct ForwardCosts {
   float padding;  // for as many idle slots as busy ones
   // A block loads nothing while it adds up, and needs others on its multiprocessor to fill the gap.
   float lone_block;
-  float cluster;
-  float cluster_block;  // for each 128 threads in a cluster, which must all find room at once
+  float idle_threads;  // for leaving all of a multiprocessor's unused
+  // A cluster's blocks must all find room at once: for having one, for each block, and for each 128
+  // threads.
+  float cluster, cluster_block, cluster_threads;
   NarrowCost narrow;
 
   // Calls `consider(plan, cost)` for each way to hold a row, with as few teams as make a block.
@@ -76,7 +78,9 @@ struct ForwardCosts {
         const BlockShape block = block_of_teams(lanes, least_threads);
         consider(ForwardPlan{tile.packs, block, blocks, static_cast<int>(block_packs)},
                  tile.cost + padding * block.lanes * tile.packs / std::max<int>(block_packs, 1) +
-                     (blocks > 1 ? cluster + cluster_block * blocks * block.threads() / 128 : 0) +
+                     (blocks > 1 ? cluster + blocks * (cluster_block +
+                                                       cluster_threads * block.threads() / 128)
+                                 : 0) +
                      narrow.of(block, splits_sectors));
       }
     });
@@ -84,7 +88,8 @@ struct ForwardCosts {
 
   float crowding(BlockShape block) const {
     const int neighbours = kMaxBlockThreads / block.threads();
-    return lone_block / (neighbours * neighbours);
+    return lone_block / (neighbours * neighbours) +
+           idle_threads * (kMaxBlockThreads - neighbours * block.threads()) / kMaxBlockThreads;
   }
 
   std::optional<ForwardPlan> plan(int64_t row_packs, bool splits_sectors, int least_lanes,
@@ -98,28 +103,24 @@ struct ForwardCosts {
 };
 
 // Packs of eight elements take more arithmetic than shorter ones, which favours other tiles.
+// clang-format off
+//   plain  threads padding lone idle  cluster           narrow
 constexpr ForwardCosts kDirectLongPackCosts{
-    {{2, 6}, {3, 3}, {4, 0}, {5, 5}, {6, 6}, {7, 6.5}, {8, 8}},
-    true,
-    128,
-    10,
-    15,
-    2.2,
-    0.1,
-    {20, 85}};
+    {{2, 3.5}, {3, 0}, {4, 0.2}, {5, 3.7}, {6, 3.9}, {7, 4.6}, {8, 7}},
+     true,  128,    12,     20,  4,    2.2, 0.2,  0.1,   {20, 130}};
 constexpr ForwardCosts kDirectShortPackCosts{
-    {{2, 4}, {3, 0}, {4, 1.5}, {5, 1}, {6, 3}, {7, 2.5}, {8, 3}},
-    true,
-    128,
-    10,
-    15,
-    2.2,
-    0.1,
-    {20, 85}};
+    {{2, 4.2}, {3, 1.9}, {4, 1.6}, {5, 0}, {6, 3.6}, {7, 3}, {8, 3.4}},
+     true,  128,    0.3,    20,  0,    2.2, 0.01, 0,     {16, 85}};
 constexpr ForwardCosts kAddCosts{
-    {{2, 0}, {3, 0.6}, {4, 0.8}}, false, 128, 2, 6.5, 0.5, 0.1, {1, 80}};
-constexpr ForwardCosts kPeeledCosts{{{4, 0}, {6, 2.5}}, false, 128, 2, 24, 1.4, 0.3, {0, 160}};
-constexpr ForwardCosts kStagedCosts{{{4, 0}, {6, 4.5}}, false, 64, 12, 24, 6.3, 1.5, {0, 100}};
+    {{2, 0}, {3, 0.8}, {4, 1.3}},
+     false, 128,    6,      4,   0.5,  0.7, 0.1,  0.1,   {1, 78}};
+constexpr ForwardCosts kPeeledCosts{
+    {{4, 0}, {6, 0.9}, {8, 8}},
+     false, 128,    2,      26,  1.7,  0.3, 0.3,  0.3,   {0, 160}};
+constexpr ForwardCosts kStagedCosts{
+    {{4, 0}, {6, 4}},
+     false, 64,     13,     28,  20,   6,   0.4,  1.3,   {0, 100}};
+// clang-format on
 
 inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pack_size, bool adds,
                                                       const Device& device) {

@@ -38,13 +38,12 @@ class Launch {
     return *this;
   }
 
+  // None, for a size that the GPU refuses.
   template <class Kernel>
   int max_active_clusters(Kernel kernel) const {
     int clusters;
-    const cudaError_t status = cudaOccupancyMaxActiveClusters(&clusters, kernel, &config_);
-    if (status == cudaErrorInvalidClusterSize) return 0;
-    check(status);
-    return clusters;
+    return cudaOccupancyMaxActiveClusters(&clusters, kernel, &config_) == cudaSuccess ? clusters
+                                                                                      : 0;
   }
 
   template <class Kernel, class... Args>

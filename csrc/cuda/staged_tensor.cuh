@@ -38,15 +38,16 @@ class StagedTensor {
         rows_(rows),
         columns_(columns.count) {}
 
-  // These two are for a tensor that has lines. A line's first pack may hold bytes that precede it.
+  // These two are for a tensor that has lines. A line's packs may hold bytes from either side of
+  // it.
   __device__ __forceinline__ void fetch() const {
-    for_each_line([](uint32_t shared, char* global, int bytes, int rank, int ranks) {
+    for_each_line([&](uint32_t shared, char* global, int bytes, int rank, int ranks) {
+      // The tensor may end inside the line's last pack.
+      const int safe_bytes = min(staging_.end - global - (kPackBytes - 1), int64_t{bytes});
       int at = rank * kPackBytes - phase(global);
 #pragma unroll 1
-      for (; at + kPackBytes <= bytes; at += ranks * kPackBytes) {
-        copy_async<uint4>(shared + at, global + at);
-      }
-      if (at < bytes) copy_async<uint4>(shared + at, global + at, bytes - at);
+      for (; at < safe_bytes; at += ranks * kPackBytes) copy_async<uint4>(shared + at, global + at);
+      if (at < bytes) copy_now<uint4>(shared + at, global + at, bytes - at);
     });
   }
 

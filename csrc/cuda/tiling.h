@@ -32,7 +32,7 @@ struct ThreadGroups {
 
 // All in bytes.
 struct Staging {
-  char* data;
+  char *data, *end;
   int64_t row_stride, column_stride, block_stride;  // in global memory
   Lines lines;
   int element_bytes;
@@ -100,17 +100,21 @@ class Tiler {
       tiling.tiles.add_outer(dim == 0 ? segment_tiles : rows.size(dim), strides);
     }
 
+    const auto last_row = rows.offsets_at(call_.args.rows - 1);
     tiling.read_bytes = tiling.written_bytes = 0;
     for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
       const NormTensor& source = call_.args.tensors[tensor];
       const int bytes = element_bytes(source.dtype);
       Staging& staging = tiling.tensors[tensor];
-      staging = {source.template as<char>(),
-                 rows.strides(0)[tensor] * bytes,
-                 column_stride(tensor) * bytes,
-                 column_stride(tensor) * bytes * block_width,
-                 Lines::kNone,
-                 bytes};
+      staging = {
+          source.template as<char>(),
+          source.template as<char>() +
+              (last_row[tensor] + (call_.args.width - 1) * column_stride(tensor) + 1) * bytes,
+          rows.strides(0)[tensor] * bytes,
+          column_stride(tensor) * bytes,
+          column_stride(tensor) * bytes * block_width,
+          Lines::kNone,
+          bytes};
       if (!is_staged(tensor)) continue;
       int& used = is_written(tensor) ? tiling.written_bytes : tiling.read_bytes;
       staging.offset = used;

@@ -12,11 +12,11 @@ from torch_ops.norm.options import Options
 Grads = tuple[Tensor | None, ...]
 
 
-def _gradients(ctx: Any, grad_output: Tensor | None, grad_summed: Tensor | None = None) -> Grads:
-    """Those of input, residual, weight and bias. Autograd rounds each to its tensor's dtype."""
+def _backward(ctx: Any, grad_output: Tensor | None, grad_summed: Tensor | None = None) -> Grads:
+    """For the arguments of NormFunction. Autograd rounds each gradient to its tensor's dtype."""
     needs = ctx.needs_input_grad
     if grad_output is None:
-        return grad_summed if needs[0] else None, grad_summed if needs[1] else None, None, None
+        return grad_summed if needs[0] else None, grad_summed if needs[1] else None, *[None] * 4
     input, weight, bias, moments = ctx.saved_tensors
     options, narrow = ctx.options, ctx.narrow_term
     wanted = (needs[0] or needs[1], needs[2], needs[3])
@@ -42,7 +42,7 @@ def _gradients(ctx: Any, grad_output: Tensor | None, grad_summed: Tensor | None 
     terms = [grads[0] if needs[0] else None, grads[0] if needs[1] else None]
     if narrow_dtype is not None:
         terms[narrow[0]] = grads[1]
-    return terms[0], terms[1], grads[2], grads[3]
+    return terms[0], terms[1], grads[2], grads[3], None, None
 
 
 def _save(
@@ -87,9 +87,7 @@ class NormFunction(torch.autograd.Function):
             ctx.mark_non_differentiable(summed)
         return output, summed
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Grads:
-        return (*_gradients(ctx, *grads), None, None)
+    backward = staticmethod(_backward)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -100,7 +98,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 
 
 def _registered_backward(ctx: Any, grads: list[Tensor | None]) -> Grads:
-    return (*_gradients(ctx, *grads[:-1]), None, *[None] * len(Options._fields))
+    return (*_backward(ctx, *grads[:-1])[:5], *[None] * len(Options._fields))
 
 
 ops.registered_forward.register_autograd(_registered_backward, setup_context=_setup_context)

@@ -14,7 +14,7 @@ Shape = Sequence[int] | int
 
 def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
     if isinstance(normalized_shape, _checks.INTEGERS):
-        return (normalized_shape,)  # type: ignore[return-value]
+        return (normalized_shape,)
     if not isinstance(normalized_shape, Sequence):
         _checks.reject_type(op, "normalized_shape", "a sequence of sizes", normalized_shape)
     if not normalized_shape:

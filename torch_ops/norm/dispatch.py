@@ -1,5 +1,6 @@
 """Settles a norm's arguments, and picks what serves the call."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,8 +14,13 @@ from torch_ops.norm.autograd import NormFunction
 from torch_ops.norm.checks import Shape
 from torch_ops.norm.options import Options
 
-# Half the time of `Options(...)`, which every eager call would pay.
-_new_tuple = tuple.__new__
+_CENTERED = frozenset({"layer_norm", "add_layer_norm"})
+
+
+@functools.lru_cache(maxsize=64)
+def _usual_options(eps: float, weight_offset: float, centered: bool) -> Options:
+    """Looking them up takes less time than building them, which every eager call would pay."""
+    return Options(-1, 1, eps, weight_offset, centered, True)
 
 
 def _is_like(residual: Tensor, input: Tensor) -> bool:
@@ -89,7 +95,7 @@ def normalize(
     route: Route | None = None,
 ) -> Any:
     """The output, or with a residual the output and the sum."""
-    centered = op.endswith("layer_norm")
+    centered = op in _CENTERED
     eager = route is None and runs_eagerly(input, weight, bias, residual)
     if eps is None and not centered and isinstance(input, Tensor):
         eps = dtypes.default_eps(input.dtype)
@@ -106,7 +112,7 @@ def normalize(
         and (residual is None or _is_like(residual, input))
         and not _is_any_autocast_enabled()
     ):
-        options = _new_tuple(Options, (-1, 1, eps, weight_offset, centered, True))
+        options = _usual_options(eps, weight_offset, centered)
         return _eager(input, residual, weight, bias, options, input.dtype)
 
     if not eager:

@@ -113,7 +113,7 @@ def add_rms_norm(
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Computes `summed = input + residual` and its `rms_norm` in one pass, as `add_layer_norm` does."""
+    """Like `add_layer_norm`, with the norm and the arguments of `rms_norm`."""
     op = "add_rms_norm"
     _checks.check_tensor(op, "residual", residual)
     results: tuple[Tensor, Tensor] = normalize(
@@ -129,7 +129,8 @@ def _define_op(function: Callable[..., Any]) -> None:
     def routed(*arguments: Any, route: _routing.Route, **keywords: Any) -> Any:
         bound = inspect.signature(function).bind(*arguments, **keywords)
         bound.apply_defaults()
-        return normalize(op, **{"residual": None, "bias": None} | bound.arguments, route=route)
+        named: dict[str, Any] = {"residual": None, "bias": None, **bound.arguments}
+        return normalize(op, **named, route=route)
 
     residual = "Tensor residual, " if adds else ""
     rest = "Tensor? bias=None, float eps=1e-05" if centered else "float? eps=None"

@@ -34,8 +34,8 @@ def _like(input: Tensor) -> Callable[[], Tensor]:
 def _run(
     native: Callable[..., Any], input: Tensor, scratch: Tensor | None, *arguments: Any
 ) -> None:
-    if needed := native(*arguments, scratch):
-        native(*arguments, workspace.of_size(input, needed))
+    while needed := native(*arguments, scratch):
+        scratch = workspace.of_size(input, needed)
 
 
 def layer_norm_forward(
@@ -50,7 +50,7 @@ def layer_norm_forward(
     """Normalizes `input` over its last dimension, and returns `(output, mean, var)`.
 
     `mean` and `var` have the input's shape with a last dimension of 1. They are float32, or float64
-    for a float64 input. `var` is the biased variance, without `eps`. `output` may be `input` itself.
+    for a float64 input. `var` is the biased variance, without `eps`. `output` may be `input`.
     """
     op = "layer_norm_forward"
     _check(op, eps, weight, bias, input=input)
@@ -98,7 +98,7 @@ def layer_norm_backward(
             op, out, grad_input=_like(input), grad_weight=parameter, grad_bias=parameter
         )
         operands = (grad, input, packed(weight), mean.contiguous(), var.contiguous(), eps)
-        scratch = workspace.for_parameter_grads(input)
+        scratch = workspace.for_parameter_grads(input, input.shape[-1])
         _run(_native.layer_norm_backward_into, input, scratch, *operands, *results)
         if input.numel() == 0:
             grad_weight.zero_()

@@ -1,5 +1,6 @@
 """Allocates the norms' outputs, calls the kernels, and registers both as functional ops."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -30,11 +31,11 @@ def _allocate_forward(
         summed = empty_like(input, dtype=wider, memory_format=format)
     if not with_moments:
         return output, summed, None
-    sizes, rows = list(input.shape), 1
-    del sizes[options.dim : options.dim + options.dims or None]
-    for size in sizes:
-        rows *= size
-    moments = input.new_empty((1 + options.centered, rows), dtype=compute_dtype(input.dtype))
+    shape, (dim, dims, _, _, centered, _) = input.shape, options
+    rows = math.prod(shape[:dim])
+    if dim + dims:  # zero where they count from the end and reach it
+        rows *= math.prod(shape[dim + dims :])
+    moments = input.new_empty((1 + centered, rows), dtype=compute_dtype(input.dtype))
     return output, summed, moments
 
 
@@ -69,17 +70,22 @@ def forward(
     with_moments: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output; the sum, if there is a residual; and, if asked for, the rows' statistics."""
+    dim, dims, eps, weight_offset, centered, _ = options
     try:
-        results = _allocate_forward(input, residual, options, out_dtype, with_moments)
-        # The native op takes the wider term first.
-        swaps = residual is not None and residual.itemsize > input.itemsize
-        terms = (residual, input) if swaps else (input, residual)
-        arguments = (*terms, packed(weight), packed(bias), *options[:5], *results)
-        if needed := _native.norm_into(*arguments, None):
-            _native.norm_into(*arguments, workspace.of_size(input, needed))
+        output, summed, moments = results = _allocate_forward(
+            input, residual, options, out_dtype, with_moments
+        )
+        wider, addend, scratch = input, residual, None
+        if residual is not None and residual.itemsize > input.itemsize:
+            wider, addend = residual, input
+        while needed := _native.norm_into(
+            wider, addend, packed(weight), packed(bias), dim, dims, eps, weight_offset, centered,
+            output, summed, moments, scratch
+        ):  # fmt: skip
+            scratch = workspace.of_size(input, needed)
     except RuntimeError:
         # Torch refuses a sparse tensor before the native op can name it.
-        op = "layer_norm" if options.centered else "rms_norm"
+        op = "layer_norm" if centered else "rms_norm"
         check_strided(op, input=input, residual=residual, weight=weight, bias=bias)
         raise
     return results
@@ -98,15 +104,20 @@ def backward(
 ) -> list[Tensor | None]:
     """The gradient of `input`, a copy of it in `narrow_dtype`, and the parameters'.
 
-    `input` is what was normalized: with a residual, the sum. `wanted` names input, weight and bias. What is not wanted is None.
+    `input` is what was normalized: with a residual, the sum. `wanted` names input, weight and
+    bias. What is not wanted is None.
     """
     grads = _allocate_backward(input, weight, bias, options, narrow_dtype, wanted)
-    if input.numel() == 0:
+    elements = input.numel()
+    if elements == 0:
         return [None if grad is None else grad.zero_() for grad in grads]
-    arguments = (grad_output, grad_summed, input, packed(weight), moments, *options[:5], *grads)
-    scratch = workspace.for_parameter_grads(input) if wanted[1] or wanted[2] else None
-    if needed := _native.norm_backward_into(*arguments, scratch):
-        _native.norm_backward_into(*arguments, workspace.of_size(input, needed))
+    scratch = None
+    if elements > workspace.ONE_BLOCK_ELEMENTS and (wanted[1] or wanted[2]):
+        scratch = workspace.for_parameter_grads(input, elements // moments.shape[1])
+    while needed := _native.norm_backward_into(
+        grad_output, grad_summed, input, packed(weight), moments, *options[:5], *grads, scratch
+    ):
+        scratch = workspace.of_size(input, needed)
     return grads
 
 
@@ -132,8 +143,10 @@ registered_forward.register_fake(
 
 
 def _registered_backward(*arguments: Any) -> list[Tensor]:
-    tensors, choices, options = arguments[:6], arguments[6:8], Options(*arguments[8:])
-    return _present(backward(*(*tensors, options, *choices)))
+    *tensors, narrow_dtype, wanted = arguments[: -len(Options._fields)]
+    options = Options(*arguments[-len(Options._fields) :])
+    ordered: list[Any] = [*tensors, options, narrow_dtype, wanted]
+    return _present(backward(*ordered))
 
 
 registered_backward = torch.library.custom_op(
