@@ -1,4 +1,4 @@
-"""Layer normalization and fake quantization for PyTorch, at the speed of a memory copy.
+"""Layer norm, RMS norm and fake quantization for PyTorch, at the speed of a memory copy.
 
 The public interface is what `__all__` lists here, in `torch_ops.nn` and in `torch_ops.lowlevel`.
 """
