@@ -9,17 +9,21 @@ from torch import Tensor
 EPS = 1e-5
 QUANT_MIN, QUANT_MAX = -128, 127
 SCALE = 0.02  # clips about 1% of unit noise
+GROUP_SIZE = 32
 
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
+STATIC_QUANTIZERS = ("per_tensor", "per_channel", "groups")
+OBSERVERS = {"observing": "FakeQuantize", "fused_observing": "FusedMovingAvgObsFakeQuantize"}
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
 @dataclass(frozen=True)
 class Case:
-    op: str  # one of NORMS, "per_tensor" or "per_channel"
+    op: str  # "learned", or one of NORMS, STATIC_QUANTIZERS and OBSERVERS
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
-    # "nchw" normalizes dim 1. "transposed" and "qkv" (`qkv[:, 0]`) are layouts of the input alone.
+    # "nchw" normalizes dim 1, and "channels_last" quantizes along it. "transposed", "qkv"
+    # (`qkv[:, 0]`) and "sliced" (a third of each row) are layouts of the input alone.
     layout: str = ""
     residual_dtype: torch.dtype | None = None  # where it is not the input's
 
@@ -32,6 +36,10 @@ class Case:
     @property
     def dim(self) -> int | None:
         return 1 if self.layout == "nchw" else None
+
+    @property
+    def axis(self) -> int:
+        return 1 if self.layout == "channels_last" else 0
 
     @property
     def width(self) -> int:
@@ -54,8 +62,12 @@ class Case:
         return math.prod(self.shape) * sum(dtype.itemsize for dtype in dtypes)
 
     def noise(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Contiguous tensors, one for each output."""
-        return tuple(torch.randn(self.shape, dtype=dtype, device=device) for dtype in self.dtypes)
+        """Dense tensors, one for each output."""
+        format = torch.channels_last if self.layout == "channels_last" else torch.contiguous_format
+        return tuple(
+            torch.empty(self.shape, dtype=dtype, device=device, memory_format=format).normal_()
+            for dtype in self.dtypes
+        )
 
     def inputs(self, device: torch.device) -> tuple[Tensor, ...]:
         x, *residual = self.noise(device)
@@ -63,6 +75,8 @@ class Case:
             x = x.mT.contiguous().mT
         elif self.layout == "qkv":
             x = torch.stack([x, x, x], 1)[:, 0]
+        elif self.layout == "sliced":
+            x = x.repeat(1, 3)[:, self.width : 2 * self.width]
         return tuple(tensor.requires_grad_() for tensor in (x, *residual))
 
     def parameters(self, device: torch.device) -> tuple[Tensor, ...]:
@@ -72,10 +86,17 @@ class Case:
                 torch.randn(self.width, dtype=self.dtype, device=device, requires_grad=True)
                 for _ in range(2 if self.op.endswith("layer_norm") else 1)
             )
-        if self.op == "per_channel":
-            scale = SCALE * (0.5 + torch.rand(self.shape[0], device=device))
-            return scale, torch.zeros(self.shape[0], dtype=torch.int32, device=device)
-        return ()
+        shapes = {
+            "per_channel": (self.shape[self.axis],),
+            "groups": (self.shape[0], math.ceil(self.width / GROUP_SIZE)),
+            "learned": (self.shape[0], 1),
+        }
+        if self.op not in shapes:
+            return ()
+        scale = SCALE * (0.5 + torch.rand(shapes[self.op], device=device))
+        if self.op == "learned":
+            return scale.requires_grad_(), torch.zeros_like(scale, requires_grad=True)
+        return scale, torch.zeros_like(scale, dtype=torch.int32)
 
 
 GPU_CASES = [
@@ -103,13 +124,19 @@ GPU_CASES = [
     Case("add_rms_norm", (16384, 4096), residual_dtype=torch.float32),
     Case("per_tensor", (8192, 8192), torch.float32),
     Case("per_tensor", (8192, 8192)),
+    Case("per_tensor", (8192, 4096), layout="sliced"),
     Case("per_channel", (14336, 4096), torch.float32),
     Case("per_channel", (14336, 4096)),
+    Case("per_channel", (4096, 14336), layout="transposed"),
+    Case("per_channel", (128, 256, 56, 56), layout="channels_last"),
+    Case("groups", (14336, 4096)),
+    Case("learned", (14336, 4096), torch.float32),
+    *(Case(op, (64, 256, 56, 56), torch.float32) for op in OBSERVERS),
 ]
 
 CPU_CASES = [
     Case(op, (4096, 1024), dtype)
-    for op in ("layer_norm", "rms_norm", "per_tensor", "per_channel")
+    for op in ("layer_norm", "rms_norm", *STATIC_QUANTIZERS, "learned", "observing")
     for dtype in (torch.bfloat16, torch.float32)
 ]
 
@@ -133,7 +160,10 @@ SWEPT = [
     ("layer_norm", "odd to 128K", _spread(20481, 131071, 2, 1)),
     ("layer_norm", "to 1M", _spread(165000, 1048576, 8, 0)),
     ("per_tensor", "", [4096]),
-    ("per_channel", "", [128, 1024, 4096, 16384]),
+    ("per_channel", "", [128, 1001, 4096, 16384]),
+    ("groups", "", [128, 4096]),
+    ("learned", "", [128, 1001, 4096, 16384]),
+    ("observing", "", [4096]),
 ]
 
 

@@ -4,14 +4,14 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import torch_ops
-from benchmarks.cases import EPS, NORMS, QUANT_MAX, QUANT_MIN, SCALE, Case
+from benchmarks import quantizers
+from benchmarks.cases import EPS, NORMS, STATIC_QUANTIZERS, Case
 
 Function = Callable[..., Any]
 
@@ -28,7 +28,7 @@ class Contender:
 
     def serves(self, case: Case, device: torch.device) -> bool:
         if self.module is None:
-            return True
+            return self.takes(case)
         installed = importlib.util.find_spec(self.module) is not None
         return installed and self.takes(case) and device.type == "cuda"
 
@@ -51,17 +51,9 @@ def _over_last_dim(norm: Function, case: Case) -> Function:
     return lambda x, *parameters: norm(x.movedim(1, -1), *parameters).movedim(-1, 1)
 
 
-def _fake_quantize(library: ModuleType, case: Case) -> Function:
-    if case.op == "per_tensor":
-        return lambda x: library.fake_quantize_per_tensor_affine(x, SCALE, 0, QUANT_MIN, QUANT_MAX)
-    return lambda x, scale, zero_point: library.fake_quantize_per_channel_affine(
-        x, scale, zero_point, 0, QUANT_MIN, QUANT_MAX
-    )
-
-
 def _ours(case: Case) -> Function:
     if case.op not in NORMS:
-        return _fake_quantize(torch_ops, case)
+        return quantizers.ours(case)
     norm, inputs = getattr(torch_ops, case.op), len(case.dtypes)
     return lambda *operands: norm(
         *operands[:inputs], (case.width,), *operands[inputs:], EPS, dim=case.dim
@@ -70,38 +62,15 @@ def _ours(case: Case) -> Function:
 
 def _torch(case: Case) -> Function:
     if case.op not in NORMS:
-        return _fake_quantize(torch, case)
+        return quantizers.stock(case)
     norm = getattr(torch.nn.functional, case.op.removeprefix("add_"))
     return _over_last_dim(lambda x, *parameters: norm(x, (case.width,), *parameters, EPS), case)
 
 
-class _FusableFakeQuantize(torch.autograd.Function):
-    """In primitives, because Inductor treats torch's own op as opaque and would fuse nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-        q = (x.float() * scale.reciprocal()).round() + zero_point
-        ctx.save_for_backward((q >= QUANT_MIN) & (q <= QUANT_MAX))
-        y = (q.clamp(QUANT_MIN, QUANT_MAX) - zero_point) * scale
-        # Torch 2.11 compiles a Function that ends in a needless cast to a zero gradient.
-        return y if y.dtype is x.dtype else y.to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return torch.where(ctx.saved_tensors[0], grad, 0), None, None
-
-
 def _compiled(case: Case) -> Function:
-    def per_tensor(x: Tensor) -> Any:
-        scale = torch.full((), SCALE, device=x.device)
-        return _FusableFakeQuantize.apply(x, scale, torch.zeros_like(scale))
-
-    def per_channel(x: Tensor, scale: Tensor, zero_point: Tensor) -> Any:
-        return _FusableFakeQuantize.apply(x, scale[:, None], zero_point[:, None])
-
-    functions: dict[str, Function] = {"per_tensor": per_tensor, "per_channel": per_channel}
+    function = _torch(case) if case.op in NORMS else quantizers.in_primitives(case)
     torch.compiler.reset()
-    return torch.compile(functions.get(case.op, _torch(case)), dynamic=False, fullgraph=True)
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _liger(case: Case) -> Function:
@@ -128,10 +97,12 @@ def _quack(case: Case) -> Function:
 
 
 OURS = Contender("torch_ops", _ours)
-TORCH = Contender("torch", _torch, synchronizing_ops=("per_channel",))
+TORCH = Contender(
+    "torch", _torch, synchronizing_ops=("per_channel", "groups", "learned", "observing")
+)
 PEERS = [
     TORCH,
-    Contender("compile", _compiled),
+    Contender("compile", _compiled, takes=lambda case: case.op in NORMS + STATIC_QUANTIZERS),
     Contender("liger", _liger, "liger_kernel", lambda case: case.op in NORMS[:2]),
     Contender("cudnn", _cudnn, "cudnn", _is_dense_layer_norm),
     Contender("quack", _quack, "quack", _is_dense_layer_norm, has_backward=False),

@@ -54,12 +54,16 @@ class Workload:
 
     @functools.cached_property
     def expected(self) -> list[Tensor]:
-        """From torch's op: in float64 for a norm, and as it is for fake quantization."""
-        operands, grads = self.operands[0], self.grads[0]
-        if self.case.op in NORMS:
-            operands = tuple(t.detach().double().requires_grad_() for t in operands)
-            grads = tuple(grad.double() for grad in grads)
-        return [t.detach() for t in step(TORCH.build(self.case), operands, grads)]
+        """From torch's op: in float64 for a norm, and in float32 for fake quantization."""
+        wide = torch.float64 if self.case.op in NORMS else torch.float32
+        operands = [
+            t.detach().to(wide).requires_grad_() if t.requires_grad else t for t in self.operands[0]
+        ]
+        grads = [grad.to(wide) for grad in self.grads[0]]
+        results = [t.detach() for t in step(TORCH.build(self.case), operands, grads)]
+        if self.case.op not in NORMS:
+            results[:2] = (t.to(self.case.dtype) for t in results[:2])
+        return results
 
     def check(self, function: Function, contender: Contender) -> None:
         operands = self.operands[0]
@@ -67,18 +71,22 @@ class Workload:
             results = step(function, operands, [grad.clone() for grad in self.grads[0]])
         else:
             results = [function(*operands)]
-        # A peer only has to compute the same function: torch's bf16 sums on the CPU are off by 5%.
-        limit = 0.1
-        if contender is OURS:
-            limit = max(torch.finfo(self.case.dtype).eps, 1e-6) if self.case.op in NORMS else 0
         outputs = len(self.case.dtypes)
         for index, (result, expected) in enumerate(zip(results, self.expected, strict=False)):
             name = f"output {index}" if index < outputs else f"gradient {index - outputs}"
             error = float((result.detach().double() - expected).norm() / expected.double().norm())
-            if not error <= limit:
+            if not error <= self._limit(contender, index):
                 raise WrongResult(
                     f"{contender.name}'s {name} is off by {error:.2g} on {self.case.name}"
                 )
+
+    def _limit(self, contender: Contender, index: int) -> float:
+        # A peer only has to compute the same function: torch's bf16 sums on the CPU are off by 5%.
+        if contender is not OURS:
+            return 0.1
+        if self.case.op in NORMS:
+            return max(torch.finfo(self.case.dtype).eps, 1e-6)
+        return 0 if index < 2 else 1e-4  # LSQ's sums, which torch adds up in another order
 
     def measure(self, contender: Contender) -> dict[str, float]:
         function = contender.build(self.case)

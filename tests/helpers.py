@@ -1,4 +1,4 @@
-"""Operands in awkward layouts, and comparisons with the fake-quantization reference."""
+"""Operands in awkward layouts, and ways to run and watch a call."""
 
 import os
 import subprocess
@@ -6,9 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
-
-import torch_ops
-from torch_ops.quant import reference as quant_reference
+from torch.profiler import ProfilerActivity, profile
 
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -62,45 +60,12 @@ def with_grads(function, operands, *grads):
     return [*(output.detach() for output in outputs), *results]
 
 
-def assert_same_bits(actual, expected):
-    """Equal down to the sign of zero. Any NaN matches any other."""
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-    assert ((actual.signbit() == expected.signbit()) | actual.isnan()).all()
-
-
-def fake_quantize(library, x, scale, zero_point, axis, quant_min=-128, quant_max=127):
-    """Through `library`'s per-tensor function if `axis` is None, else its per-channel one."""
-    if axis is None:
-        return library.fake_quantize_per_tensor_affine(x, scale, zero_point, quant_min, quant_max)
-    return library.fake_quantize_per_channel_affine(
-        x, scale, zero_point, axis, quant_min, quant_max
-    )
-
-
-def quant_parameters(x, axis):
-    """A scale and a zero point that clip some of unit noise in int8."""
-    if axis is None:
-        return 0.013, 3
-    count = x.shape[axis]
-    scale = 0.005 + 0.02 * torch.rand(count, device=x.device)
-    return scale, torch.randint(-20, 20, (count,), dtype=torch.int32, device=x.device)
-
-
-def check_fake_quantize(x, scale, zero_point, axis, bounds=(-128, 127), grad=None):
-    """Holds the output and the gradient to the reference exactly, and returns them."""
-    grad = torch.randn_like(x) if grad is None else grad
-    before = x.clone()
-
-    def ours(x):
-        return fake_quantize(torch_ops, x, scale, zero_point, axis, *bounds)
-
-    def reference(x):
-        positive_axis = None if axis is None else axis % x.ndim
-        return quant_reference.fake_quantize(x, scale, zero_point, positive_axis, *bounds)
-
-    results = with_grads(ours, [x], grad)
-    for actual, expected in zip(results, with_grads(reference, [x], grad), strict=True):
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-    assert_same_bits(ours(x), results[0])
-    assert_same_bits(x, before)
-    return results
+def allocated_bytes(run, device):
+    """What `run` takes from torch's allocator in all, whether or not it frees it again."""
+    if device == "cuda":
+        before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+        results = run()
+        return torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before, results
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        results = run()
+    return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events()), results

@@ -12,7 +12,7 @@ from benchmarks.timing import Clock
 
 
 def test_command_prints_a_table_and_writes_json(device, tmp_path):
-    arguments = ["--device", device, "--filter", "per_tensor.*bf16", "--skip", "compile"]
+    arguments = ["--device", device, "--filter", "per_tensor.*bf16$", "--skip", "compile"]
     done = run_python("-m", "benchmarks", *arguments, "--output", tmp_path)
     assert done.returncode == 0, done.text
     assert "[1/1] per_tensor" in done.stderr and "% of the floor" in done.stdout

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from helpers import LAYOUTS, quant_parameters, with_grads
+from helpers import LAYOUTS, with_grads
 from norm_helpers import OPS as NORMS
 from norm_helpers import Norm, norm_operands
+from quant_helpers import quant_parameters
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.library import opcheck
 
@@ -87,7 +88,7 @@ def test_opcheck_fake_quantize(device, layout):
     assert_opcheck(per_tensor.default, x, 0.01, 1, -128, 127)
     assert_opcheck(per_tensor.tensor_qparams, x, scale[:1], zero_point[:1], -128, 127)
     assert_opcheck(OPS.fake_quantize_per_channel_affine.default, x, scale, zero_point, 1, -128, 127)
-    arguments = (x, [1, 3, 15], scale, zero_point, 0.0, 0.0, 1, -128, 127)
+    arguments = (x, [1, 3, 15], scale, zero_point, 0.0, 0.0, 1, -128, 127, None, 0, None)
     assert_opcheck(OPS._fake_quantize.default, *arguments)
     assert_opcheck(
         OPS._fake_quantize_backward.default, x, OPS._fake_quantize(*arguments)[1], [1, 3, 15]

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from helpers import LAYOUTS, fake_quantize, quant_parameters, run_python, with_grads
+from helpers import LAYOUTS, run_python, with_grads
 from norm_helpers import Norm, check_layer_norm, norm_operands
+from quant_helpers import fake_quantize, problem_of, quant_parameters
+from torch.ao.quantization import MovingAveragePerChannelMinMaxObserver
 from torch.profiler import ProfilerActivity, profile
 
 import torch_ops
@@ -27,19 +29,31 @@ def norm_step(shape, op="layer_norm", layout="contiguous", **keywords):
     return norm.step, norm.grad
 
 
-def quant_step(axis, transposed=False):
-    x = torch.randn(256, 512, device="cuda")
-    grad, parameters = torch.randn_like(x), quant_parameters(x, axis)
-    x = x.t().contiguous().t() if transposed else x
-    return lambda: with_grads(
-        lambda x: fake_quantize(torch_ops, x, *parameters, axis), [x], grad
-    ), grad
+def quant_step(granularity, step="step", layout="contiguous"):
+    problem = problem_of(granularity, torch.float32, "cuda")
+    problem.input = LAYOUTS[layout](problem.input)
+    return getattr(problem, step), problem.grad
+
+
+def module_step(name, **options):
+    """Every step sees the same input, so the statistics stay those of the first."""
+    module = getattr(torch_ops.nn, name)(**options).cuda()
+    x, grad = (torch.randn(64, 512, device="cuda") for _ in range(2))
+    module(x)
+
+    def step():
+        output = module(leaf := x.detach().requires_grad_())
+        return [output.detach(), *torch.autograd.grad(output, [leaf, *module.parameters()], grad)]
+
+    return step, grad
 
 
 DIRECT = ["DirectRow", "DirectWalk", "norm_add_partials"]
 CROSSWISE = ["norm_forward_crosswise", "norm_backward_crosswise", "norm_add_partials"]
 STAGED = ["StagedRow", "StagedWalk", "norm_add_partials"]
-QUANT = ["fake_quantize_forward", "fake_quantize_backward"]
+QUANT = ["fake_quantize_forward_packs", "fake_quantize_backward<"]
+OBSERVING = ["Range", "fake_quantize_finish", *QUANT]
+ROWS = {"observer": MovingAveragePerChannelMinMaxObserver}
 # Each step, and the kernels that it launches.
 STEPS = {
     "small norm": (lambda: norm_step((8, 1024)), DIRECT[:2]),
@@ -63,9 +77,22 @@ STEPS = {
             "norm_apply_gradient",
         ],
     ),
-    "per tensor": (lambda: quant_step(None), QUANT),
-    "per channel": (lambda: quant_step(0), QUANT),
-    "per channel, transposed": (lambda: quant_step(0, transposed=True), QUANT),
+    "per tensor": (lambda: quant_step("tensor"), QUANT),
+    "groups": (lambda: quant_step("groups"), QUANT),
+    "sliced": (lambda: quant_step("rows", layout="row gaps"), QUANT),
+    "columns": (lambda: quant_step("columns"), ["forward_repeats", QUANT[1]]),
+    "odd rows": (lambda: quant_step("odd rows"), ["forward_elements", QUANT[1]]),
+    "transposed groups": (
+        lambda: quant_step("groups", layout="transposed"),
+        ["forward_repeats", "backward_crosswise"],
+    ),
+    "learned rows": (lambda: quant_step("rows", "learned_step"), [QUANT[0], "GradientSums"]),
+    "learned tensor": (
+        lambda: quant_step("tensor", "learned_step"),
+        [QUANT[0], "GradientSums", "fake_quantize_finish"],
+    ),
+    "observing": (lambda: module_step("FakeQuantize"), OBSERVING),
+    "observing rows": (lambda: module_step("FusedMovingAvgObsFakeQuantize", **ROWS), OBSERVING),
 }
 
 
@@ -114,6 +141,29 @@ torch.testing.assert_close(output, torch.nn.functional.rms_norm(x, (65536,)))
 """
     done = run_python("-c", script)
     assert done.returncode == 0, done.text
+
+
+@pytest.mark.parametrize(
+    "name", ["FakeQuantize", "FusedMovingAvgObsFakeQuantize", "LearnableFakeQuantize"]
+)
+def test_a_quantizer_never_waits_and_its_graph_follows_the_switches(name):
+    captured, eager = (getattr(torch_ops.nn, name)(**ROWS, ch_axis=1).cuda() for _ in range(2))
+    x = torch.randn(64, 40, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for module in (captured, eager):
+            module(x.detach().requires_grad_()).backward(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), torch.no_grad():
+        output = captured(x)
+    for switch in ("enable_observer", "disable_observer", "disable_fake_quant"):
+        for module in (captured, eager):
+            getattr(module, switch)()
+        x.normal_(std=3)
+        graph.replay()
+        assert torch.equal(output, eager(x)) and torch.equal(captured.scale, eager.scale)
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -207,6 +257,16 @@ def test_more_than_2_to_the_32_elements():
         assert_equal_in_chunks(
             lambda x, part: fake_quantize(torch_ops, x, scale[part], zero_point[part], 0), x, grad
         )
+        columns = 0.005 + 0.02 * torch.rand(width, device="cuda")
+        assert_equal_in_chunks(lambda x, _: torch_ops.fake_quantize(x, columns, 0, -8, 7), x, grad)
+        learned = scale[:, None].clone().requires_grad_()
+        assert_equal_in_chunks(
+            lambda x, part: torch_ops.fake_quantize(x, learned[part], 0, -128, 127), x, grad
+        )
+        observing = torch_ops.nn.FakeQuantize().cuda()
+        x[-1, -1] = 77
+        observing(x)
+        assert observing.activation_post_process.max_val == 77
         bias = torch.zeros(width, device="cuda", requires_grad=True)
         torch_ops.layer_norm(x, (width,), None, bias).backward(grad)
         expected = sum(part.sum(0, dtype=torch.float64) for part in grad.split(chunk))

@@ -36,6 +36,16 @@ FUNCTIONS = {
         torch_ops.fake_quantize_per_tensor_affine,
         {"input": torch.ones(3, 8), "scale": 0.1, "zero_point": 0, "quant_min": -8, "quant_max": 7},
     ),
+    "general": (
+        torch_ops.fake_quantize,
+        {
+            "input": torch.ones(3, 8),
+            "scale": torch.ones(3, 1, requires_grad=True),
+            "zero_point": 0,
+            "quant_min": -8,
+            "quant_max": 7,
+        },
+    ),
     "channel": (
         torch_ops.fake_quantize_per_channel_affine,
         {
@@ -105,8 +115,23 @@ BAD_VALUES = [
     ("channel", {"scale": torch.ones(3).long()}, "scale must be float16.* got torch.int64"),
     ("channel", {"zero_point": torch.ones(3).bool()}, "zero_point .*unsupported dtype"),
     ("channel", {"scale": torch.ones(3, device="meta")}, "scale is on .*meta"),
+    ("general", {"scale": torch.ones(3)}, r"scale has shape \[3\], .* the input's, \[3, 8\]"),
+    ("general", {"scale": torch.ones(0)}, "scale has shape .* does not broadcast"),
+    ("general", {"zero_point": torch.ones(2, 3, 8)}, "zero_point has shape .* does not broadcast"),
+    ("general", {"scale": torch.ones(3, 2), "group_size": 3}, r"the input's groups, \[3, 3\]"),
+    ("general", {"group_size": 0}, "group_size must be positive"),
+    ("general", {"group_size": 2**70}, "group_size must be positive and fit"),
+    ("general", {"input": torch.ones(()), "scale": 1, "group_size": 2}, "group_size needs"),
+    ("general", {"convention": "tflite"}, "convention must be one of .* got 'tflite'"),
+    ("general", {"grad_factor": float("nan")}, "grad_factor must be finite"),
+    ("general", {"scale": -1}, "scale must be positive and finite"),
+    ("general", {"input": torch.ones(3, 8).to_sparse()}, "input must be .* strided .*sparse"),
 ]
 BAD_TYPES = [
+    ("general", "scale", [0.1]),
+    ("general", "group_size", 4.0),
+    ("general", "convention", None),
+    ("general", "grad_factor", None),
     ("norm", "input", None),
     ("norm", "input", [1.0]),
     ("norm", "normalized_shape", None),

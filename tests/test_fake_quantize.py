@@ -1,22 +1,21 @@
-"""Fake quantization against torch, the reference and the gradient's definition."""
+"""The functions with torch's signatures, against torch and the gradient's definition."""
 
 import random
 
 import pytest
 import torch
-from helpers import (
-    DTYPES,
-    LAYOUTS,
+from helpers import DTYPES, LAYOUTS, with_grads
+from quant_helpers import (
+    INF,
+    NAN,
     assert_same_bits,
     check_fake_quantize,
     fake_quantize,
     quant_parameters,
-    with_grads,
 )
 
 import torch_ops
 
-INF, NAN = float("inf"), float("nan")
 # Torch rounds a float64 input through float32, and so is no oracle for it.
 TORCH_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

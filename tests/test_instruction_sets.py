@@ -11,6 +11,10 @@ KERNEL_TESTS = [
     "tests/test_norm_values.py",
     "tests/test_norm_add.py",
     "tests/test_fake_quantize.py",
+    "tests/test_quant_conventions.py",
+    "tests/test_quant_layouts.py::test_granularities",
+    "tests/test_quant_layouts.py::test_random_problems",
+    "tests/test_quant_modules.py::test_ranges_on_any_axis_and_layout",
     "tests/test_native_ops.py",
 ]
 

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from helpers import fake_quantize, quant_parameters, with_grads
+from helpers import with_grads
 from norm_helpers import OPS, Norm
+from quant_helpers import fake_quantize, quant_parameters
 from torch.utils.checkpoint import checkpoint
 
 import torch_ops

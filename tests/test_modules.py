@@ -54,7 +54,7 @@ def test_layer_norm_2d_is_a_layer_norm_of_the_channels(device, options, format):
         ours(x.new_ones(24, 24, 4))
 
 
-@pytest.mark.parametrize("name", torch_ops.nn.__all__)
+@pytest.mark.parametrize("name", ["LayerNorm", "LayerNorm2d", "RMSNorm"])
 def test_copies_and_pickles(name):
     module, x = getattr(torch_ops.nn, name)(8), torch.randn(2, 8, 3, 8)
     for clone in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):

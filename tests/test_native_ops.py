@@ -36,6 +36,19 @@ def good_arguments(op, device, shape=(6, 16), dtype=torch.float32, allocate=torc
         "grad_weight": new(width),
         "grad_bias": new(width),
     }
+    grids = {
+        "input": new(*shape),
+        "scale": new(rows),
+        "zero_point": new(rows),
+        "scale_number": 0.0,
+        "zero_point_number": 0.0,
+        "axis": 0,
+        "quant_min": -8,
+        "quant_max": 7,
+        "group_size": None,
+        "rounding": 0,
+        "enabled": new(1, dtype=torch.uint8),
+    }
     return {
         "_norm_into": forward | options | {"addend": new(*shape), "summed": new(*shape)},
         "_norm_backward_into": backward
@@ -44,17 +57,28 @@ def good_arguments(op, device, shape=(6, 16), dtype=torch.float32, allocate=torc
         "_layer_norm_forward_into": forward | statistics,
         "_layer_norm_inference_into": forward | statistics,
         "_layer_norm_backward_into": backward | statistics | {"grad": new(*shape)},
-        "_fake_quantize_into": {
-            "input": new(*shape),
-            "scale": new(rows),
-            "zero_point": new(rows),
-            "scale_number": 0.0,
-            "zero_point_number": 0.0,
-            "axis": 0,
-            "quant_min": -8,
-            "quant_max": 7,
-            "output": new(*shape),
-            "mask": mask,
+        "_fake_quantize_into": grids | {"output": new(*shape), "mask": mask},
+        "_fake_quantize_grads_into": grids
+        | {
+            "grad": new(*shape),
+            "grad_factor": 1.0,
+            "grad_input": new(*shape),
+            "grad_scale": new(rows, dtype=real),
+            "grad_zero_point": new(rows, dtype=real),
+            "workspace": norm["workspace"],
+        },
+        "_observe_into": {
+            name: new(rows, dtype=torch.float32) for name in ("min_val", "max_val", "scale")
+        }
+        | {name: new(1, dtype=torch.int64) for name in ("observing", "deriving")}
+        | {name: grids[name] for name in ("input", "axis", "quant_min", "quant_max")}
+        | {
+            "eps": new(1, dtype=torch.float32),
+            "zero_point": new(rows, dtype=torch.int32),
+            "averaging_constant": 0.5,
+            "rule": 0,
+            "symmetric_zero_point": 0,
+            "workspace": norm["workspace"],
         },
         "_fake_quantize_backward_into": {
             "grad_output": new(*shape),
@@ -72,6 +96,8 @@ OPS = [
     "_layer_norm_forward_into",
     "_layer_norm_inference_into",
     "_layer_norm_backward_into",
+    "_fake_quantize_grads_into",
+    "_observe_into",
 ]
 TENSOR_ARGUMENTS = [
     (op, name)
@@ -101,6 +127,8 @@ def test_spoiled_tensors_are_refused(device, op, name, spoiler):
     arguments[name] = SPOILERS[spoiler](arguments[name])
     if (name, spoiler) == ("workspace", "short"):  # any size of workspace will do
         arguments[name] = arguments[name].double()
+    if (op, name, spoiler) == ("_observe_into", "input", "short"):  # as will any length of row
+        arguments[name] = arguments[name][:-1]
     with pytest.raises(RuntimeError, match="torch_ops"):
         getattr(NATIVE, op)(**arguments)
 
@@ -137,7 +165,23 @@ def test_spoiled_tensors_are_refused(device, op, name, spoiler):
         (OPS[2], lambda a: {"axis": 2}, "axis must lie in"),
         (OPS[2], lambda a: {"quant_min": 9}, "quant_min"),
         (OPS[2], lambda a: {"scale": None}, "scale must be positive"),
-        (OPS[2], lambda a: {"output": a["output"][:1].expand(6, 16)}, "output must be dense"),
+        (OPS[2], lambda a: {"output": a["output"][:1].expand(6, 16)}, "output overlaps itself"),
+        (OPS[2], lambda a: {"output": a["output"].repeat(1, 2)[:, :16]}, "output must be dense"),
+        (OPS[2], lambda a: {"rounding": 4}, "rounding 4 is unknown"),
+        (OPS[2], lambda a: {"group_size": 4}, "axis and group_size exclude each other"),
+        (OPS[2], lambda a: {"axis": None, "group_size": 0}, "group_size must be positive"),
+        (OPS[7], lambda a: {"grad_input": a["grad"]}, "grad overlaps grad_input"),
+        (
+            OPS[7],
+            lambda a: (
+                {"axis": None, "grad_zero_point": None, "grad_scale": a["grad_scale"][:1]}
+                | {name: a[name][:, None] for name in ("scale", "zero_point")}
+            ),
+            "grad_scale must have an element for each pair",
+        ),
+        (OPS[8], lambda a: {"rule": 5}, "rule 5 is unknown"),
+        (OPS[8], lambda a: {"quant_max": 2**31}, "must fit in 32 bits"),
+        (OPS[8], lambda a: {"max_val": a["min_val"]}, "min_val overlaps max_val"),
         (
             OPS[3],
             lambda a: {"grad_input": a["mask"].new_ones(97).float()[1:].view(6, 16)},

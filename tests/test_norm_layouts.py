@@ -3,9 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LAYOUTS
+from helpers import LAYOUTS, allocated_bytes
 from norm_helpers import OPS, Norm
-from torch.profiler import ProfilerActivity, profile
 
 import torch_ops
 
@@ -124,17 +123,6 @@ def test_dim_is_torchs_norm_of_the_moved_dimensions(device, layout, dim, dims):
 def test_rms_norm_has_torchs_strides(device, layout):
     norm = Norm("rms_norm", (2, 3, 4, 8), torch.float32, device).lay_out(layout)
     assert norm.check()[0].stride() == norm(*norm.operands, library=F).stride()
-
-
-def allocated_bytes(run, device):
-    """What `run` takes from torch's allocator in all, whether or not it frees it again."""
-    if device == "cuda":
-        before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
-        results = run()
-        return torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before, results
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        results = run()
-    return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events()), results
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

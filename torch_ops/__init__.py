@@ -6,6 +6,7 @@ The public interface is what `__all__` lists here, in `torch_ops.nn` and in `tor
 from torch_ops import lowlevel, nn
 from torch_ops.norm.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from torch_ops.quant.functional import (
+    fake_quantize,
     fake_quantize_per_channel_affine,
     fake_quantize_per_tensor_affine,
 )
@@ -13,6 +14,7 @@ from torch_ops.quant.functional import (
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
+    "fake_quantize",
     "fake_quantize_per_channel_affine",
     "fake_quantize_per_tensor_affine",
     "layer_norm",

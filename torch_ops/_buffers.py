@@ -1,7 +1,8 @@
-"""The `out=` and `stream=` arguments of the low-level functions."""
+"""What native ops write into: the `out=` and `stream=` arguments, and scratch memory."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,3 +54,11 @@ def take_buffers(
 def mark_written(buffers: Sequence[Tensor]) -> None:
     """Lets autograd notice if a buffer was saved for a backward pass."""
     torch.autograd.graph.increment_version(buffers)
+
+
+def run_with_workspace(
+    native: Callable[..., int], input: Tensor, workspace: Tensor | None, *arguments: Any
+) -> None:
+    """For a native op that returns the size that it needs, where `workspace` is too small."""
+    while needed := native(*arguments, workspace):
+        workspace = input.new_empty(needed, dtype=_checks.compute_dtype(input.dtype))

@@ -9,5 +9,12 @@ operand, is refused before anything is written.
 """
 
 from torch_ops.norm.lowlevel import layer_norm_backward, layer_norm_forward, layer_norm_inference
+from torch_ops.quant.lowlevel import fake_quantize_backward, fake_quantize_forward
 
-__all__ = ["layer_norm_backward", "layer_norm_forward", "layer_norm_inference"]
+__all__ = [
+    "fake_quantize_backward",
+    "fake_quantize_forward",
+    "layer_norm_backward",
+    "layer_norm_forward",
+    "layer_norm_inference",
+]

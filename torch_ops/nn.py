@@ -1,5 +1,42 @@
-"""Drop-in replacements for `torch.nn` modules."""
+"""Drop-in replacements for `torch.nn` and `torch.ao.quantization` modules."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from torch_ops.norm.modules import LayerNorm, LayerNorm2d, RMSNorm
 
-__all__ = ["LayerNorm", "LayerNorm2d", "RMSNorm"]
+if TYPE_CHECKING:
+    from torch_ops.quant.learnable import LearnableFakeQuantize
+    from torch_ops.quant.modules import FakeQuantize, FusedMovingAvgObsFakeQuantize
+
+__all__ = [
+    "FakeQuantize",
+    "FusedMovingAvgObsFakeQuantize",
+    "LayerNorm",
+    "LayerNorm2d",
+    "LearnableFakeQuantize",
+    "RMSNorm",
+]
+
+# These build on torch.ao.quantization, which is deprecated. They load on first use, so that
+# everything else outlives it.
+_QUANTIZERS = {
+    "FakeQuantize": "torch_ops.quant.modules",
+    "FusedMovingAvgObsFakeQuantize": "torch_ops.quant.modules",
+    "LearnableFakeQuantize": "torch_ops.quant.learnable",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _QUANTIZERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(_QUANTIZERS[name]), name)
+    except ImportError as error:
+        raise ImportError(
+            f"torch_ops.nn.{name} needs torch.ao.quantization, which this torch does not provide"
+        ) from error
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -42,10 +42,20 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       "Tensor(c!) grad_bias, Tensor(d!)? workspace) -> int");
   library.def(
       "_fake_quantize_into(Tensor input, Tensor? scale, Tensor? zero_point, float scale_number, "
-      "float zero_point_number, int? axis, int quant_min, int quant_max, Tensor(a!) output, "
-      "Tensor(b!)? mask) -> ()");
+      "float zero_point_number, int? axis, int quant_min, int quant_max, int? group_size, "
+      "int rounding, Tensor? enabled, Tensor(a!) output, Tensor(b!)? mask) -> ()");
   library.def(
       "_fake_quantize_backward_into(Tensor grad_output, Tensor mask, Tensor(a!) grad_input) -> ()");
+  library.def(
+      "_fake_quantize_grads_into(Tensor grad, Tensor input, Tensor? scale, Tensor? zero_point, "
+      "float scale_number, float zero_point_number, int? axis, int quant_min, int quant_max, "
+      "int? group_size, int rounding, Tensor? enabled, float grad_factor, Tensor(a!)? grad_input, "
+      "Tensor(b!)? grad_scale, Tensor(c!)? grad_zero_point, Tensor(d!)? workspace) -> int");
+  library.def(
+      "_observe_into(Tensor input, Tensor observing, Tensor deriving, Tensor eps, "
+      "Tensor(a!) min_val, Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, int? axis, "
+      "float? averaging_constant, int rule, int quant_min, int quant_max, "
+      "int symmetric_zero_point, Tensor(e!)? workspace) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {

@@ -1,78 +1,41 @@
 // The native fake-quantization ops, for any back end: check, then launch.
+//
+// Those with a workspace return 0, or the size that they must be called again with.
 #pragma once
 
-#include "bindings/operand.h"
-#include "common/quant.h"
+#include "bindings/quant_checks.h"
+#include "common/observer.h"
 
 namespace torch_ops::bindings {
 
-// Walks `source` in the memory order of `destination`, which must be dense.
-inline QuantPass plan_pass(const Operand& source, const Operand& destination, const Operand& mask) {
-  source.floating();
-  destination.has_dtype(source.dtype).has_shape(source.sizes).pack_aligned();
-  mask.has_dtype(DType::kUInt8).has_shape({ceil_div(source.numel, 8)}).contiguous();
+using OptionalInt = std::optional<int64_t>;
 
-  QuantPass pass{source.dtype, source.numel, source.data, {}, destination.data};
-  // In a dense tensor, the next dimension out has the count of the inner ones as its stride.
-  for (int64_t covered = 1; covered < source.numel;) {
-    size_t dim = 0;
-    while (dim < source.sizes.size() &&
-           (source.sizes[dim] == 1 || destination.strides[dim] != covered)) {
-      ++dim;
-    }
-    if (dim == source.sizes.size()) destination.reject("must be dense, with no gaps or overlaps");
-    pass.source_layout.add_outer(source.sizes[dim], {source.strides[dim]});
-    covered *= source.sizes[dim];
-  }
-  return pass;
-}
-
-inline QuantParameter quant_parameter(const Operand& tensor, double number, bool per_channel,
-                                      int64_t channels) {
-  if (!tensor) return {nullptr, DType::kFloat64, 0, number};
-  if (per_channel) {
-    tensor.has_shape({channels});
-  } else if (tensor.numel != 1) {
-    tensor.reject("must have one element, got shape ", describe(tensor.sizes));
-  }
-  return {tensor.data, tensor.dtype, per_channel ? tensor.strides[0] : 0, 0};
-}
-
-// `scale_number` and `zero_point_number` stand in for a tensor that is None.
 template <class Backend>
 void fake_quantize_into(Tensor input_tensor, OptionalTensor scale_tensor,
                         OptionalTensor zero_point_tensor, double scale_number,
-                        double zero_point_number, std::optional<int64_t> axis, int64_t quant_min,
-                        int64_t quant_max, Tensor output_tensor, OptionalTensor mask_tensor) {
+                        double zero_point_number, OptionalInt axis, int64_t quant_min,
+                        int64_t quant_max, OptionalInt group_size, int64_t rounding,
+                        OptionalTensor enabled_tensor, Tensor output_tensor,
+                        OptionalTensor mask_tensor) {
   constexpr const char* kOp = "fake_quantize";
   const Operand input(kOp, "input", input_tensor), scale(kOp, "scale", scale_tensor),
-      zero_point(kOp, "zero_point", zero_point_tensor);
+      zero_point(kOp, "zero_point", zero_point_tensor), enabled(kOp, "enabled", enabled_tensor);
   Operand output(kOp, "output", output_tensor), mask(kOp, "mask", mask_tensor);
-  check_placement({&input, &scale, &zero_point}, {&output, &mask});
+  output.may_replace(input);
+  check_placement({&input, &scale, &zero_point, &enabled}, {&output, &mask});
 
-  const QuantPass pass = plan_pass(input, output, mask);
-  const int64_t rank = input.sizes.size();
-  if (axis && (*axis < 0 || *axis >= rank)) {
-    fail(kOp, "axis must lie in [0, ", rank, "), got ", *axis);
-  }
-  if (quant_min > quant_max) {
-    fail(kOp, "quant_min (", quant_min, ") must not exceed quant_max (", quant_max, ")");
-  }
-  if (!scale && !(scale_number > 0 && std::isfinite(scale_number))) {
-    fail(kOp, "scale must be positive and finite, got ", scale_number);
-  }
-  const int64_t channels = axis ? input.sizes[*axis] : 1;
-  Grids grids;
-  grids.scale = quant_parameter(scale.floating(), scale_number, axis.has_value(), channels);
-  grids.zero_point = quant_parameter(zero_point, zero_point_number, axis.has_value(), channels);
-  if (pass.count == 0) return;
+  CheckedQuant quant(input, axis, group_size);
+  quant.add_like_input(CellLayout::kWritten, output);
+  quant.check_mask(mask);
+  const Grids grids = quant.add_grids(scale, zero_point, scale_number, zero_point_number, quant_min,
+                                      quant_max, rounding, enabled);
+  if (input.numel == 0) return;
 
-  grids.run = Divider(channels > 1 ? output.strides[*axis] : pass.count);
-  grids.channels = Divider(channels);
-  grids.quant_min = quant_min;
-  grids.quant_max = quant_max;
-  grids.fractional_zero_point = axis && is_floating(grids.zero_point.dtype);
-  Backend::run(input.device_index, QuantForward{pass, grids, static_cast<uint8_t*>(mask.data)});
+  const QuantShape shape = quant.shape();
+  GridMap map;
+  quant.require_room(shape.lay_out(map));
+  Backend::run(input.device_index,
+               QuantForward{quant.pass(shape, mask), grids, map, static_cast<uint8_t*>(mask.data)});
 }
 
 template <class Backend>
@@ -82,9 +45,96 @@ void fake_quantize_backward_into(Tensor grad_tensor, Tensor mask_tensor, Tensor 
   Operand grad_input(kOp, "grad_input", grad_input_tensor);
   check_placement({&grad, &mask}, {&grad_input});
 
-  const QuantBackward args{plan_pass(grad, grad_input, mask),
-                           static_cast<const uint8_t*>(mask.data)};
-  if (grad.numel > 0) Backend::run(grad.device_index, args);
+  CheckedQuant quant(grad);
+  quant.add_like_input(CellLayout::kWritten, grad_input);
+  quant.check_mask(mask);
+  if (grad.numel == 0) return;
+  Backend::run(grad.device_index, QuantBackward{quant.pass(quant.shape(), mask),
+                                                static_cast<const uint8_t*>(mask.data)});
+}
+
+// For an empty input, it writes nothing.
+template <class Backend>
+int64_t fake_quantize_grads_into(Tensor grad_tensor, Tensor input_tensor,
+                                 OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
+                                 double scale_number, double zero_point_number, OptionalInt axis,
+                                 int64_t quant_min, int64_t quant_max, OptionalInt group_size,
+                                 int64_t rounding, OptionalTensor enabled_tensor,
+                                 double grad_factor, OptionalTensor grad_input_tensor,
+                                 OptionalTensor grad_scale_tensor,
+                                 OptionalTensor grad_zero_point_tensor,
+                                 OptionalTensor workspace_tensor) {
+  constexpr const char* kOp = "fake_quantize_backward";
+  const Operand grad(kOp, "grad", grad_tensor), input(kOp, "input", input_tensor),
+      scale(kOp, "scale", scale_tensor), zero_point(kOp, "zero_point", zero_point_tensor),
+      enabled(kOp, "enabled", enabled_tensor);
+  Operand grad_input(kOp, "grad_input", grad_input_tensor),
+      grad_scale(kOp, "grad_scale", grad_scale_tensor),
+      grad_zero_point(kOp, "grad_zero_point", grad_zero_point_tensor),
+      workspace(kOp, "workspace", workspace_tensor);
+  grad_input.may_replace(grad);
+  check_placement({&input, &grad, &scale, &zero_point, &enabled},
+                  {&grad_input, &grad_scale, &grad_zero_point, &workspace});
+  // A repeated call would find the gradient overwritten.
+  if (grad_scale || grad_zero_point) grad.apart_from(grad_input);
+
+  CheckedQuant quant(input, axis, group_size);
+  quant.add_like_input(CellLayout::kGrad, grad);
+  quant.add_like_input(CellLayout::kWritten, grad_input);
+  const Grids grids = quant.add_grids(scale, zero_point, scale_number, zero_point_number, quant_min,
+                                      quant_max, rounding, enabled);
+  quant.add_result(grad_scale, compute_dtype(input.dtype));
+  quant.add_result(grad_zero_point, compute_dtype(input.dtype));
+  return quant.run_on_cells<Backend>(
+      QuantGradients{input.dtype, input.data, grad.data, grad_input.data, grids, grad_factor,
+                     grad_scale.data, grad_zero_point.data},
+      workspace);
+}
+
+// An empty input changes nothing.
+template <class Backend>
+int64_t observe_into(Tensor input_tensor, Tensor observing_tensor, Tensor deriving_tensor,
+                     Tensor eps_tensor, Tensor min_tensor, Tensor max_tensor, Tensor scale_tensor,
+                     Tensor zero_point_tensor, OptionalInt axis,
+                     std::optional<double> averaging_constant, int64_t rule, int64_t quant_min,
+                     int64_t quant_max, int64_t symmetric_zero_point,
+                     OptionalTensor workspace_tensor) {
+  constexpr const char* kOp = "fake_quantize";
+  const Operand input(kOp, "input", input_tensor), observing(kOp, "observing", observing_tensor),
+      deriving(kOp, "deriving", deriving_tensor), eps(kOp, "eps", eps_tensor);
+  Operand min_value(kOp, "min_val", min_tensor), max_value(kOp, "max_val", max_tensor),
+      scale(kOp, "scale", scale_tensor), zero_point(kOp, "zero_point", zero_point_tensor),
+      workspace(kOp, "workspace", workspace_tensor);
+  scale.beside(input);  // first, as the name that a user knows
+  check_placement({&input, &observing, &deriving, &eps},
+                  {&min_value, &max_value, &scale, &zero_point, &workspace});
+
+  CheckedQuant quant(input, axis);
+  const bool has_float_zero_point = zero_point.dtype == DType::kFloat32;
+  for (const Operand* state : {&scale, &zero_point, &min_value, &max_value}) {
+    if (!axis && state->numel != 1) {
+      state->reject("must have one element, got shape ", describe(state->sizes));
+    }
+    const bool is_integer = state == &zero_point && !has_float_zero_point;
+    state->has_dtype(is_integer ? DType::kInt32 : DType::kFloat32).contiguous();
+    quant.add_per_cell(CellLayout::kResult, *state);
+  }
+  eps.has_dtype(DType::kFloat32).has_shape({1});
+  quant.check_range(quant_min, quant_max);
+  if (quant_min < INT32_MIN || quant_max > INT32_MAX) {
+    fail(kOp, "an observer's quant_min and quant_max must fit in 32 bits");
+  }
+  if (rule < 0 || rule > static_cast<int>(GridRule::kFusedSymmetric)) {
+    fail(kOp, "rule ", rule, " is unknown");
+  }
+  const auto floats = [](const Operand& operand) { return static_cast<float*>(operand.data); };
+  return quant.run_on_cells<Backend>(
+      Observation{input.dtype, input.data, switch_of(observing), switch_of(deriving),
+                  floats(min_value), floats(max_value), floats(scale), zero_point.data,
+                  has_float_zero_point, floats(eps), averaging_constant.has_value(),
+                  static_cast<float>(averaging_constant.value_or(0)), static_cast<GridRule>(rule),
+                  quant_min, quant_max, symmetric_zero_point},
+      workspace);
 }
 
 }  // namespace torch_ops::bindings

@@ -18,6 +18,8 @@ void register_kernels(Library& library) {
   library.impl("_layer_norm_backward_into", TORCH_BOX(&lowlevel_backward_into<Backend>));
   library.impl("_fake_quantize_into", TORCH_BOX(&fake_quantize_into<Backend>));
   library.impl("_fake_quantize_backward_into", TORCH_BOX(&fake_quantize_backward_into<Backend>));
+  library.impl("_fake_quantize_grads_into", TORCH_BOX(&fake_quantize_grads_into<Backend>));
+  library.impl("_observe_into", TORCH_BOX(&observe_into<Backend>));
 }
 
 }  // namespace torch_ops::bindings

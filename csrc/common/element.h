@@ -124,6 +124,29 @@ TORCH_OPS_HOST_DEVICE Half narrow<Half>(float value) {
   return {bits};
 }
 
+// Unlike fmin and fmax, these keep a NaN.
+template <class Real>
+TORCH_OPS_HOST_DEVICE Real lower(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<Real, float>) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a < b || a != a ? a : b;
+}
+
+template <class Real>
+TORCH_OPS_HOST_DEVICE Real higher(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<Real, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a > b || a != a ? a : b;
+}
+
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <class Body>
 void dispatch_floating(DType dtype, Body&& body) {

@@ -18,6 +18,16 @@ TORCH_OPS_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t multiple
   return ceil_div(value, multiple) * multiple;
 }
 
+TORCH_OPS_HOST_DEVICE constexpr int64_t smaller(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+
+// Scratch memory in the compute dtype, aligned to a pack.
+struct Workspace {
+  void* data;
+  int64_t size;
+};
+
 // True for a null pointer too, so an absent operand never rules out a vector kernel.
 inline bool is_pack_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % kPackBytes == 0;

@@ -85,12 +85,6 @@ struct NormLayout {
   Layout<Args::kTensors, kMaxDims> columns;
 };
 
-// Scratch memory in the compute dtype, aligned to a pack.
-struct Workspace {
-  void* data;
-  int64_t size;
-};
-
 // Other pairs are rare, and are reached by a cast in Python.
 constexpr bool has_norm_kernel(DType input, DType output) {
   return input == output || (is_16_bit_float(input) && output == DType::kFloat32) ||

@@ -9,6 +9,7 @@
 #include <array>
 
 #include "common/norm.h"
+#include "common/observer.h"
 #include "common/quant.h"
 
 #ifdef __x86_64__
@@ -55,6 +56,16 @@ struct ParameterSums {
   void* recent;  // [2, the tile's columns], of scratch memory
 };
 
+// The most elements in a piece of a CellWalk.
+constexpr int kCellPiece = 256;
+
+// Some of a slot's items, and where their result for each of its cells goes.
+struct CellTask {
+  CellWalk::Slot slot;
+  int64_t first_item, end_item;
+  Pair<double>* results;  // [slot.width]
+};
+
 struct Kernels {
   const char* name;
   // `moments` is a Moments in the compute dtype for each row.
@@ -65,6 +76,8 @@ struct Kernels {
   // Over the elements [begin, end), where `begin` starts a mask byte.
   void (*quant_forward)(const QuantForward& args, int64_t begin, int64_t end);
   void (*quant_backward)(const QuantBackward& args, int64_t begin, int64_t end);
+  void (*quant_gradients)(const QuantGradients& args, const CellWalk& walk, const CellTask& task);
+  void (*quant_range)(const Observation& args, const CellWalk& walk, const CellTask& task);
 };
 
 // Those of the best instruction set that this processor has.

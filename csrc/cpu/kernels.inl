@@ -4,5 +4,7 @@
 // The kernels build on the vector helpers.
 #include "cpu/norm.inl"
 #include "cpu/quant.inl"
+#include "cpu/quant_cells.inl"
 
-const Kernels kKernels = {kName, norm_forward, norm_backward, quant_forward, quant_backward};
+const Kernels kKernels = {kName,          norm_forward,    norm_backward, quant_forward,
+                          quant_backward, quant_gradients, quant_range};

@@ -1,4 +1,4 @@
-// Picks an instruction set, and shares elementwise work out among threads.
+// Picks an instruction set.
 #include "cpu/launch.h"
 
 #include <cstdlib>
@@ -25,31 +25,11 @@ const Kernels& choose_kernels() {
   return portable::kKernels;
 }
 
-// Threads must not share a mask byte, and should not share a cache line of them.
-template <class Args>
-void launch_elementwise(const Args& args, Pool pool,
-                        void (*kernel)(const Args&, int64_t, int64_t)) {
-  constexpr int64_t kUnit = 512;
-  const int64_t count = args.pass.count;
-  pool.parallel_for(ceil_div(count, kUnit), kGrainElements / kUnit,
-                    [&](int64_t begin, int64_t end) {
-                      kernel(args, begin * kUnit, std::min(end * kUnit, count));
-                    });
-}
-
 }  // namespace
 
 const Kernels& kernels() {
   static const Kernels& chosen = choose_kernels();
   return chosen;
-}
-
-void launch(const QuantForward& args, Pool pool) {
-  launch_elementwise(args, pool, kernels().quant_forward);
-}
-
-void launch(const QuantBackward& args, Pool pool) {
-  launch_elementwise(args, pool, kernels().quant_backward);
 }
 
 const char* instruction_set() {

@@ -1,22 +1,53 @@
-// Fake quantization, a tile at a time. A strided source and the channels' grids are laid out
-// densely in small buffers first, so that one vector loop serves every case.
+// Fake quantization, a tile at a time. Strided tensors and the elements' grids are laid out densely
+// in small buffers, so that one vector loop serves every case.
 
 constexpr int kTile = 1024;
 
-// The source's elements [begin, begin + size), in place if they are dense and in `buffer` if not.
+// The elements [begin, begin + size) of a tensor: in place if they are dense, and else in a buffer.
 template <class T>
-const T* source_tile(const QuantPass& pass, int64_t begin, int size, T* buffer) {
-  const T* source = static_cast<const T*>(pass.source);
-  const int64_t stride = pass.source_layout.strides(0)[0];
-  for (int filled = 0; filled < size;) {
-    const auto [offsets, run_length] = pass.source_layout.run_at(begin + filled);
-    const int length = std::min<int64_t>(run_length, size - filled);
-    if (stride == 1 && length == size) return source + offsets[0];
-    for (int i = 0; i < length; ++i) buffer[filled + i] = source[offsets[0] + i * stride];
-    filled += length;
+class DenseTile {
+ public:
+  DenseTile(const void* data, const QuantLayout& layout)
+      : data_(static_cast<T*>(const_cast<void*>(data))), layout_(layout) {}
+
+  T* place(int64_t begin, int size) {
+    begin_ = begin;
+    size_ = size;
+    const auto [offsets, length] = layout_.run_at(begin);
+    is_buffered_ = layout_.strides(0)[0] != 1 || length < size;
+    return is_buffered_ ? buffer_ : data_ + offsets[0];
   }
-  return buffer;
-}
+
+  const T* read(int64_t begin, int size) {
+    const T* tile = place(begin, size);
+    move([](T& buffered, const T& stored) { buffered = stored; });
+    return tile;
+  }
+
+  // What was written to the last `place`.
+  void write() {
+    move([](const T& buffered, T& stored) { stored = buffered; });
+  }
+
+ private:
+  template <class Assign>
+  void move(Assign assign) {
+    const int64_t stride = layout_.strides(0)[0];
+    for (int done = 0; is_buffered_ && done < size_;) {
+      const auto [offsets, run_length] = layout_.run_at(begin_ + done);
+      const int length = std::min<int64_t>(run_length, size_ - done);
+      for (int i = 0; i < length; ++i) assign(buffer_[done + i], data_[offsets[0] + i * stride]);
+      done += length;
+    }
+  }
+
+  T* const data_;
+  const QuantLayout& layout_;
+  int64_t begin_;
+  int size_;
+  bool is_buffered_;
+  T buffer_[kTile];
+};
 
 // The grid of each element of a tile.
 template <class Real>
@@ -24,31 +55,70 @@ class GridTile {
  public:
   Real scale[kTile], zero_point[kTile];
 
-  void lay_out(const Grids& grids, int64_t begin, int size) {
-    Grids::Position position = grids.locate(begin);
-    // Within one channel, or where the channels' period divides a tile, tiles repeat.
-    const Grids::Position start{position.channel, std::min<int64_t>(position.left, kTile)};
-    if (start.channel == start_.channel && start.left == start_.left) return;
-    start_ = start;
+  GridTile(const Grids& grids, const GridMap& map, int64_t count)
+      : grids_(grids), map_(map), period_(map.period(count)) {}
 
-    const int64_t period = grids.run.divisor() * grids.channels.divisor();
+  void lay_out(int64_t begin, int size) {
+    // Within one grid, or where the period divides a tile, tiles repeat.
+    const GridMap::Run first = map_.run_at(begin);
+    const bool has_one_grid = map_.is_constant() && first.length >= size;
+    const int64_t key = has_one_grid ? -begin - first.length : begin % period_;
+    if (key == key_) return;
+    key_ = key;
+
     int filled = 0;
-    for (; filled < size && filled < period; position = grids.next_run(position)) {
-      const Grid<Real> grid = grids.at<Real>(position.channel);
-      const int end = std::min<int64_t>(filled + position.left, size);
-      for (; filled < end; ++filled) {
-        scale[filled] = grid.scale;
-        zero_point[filled] = grid.zero_point;
+    while (filled < size && filled < period_) {
+      GridMap::Run run = map_.run_at(begin + filled);
+      const int end = std::min<int64_t>(filled + run.length, size);
+      const int sharing = map_.is_constant() ? end - filled : 1;
+      for (; filled < end; filled += sharing, run.offsets.advance(1, map_.step())) {
+        const Grid<Real> grid = grids_.at<Real>(run.offsets);
+        for (int i = filled; i < filled + sharing; ++i) {
+          scale[i] = grid.scale;
+          zero_point[i] = grid.zero_point;
+        }
       }
     }
     for (; filled < size; ++filled) {
-      scale[filled] = scale[filled - period];
-      zero_point[filled] = zero_point[filled - period];
+      scale[filled] = scale[filled - period_];
+      zero_point[filled] = zero_point[filled - period_];
     }
   }
 
  private:
-  Grids::Position start_{-1, 0};
+  const Grids& grids_;
+  const GridMap& map_;
+  const int64_t period_;
+  int64_t key_ = INT64_MIN;
+};
+
+template <class V>
+V round_half_away(V value) {
+  const V even = round_even(value), lost = value - even;
+  const V tie = value > 0 ? V{} + 0.5f : V{} - 0.5f;
+  return lost == tie ? value + tie : even;
+}
+
+// A vector's codes, before and after clipping. They differ where the input is NaN, too.
+template <class Real>
+struct Codes {
+  using V = Lanes<Real>;
+  V free, clamped;
+
+  Codes(V x, V scale, V zero_point, Rounding rounding, V quant_min, V quant_max) {
+    if (rounding == Rounding::kTorch) {
+      free = round_even(x * (1 / scale)) + zero_point;
+    } else if (rounding == Rounding::kFractional) {
+      free = round_even(fused_multiply_add(x, 1 / scale, zero_point));
+    } else {
+      const V steps = x / scale;
+      free =
+          (rounding == Rounding::kOnnx ? round_even(steps) : round_half_away(steps)) + zero_point;
+    }
+    // In this order a NaN fails both comparisons and stays.
+    const V raised = free < quant_min ? quant_min : free;
+    clamped = raised > quant_max ? quant_max : raised;
+  }
 };
 
 // The `count` bits of the vector at `index`: two bytes, one byte or a part of one.
@@ -84,40 +154,46 @@ __attribute__((flatten)) void quant_forward_range(const QuantForward& args, int6
   using V = Lanes<T>;
   const V quant_min = broadcast<Real>(args.grids.quant_min);
   const V quant_max = broadcast<Real>(args.grids.quant_max);
-  const bool fractional_zero_point = args.grids.fractional_zero_point;
-  T buffer[kTile];
-  GridTile<Real> grids;
+  const Rounding rounding = args.grids.rounding;
+  const bool is_enabled = args.grids.enabled.is_on();
+  DenseTile<T> source(args.pass.source, args.pass.source_layout);
+  DenseTile<T> destination(args.pass.destination, args.pass.destination_layout);
+  GridTile<Real> grids(args.grids, args.map, args.pass.count);
   for (int64_t tile = begin; tile < end; tile += kTile) {
     const int size = std::min<int64_t>(kTile, end - tile);
-    const T* input = source_tile(args.pass, tile, size, buffer);
-    T* output = static_cast<T*>(args.pass.destination) + tile;
+    const T* input = source.read(tile, size);
+    T* output = destination.place(tile, size);
     uint8_t* mask = args.mask ? args.mask + tile / 8 : nullptr;
-    grids.lay_out(args.grids, tile, size);
+    if (is_enabled) grids.lay_out(tile, size);
     for_each_vector<T>(size, [&](int64_t i, auto count) {
-      const V x = load(input + i, count);
-      const V scale = load(grids.scale + i, count);
-      const V zero_point = load(grids.zero_point + i, count);
-      const V q = fractional_zero_point ? round_even(fused_multiply_add(x, 1 / scale, zero_point))
-                                        : round_even(x * (1 / scale)) + zero_point;
-      // In this order a NaN fails both comparisons and stays.
-      const V raised = q < quant_min ? quant_min : q;
-      const V clamped = raised > quant_max ? quant_max : raised;
-      store(output + i,
-            fractional_zero_point ? dequantize_in_double<Real>(clamped, zero_point, scale)
-                                  : (clamped - zero_point) * scale,
-            count);
-      if (mask) write_mask_bits<T>(mask, i, equal_lanes(clamped, q), lanes_in<T>(count));
+      uint32_t inside = ~0u;
+      if (is_enabled) {
+        const V scale = load(grids.scale + i, count);
+        const V zero_point = load(grids.zero_point + i, count);
+        const Codes<Real> q(load(input + i, count), scale, zero_point, rounding, quant_min,
+                            quant_max);
+        store(output + i,
+              rounding == Rounding::kFractional
+                  ? dequantize_in_double<Real>(q.clamped, zero_point, scale)
+                  : (q.clamped - zero_point) * scale,
+              count);
+        inside = equal_lanes(q.clamped, q.free);
+      } else {
+        store_stored(output + i, load_stored(input + i, count), count);
+      }
+      if (mask) write_mask_bits<T>(mask, i, inside, lanes_in<T>(count));
     });
+    destination.write();
   }
 }
 
 template <class T>
 __attribute__((flatten)) void quant_backward_range(const QuantBackward& args, int64_t begin,
                                                    int64_t end) {
-  T buffer[kTile];
+  DenseTile<T> source(args.pass.source, args.pass.source_layout);
   for (int64_t tile = begin; tile < end; tile += kTile) {
     const int size = std::min<int64_t>(kTile, end - tile);
-    const T* grad = source_tile(args.pass, tile, size, buffer);
+    const T* grad = source.read(tile, size);
     T* grad_input = static_cast<T*>(args.pass.destination) + tile;
     const uint8_t* mask = args.mask + tile / 8;
     for_each_vector<T>(size, [&](int64_t i, auto count) {

@@ -4,6 +4,7 @@
 namespace torch_ops::cuda {
 
 constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
 constexpr int kPortableClusterBlocks = 8;
 constexpr int kMaxClusterBlocks = 16;  // where the GPU has room for it
 constexpr int kMaxDevices = 128;       // torch's device index is an int8_t

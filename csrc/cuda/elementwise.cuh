@@ -1,4 +1,4 @@
-// The frame of an elementwise kernel: any layout in, a dense tensor out, a pack at a time.
+// Packs of tensors with any strides, for kernels that treat each element by itself.
 #pragma once
 
 #include "common/quant.h"
@@ -6,13 +6,89 @@
 
 namespace torch_ops::cuda {
 
-// A source gives the pack of elements that starts at a flat index. `available` says how many of
-// them exist; the rest read as zero.
+// The part of a pack that lies in a run of equally spaced elements. The run may go on past `end`.
+struct Extent {
+  int begin, end;
+
+  // For a pack that starts `column` elements into the run, or before it if that is negative.
+  template <int N>
+  __device__ __forceinline__ static Extent in_run(int64_t column, int64_t run) {
+    return {column < 0 ? static_cast<int>(-column) : 0,
+            static_cast<int>(smaller(run - column, 2 * N))};
+  }
+
+  __device__ __forceinline__ bool is_empty() const { return end <= begin; }
+  __device__ __forceinline__ bool covers(int count) const { return begin == 0 && end >= count; }
+};
 
 template <class T>
-struct DenseSource {
+__device__ __forceinline__ unsigned bytes_into_pack(const T* address) {
+  return reinterpret_cast<uintptr_t>(address) % kPackBytes;
+}
+
+// Keeps the compiler from preparing each element's address ahead of a loop that hardly needs them.
+__device__ __forceinline__ void derive_here(int64_t& stride, Extent& extent) {
+  asm volatile("" : "+l"(stride), "+r"(extent.begin), "+r"(extent.end));
+}
+
+// An element outside the extent, which must not be empty, repeats the nearest.
+template <class T, int N = kPackSize<T>>
+__device__ __forceinline__ Pack<T, N> load_part(const T* address, int64_t stride, Extent extent) {
+  using Window = PackWindow<T, N>;
+  if (stride == 1 && extent.covers(N)) {
+    if (bytes_into_pack(address) == 0) return load_once<N>(address);
+    if (extent.covers(N + Window::kSpareBytes / sizeof(T))) {
+      const unsigned skipped = bytes_into_pack(address) % Window::kSpareBytes;
+      return Window::at(reinterpret_cast<const uint2*>(address - skipped / sizeof(T)))
+          .pack(skipped);
+    }
+  }
+  derive_here(stride, extent);
+  address += extent.begin * stride;
+  T elements[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    elements[i] = *address;
+    if (i >= extent.begin && i + 1 < extent.end) address += stride;
+  }
+  return Pack<T, N>::of_elements(elements);
+}
+
+template <class T, int N>
+__device__ __forceinline__ void store_part(T* address, int64_t stride, Extent extent,
+                                           const Pack<T, N>& pack) {
+  if (stride == 1 && extent.covers(N) && bytes_into_pack(address) == 0) return store(address, pack);
+  derive_here(stride, extent);
+#pragma unroll
+  for (int i = 0; i < N; ++i, address += stride) {
+    if (i >= extent.begin && i < extent.end) *address = pack.element(i);
+  }
+}
+
+// Zeroes each element whose bit is clear.
+template <class T, int N>
+__device__ __forceinline__ Pack<T, N> keep_elements(const Pack<T, N>& pack, uint32_t bits) {
+  T selected[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) selected[i] = bits >> i & 1 ? pack.element(i) : T{};
+  return Pack<T, N>::of_elements(selected);
+}
+
+// These two move the pack that starts at an element's number. `available` says how many of its
+// elements exist; the rest read as zero.
+
+template <class T>
+struct DenseTensor {
   static constexpr int N = kPackSize<T>;
-  const T* data;  // aligned to kPackBytes
+  T* data;  // aligned to kPackBytes
+
+  static bool fits(const void* data, const QuantLayout& layout) {
+    return layout.has_step(0, 1) && is_pack_aligned(data);
+  }
+
+  static DenseTensor of(const void* data, const QuantLayout&) {
+    return {static_cast<T*>(const_cast<void*>(data))};
+  }
 
   __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
     if (available == N) return load_once<N>(data + index);
@@ -23,36 +99,71 @@ struct DenseSource {
     }
     return Pack<T, N>::of_elements(elements);
   }
+
+  __device__ __forceinline__ void store(int64_t index, int available,
+                                        const Pack<T, N>& pack) const {
+    if (available == N) return cuda::store(data + index, pack);
+    store_part(data + index, 1, {0, available}, pack);
+  }
 };
 
 template <class T>
-struct StridedSource {
+struct StridedTensor {
   static constexpr int N = kPackSize<T>;
-  const T* data;
+  T* data;
+  bool is_dense;
   QuantLayout layout;
 
+  static StridedTensor of(const void* data, const QuantLayout& layout) {
+    return {DenseTensor<T>::of(data, layout).data, DenseTensor<T>::fits(data, layout), layout};
+  }
+
   __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
+    if (available == 0) return {};
+    const QuantLayout::Run run = layout.run_at(index);
+    if (run.length >= N) {
+      return load_part(data + run.offsets[0], layout.strides(0)[0],
+                       Extent::in_run<N>(0, run.length));
+    }
     T elements[N] = {};
-    QuantLayout::Run run{};
+    walk(index, available, run, [&](int i, const T& element) { elements[i] = element; });
+    return Pack<T, N>::of_elements(elements);
+  }
+
+  __device__ __forceinline__ void store(int64_t index, int available,
+                                        const Pack<T, N>& pack) const {
+    if (is_dense) return DenseTensor<T>{data}.store(index, available, pack);
+    if (available == 0) return;
+    const QuantLayout::Run run = layout.run_at(index);
+    if (run.length >= N) {
+      return store_part(data + run.offsets[0], layout.strides(0)[0], {0, N}, pack);
+    }
+    walk(index, available, run, [&](int i, T& element) { element = pack.element(i); });
+  }
+
+ private:
+  // Out of line: a pack has room for many ends of runs, and they are rare.
+  __device__ __noinline__ QuantLayout::Run next_run(int64_t index) const {
+    return layout.run_at(index);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void walk(int64_t index, int available, QuantLayout::Run run,
+                                       Visit visit) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (i >= available) break;
-      if (run.length == 0) run = layout.run_at(index + i);
-      elements[i] = data[run.offsets[0]];
+      if (run.length == 0) run = next_run(index + i);
+      visit(i, data[run.offsets[0]]);
       run.offsets.advance(1, layout.strides(0));
       --run.length;
     }
-    return Pack<T, N>::of_elements(elements);
   }
 };
 
-template <class T, int N>
-__device__ __forceinline__ void store_first(T* address, const Pack<T, N>& pack, int available) {
-  if (available == N) return store(address, pack);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (i < available) address[i] = pack.element(i);
-  }
+template <int N>
+__device__ __forceinline__ int available_at(int64_t index, int64_t count) {
+  return max(int64_t{0}, smaller(N, count - index));
 }
 
 // Calls `body(index, available)` on this thread's pack. Whole warps make the call, with `available`
@@ -63,7 +174,7 @@ __device__ __forceinline__ void with_own_pack(int64_t count, Body body) {
   if (blockIdx.x + 1 < gridDim.x) {
     body(index, N);  // a constant, so this copy of the body has no bounds checks
   } else {
-    body(index, static_cast<int>(max(int64_t{0}, min(int64_t{N}, count - index))));
+    body(index, available_at<N>(index, count));
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/norm.h"
+#include "common/observer.h"
 #include "common/quant.h"
 
 namespace torch_ops::cuda {
@@ -16,6 +17,9 @@ int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, W
                Queue queue);
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
                Workspace workspace, Queue queue);
+int64_t launch(const QuantGradients& args, const CellLayout& layout, Workspace workspace,
+               Queue queue);
+int64_t launch(const Observation& args, const CellLayout& layout, Workspace workspace, Queue queue);
 
 void launch(const QuantForward& args, Queue queue);
 void launch(const QuantBackward& args, Queue queue);

@@ -1,9 +1,112 @@
 // Launch heuristics of the fake-quantization kernels, measured on an H100.
 #pragma once
 
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+#include <optional>
+
+#include "common/quant.h"
+#include "cuda/device.h"
+
 namespace torch_ops::cuda {
+
+inline int TUNE(const char* name, int value) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : value;
+}
 
 // Each thread takes one pack: a full multiprocessor then has enough in flight, and more is slower.
 constexpr int kQuantThreads = 256;
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
+constexpr int kQuantBlocks = 2048 / kQuantThreads;
+#else
+constexpr int kQuantBlocks = 1024 / kQuantThreads;
+#endif
+
+// A thread takes `count` packs, `distance` elements apart, whose grids are the same.
+struct Repeats {
+  Divider distance;
+  int count;
+};
+
+constexpr int kRepeatBatch = 4;  // packs that a thread has in flight
+
+inline std::optional<Repeats> plan_repeats(const GridMap& map, int64_t count) {
+  // More of them save lookups, and leave fewer blocks to keep memory busy at the end.
+  const int kMostRepeats = TUNE("Q_REPEATS", 8);
+  constexpr int kMaskByte = 8;  // elements
+  if (map.is_ragged) return std::nullopt;
+  const int64_t period = std::lcm<int64_t>(map.period(count), kMaskByte);
+  // Short periods are taken several at a time, so that a warp's accesses have no gaps.
+  const int64_t distance = round_up(kWarpSize * kMaskByte, period);
+  for (int repeats = kMostRepeats; repeats >= kRepeatBatch; repeats /= 2) {
+    if (count >= repeats * distance) return Repeats{Divider(distance), repeats};
+  }
+  // Groups of a transposed tensor: the rows of one group.
+  const auto& layout = map.layout;
+  if (layout.rank() < 2 || !map.is_constant(1) || layout.size(0) % kMaskByte) return std::nullopt;
+  const int repeats = std::gcd<int64_t>(layout.size(1), kMostRepeats);
+  if (repeats < kRepeatBatch) return std::nullopt;
+  return Repeats{Divider(layout.size(0)), repeats};
+}
+
+// How many of the `squares` along one side of a transposition neighbouring threads take. Eight are
+// a cache line, and fewer than four waste it.
+inline int64_t tile_side(int64_t squares) {
+  for (int side = TUNE("Q_SIDE", 8); side >= 4; --side) {
+    if (squares % side == 0) return side;
+  }
+  return squares;
+}
+
+// How a reduction over cells is shared out. `lanes` threads share a slot, and its items are cut
+// into `parts`, one a block.
+struct CellPlan {
+  int lanes, slots_per_block;
+  int64_t slot_blocks, parts, items_per_part;
+};
+
+// At least `value`, but from 1 to `most`.
+inline int power_of_two(int64_t value, int most) {
+  int power = 1;
+  while (power < value && power < most) power *= 2;
+  return power;
+}
+
+// `batch` is how many items a thread has in flight.
+inline CellPlan plan_cells(const CellWalk& walk, int batch, const Device& device) {
+  // A thread's items pay for its lookup and its sums. Across cells it has a pack's worth of those.
+  const int items_per_thread = batch * (walk.across ? TUNE("Q_ACROSS", 8) : TUNE("Q_ALONG", 2));
+  // Enough for the last ones to end together.
+  const int64_t wanted_blocks = TUNE("Q_BLOCKS", 16) * device.multiprocessors;
+
+  CellPlan plan;
+  const int most_along_run = walk.is_crossed ? kCrossedPacks : kQuantThreads;
+  if (walk.across) {
+    const int few_items =
+        kQuantThreads / power_of_two(walk.items / items_per_thread, kQuantThreads);
+    plan.slots_per_block =
+        power_of_two(walk.slots, std::min(most_along_run, std::max(kWarpSize, few_items)));
+    plan.lanes = kQuantThreads / plan.slots_per_block;
+  } else {
+    // Two lanes fill a memory sector.
+    const int64_t wanted = std::max(smaller(walk.items, 2), walk.items / items_per_thread);
+    plan.lanes = power_of_two(wanted, most_along_run);
+    plan.slots_per_block = kQuantThreads / plan.lanes;
+  }
+  plan.slot_blocks = ceil_div(walk.slots, plan.slots_per_block);
+  const int64_t parts = std::clamp<int64_t>(walk.items / (plan.lanes * items_per_thread), 1,
+                                            ceil_div(wanted_blocks, plan.slot_blocks));
+  plan.items_per_part = round_up(ceil_div(walk.items, parts), plan.lanes * batch);
+  plan.parts = ceil_div(walk.items, plan.items_per_part);
+  return plan;
+}
+
+// The threads that merge one cell's parts.
+inline int merging_lanes(int64_t cells, int64_t parts) {
+  constexpr int kPartsPerLane = 4, kCellsPerSector = 4;
+  return power_of_two(parts / kPartsPerLane, kQuantThreads / power_of_two(cells, kCellsPerSector));
+}
 
 }  // namespace torch_ops::cuda

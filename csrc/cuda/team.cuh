@@ -9,8 +9,6 @@
 
 namespace torch_ops::cuda {
 
-constexpr unsigned kAllLanes = 0xffffffff;
-
 template <class Real, int N>
 struct alignas(sizeof(Real) * N) Sums {
   Real values[N];

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, contiguous_format, empty_like
 
 from torch_ops import _checks, _native
-from torch_ops._buffers import mark_written, on_stream, take_buffers
+from torch_ops._buffers import mark_written, on_stream, run_with_workspace, take_buffers
 from torch_ops.norm import checks, workspace
 from torch_ops.norm.ops import packed
 
@@ -29,13 +28,6 @@ def _check(
 
 def _like(input: Tensor) -> Callable[[], Tensor]:
     return lambda: empty_like(input, memory_format=contiguous_format)
-
-
-def _run(
-    native: Callable[..., Any], input: Tensor, scratch: Tensor | None, *arguments: Any
-) -> None:
-    while needed := native(*arguments, scratch):
-        scratch = workspace.of_size(input, needed)
 
 
 def layer_norm_forward(
@@ -63,7 +55,7 @@ def layer_norm_forward(
             op, out, output=_like(input), mean=moment, var=moment
         )
         operands = (input, packed(weight), packed(bias), eps)
-        _run(_native.layer_norm_forward_into, input, None, *operands, *results)
+        run_with_workspace(_native.layer_norm_forward_into, input, None, *operands, *results)
         if input.shape[-1] == 0:
             mean.fill_(math.nan)
             var.fill_(math.nan)
@@ -99,7 +91,7 @@ def layer_norm_backward(
         )
         operands = (grad, input, packed(weight), mean.contiguous(), var.contiguous(), eps)
         scratch = workspace.for_parameter_grads(input, input.shape[-1])
-        _run(_native.layer_norm_backward_into, input, scratch, *operands, *results)
+        run_with_workspace(_native.layer_norm_backward_into, input, scratch, *operands, *results)
         if input.numel() == 0:
             grad_weight.zero_()
             grad_bias.zero_()
@@ -128,7 +120,7 @@ def layer_norm_inference(
     with on_stream(op, input, stream):
         (output,) = take_buffers(op, [out], output=_like(input))
         operands = (input, packed(weight), packed(bias), eps, output)
-        _run(
+        run_with_workspace(
             _native.layer_norm_inference_into,
             input,
             None,

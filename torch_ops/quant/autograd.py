@@ -1,12 +1,14 @@
-"""The straight-through gradient, for eager calls and for the registered ops."""
+"""The straight-through and LSQ gradients, for eager calls and for the registered ops."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ops import _routing
-from torch_ops.quant import ops
+from torch_ops.quant import ops, reference
+from torch_ops.quant.options import Grids
 
 
 def _select(ctx: Any, grad: Tensor) -> Tensor:
@@ -29,7 +31,7 @@ class FakeQuantizeFunction(torch.autograd.Function):
     """For eager calls: `forward(ctx, ...)` costs far less host time than a registered op."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, grids: ops.Grids) -> Tensor:
+    def forward(ctx: Any, input: Tensor, grids: Grids) -> Tensor:
         output, mask = ops.forward(input, grids, True)
         ctx.save_for_backward(mask)
         ctx.strides = output.stride()
@@ -50,3 +52,64 @@ def _setup_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 ops.registered_forward.register_autograd(_backward, setup_context=_setup_forward)
 ops.registered_backward.register_autograd(_backward, setup_context=_setup_backward)
+
+
+def _save_learned(
+    ctx: Any, input: Tensor, strides: Sequence[int], grad_factor: float, grids: Sequence[Any]
+) -> None:
+    scale, zero_point, *ctx.numbers, enabled = grids
+    ctx.save_for_backward(input, scale, zero_point, enabled)
+    ctx.strides, ctx.grad_factor = strides, grad_factor
+
+
+def _learned_grads(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    input, scale, zero_point, enabled = ctx.saved_tensors
+    grids = Grids._make((scale, zero_point, *ctx.numbers, enabled))
+    arguments = (grad, input, ctx.strides, wanted, ctx.grad_factor)
+    if torch.is_grad_enabled() or _routing.is_batched(grad):
+        every = reference.backward(grad, input, grids, ctx.grad_factor)
+        return [result if w else None for result, w in zip(every, wanted, strict=True)]
+    if _routing.runs_eagerly(grad, input):
+        grad_input, *sums = ops.learned_backward(*arguments, grids)
+    else:
+        results = iter(ops.registered_learned_backward(*arguments, *grids))
+        grad_input, *sums = (next(results) if w else None for w in wanted)
+    # Where the two parameters differ in shape, each still has to be summed over the other's.
+    return [
+        grad_input,
+        *(
+            total if total is None or total.shape == owner.shape else total.sum_to_size(owner.shape)
+            for total, owner in zip(sums, (scale, zero_point), strict=True)
+        ),
+    ]
+
+
+class LearnedFunction(torch.autograd.Function):
+    """For eager calls whose scale or zero point requires grad. It keeps the input, not a mask."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, scale: Any, zero_point: Any, grids: Grids, grad_factor: float
+    ) -> Tensor:
+        """`scale` and `zero_point` are those of `grids`, where autograd would not find them."""
+        output, _ = ops.forward(input, grids, False)
+        _save_learned(ctx, input, output.stride(), grad_factor, grids)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_learned_grads(ctx, grad, ctx.needs_input_grad[:3]), None, None
+
+
+def _setup_learned(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, strides, grad_factor, *grids = inputs
+    _save_learned(ctx, input, strides, grad_factor, grids)
+
+
+def _learned_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    input_wanted, _, _, scale_wanted, zero_point_wanted, *numbers = ctx.needs_input_grad
+    grad_input, *sums = _learned_grads(ctx, grad, [input_wanted, scale_wanted, zero_point_wanted])
+    return grad_input, None, None, *sums, *[None] * len(numbers)
+
+
+ops.registered_learned_forward.register_autograd(_learned_backward, setup_context=_setup_learned)

@@ -1,9 +1,12 @@
 """Fake quantization's argument checks. An eager call leaves its tensors to the native op's own."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from torch_ops import _checks
+from torch_ops.quant.options import CONVENTIONS, FRACTIONAL, TORCH, Grids, Observation
 
 OP = "fake_quantize"
 
@@ -15,18 +18,104 @@ _SCALE_LIMITS = {
 }
 
 
-def resolve_axis(input: Tensor, axis: int) -> int:
+def resolve_axis(input: Tensor, axis: int, name: str = "axis") -> int:
     """The non-negative form of `axis`."""
     if not isinstance(axis, _checks.INTEGERS):
-        _checks.reject_type(OP, "axis", "an integer", axis)
+        _checks.reject_type(OP, name, "an integer", axis)
     if not -input.ndim <= axis < input.ndim:
         raise IndexError(
-            f"torch_ops.{OP}: axis {axis} is out of range for an input with {input.ndim} dimensions"
+            f"torch_ops.{OP}: {name} {axis} is out of range for an input with {input.ndim} "
+            "dimensions"
         )
     return axis % input.ndim
 
 
-def check_numbers(
+def check_input(input: Tensor) -> None:
+    _checks.check_tensor(OP, "input", input)
+    _checks.check_strided(OP, input=input)
+    _checks.check_floating(OP, "input", input.dtype)
+
+
+def check_grad_factor(grad_factor: float) -> None:
+    if not isinstance(grad_factor, _checks.NUMBERS):
+        _checks.reject_type(OP, "grad_factor", "a number", grad_factor)
+    if not -math.inf < grad_factor < math.inf:
+        _checks.reject(OP, f"grad_factor must be finite, got {grad_factor}")
+
+
+def general_grids(
+    input: Tensor,
+    scale: Tensor | float,
+    zero_point: Tensor | float,
+    quant_min: int,
+    quant_max: int,
+    group_size: int | None = None,
+    convention: str = "torch",
+) -> Grids:
+    _checks.check_tensor(OP, "input", input)
+    _check_numbers(input, scale, zero_point, quant_min, quant_max)
+    if not isinstance(convention, str):
+        _checks.reject_type(OP, "convention", "a string", convention)
+    if convention not in CONVENTIONS:
+        _checks.reject(OP, f"convention must be one of {list(CONVENTIONS)}, got {convention!r}")
+    if group_size is not None:
+        if not isinstance(group_size, _checks.INTEGERS):
+            _checks.reject_type(OP, "group_size", "an integer or None", group_size)
+        if not 0 < group_size < 2**63:
+            _checks.reject(OP, f"group_size must be positive and fit in 64 bits, got {group_size}")
+        if input.ndim == 0:
+            _checks.reject(OP, "group_size needs an input with at least one dimension")
+    scale_tensor, scale_number = _split(scale)
+    zero_tensor, zero_number = _split(zero_point)
+    return Grids(
+        scale_tensor,
+        zero_tensor,
+        scale_number,
+        zero_number,
+        None,
+        quant_min,
+        quant_max,
+        group_size,
+        CONVENTIONS[convention],
+    )
+
+
+def per_tensor_grids(
+    input: Tensor, scale: Tensor | float, zero_point: Tensor | float, quant_min: int, quant_max: int
+) -> Grids:
+    grids = general_grids(input, scale, zero_point, quant_min, quant_max)
+    check_one_element("scale", grids.scale)
+    check_one_element("zero_point", grids.zero_point)
+    return grids
+
+
+def per_channel_grids(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Grids:
+    _checks.check_tensor(OP, "input", input)
+    _checks.check_tensor(OP, "scale", scale)
+    _checks.check_tensor(OP, "zero_point", zero_point)
+    axis = resolve_axis(input, axis)
+    _check_numbers(input, scale, zero_point, quant_min, quant_max)
+    rounding = torch_rounding(zero_point, axis)
+    return Grids(scale, zero_point, 0.0, 0.0, axis, quant_min, quant_max, None, rounding)
+
+
+def torch_rounding(zero_point: Tensor, axis: int | None) -> int:
+    """Torch's per-channel op alone adds a floating zero point before it rounds."""
+    return FRACTIONAL if axis is not None and zero_point.is_floating_point() else TORCH
+
+
+def _split(parameter: Tensor | float) -> tuple[Tensor | None, float]:
+    return (parameter, 0.0) if isinstance(parameter, Tensor) else (None, float(parameter))
+
+
+def check_one_element(name: str, tensor: Tensor | None) -> None:
+    if tensor is not None and tensor.numel() != 1:
+        _checks.reject(OP, f"{name} must have one element, got shape {list(tensor.shape)}")
+
+
+def _check_numbers(
     input: Tensor, scale: Tensor | float, zero_point: Tensor | float, quant_min: int, quant_max: int
 ) -> None:
     """Checks what is known on the host. Reading a tensor's values would stall the GPU."""
@@ -55,20 +144,40 @@ def check_numbers(
             )
 
 
-def check_operands(
-    input: Tensor, scale: Tensor | None, zero_point: Tensor | None, axis: int | None
-) -> None:
-    _checks.check_strided(OP, input=input, scale=scale, zero_point=zero_point)
-    _checks.check_floating(OP, "input", input.dtype)
-    for name, parameter in (("scale", scale), ("zero_point", zero_point)):
+def check_operands(input: Tensor, grids: Grids) -> None:
+    check_input(input)
+    for name, parameter in (("scale", grids.scale), ("zero_point", grids.zero_point)):
         if parameter is None:
             continue
+        _checks.check_strided(OP, **{name: parameter})
         _checks.check_beside(OP, name, parameter, input)
         if name == "scale":
             _checks.check_floating(OP, name, parameter.dtype)
         elif parameter.dtype not in _INTEGER_DTYPES + _checks.FLOATING_DTYPES:
             _checks.reject(OP, f"{name} has an unsupported dtype, {parameter.dtype}")
-        if axis is not None:
-            _checks.check_shape(OP, name, parameter, (input.shape[axis],))
+        if grids.axis is not None:
+            _checks.check_shape(OP, name, parameter, (input.shape[grids.axis],))
         elif parameter.numel() != 1:
-            _checks.reject(OP, f"{name} must have one element, got shape {list(parameter.shape)}")
+            _check_broadcast(name, parameter, input, grids.group_size)
+
+
+def _check_broadcast(name: str, parameter: Tensor, input: Tensor, group_size: int | None) -> None:
+    cells = list(input.shape)
+    if group_size is not None:
+        cells[-1] = (cells[-1] + group_size - 1) // group_size
+    padded = [1] * (parameter.ndim - input.ndim) + cells
+    sizes = zip(reversed(parameter.shape), reversed(padded), strict=False)
+    if any(size != 1 and size != expected for size, expected in sizes):
+        whose = "the input's" if group_size is None else "the input's groups"
+        cause = f"which does not broadcast to {whose}, {cells}"
+        _checks.reject(OP, f"{name} has shape {list(parameter.shape)}, {cause}")
+
+
+def check_observation(input: Tensor, step: Observation) -> None:
+    for name in ("scale", "zero_point", "min_val", "max_val"):
+        state = getattr(step, name)
+        _checks.check_beside(OP, name, state, input)
+        if step.axis is None:
+            check_one_element(name, state)
+        else:
+            _checks.check_shape(OP, name, state, (input.shape[step.axis],))

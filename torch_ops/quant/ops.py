@@ -1,34 +1,41 @@
-"""Allocates fake quantization's outputs, calls the kernels, and registers both as functional ops.
+"""Allocates fake quantization's outputs, calls the kernels, and registers them as ops.
 
 The mask holds one bit an element, in the memory order of the output. So the input's gradient is
 given the output's strides, whatever those of the incoming gradient are.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ops import _native
-from torch_ops._checks import check_strided
+from torch_ops._buffers import mark_written, run_with_workspace
+from torch_ops._checks import check_strided, compute_dtype
 from torch_ops.quant.checks import OP
+from torch_ops.quant.options import Grids, Observation
 
-
-class Grids(NamedTuple):
-    """What the input is rounded to. Each number stands in for a tensor that is None."""
-
-    scale: Tensor | None
-    zero_point: Tensor | None
-    scale_number: float
-    zero_point_number: float
-    axis: int | None
-    quant_min: int
-    quant_max: int
+_GRIDS_SCHEMA = (
+    "Tensor? scale, Tensor? zero_point, float scale_number, float zero_point_number, int? axis, "
+    "int quant_min, int quant_max, int? group_size, int rounding, Tensor? enabled"
+)
+# Beyond two numbers a scale, this much spares most reductions a second call.
+_SPARE_WORKSPACE = 16384
 
 
 def _allocate_mask(input: Tensor) -> Tensor:
     return input.new_empty((input.numel() + 7) // 8, dtype=torch.uint8)
+
+
+def _allocate_strided(like: Tensor, strides: Sequence[int]) -> Tensor:
+    return like.new_empty_strided(like.shape, strides)
+
+
+def _guess_workspace(input: Tensor, scales: int) -> Tensor | None:
+    if not input.is_cuda:
+        return None
+    return input.new_empty(2 * scales + _SPARE_WORKSPACE, dtype=compute_dtype(input.dtype))
 
 
 def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tensor | None]:
@@ -43,14 +50,47 @@ def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tenso
     return output, mask
 
 
-def _allocate_strided(like: Tensor, strides: Sequence[int]) -> Tensor:
-    return like.new_empty_strided(like.shape, strides)
-
-
 def backward(grad_output: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
     grad_input = _allocate_strided(grad_output, strides)
     _native.fake_quantize_backward_into(grad_output, mask, grad_input)
     return grad_input
+
+
+def _allocate_learned_grads(
+    input: Tensor, strides: Sequence[int], wanted: Sequence[bool], grids: Grids
+) -> list[Tensor | None]:
+    """The parameters' gradients have an element for each pair of a scale and a zero point."""
+    first, *others = (t.shape for t in (grids.scale, grids.zero_point) if t is not None)
+    shape = torch.broadcast_shapes(first, *others) if others and others[0] != first else first
+    # An empty input launches nothing, and its sums are zero.
+    allocate = input.new_zeros if input.numel() == 0 else input.new_empty
+    return [
+        _allocate_strided(input, strides) if wanted[0] else None,
+        *(allocate(shape, dtype=compute_dtype(input.dtype)) if w else None for w in wanted[1:]),
+    ]
+
+
+def learned_backward(
+    grad: Tensor,
+    input: Tensor,
+    strides: Sequence[int],
+    wanted: Sequence[bool],
+    grad_factor: float,
+    grids: Grids,
+) -> list[Tensor | None]:
+    """The gradients of the input, the scale and the zero point, or None where not `wanted`."""
+    grads = _allocate_learned_grads(input, strides, wanted, grids)
+    workspace = _guess_workspace(input, 0)
+    run_with_workspace(
+        _native.fake_quantize_grads_into, input, workspace, grad, input, *grids, grad_factor, *grads
+    )
+    return grads
+
+
+def observe(input: Tensor, step: Observation) -> None:
+    workspace = _guess_workspace(input, step.scale.numel())
+    run_with_workspace(_native.observe_into, input, workspace, input, *step)
+    mark_written(step.state)
 
 
 def _allocate_forward(input: Tensor, strides: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
@@ -71,9 +111,7 @@ registered_forward = torch.library.custom_op(
     "torch_ops::_fake_quantize",
     _forward_with_strides,
     mutates_args=(),
-    schema="(Tensor input, SymInt[] strides, Tensor? scale, Tensor? zero_point, "
-    "float scale_number, float zero_point_number, int? axis, int quant_min, int quant_max) "
-    "-> (Tensor, Tensor)",
+    schema=f"(Tensor input, SymInt[] strides, {_GRIDS_SCHEMA}) -> (Tensor, Tensor)",
 )
 registered_forward.register_fake(_allocate_forward)
 
@@ -82,4 +120,52 @@ registered_backward = torch.library.custom_op(
 )
 registered_backward.register_fake(
     lambda grad_output, mask, strides: _allocate_strided(grad_output, strides)
+)
+
+
+def _learned_forward(input: Tensor, strides: Sequence[int], _: float, *grids: Any) -> Tensor:
+    output = _allocate_strided(input, strides)
+    _native.fake_quantize_into(input, *grids, output, None)
+    return output
+
+
+registered_learned_forward = torch.library.custom_op(
+    "torch_ops::_fake_quantize_learned",
+    _learned_forward,
+    mutates_args=(),
+    schema=f"(Tensor input, SymInt[] strides, float grad_factor, {_GRIDS_SCHEMA}) -> Tensor",
+)
+registered_learned_forward.register_fake(
+    lambda input, strides, *_: _allocate_strided(input, strides)
+)
+
+
+def _present(grads: list[Tensor | None]) -> list[Tensor]:
+    return [grad for grad in grads if grad is not None]
+
+
+# It returns the wanted gradients alone.
+registered_learned_backward = torch.library.custom_op(
+    "torch_ops::_fake_quantize_learned_backward",
+    lambda grad, input, strides, wanted, grad_factor, *grids: _present(
+        learned_backward(grad, input, strides, wanted, grad_factor, Grids(*grids))
+    ),
+    mutates_args=(),
+    schema="(Tensor grad, Tensor input, SymInt[] strides, bool[] wanted, float grad_factor, "
+    f"{_GRIDS_SCHEMA}) -> Tensor[]",
+)
+registered_learned_backward.register_fake(
+    lambda grad, input, strides, wanted, grad_factor, *grids: _present(
+        _allocate_learned_grads(input, strides, wanted, Grids(*grids))
+    )
+)
+
+registered_observe = torch.library.custom_op(
+    "torch_ops::_observe",
+    lambda input, *step: observe(input, Observation(*step)),
+    mutates_args=("min_val", "max_val", "scale", "zero_point"),
+    schema="(Tensor input, Tensor observing, Tensor deriving, Tensor eps, Tensor(a!) min_val, "
+    "Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, int? axis, "
+    "float? averaging_constant, int rule, int quant_min, int quant_max, int symmetric_zero_point) "
+    "-> ()",
 )

@@ -1,39 +1,114 @@
 """Fake quantization in torch primitives: the definition, and the path where no kernel serves."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from torch_ops._checks import compute_dtype
+from torch_ops.quant.options import FRACTIONAL, MEGENGINE, ONNX, TORCH, Grids
 
 
-def _beside(x: Tensor, parameter: Tensor | float, axis: int | None) -> Tensor:
-    """`parameter` in the dtype of `x`, shaped to broadcast against it."""
-    if not isinstance(parameter, Tensor):
-        return torch.full((), parameter, dtype=x.dtype, device=x.device)
-    shape = () if axis is None else (x.shape[axis],) + (1,) * (x.ndim - axis - 1)
-    return parameter.detach().to(x.dtype).reshape(shape)
+def _spread(parameter: Tensor | None, number: float, x: Tensor, grids: Grids) -> Tensor:
+    """A scale or a zero point in the dtype of `x`, shaped to broadcast against it."""
+    if parameter is None:
+        return torch.full((), number, dtype=x.dtype, device=x.device)
+    parameter = parameter.to(x.dtype)
+    if grids.axis is not None:
+        return parameter.reshape((x.shape[grids.axis],) + (1,) * (x.ndim - grids.axis - 1))
+    if parameter.ndim > x.ndim:
+        parameter = parameter.reshape(parameter.shape[parameter.ndim - x.ndim :])
+    if grids.group_size is not None and parameter.ndim > 0 and parameter.shape[-1] > 1:
+        return parameter.repeat_interleave(grids.group_size, -1)[..., : x.shape[-1]]
+    return parameter
 
 
-def fake_quantize(
-    input: Tensor,
-    scale: Tensor | float,
-    zero_point: Tensor | float,
-    axis: int | None,
-    quant_min: int,
-    quant_max: int,
-) -> Tensor:
-    """Per tensor if `axis` is None. The gradient passes where nothing is clipped."""
-    x = input.detach().to(compute_dtype(input.dtype))
-    s, z = _beside(x, scale, axis), _beside(x, zero_point, axis)
-    if axis is not None and isinstance(zero_point, Tensor) and zero_point.is_floating_point():
+def _codes(x: Tensor, s: Tensor, z: Tensor, rounding: int) -> Tensor:
+    if rounding == TORCH:
+        return (x * s.reciprocal()).round() + z
+    if rounding == FRACTIONAL:
         # A fused multiply-add: float64 holds the product of two float32 exactly.
-        q = (x.double() * s.reciprocal().double() + z.double()).to(x.dtype).round()
-        if x.is_cpu:  # where torch also takes the last step in float64
-            s, z = s.double(), z.double()
-    else:
+        return (x.double() * s.reciprocal().double() + z.double()).to(x.dtype).round()
+    steps = x / s
+    even = steps.round()
+    if rounding == MEGENGINE:
+        return torch.where((steps - even).abs() == 0.5, steps + steps.sign() / 2, even) + z
+    return even + z
+
+
+class _Rounded(NamedTuple):
+    output: Tensor
+    inside: Tensor
+    clipped: Tensor  # a NaN is neither
+    by_scale: Tensor  # LSQ's derivative of the output
+
+
+def _round(x: Tensor, s: Tensor, z: Tensor, grids: Grids) -> _Rounded:
+    if grids.rounding in (TORCH, ONNX):
         z = z.round()
-        q = (x * s.reciprocal()).round() + z
-    clamped = q.clamp(quant_min, quant_max)
-    output = ((clamped.to(z.dtype) - z) * s).to(x.dtype).to(input.dtype)
-    passing = torch.where(clamped == q, input, 0)
-    return output + (passing - passing.detach())
+    q = _codes(x, s, z, grids.rounding)
+    clamped = q.clamp(grids.quant_min, grids.quant_max)
+    inside, clipped = clamped == q, (q < clamped) | (q > clamped)
+    output = (clamped - z) * s
+    if grids.rounding == FRACTIONAL and x.is_cpu:  # where torch takes the last step in float64
+        output = ((clamped.double() - z.double()) * s.double()).to(x.dtype)
+    return _Rounded(output, inside, clipped, torch.where(inside, (output - x) / s, clamped - z))
+
+
+def _movement(tensor: Tensor) -> Tensor:
+    """Zero, with the derivative of `tensor`."""
+    return tensor - tensor.detach()
+
+
+def fake_quantize(input: Tensor, grids: Grids, grad_factor: float | None = None) -> Tensor:
+    """With a `grad_factor`, the scale and the zero point get LSQ's gradients."""
+    x = input.detach().to(compute_dtype(input.dtype))
+    s = _spread(grids.scale, grids.scale_number, x, grids)
+    z = _spread(grids.zero_point, grids.zero_point_number, x, grids)
+    output, inside, clipped, by_scale = _round(x, s.detach(), z.detach(), grids)
+    if grad_factor is not None:
+        counted = inside | clipped
+        by_parameters = torch.where(counted, torch.where(counted, by_scale, 0) * _movement(s), 0)
+        by_parameters = by_parameters - torch.where(clipped, s * _movement(z), 0)
+        output = output + by_parameters * grad_factor
+    output = output.to(input.dtype) + _movement(torch.where(inside, input, 0))
+    return if_enabled(grids, output, input)
+
+
+def if_enabled(grids: Grids, on: Tensor, off: Tensor | int) -> Tensor:
+    return on if grids.enabled is None else torch.where(grids.enabled.reshape(()) != 0, on, off)
+
+
+def backward(
+    grad: Tensor, input: Tensor, grids: Grids, grad_factor: float
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The three gradients, for a backward pass that is itself differentiated or batched."""
+    x = input.to(compute_dtype(input.dtype))
+    s = _spread(grids.scale, grids.scale_number, x, grids)
+    z = _spread(grids.zero_point, grids.zero_point_number, x, grids)
+    _, inside, clipped, by_scale = _round(x.detach(), s.detach(), z.detach(), grids)
+    scaled = if_enabled(grids, grad.to(x.dtype) * grad_factor, 0)
+    at_clipped = torch.where(clipped, scaled, 0)
+    # A clipped output is (bound - z) * s, so its derivatives move with the parameters.
+    for_scale = torch.where(inside | clipped, scaled, 0) * torch.where(
+        inside | clipped, by_scale, 0
+    )
+    return (
+        if_enabled(grids, torch.where(inside, grad, 0), grad),
+        _collect(for_scale - at_clipped * _movement(z), grids.scale, grids),
+        _collect(-at_clipped * s, grids.zero_point, grids),
+    )
+
+
+def _collect(values: Tensor, parameter: Tensor | None, grids: Grids) -> Tensor | None:
+    """Undoes `_spread`: the sums over the elements that share each of `parameter`'s."""
+    if parameter is None:
+        return None
+    if grids.axis is not None:
+        return values.movedim(grids.axis, -1).sum_to_size(parameter.shape)
+    if grids.group_size is not None and parameter.ndim > 0 and parameter.shape[-1] > 1:
+        missing = parameter.shape[-1] * grids.group_size - values.shape[-1]
+        padded = torch.nn.functional.pad(values, (0, missing))
+        values = padded.reshape(*values.shape[:-1], parameter.shape[-1], grids.group_size).sum(-1)
+    extra = max(0, parameter.ndim - values.ndim)
+    return values.sum_to_size(parameter.shape[extra:]).reshape(parameter.shape)

@@ -1,0 +1,88 @@
+"""A fake-quantization case as a function of its operands: ours, torch's, and one for Inductor."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_ops
+from benchmarks.cases import GROUP_SIZE, OBSERVERS, QUANT_MAX, QUANT_MIN, SCALE, Case
+
+Function = Callable[..., Any]
+
+BOUNDS = QUANT_MIN, QUANT_MAX
+
+
+def _shared(functions: ModuleType, modules: ModuleType, case: Case) -> Function:
+    """What both libraries have under one name."""
+    if case.op in OBSERVERS:
+        module = getattr(modules, OBSERVERS[case.op])()
+        return lambda x: (module if module.scale.device == x.device else module.to(x.device))(x)
+    if case.op == "per_tensor":
+        return lambda x: functions.fake_quantize_per_tensor_affine(x, SCALE, 0, *BOUNDS)
+    return lambda x, scale, zero_point: functions.fake_quantize_per_channel_affine(
+        x, scale, zero_point, case.axis, *BOUNDS
+    )
+
+
+def ours(case: Case) -> Function:
+    if case.op not in ("groups", "learned"):
+        return _shared(torch_ops, torch_ops.nn, case)
+    group_size = GROUP_SIZE if case.op == "groups" else None
+    return lambda x, scale, zero_point: torch_ops.fake_quantize(
+        x, scale, zero_point, *BOUNDS, group_size=group_size
+    )
+
+
+def stock(case: Case) -> Function:
+    """Torch has no groups, so each is a channel."""
+    if case.op == "groups":
+        return lambda x, scale, zero_point: torch.fake_quantize_per_channel_affine(
+            x.reshape(scale.numel(), -1), scale.flatten(), zero_point.flatten(), 0, *BOUNDS
+        ).view(x.shape)
+    if case.op == "learned":
+        return lambda x, scale, zero_point: torch._fake_quantize_learnable_per_channel_affine(
+            x, scale.flatten(), zero_point.flatten(), 0, *BOUNDS, 1.0
+        )
+    return _shared(torch, torch.ao.quantization, case)
+
+
+class _Fusable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        q = (x.float() * scale.reciprocal()).round() + zero_point
+        ctx.save_for_backward((q >= QUANT_MIN) & (q <= QUANT_MAX))
+        y = (q.clamp(*BOUNDS) - zero_point) * scale
+        # Torch 2.11 compiles a Function that ends in a needless cast to a zero gradient.
+        return y if y.dtype is x.dtype else y.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return torch.where(ctx.saved_tensors[0], grad, 0), None, None
+
+
+def _per_tensor(x: Tensor) -> Any:
+    scale = torch.full((), SCALE, device=x.device)
+    return _Fusable.apply(x, scale, torch.zeros_like(scale))
+
+
+def _groups(x: Tensor, scale: Tensor, zero_point: Tensor) -> Any:
+    grouped = x.unflatten(-1, (scale.shape[-1], -1))
+    return _Fusable.apply(grouped, scale[..., None], zero_point[..., None]).flatten(-2)
+
+
+def in_primitives(case: Case) -> Function:
+    """For a static case. Inductor treats torch's own op as opaque, and would fuse nothing."""
+    shape = (-1,) + (1,) * (len(case.shape) - case.axis - 1)
+
+    def per_channel(x: Tensor, scale: Tensor, zero_point: Tensor) -> Any:
+        return _Fusable.apply(x, scale.view(shape), zero_point.view(shape))
+
+    functions: dict[str, Function] = {
+        "per_tensor": _per_tensor,
+        "per_channel": per_channel,
+        "groups": _groups,
+    }
+    return functions[case.op]

@@ -1,0 +1,95 @@
+"""Picks what serves a fake-quantization call or an observer's step."""
+
+import torch
+from torch import Tensor
+
+from torch_ops import _routing
+from torch_ops._routing import Route
+from torch_ops.quant import checks, observer_reference, ops, reference
+from torch_ops.quant.autograd import FakeQuantizeFunction, LearnedFunction
+from torch_ops.quant.options import FRACTIONAL, TORCH, Grids, Observation
+
+
+def fake_quantize(
+    input: Tensor, grids: Grids, grad_factor: float | None = None, route: Route | None = None
+) -> Tensor:
+    """Without a `grad_factor`, the scale and the zero point get no gradient."""
+    scale, zero_point = grids.scale, grids.zero_point
+    learning_factor = grad_factor if grad_factor is not None and _can_learn(grids) else None
+    output: Tensor
+
+    if route is None:
+        if _routing.runs_eagerly(input, scale, zero_point):
+            if learning_factor is not None:
+                output = LearnedFunction.apply(input, scale, zero_point, grids, learning_factor)
+            elif input.requires_grad and torch.is_grad_enabled():
+                output = FakeQuantizeFunction.apply(input, grids)
+            else:
+                output, _ = ops.forward(input, grids, False)
+            return output
+        route = _routing.route(input, scale, zero_point)
+
+    checks.check_operands(input, grids)
+    if route is Route.REFERENCE:  # a tangent does not show in `requires_grad`
+        return reference.fake_quantize(input, grids, grad_factor)
+    if route is Route.STOCK:
+        if learning_factor is not None or not _has_stock_op(grids):
+            return reference.fake_quantize(input, grids, learning_factor)
+        return reference.if_enabled(grids, _stock(input, grids), input)
+    strides = torch.empty_like(input, device="meta").stride()
+    if learning_factor is not None:
+        output = ops.registered_learned_forward(input, strides, learning_factor, *grids)
+    else:
+        output, _ = ops.registered_forward(input, strides, *_detached(grids))
+    return output
+
+
+def _can_learn(grids: Grids) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in grids[:2])
+
+
+def _detached(grids: Grids) -> Grids:
+    scale, zero_point = (t.detach() if t is not None and t.requires_grad else t for t in grids[:2])
+    return Grids(scale, zero_point, *grids[2:])
+
+
+def _has_stock_op(grids: Grids) -> bool:
+    if grids.axis is None:
+        return grids.rounding == TORCH and all(t is None or t.numel() == 1 for t in grids[:2])
+    return True
+
+
+def _stock(input: Tensor, grids: Grids) -> Tensor:
+    """ATen's ops, which want a float32 scale and an int32 zero point, or two numbers."""
+    scale, zero_point, scale_number, zero_number, axis = _detached(grids)[:5]
+    bounds = grids.quant_min, grids.quant_max
+    if scale is None and zero_point is None:
+        return torch.fake_quantize_per_tensor_affine(
+            input, scale_number, round(zero_number), *bounds
+        )
+    scale = (
+        input.new_full((), scale_number, dtype=torch.float32) if scale is None else scale.float()
+    )
+    if zero_point is None:
+        zero_point = torch.full_like(scale, zero_number)
+    if grids.rounding == FRACTIONAL:
+        zero_point = zero_point.float()
+    else:
+        zero_point = (zero_point.round() if zero_point.is_floating_point() else zero_point).int()
+    if axis is None:
+        return torch.fake_quantize_per_tensor_affine(input, scale, zero_point, *bounds)
+    return torch.fake_quantize_per_channel_affine(input, scale, zero_point, axis, *bounds)
+
+
+def observe(input: Tensor, step: Observation) -> None:
+    """Updates the step's state from an input that is not empty."""
+    has_kernel = step.min_val.dtype is step.scale.dtype is step.eps.dtype is torch.float32
+    if has_kernel and _routing.runs_eagerly(input, step.min_val, step.scale):
+        ops.observe(input, step)
+        return
+    checks.check_observation(input, step)
+    if has_kernel and _routing.route(input, step.min_val, step.scale) is Route.REGISTERED:
+        ops.registered_observe(input.detach(), *step)
+    # Torch.func refuses to write a buffer, so there a frozen module must not try.
+    elif not _routing.is_transformed() or step.observing or step.deriving:
+        observer_reference.observe(input, step)

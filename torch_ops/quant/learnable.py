@@ -1,0 +1,157 @@
+"""A fake quantizer whose scale and zero point are trained (LSQ)."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.ao.quantization import FakeQuantizeBase, MinMaxObserver
+from torch.nn import Parameter
+
+from torch_ops import _checks, _routing
+from torch_ops.quant import checks, dispatch, observers
+from torch_ops.quant.options import Grids
+
+_OP = "nn.LearnableFakeQuantize"
+_SMALLEST_SCALE = torch.finfo(torch.float32).eps
+_PER_CHANNEL_SCHEMES = (torch.per_channel_affine, torch.per_channel_symmetric)
+
+
+class LearnableFakeQuantize(FakeQuantizeBase):
+    """Starts from what `observer` makes of the first batch, and learns from there.
+
+    Args:
+        observer: A torch.ao observer class, or its `with_args`. It gives the quantized dtype, the
+            scheme and the channel axis. Under a symmetric scheme the zero point stays fixed.
+        quant_min: The lowest code, by default the observer's.
+        quant_max: The highest code, by default the observer's.
+        channel_len: The number of channels. Without it, the first batch resizes the parameters.
+        use_grad_scaling: Divides their gradients by `sqrt(quant_max * elements for each scale)`.
+        observer_kwargs: Passed on to `observer`.
+    """
+
+    scale: Tensor
+    zero_point: Tensor
+    needs_initializing: Tensor
+
+    def __init__(
+        self,
+        observer: Callable[..., Any] = MinMaxObserver,
+        quant_min: int | None = None,
+        quant_max: int | None = None,
+        *,
+        channel_len: int | None = None,
+        use_grad_scaling: bool = True,
+        **observer_kwargs: Any,
+    ) -> None:
+        super().__init__()
+        if (quant_min is None) != (quant_max is None):
+            raise ValueError(f"torch_ops.{_OP}: quant_min and quant_max must be given together")
+        if quant_min is not None:
+            observer_kwargs.update(quant_min=quant_min, quant_max=quant_max)
+        first: Any = observer(**observer_kwargs)
+        self.activation_post_process = first
+        self.dtype, self.qscheme = first.dtype, first.qscheme
+        self.quant_min, self.quant_max = first.quant_min, first.quant_max
+        self.ch_axis = getattr(first, "ch_axis", -1)
+        self.is_per_channel = self.qscheme in _PER_CHANNEL_SCHEMES
+        self.channel_len, self.use_grad_scaling = channel_len, use_grad_scaling
+        self._check_arguments(channel_len)
+
+        size = channel_len or 1
+        self.scale = Parameter(torch.ones(size))
+        if self.qscheme in observers.SYMMETRIC_SCHEMES:
+            self.register_buffer("zero_point", torch.zeros(size))
+        else:
+            self.zero_point = Parameter(torch.zeros(size))
+        # The buffer decides, so that a captured graph initializes once. The attribute spares later
+        # calls the launches.
+        self.register_buffer("needs_initializing", torch.ones(1, dtype=torch.uint8))
+        self._may_need_initializing = True
+
+    def _check_arguments(self, channel_len: int | None) -> None:
+        problem, limits = None, torch.iinfo(self.dtype)
+        if self.qscheme == torch.per_channel_affine_float_qparams:
+            problem = f"qscheme {self.qscheme} has no integer zero point, which LSQ needs"
+        elif self.quant_min < limits.min or self.quant_max > limits.max:
+            problem = f"range [{self.quant_min}, {self.quant_max}] does not fit dtype {self.dtype}"
+        elif channel_len is not None and not self.is_per_channel:
+            problem = f"channel_len needs a per-channel qscheme, got {self.qscheme}"
+        elif channel_len is not None and not (isinstance(channel_len, int) and channel_len > 0):
+            problem = f"channel_len must be a positive integer, got {channel_len!r}"
+        if problem:
+            raise ValueError(f"torch_ops.{_OP}: {problem}")
+
+    def forward(self, X: Tensor) -> Tensor:
+        checks.check_input(X)
+        axis = observers.channel_axis(self, X)
+        if X.numel() == 0:
+            return X
+        if self._may_need_initializing:
+            self._initialize(X, axis)
+        sharing = X.numel() // self.scale.numel()
+        factor = (sharing * max(self.quant_max, 1)) ** -0.5 if self.use_grad_scaling else 1.0
+        scale, zero_point = self.scale, self.zero_point
+        # An optimizer's step may have left the scale negative or the zero point out of range.
+        limits = (scale, _SMALLEST_SCALE, None), (zero_point, self.quant_min, self.quant_max)
+        if _routing.runs_eagerly(X, scale):
+            for parameter, low, high in limits:
+                parameter.data.clamp_(low, high)  # unseen by autograd, which may have saved it
+        else:  # a graph cannot write parameters, and would recompile for each factor in the op
+            scale, zero_point = (
+                p.detach().clamp(low, high) + (p - p.detach()) * factor for p, low, high in limits
+            )
+            factor = 1.0
+        bounds, enabled = (self.quant_min, self.quant_max), self.fake_quant_enabled
+        grids = Grids(scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
+        return dispatch.fake_quantize(X, grids, factor)
+
+    @torch.no_grad()
+    def _initialize(self, input: Tensor, axis: int | None) -> None:
+        observer, flag = self.activation_post_process, self.needs_initializing
+        if axis is not None:
+            self._resize(input.shape[axis])
+            _checks.check_shape(checks.OP, "scale", self.scale, (input.shape[axis],))
+        if observers.is_known(observer):
+            if axis is not None:
+                observers.make_room(observer, input.shape[axis])
+            state = self.scale.detach(), self.zero_point.detach()
+            rule = observers.rule_of(observer)
+            dispatch.observe(input, observers.step_of(observer, rule, axis, flag, flag, *state))
+        elif flag:
+            observer(input.detach())
+            scale, zero_point = observer.calculate_qparams()
+            self.scale.copy_(scale)
+            self.zero_point.copy_(zero_point)
+        flag.zero_()
+        self._may_need_initializing = False
+
+    def _resize(self, size: int) -> None:
+        """Keeps the Parameter objects, which an optimizer may hold already."""
+        if self.channel_len is not None or self.scale.numel() == size:
+            return
+        with torch.inference_mode(False):
+            self.scale.data = self.scale.new_ones(size)
+            self.zero_point.data = self.zero_point.new_zeros(size)
+
+    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+        """The scale and the zero point that the forward pass uses, for `convert`."""
+        zero_point = self.zero_point.detach().round().long().clamp(self.quant_min, self.quant_max)
+        return self.scale.detach().clamp(min=_SMALLEST_SCALE).float(), zero_point
+
+    def extra_repr(self) -> str:
+        return (
+            f"quant_min={self.quant_min}, quant_max={self.quant_max}, dtype={self.dtype}, "
+            f"qscheme={self.qscheme}, ch_axis={self.ch_axis}, "
+            f"use_grad_scaling={self.use_grad_scaling}"
+        )
+
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        scale = state_dict.get(prefix + "scale")
+        if self.is_per_channel and scale is not None:
+            self._resize(scale.numel())
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if not self.needs_initializing.is_meta:
+            self._may_need_initializing = bool(self.needs_initializing)

@@ -1,0 +1,65 @@
+"""Fake quantization's passes one at a time. `torch_ops.lowlevel` has what they share."""
+
+import torch
+from torch import Tensor
+
+from torch_ops import _checks, _native
+from torch_ops._buffers import mark_written, on_stream, take_buffers
+from torch_ops.quant import checks
+
+
+def fake_quantize_forward(
+    input: Tensor,
+    scale: Tensor | float,
+    zero_point: Tensor | float,
+    quant_min: int,
+    quant_max: int,
+    *,
+    group_size: int | None = None,
+    convention: str = "torch",
+    out: Tensor | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> Tensor:
+    """What `torch_ops.fake_quantize` returns. `out` may be `input` itself."""
+    op = "fake_quantize_forward"
+    grids = checks.general_grids(
+        input, scale, zero_point, quant_min, quant_max, group_size, convention
+    )
+    _checks.check_strided(op, input=input, scale=grids.scale, zero_point=grids.zero_point)
+    with on_stream(op, input, stream):
+        (output,) = take_buffers(op, [out], output=lambda: torch.empty_like(input))
+        _native.fake_quantize_into(input, *grids, output, None)
+    mark_written([output])
+    return output
+
+
+def fake_quantize_backward(
+    grad: Tensor,
+    input: Tensor,
+    scale: Tensor | float,
+    zero_point: Tensor | float,
+    quant_min: int,
+    quant_max: int,
+    *,
+    group_size: int | None = None,
+    convention: str = "torch",
+    out: Tensor | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> Tensor:
+    """The input's gradient: `grad` where `input` is not clipped, and zero elsewhere.
+
+    It needs nothing from the forward pass. `out` may be `grad` itself.
+    """
+    op = "fake_quantize_backward"
+    _checks.check_tensor(op, "grad", grad)
+    grids = checks.general_grids(
+        input, scale, zero_point, quant_min, quant_max, group_size, convention
+    )
+    _checks.check_strided(
+        op, grad=grad, input=input, scale=grids.scale, zero_point=grids.zero_point
+    )
+    with on_stream(op, input, stream):
+        (grad_input,) = take_buffers(op, [out], grad_input=lambda: torch.empty_like(input))
+        _native.fake_quantize_grads_into(grad, input, *grids, 1.0, grad_input, None, None, None)
+    mark_written([grad_input])
+    return grad_input

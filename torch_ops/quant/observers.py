@@ -1,0 +1,87 @@
+"""Reads torch.ao's min/max observers, whose steps the kernels take in their place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.ao.quantization import observer as stock
+
+from torch_ops.quant import checks, options
+from torch_ops.quant.options import Observation
+
+SYMMETRIC_SCHEMES = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
+
+_AVERAGING = (stock.MovingAverageMinMaxObserver, stock.MovingAveragePerChannelMinMaxObserver)
+_KNOWN = (stock.MinMaxObserver, stock.PerChannelMinMaxObserver, *_AVERAGING)
+
+
+def is_known(observer: torch.nn.Module) -> bool:
+    """A subclass may compute something else, so it is not."""
+    return type(observer) in _KNOWN
+
+
+def channel_axis(quantizer: Any, input: Tensor) -> int | None:
+    if not quantizer.is_per_channel:
+        return None
+    return checks.resolve_axis(input, quantizer.ch_axis, "ch_axis")
+
+
+def resize(module: torch.nn.Module, size: int, **values: float) -> None:
+    """Gives each named buffer `size` elements of its value."""
+    for name, value in values.items():
+        buffer = getattr(module, name)
+        if torch.compiler.is_compiling():
+            setattr(module, name, buffer.new_full((size,), value))
+        else:  # in place, or a first call in inference mode would leave buffers that cannot train
+            buffer.resize_(size).fill_(value)
+
+
+def has_channels(observer: Any) -> bool:
+    return hasattr(observer, "min_val") and observer.min_val.numel() > 0
+
+
+def make_room(observer: Any, channels: int) -> None:
+    """A per-channel observer's statistics are empty until its first batch."""
+    if observer.min_val.numel() == 0:
+        resize(observer, channels, min_val=torch.inf, max_val=-torch.inf)
+
+
+def rule_of(observer: Any) -> int:
+    if observer.qscheme in SYMMETRIC_SCHEMES:
+        return options.SYMMETRIC
+    if observer.qscheme == torch.per_channel_affine_float_qparams:
+        return options.FLOAT_QPARAMS
+    return options.AFFINE
+
+
+def symmetric_zero_point(observer: Any) -> int:
+    if observer.dtype in (torch.quint8, torch.uint8):
+        middle: int = (observer.quant_min + observer.quant_max) // 2
+        return middle if observer.has_customized_qrange else 128
+    return 2**15 if observer.dtype == torch.uint16 else 0
+
+
+def step_of(
+    observer: Any,
+    rule: int,
+    axis: int | None,
+    observing: Tensor,
+    deriving: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+) -> Observation:
+    return Observation(
+        observing,
+        deriving,
+        observer.eps,
+        observer.min_val,
+        observer.max_val,
+        scale,
+        zero_point,
+        axis,
+        float(observer.averaging_constant) if isinstance(observer, _AVERAGING) else None,
+        rule,
+        observer.quant_min,
+        observer.quant_max,
+        symmetric_zero_point(observer),
+    )
