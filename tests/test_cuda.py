@@ -81,7 +81,7 @@ STEPS = {
     "groups": (lambda: quant_step("groups"), QUANT),
     "sliced": (lambda: quant_step("rows", layout="row gaps"), QUANT),
     "columns": (lambda: quant_step("columns"), ["forward_repeats", QUANT[1]]),
-    "odd rows": (lambda: quant_step("odd rows"), ["forward_elements", QUANT[1]]),
+    "odd rows": (lambda: quant_step("odd rows"), ["forward_runs", QUANT[1]]),
     "transposed groups": (
         lambda: quant_step("groups", layout="transposed"),
         ["forward_repeats", "backward_crosswise"],

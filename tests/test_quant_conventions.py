@@ -5,7 +5,7 @@ import math
 import numpy
 import pytest
 import torch
-from quant_helpers import CONVENTIONS, INF, NAN, assert_equal
+from quant_helpers import CONVENTIONS, INF, NAN, Problem, assert_equal
 
 import torch_ops
 
@@ -125,3 +125,15 @@ def test_scales_that_cannot_be_checked(device, convention):
     output.sum().backward()
     assert output.flatten().tolist() == pytest.approx([0, NAN, NAN, NAN], nan_ok=True)
     assert not x.grad.any()
+
+
+@pytest.mark.parametrize("convention", ["onnx", "megengine"])
+@pytest.mark.parametrize("per_row", [1, 512])
+def test_division_is_exact_for_scales_of_any_size(device, convention, per_row):
+    scale = torch.randint(1, 0x7F800000, (4096, per_row), dtype=torch.int32)
+    scale[:256] |= 0x7FFFFF  # the hardest significand for a division by the reciprocal
+    scale = scale.view(torch.float32)
+    x = near_ties(scale, 30000, (4096, 512))
+    x[:, :3] = torch.tensor([3e38, 1e-44, -INF])
+    x, scale = x.to(device), scale.to(device)
+    Problem(x, x, scale, scale.new_zeros(()), None, convention, (-32768, 32767)).check()

@@ -18,6 +18,7 @@ SMALL = {
     "columns": ((7, 3), (1,), None),
     "groups": ((2, 10), (0, 1), 4),
 }
+HISTOGRAM = ao.HistogramObserver.with_args(bins=32)
 PER_CHANNEL = {
     "observer": ao.PerChannelMinMaxObserver,
     "dtype": torch.qint8,
@@ -141,7 +142,7 @@ def test_the_sums_do_not_depend_on_the_thread_count():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, PER_CHANNEL, {"observer": ao.HistogramObserver}], ids=["tensor", "rows", "own"]
+    "options", [{}, PER_CHANNEL, {"observer": HISTOGRAM}], ids=["tensor", "rows", "own"]
 )
 def test_the_module_starts_from_the_first_batch_alone(device, dtype, options):
     module, twin = (LearnableFakeQuantize(**options).to(device) for _ in range(2))
@@ -149,7 +150,7 @@ def test_the_module_starts_from_the_first_batch_alone(device, dtype, options):
     x = torch.randn(6, 50, device=device).to(dtype)
     module(x[:0, :0])
     output = module(x)
-    twin.activation_post_process(x)
+    twin.activation_post_process(x.float())
     scale, zero_point = twin.activation_post_process.calculate_qparams()
     module(x * 10)
     assert_equal(module.calculate_qparams(), (scale, zero_point.long()))

@@ -119,7 +119,9 @@ def test_export_holds_only_stock_ops(module, device, strict, frozen):
 
 @pytest.mark.parametrize("loaded", [False, True])
 def test_a_frozen_histogram_observer_compiles_and_exports(device, loaded):
-    source, fresh = (torch_ops.nn.FakeQuantize(ao.HistogramObserver).to(device) for _ in range(2))
+    source, fresh = (
+        torch_ops.nn.FakeQuantize(ao.HistogramObserver, bins=32).to(device) for _ in range(2)
+    )
     x = batch(device)
     source(x / 2)
     source.apply(ao.disable_observer)

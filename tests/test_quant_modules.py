@@ -101,7 +101,7 @@ def test_the_switches(device, name, options):
 
 
 def test_an_observer_of_another_kind_obeys_them_too(device):
-    modules = pair(PLAIN, device, observer=ao.HistogramObserver)
+    modules = pair(PLAIN, device, observer=ao.HistogramObserver, bins=32)
     for switch in (ao.enable_observer, ao.disable_observer, lambda m: m.observer_enabled.fill_(1)):
         for module in modules:
             switch(module)

@@ -41,7 +41,7 @@ struct CellLayout {
   TORCH_OPS_HOST_DEVICE int64_t all_cells() const { return across ? run * cell_count : cell_count; }
 
   TORCH_OPS_HOST_DEVICE CellOffsets run_start(int64_t number) const {
-    CellOffsets offsets = cells.offsets_at(number);
+    CellOffsets offsets = cells.run_within(number).offsets;
     offsets.advance(1, origin);
     return offsets;
   }
@@ -100,7 +100,8 @@ struct CellWalk : CellLayout {
   template <bool kAcross>
   TORCH_OPS_HOST_DEVICE Item item_at(const Slot& slot, int64_t number) const {
     const Divider::Result split = kAcross ? Divider::Result{number, 0} : pieces.divide(number);
-    Item item{members.offsets_at(split.quotient), slot.column + split.remainder * piece_size};
+    Item item{members.run_within(split.quotient).offsets,
+              slot.column + split.remainder * piece_size};
     for (int tensor = 0; tensor < 3; ++tensor) item.offsets[tensor] += slot.offsets[tensor];
     return item;
   }

@@ -23,8 +23,7 @@ struct Switch {
   TORCH_OPS_HOST_DEVICE bool is_on() const { return !low_byte || *low_byte; }
 };
 
-// A scale or a zero point: a tensor of any dtype, or a number. Reading takes two steps, so that a
-// GPU thread can start several loads before it waits for one.
+// A scale or a zero point: a tensor of any dtype, or a number.
 struct QuantParameter {
   const void* data;
   DType dtype;
@@ -33,30 +32,32 @@ struct QuantParameter {
 
   template <class T>
   TORCH_OPS_HOST_DEVICE T stored(int64_t offset) const {
-    T value;
-#ifdef __CUDA_ARCH__
-    value = static_cast<const T*>(data)[offset];
-#else
-    memcpy(&value, static_cast<const T*>(data) + offset, sizeof(T));
-#endif
-    return value;
-  }
-
-  TORCH_OPS_HOST_DEVICE uint64_t bits_at(int64_t offset) const {
-    if (bytes == 0) return bits_as<uint64_t>(number);
-    if (bytes == 4) return stored<uint32_t>(offset);
-    if (bytes == 2) return stored<uint16_t>(offset);
-    return bytes == 1 ? stored<uint8_t>(offset) : stored<uint64_t>(offset);
+    return static_cast<const T*>(data)[offset];
   }
 
   template <class Real>
-  TORCH_OPS_HOST_DEVICE Real decode(uint64_t bits) const {
-    if (dtype == DType::kFloat32) return bits_as<float>(static_cast<uint32_t>(bits));
-    if (dtype == DType::kFloat64) return bits_as<double>(bits);
-    if (dtype == DType::kBFloat16) return widen(BFloat16{static_cast<uint16_t>(bits)});
-    if (dtype == DType::kFloat16) return widen(Half{static_cast<uint16_t>(bits)});
-    const int unused = dtype == DType::kUInt8 ? 0 : 64 - 8 * bytes;
-    return static_cast<int64_t>(bits << unused) >> unused;
+  TORCH_OPS_HOST_DEVICE Real at(int64_t offset) const {
+    if (bytes == 0) return number;
+    switch (dtype) {
+      case DType::kFloat16:
+        return widen(stored<Half>(offset));
+      case DType::kBFloat16:
+        return widen(stored<BFloat16>(offset));
+      case DType::kFloat32:
+        return stored<float>(offset);
+      case DType::kFloat64:
+        return stored<double>(offset);
+      case DType::kUInt8:
+        return stored<uint8_t>(offset);
+      case DType::kInt8:
+        return stored<int8_t>(offset);
+      case DType::kInt16:
+        return stored<int16_t>(offset);
+      case DType::kInt32:
+        return stored<int32_t>(offset);
+      default:
+        return stored<int64_t>(offset);
+    }
   }
 };
 
@@ -76,15 +77,14 @@ struct Grids {
   Switch enabled;  // off, values and gradients pass unchanged
 
   template <class Real>
+  TORCH_OPS_HOST_DEVICE Grid<Real> of(Real stored_scale, Real stored_zero_point) const {
+    const bool is_whole = rounding == Rounding::kTorch || rounding == Rounding::kOnnx;
+    return {stored_scale, is_whole ? std::rint(stored_zero_point) : stored_zero_point};
+  }
+
+  template <class Real>
   TORCH_OPS_HOST_DEVICE Grid<Real> at(GridOffsets offsets) const {
-    if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kInt32) {  // torch's choice
-      return {scale.stored<float>(offsets[0]),
-              static_cast<Real>(zero_point.stored<int32_t>(offsets[1]))};
-    }
-    const uint64_t scale_bits = scale.bits_at(offsets[0]);
-    const Real zero = zero_point.decode<Real>(zero_point.bits_at(offsets[1]));
-    const bool whole = rounding == Rounding::kTorch || rounding == Rounding::kOnnx;
-    return {scale.decode<Real>(scale_bits), whole ? std::rint(zero) : zero};
+    return of(scale.at<Real>(offsets[0]), zero_point.at<Real>(offsets[1]));
   }
 };
 
@@ -110,7 +110,7 @@ struct GridMap {
   }
 
   TORCH_OPS_HOST_DEVICE Run run_at(int64_t index) const {
-    Run run = layout.run_at(index);
+    Run run = layout.run_within(index);
     if (is_ragged) {
       const Divider::Result outer = ragged.inner.divide(index);
       const int64_t column = ragged.size.divide(outer.quotient).remainder;

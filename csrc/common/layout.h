@@ -92,6 +92,23 @@ class Layout {
     return run;
   }
 
+  // The same with one division less, for an index that is known to exist.
+  TORCH_OPS_HOST_DEVICE Run run_within(int64_t index) const {
+    Run run{{}, size(0) - index};
+    int dim = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (; dim + 1 < rank_; ++dim) {
+      const Divider::Result split = dims_[dim].size.divide(index);
+      if (dim == 0) run.length = size(0) - split.remainder;
+      run.offsets.advance(split.remainder, strides(dim));
+      index = split.quotient;
+    }
+    run.offsets.advance(index, strides(dim));
+    return run;
+  }
+
   TORCH_OPS_HOST_DEVICE Offsets<kTensors> offsets_at(int64_t index) const {
     return run_at(index).offsets;
   }

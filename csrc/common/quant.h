@@ -65,7 +65,7 @@ struct QuantGradients {
     const int64_t offset = cell[CellLayout::kResult];
     if (grad_scale) static_cast<Real*>(grad_scale)[offset] = sums.first * factor;
     if (grad_zero_point) {
-      const Real scale = grids.scale.decode<Real>(grids.scale.bits_at(cell[CellLayout::kScale]));
+      const Real scale = grids.scale.at<Real>(cell[CellLayout::kScale]);
       static_cast<Real*>(grad_zero_point)[offset] = 0 - sums.second * scale * factor;
     }
   }

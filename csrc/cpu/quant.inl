@@ -13,7 +13,7 @@ class DenseTile {
   T* place(int64_t begin, int size) {
     begin_ = begin;
     size_ = size;
-    const auto [offsets, length] = layout_.run_at(begin);
+    const auto [offsets, length] = layout_.run_within(begin);
     is_buffered_ = layout_.strides(0)[0] != 1 || length < size;
     return is_buffered_ ? buffer_ : data_ + offsets[0];
   }
@@ -34,7 +34,7 @@ class DenseTile {
   void move(Assign assign) {
     const int64_t stride = layout_.strides(0)[0];
     for (int done = 0; is_buffered_ && done < size_;) {
-      const auto [offsets, run_length] = layout_.run_at(begin_ + done);
+      const auto [offsets, run_length] = layout_.run_within(begin_ + done);
       const int length = std::min<int64_t>(run_length, size_ - done);
       for (int i = 0; i < length; ++i) assign(buffer_[done + i], data_[offsets[0] + i * stride]);
       done += length;

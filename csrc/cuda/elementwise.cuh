@@ -120,7 +120,7 @@ struct StridedTensor {
 
   __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
     if (available == 0) return {};
-    const QuantLayout::Run run = layout.run_at(index);
+    const QuantLayout::Run run = layout.run_within(index);
     if (run.length >= N) {
       return load_part(data + run.offsets[0], layout.strides(0)[0],
                        Extent::in_run<N>(0, run.length));
@@ -134,7 +134,7 @@ struct StridedTensor {
                                         const Pack<T, N>& pack) const {
     if (is_dense) return DenseTensor<T>{data}.store(index, available, pack);
     if (available == 0) return;
-    const QuantLayout::Run run = layout.run_at(index);
+    const QuantLayout::Run run = layout.run_within(index);
     if (run.length >= N) {
       return store_part(data + run.offsets[0], layout.strides(0)[0], {0, N}, pack);
     }
@@ -144,7 +144,7 @@ struct StridedTensor {
  private:
   // Out of line: a pack has room for many ends of runs, and they are rare.
   __device__ __noinline__ QuantLayout::Run next_run(int64_t index) const {
-    return layout.run_at(index);
+    return layout.run_within(index);
   }
 
   template <class Visit>

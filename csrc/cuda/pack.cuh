@@ -84,6 +84,12 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
     return of(sums);
   }
 
+  __device__ __forceinline__ Pack operator|(Pack other) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) other.words[i] |= words[i];
+    return other;
+  }
+
   // Zeroes the elements outside [begin, end).
   __device__ __forceinline__ Pack within(int begin, int end) const {
     const auto keeps = [&](int i) { return i >= begin && i < end; };

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kQuantThreads)
   await_previous_kernel();
   const int64_t number = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (number >= crossing.count) return;
-  const Offsets<2> corner = crossing.squares.offsets_at(number);
+  const Offsets<2> corner = crossing.squares.run_within(number).offsets;
   Pack<T, N> square[N];
   uint32_t bits[N];
 #pragma unroll

@@ -1,7 +1,7 @@
 // Fake quantization's forward kernels. They differ in how often a thread looks a grid up.
 #include "cuda/elementwise.cuh"
+#include "cuda/grid_lookup.cuh"
 #include "cuda/quant_plan.h"
-#include "cuda/quantizer.cuh"
 #include "cuda/runtime.cuh"
 
 namespace torch_ops::cuda {
@@ -19,99 +19,116 @@ struct Forward {
   Tensor<T> input, output;
   GridMap map;
 
-  // Sets `y`, and returns the values' bits of the mask.
-  template <int kCount, class Values, int kGrids>
-  __device__ __forceinline__ uint32_t round(const Values& x, const Quantizer<Real> (&to)[kGrids],
-                                            Real* y) const {
-    const Codes<Real, kCount> codes(x, to, range);
+  struct Rounded {
+    Pack<T, N> values;
+    uint32_t inside;  // the mask's bits
+  };
+
+  template <int kGrids>
+  __device__ __forceinline__ Rounded round(const Pack<T, N>& x,
+                                           const Quantizer<Real> (&to)[kGrids]) const {
+    const Codes<Real, N> codes(x, to, range);
+    Real y[N];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < N; ++i) {
       y[i] = (codes.clamped[i] - to[i % kGrids].zero_point) * to[i % kGrids].scale;
     }
-    return codes.inside_bits();
+    return {Pack<T, N>::of(y), codes.inside_bits()};
+  }
+
+  // To the grid of the element at `index`. `sharing` is set to how many from there on have it.
+  __device__ __forceinline__ Rounded round_as(int64_t index, Pack<T, N> x, int& sharing) const {
+    const GridMap::Run run = map.run_at(index);
+    sharing = map.is_constant() ? smaller(run.length, N) : 1;
+    Quantizer<Real> quantizer[1];
+    look_up(grids, run.offsets, {}, 1, quantizer);
+    x.template forget_widened<false>();  // or the lookup would wait for the pack
+    return round(x, quantizer);
   }
 
   // Whole warps must call it: neighbouring lanes pool their bits where a pack fills less than a
   // byte.
-  __device__ __forceinline__ void write(int64_t index, int available, bool is_enabled,
-                                        const Pack<T, N>& x, const Real* y, uint32_t bits) const {
-    output.store(index, available, is_enabled ? Pack<T, N>::of(y) : x);
+  __device__ __forceinline__ void write(int64_t index, int available, const Rounded& y) const {
+    output.store(index, available, y.values);
     if (!mask) return;
-    bits = (is_enabled ? bits : ~0u) & ((1 << available) - 1);
+    uint32_t bits = y.inside & ((1 << available) - 1);
 #pragma unroll
     for (int filled = N; filled < 8; filled *= 2) {
       bits |= __shfl_down_sync(kAllLanes, bits, filled / N) << filled;
     }
     if (available > 0 && threadIdx.x % (8 / N) == 0) mask[index >> 3] = bits;
   }
-
-  template <int kGrids>
-  __device__ __forceinline__ void round_and_write(int64_t index, int available, bool is_enabled,
-                                                  const Pack<T, N>& x,
-                                                  const Quantizer<Real> (&to)[kGrids]) const {
-    Real y[N];
-    write(index, available, is_enabled, x, y, round<N>(x, to, y));
-  }
 };
 
-// Out of line: a pack has room for many ends of runs, and they are rare.
-__device__ __noinline__ GridMap::Run next_run(const GridMap& map, int64_t index) {
-  return map.run_at(index);
-}
-
-// The quantizers of consecutive elements. Past the tensor's end, it repeats the last.
-template <class Real>
-class QuantizerWalk {
- public:
-  __device__ __forceinline__ QuantizerWalk(const Grids& grids, const GridMap& map, int64_t index,
-                                           int available)
-      : grids_(grids), map_(map), index_(index), available_(available) {
-    run_ = map.run_at(available > 0 ? index : 0);
-    current_ = Quantizer<Real>::of(grids.at<Real>(run_.offsets));
-  }
-
-  // `i` must count up from 0.
-  __device__ __forceinline__ const Quantizer<Real>& at(int i) {
-    if (i > 0 && i < available_ && (--run_.length == 0 || !map_.is_constant())) {
-      run_.offsets.advance(1, map_.step());
-      if (run_.length == 0) run_ = next_run(map_, index_ + i);
-      current_ = Quantizer<Real>::of(grids_.at<Real>(run_.offsets));
+// Asks the L2 cache for the part of a dense input that a later block will take.
+template <class T>
+__device__ __forceinline__ void look_ahead(const T* input, Lookahead lookahead) {
+  if (threadIdx.x < kWarpSize && blockIdx.x < lookahead.last_block) {
+    __syncwarp();  // keeps this a branch, which the other warps skip
+    const int64_t block = int64_t{blockIdx.x} + lookahead.blocks;
+    if (threadIdx.x == 0) {
+      prefetch_to_l2(input + block * kQuantThreads * kPackSize<T>, kQuantThreads * kPackBytes);
     }
-    return current_;
   }
-
- private:
-  const Grids& grids_;
-  const GridMap& map_;
-  const int64_t index_;
-  const int available_;
-  GridMap::Run run_;
-  Quantizer<Real> current_;
-};
+}
 
 // Each pack has one grid.
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
-    fake_quantize_forward_packs(const __grid_constant__ Forward<T, Tensor> call) {
-  using Real = Compute<T>;
-  constexpr int N = kPackSize<T>;
+    fake_quantize_forward_packs(const __grid_constant__ Forward<T, Tensor> call,
+                                const Lookahead lookahead) {
   await_previous_kernel();
-  with_own_pack<N>(call.count, [&](int64_t index, int available) {
-    const Pack<T, N> x = call.input.load(index, available);
-    const bool is_enabled = call.grids.enabled.is_on();
-    const GridOffsets offsets = call.map.run_at(available > 0 ? index : 0).offsets;
-    const Quantizer<Real> quantizer[] = {
-        Quantizer<Real>::of(call.grids.template at<Real>(offsets))};
-    call.round_and_write(index, available, is_enabled, x, quantizer);
+  with_own_pack<kPackSize<T>>(call.count, [&](int64_t index, int available) {
+    const auto x = call.input.load(index, available);
+    const LateSwitch enabled(call.grids.enabled);
+    look_ahead(call.input.data, lookahead);
+    int sharing;
+    auto y = call.round_as(available > 0 ? index : 0, x, sharing);
+    if (!enabled.is_on()) y = {x, ~0u};
+    call.write(index, available, y);
   });
 }
 
-// The grids come round again, so a thread keeps those of one pack for several.
+// Anything: a thread rounds its pack once for each grid in it.
 template <class T, template <class> class Tensor>
-__global__ void __launch_bounds__(kQuantThreads)
+__global__ void __launch_bounds__(kQuantThreads, kQuantBlocks * 5 / 8)
+    fake_quantize_forward_runs(const __grid_constant__ Forward<T, Tensor> call,
+                               const Lookahead lookahead) {
+  constexpr int N = kPackSize<T>;
+  await_previous_kernel();
+  const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
+  const int available = available_at<N>(index, call.count);
+  const Pack<T, N> x = call.input.load(index, available);
+  const LateSwitch enabled(call.grids.enabled);
+  look_ahead(call.input.data, lookahead);
+  int done;
+  auto y = call.round_as(available > 0 ? index : 0, x, done);
+#pragma unroll 1
+  for (int sharing; done < available; done += sharing) {
+    const auto next = call.round_as(index + done, x, sharing);
+    const uint32_t kept = (1 << done) - 1;
+    y = {y.values.within(0, done) | next.values.within(done, N),
+         (y.inside & kept) | (next.inside & ~kept)};
+  }
+  if (!enabled.is_on()) y = {x, ~0u};
+  call.write(index, available, y);
+}
+
+template <class Real>
+__device__ __noinline__ Quantizer<Real> look_up_one(const Grids& grids, const GridMap& map,
+                                                    int64_t index) {
+  Quantizer<Real> quantizer[1];
+  look_up(grids, map.run_at(index).offsets, {}, 1, quantizer);
+  return quantizer[0];
+}
+
+// Each element of a pack has its own grid, but those come round again, and a thread keeps them.
+template <class T, template <class> class Tensor>
+__global__ void __launch_bounds__(kQuantThreads, kRepeatBlocks)
     fake_quantize_forward_repeats(const __grid_constant__ Forward<T, Tensor> call,
                                   const Repeats repeats) {
   using Real = Compute<T>;
+  using Rounded = typename Forward<T, Tensor>::Rounded;
   constexpr int N = kPackSize<T>;
   // A strided tensor's loads take many instructions and registers.
   constexpr int kBatch = std::is_same_v<Tensor<T>, DenseTensor<T>> ? kRepeatBatch : 2;
@@ -120,49 +137,39 @@ __global__ void __launch_bounds__(kQuantThreads)
   const auto [band, column] =
       repeats.distance.divide((int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N);
   int64_t index = band * repeats.count * distance + column;
-  const bool is_enabled = call.grids.enabled.is_on();
+
+  const LateSwitch enabled(call.grids.enabled);
   Quantizer<Real> quantizers[N];
+  const GridMap::Run run = call.map.run_at(smaller(index, call.count - 1));
+  if (run.length >= N) {
+    look_up(call.grids, run.offsets, call.map.step(), N, quantizers);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      quantizers[i] = look_up_one<Real>(call.grids, call.map, smaller(index + i, call.count - 1));
+    }
+  }
+  const bool is_enabled = enabled.is_on();
+  const auto finish = [&](const Pack<T, N>& x, int available) {
+    call.write(index, available, is_enabled ? call.round(x, quantizers) : Rounded{x, ~0u});
+    index += distance;
+  };
+
+  const bool is_whole =
+      __all_sync(kAllLanes, index + (repeats.count - 1) * distance + N <= call.count);
 #pragma unroll 1
-  for (int done = 0; done < repeats.count; done += kBatch) {
+  for (int done = 0; is_whole && done < repeats.count; done += kBatch) {
     Pack<T, N> x[kBatch];
 #pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      x[k] =
-          call.input.load(index + k * distance, available_at<N>(index + k * distance, call.count));
-    }
-    if (done == 0) {
-      QuantizerWalk<Real> walk(call.grids, call.map, index, available_at<N>(index, call.count));
+    for (int k = 0; k < kBatch; ++k) x[k] = call.input.load(index + k * distance, N);
 #pragma unroll
-      for (int i = 0; i < N; ++i) quantizers[i] = walk.at(i);
-    }
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k, index += distance) {
-      call.round_and_write(index, available_at<N>(index, call.count), is_enabled, x[k], quantizers);
-    }
+    for (int k = 0; k < kBatch; ++k) finish(x[k], N);
   }
-}
-
-// Anything else.
-template <class T, template <class> class Tensor>
-__global__ void __launch_bounds__(kQuantThreads)
-    fake_quantize_forward_elements(const __grid_constant__ Forward<T, Tensor> call) {
-  using Real = Compute<T>;
-  constexpr int N = kPackSize<T>;
-  await_previous_kernel();
-  const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
-  const int available = available_at<N>(index, call.count);
-  const Pack<T, N> x = call.input.load(index, available);
-  const bool is_enabled = call.grids.enabled.is_on();
-  QuantizerWalk<Real> walk(call.grids, call.map, index, available);
-  Real y[N];
-  uint32_t bits = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const Real value[] = {x[i]};
-    const Quantizer<Real> quantizer[] = {walk.at(i)};
-    bits |= call.template round<1>(value, quantizer, y + i) << i;
+#pragma unroll 1
+  for (int done = 0; !is_whole && done < repeats.count; ++done) {
+    const int available = available_at<N>(index, call.count);
+    finish(call.input.load(index, available), available);
   }
-  call.write(index, available, is_enabled, x, y, bits);
 }
 
 template <class T, template <class> class Tensor>
@@ -176,19 +183,22 @@ void launch_on(const QuantForward& args, Queue queue) {
                                 Tensor<T>::of(pass.source, pass.source_layout),
                                 Tensor<T>::of(pass.destination, pass.destination_layout),
                                 args.map};
+  const Device& device = device_facts(queue.device);
   const auto run = [&](int64_t elements, auto kernel, const auto&... more) {
     Launch(ceil_div(elements, kQuantThreads * N), kQuantThreads, queue)
-        .early(device_facts(queue.device))
+        .early(device)
         .run(kernel, call, more...);
   };
+  const bool is_dense = DenseTensor<T>::fits(pass.source, pass.source_layout);
+  const Lookahead lookahead = plan_lookahead(is_dense ? pass.count / N : 0, device);
   if (args.map.is_constant_over(N)) {
-    run(pass.count, fake_quantize_forward_packs<T, Tensor>);
-  } else if (const std::optional<Repeats> repeats = plan_repeats(args.map, pass.count)) {
+    run(pass.count, fake_quantize_forward_packs<T, Tensor>, lookahead);
+  } else if (const std::optional<Repeats> repeats = plan_repeats(args.map, pass.count, N, device)) {
     const int64_t distance = repeats->distance.divisor();
     run(ceil_div(pass.count, distance * repeats->count) * distance,
         fake_quantize_forward_repeats<T, Tensor>, *repeats);
   } else {
-    run(pass.count, fake_quantize_forward_elements<T, Tensor>);
+    run(pass.count, fake_quantize_forward_runs<T, Tensor>, lookahead);
   }
 }
 

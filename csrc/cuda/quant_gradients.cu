@@ -1,6 +1,6 @@
 // The backward pass from the input: the straight-through gradient, and the LSQ sums beside it.
 #include "cuda/cell_reduction.cuh"
-#include "cuda/quantizer.cuh"
+#include "cuda/grid_lookup.cuh"
 
 namespace torch_ops::cuda {
 namespace {
@@ -30,12 +30,10 @@ class GradientSums {
   }
 
   __device__ __forceinline__ void open(const CellWalk::Slot& slot) {
-    never_clipped_ = args_.grids.enabled.is_on() ? 0 : ~0u;
-#pragma unroll
-    for (int i = 0; i < kGrids; ++i) {
-      const GridOffsets offsets = grid_offsets(slot.cell(walk_, min(i, slot.width - 1)));
-      grids_[i] = Quantizer<Real>::of(args_.grids.at<Real>(offsets));
-    }
+    const LateSwitch enabled(args_.grids.enabled);
+    look_up(args_.grids, grid_offsets(slot.cell(walk_, 0)), grid_offsets(walk_.run_strides),
+            slot.width, grids_);
+    never_clipped_ = enabled.is_on() ? 0 : ~0u;
   }
 
   __device__ __forceinline__ void add(const Piece& piece, Loaded loaded,

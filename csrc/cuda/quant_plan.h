@@ -24,29 +24,51 @@ constexpr int kQuantBlocks = 2048 / kQuantThreads;
 constexpr int kQuantBlocks = 1024 / kQuantThreads;
 #endif
 
+// A block before `last_block` asks the L2 cache for the input of the one `blocks` further on. That
+// keeps memory busy while threads wait for their scales.
+struct Lookahead {
+  unsigned blocks, last_block;
+};
+
+inline Lookahead plan_lookahead(int64_t packs, const Device& device) {
+  // Beyond the blocks that are running. Much further, and it is evicted unread.
+  const int64_t blocks = TUNE("Q_AHEAD", 10) * device.multiprocessors;
+  const int64_t last_block = blocks ? packs / kQuantThreads - blocks : 0;
+  return {static_cast<unsigned>(blocks), static_cast<unsigned>(std::max<int64_t>(last_block, 0))};
+}
+
 // A thread takes `count` packs, `distance` elements apart, whose grids are the same.
 struct Repeats {
   Divider distance;
   int count;
 };
 
-constexpr int kRepeatBatch = 4;  // packs that a thread has in flight
+constexpr int kRepeatBatch = 4;   // packs that a thread has in flight
+constexpr int kRepeatBlocks = 3;  // on a multiprocessor
 
-inline std::optional<Repeats> plan_repeats(const GridMap& map, int64_t count) {
-  // More of them save lookups, and leave fewer blocks to keep memory busy at the end.
-  const int kMostRepeats = TUNE("Q_REPEATS", 8);
+inline std::optional<Repeats> plan_repeats(const GridMap& map, int64_t count, int pack_size,
+                                           const Device& device) {
   constexpr int kMaskByte = 8;  // elements
-  if (map.is_ragged) return std::nullopt;
+  const auto& layout = map.layout;
+  // In long runs, few packs have to be rounded twice.
+  if (map.is_ragged || (map.is_constant() && layout.size(0) >= TUNE("Q_RUN", 8) * pack_size)) {
+    return std::nullopt;
+  }
+  // More of them save lookups, and leave fewer blocks to keep memory busy at the end.
+  int most = TUNE("Q_REPEATS", 2) * pack_size;
+  const int64_t resident_threads = device.multiprocessors * kRepeatBlocks * kQuantThreads;
+  while (most > kRepeatBatch && count < 2 * resident_threads * most * pack_size) most /= 2;
+  most = std::max(most, kRepeatBatch);
+
   const int64_t period = std::lcm<int64_t>(map.period(count), kMaskByte);
   // Short periods are taken several at a time, so that a warp's accesses have no gaps.
   const int64_t distance = round_up(kWarpSize * kMaskByte, period);
-  for (int repeats = kMostRepeats; repeats >= kRepeatBatch; repeats /= 2) {
+  for (int repeats = most; repeats >= kRepeatBatch; repeats /= 2) {
     if (count >= repeats * distance) return Repeats{Divider(distance), repeats};
   }
   // Groups of a transposed tensor: the rows of one group.
-  const auto& layout = map.layout;
   if (layout.rank() < 2 || !map.is_constant(1) || layout.size(0) % kMaskByte) return std::nullopt;
-  const int repeats = std::gcd<int64_t>(layout.size(1), kMostRepeats);
+  const int repeats = std::gcd<int64_t>(layout.size(1), most);
   if (repeats < kRepeatBatch) return std::nullopt;
   return Repeats{Divider(layout.size(0)), repeats};
 }
@@ -77,9 +99,9 @@ inline int power_of_two(int64_t value, int most) {
 // `batch` is how many items a thread has in flight.
 inline CellPlan plan_cells(const CellWalk& walk, int batch, const Device& device) {
   // A thread's items pay for its lookup and its sums. Across cells it has a pack's worth of those.
-  const int items_per_thread = batch * (walk.across ? TUNE("Q_ACROSS", 8) : TUNE("Q_ALONG", 2));
+  const int items_per_thread = batch * (walk.across ? TUNE("Q_ACROSS", 8) : TUNE("Q_ALONG", 4));
   // Enough for the last ones to end together.
-  const int64_t wanted_blocks = TUNE("Q_BLOCKS", 16) * device.multiprocessors;
+  const int64_t wanted_blocks = TUNE("Q_BLOCKS", walk.across ? 8 : 16) * device.multiprocessors;
 
   CellPlan plan;
   const int most_along_run = walk.is_crossed ? kCrossedPacks : kQuantThreads;

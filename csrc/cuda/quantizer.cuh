@@ -22,7 +22,25 @@ struct Quantizer {
   __device__ __forceinline__ static Quantizer of(Grid<Real> grid) {
     return {grid.scale, 1 / grid.scale, grid.zero_point};
   }
+
+  // Far enough from overflow and underflow that neither can change a code in `divide`.
+  __device__ __forceinline__ bool can_divide() const {
+    return std::is_same_v<Real, float> && fabs(scale) > 0x1p-60f && fabs(scale) < 0x1p60f;
+  }
+
+  // value / scale, correctly rounded: the steps of CUDA's own division, with the reciprocal kept.
+  __device__ __forceinline__ Real divide(Real value) const {
+    const Real estimate = value * inverse_scale;
+    const Real corrected = fma(fma(estimate, -scale, value), inverse_scale, estimate);
+    return corrected == corrected ? corrected : estimate;  // which keeps an infinity
+  }
 };
+
+// Out of line: it is long, and only scales far from 1 need it.
+template <class Real>
+__device__ __noinline__ Real divide_slowly(Real value, Real scale) {
+  return value / scale;
+}
 
 // The codes of N values, before and after clipping. They differ where a value is NaN, too.
 template <class Real, int N>
@@ -46,11 +64,21 @@ struct Codes {
         return rint(fma(value, grid.inverse_scale, grid.zero_point));
       });
     } else {
+      bool can_divide = true;
+#pragma unroll
+      for (Grid grid : grids) can_divide &= grid.can_divide();
+      if (can_divide) {
+        each([](Real value, Grid grid) { return grid.divide(value); });
+      } else {
+        each([](Real value, Grid grid) { return divide_slowly(value, grid.scale); });
+      }
       const bool ties_to_even = range.rounding == Rounding::kOnnx;
-      each([&](Real value, Grid grid) {
-        const Real steps = value / grid.scale, even = rint(steps), tie = copysign(Real{0.5}, steps);
-        return (ties_to_even || steps - even != tie ? even : steps + tie) + grid.zero_point;
-      });
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Real even = rint(free[i]), tie = copysign(Real{0.5}, free[i]);
+        free[i] = ties_to_even || free[i] - even != tie ? even : free[i] + tie;
+        free[i] += grids[i % kGrids].zero_point;
+      }
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {

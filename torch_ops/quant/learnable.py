@@ -119,7 +119,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             rule = observers.rule_of(observer)
             dispatch.observe(input, observers.step_of(observer, rule, axis, flag, flag, *state))
         elif flag:
-            observer(input.detach())
+            observer(input.detach().float())
             scale, zero_point = observer.calculate_qparams()
             self.scale.copy_(scale)
             self.zero_point.copy_(zero_point)
