@@ -105,6 +105,10 @@ struct DenseTensor {
     if (available == N) return cuda::store(data + index, pack);
     store_part(data + index, 1, {0, available}, pack);
   }
+
+  __device__ __forceinline__ void prefetch(int64_t index, int count) const {
+    prefetch_to_l2(data + index, count * sizeof(T));
+  }
 };
 
 template <class T>
@@ -125,9 +129,7 @@ struct StridedTensor {
       return load_part(data + run.offsets[0], layout.strides(0)[0],
                        Extent::in_run<N>(0, run.length));
     }
-    T elements[N] = {};
-    walk(index, available, run, [&](int i, const T& element) { elements[i] = element; });
-    return Pack<T, N>::of_elements(elements);
+    return gather(index, available);
   }
 
   __device__ __forceinline__ void store(int64_t index, int available,
@@ -138,25 +140,39 @@ struct StridedTensor {
     if (run.length >= N) {
       return store_part(data + run.offsets[0], layout.strides(0)[0], {0, N}, pack);
     }
-    walk(index, available, run, [&](int i, T& element) { element = pack.element(i); });
+    scatter(index, available, pack);
+  }
+
+  // As much of `count` elements from `index` on as is contiguous.
+  __device__ __forceinline__ void prefetch(int64_t index, int count) const {
+    const QuantLayout::Run run = layout.run_within(index);
+    const T* first = data + run.offsets[0];
+    const int bytes = smaller(run.length, count) / N * kPackBytes;
+    if (bytes > 0) prefetch_to_l2(first - bytes_into_pack(first) / sizeof(T), bytes);
   }
 
  private:
-  // Out of line: a pack has room for many ends of runs, and they are rare.
-  __device__ __noinline__ QuantLayout::Run next_run(int64_t index) const {
-    return layout.run_within(index);
+  // For a pack that spans runs. That is rare, so these are short rather than fast.
+  __device__ __forceinline__ Pack<T, N> gather(int64_t index, int available) const {
+    T elements[N] = {};
+    walk(index, available, [&](int i, const T& element) { elements[i] = element; });
+    return Pack<T, N>::of_elements(elements);
+  }
+
+  __device__ __forceinline__ void scatter(int64_t index, int available, Pack<T, N> pack) const {
+    T elements[N];
+    memcpy(elements, &pack, sizeof(pack));
+    walk(index, available, [&](int i, T& element) { element = elements[i]; });
   }
 
   template <class Visit>
-  __device__ __forceinline__ void walk(int64_t index, int available, QuantLayout::Run run,
-                                       Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (i >= available) break;
-      if (run.length == 0) run = next_run(index + i);
+  __device__ __forceinline__ void walk(int64_t index, int available, Visit visit) const {
+    QuantLayout::Run run{};
+#pragma unroll 1
+    for (int i = 0; i < available; ++i, --run.length) {
+      if (run.length == 0) run = layout.run_within(index + i);
       visit(i, data[run.offsets[0]]);
       run.offsets.advance(1, layout.strides(0));
-      --run.length;
     }
   }
 };

@@ -60,15 +60,14 @@ struct Forward {
   }
 };
 
-// Asks the L2 cache for the part of a dense input that a later block will take.
-template <class T>
-__device__ __forceinline__ void look_ahead(const T* input, Lookahead lookahead) {
+// Asks the L2 cache for the part of the input that a later block will take.
+template <class Tensor>
+__device__ __forceinline__ void look_ahead(const Tensor& input, Lookahead lookahead) {
   if (threadIdx.x < kWarpSize && blockIdx.x < lookahead.last_block) {
     __syncwarp();  // keeps this a branch, which the other warps skip
+    constexpr int kBlockElements = kQuantThreads * Tensor::N;
     const int64_t block = int64_t{blockIdx.x} + lookahead.blocks;
-    if (threadIdx.x == 0) {
-      prefetch_to_l2(input + block * kQuantThreads * kPackSize<T>, kQuantThreads * kPackBytes);
-    }
+    if (threadIdx.x == 0) input.prefetch(block * kBlockElements, kBlockElements);
   }
 }
 
@@ -81,7 +80,7 @@ __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
   with_own_pack<kPackSize<T>>(call.count, [&](int64_t index, int available) {
     const auto x = call.input.load(index, available);
     const LateSwitch enabled(call.grids.enabled);
-    look_ahead(call.input.data, lookahead);
+    look_ahead(call.input, lookahead);
     int sharing;
     auto y = call.round_as(available > 0 ? index : 0, x, sharing);
     if (!enabled.is_on()) y = {x, ~0u};
@@ -100,7 +99,7 @@ __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks * 5 / 8)
   const int available = available_at<N>(index, call.count);
   const Pack<T, N> x = call.input.load(index, available);
   const LateSwitch enabled(call.grids.enabled);
-  look_ahead(call.input.data, lookahead);
+  look_ahead(call.input, lookahead);
   int done;
   auto y = call.round_as(available > 0 ? index : 0, x, done);
 #pragma unroll 1
@@ -189,8 +188,8 @@ void launch_on(const QuantForward& args, Queue queue) {
         .early(device)
         .run(kernel, call, more...);
   };
-  const bool is_dense = DenseTensor<T>::fits(pass.source, pass.source_layout);
-  const Lookahead lookahead = plan_lookahead(is_dense ? pass.count / N : 0, device);
+  const bool has_runs = pass.source_layout.strides(0)[0] == 1;
+  const Lookahead lookahead = plan_lookahead(has_runs ? pass.count / N : 0, device);
   if (args.map.is_constant_over(N)) {
     run(pass.count, fake_quantize_forward_packs<T, Tensor>, lookahead);
   } else if (const std::optional<Repeats> repeats = plan_repeats(args.map, pass.count, N, device)) {
