@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # What to install where $(PYTHON) has no suitable torch, e.g. TORCH=torch==2.13.0
 TORCH ?= torch>=2.11
+# What the tests install where torch brings no cuDNN, to build and check the cuDNN helper.
+CUDNN ?= nvidia-cudnn-cu13==9.19.0.56
 # Passed on to pytest, the demo or the benchmark.
 ARGS ?=
 
@@ -21,7 +23,7 @@ demo: build
 
 test: lint pytest
 
-pytest: build $(VENV)/.test
+pytest: $(VENV)/.cudnn build $(VENV)/.test
 	$(RUN) -m pytest $(ARGS)
 
 lint: $(VENV)/.lint
@@ -49,6 +51,10 @@ $(VENV)/.build:
 	  echo "$$borrowed" > "$$site/borrowed.pth"
 	@echo "Installing torch and the build tools into $(VENV)"
 	$(INSTALL) '$(TORCH)' 'setuptools>=77' ninja numpy
+	@touch $@
+
+$(VENV)/.cudnn: $(VENV)/.build
+	$(RUN) -c 'import torch; exit(not torch.backends.cudnn.is_available())' || $(INSTALL) --no-deps '$(CUDNN)'
 	@touch $@
 
 $(VENV)/.%: requirements/%.txt $(VENV)/.build

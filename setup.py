@@ -1,8 +1,9 @@
-"""Builds the native libraries: one for the CPU, and one for CUDA wherever nvcc is found."""
+"""Builds the native libraries: for the CPU, and for CUDA and cuDNN where their tools are found."""
 
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -102,7 +103,8 @@ def files(*patterns: str) -> list[str]:
 def library(name: str, sources: list[str], cxx: list[str], link: list[str]) -> Extension:
     headers = files("**/*.h", "**/*.cuh", "**/*.inl")
     # Beside a CPU-only torch, ninja tracks no header for nvcc. A changed flag makes it rebuild.
-    digest = hashlib.sha256(b"".join(Path(header).read_bytes() for header in headers)).hexdigest()
+    for_nvcc = files("common/*.h", "cuda/*.h", "cuda/*.cuh")
+    digest = hashlib.sha256(b"".join(Path(header).read_bytes() for header in for_nvcc)).hexdigest()
     nvcc = ["--threads=0", "-Xcompiler=-fvisibility=hidden", f"-DTORCH_OPS_HEADERS={digest[:16]}"]
     extension: Extension = cpp_extension.CppExtension(
         f"torch_ops.{name}",
@@ -131,16 +133,44 @@ def cuda_library(toolkit: Toolkit) -> Extension:
         "-lpthread",
         "-Wl,--exclude-libs,libcudart_static.a",
     ]
-    return library("_cuda", files("bindings/cuda.cpp", "cuda/*.cu"), ["-DUSE_CUDA"], link)
+    targets = re.findall(r",code=(\w+)", " ".join(cpp_extension._get_cuda_arch_flags()))
+    targets.sort(key=lambda target: target.startswith("compute"))
+    cxx = ["-DUSE_CUDA", f"-DTORCH_OPS_CUDA_TARGETS={':'.join(targets)}"]
+    return library("_cuda", files("bindings/cuda.cpp", "cuda/*.cu"), cxx, link)
+
+
+def cudnn_flags(headers: Path) -> list[str]:
+    return [f"-I{(SOURCES / 'cudnn/cuda_types').resolve()}", f"-I{headers}"]
+
+
+def find_cudnn_headers() -> Path | None:
+    """The first folder whose headers the helper compiles with, which takes cuDNN 9's."""
+    homes = [Path(home) for name in ("CUDNN_HOME", "CUDA_HOME") if (home := os.environ.get(name))]
+    in_wheels = [Path(entry, "nvidia/cudnn") for entry in sys.path]
+    folders = [root / "include" for root in (*homes, *in_wheels, Path("/usr/local/cuda"))]
+    folders += [Path("/usr/include"), *Path("/usr/include").glob("*-linux-gnu")]
+    compiler = [*shlex.split(cpp_extension.get_cxx_compiler()), "-std=c++17", "-fsyntax-only"]
+    for folder in (folder.resolve() for folder in folders if (folder / "cudnn.h").is_file()):
+        trial = [*compiler, f"-I{SOURCES}", *cudnn_flags(folder), *files("cudnn/*.cpp")]
+        if subprocess.run(trial, capture_output=True, check=False).returncode == 0:
+            return folder
+    return None
 
 
 def libraries() -> list[Extension]:
     built = [library("_cpu", files("bindings/cpu.cpp", "cpu/*.cpp"), [], [])]
     nvcc = None if os.environ.get("TORCH_OPS_BUILD_CUDA") == "0" else find_nvcc()
     if nvcc is None:
-        print("torch_ops: building the CPU kernels alone, without nvcc", file=sys.stderr)
-        return built
-    return [*built, cuda_library(inspect_toolkit(nvcc))]
+        print("torch_ops: building no CUDA kernels, without nvcc", file=sys.stderr)
+    else:
+        built.append(cuda_library(inspect_toolkit(nvcc)))
+    headers = None if os.environ.get("TORCH_OPS_BUILD_CUDNN") == "0" else find_cudnn_headers()
+    if headers is None:
+        print("torch_ops: building no cuDNN helper, without cuDNN 9's headers", file=sys.stderr)
+    else:
+        sources = files("bindings/cudnn.cpp", "cudnn/*.cpp")
+        built.append(library("_cudnn", sources, cudnn_flags(headers), ["-ldl"]))
+    return built
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import datetime
 import importlib.metadata
-import platform
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,8 +16,9 @@ from benchmarks import cases, report
 from benchmarks.contenders import PEERS, Contender
 from benchmarks.host import measure_host_time
 from benchmarks.measure import measure_case
+from benchmarks.rnn import measure_flatten
 from benchmarks.timing import Clock
-from torch_ops import _native
+from torch_ops import _native, list_devices
 
 PEER_DISTRIBUTIONS = ("liger-kernel", "nvidia-cudnn-frontend", "quack-kernels")
 
@@ -31,7 +31,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--filter",
         default="",
         metavar="REGEX",
-        help='time only the cases whose names match; "host" names the host time',
+        help='time only the cases whose names match, among them "host" and "flatten"',
     )
     parser.add_argument(
         "--skip",
@@ -72,10 +72,8 @@ def describe_setup(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         setup |= {"device": torch.cuda.get_device_name(device), "nvcc": _native.CUDA_TOOLKIT}
     else:
-        info = Path("/proc/cpuinfo")
-        model = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
         setup |= {
-            "device": model[1] if model else platform.machine(),
+            "device": list_devices()[0].name,
             "threads": torch.get_num_threads(),
             "instruction_set": _native.CPU_INSTRUCTION_SET,
         }
@@ -113,6 +111,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if arguments.filter.search("host"):
         tables.append(report.host_table(record("host", measure_host_time(device).items())))
+    if arguments.filter.search("flatten") and device.type == "cuda":
+        tables.append(report.flatten_table(record("flatten", measure_flatten(device))))
     clock = Clock(device)
     for size in arguments.sweep:
         groups = cases.sweep(size)

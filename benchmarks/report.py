@@ -67,6 +67,14 @@ def host_table(times: dict[str, dict[str, float]]) -> str:
     return _markdown(rows)
 
 
+def flatten_table(section: dict[str, dict[str, float]]) -> str:
+    rows = [["Step of a bfloat16 LSTM, µs", "before flatten_", "after", "ratio"]]
+    for name, times in section.items():
+        before, after = times["before"], times["after"]
+        rows.append([name, f"{before:.0f}", f"{after:.0f}", f"{after / before:.2f}"])
+    return _markdown(rows)
+
+
 def file_name(device_name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", device_name.lower()).strip("-") + ".json"
 

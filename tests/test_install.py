@@ -32,9 +32,18 @@ def test_cuda_kernels_are_built_wherever_nvcc_is(build):
     assert "{}.{}".format(*build.inspect_toolkit(build.find_nvcc()).version) == _native.CUDA_TOOLKIT
 
 
-def test_without_nvcc_the_cpu_library_is_built_alone(build, monkeypatch):
+def test_without_nvcc_and_cudnn_the_cpu_library_is_built_alone(build, monkeypatch):
     monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    monkeypatch.setattr(build, "find_cudnn_headers", lambda: None)
     assert [extension.name for extension in build.libraries()] == ["torch_ops._cpu"]
+
+
+def test_headers_of_another_cudnn_are_passed_over(build, monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include/cudnn.h").write_text("#define CUDNN_MAJOR 8\n")
+    monkeypatch.setenv("CUDNN_HOME", str(tmp_path))
+    assert build.find_cudnn_headers() != tmp_path / "include"
 
 
 def test_toolkit_behind_a_wrapper_script(build, tmp_path):
@@ -70,7 +79,7 @@ def test_import_warns_of_a_toolkit_that_is_not_torchs(monkeypatch):
         pytest.skip("built without CUDA")
     monkeypatch.setattr(torch.version, "cuda", "99.1")
     with pytest.warns(UserWarning, match=r"torch uses CUDA 99\.1.*set CUDA_HOME"):
-        _native._load_cuda(_native._FOLDER / "_cuda.abi3.so")
+        _native._load_cuda(_native.FOLDER / "_cuda.abi3.so")
 
 
 def copy_package(folder, *left_out):
@@ -93,6 +102,19 @@ torch.ops.torch_ops._layer_norm_forward_into.default.redispatch(keys, x, x, x, 0
     done = run_python("-c", script, cwd=tmp_path)
     assert "cpu works: True" in done.stdout, done.text
     assert "built without its CUDA kernels. Put nvcc on PATH" in done.stderr
+
+
+def test_a_build_without_the_cudnn_helper_says_so(tmp_path):
+    copy_package(tmp_path, "_cudnn.abi3.so")
+    script = """
+import torch_ops
+spec = torch_ops.rnn.RNNSpec("relu", 1, 1)
+print(torch_ops.rnn.num_weights(spec), torch_ops.settings()["cudnn"])
+torch_ops.cudnn.get_num_weights(spec)
+"""
+    done = run_python("-c", script, cwd=tmp_path)
+    assert done.stdout == "4 None\n", done.text
+    assert "without its cuDNN helper, for want of cuDNN 9's headers" in done.stderr
 
 
 def test_sources_find_the_installed_libraries(tmp_path):

@@ -1,9 +1,11 @@
 """Layer norm, RMS norm and fake quantization for PyTorch, at the speed of a memory copy.
 
-The public interface is what `__all__` lists here, in `torch_ops.nn` and in `torch_ops.lowlevel`.
+The public interface is what `__all__` lists here and in the four modules that it names.
 """
 
-from torch_ops import lowlevel, nn
+from torch_ops import cudnn, lowlevel, nn, rnn
+from torch_ops._introspection import list_devices, list_targets, settings
+from torch_ops._tensor_shape import TensorShape
 from torch_ops.norm.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from torch_ops.quant.functional import (
     fake_quantize,
@@ -12,13 +14,19 @@ from torch_ops.quant.functional import (
 )
 
 __all__ = [
+    "TensorShape",
     "add_layer_norm",
     "add_rms_norm",
+    "cudnn",
     "fake_quantize",
     "fake_quantize_per_channel_affine",
     "fake_quantize_per_tensor_affine",
     "layer_norm",
+    "list_devices",
+    "list_targets",
     "lowlevel",
     "nn",
     "rms_norm",
+    "rnn",
+    "settings",
 ]

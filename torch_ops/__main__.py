@@ -1,26 +1,49 @@
-"""The command line: `python -m torch_ops demo`."""
+"""The command line: `python -m torch_ops {demo, info, rnn}`."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
 import torch
 
+from torch_ops._commands import info, rnn
 from torch_ops._demo import training
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_ops")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser(
+    demo_parser = commands.add_parser(
         "demo", help="train a small quantized transformer on torch's ops and on ours, and compare"
     )
-    demo.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if it can be used")
+    demo_parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: cuda if it can be used"
+    )
+    info_parser = commands.add_parser(
+        "info", help="print versions, built targets and devices, and check each op on each device"
+    )
+    rnn_parser = commands.add_parser(
+        "rnn", help="print the size and the layout of cuDNN's weight buffer for an RNN"
+    )
+    rnn.add_arguments(rnn_parser)
+    for report in (info_parser, rnn_parser):
+        report.add_argument("--json", action="store_true", help="print JSON in place of text")
+
     arguments = parser.parse_args(argv)
+    if arguments.command == "info":
+        return info.report(arguments.json)
+    if arguments.command == "rnn":
+        try:
+            rnn.report(arguments)
+        except ValueError as error:
+            rnn_parser.error(str(error))
+        return 0
     if arguments.device == "cuda" and not torch.cuda.is_available():
-        demo.error("--device cuda: torch sees no GPU")
+        demo_parser.error("--device cuda: torch sees no GPU")
     return training.compare(arguments.device)
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # a reader such as `head` may stop early
     sys.exit(_main())

@@ -17,6 +17,11 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def is_integer(value: object) -> bool:
+    """A bool does not count."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def reject(op: str, message: str) -> NoReturn:
     """Raises the type that torch's op raises, so that a caller's handler goes on working."""
     raise RuntimeError(f"torch_ops.{op}: {message}")

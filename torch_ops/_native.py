@@ -11,7 +11,7 @@ import torch
 
 LIBRARY = torch.library.Library("torch_ops", "FRAGMENT")
 
-_REINSTALL = "reinstall torch_ops with `pip install --force-reinstall --no-deps --no-cache-dir`"
+REINSTALL = "reinstall torch_ops with `pip install --force-reinstall --no-deps --no-cache-dir`"
 
 
 def _find_folder() -> Path:
@@ -29,38 +29,44 @@ def _load(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path.resolve()))
 
 
-def _load_cpu(path: Path) -> str:
-    """Returns the instruction set that the CPU kernels use."""
+def _text(function: Any) -> str:
+    function.restype = ctypes.c_char_p
+    return str(function().decode())
+
+
+def _load_cpu(path: Path) -> tuple[str, list[str]]:
+    """Returns the instruction set that the CPU kernels use, and all that were built."""
     library = _load(path)
-    library.torch_ops_instruction_set.restype = ctypes.c_char_p
-    return str(library.torch_ops_instruction_set().decode())
+    return _text(library.torch_ops_instruction_set), _text(library.torch_ops_targets).split()
 
 
-def _load_cuda(path: Path) -> str | None:
-    """Returns the version of the toolkit that built the CUDA kernels, if there are any."""
+def _load_cuda(path: Path) -> tuple[str | None, list[str]]:
+    """Returns the version of the toolkit that built the CUDA kernels, and their architectures."""
     if not path.is_file():
-        return None
-    major, minor = divmod(_load(path).torch_ops_toolkit_version() // 10, 100)
+        return None, []
+    library = _load(path)
+    major, minor = divmod(library.torch_ops_toolkit_version() // 10, 100)
     wanted = torch.version.cuda
     if wanted is not None and int(wanted.split(".")[0]) != major:
         warnings.warn(
             f"torch_ops was built with CUDA {major}.{minor}, but torch uses CUDA {wanted}. Its "
             f"kernels need a driver for CUDA {major}. To match torch, set CUDA_HOME to a CUDA "
-            f"{wanted} toolkit and {_REINSTALL}.",
+            f"{wanted} toolkit and {REINSTALL}.",
             stacklevel=2,
         )
-    return f"{major}.{minor}"
+    return f"{major}.{minor}", _text(library.torch_ops_targets).split(":")
 
 
-_FOLDER = _find_folder()
-CPU_INSTRUCTION_SET = _load_cpu(_FOLDER / "_cpu.abi3.so")
-CUDA_TOOLKIT = _load_cuda(_FOLDER / "_cuda.abi3.so")
+FOLDER = _find_folder()
+CPU_INSTRUCTION_SET, CPU_TARGETS = _load_cpu(FOLDER / "_cpu.abi3.so")
+CUDA_TOOLKIT, CUDA_TARGETS = _load_cuda(FOLDER / "_cuda.abi3.so")
+CUDNN_HELPER = FOLDER / "_cudnn.abi3.so"
 
 
 def _refuse_cuda(*_: object) -> NoReturn:
     raise RuntimeError(
         "torch_ops was handed a CUDA tensor, but it was built without its CUDA kernels. Put nvcc "
-        f"on PATH or set CUDA_HOME, leave TORCH_OPS_BUILD_CUDA unset, and {_REINSTALL}."
+        f"on PATH or set CUDA_HOME, leave TORCH_OPS_BUILD_CUDA unset, and {REINSTALL}."
     )
 
 

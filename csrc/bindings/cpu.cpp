@@ -67,3 +67,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {
 extern "C" __attribute__((visibility("default"))) const char* torch_ops_instruction_set() {
   return torch_ops::cpu::instruction_set();
 }
+
+extern "C" __attribute__((visibility("default"))) const char* torch_ops_targets() {
+  return torch_ops::cpu::kInstructionSets;
+}

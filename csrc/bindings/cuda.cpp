@@ -40,3 +40,11 @@ STABLE_TORCH_LIBRARY_IMPL(torch_ops, CUDA, library) {
 extern "C" __attribute__((visibility("default"))) int torch_ops_toolkit_version() {
   return torch_ops::cuda::toolkit_version();
 }
+
+#define TORCH_OPS_QUOTE(words) #words
+#define TORCH_OPS_TEXT_OF(macro) TORCH_OPS_QUOTE(macro)
+
+// setup.py defines the macro, as in sm_80:sm_90:compute_90.
+extern "C" __attribute__((visibility("default"))) const char* torch_ops_targets() {
+  return TORCH_OPS_TEXT_OF(TORCH_OPS_CUDA_TARGETS);
+}

@@ -32,7 +32,13 @@ int64_t launch(const Observation& args, const CellLayout& layout, Workspace, Poo
 void launch(const QuantForward& args, Pool pool);
 void launch(const QuantBackward& args, Pool pool);
 
-// The instruction set in use: "avx512", "avx2" or "portable".
+#ifdef __x86_64__
+constexpr char kInstructionSets[] = "portable avx2 avx512";
+#else
+constexpr char kInstructionSets[] = "portable";
+#endif
+
+// The one of those that is in use.
 const char* instruction_set();
 
 }  // namespace torch_ops::cpu

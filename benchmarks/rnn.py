@@ -1,0 +1,41 @@
+"""What torch's copy of a bfloat16 LSTM's weights costs in each call, and `flatten_` saves."""
+
+import copy
+import functools
+import statistics
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+import torch_ops
+from benchmarks.timing import wall_time
+
+# Input and hidden size, layers, sequence length, batch size.
+SHAPES = [(256, 2, 64, 32), (1024, 4, 64, 32), (2048, 4, 8, 32)]
+ROUNDS = 9
+
+
+def _step(module: torch.nn.LSTM, x: Tensor) -> None:
+    output, _ = module(x)
+    torch.autograd.grad(output, [x, *module.parameters()], output.detach())
+    torch.cuda.synchronize()
+
+
+def measure_flatten(device: torch.device) -> Iterator[tuple[str, dict[str, float]]]:
+    """Microseconds of wall time for an eager step."""
+    for size, layers, steps, batch in SHAPES:
+        stock = torch.nn.LSTM(size, size, layers, device=device, dtype=torch.bfloat16)
+        modules = {"before": stock, "after": torch_ops.rnn.flatten_(copy.deepcopy(stock))}
+        x = torch.randn(steps, batch, size, device=device, dtype=torch.bfloat16, requires_grad=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights are not part")
+            # The two take turns, so that a change in the machine's speed touches both.
+            rounds = [
+                [wall_time(functools.partial(_step, module, x), 5) for module in modules.values()]
+                for _ in range(ROUNDS)
+            ]
+        medians = (round(statistics.median(times), 1) for times in zip(*rounds, strict=True))
+        name = f"{layers} layers of {size}, {steps} steps, batch {batch}"
+        yield name, dict(zip(modules, medians, strict=True))

@@ -1,0 +1,4 @@
+// See cuda_runtime_api.h.
+#pragma once
+
+typedef int libraryPropertyType;

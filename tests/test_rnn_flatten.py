@@ -1,0 +1,178 @@
+"""`flatten_` and `why_not_flat`, held to torch's own warning where there is a GPU."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from rnn_helpers import module_of
+from torch.nn import Parameter
+from torch.nn.utils import parametrizations
+
+from torch_ops import rnn
+from torch_ops.rnn import RNNSpec
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:RNN module weights are not part",
+    "ignore:LSTM with projections",
+    "ignore::FutureWarning",
+)
+
+KINDS = {
+    "lstm": {"cell": "lstm", "num_layers": 2},
+    "projected": {"cell": "lstm", "proj_size": 3, "bidirectional": True},
+    "projected, no bias": {"cell": "lstm", "proj_size": 3, "num_layers": 2, "bias_mode": "none"},
+    "gru, no bias": {"cell": "gru", "bias_mode": "none", "bidirectional": True},
+    "relu": {"cell": "relu", "num_layers": 3},
+}
+
+
+def scattered(kind, device, dtype=torch.float32):
+    module = module_of(RNNSpec(input_size=5, hidden_size=8, dtype=dtype, **KINDS[kind]), device)
+    for parameter in module.parameters():
+        parameter.data = parameter.data.clone()
+    return module
+
+
+def step(module, function=None):
+    """The output and the gradients, and whether torch warned of having to copy the weights."""
+    parameters = list(module.parameters())
+    x = torch.arange(60).view(4, 3, 5).sin().to(parameters[0])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        output, _ = (function or module)(x)
+        results = [output, *torch.autograd.grad(output.sum(), parameters)]
+    return results, any("single contiguous chunk" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_flatten_changes_no_result_and_ends_the_warning(device, dtype, kind):
+    module = scattered(kind, device, dtype)
+    expected, warned = step(module)
+    assert warned == (device == "cuda")
+    assert "weight_hh_l0 is not in the same buffer as weight_ih_l0" in rnn.why_not_flat(module)
+    assert rnn.flatten_(module) is module and rnn.why_not_flat(module) is None
+    results, warned = step(module)
+    assert not warned
+    torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.cuda
+def test_torch_leaves_bfloat16_scattered():
+    module = torch.nn.LSTM(5, 8).to("cuda", torch.bfloat16)
+    if not step(module)[1]:
+        pytest.skip("this torch flattens bfloat16 by itself")
+    assert "torch does not flatten bfloat16" in rnn.why_not_flat(module)
+    assert not step(rnn.flatten_(module))[1]
+
+
+def test_an_optimizer_goes_on_working(device):
+    modules = [scattered("lstm", device)]
+    modules.append(copy.deepcopy(modules[0]))
+    optimizers = [torch.optim.Adam(module.parameters(), 0.1) for module in modules]
+    x = torch.randn(4, 3, 5, device=device)
+    for turn in range(3):
+        for module, optimizer in zip(modules, optimizers, strict=True):
+            optimizer.zero_grad()
+            module(x)[0].square().sum().backward()
+            if turn == 1 and module is modules[0]:
+                with torch.inference_mode():
+                    rnn.flatten_(module)
+            optimizer.step()
+    assert rnn.why_not_flat(modules[0]) is None
+    torch.testing.assert_close(*(module.state_dict() for module in modules))
+
+
+def test_a_flat_module_is_left_alone(device):
+    module = rnn.flatten_(scattered("lstm", device))
+    address = module.weight_ih_l0.data_ptr()
+    assert rnn.flatten_(module).weight_ih_l0.data_ptr() == address
+
+
+def test_the_meta_device():
+    assert rnn.why_not_flat(rnn.flatten_(scattered("lstm", "meta"))) is None
+
+
+def swap_biases(module):
+    module.bias_ih_l0.data, module.bias_hh_l0.data = module.bias_hh_l0.data, module.bias_ih_l0.data
+
+
+def transpose(module):
+    module.weight_hh_l0.data = module.weight_hh_l0.data.t()
+
+
+def pack_without_biases(module):
+    spec = RNNSpec.from_module(module)
+    for name, view in rnn.unpack(spec, rnn.pack(spec, module.state_dict())).items():
+        getattr(module, name).data = view
+
+
+@pytest.mark.parametrize(
+    ("kind", "disturb", "reason"),
+    [
+        ("lstm", swap_biases, "bias_ih_l0 starts at element 960 of the buffer, not at 928"),
+        ("relu", transpose, "weight_hh_l0 is not contiguous"),
+        ("gru, no bias", pack_without_biases, "the buffer has 624 elements, and torch wants 720"),
+    ],
+)
+def test_other_displacements(device, kind, disturb, reason):
+    module = rnn.flatten_(scattered(kind, device))
+    disturb(module)
+    values = copy.deepcopy(module.state_dict())
+    assert reason in rnn.why_not_flat(module)
+    assert rnn.why_not_flat(rnn.flatten_(module)) is None
+    torch.testing.assert_close(module.state_dict(), values, rtol=0, atol=0)
+
+
+def drop_weights(module):
+    """Weight dropout, as AWD-LSTM does it."""
+    module.raw = module._parameters.pop("weight_hh_l0")
+    module.weight_hh_l0 = torch.nn.functional.dropout(module.raw)
+
+
+def change_dtype(module):
+    module.bias_hh_l1.data = module.bias_hh_l1.data.double()
+
+
+COMPUTED = "weight_hh_l0 is not a parameter"
+OBSTACLES = {
+    "weight_norm": (lambda m: torch.nn.utils.weight_norm(m, "weight_hh_l0"), COMPUTED),
+    "parametrization": (lambda m: parametrizations.weight_norm(m, "weight_hh_l0"), COMPUTED),
+    "weight dropout": (drop_weights, COMPUTED),
+    "deleted": (lambda m: delattr(m, "weight_hh_l0"), COMPUTED),
+    "tied": (lambda m: setattr(m, "bias_hh_l0", m.bias_ih_l0), "bias_hh_l0 is tied to bias_ih_l0"),
+    "dtype": (change_dtype, "bias_hh_l1 must have dtype torch.float32"),
+    "shape": (lambda m: setattr(m, "bias_hh_l1", Parameter(m.bias_hh_l1[1:])), "must have shape"),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_what_flatten_cannot_mend_is_named(device, obstacle):
+    module, (apply, reason) = scattered("lstm", device), OBSTACLES[obstacle]
+    apply(module)
+    addresses = [parameter.data_ptr() for parameter in module.parameters()]
+    assert reason in rnn.why_not_flat(module)
+    with pytest.raises(ValueError, match=reason):
+        rnn.flatten_(module)
+    assert addresses == [parameter.data_ptr() for parameter in module.parameters()]
+
+
+@pytest.mark.parametrize("kind", ["lstm", "projected"])
+def test_computed_weights_run_packed_without_the_warning(device, dtype, kind):
+    module = scattered(kind, device, dtype)
+    spec, kept = RNNSpec.from_module(module), torch.rand_like(module.weight_hh_l0) < 0.5
+
+    def dropped():
+        return dict(module.named_parameters()) | {"weight_hh_l0": module.weight_hh_l0 * kept}
+
+    def packed(x):
+        weights = rnn.unpack(spec, rnn.pack(spec, dropped()))
+        return torch.func.functional_call(module, weights, x)
+
+    twin = copy.deepcopy(module)
+    twin.load_state_dict(dropped())
+    expected, _ = step(twin)
+    expected[2] *= kept
+    results, warned = step(module, packed)
+    assert not warned
+    torch.testing.assert_close(results, expected)

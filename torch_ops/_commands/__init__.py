@@ -1,0 +1,1 @@
+"""The reports of `python -m torch_ops`."""

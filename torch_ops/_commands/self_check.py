@@ -1,0 +1,116 @@
+"""A quick run of each op on one device, against torch's own ops on the CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_ops
+
+_WIDTH = 40
+_SHAPE, _RANGE = (_WIDTH,), (-8, 7)
+
+
+def _with_add(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, weight: norm(x + x, _SHAPE, weight)
+
+
+def _zeros(scale: Tensor) -> Tensor:
+    return torch.zeros_like(scale, dtype=torch.int32)
+
+
+def _per_channel(library: Any) -> Callable[..., Tensor]:
+    return lambda x, scale: library.fake_quantize_per_channel_affine(
+        x, scale.detach(), _zeros(scale), 1, *_RANGE
+    )
+
+
+def _per_tensor(library: Any) -> Callable[..., Tensor]:
+    return lambda x, _: library.fake_quantize_per_tensor_affine(x, 0.25, 1, *_RANGE)
+
+
+def _stock_learned(x: Tensor, scale: Tensor) -> Tensor:
+    zeros = torch.zeros_like(scale)
+    return torch._fake_quantize_learnable_per_channel_affine(x, scale, zeros, 1, *_RANGE)
+
+
+# Ours and torch's, as functions of an input and a positive vector.
+_PAIRS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "layer_norm": (
+        lambda x, weight: torch_ops.layer_norm(x, _SHAPE, weight),
+        lambda x, weight: F.layer_norm(x, _SHAPE, weight),
+    ),
+    "rms_norm": (
+        lambda x, weight: torch_ops.rms_norm(x, _SHAPE, weight),
+        lambda x, weight: F.rms_norm(x, _SHAPE, weight),
+    ),
+    "add_layer_norm": (
+        lambda x, weight: torch_ops.add_layer_norm(x, x, _SHAPE, weight)[0],
+        _with_add(F.layer_norm),
+    ),
+    "add_rms_norm": (
+        lambda x, weight: torch_ops.add_rms_norm(x, x, _SHAPE, weight)[0],
+        _with_add(F.rms_norm),
+    ),
+    "fake_quantize": (
+        lambda x, scale: torch_ops.fake_quantize(x, scale, 0, *_RANGE),
+        _stock_learned,
+    ),
+    "fake_quantize_per_tensor_affine": (_per_tensor(torch_ops), _per_tensor(torch)),
+    "fake_quantize_per_channel_affine": (_per_channel(torch_ops), _per_channel(torch)),
+}
+
+
+def _step(function: Callable[..., Tensor], device: str) -> list[Tensor | None]:
+    x = torch.arange(7 * _WIDTH).view(7, _WIDTH).sin() * 3
+    leaves = [t.to(device).requires_grad_() for t in (x.clone(), torch.linspace(0.1, 0.5, _WIDTH))]
+    output = function(*leaves)
+    output.backward(x.cos().to(device))
+    return [t if t is None else t.cpu() for t in (output, *(leaf.grad for leaf in leaves))]
+
+
+def _compare(name: str, device: str) -> None:
+    ours, stock = _PAIRS[name]
+    torch.testing.assert_close(_step(ours, device), _step(stock, "cpu"), rtol=1e-4, atol=1e-4)
+
+
+def _observe(device: str) -> None:
+    module = torch_ops.nn.FakeQuantize(quant_min=0, quant_max=8).to(device)
+    output = module(torch.tensor([-1, 0.3, 3], device=device))
+    torch.testing.assert_close(output.tolist(), [-1.0, 0.5, 3.0])
+
+
+def _describe(device: str) -> None:
+    with torch_ops.cudnn.create_tensor_descriptor(torch.empty(2, 3, 4, 5, device=device)) as made:
+        torch.testing.assert_close(made.strides, (60, 20, 5, 1))
+
+
+def _count_weights(device: str) -> None:
+    spec = torch_ops.rnn.RNNSpec("lstm", 5, 7, num_layers=2)
+    with torch.cuda.device(device):
+        count = torch_ops.cudnn.get_num_weights(spec)
+    torch.testing.assert_close(count, torch_ops.rnn.num_weights(spec))
+
+
+def run(device: str, has_cudnn: bool) -> dict[str, str]:
+    """Each op's name, with "ok" or what went wrong."""
+    checks: dict[str, Callable[[str], None]] = {
+        name: functools.partial(_compare, name) for name in _PAIRS
+    }
+    if hasattr(torch.ao, "quantization"):
+        checks["nn.FakeQuantize"] = _observe
+    if has_cudnn:
+        checks["cudnn.create_tensor_descriptor"] = _describe
+    if has_cudnn and device != "cpu":
+        checks["cudnn.get_num_weights"] = _count_weights
+    results = {}
+    for name, check in checks.items():
+        try:
+            check(device)
+            results[name] = "ok"
+        except Exception as error:  # reporting a broken install is the purpose
+            results[name] = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return results

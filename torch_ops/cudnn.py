@@ -1,0 +1,184 @@
+"""cuDNN's own answers about an RNN's memory, and its tensor descriptors.
+
+These call the cuDNN 9 that torch loaded. Descriptors need no GPU; the sizes are those for the
+current one. What is beyond cuDNN's limits raises ValueError. A failure inside cuDNN, or a missing
+cuDNN, helper or GPU, raises RuntimeError.
+"""
+
+import ctypes
+import threading
+import weakref
+from typing import NamedTuple, NoReturn
+
+from torch import Tensor
+
+from torch_ops import _checks
+from torch_ops import _cudnn_library as _library
+from torch_ops._tensor_shape import TensorShape, dense_strides
+from torch_ops.rnn.layout import num_weights
+from torch_ops.rnn.spec import RNNSpec, check_spec
+
+__all__ = [
+    "TempSpaceSizes",
+    "TensorDescriptor",
+    "create_tensor_descriptor",
+    "create_tensor_nd_descriptor",
+    "get_num_weights",
+    "temp_space_sizes",
+]
+
+
+class TempSpaceSizes(NamedTuple):
+    """In bytes. The reserve carries a forward pass's results to the backward pass."""
+
+    workspace: int
+    reserve: int
+
+
+def get_num_weights(spec: RNNSpec) -> int:
+    """The number of elements in cuDNN's weight buffer for `spec`."""
+    return _count_weights("get_num_weights", spec)
+
+
+def _count_weights(op: str, spec: RNNSpec) -> int:
+    check_spec(f"cudnn.{op}", spec)
+    _library.call(op, "check_limits", spec, 1, 1)
+    size = ctypes.c_size_t()
+    with _library.handle(op) as handle:
+        _library.call(op, "weight_bytes", handle, spec, ctypes.byref(size))
+    count, remainder = divmod(size.value, spec.dtype.itemsize)
+    needed = num_weights(spec)
+    if count != needed and needed * spec.dtype.itemsize >= 2**31:
+        _checks.reject(
+            f"cudnn.{op}",
+            f"spec has {needed:,} weights, which overflows cuDNN {_library.version()}'s 32-bit "
+            f"arithmetic: it reports {size.value:,} bytes",
+        )
+    if remainder:
+        _checks.reject(
+            f"cudnn.{op}", f"cuDNN reports {size.value} bytes, not a whole number of {spec.dtype}"
+        )
+    return count
+
+
+def temp_space_sizes(
+    spec: RNNSpec, seq_len: int, batch_size: int, training: bool
+) -> TempSpaceSizes:
+    """The scratch memory that cuDNN asks for to run a padded batch, without dropout."""
+    op = "temp_space_sizes"
+    check_spec(f"cudnn.{op}", spec)
+    for name, value in (("seq_len", seq_len), ("batch_size", batch_size)):
+        if not _checks.is_integer(value):
+            _checks.reject_type(f"cudnn.{op}", name, "an integer", value)
+    if not isinstance(training, bool):
+        _checks.reject_type(f"cudnn.{op}", "training", "a bool", training)
+    batch = int(seq_len), int(batch_size)
+    _library.call(op, "check_limits", spec, *batch)
+    _count_weights(op, spec)
+    sizes = (ctypes.c_size_t * 2)()
+    with _library.handle(op) as handle:
+        _library.call(op, "temp_bytes", handle, spec, *batch, training, sizes)
+    return TempSpaceSizes(*sizes)
+
+
+class TensorDescriptor:
+    """Owns a `cudnnTensorDescriptor_t`. The two `create_` functions make one.
+
+    It is freed once: by `close`, at the end of a `with` block, or when it is collected.
+    """
+
+    def __init__(self, shape: TensorShape, format: str, op: str) -> None:
+        sizes, strides = (
+            (ctypes.c_int64 * _library.MAX_RANK)(
+                *(_library.saturated(number or 0) for number in numbers[: _library.MAX_RANK])
+            )
+            for numbers in (shape.sizes, shape.strides)
+        )
+        geometry, self._raw = _library.Geometry(shape.ndim, sizes, strides), ctypes.c_void_p()
+        arguments = _library.dtype_name(shape.dtype), format, ctypes.byref(geometry)
+        _library.call(op, "create_descriptor", *arguments, ctypes.byref(self._raw))
+        self._free = weakref.finalize(self, _library.call, "close", "destroy_descriptor", self._raw)
+        self._lock = threading.RLock()
+
+    @property
+    def value(self) -> int:
+        """The raw handle. It is valid for as long as this object is alive and open."""
+        if self.closed or self._raw.value is None:
+            raise RuntimeError("torch_ops.cudnn: the descriptor has been closed")
+        return self._raw.value
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """As cuDNN reports them."""
+        return self._read("sizes")
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """As cuDNN reports them, in elements."""
+        return self._read("strides")
+
+    def _read(self, field: str) -> tuple[int, ...]:
+        geometry = _library.Geometry()
+        with self._lock:
+            raw = ctypes.c_void_p(self.value)
+            _library.call(field, "read_descriptor", raw, ctypes.byref(geometry))
+        return tuple(getattr(geometry, field)[: geometry.rank])
+
+    @property
+    def closed(self) -> bool:
+        return not self._free.alive
+
+    def close(self) -> None:
+        with self._lock:
+            self._free()
+
+    def __enter__(self) -> "TensorDescriptor":
+        _ = self.value
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a TensorDescriptor owns its handle, and cannot be copied or pickled")
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"sizes={self.sizes}, strides={self.strides}"
+        return f"TensorDescriptor({state})"
+
+
+def _known_shape(op: str, tensor: Tensor | TensorShape) -> TensorShape:
+    if not isinstance(tensor, Tensor | TensorShape):
+        _checks.reject_type(f"cudnn.{op}", "tensor", "a tensor or a TensorShape", tensor)
+    shape = tensor if isinstance(tensor, TensorShape) else TensorShape.from_tensor(tensor)
+    if None in shape.sizes or None in shape.strides:
+        raise ValueError(f"torch_ops.cudnn.{op}: tensor has an unknown size or stride: {shape}")
+    return shape
+
+
+def create_tensor_descriptor(
+    tensor: Tensor | TensorShape, format: str = "nchw"
+) -> TensorDescriptor:
+    """Describes a tensor of rank 2 to 8 that is dense in `format`.
+
+    "nchw" is row-major, and "nhwc" has dimension 1 innermost, as torch's channels-last does. The
+    sizes are in torch's order for both.
+    """
+    op = "create_tensor_descriptor"
+    shape = _known_shape(op, tensor)
+    if format not in ("nchw", "nhwc"):
+        raise ValueError(f"torch_ops.cudnn.{op}: format must be 'nchw' or 'nhwc', got {format!r}")
+    channels_last = format == "nhwc"
+    if not shape._is_dense(channels_last):
+        raise ValueError(
+            f"torch_ops.cudnn.{op}: tensor, with sizes {shape.sizes} and strides {shape.strides}, "
+            f"is not dense in format {format!r}. create_tensor_nd_descriptor takes any strides."
+        )
+    dense = TensorShape(shape.dtype, shape.sizes, dense_strides(shape.sizes, channels_last))
+    return TensorDescriptor(dense, format if shape.ndim == 4 else "nd", op)
+
+
+def create_tensor_nd_descriptor(tensor: Tensor | TensorShape) -> TensorDescriptor:
+    """Describes a tensor of rank 2 to 8 with its own strides."""
+    op = "create_tensor_nd_descriptor"
+    return TensorDescriptor(_known_shape(op, tensor), "nd", op)

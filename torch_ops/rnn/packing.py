@@ -1,0 +1,83 @@
+"""Between named tensors and the one buffer."""
+
+import math
+from collections.abc import Mapping
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_ops import _checks
+from torch_ops.rnn.layout import num_weights, weight_layout
+from torch_ops.rnn.spec import RNNSpec, check_spec
+
+_NAMES_SHOWN = 8
+
+
+def _reject(op: str, message: str) -> NoReturn:
+    raise ValueError(f"torch_ops.{op}: {message}")
+
+
+def _listed(names: list[str]) -> str:
+    rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(str, names[:_NAMES_SHOWN])) + rest
+
+
+def misfit(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
+    """Why `tensor` cannot fill a slot, if it cannot."""
+    if tensor.layout != torch.strided:
+        return f"{name} must be a strided tensor, got a {tensor.layout} one"
+    if tensor.shape != shape:
+        return f"{name} must have shape {list(shape)}, got {list(tensor.shape)}"
+    if tensor.dtype != dtype:
+        return f"{name} must have dtype {dtype}, got {tensor.dtype}"
+    return None
+
+
+def find_misfit(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> str | None:
+    """Why the tensors, all of which are in the layout, cannot share one buffer."""
+    layout, (first_name, first) = weight_layout(spec), next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if problem := misfit(name, tensor, layout[name].shape, spec.dtype):
+            return problem
+        if tensor.device != first.device:
+            return f"{name} is on {tensor.device}, but {first_name} is on {first.device}"
+    return None
+
+
+def pack(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> Tensor:
+    """A new buffer that holds `tensors`, which have the names of `weight_layout`.
+
+    Gradients flow back to them.
+    """
+    op = "rnn.pack"
+    check_spec(op, spec)
+    if not isinstance(tensors, Mapping | torch.nn.ParameterDict):
+        _checks.reject_type(op, "tensors", "a mapping from names to tensors", tensors)
+    layout = weight_layout(spec)
+    missing = [name for name in layout if name not in tensors]
+    extra = [name for name in tensors if name not in layout]
+    problems = [f"lacks {_listed(missing)}"] * bool(missing)
+    problems += [f"has {_listed(extra)}, which the spec does not"] * bool(extra)
+    if problems:
+        _reject(op, "tensors " + ", and ".join(problems))
+    for name in layout:
+        _checks.check_tensor(op, name, tensors[name])
+    if problem := find_misfit(spec, tensors):
+        _reject(op, problem)
+    return torch.cat([tensors[name].reshape(-1) for name in layout])
+
+
+def unpack(spec: RNNSpec, flat: Tensor, copy: bool = False) -> dict[str, Tensor]:
+    """The named tensors in the one-dimensional buffer `flat`: views, or with `copy` their own."""
+    op = "rnn.unpack"
+    check_spec(op, spec)
+    _checks.check_tensor(op, "flat", flat)
+    if problem := misfit("flat", flat, (num_weights(spec),), spec.dtype):
+        _reject(op, problem)
+    # Not `split`, whose views autograd forbids to change: torch's modules move their weights.
+    views = {
+        name: flat.narrow(0, offset, math.prod(shape)).view(shape)
+        for name, (offset, shape) in weight_layout(spec).items()
+    }
+    return {name: view.clone() for name, view in views.items()} if copy else views
