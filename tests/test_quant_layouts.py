@@ -101,3 +101,13 @@ def test_too_many_dimensions_are_refused(device):
     x = torch.ones(30, device=device, dtype=torch.float16).as_strided([2] * 26, [1] * 26)
     with pytest.raises(RuntimeError, match="input has more than 25 dimensions"):
         torch_ops.fake_quantize(x, 1.0, 0, -8, 7)
+
+
+@pytest.mark.parametrize("dims", [(), (1,), (2,), (0, 2)], ids=str)
+def test_slices_of_several_dimensions(device, dtype, dims):
+    problem = Problem.random((6, 70, 24), dims, dtype, device)
+    problem.input, problem.grad = (
+        t.new_full((6, 73, 40), NAN)[:, 2:72, 8:32].copy_(t) for t in (problem.input, problem.grad)
+    )
+    problem.check()
+    problem.check_learned()

@@ -74,7 +74,7 @@ __device__ __forceinline__ Pack<T, N> keep_elements(const Pack<T, N>& pack, uint
   return Pack<T, N>::of_elements(selected);
 }
 
-// These two move the pack that starts at an element's number. `available` says how many of its
+// These move the pack that starts at an element's number. `available` says how many of its
 // elements exist; the rest read as zero.
 
 template <class T>
@@ -105,9 +105,40 @@ struct DenseTensor {
     if (available == N) return cuda::store(data + index, pack);
     store_part(data + index, 1, {0, available}, pack);
   }
+};
 
-  __device__ __forceinline__ void prefetch(int64_t index, int count) const {
-    prefetch_to_l2(data + index, count * sizeof(T));
+// Runs of whole, aligned packs, such as a slice of columns. It can only be read.
+template <class T>
+struct SlicedTensor {
+  static constexpr int N = kPackSize<T>;
+  static constexpr int kMaxDims = 3;
+  const T* data;
+  // From the innermost. The outermost dimension's size is not needed.
+  Divider sizes[kMaxDims - 1];
+  int64_t outer_strides[kMaxDims - 1];
+  bool has_third_dim;
+
+  static bool fits(const void* data, const QuantLayout& layout) {
+    return layout.rank() > 1 && layout.rank() <= kMaxDims && layout.strides(0)[0] == 1 &&
+           layout.size(0) % N == 0 && layout.has_multiples_of(0, N, 1) && is_pack_aligned(data);
+  }
+
+  static SlicedTensor of(const void* data, const QuantLayout& layout) {
+    return {static_cast<const T*>(data),
+            {Divider(layout.size(0)), Divider(layout.size(1))},
+            {layout.strides(1)[0], layout.strides(layout.rank() - 1)[0]},
+            layout.rank() == 3};
+  }
+
+  __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
+    if (available == 0) return {};
+    auto [row, offset] = sizes[0].divide(index);
+    if (has_third_dim) {
+      const Divider::Result split = sizes[1].divide(row);
+      row = split.remainder;
+      offset += split.quotient * outer_strides[1];
+    }
+    return load_once<N>(data + offset + row * outer_strides[0]);
   }
 };
 
@@ -141,14 +172,6 @@ struct StridedTensor {
       return store_part(data + run.offsets[0], layout.strides(0)[0], {0, N}, pack);
     }
     scatter(index, available, pack);
-  }
-
-  // As much of `count` elements from `index` on as is contiguous.
-  __device__ __forceinline__ void prefetch(int64_t index, int count) const {
-    const QuantLayout::Run run = layout.run_within(index);
-    const T* first = data + run.offsets[0];
-    const int bytes = smaller(run.length, count) / N * kPackBytes;
-    if (bytes > 0) prefetch_to_l2(first - bytes_into_pack(first) / sizeof(T), bytes);
   }
 
  private:

@@ -67,6 +67,8 @@ __device__ __forceinline__ void look_up(const Grids& grids, GridOffsets offsets,
       return Grid<Real>{scale.stored<float>(offsets[0]),
                         static_cast<Real>(zero_point.stored<int32_t>(offsets[1]))};
     });
+  } else if (scale.bytes == 0 && zero_point.bytes == 0) {
+    each([&] { return grids.of<Real>(scale.number, zero_point.number); });
   } else if (std::is_same_v<Real, float> && scale.bytes <= 4 && zero_point.bytes <= 4) {
     each([&] {
       return grids.of<Real>(load_narrow(scale, offsets[0]), load_narrow(zero_point, offsets[1]));

@@ -103,6 +103,9 @@ void launch_on(const QuantBackward& args, Queue queue) {
   if (DenseTensor<T>::fits(pass.source, pass.source_layout)) {
     run_packs(fake_quantize_backward<T, DenseTensor>,
               DenseTensor<T>::of(pass.source, pass.source_layout));
+  } else if (SlicedTensor<T>::fits(pass.source, pass.source_layout)) {
+    run_packs(fake_quantize_backward<T, SlicedTensor>,
+              SlicedTensor<T>::of(pass.source, pass.source_layout));
   } else if (const std::optional<Crossing> crossing = find_crossing(pass, N)) {
     run(crossing->count, fake_quantize_backward_crosswise<T>, static_cast<const T*>(pass.source),
         grad_input.data, args.mask, *crossing);

@@ -11,12 +11,16 @@ template <class T, template <class> class Tensor>
 struct Forward {
   using Real = Compute<T>;
   static constexpr int N = kPackSize<T>;
+  static constexpr bool kIsDense = std::is_same_v<Tensor<T>, DenseTensor<T>>;
+  static constexpr bool kIsStrided = std::is_same_v<Tensor<T>, StridedTensor<T>>;
+  using Output = std::conditional_t<kIsStrided, StridedTensor<T>, DenseTensor<T>>;
 
   int64_t count;
   uint8_t* mask;
   CodeRange<Real> range;
   Grids grids;
-  Tensor<T> input, output;
+  Tensor<T> input;
+  Output output;
   GridMap map;
 
   struct Rounded {
@@ -60,14 +64,15 @@ struct Forward {
   }
 };
 
-// Asks the L2 cache for the part of the input that a later block will take.
-template <class Tensor>
-__device__ __forceinline__ void look_ahead(const Tensor& input, Lookahead lookahead) {
+// Asks the L2 cache for the part of a dense input that a later block will take.
+template <class T>
+__device__ __forceinline__ void look_ahead(const T* input, Lookahead lookahead) {
   if (threadIdx.x < kWarpSize && blockIdx.x < lookahead.last_block) {
     __syncwarp();  // keeps this a branch, which the other warps skip
-    constexpr int kBlockElements = kQuantThreads * Tensor::N;
     const int64_t block = int64_t{blockIdx.x} + lookahead.blocks;
-    if (threadIdx.x == 0) input.prefetch(block * kBlockElements, kBlockElements);
+    if (threadIdx.x == 0) {
+      prefetch_to_l2(input + block * kQuantThreads * kPackSize<T>, kQuantThreads * kPackBytes);
+    }
   }
 }
 
@@ -80,7 +85,7 @@ __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
   with_own_pack<kPackSize<T>>(call.count, [&](int64_t index, int available) {
     const auto x = call.input.load(index, available);
     const LateSwitch enabled(call.grids.enabled);
-    look_ahead(call.input, lookahead);
+    if (Forward<T, Tensor>::kIsDense) look_ahead(call.input.data, lookahead);
     int sharing;
     auto y = call.round_as(available > 0 ? index : 0, x, sharing);
     if (!enabled.is_on()) y = {x, ~0u};
@@ -91,15 +96,13 @@ __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
 // Anything: a thread rounds its pack once for each grid in it.
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks * 5 / 8)
-    fake_quantize_forward_runs(const __grid_constant__ Forward<T, Tensor> call,
-                               const Lookahead lookahead) {
+    fake_quantize_forward_runs(const __grid_constant__ Forward<T, Tensor> call) {
   constexpr int N = kPackSize<T>;
   await_previous_kernel();
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
   const int available = available_at<N>(index, call.count);
   const Pack<T, N> x = call.input.load(index, available);
   const LateSwitch enabled(call.grids.enabled);
-  look_ahead(call.input, lookahead);
   int done;
   auto y = call.round_as(available > 0 ? index : 0, x, done);
 #pragma unroll 1
@@ -130,7 +133,7 @@ __global__ void __launch_bounds__(kQuantThreads, kRepeatBlocks)
   using Rounded = typename Forward<T, Tensor>::Rounded;
   constexpr int N = kPackSize<T>;
   // A strided tensor's loads take many instructions and registers.
-  constexpr int kBatch = std::is_same_v<Tensor<T>, DenseTensor<T>> ? kRepeatBatch : 2;
+  constexpr int kBatch = Forward<T, Tensor>::kIsStrided ? 2 : kRepeatBatch;
   await_previous_kernel();
   const int64_t distance = repeats.distance.divisor();
   const auto [band, column] =
@@ -175,29 +178,28 @@ template <class T, template <class> class Tensor>
 void launch_on(const QuantForward& args, Queue queue) {
   constexpr int N = kPackSize<T>;
   const QuantPass& pass = args.pass;
-  const Forward<T, Tensor> call{pass.count,
-                                args.mask,
-                                CodeRange<Compute<T>>(args.grids),
-                                args.grids,
-                                Tensor<T>::of(pass.source, pass.source_layout),
-                                Tensor<T>::of(pass.destination, pass.destination_layout),
-                                args.map};
+  const Forward<T, Tensor> call{
+      pass.count,
+      args.mask,
+      CodeRange<Compute<T>>(args.grids),
+      args.grids,
+      Tensor<T>::of(pass.source, pass.source_layout),
+      Forward<T, Tensor>::Output::of(pass.destination, pass.destination_layout),
+      args.map};
   const Device& device = device_facts(queue.device);
   const auto run = [&](int64_t elements, auto kernel, const auto&... more) {
     Launch(ceil_div(elements, kQuantThreads * N), kQuantThreads, queue)
         .early(device)
         .run(kernel, call, more...);
   };
-  const bool has_runs = pass.source_layout.strides(0)[0] == 1;
-  const Lookahead lookahead = plan_lookahead(has_runs ? pass.count / N : 0, device);
   if (args.map.is_constant_over(N)) {
-    run(pass.count, fake_quantize_forward_packs<T, Tensor>, lookahead);
+    run(pass.count, fake_quantize_forward_packs<T, Tensor>, plan_lookahead(pass.count / N, device));
   } else if (const std::optional<Repeats> repeats = plan_repeats(args.map, pass.count, N, device)) {
     const int64_t distance = repeats->distance.divisor();
     run(ceil_div(pass.count, distance * repeats->count) * distance,
         fake_quantize_forward_repeats<T, Tensor>, *repeats);
   } else {
-    run(pass.count, fake_quantize_forward_runs<T, Tensor>, lookahead);
+    run(pass.count, fake_quantize_forward_runs<T, Tensor>);
   }
 }
 
@@ -207,9 +209,14 @@ void launch(const QuantForward& args, Queue queue) {
   const QuantPass& pass = args.pass;
   dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
-    const bool is_dense = DenseTensor<T>::fits(pass.source, pass.source_layout) &&
-                          DenseTensor<T>::fits(pass.destination, pass.destination_layout);
-    is_dense ? launch_on<T, DenseTensor>(args, queue) : launch_on<T, StridedTensor>(args, queue);
+    const bool writes_densely = DenseTensor<T>::fits(pass.destination, pass.destination_layout);
+    if (writes_densely && DenseTensor<T>::fits(pass.source, pass.source_layout)) {
+      launch_on<T, DenseTensor>(args, queue);
+    } else if (writes_densely && SlicedTensor<T>::fits(pass.source, pass.source_layout)) {
+      launch_on<T, SlicedTensor>(args, queue);
+    } else {
+      launch_on<T, StridedTensor>(args, queue);
+    }
   });
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 #include <optional>
 
@@ -10,11 +9,6 @@
 #include "cuda/device.h"
 
 namespace torch_ops::cuda {
-
-inline int TUNE(const char* name, int value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : value;
-}
 
 // Each thread takes one pack: a full multiprocessor then has enough in flight, and more is slower.
 constexpr int kQuantThreads = 256;
@@ -31,9 +25,9 @@ struct Lookahead {
 };
 
 inline Lookahead plan_lookahead(int64_t packs, const Device& device) {
-  // Beyond the blocks that are running. Much further, and it is evicted unread.
-  const int64_t blocks = TUNE("Q_AHEAD", 10) * device.multiprocessors;
-  const int64_t last_block = blocks ? packs / kQuantThreads - blocks : 0;
+  // About 3 MB. At 8 MB it is evicted unread.
+  const int64_t blocks = 6 * device.multiprocessors;
+  const int64_t last_block = packs / kQuantThreads - blocks;
   return {static_cast<unsigned>(blocks), static_cast<unsigned>(std::max<int64_t>(last_block, 0))};
 }
 
@@ -49,26 +43,33 @@ constexpr int kRepeatBlocks = 3;  // on a multiprocessor
 inline std::optional<Repeats> plan_repeats(const GridMap& map, int64_t count, int pack_size,
                                            const Device& device) {
   constexpr int kMaskByte = 8;  // elements
+  // In longer runs, few warps have a pack that must be rounded twice.
+  constexpr int kLongRunPacks = 128;
   const auto& layout = map.layout;
-  // In long runs, few packs have to be rounded twice.
-  if (map.is_ragged || (map.is_constant() && layout.size(0) >= TUNE("Q_RUN", 8) * pack_size)) {
+  if (map.is_ragged || (map.is_constant() && layout.size(0) >= kLongRunPacks * pack_size)) {
     return std::nullopt;
   }
-  // More of them save lookups, and leave fewer blocks to keep memory busy at the end.
-  int most = TUNE("Q_REPEATS", 2) * pack_size;
+  // More repeats save lookups, and leave fewer blocks to keep memory busy at the end.
   const int64_t resident_threads = device.multiprocessors * kRepeatBlocks * kQuantThreads;
-  while (most > kRepeatBatch && count < 2 * resident_threads * most * pack_size) most /= 2;
-  most = std::max(most, kRepeatBatch);
+  const auto affordable = [&](int repeats) {
+    while (repeats > kRepeatBatch && count < 2 * resident_threads * repeats * pack_size)
+      repeats /= 2;
+    return std::max(repeats, kRepeatBatch);
+  };
+  // A pack across two runs is looked up slowly, and so are scales that are not neighbours.
+  const int for_runs = 2 * pack_size, for_groups = 4 * pack_size;
 
-  const int64_t period = std::lcm<int64_t>(map.period(count), kMaskByte);
-  // Short periods are taken several at a time, so that a warp's accesses have no gaps.
-  const int64_t distance = round_up(kWarpSize * kMaskByte, period);
-  for (int repeats = most; repeats >= kRepeatBatch; repeats /= 2) {
-    if (count >= repeats * distance) return Repeats{Divider(distance), repeats};
+  // A distance of whole warps keeps their accesses aligned.
+  for (const int unit : {kWarpSize * kMaskByte, kMaskByte}) {
+    const int64_t distance = std::lcm<int64_t>(map.period(count), unit);
+    const int most = affordable(map.is_constant() ? for_runs : pack_size);
+    for (int repeats = most; repeats >= kRepeatBatch; repeats /= 2) {
+      if (count / repeats >= distance) return Repeats{Divider(distance), repeats};
+    }
   }
   // Groups of a transposed tensor: the rows of one group.
   if (layout.rank() < 2 || !map.is_constant(1) || layout.size(0) % kMaskByte) return std::nullopt;
-  const int repeats = std::gcd<int64_t>(layout.size(1), most);
+  const int repeats = std::gcd<int64_t>(layout.size(1), affordable(for_groups));
   if (repeats < kRepeatBatch) return std::nullopt;
   return Repeats{Divider(layout.size(0)), repeats};
 }
@@ -76,7 +77,7 @@ inline std::optional<Repeats> plan_repeats(const GridMap& map, int64_t count, in
 // How many of the `squares` along one side of a transposition neighbouring threads take. Eight are
 // a cache line, and fewer than four waste it.
 inline int64_t tile_side(int64_t squares) {
-  for (int side = TUNE("Q_SIDE", 8); side >= 4; --side) {
+  for (int side = 8; side >= 4; --side) {
     if (squares % side == 0) return side;
   }
   return squares;
@@ -99,9 +100,9 @@ inline int power_of_two(int64_t value, int most) {
 // `batch` is how many items a thread has in flight.
 inline CellPlan plan_cells(const CellWalk& walk, int batch, const Device& device) {
   // A thread's items pay for its lookup and its sums. Across cells it has a pack's worth of those.
-  const int items_per_thread = batch * (walk.across ? TUNE("Q_ACROSS", 8) : TUNE("Q_ALONG", 4));
+  const int items_per_thread = batch * (walk.across ? 8 : 4);
   // Enough for the last ones to end together.
-  const int64_t wanted_blocks = TUNE("Q_BLOCKS", walk.across ? 8 : 16) * device.multiprocessors;
+  const int64_t wanted_blocks = (walk.across ? 8 : 16) * device.multiprocessors;
 
   CellPlan plan;
   const int most_along_run = walk.is_crossed ? kCrossedPacks : kQuantThreads;
