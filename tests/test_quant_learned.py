@@ -214,6 +214,20 @@ def test_a_disabled_module_passes_everything(device, create_graph):
     assert torch.equal(module(x), x) and torch.equal(grad, x.cos()) and not any(sums)
 
 
+def test_given_values_are_not_initialized_again(device):
+    x, calibrated = torch.randn(6, 9, device=device), ao.FakeQuantize(**PER_CHANNEL).to(device)
+    calibrated(x)
+    loaded = LearnableFakeQuantize(**PER_CHANNEL).to(device)
+    loaded.load_state_dict(calibrated.state_dict(), strict=False)
+    loaded(x * 10)
+    assert_equal(loaded.scale.detach(), calibrated.scale)
+
+    set_by_hand = LearnableFakeQuantize().to(device).apply(ao.disable_observer)
+    set_by_hand.scale.data.fill_(0.5)
+    set_by_hand(x)
+    assert set_by_hand.scale == 0.5
+
+
 def test_a_loaded_module_keeps_what_was_learned(device):
     trained, x = LearnableFakeQuantize(**PER_CHANNEL).to(device), torch.randn(6, 9, device=device)
     untouched = copy.deepcopy(trained.state_dict())

@@ -132,6 +132,39 @@ def test_a_frozen_histogram_observer_compiles_and_exports(device, loaded):
     assert_equal([compiled(x), exported(x)], [source(x)] * 2)
 
 
+@pytest.mark.parametrize("name", ["FakeQuantize", "LearnableFakeQuantize"])
+def test_a_frozen_module_exports_as_torchs_op(device, name):
+    module, x = getattr(torch_ops.nn, name)(**ROWS).to(device).eval(), batch(device)
+    module(x)
+    module.disable_observer()
+    targets = [str(node.target) for node in torch.export.export(module, (x,)).graph.nodes]
+    assert "aten.fake_quantize_per_channel_affine.default" in targets
+    assert not any("amin" in target or "copy_" in target for target in targets)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_frozen_module_traces(module, device):
+    module(batch(device))
+    module.disable_observer()
+    x = batch(device) * 2
+    assert_equal(torch.jit.trace(module, batch(device))(x), module(x))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_module_without_its_channels_is_not_exported(name):
+    with pytest.raises(RuntimeError, match="one batch"):
+        torch.export.export(getattr(torch_ops.nn, name)(**ROWS), (batch("cpu"),))
+    assert torch.is_grad_enabled()
+
+
+def test_a_compiled_first_call_cannot_resize_parameters(device):
+    module, x = torch_ops.nn.LearnableFakeQuantize(**ROWS).to(device), batch(device)
+    twin = copy.deepcopy(module)
+    with pytest.raises(RuntimeError, match="pass channel_len, or run one batch first"):
+        torch.compile(module, backend="aot_eager", fullgraph=True)(x)
+    assert_equal(torch.compile(module, backend="aot_eager")(x), twin(x))
+
+
 def test_export_of_groups(problem):
     class Call(torch.nn.Module):
         def forward(self, x, scale, zero_point):

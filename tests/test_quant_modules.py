@@ -100,6 +100,31 @@ def test_the_switches(device, name, options):
             assert_same_step(*modules, x)
 
 
+def test_switched_off_before_the_first_batch(device):
+    modules = pair(PLAIN, device, **ROWS)
+    for module in modules:
+        module.apply(ao.disable_observer).apply(ao.disable_fake_quant)
+    assert_same_step(*modules, torch.randn(6, 9, device=device))
+    for module in modules:
+        module.observer_enabled.fill_(1)
+    assert_same_step(*modules, torch.randn(6, 9, device=device))
+
+
+def test_a_reset_observer_takes_another_channel_count():
+    modules = pair(PLAIN, "cpu", **ROWS)
+    for channels in (6, 4):
+        assert_same_step(*modules, torch.randn(channels, 9))
+        for module in modules:
+            module.activation_post_process.reset_min_max_vals()
+
+
+def test_a_zero_point_of_another_dtype(device):
+    ours, stock = pair(PLAIN, device)
+    ours.zero_point = ours.zero_point.long()
+    x = torch.randn(99, device=device)
+    assert_equal(ours(x), stock(x))
+
+
 def test_an_observer_of_another_kind_obeys_them_too(device):
     modules = pair(PLAIN, device, observer=ao.HistogramObserver, bins=32)
     for switch in (ao.enable_observer, ao.disable_observer, lambda m: m.observer_enabled.fill_(1)):

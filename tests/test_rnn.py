@@ -148,6 +148,14 @@ def test_pack_names_a_bad_tensor(tensors, changes, message):
         rnn.pack(SPEC, changed)
 
 
+def test_pack_ignores_autocast(device, tensors):
+    halves = {name: tensor.to(device, torch.float16) for name, tensor in tensors.items()}
+    with torch.autocast(device, torch.bfloat16):
+        assert (
+            rnn.pack(dataclasses.replace(SPEC, dtype=torch.float16), halves).dtype == torch.float16
+        )
+
+
 def test_pack_takes_a_mapping_of_tensors(tensors):
     assert torch.equal(rnn.pack(SPEC, torch.nn.ParameterDict(tensors)), rnn.pack(SPEC, tensors))
     with pytest.raises(TypeError, match="tensors must be a mapping"):

@@ -89,6 +89,10 @@ def test_a_flat_module_is_left_alone(device):
     assert rnn.flatten_(module).weight_ih_l0.data_ptr() == address
 
 
+def test_shared_memory_stays_shared():
+    assert rnn.flatten_(scattered("lstm", "cpu").share_memory()).weight_hh_l1.is_shared()
+
+
 def test_the_meta_device():
     assert rnn.why_not_flat(rnn.flatten_(scattered("lstm", "meta"))) is None
 

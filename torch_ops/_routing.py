@@ -54,13 +54,17 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """Whether a graph is being recorded for use without this package."""
+    # Not torch.compiler.is_exporting(): in torch 2.11 that is true under any torch.compile.
+    return bool(torch.compiler._is_exporting_flag or torch.jit.is_tracing())
+
+
 def route(input: Tensor, *others: Tensor | None) -> Route:
     if is_transformed():
         return Route.REFERENCE
     if (
-        # Not is_exporting(): in torch 2.11 that is true under any torch.compile.
-        torch.compiler._is_exporting_flag
-        or torch.jit.is_tracing()
+        is_exporting()
         or input.is_nested
         or any(type(tensor) not in _PLAIN_TYPES for tensor in (input, *others))
     ):

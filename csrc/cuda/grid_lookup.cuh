@@ -29,7 +29,8 @@ class LateSwitch {
 __device__ __forceinline__ float load_narrow(const QuantParameter& parameter, int64_t offset) {
   const int bytes = parameter.bytes;
   uint32_t four = 0, two = 0, one = 0;
-  asm("{ .reg .pred is;"
+  asm volatile(
+      "{ .reg .pred is;"
       "  setp.eq.s32 is, %4, 4; @is ld.global.u32 %0, [%3];"
       "  setp.eq.s32 is, %4, 2; @is ld.global.u16 %1, [%3];"
       "  setp.eq.s32 is, %4, 1; @is ld.global.u8 %2, [%3]; }"

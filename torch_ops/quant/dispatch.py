@@ -33,8 +33,10 @@ def fake_quantize(
     if route is Route.REFERENCE:  # a tangent does not show in `requires_grad`
         return reference.fake_quantize(input, grids, grad_factor)
     if route is Route.STOCK:
-        if learning_factor is not None or not _has_stock_op(grids):
-            return reference.fake_quantize(input, grids, learning_factor)
+        # A trace is checked against a second one without grad, and so must not depend on that.
+        factor = grad_factor if torch.jit.is_tracing() else learning_factor
+        if factor is not None or not _has_stock_op(grids):
+            return reference.fake_quantize(input, grids, factor)
         return reference.if_enabled(grids, _stock(input, grids), input)
     strides = torch.empty_like(input, device="meta").stride()
     if learning_factor is not None:
@@ -84,6 +86,7 @@ def _stock(input: Tensor, grids: Grids) -> Tensor:
 def observe(input: Tensor, step: Observation) -> None:
     """Updates the step's state from an input that is not empty."""
     has_kernel = step.min_val.dtype is step.scale.dtype is step.eps.dtype is torch.float32
+    has_kernel = has_kernel and step.zero_point.dtype in (torch.int32, torch.float32)
     if has_kernel and _routing.runs_eagerly(input, step.min_val, step.scale):
         ops.observe(input, step)
         return

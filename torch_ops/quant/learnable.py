@@ -58,7 +58,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         self.channel_len, self.use_grad_scaling = channel_len, use_grad_scaling
         self._check_arguments(channel_len)
 
-        size = channel_len or 1
+        size = int(channel_len or 1)
         self.scale = Parameter(torch.ones(size))
         if self.qscheme in observers.SYMMETRIC_SCHEMES:
             self.register_buffer("zero_point", torch.zeros(size))
@@ -77,7 +77,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             problem = f"range [{self.quant_min}, {self.quant_max}] does not fit dtype {self.dtype}"
         elif channel_len is not None and not self.is_per_channel:
             problem = f"channel_len needs a per-channel qscheme, got {self.qscheme}"
-        elif channel_len is not None and not (isinstance(channel_len, int) and channel_len > 0):
+        elif channel_len is not None and not (_checks.is_integer(channel_len) and channel_len > 0):
             problem = f"channel_len must be a positive integer, got {channel_len!r}"
         if problem:
             raise ValueError(f"torch_ops.{_OP}: {problem}")
@@ -104,11 +104,13 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             factor = 1.0
         bounds, enabled = (self.quant_min, self.quant_max), self.fake_quant_enabled
         grids = Grids(scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
-        return dispatch.fake_quantize(X, grids, factor)
+        is_deployed = not self.training and _routing.is_exporting()  # which gets torch's own op
+        return dispatch.fake_quantize(X, grids, None if is_deployed else factor)
 
     @torch.no_grad()
     def _initialize(self, input: Tensor, axis: int | None) -> None:
-        observer, flag = self.activation_post_process, self.needs_initializing
+        observer = self.activation_post_process
+        flag = self.needs_initializing * self.observer_enabled
         if axis is not None:
             self._resize(input.shape[axis])
             _checks.check_shape(checks.OP, "scale", self.scale, (input.shape[axis],))
@@ -123,13 +125,17 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             scale, zero_point = observer.calculate_qparams()
             self.scale.copy_(scale)
             self.zero_point.copy_(zero_point)
-        flag.zero_()
+        self.needs_initializing.zero_()
         self._may_need_initializing = False
 
     def _resize(self, size: int) -> None:
         """Keeps the Parameter objects, which an optimizer may hold already."""
         if self.channel_len is not None or self.scale.numel() == size:
             return
+        if torch.compiler.is_compiling():
+            _checks.reject(
+                _OP, "a graph cannot resize parameters: pass channel_len, or run one batch first"
+            )
         with torch.inference_mode(False):
             self.scale.data = self.scale.new_ones(size)
             self.zero_point.data = self.zero_point.new_zeros(size)
@@ -153,5 +159,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         if self.is_per_channel and scale is not None:
             self._resize(scale.numel())
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if scale is not None and prefix + "needs_initializing" not in state_dict:
+            self.needs_initializing.zero_()  # a warm start from another kind of quantizer
         if not self.needs_initializing.is_meta:
             self._may_need_initializing = bool(self.needs_initializing)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.ao import quantization as stock
 
+from torch_ops import _routing
 from torch_ops.quant import checks, dispatch, observers, options
 
 
@@ -13,7 +14,7 @@ def _observe(module: Any, input: Tensor, axis: int | None, rule: int, deriving: 
     observer = module.activation_post_process
     if axis is not None and observer.min_val.numel() == 0:
         observers.make_room(observer, input.shape[axis])
-        if module.scale.numel() == 1:
+        if module.scale.numel() != input.shape[axis]:
             observers.resize(module, input.shape[axis], scale=1, zero_point=0)
     step = observers.step_of(
         observer, rule, axis, module.observer_enabled, deriving, module.scale, module.zero_point
@@ -41,9 +42,10 @@ class FakeQuantize(stock.FakeQuantize):
     observer runs its own code.
     """
 
-    # What `observer_enabled` was last seen to be. A compiled graph cannot read the buffer to decide
-    # whether to call an observer that we do not know.
-    _was_observing = True
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # What `observer_enabled` was last seen to be, for decisions that no kernel can take.
+        self._was_observing = True
 
     def forward(self, X: Tensor) -> Tensor:
         checks.check_input(X)
@@ -51,9 +53,17 @@ class FakeQuantize(stock.FakeQuantize):
         observer = self.activation_post_process
         if not observers.is_known(observer):
             self._run_own_observer(X)
-        elif X.numel() > 0:
+        elif X.numel() > 0 and not self._skips_observer():
             _observe(self, X, axis, observers.rule_of(observer), self.observer_enabled)
         return _quantize(self, X, axis)
+
+    def _skips_observer(self) -> bool:
+        """A frozen observer stays out of exported graphs, and is not sized before it has run."""
+        if observers.has_channels(self.activation_post_process) and not _routing.is_exporting():
+            return False
+        if not self._was_observing:
+            self._read_observer_flag()
+        return not self._was_observing
 
     def _run_own_observer(self, input: Tensor) -> None:
         self._read_observer_flag()
@@ -71,9 +81,11 @@ class FakeQuantize(stock.FakeQuantize):
         if not torch.compiler.is_compiling() and not self.observer_enabled.is_meta:
             self._was_observing = bool(self.observer_enabled)
 
+    # Tracing compiles it as TorchScript, which has no `super`.
+    @torch.jit.export
     def enable_observer(self, enabled: bool = True) -> None:
-        super().enable_observer(enabled)
-        self._was_observing = bool(enabled)
+        self.observer_enabled[0] = int(enabled)
+        self._was_observing = enabled
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

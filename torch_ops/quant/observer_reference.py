@@ -62,7 +62,9 @@ def _fused_grid(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, T
     low, high = low.float(), high.float()
     # Tensors, since on CUDA torch would multiply by the reciprocal of a number.
     steps = torch.full_like(low, step.quant_max - step.quant_min)
-    is_centered = (low < 0) & (high > 0) & (step.rule == options.FUSED_SYMMETRIC)
+    is_centered = (low < 0) & (high > 0)
+    if step.rule != options.FUSED_SYMMETRIC:
+        is_centered = torch.zeros_like(is_centered)
     codes_above = (steps / 2).floor()
     widest = torch.maximum(-low / (codes_above + 1), high / codes_above)
     low = torch.where(is_centered, -widest * (codes_above + 1), low).clamp(max=0)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.ao.quantization import observer as stock
 
+from torch_ops import _checks
 from torch_ops.quant import checks, options
 from torch_ops.quant.options import Observation
 
@@ -28,6 +29,8 @@ def channel_axis(quantizer: Any, input: Tensor) -> int | None:
 
 def resize(module: torch.nn.Module, size: int, **values: float) -> None:
     """Gives each named buffer `size` elements of its value."""
+    if torch.compiler._is_exporting_flag:
+        _checks.reject(checks.OP, "a per-channel module must see one batch before it is exported")
     for name, value in values.items():
         buffer = getattr(module, name)
         if torch.compiler.is_compiling():

@@ -46,7 +46,9 @@ def flatten_(module: _Module) -> _Module:
     if problem := _find_obstacle(module) or find_misfit(spec, weights):
         raise ValueError(f"torch_ops.rnn.flatten_: {problem}")
     with torch.inference_mode(False), torch.no_grad():
-        slots = unpack(spec, next(iter(weights.values())).new_zeros(num_weights(spec)))
+        first = next(iter(weights.values()))
+        flat = first.new_zeros(num_weights(spec))
+        slots = unpack(spec, flat.share_memory_() if first.is_cpu and first.is_shared() else flat)
         for name, parameter in weights.items():
             parameter.data = slots[name].copy_(parameter)
     return module

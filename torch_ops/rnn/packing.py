@@ -65,7 +65,9 @@ def pack(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> Tensor:
         _checks.check_tensor(op, name, tensors[name])
     if problem := find_misfit(spec, tensors):
         _reject(op, problem)
-    return torch.cat([tensors[name].reshape(-1) for name in layout])
+    pieces = [tensors[name].reshape(-1) for name in layout]
+    with torch.autocast("cpu", enabled=False):  # whose `cat` refuses the other 16-bit dtype
+        return torch.cat(pieces)
 
 
 def unpack(spec: RNNSpec, flat: Tensor, copy: bool = False) -> dict[str, Tensor]:
