@@ -89,7 +89,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             return X
         if self._may_need_initializing:
             self._initialize(X, axis)
-        sharing = X.numel() // self.scale.numel()
+        sharing = X.numel() if axis is None else X.numel() // X.shape[axis]
         factor = (sharing * max(self.quant_max, 1)) ** -0.5 if self.use_grad_scaling else 1.0
         scale, zero_point = self.scale, self.zero_point
         # An optimizer's step may have left the scale negative or the zero point out of range.
