@@ -17,6 +17,7 @@ pytestmark = [
 
 
 def prepared(quantizer, device):
+    """Int8 kernels clip at 255 whatever the range. Without VNNI they overflow on 8-bit weights."""
     torch.manual_seed(0)
     model = nn.Sequential(
         ao.QuantStub(),
@@ -28,15 +29,12 @@ def prepared(quantizer, device):
     model = ao.fuse_modules_qat(model, [["1", "2", "3"], ["4", "5"]])
     model.qconfig = ao.QConfig(
         activation=quantizer.with_args(
-            observer=ao.MovingAverageMinMaxObserver,
-            quant_min=0,
-            quant_max=127,
-            averaging_constant=0.2,
+            observer=ao.MovingAverageMinMaxObserver, averaging_constant=0.2
         ),
         weight=quantizer.with_args(
             observer=ao.MovingAveragePerChannelMinMaxObserver,
-            quant_min=-128,
-            quant_max=127,
+            quant_min=-64,
+            quant_max=63,
             dtype=torch.qint8,
             qscheme=torch.per_channel_symmetric,
         ),
@@ -53,7 +51,11 @@ def batch(size):
 
 def train(model, device):
     torch.manual_seed(1)
-    optimizer, losses = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9), []
+    groups = [
+        {"params": [parameter], "lr": 1e-4 if name.endswith(".scale") else 0.02}
+        for name, parameter in model.named_parameters()
+    ]
+    optimizer, losses = torch.optim.SGD(groups, momentum=0.9), []
     for step in range(40):
         if step == 30:
             model.apply(ao.disable_observer)
@@ -105,5 +107,6 @@ def test_learned_scales_reach_the_int8_model(device):
     simulated = model.cpu().eval()(images)
     converted = ao.convert(model)
     assert_equal(converted[7].weight().q_per_channel_scales().float(), scale.detach())
-    assert (converted(images).argmax(1) == simulated.argmax(1)).float().mean() > 0.97
+    steps_apart = (converted(images) - simulated).abs() / converted[7].scale
+    assert steps_apart.max() < 3.5 and steps_apart.mean() < 0.5
     assert (converted(images).argmax(1) == labels).float().mean() > 0.85
