@@ -57,6 +57,7 @@ $(VENV)/.cudnn: $(VENV)/.build
 	$(RUN) -c 'import torch; exit(not torch.backends.cudnn.is_available())' || $(INSTALL) --no-deps '$(CUDNN)'
 	@touch $@
 
+# Torch is held at its version, or the newest torchvision would replace it.
 $(VENV)/.%: requirements/%.txt $(VENV)/.build
-	$(INSTALL) -r $<
+	$(INSTALL) -r $< "torch==$$($(RUN) -c 'import torch; print(torch.__version__)')"
 	@touch $@

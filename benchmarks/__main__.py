@@ -13,14 +13,23 @@ from typing import Any
 import torch
 
 from benchmarks import cases, report
+from benchmarks.blocks import measure_blocks
 from benchmarks.contenders import PEERS, Contender
 from benchmarks.host import measure_host_time
 from benchmarks.measure import measure_case
+from benchmarks.models import measure_models
 from benchmarks.rnn import measure_flatten
 from benchmarks.timing import Clock
 from torch_ops import _native, list_devices
 
-PEER_DISTRIBUTIONS = ("liger-kernel", "nvidia-cudnn-frontend", "quack-kernels")
+PEER_DISTRIBUTIONS = (
+    "liger-kernel",
+    "nvidia-cudnn-frontend",
+    "quack-kernels",
+    "timm",
+    "torchao",
+    "transformers",
+)
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -49,6 +58,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="also time many widths, without peers, on tensors of each of these sizes",
     )
     parser.add_argument(
+        "--models", action="store_true", help="also time whole models and compiled blocks, on a GPU"
+    )
+    parser.add_argument(
         "--output",
         type=Path,
         metavar="PATH",
@@ -58,6 +70,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
+    if arguments.models and arguments.device != "cuda":
+        parser.error("--models: needs a GPU")
     if any(size <= 0 for size in arguments.sweep):
         parser.error("--sweep: sizes must be positive")
     try:
@@ -113,6 +127,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         tables.append(report.host_table(record("host", measure_host_time(device).items())))
     if arguments.filter.search("flatten") and device.type == "cuda":
         tables.append(report.flatten_table(record("flatten", measure_flatten(device))))
+    compiles = not {"all", "compile"} & set(arguments.skip)
+    if arguments.models:
+        if section := record("models", measure_models(device, arguments.filter, compiles)):
+            tables.append(report.model_table(section))
+        if compiles and (section := record("blocks", measure_blocks(device, arguments.filter))):
+            tables.append(report.block_table(section))
     clock = Clock(device)
     for size in arguments.sweep:
         groups = cases.sweep(size)

@@ -6,20 +6,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_ops import schemes
+
 EPS = 1e-5
 QUANT_MIN, QUANT_MAX = -128, 127
 SCALE = 0.02  # clips about 1% of unit noise
 GROUP_SIZE = 32
+INT4: torch.dtype = vars(torch)["int4"]  # which torch's annotations leave out
 
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
 STATIC_QUANTIZERS = ("per_tensor", "per_channel", "groups")
 OBSERVERS = {"observing": "FakeQuantize", "fused_observing": "FusedMovingAvgObsFakeQuantize"}
+# As torchao's ready-made recipes have them, with scales in the input's dtype.
+SCHEMES = {
+    "dynamic_int8": schemes.AsymmetricInt(8, scale_dtype=None),
+    "dynamic_int4": schemes.SymmetricInt(4, group_size=GROUP_SIZE, scale_dtype=None),
+    "dynamic_min_max": schemes.MinMaxInt(4, group_size=128),
+    "dynamic_fp8": schemes.Float8(),
+    "dynamic_fp8_int4": schemes.Float8ThenInt4(group_size=128),
+}
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
 @dataclass(frozen=True)
 class Case:
-    op: str  # "learned", or one of NORMS, STATIC_QUANTIZERS and OBSERVERS
+    op: str  # "learned", or one of NORMS, STATIC_QUANTIZERS, OBSERVERS and SCHEMES
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
     # "nchw" normalizes dim 1, and "channels_last" quantizes along it. "transposed", "qkv"
@@ -132,11 +143,16 @@ GPU_CASES = [
     Case("groups", (14336, 4096)),
     Case("learned", (14336, 4096), torch.float32),
     *(Case(op, (64, 256, 56, 56), torch.float32) for op in OBSERVERS),
+    Case("dynamic_int8", (16384, 4096)),
+    Case("dynamic_int4", (14336, 4096)),
+    Case("dynamic_min_max", (14336, 4096)),
+    Case("dynamic_fp8", (16384, 4096)),
+    Case("dynamic_fp8_int4", (14336, 4096)),
 ]
 
 CPU_CASES = [
     Case(op, (4096, 1024), dtype)
-    for op in ("layer_norm", "rms_norm", *STATIC_QUANTIZERS, "learned", "observing")
+    for op in ("layer_norm", "rms_norm", *STATIC_QUANTIZERS, "learned", "observing", *SCHEMES)
     for dtype in (torch.bfloat16, torch.float32)
 ]
 
@@ -164,6 +180,8 @@ SWEPT = [
     ("groups", "", [128, 4096]),
     ("learned", "", [128, 1001, 4096, 16384]),
     ("observing", "", [4096]),
+    *((op, "", [128, 768, 2048, 11008, 28672]) for op in SCHEMES),
+    ("dynamic_int8", "odd", [1001, 4097]),
 ]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torch_ops
 from benchmarks import quantizers
-from benchmarks.cases import EPS, NORMS, STATIC_QUANTIZERS, Case
+from benchmarks.cases import EPS, NORMS, SCHEMES, STATIC_QUANTIZERS, Case
 
 Function = Callable[..., Any]
 
@@ -35,6 +35,14 @@ class Contender:
 
 def _is_dense_layer_norm(case: Case) -> bool:
     return case.op == "layer_norm" and not case.layout
+
+
+def _is_in_torch(case: Case) -> bool:
+    return case.op not in SCHEMES or importlib.util.find_spec("torchao") is not None
+
+
+def _compiles(case: Case) -> bool:
+    return case.op in (*NORMS, *STATIC_QUANTIZERS, *SCHEMES) and _is_in_torch(case)
 
 
 def _over_last_dim(norm: Function, case: Case) -> Function:
@@ -68,7 +76,7 @@ def _torch(case: Case) -> Function:
 
 
 def _compiled(case: Case) -> Function:
-    function = _torch(case) if case.op in NORMS else quantizers.in_primitives(case)
+    function = quantizers.in_primitives(case) if case.op in STATIC_QUANTIZERS else _torch(case)
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)
 
@@ -98,11 +106,14 @@ def _quack(case: Case) -> Function:
 
 OURS = Contender("torch_ops", _ours)
 TORCH = Contender(
-    "torch", _torch, synchronizing_ops=("per_channel", "groups", "learned", "observing")
+    "torch",
+    _torch,
+    takes=_is_in_torch,
+    synchronizing_ops=("per_channel", "groups", "learned", "observing"),
 )
 PEERS = [
     TORCH,
-    Contender("compile", _compiled, takes=lambda case: case.op in NORMS + STATIC_QUANTIZERS),
+    Contender("compile", _compiled, takes=_compiles),
     Contender("liger", _liger, "liger_kernel", lambda case: case.op in NORMS[:2]),
     Contender("cudnn", _cudnn, "cudnn", _is_dense_layer_norm),
     Contender("quack", _quack, "quack", _is_dense_layer_norm, has_backward=False),

@@ -1,7 +1,6 @@
 """Host time: what an eager layer norm costs when the tensor is too small to matter."""
 
 import functools
-import statistics
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 import torch_ops
 from benchmarks.cases import EPS, Case
 from benchmarks.contenders import Function
-from benchmarks.timing import wall_time
+from benchmarks.timing import take_turns
 
 CASE = Case("layer_norm", (8, 1024))
 LAYERS = 24
@@ -42,11 +41,7 @@ def measure_host_time(device: torch.device) -> dict[str, dict[str, float]]:
     }
     times: dict[str, dict[str, float]] = {name: {} for name in functions}
     for phase in (no_grad, step):
-        # The two take turns, so that a change in the machine's speed touches both.
-        rounds = [
-            [wall_time(functools.partial(phase, function), 5) for function in functions.values()]
-            for _ in range(ROUNDS)
-        ]
-        for name, samples in zip(functions, zip(*rounds, strict=True), strict=True):
-            times[name][phase.__name__] = round(statistics.median(samples) / LAYERS, 2)
+        runs = {name: functools.partial(phase, function) for name, function in functions.items()}
+        for name, time in take_turns(runs, ROUNDS, 5).items():
+            times[name][phase.__name__] = round(time / LAYERS, 2)
     return times

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cases import NORMS, Case
+from benchmarks import quantizers
+from benchmarks.cases import NORMS, SCHEMES, Case
 from benchmarks.contenders import OURS, TORCH, Contender, Function
 from benchmarks.timing import Clock
 
@@ -55,6 +56,9 @@ class Workload:
     @functools.cached_property
     def expected(self) -> list[Tensor]:
         """From torch's op: in float64 for a norm, and in float32 for fake quantization."""
+        if self.case.op in SCHEMES:  # whose every rounding goes by the input's dtype
+            defined = quantizers.defined(self.case)
+            return [t.detach() for t in step(defined, self.operands[0], self.grads[0])]
         wide = torch.float64 if self.case.op in NORMS else torch.float32
         operands = [
             t.detach().to(wide).requires_grad_() if t.requires_grad else t for t in self.operands[0]
@@ -83,7 +87,10 @@ class Workload:
     def _limit(self, contender: Contender, index: int) -> float:
         # A peer only has to compute the same function: torch's bf16 sums on the CPU are off by 5%.
         if contender is not OURS:
-            return 0.1
+            # Torchao's gradients have terms through the scale, and pass through fp8.
+            return math.inf if self.case.op in SCHEMES and index > 0 else 0.1
+        if self.case.op == "dynamic_min_max" and index > 0:  # a sum over each group
+            return max(torch.finfo(self.case.dtype).eps, 1e-5)
         if self.case.op in NORMS:
             return max(torch.finfo(self.case.dtype).eps, 1e-6)
         return 0 if index < 2 else 1e-4  # LSQ's sums, which torch adds up in another order

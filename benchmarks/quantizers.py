@@ -1,5 +1,6 @@
 """A fake-quantization case as a function of its operands: ours, torch's, and one for Inductor."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 import torch_ops
-from benchmarks.cases import GROUP_SIZE, OBSERVERS, QUANT_MAX, QUANT_MIN, SCALE, Case
+from benchmarks.cases import GROUP_SIZE, INT4, OBSERVERS, QUANT_MAX, QUANT_MIN, SCALE, SCHEMES, Case
+from torch_ops.dynamic import recipe, reference
 
 Function = Callable[..., Any]
 
@@ -27,7 +29,30 @@ def _shared(functions: ModuleType, modules: ModuleType, case: Case) -> Function:
     )
 
 
+def _torchao(case: Case) -> Function:
+    from torchao.quantization.qat import FakeQuantizerBase
+    from torchao.quantization.qat import fake_quantize_config as configs
+
+    int_config = functools.partial(configs.IntxFakeQuantizeConfig, scale_precision=None)
+    config = {
+        "dynamic_int8": int_config(torch.int8, "per_token", is_symmetric=False),
+        "dynamic_int4": int_config(INT4, group_size=GROUP_SIZE),
+        "dynamic_min_max": configs.Int4WeightFakeQuantizeConfig(128, torch.bfloat16),
+        "dynamic_fp8": configs.Float8FakeQuantizeConfig(),
+        "dynamic_fp8_int4": configs.Int4WeightFakeQuantizeConfig(128),
+    }[case.op]
+    module: Function = FakeQuantizerBase.from_config(config)
+    return module
+
+
+def defined(case: Case) -> Function:
+    """What a dynamic case must give, without the gradient that torchao loses in fp8."""
+    return lambda x: reference.fake_quantize(x, recipe.of(SCHEMES[case.op]))
+
+
 def ours(case: Case) -> Function:
+    if case.op in SCHEMES:
+        return torch_ops.nn.DynamicFakeQuantize(SCHEMES[case.op])
     if case.op not in ("groups", "learned"):
         return _shared(torch_ops, torch_ops.nn, case)
     group_size = GROUP_SIZE if case.op == "groups" else None
@@ -37,7 +62,9 @@ def ours(case: Case) -> Function:
 
 
 def stock(case: Case) -> Function:
-    """Torch has no groups, so each is a channel."""
+    """Torch has no groups, so each is a channel. The dynamic schemes are torchao's."""
+    if case.op in SCHEMES:
+        return _torchao(case)
     if case.op == "groups":
         return lambda x, scale, zero_point: torch.fake_quantize_per_channel_affine(
             x.reshape(scale.numel(), -1), scale.flatten(), zero_point.flatten(), 0, *BOUNDS

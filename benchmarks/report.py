@@ -75,6 +75,23 @@ def flatten_table(section: dict[str, dict[str, float]]) -> str:
     return _markdown(rows)
 
 
+def model_table(section: Section) -> str:
+    names = list(dict.fromkeys(name for figures in section.values() for name in figures))
+    rows = [["Step, ms and GiB", *names]]
+    for model, figures in section.items():
+        cells = {name: "{ms:.1f}, {GiB:.1f}".format(**entry) for name, entry in figures.items()}
+        rows.append([model, *(cells.get(name, "") for name in names)])
+    return _markdown(rows)
+
+
+def block_table(section: dict[str, dict[str, float]]) -> str:
+    rows = [["Compiled step", "stock, µs", "accelerate, ratio", "opaque, ratio"]]
+    for name, times in section.items():
+        ratios = (f"{times[who] / times['stock']:.3f}" for who in ("accelerate", "opaque"))
+        rows.append([name, f"{times['stock']:.0f}", *ratios])
+    return _markdown(rows)
+
+
 def file_name(device_name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", device_name.lower()).strip("-") + ".json"
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import statistics
 import warnings
 from collections.abc import Iterator
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 import torch_ops
-from benchmarks.timing import wall_time
+from benchmarks.timing import take_turns
 
 # Input and hidden size, layers, sequence length, batch size.
 SHAPES = [(256, 2, 64, 32), (1024, 4, 64, 32), (2048, 4, 8, 32)]
@@ -31,11 +30,7 @@ def measure_flatten(device: torch.device) -> Iterator[tuple[str, dict[str, float
         x = torch.randn(steps, batch, size, device=device, dtype=torch.bfloat16, requires_grad=True)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part")
-            # The two take turns, so that a change in the machine's speed touches both.
-            rounds = [
-                [wall_time(functools.partial(_step, module, x), 5) for module in modules.values()]
-                for _ in range(ROUNDS)
-            ]
-        medians = (round(statistics.median(times), 1) for times in zip(*rounds, strict=True))
+            runs = {name: functools.partial(_step, module, x) for name, module in modules.items()}
+            times = take_turns(runs, ROUNDS, 5)
         name = f"{layers} layers of {size}, {steps} steps, batch {batch}"
-        yield name, dict(zip(modules, medians, strict=True))
+        yield name, times

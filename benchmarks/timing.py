@@ -4,7 +4,7 @@ import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -65,3 +65,10 @@ def wall_time(run: Call, repeats: int = REPEATS) -> float:
         run()
         times.append(time.perf_counter() - start)
     return 1e6 * statistics.median(times)
+
+
+def take_turns(runs: Mapping[str, Call], rounds: int, repeats: int) -> dict[str, float]:
+    """Wall times of calls that alternate, so that a change in the machine's speed touches all."""
+    samples = [[wall_time(run, repeats) for run in runs.values()] for _ in range(rounds)]
+    medians = (round(statistics.median(times), 1) for times in zip(*samples, strict=True))
+    return dict(zip(runs, medians, strict=True))

@@ -1,10 +1,27 @@
 import os
+import sys
 
 import pytest
 import torch
 
 
+def let_torchvision_import():
+    """PyPI's torchvision cannot load its ops beside a CPU-only torch. Its models need none."""
+    if torch.version.cuda is not None:
+        return
+    try:
+        import torchvision  # noqa: F401
+    except ImportError:
+        pass
+    except RuntimeError:
+        for op in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{op}", "(Tensor a, Tensor b, float c) -> Tensor")
+        for name in [name for name in sys.modules if name.startswith("torchvision")]:
+            del sys.modules[name]
+
+
 def pytest_configure(config):
+    let_torchvision_import()
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
     # Each of pytest-xdist's workers would otherwise start a thread for every core.
     if "PYTEST_XDIST_WORKER" in os.environ:

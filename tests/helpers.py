@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -58,6 +59,21 @@ def with_grads(function, operands, *grads):
     grads = [grad.to(output.dtype) for grad, output in zip(grads, outputs, strict=True)]
     results = torch.autograd.grad(outputs, [t for t in leaves if t is not None], grads)
     return [*(output.detach() for output in outputs), *results]
+
+
+def native_calls(run):
+    """How often `run` calls each of our kernels' ops, and its result."""
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        result = run()
+    names = (event.name for event in profiler.events())
+    ours = (name for name in names if name.startswith("torch_ops::") and name.endswith("_into"))
+    return Counter(name.removeprefix("torch_ops::_").removesuffix("_into") for name in ours), result
+
+
+def assert_same_bits(actual, expected):
+    """The sign of a zero counts, and a NaN's payload does not."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.nan_to_num().signbit(), expected.nan_to_num().signbit())
 
 
 def allocated_bytes(run, device):

@@ -3,10 +3,10 @@ import json
 
 import pytest
 import torch
-from helpers import run_python
+from helpers import native_calls, run_python
 
 from benchmarks import __main__ as command
-from benchmarks import cases, contenders, measure
+from benchmarks import blocks, cases, contenders, measure, models
 from benchmarks.cases import Case
 from benchmarks.timing import Clock
 
@@ -46,7 +46,8 @@ def test_an_interrupted_run_keeps_what_it_measured(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("listed", cases.GPU_CASES, ids=lambda case: case.name)
 def test_ours_and_torchs_agree_on_a_small_form_of_each_case(listed):
-    case = dataclasses.replace(listed, shape=tuple(min(size, 8) for size in listed.shape))
+    largest = 128 if listed.op in cases.SCHEMES else 8
+    case = dataclasses.replace(listed, shape=tuple(min(size, largest) for size in listed.shape))
     times = measure.measure_case(case, [contenders.TORCH], Clock(torch.device("cpu")))
     assert all(list(entry) == ["forward", "step"] for entry in times.values()), times
 
@@ -65,3 +66,30 @@ def test_the_floor_of_a_fused_add_counts_each_tensor_once():
         (8, 8),
         (12, 16),
     ]
+
+
+@pytest.mark.parametrize("recipe", models.RECIPES)
+def test_a_small_form_of_the_llama_steps(monkeypatch, recipe):
+    pytest.importorskip("torchao")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 9}
+    monkeypatch.setattr(models, "LLAMA", models.LLAMA | sizes)
+    monkeypatch.setattr(models, "TOKENS", (1, 4))
+    ours, stock = (
+        native_calls(models.llama_step(recipe, accelerated, False, torch.device("cpu")))[0]
+        for accelerated in (True, False)
+    )
+    quantizers = {"no QAT": 0, "int4": 7}.get(recipe, 14)
+    assert (ours["norm"], ours["norm_backward"], ours["scheme"], stock) == (3, 3, quantizers, {})
+
+
+def test_a_small_form_of_a_vision_step(monkeypatch):
+    pytest.importorskip("timm")
+    monkeypatch.setattr(models, "IMAGES", (1, 3, 32, 32))
+    calls, _ = native_calls(models.vision_step("convnext_tiny", True, torch.device("cpu")))
+    assert calls == {"norm": 23, "norm_backward": 23}
+
+
+@pytest.mark.parametrize("kind", [blocks.TransformerBlock, blocks.ConvNeXtBlock])
+def test_the_blocks_keep_their_inputs_shape(kind):
+    x = torch.randn((2, 3, 64) if kind is blocks.TransformerBlock else (2, 3, 3, 64))
+    assert kind(64, torch.nn.LayerNorm)(x).shape == x.shape

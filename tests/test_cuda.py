@@ -9,6 +9,7 @@ from torch.ao.quantization import MovingAveragePerChannelMinMaxObserver
 from torch.profiler import ProfilerActivity, profile
 
 import torch_ops
+from torch_ops import schemes
 
 pytestmark = pytest.mark.cuda
 
@@ -233,6 +234,8 @@ def test_out_of_memory_has_torchs_type():
         torch_ops.layer_norm(x, (1024,))
     with pytest.raises(torch.OutOfMemoryError):
         torch_ops.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch_ops.dynamic_fake_quantize(x, schemes.Float8())
     check_layer_norm(x[:3], 1, None, None)
 
 
@@ -263,6 +266,10 @@ def test_more_than_2_to_the_32_elements():
         assert_equal_in_chunks(
             lambda x, part: torch_ops.fake_quantize(x, learned[part], 0, -128, 127), x, grad
         )
+        groups = None if width % 128 else 128
+        for scheme in (schemes.AsymmetricInt(), schemes.MinMaxInt(group_size=groups)):
+            dynamic = torch_ops.nn.DynamicFakeQuantize(scheme)
+            assert_equal_in_chunks(lambda x, _, dynamic=dynamic: dynamic(x), x, grad)
         observing = torch_ops.nn.FakeQuantize().cuda()
         x[-1, -1] = 77
         observing(x)

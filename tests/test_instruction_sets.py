@@ -16,6 +16,9 @@ KERNEL_TESTS = [
     "tests/test_quant_layouts.py::test_random_problems",
     "tests/test_quant_modules.py::test_ranges_on_any_axis_and_layout",
     "tests/test_native_ops.py",
+    "tests/test_dynamic.py::test_widths",
+    "tests/test_dynamic.py::test_extreme_values",
+    "tests/test_dynamic.py::test_random_schemes",
 ]
 
 

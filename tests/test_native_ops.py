@@ -49,7 +49,33 @@ def good_arguments(op, device, shape=(6, 16), dtype=torch.float32, allocate=torc
         "rounding": 0,
         "enabled": new(1, dtype=torch.uint8),
     }
+    scheme = {"input": new(*shape), "range": None, "group_size": None, "scale_dtype": 2}
+    scheme |= {"quant_min": -8, "quant_max": 7, "floor": None, "ceiling": float("inf")}
     return {
+        "_range_into": {
+            "input": new(*shape),
+            "range": new(2, dtype=real),
+            "workspace": norm["workspace"],
+        },
+        "_scheme_into": scheme
+        | {
+            "codec": 0,
+            "scale": None,
+            "zero_point": None,
+            "output": new(*shape),
+            "mask": None if width % 8 else mask,
+            "found_scale": new(rows, dtype=real),
+            "found_zero_point": new(rows, dtype=torch.int32),
+        },
+        "_scheme_backward_into": scheme
+        | {name: grids[name] for name in ("scale", "zero_point")}
+        | {
+            "codec": 6,
+            "grad": new(*shape),
+            "grad_input": new(*shape),
+            "grad_scale": new(rows, dtype=real),
+            "grad_zero_point": new(rows, dtype=real),
+        },
         "_norm_into": forward | options | {"addend": new(*shape), "summed": new(*shape)},
         "_norm_backward_into": backward
         | options
@@ -98,6 +124,9 @@ OPS = [
     "_layer_norm_backward_into",
     "_fake_quantize_grads_into",
     "_observe_into",
+    "_scheme_into",
+    "_scheme_backward_into",
+    "_range_into",
 ]
 TENSOR_ARGUMENTS = [
     (op, name)
@@ -129,6 +158,8 @@ def test_spoiled_tensors_are_refused(device, op, name, spoiler):
         arguments[name] = arguments[name].double()
     if (op, name, spoiler) == ("_observe_into", "input", "short"):  # as will any length of row
         arguments[name] = arguments[name][:-1]
+    if (op, name, spoiler) == ("_range_into", "input", "short"):  # and any shape at all
+        arguments[name] = arguments[name].double()
     with pytest.raises(RuntimeError, match="torch_ops"):
         getattr(NATIVE, op)(**arguments)
 
@@ -179,6 +210,22 @@ def test_spoiled_tensors_are_refused(device, op, name, spoiler):
             ),
             "grad_scale must have an element for each pair",
         ),
+        (OPS[9], lambda a: {"codec": 7}, "codec 7 is unknown"),
+        (OPS[9], lambda a: {"codec": 6}, "scale and zero_point must come with the codec"),
+        (OPS[9], lambda a: {"codec": 2}, "mask does not go with this codec"),
+        (OPS[9], lambda a: {"codec": 3}, "found_scale does not go with this codec"),
+        (OPS[9], lambda a: {"group_size": 0}, "group_size must be positive"),
+        (OPS[9], lambda a: {"group_size": 4}, "mask needs groups that fill whole bytes"),
+        (OPS[9], lambda a: {"group_size": 8}, "found_scale must have an element for each of"),
+        (OPS[9], lambda a: {"quant_max": 256}, "quant_min and quant_max must hold 0"),
+        (OPS[9], lambda a: {"scale_dtype": 3}, "scale_dtype 3 is unknown"),
+        (OPS[9], lambda a: {"floor": -1.0}, "floor must lie between 0 and ceiling"),
+        (OPS[9], lambda a: {"output": a["input"]}, "output overlaps input"),
+        (OPS[9], lambda a: {"output": a["output"].mT.contiguous().mT}, "last dimension innermost"),
+        (OPS[9], lambda a: {"range": a["input"].new_ones(3)}, r"range must have shape \[2\]"),
+        (OPS[10], lambda a: {"range": a["input"].new_ones(2)}, "range does not go with"),
+        (OPS[10], lambda a: {"scale": a["scale"].double()}, "scale may be float64 only"),
+        (OPS[10], lambda a: {"grad_input": a["grad"]}, "grad_input overlaps grad"),
         (OPS[8], lambda a: {"rule": 5}, "rule 5 is unknown"),
         (OPS[8], lambda a: {"quant_max": 2**31}, "must fit in 32 bits"),
         (OPS[8], lambda a: {"max_val": a["min_val"]}, "min_val overlaps max_val"),

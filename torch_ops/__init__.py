@@ -1,11 +1,13 @@
 """Layer norm, RMS norm and fake quantization for PyTorch, at the speed of a memory copy.
 
-The public interface is what `__all__` lists here and in the four modules that it names.
+The public interface is what `__all__` lists here and in the five modules that it names.
 """
 
-from torch_ops import cudnn, lowlevel, nn, rnn
+from torch_ops import cudnn, lowlevel, nn, rnn, schemes
 from torch_ops._introspection import list_devices, list_targets, settings
 from torch_ops._tensor_shape import TensorShape
+from torch_ops.dynamic.functional import dynamic_fake_quantize
+from torch_ops.integrations.models import accelerate, restore
 from torch_ops.norm.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from torch_ops.quant.functional import (
     fake_quantize,
@@ -15,9 +17,11 @@ from torch_ops.quant.functional import (
 
 __all__ = [
     "TensorShape",
+    "accelerate",
     "add_layer_norm",
     "add_rms_norm",
     "cudnn",
+    "dynamic_fake_quantize",
     "fake_quantize",
     "fake_quantize_per_channel_affine",
     "fake_quantize_per_tensor_affine",
@@ -26,7 +30,9 @@ __all__ = [
     "list_targets",
     "lowlevel",
     "nn",
+    "restore",
     "rms_norm",
     "rnn",
+    "schemes",
     "settings",
 ]

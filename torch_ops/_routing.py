@@ -1,25 +1,30 @@
 """Decides what serves a call: the kernels, a registered op, torch's own op or the reference."""
 
 import enum
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from torch_ops._native import LIBRARY
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+# A DTensor's shard, while it is on its way from another process.
+_PENDING_SHARD = "AsyncCollectiveTensor"
 
 
 class Route(enum.Enum):
     """For calls that `runs_eagerly` turns away."""
 
     REGISTERED = enum.auto()  # torch.compile and dispatch modes: a functional op over the kernels
+    SHARDED = enum.auto()  # a DTensor: another call, on this process's shard
     STOCK = enum.auto()  # export, tracing and tensor subclasses, which know only ATen's ops
     REFERENCE = enum.auto()  # torch.func, forward AD and devices with no kernel
 
@@ -49,6 +54,16 @@ def runs_eagerly(
     )
 
 
+def backs_eagerly(grad: Tensor, other: Tensor | None = None) -> bool:
+    """The same for a backward pass, which must be neither differentiated nor batched."""
+    return (
+        runs_eagerly(grad, other)
+        and not is_grad_enabled()
+        and not is_legacy_batchedtensor(grad)
+        and (other is None or not is_legacy_batchedtensor(other))
+    )
+
+
 def is_transformed() -> bool:
     """Whether torch.func or forward AD is at work. A registered op would lose their tangents."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -60,15 +75,21 @@ def is_exporting() -> bool:
     return bool(torch.compiler._is_exporting_flag or torch.jit.is_tracing())
 
 
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor. That takes long to import, so it is known by its name."""
+    return type(tensor).__name__ == "DTensor"
+
+
 def route(input: Tensor, *others: Tensor | None) -> Route:
+    if is_sharded(input):
+        return Route.SHARDED
     if is_transformed():
         return Route.REFERENCE
-    if (
-        is_exporting()
-        or input.is_nested
-        or any(type(tensor) not in _PLAIN_TYPES for tensor in (input, *others))
-    ):
+    if is_exporting() or input.is_nested:
         return Route.STOCK
+    for tensor in (input, *others):
+        if type(tensor) not in _PLAIN_TYPES and type(tensor).__name__ != _PENDING_SHARD:
+            return Route.STOCK
     return Route.REGISTERED if input.is_cuda or input.is_cpu else Route.REFERENCE
 
 
@@ -77,15 +98,39 @@ def is_batched(grad: Tensor) -> bool:
     return is_transformed() or (not is_dynamo_compiling() and is_legacy_batchedtensor(grad))
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, whose only work is for torch.func."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+def has_proxy(input: object, first: object = None, second: object = None) -> bool:
+    """Whether torch.fx is tracing the call."""
+    return isinstance(input, Proxy) or isinstance(first, Proxy) or isinstance(second, Proxy)
+
+
+def record_call(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Makes a call of the public function `name` one node of a torch.fx graph."""
+    tracer = next(value.tracer for value in args if isinstance(value, Proxy))
+    function = getattr(sys.modules["torch_ops"], name)
+    return tracer.create_proxy("call_function", function, args, kwargs)
+
+
+def record_module(module: torch.nn.Module, input: Any) -> Any:
+    """The same for a module whose buffers a graph cannot update. None for the traced root."""
+    path = input.tracer.path_of_module(module)
+    return input.tracer.create_proxy("call_module", path, (input,), {}) if path else None
+
+
 def define_public_op(schema: str, routed: Callable[..., Any]) -> None:
     """Offers `routed(..., route=...)` under `torch.ops.torch_ops`.
 
     The op decomposes into private ones, so what those save for the backward pass is free to change.
     """
 
-    def decompose(*args: Any, **kwargs: Any) -> Any:
+    def decompose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         chosen = Route.REFERENCE if is_transformed() else Route.REGISTERED
-        return routed(*args, **kwargs, route=chosen)
+        return routed(input, *args, **kwargs, route=Route.SHARDED if is_sharded(input) else chosen)
 
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(schema.partition("(")[0], decompose, "CompositeImplicitAutograd")

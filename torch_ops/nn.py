@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from torch_ops.dynamic.modules import DynamicFakeQuantize
 from torch_ops.norm.modules import LayerNorm, LayerNorm2d, RMSNorm
 
 if TYPE_CHECKING:
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from torch_ops.quant.modules import FakeQuantize, FusedMovingAvgObsFakeQuantize
 
 __all__ = [
+    "DynamicFakeQuantize",
     "FakeQuantize",
     "FusedMovingAvgObsFakeQuantize",
     "LayerNorm",

@@ -56,6 +56,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       "Tensor(a!) min_val, Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, int? axis, "
       "float? averaging_constant, int rule, int quant_min, int quant_max, "
       "int symmetric_zero_point, Tensor(e!)? workspace) -> int");
+  library.def("_range_into(Tensor input, Tensor(a!) range, Tensor(b!)? workspace) -> int");
+  library.def(
+      "_scheme_into(Tensor input, Tensor? range, Tensor? scale, Tensor? zero_point, int codec, "
+      "int? group_size, int quant_min, int quant_max, int? scale_dtype, float? floor, "
+      "float ceiling, Tensor(a!) output, Tensor(b!)? mask, Tensor(c!)? found_scale, "
+      "Tensor(d!)? found_zero_point) -> ()");
+  library.def(
+      "_scheme_backward_into(Tensor grad, Tensor input, Tensor? range, Tensor? scale, "
+      "Tensor? zero_point, int codec, int? group_size, int quant_min, int quant_max, "
+      "int? scale_dtype, float? floor, float ceiling, Tensor(a!) grad_input, "
+      "Tensor(b!)? grad_scale, Tensor(c!)? grad_zero_point) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {

@@ -32,6 +32,9 @@ struct Observation {
   float averaging_constant;
   GridRule rule;
   int64_t quant_min, quant_max, symmetric_zero_point;
+  // For a search of one cell with no observer: a Pair in the compute dtype, and all that is
+  // written.
+  void* bare_range;
 
   TORCH_OPS_HOST_DEVICE bool reads_input() const { return observing.is_on(); }
   TORCH_OPS_HOST_DEVICE bool has_results() const { return true; }
@@ -49,6 +52,10 @@ struct Observation {
   // `range` is the cell's lowest and highest input. It is ignored while `observing` is off.
   template <class Real>
   TORCH_OPS_HOST_DEVICE void finish(const CellLayout::CellOffsets& cell, Pair<Real> range) const {
+    if (bare_range) {
+      *static_cast<Pair<Real>*>(bare_range) = range;
+      return;
+    }
     const int64_t offset = cell[CellLayout::kResult];
     float low = min_value[offset], high = max_value[offset];
     if (observing.is_on()) {

@@ -11,6 +11,7 @@
 #include "common/norm.h"
 #include "common/observer.h"
 #include "common/quant.h"
+#include "common/scheme.h"
 
 #ifdef __x86_64__
 #if defined(__GNUC__) && !defined(__clang__)
@@ -78,6 +79,9 @@ struct Kernels {
   void (*quant_backward)(const QuantBackward& args, int64_t begin, int64_t end);
   void (*quant_gradients)(const QuantGradients& args, const CellWalk& walk, const CellTask& task);
   void (*quant_range)(const Observation& args, const CellWalk& walk, const CellTask& task);
+  // Over the groups [begin, end). `scratch` holds one group of each tensor whose step is not 1.
+  void (*scheme_pass)(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                      int64_t begin, int64_t end, void* scratch);
 };
 
 // Those of the best instruction set that this processor has.

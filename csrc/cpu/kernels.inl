@@ -5,6 +5,7 @@
 #include "cpu/norm.inl"
 #include "cpu/quant.inl"
 #include "cpu/quant_cells.inl"
+#include "cpu/scheme.inl"
 
 const Kernels kKernels = {kName,          norm_forward,    norm_backward, quant_forward,
-                          quant_backward, quant_gradients, quant_range};
+                          quant_backward, quant_gradients, quant_range,   scheme_pass};

@@ -6,6 +6,7 @@
 #include "common/norm.h"
 #include "common/observer.h"
 #include "common/quant.h"
+#include "common/scheme.h"
 
 namespace torch_ops::cpu {
 
@@ -31,6 +32,9 @@ int64_t launch(const Observation& args, const CellLayout& layout, Workspace, Poo
 
 void launch(const QuantForward& args, Pool pool);
 void launch(const QuantBackward& args, Pool pool);
+
+// Returns false, having done nothing, if Codec::kE4M3ThenInt must be done in its two stages.
+bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Pool pool);
 
 #ifdef __x86_64__
 constexpr char kInstructionSets[] = "portable avx2 avx512";

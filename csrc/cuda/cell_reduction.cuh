@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
   await_previous_kernel();
   if (!args.reads_input()) return;
 
-  // From the end: what the pass before left in the L2 cache, and what the next one reads last.
+  // From the end, which the pass before left in the L2 cache. The next pass then finds the start.
   const unsigned block = gridDim.x - 1 - blockIdx.x, slot_blocks = plan.slot_blocks;
   const int64_t part = block / slot_blocks;
   const int lane = kAcross ? threadIdx.y : threadIdx.x;

@@ -4,6 +4,7 @@
 #include "common/norm.h"
 #include "common/observer.h"
 #include "common/quant.h"
+#include "common/scheme.h"
 
 namespace torch_ops::cuda {
 
@@ -23,6 +24,9 @@ int64_t launch(const Observation& args, const CellLayout& layout, Workspace work
 
 void launch(const QuantForward& args, Queue queue);
 void launch(const QuantBackward& args, Queue queue);
+
+// Returns false, having done nothing, if Codec::kE4M3ThenInt must be done in its two stages.
+bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Queue queue);
 
 // The version of the toolkit that compiled the kernels: 1000 * major + 10 * minor.
 int toolkit_version();

@@ -29,10 +29,15 @@ struct Quantizer {
   }
 
   // value / scale, correctly rounded: the steps of CUDA's own division, with the reciprocal kept.
-  __device__ __forceinline__ Real divide(Real value) const {
+  __device__ __forceinline__ Real divide_finite(Real value) const {
     const Real estimate = value * inverse_scale;
-    const Real corrected = fma(fma(estimate, -scale, value), inverse_scale, estimate);
-    return corrected == corrected ? corrected : estimate;  // which keeps an infinity
+    return fma(fma(estimate, -scale, value), inverse_scale, estimate);
+  }
+
+  // The same, where the quotient may be infinite.
+  __device__ __forceinline__ Real divide(Real value) const {
+    const Real corrected = divide_finite(value);
+    return corrected == corrected ? corrected : value * inverse_scale;
   }
 };
 

@@ -83,6 +83,14 @@ def _observe(device: str) -> None:
     torch.testing.assert_close(output.tolist(), [-1.0, 0.5, 3.0])
 
 
+def _round_rows(device: str) -> None:
+    x = torch.tensor([-1, 0.3, 2.6, 6], device=device, requires_grad=True)
+    output = torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.AsymmetricInt(3))
+    output.sum().backward()
+    torch.testing.assert_close(output.detach().cpu(), torch.tensor([-1.0, 0, 3, 6]))
+    torch.testing.assert_close(x.grad, torch.ones_like(x))
+
+
 def _describe(device: str) -> None:
     with torch_ops.cudnn.create_tensor_descriptor(torch.empty(2, 3, 4, 5, device=device)) as made:
         torch.testing.assert_close(made.strides, (60, 20, 5, 1))
@@ -100,6 +108,7 @@ def run(device: str, has_cudnn: bool) -> dict[str, str]:
     checks: dict[str, Callable[[str], None]] = {
         name: functools.partial(_compare, name) for name in _PAIRS
     }
+    checks["dynamic_fake_quantize"] = _round_rows
     if hasattr(torch.ao, "quantization"):
         checks["nn.FakeQuantize"] = _observe
     if has_cudnn:

@@ -23,7 +23,9 @@ def _backward(ctx: Any, grad_output: Tensor | None, grad_summed: Tensor | None =
     narrow_dtype = narrow[1] if narrow is not None and needs[narrow[0]] else None
     tensors = (grad_output, grad_summed, input, weight, bias, moments)
 
-    if (
+    if _routing.backs_eagerly(grad_output, grad_summed):
+        grads = ops.backward(*tensors, options, narrow_dtype, wanted)
+    elif (
         torch.is_grad_enabled()
         or _routing.is_batched(grad_output)
         or (grad_summed is not None and _routing.is_batched(grad_summed))
@@ -34,14 +36,20 @@ def _backward(ctx: Any, grad_output: Tensor | None, grad_summed: Tensor | None =
         if grad is not None and grad_summed is not None:
             grad = grad + grad_summed
         grads = [grad, grad, *parameter_grads]
-    elif _routing.runs_eagerly(grad_output, grad_summed):
-        grads = ops.backward(*tensors, options, narrow_dtype, wanted)
     else:
         present = iter(ops.registered_backward(*tensors, narrow_dtype, wanted, *options))
         grads = [next(present) if want else None for want in (wanted[0], narrow_dtype, *wanted[1:])]
+    if narrow_dtype is None:
+        return (
+            grads[0] if needs[0] else None,
+            grads[0] if needs[1] else None,
+            grads[2],
+            grads[3],
+            None,
+            None,
+        )
     terms = [grads[0] if needs[0] else None, grads[0] if needs[1] else None]
-    if narrow_dtype is not None:
-        terms[narrow[0]] = grads[1]
+    terms[narrow[0]] = grads[1]
     return terms[0], terms[1], grads[2], grads[3], None, None
 
 
@@ -88,6 +96,9 @@ class NormFunction(torch.autograd.Function):
         return output, summed
 
     backward = staticmethod(_backward)
+
+
+apply = _routing.direct_apply(NormFunction)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -11,6 +11,9 @@ from torch_ops.norm.options import Options
 
 Shape = Sequence[int] | int
 
+# Messages about shapes end as torch's begin, for callers that match on those.
+_EMPTY_SHAPE = "Expected normalized_shape to be at least 1-dimensional"
+
 
 def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
     if isinstance(normalized_shape, _checks.INTEGERS):
@@ -18,7 +21,7 @@ def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
     if not isinstance(normalized_shape, Sequence):
         _checks.reject_type(op, "normalized_shape", "a sequence of sizes", normalized_shape)
     if not normalized_shape:
-        _checks.reject(op, "normalized_shape must name at least one dimension")
+        _checks.reject(op, f"normalized_shape must name at least one dimension. {_EMPTY_SHAPE}")
     return tuple(normalized_shape)
 
 
@@ -31,7 +34,7 @@ def locate(op: str, input: Tensor, normalized_shape: Shape, dim: int | None) -> 
         _checks.reject(
             op,
             f"normalized_shape {list(shape)} does not match the {place} of input, "
-            f"whose shape is {list(input.shape)}",
+            f"whose shape is {list(input.shape)}. Given normalized_shape={list(shape)}",
         )
     return first, len(shape)
 
@@ -52,8 +55,8 @@ def check_numbers(op: str, eps: float | None, weight_offset: float = 0.0) -> flo
         _checks.reject_type(op, "eps", "a number", eps)
     if not isinstance(weight_offset, _checks.NUMBERS):
         _checks.reject_type(op, "weight_offset", "a number", weight_offset)
-    if not eps >= 0:
-        _checks.reject(op, f"eps must be zero or positive, got {eps}")
+    if not eps >= -math.inf:
+        _checks.reject(op, "eps must not be NaN")
     if not -math.inf < weight_offset < math.inf:
         _checks.reject(op, f"weight_offset must be finite, got {weight_offset}")
     return eps
@@ -82,16 +85,29 @@ def check_residual(op: str, input: Tensor, residual: Tensor) -> None:
         )
 
 
+def check_parameter_shapes(
+    op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+) -> None:
+    shape = list(input.shape[options.dim :][: options.dims])
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None and list(parameter.shape) != shape:
+            _checks.reject(
+                op,
+                f"{name} must have shape {shape}, got {list(parameter.shape)}. "
+                f"Expected {name} to be of same shape as normalized_shape",
+            )
+
+
 def check_operands(
     op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
 ) -> None:
     _checks.check_strided(op, input=input, weight=weight, bias=bias)
     _checks.check_floating(op, "input", input.dtype)
+    check_parameter_shapes(op, input, weight, bias, options)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is None:
             continue
         _checks.check_beside(op, name, parameter, input)
-        _checks.check_shape(op, name, parameter, tuple(input.shape[options.dim :][: options.dims]))
         if parameter.dtype not in (input.dtype, _checks.compute_dtype(input.dtype)):
             also = ", or torch.float32" if input.dtype.itemsize == 2 else ""
             _checks.reject(

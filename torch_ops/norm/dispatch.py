@@ -9,8 +9,8 @@ from torch._C import _is_any_autocast_enabled
 
 from torch_ops import _checks, _routing
 from torch_ops._routing import Route, runs_eagerly
-from torch_ops.norm import checks, dtypes, ops, reference
-from torch_ops.norm.autograd import NormFunction
+from torch_ops._sharding import Shards
+from torch_ops.norm import autograd, checks, dtypes, ops, reference
 from torch_ops.norm.checks import Shape
 from torch_ops.norm.options import Options
 
@@ -18,9 +18,9 @@ _CENTERED = frozenset({"layer_norm", "add_layer_norm"})
 
 
 @functools.lru_cache(maxsize=64)
-def _usual_options(eps: float, weight_offset: float, centered: bool) -> Options:
+def _usual_options(eps: float, weight_offset: float, centered: bool, trailing: bool) -> Options:
     """Looking them up takes less time than building them, which every eager call would pay."""
-    return Options(-1, 1, eps, weight_offset, centered, True)
+    return Options(-1, 1, eps, weight_offset, centered, trailing)
 
 
 def _is_like(residual: Tensor, input: Tensor) -> bool:
@@ -46,7 +46,7 @@ def _eager(
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
     ):
-        return NormFunction.apply(input, residual, weight, bias, options, out_dtype)
+        return autograd.apply(input, residual, weight, bias, options, out_dtype)
     results = ops.forward(input, residual, weight, bias, options, out_dtype, False)
     return results[0] if residual is None else results[:2]
 
@@ -68,7 +68,7 @@ def _stock(
     if offset and weight is not None:
         weight = weight + options.weight_offset
 
-    axes, last = options.axes(input), list(range(-options.dims, 0))
+    axes, last = options.axes(input), list(range(input.ndim - options.dims, input.ndim))
     moved = input if options.trailing else input.movedim(axes, last)
     shape = checks.as_shape(op, normalized_shape)
     if options.centered:
@@ -102,24 +102,40 @@ def normalize(
     # The usual call needs no further look: the native op checks what is left.
     if (
         eager
-        and dim is None
-        and out_dtype is None
+        and (dim is None or (type(dim) is int and dim == -1))
         and type(eps) is float
+        and eps >= 0
         and type(weight_offset) is float
         and input.ndim
         and normalized_shape == (input.shape[-1],)
-        and (centered or weight is None or weight.dtype is input.dtype)
         and (residual is None or _is_like(residual, input))
-        and not _is_any_autocast_enabled()
     ):
-        options = _usual_options(eps, weight_offset, centered)
-        return _eager(input, residual, weight, bias, options, input.dtype)
+        dtype = input.dtype
+        if out_dtype is None and not _is_any_autocast_enabled():
+            is_usual = centered or weight is None or weight.dtype is dtype
+        else:
+            dtype = dtypes.result_dtype(op, input, out_dtype, centered)
+            is_usual = dtypes.need_no_cast(input.dtype, weight, bias, dtype)
+        if is_usual:
+            options = _usual_options(eps, weight_offset, centered, dim is None)
+            return _eager(input, residual, weight, bias, options, dtype)
 
     if not eager:
+        if _routing.has_proxy(input, residual) or _routing.has_proxy(weight, bias):
+            operands = [input] if residual is None else [input, residual]
+            rest = (
+                [normalized_shape, weight, bias, eps]
+                if centered
+                else [normalized_shape, weight, eps]
+            )
+            keywords = {"dim": dim, "out_dtype": out_dtype, "weight_offset": weight_offset}
+            return _routing.record_call(op, *operands, *rest, **keywords)
         checks.check_tensors(op, input, residual=residual, weight=weight, bias=bias)
         if route is None:
             route = _routing.route(input, residual, weight, bias)
     eps = checks.check_numbers(op, eps, weight_offset)
+    if eps < 0 and (eager or route is Route.REGISTERED):  # torch allows it; the kernels do not
+        eager, route = False, Route.REFERENCE
     out_dtype = dtypes.result_dtype(op, input, out_dtype, centered)
     weight, bias = dtypes.settle_parameters(input, weight, bias, centered)
     if route is Route.STOCK and dim is None:  # a nested tensor has no shape to match
@@ -133,6 +149,15 @@ def normalize(
             checks.check_residual(op, input, residual)
         if not eager or residual is not None:
             checks.check_operands(op, input, weight, bias, options)
+
+    if route is Route.SHARDED:
+        shards = Shards(input, options.axes(input))
+        terms = shards.local(input), None if residual is None else shards.local(residual)
+        weight, bias = (shards.parameter(p, options.axes(input)[0]) for p in (weight, bias))
+        results = normalize(
+            op, *terms, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset
+        )
+        return shards.join(results) if residual is None else tuple(map(shards.join, results))
 
     # Kernels compute in float64 only for a float64 input.
     widens = out_dtype is torch.float64 and input.dtype is not torch.float64

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _routing
+from torch_ops import _checks, _routing, _scripting
 from torch_ops.norm.dispatch import normalize
 
 
+@_scripting.scripted_as(_scripting.layer_norm)
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int] | int,
@@ -51,6 +52,7 @@ def layer_norm(
     return output
 
 
+@_scripting.scripted_as(_scripting.rms_norm)
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int] | int,
@@ -73,6 +75,7 @@ def rms_norm(
     return output
 
 
+@_scripting.scripted_as(_scripting.add_layer_norm)
 def add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -95,13 +98,15 @@ def add_layer_norm(
         both.
     """
     op = "add_layer_norm"
-    _checks.check_tensor(op, "residual", residual)
+    if residual is None:
+        _checks.reject_type(op, "residual", "a tensor", residual)
     results: tuple[Tensor, Tensor] = normalize(
         op, input, residual, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset
     )
     return results
 
 
+@_scripting.scripted_as(_scripting.add_rms_norm)
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
@@ -115,7 +120,8 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Like `add_layer_norm`, with the norm and the arguments of `rms_norm`."""
     op = "add_rms_norm"
-    _checks.check_tensor(op, "residual", residual)
+    if residual is None:
+        _checks.reject_type(op, "residual", "a tensor", residual)
     results: tuple[Tensor, Tensor] = normalize(
         op, input, residual, normalized_shape, weight, None, eps, dim, out_dtype, weight_offset
     )

@@ -3,8 +3,21 @@
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
+from torch_ops import _checks, _routing
+from torch_ops._scripting import scripted_as
 from torch_ops.norm.functional import layer_norm, rms_norm
+
+
+def _leave_unchecked(input: Tensor) -> None:
+    pass
+
+
+@scripted_as(_leave_unchecked)
+def check_images(input: Tensor) -> None:
+    if not _routing.has_proxy(input):
+        _checks.check_tensor("LayerNorm2d", "input", input)
+        if input.ndim != 4:
+            _checks.reject("LayerNorm2d", f"input must be (N, C, H, W), got {list(input.shape)}")
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -21,9 +34,7 @@ class LayerNorm2d(torch.nn.LayerNorm):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        _checks.check_tensor("LayerNorm2d", "input", input)
-        if input.ndim != 4:
-            _checks.reject("LayerNorm2d", f"input must be (N, C, H, W), got {list(input.shape)}")
+        check_images(input)
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, dim=1)
 
 

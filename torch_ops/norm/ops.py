@@ -1,15 +1,16 @@
 """Allocates the norms' outputs, calls the kernels, and registers both as functional ops."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, contiguous_format, empty_like, preserve_format
 
 from torch_ops import _native
+from torch_ops._buffers import present
 from torch_ops._checks import check_strided, compute_dtype
-from torch_ops.norm import workspace
+from torch_ops.norm import checks, workspace
 from torch_ops.norm.options import SCHEMA, Options
 
 
@@ -31,12 +32,17 @@ def _allocate_forward(
         summed = empty_like(input, dtype=wider, memory_format=format)
     if not with_moments:
         return output, summed, None
-    shape, (dim, dims, _, _, centered, _) = input.shape, options
-    rows = math.prod(shape[:dim])
-    if dim + dims:  # zero where they count from the end and reach it
-        rows *= math.prod(shape[dim + dims :])
-    moments = input.new_empty((1 + centered, rows), dtype=compute_dtype(input.dtype))
+    dim, dims, _, _, centered, _ = options
+    if dim == -1 and (width := input.shape[-1]):
+        rows = input.numel() // width
+    else:
+        rows = math.prod(input.shape[:dim]) * math.prod(input.shape[dim:][dims:])
+    moments = input.new_empty(1 + centered, rows, dtype=compute_dtype(input.dtype))
     return output, summed, moments
+
+
+def _empty_contiguous(like: Tensor) -> Tensor:
+    return empty_like(like, memory_format=contiguous_format)
 
 
 def _allocate_backward(
@@ -53,10 +59,12 @@ def _allocate_backward(
         grads[0] = empty_like(input, memory_format=format)
         if narrow_dtype is not None:
             grads[1] = empty_like(input, dtype=narrow_dtype, memory_format=format)
+    # A vector comes out contiguous without the keyword, whose parsing takes a microsecond.
+    allocate = empty_like if options.dims == 1 else _empty_contiguous
     if wanted[1] and weight is not None:
-        grads[2] = empty_like(weight, memory_format=contiguous_format)
+        grads[2] = allocate(weight)
     if wanted[2] and bias is not None:
-        grads[3] = empty_like(bias, memory_format=contiguous_format)
+        grads[3] = allocate(bias)
     return grads
 
 
@@ -87,6 +95,7 @@ def forward(
         # Torch refuses a sparse tensor before the native op can name it.
         op = "layer_norm" if centered else "rms_norm"
         check_strided(op, input=input, residual=residual, weight=weight, bias=bias)
+        checks.check_parameter_shapes(op, input, weight, bias, options)
         raise
     return results
 
@@ -121,14 +130,9 @@ def backward(
     return grads
 
 
-# A schema cannot return an absent tensor, so the registered ops leave those out.
-def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
-
-
 registered_forward = torch.library.custom_op(
     "torch_ops::_norm",
-    lambda input, residual, weight, bias, out_dtype, *options: _present(
+    lambda input, residual, weight, bias, out_dtype, *options: present(
         forward(input, residual, weight, bias, Options(*options), out_dtype, True)
     ),
     mutates_args=(),
@@ -136,7 +140,7 @@ registered_forward = torch.library.custom_op(
     f"{SCHEMA}) -> Tensor[]",
 )
 registered_forward.register_fake(
-    lambda input, residual, weight, bias, out_dtype, *options: _present(
+    lambda input, residual, weight, bias, out_dtype, *options: present(
         _allocate_forward(input, residual, Options(*options), out_dtype, True)
     )
 )
@@ -146,7 +150,7 @@ def _registered_backward(*arguments: Any) -> list[Tensor]:
     *tensors, narrow_dtype, wanted = arguments[: -len(Options._fields)]
     options = Options(*arguments[-len(Options._fields) :])
     ordered: list[Any] = [*tensors, options, narrow_dtype, wanted]
-    return _present(backward(*ordered))
+    return present(backward(*ordered))
 
 
 registered_backward = torch.library.custom_op(
@@ -157,7 +161,7 @@ registered_backward = torch.library.custom_op(
     f"Tensor moments, ScalarType? narrow_dtype, bool[] wanted, {SCHEMA}) -> Tensor[]",
 )
 registered_backward.register_fake(
-    lambda grad, grad_summed, input, weight, bias, moments, narrow_dtype, wanted, *options: (
-        _present(_allocate_backward(input, weight, bias, Options(*options), narrow_dtype, wanted))
+    lambda grad, grad_summed, input, weight, bias, moments, narrow_dtype, wanted, *options: present(
+        _allocate_backward(input, weight, bias, Options(*options), narrow_dtype, wanted)
     )
 )

@@ -11,20 +11,21 @@ from torch_ops.quant import ops, reference
 from torch_ops.quant.options import Grids
 
 
-def _select(ctx: Any, grad: Tensor) -> Tensor:
+def select_by_mask(ctx: Any, grad: Tensor) -> Tensor:
+    """For a `ctx` that has saved a mask, and the `strides` of the output."""
     (mask,) = ctx.saved_tensors
+    if _routing.backs_eagerly(grad):
+        return ops.backward(grad, mask, ctx.strides)
     if _routing.is_batched(grad):
         ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
         return torch.where(ops.registered_backward(ones, mask, ctx.strides) != 0, grad, 0)
-    if _routing.runs_eagerly(grad) and not torch.is_grad_enabled():
-        return ops.backward(grad, mask, ctx.strides)
     selected: Tensor = ops.registered_backward(grad, mask, ctx.strides)
     return selected
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     """Selecting is its own derivative, so this serves the backward op as well."""
-    return _select(ctx, grad), *[None] * (len(ctx.needs_input_grad) - 1)
+    return select_by_mask(ctx, grad), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class FakeQuantizeFunction(torch.autograd.Function):
@@ -38,6 +39,9 @@ class FakeQuantizeFunction(torch.autograd.Function):
         return output
 
     backward = staticmethod(_backward)
+
+
+apply_straight_through = _routing.direct_apply(FakeQuantizeFunction)
 
 
 def _setup_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -99,6 +103,9 @@ class LearnedFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_learned_grads(ctx, grad, ctx.needs_input_grad[:3]), None, None
+
+
+apply_learned = _routing.direct_apply(LearnedFunction)
 
 
 def _setup_learned(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,12 +1,15 @@
 """Picks what serves a fake-quantization call or an observer's step."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from torch_ops import _routing
+from torch_ops import _checks, _nested, _routing
 from torch_ops._routing import Route
+from torch_ops._sharding import Shards
 from torch_ops.quant import checks, observer_reference, ops, reference
-from torch_ops.quant.autograd import FakeQuantizeFunction, LearnedFunction
+from torch_ops.quant.autograd import apply_learned, apply_straight_through
 from torch_ops.quant.options import FRACTIONAL, TORCH, Grids, Observation
 
 
@@ -21,21 +24,25 @@ def fake_quantize(
     if route is None:
         if _routing.runs_eagerly(input, scale, zero_point):
             if learning_factor is not None:
-                output = LearnedFunction.apply(input, scale, zero_point, grids, learning_factor)
+                output = apply_learned(input, scale, zero_point, grids, learning_factor)
             elif input.requires_grad and torch.is_grad_enabled():
-                output = FakeQuantizeFunction.apply(input, grids)
+                output = apply_straight_through(input, grids)
             else:
                 output, _ = ops.forward(input, grids, False)
             return output
         route = _routing.route(input, scale, zero_point)
 
+    if input.is_nested:
+        return _on_components(input, grids, grad_factor)
     checks.check_operands(input, grids)
+    if route is Route.SHARDED:
+        return _on_shards(input, grids, grad_factor)
     if route is Route.REFERENCE:  # a tangent does not show in `requires_grad`
         return reference.fake_quantize(input, grids, grad_factor)
     if route is Route.STOCK:
         # A trace is checked against a second one without grad, and so must not depend on that.
         factor = grad_factor if torch.jit.is_tracing() else learning_factor
-        if factor is not None or not _has_stock_op(grids):
+        if factor is not None or not _has_stock_op(input, grids):
             return reference.fake_quantize(input, grids, factor)
         return reference.if_enabled(grids, _stock(input, grids), input)
     strides = torch.empty_like(input, device="meta").stride()
@@ -44,6 +51,42 @@ def fake_quantize(
     else:
         output, _ = ops.registered_forward(input, strides, *_detached(grids))
     return output
+
+
+def _on_components(input: Tensor, grids: Grids, grad_factor: float | None) -> Tensor:
+    if grids.axis is not None:
+        spans_components = grids.axis < 2
+        grids = grids._replace(axis=grids.axis - 1)
+    else:
+        leading = (t.shape[: max(0, t.ndim - input.ndim + 2)] for t in grids[:2] if t is not None)
+        spans_components = any(size != 1 for sizes in leading for size in sizes)
+    if spans_components:
+        _checks.reject(
+            checks.OP,
+            "scale and zero_point must not vary along a nested input's first two dimensions",
+        )
+    return _nested.map_components(lambda x: fake_quantize(x, grids, grad_factor), input)
+
+
+def _on_shards(input: Tensor, grids: Grids, grad_factor: float | None) -> Tensor:
+    shards = Shards(input, group_size=grids.group_size)
+    scale, zero_point = (shards.parameter(tensor, grids.axis) for tensor in grids[:2])
+    local = Grids._make((scale, zero_point, *grids[2:-1], _whole(grids.enabled)))
+    return shards.join(fake_quantize(shards.local(input), local, grad_factor))
+
+
+def _whole(state: Any) -> Any:
+    """A module's buffer, which parallelizing the module may have made a replicated DTensor."""
+    return state.to_local() if _routing.is_sharded(state) else state
+
+
+def _observe_shards(input: Any, step: Observation) -> None:
+    """Processes exchange their extremes alone, and so all arrive at the same state."""
+    others = [dim for dim in range(input.ndim) if dim != step.axis]
+    x = input.detach()
+    ends = [end.full_tensor() for end in ((x.amin(others), x.amax(others)) if others else (x, x))]
+    local = Observation._make(map(_whole, step))
+    observe(torch.stack(ends), local._replace(axis=None if step.axis is None else 1))
 
 
 def _can_learn(grids: Grids) -> bool:
@@ -55,7 +98,11 @@ def _detached(grids: Grids) -> Grids:
     return Grids(scale, zero_point, *grids[2:])
 
 
-def _has_stock_op(grids: Grids) -> bool:
+def _has_stock_op(input: Tensor, grids: Grids) -> bool:
+    if torch.compiler._is_exporting_flag:  # torch's ops take no dynamic size
+        for size in input.shape:
+            if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
+                return False
     if grids.axis is None:
         return grids.rounding == TORCH and all(t is None or t.numel() == 1 for t in grids[:2])
     return True
@@ -91,7 +138,9 @@ def observe(input: Tensor, step: Observation) -> None:
         ops.observe(input, step)
         return
     checks.check_observation(input, step)
-    if has_kernel and _routing.route(input, step.min_val, step.scale) is Route.REGISTERED:
+    if _routing.is_sharded(input):
+        _observe_shards(input, step)
+    elif has_kernel and _routing.route(input, step.min_val, step.scale) is Route.REGISTERED:
         ops.registered_observe(input.detach(), *step)
     # Torch.func refuses to write a buffer, so there a frozen module must not try.
     elif not _routing.is_transformed() or step.observing or step.deriving:

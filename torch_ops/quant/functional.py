@@ -1,12 +1,17 @@
 """The public fake-quantization functions, and their registered ops."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torch_ops import _routing
+from torch_ops import _routing, _scripting
 from torch_ops._routing import Route
 from torch_ops.quant import checks, dispatch
+
+_NARROW_DTYPES = (torch.float16, torch.bfloat16)
+_record: Callable[..., Tensor] = _routing.record_call
 
 
 def fake_quantize(
@@ -40,11 +45,15 @@ def fake_quantize(
     Returns:
         A tensor of the input's shape and dtype, and of its strides if it is dense.
     """
+    if _routing.has_proxy(input, scale, zero_point):
+        keywords = {"group_size": group_size, "convention": convention, "grad_factor": grad_factor}
+        return _record("fake_quantize", input, scale, zero_point, quant_min, quant_max, **keywords)
     return _general(
         input, scale, zero_point, quant_min, quant_max, group_size, convention, grad_factor
     )
 
 
+@_scripting.scripted_as(_scripting.per_tensor)
 def fake_quantize_per_tensor_affine(
     input: Tensor, scale: Tensor | float, zero_point: Tensor | int, quant_min: int, quant_max: int
 ) -> Tensor:
@@ -66,6 +75,7 @@ def fake_quantize_per_tensor_affine(
     return _per_tensor(input, scale, zero_point, quant_min, quant_max)
 
 
+@_scripting.scripted_as(_scripting.per_channel)
 def fake_quantize_per_channel_affine(
     input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
 ) -> Tensor:
@@ -104,10 +114,18 @@ def _general(
 
 
 def _per_tensor(*arguments: Any, route: Route | None = None) -> Tensor:
-    return dispatch.fake_quantize(arguments[0], checks.per_tensor_grids(*arguments), route=route)
+    if _routing.has_proxy(*arguments[:3]):
+        return _record("fake_quantize_per_tensor_affine", *arguments)
+    input, grids = arguments[0], checks.per_tensor_grids(*arguments)
+    # CPU autocast runs torch's op in float32, but only its form with two numbers.
+    if grids.scale is grids.zero_point is None and torch.is_autocast_enabled("cpu"):
+        input = input.float() if input.is_cpu and input.dtype in _NARROW_DTYPES else input
+    return dispatch.fake_quantize(input, grids, route=route)
 
 
 def _per_channel(*arguments: Any, route: Route | None = None) -> Tensor:
+    if _routing.has_proxy(*arguments[:3]):
+        return _record("fake_quantize_per_channel_affine", *arguments)
     return dispatch.fake_quantize(arguments[0], checks.per_channel_grids(*arguments), route=route)
 
 

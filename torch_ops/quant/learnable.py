@@ -83,6 +83,11 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             raise ValueError(f"torch_ops.{_OP}: {problem}")
 
     def forward(self, X: Tensor) -> Tensor:
+        if _routing.has_proxy(X):
+            recorded: Tensor | None = _routing.record_module(self, X)
+            if recorded is None:
+                _checks.reject(_OP, "torch.fx can trace it only inside another module")
+            return recorded
         checks.check_input(X)
         axis = observers.channel_axis(self, X)
         if X.numel() == 0:

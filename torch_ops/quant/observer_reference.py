@@ -20,7 +20,7 @@ def observe(input: Tensor, step: Observation) -> None:
     high = _moved(step.max_val, rows.amax(-1), is_first, step, lowest=False)
     _assign(step.min_val, low, step.observing)
     _assign(step.max_val, high, step.observing)
-    derive = _fused_grid if step.rule >= options.FUSED_AFFINE else _observer_grid
+    derive = fused_grid if step.rule >= options.FUSED_AFFINE else _observer_grid
     scale, zero_point = derive(step.min_val, step.max_val, step)
     _assign(step.scale, scale, step.deriving)
     _assign(step.zero_point, zero_point, step.deriving)
@@ -57,7 +57,7 @@ def _observer_grid(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor
     return scale, _in_range(step.quant_min - (low / scale).round().double(), step)
 
 
-def _fused_grid(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
+def fused_grid(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
     """What `torch.fused_moving_avg_obs_fake_quant` gives."""
     low, high = low.float(), high.float()
     # Tensors, since on CUDA torch would multiply by the reciprocal of a number.

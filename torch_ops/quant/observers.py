@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.ao.quantization import observer as stock
 
 from torch_ops import _checks
 from torch_ops.quant import checks, options
@@ -12,13 +11,17 @@ from torch_ops.quant.options import Observation
 
 SYMMETRIC_SCHEMES = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
 
-_AVERAGING = (stock.MovingAverageMinMaxObserver, stock.MovingAveragePerChannelMinMaxObserver)
-_KNOWN = (stock.MinMaxObserver, stock.PerChannelMinMaxObserver, *_AVERAGING)
+# Torchao's pt2e flow has copies of torch.ao's observers.
+_MODULES = ("torch.ao.quantization.observer", "torchao.quantization.pt2e.observer")
+_AVERAGING = ("MovingAverageMinMaxObserver", "MovingAveragePerChannelMinMaxObserver")
+_KNOWN = ("MinMaxObserver", "PerChannelMinMaxObserver", *_AVERAGING)
 
 
 def is_known(observer: torch.nn.Module) -> bool:
-    """A subclass may compute something else, so it is not."""
-    return type(observer) in _KNOWN
+    """A subclass may compute something else, and hooks expect a call, so neither is."""
+    kind = type(observer)
+    has_hooks = observer._forward_hooks or observer._forward_pre_hooks
+    return kind.__name__ in _KNOWN and kind.__module__ in _MODULES and not has_hooks
 
 
 def channel_axis(quantizer: Any, input: Tensor) -> int | None:
@@ -82,7 +85,7 @@ def step_of(
         scale,
         zero_point,
         axis,
-        float(observer.averaging_constant) if isinstance(observer, _AVERAGING) else None,
+        float(observer.averaging_constant) if hasattr(observer, "averaging_constant") else None,
         rule,
         observer.quant_min,
         observer.quant_max,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ops import _native
-from torch_ops._buffers import mark_written, run_with_workspace
+from torch_ops._buffers import mark_written, present, run_with_workspace
 from torch_ops._checks import check_strided, compute_dtype
 from torch_ops.quant.checks import OP
 from torch_ops.quant.options import Grids, Observation
@@ -24,15 +24,15 @@ _GRIDS_SCHEMA = (
 _SPARE_WORKSPACE = 16384
 
 
-def _allocate_mask(input: Tensor) -> Tensor:
+def allocate_mask(input: Tensor) -> Tensor:
     return input.new_empty((input.numel() + 7) // 8, dtype=torch.uint8)
 
 
-def _allocate_strided(like: Tensor, strides: Sequence[int]) -> Tensor:
+def allocate_strided(like: Tensor, strides: Sequence[int]) -> Tensor:
     return like.new_empty_strided(like.shape, strides)
 
 
-def _guess_workspace(input: Tensor, scales: int) -> Tensor | None:
+def guess_workspace(input: Tensor, scales: int) -> Tensor | None:
     if not input.is_cuda:
         return None
     return input.new_empty(2 * scales + _SPARE_WORKSPACE, dtype=compute_dtype(input.dtype))
@@ -41,7 +41,7 @@ def _guess_workspace(input: Tensor, scales: int) -> Tensor | None:
 def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tensor | None]:
     try:
         output = torch.empty_like(input)
-        mask = _allocate_mask(input) if with_mask else None
+        mask = allocate_mask(input) if with_mask else None
         _native.fake_quantize_into(input, *grids, output, mask)
     except RuntimeError:
         # Torch refuses a sparse tensor before the native op can name it.
@@ -51,7 +51,7 @@ def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tenso
 
 
 def backward(grad_output: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
-    grad_input = _allocate_strided(grad_output, strides)
+    grad_input = allocate_strided(grad_output, strides)
     _native.fake_quantize_backward_into(grad_output, mask, grad_input)
     return grad_input
 
@@ -65,7 +65,7 @@ def _allocate_learned_grads(
     # An empty input launches nothing, and its sums are zero.
     allocate = input.new_zeros if input.numel() == 0 else input.new_empty
     return [
-        _allocate_strided(input, strides) if wanted[0] else None,
+        allocate_strided(input, strides) if wanted[0] else None,
         *(allocate(shape, dtype=compute_dtype(input.dtype)) if w else None for w in wanted[1:]),
     ]
 
@@ -80,7 +80,7 @@ def learned_backward(
 ) -> list[Tensor | None]:
     """The gradients of the input, the scale and the zero point, or None where not `wanted`."""
     grads = _allocate_learned_grads(input, strides, wanted, grids)
-    workspace = _guess_workspace(input, 0)
+    workspace = guess_workspace(input, 0)
     run_with_workspace(
         _native.fake_quantize_grads_into, input, workspace, grad, input, *grids, grad_factor, *grads
     )
@@ -88,13 +88,13 @@ def learned_backward(
 
 
 def observe(input: Tensor, step: Observation) -> None:
-    workspace = _guess_workspace(input, step.scale.numel())
+    workspace = guess_workspace(input, step.scale.numel())
     run_with_workspace(_native.observe_into, input, workspace, input, *step)
     mark_written(step.state)
 
 
 def _allocate_forward(input: Tensor, strides: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
-    return _allocate_strided(input, strides), _allocate_mask(input)
+    return allocate_strided(input, strides), allocate_mask(input)
 
 
 def _forward_with_strides(
@@ -119,12 +119,12 @@ registered_backward = torch.library.custom_op(
     "torch_ops::_fake_quantize_backward", backward, mutates_args=()
 )
 registered_backward.register_fake(
-    lambda grad_output, mask, strides: _allocate_strided(grad_output, strides)
+    lambda grad_output, mask, strides: allocate_strided(grad_output, strides)
 )
 
 
 def _learned_forward(input: Tensor, strides: Sequence[int], _: float, *grids: Any) -> Tensor:
-    output = _allocate_strided(input, strides)
+    output = allocate_strided(input, strides)
     _native.fake_quantize_into(input, *grids, output, None)
     return output
 
@@ -136,18 +136,14 @@ registered_learned_forward = torch.library.custom_op(
     schema=f"(Tensor input, SymInt[] strides, float grad_factor, {_GRIDS_SCHEMA}) -> Tensor",
 )
 registered_learned_forward.register_fake(
-    lambda input, strides, *_: _allocate_strided(input, strides)
+    lambda input, strides, *_: allocate_strided(input, strides)
 )
-
-
-def _present(grads: list[Tensor | None]) -> list[Tensor]:
-    return [grad for grad in grads if grad is not None]
 
 
 # It returns the wanted gradients alone.
 registered_learned_backward = torch.library.custom_op(
     "torch_ops::_fake_quantize_learned_backward",
-    lambda grad, input, strides, wanted, grad_factor, *grids: _present(
+    lambda grad, input, strides, wanted, grad_factor, *grids: present(
         learned_backward(grad, input, strides, wanted, grad_factor, Grids(*grids))
     ),
     mutates_args=(),
@@ -155,7 +151,7 @@ registered_learned_backward = torch.library.custom_op(
     f"{_GRIDS_SCHEMA}) -> Tensor[]",
 )
 registered_learned_backward.register_fake(
-    lambda grad, input, strides, wanted, grad_factor, *grids: _present(
+    lambda grad, input, strides, wanted, grad_factor, *grids: present(
         _allocate_learned_grads(input, strides, wanted, Grids(*grids))
     )
 )

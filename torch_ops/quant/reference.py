@@ -55,7 +55,7 @@ def _round(x: Tensor, s: Tensor, z: Tensor, grids: Grids) -> _Rounded:
     return _Rounded(output, inside, clipped, torch.where(inside, (output - x) / s, clamped - z))
 
 
-def _movement(tensor: Tensor) -> Tensor:
+def movement(tensor: Tensor) -> Tensor:
     """Zero, with the derivative of `tensor`."""
     return tensor - tensor.detach()
 
@@ -68,10 +68,10 @@ def fake_quantize(input: Tensor, grids: Grids, grad_factor: float | None = None)
     output, inside, clipped, by_scale = _round(x, s.detach(), z.detach(), grids)
     if grad_factor is not None:
         counted = inside | clipped
-        by_parameters = torch.where(counted, torch.where(counted, by_scale, 0) * _movement(s), 0)
-        by_parameters = by_parameters - torch.where(clipped, s * _movement(z), 0)
+        by_parameters = torch.where(counted, torch.where(counted, by_scale, 0) * movement(s), 0)
+        by_parameters = by_parameters - torch.where(clipped, s * movement(z), 0)
         output = output + by_parameters * grad_factor
-    output = output.to(input.dtype) + _movement(torch.where(inside, input, 0))
+    output = output.to(input.dtype) + movement(torch.where(inside, input, 0))
     return if_enabled(grids, output, input)
 
 
@@ -95,7 +95,7 @@ def backward(
     )
     return (
         if_enabled(grids, torch.where(inside, grad, 0), grad),
-        _collect(for_scale - at_clipped * _movement(z), grids.scale, grids),
+        _collect(for_scale - at_clipped * movement(z), grids.scale, grids),
         _collect(-at_clipped * s, grids.zero_point, grids),
     )
 

@@ -1,0 +1,137 @@
+"""Whole models on a GPU, with and without `accelerate`: wall time and peak memory of a step."""
+
+import functools
+import gc
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+import torch_ops
+from benchmarks.cases import INT4
+from benchmarks.timing import wall_time
+
+Figures = dict[str, dict[str, float]]
+Step = Callable[[], None]
+
+VISION_MODELS = ("convnext_tiny", "swin_tiny_patch4_window7_224", "vit_base_patch16_224")
+IMAGES = (128, 3, 224, 224)
+LLAMA = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+}
+TOKENS = (2, 2048)
+RECIPES = ("no QAT", "int8 x int4", "int4", "fp8")
+REPEATS = 9
+
+
+def step_of(model: Module, forward: Callable[[], Tensor]) -> Step:
+    """A forward and a backward pass, which is over when the call returns."""
+    grad = None
+
+    def step() -> None:
+        nonlocal grad
+        model.zero_grad()
+        output = forward()
+        grad = torch.randn_like(output) if grad is None else grad
+        output.backward(grad)
+        if output.is_cuda:
+            torch.cuda.synchronize()
+
+    return step
+
+
+def vision_step(name: str, accelerated: bool, device: torch.device) -> Step:
+    import timm
+
+    model = timm.create_model(name).to(device, memory_format=torch.channels_last)
+    images = torch.randn(IMAGES, device=device).contiguous(memory_format=torch.channels_last)
+    if accelerated:
+        torch_ops.accelerate(model, low_precision_norms=True)
+    return step_of(model, torch.autocast(device.type, torch.bfloat16)(lambda: model(images)))
+
+
+def _prepare(model: Module, recipe: str) -> None:
+    from torchao import quantization as ao
+    from torchao.quantization.qat import QATConfig
+
+    configs = {
+        "int8 x int4": ao.Int8DynamicActivationIntxWeightConfig(
+            weight_dtype=INT4, weight_granularity=ao.PerGroup(32)
+        ),
+        "int4": ao.Int4WeightOnlyConfig(group_size=128),
+        "fp8": ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
+    }
+    ao.quantize_(model, QATConfig(configs[recipe], step="prepare"))
+
+
+def llama_step(recipe: str, accelerated: bool, compiled: bool, device: torch.device) -> Step:
+    import transformers
+
+    with device:
+        model = transformers.LlamaModel(transformers.LlamaConfig(**LLAMA, use_cache=False))
+    model.to(torch.bfloat16)
+    if recipe != "no QAT":
+        _prepare(model, recipe)
+    if accelerated:
+        torch_ops.accelerate(model)
+    if compiled:
+        torch.compiler.reset()
+        for layer in model.layers:
+            layer.compile()
+    tokens = torch.randint(LLAMA["vocab_size"], TOKENS, device=device)
+    return step_of(model, lambda: model(tokens).last_hidden_state)
+
+
+def _measure(build: Callable[[], Step]) -> dict[str, float]:
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    step = build()
+    step()
+    step()
+    torch.cuda.reset_peak_memory_stats()
+    time = wall_time(step, REPEATS)
+    peak = torch.cuda.max_memory_allocated() - before
+    return {"ms": round(time / 1e3, 2), "GiB": round(peak / 2**30, 2)}
+
+
+def _builders(device: torch.device, compiled: bool) -> Iterator[tuple[str, list[str], Any]]:
+    """Each row's name, the packages that it needs, and what builds each contender's step."""
+    for name in VISION_MODELS:
+        build = functools.partial(vision_step, name, device=device)
+        yield (
+            name,
+            ["timm"],
+            {"stock": functools.partial(build, False), "torch_ops": functools.partial(build, True)},
+        )
+    for recipe in RECIPES:
+        contenders = {
+            f"{who}{', compiled' * compiles}": functools.partial(
+                llama_step, recipe, who == "torch_ops", compiles, device
+            )
+            for compiles in ((False, True) if compiled else (False,))
+            for who in ("stock", "torch_ops")
+        }
+        yield f"llama, {recipe}", ["transformers", *["torchao"] * (recipe != "no QAT")], contenders
+
+
+def measure_models(
+    device: torch.device, wanted: re.Pattern[str], compiled: bool
+) -> Iterator[tuple[str, Figures]]:
+    for name, packages, contenders in _builders(device, compiled):
+        if not wanted.search(name):
+            continue
+        if missing := [package for package in packages if not importlib.util.find_spec(package)]:
+            print(f"{name}: left out, without {' and '.join(missing)}", file=sys.stderr)
+            continue
+        print(name, file=sys.stderr, flush=True)
+        yield name, {who: _measure(build) for who, build in contenders.items()}

@@ -1,0 +1,72 @@
+// The native ops of dynamic fake quantization, for any back end: check, then launch.
+#pragma once
+
+#include "bindings/quant.h"
+#include "bindings/scheme_checks.h"
+
+namespace torch_ops::bindings {
+
+// The lowest and the highest element. Returns 0, or the workspace that it must be called with.
+template <class Backend>
+int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor workspace_tensor) {
+  const Operand input(kSchemeOp, "input", input_tensor);
+  Operand range(kSchemeOp, "range", range_tensor),
+      workspace(kSchemeOp, "workspace", workspace_tensor);
+  check_placement({&input}, {&range, &workspace});
+  const CheckedQuant quant(input);
+  check_range_of(input, range);
+  Observation search{input.dtype, input.data};
+  search.bare_range = range.data;
+  return quant.run_on_cells<Backend>(search, workspace);
+}
+
+// Without `group_size`, a group is a row. With `range`, it is the whole tensor.
+template <class Backend>
+void scheme_into(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor scale_tensor,
+                 OptionalTensor zero_point_tensor, int64_t codec, OptionalInt group_size,
+                 int64_t quant_min, int64_t quant_max, OptionalInt scale_dtype,
+                 std::optional<double> floor, double ceiling, Tensor output_tensor,
+                 OptionalTensor mask_tensor, OptionalTensor found_scale_tensor,
+                 OptionalTensor found_zero_point_tensor) {
+  const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
+      scale(kSchemeOp, "scale", scale_tensor),
+      zero_point(kSchemeOp, "zero_point", zero_point_tensor);
+  Operand output(kSchemeOp, "output", output_tensor), mask(kSchemeOp, "mask", mask_tensor),
+      found_scale(kSchemeOp, "found_scale", found_scale_tensor),
+      found_zero_point(kSchemeOp, "found_zero_point", found_zero_point_tensor);
+  check_placement({&input, &range, &scale, &zero_point},
+                  {&output, &mask, &found_scale, &found_zero_point});
+
+  CheckedScheme scheme(input, output, group_size);
+  scheme.add_rules(codec, quant_min, quant_max, scale_dtype, floor, ceiling);
+  scheme.add_sources(range, scale, zero_point);
+  scheme.add_mask(mask);
+  scheme.add_found_grids(found_scale, found_zero_point);
+  scheme.run<Backend>();
+}
+
+// For an empty input, it writes nothing.
+template <class Backend>
+void scheme_backward_into(Tensor grad_tensor, Tensor input_tensor, OptionalTensor range_tensor,
+                          OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
+                          int64_t codec, OptionalInt group_size, int64_t quant_min,
+                          int64_t quant_max, OptionalInt scale_dtype, std::optional<double> floor,
+                          double ceiling, Tensor grad_input_tensor,
+                          OptionalTensor grad_scale_tensor, OptionalTensor grad_zero_point_tensor) {
+  const Operand grad(kSchemeOp, "grad", grad_tensor), input(kSchemeOp, "input", input_tensor),
+      range(kSchemeOp, "range", range_tensor), scale(kSchemeOp, "scale", scale_tensor),
+      zero_point(kSchemeOp, "zero_point", zero_point_tensor);
+  Operand grad_input(kSchemeOp, "grad_input", grad_input_tensor),
+      grad_scale(kSchemeOp, "grad_scale", grad_scale_tensor),
+      grad_zero_point(kSchemeOp, "grad_zero_point", grad_zero_point_tensor);
+  check_placement({&input, &grad, &range, &scale, &zero_point},
+                  {&grad_input, &grad_scale, &grad_zero_point});
+
+  CheckedScheme scheme(input, grad_input, group_size);
+  scheme.add_rules(codec, quant_min, quant_max, scale_dtype, floor, ceiling);
+  scheme.add_sources(range, scale, zero_point);
+  scheme.add_grads(grad, grad_scale, grad_zero_point);
+  scheme.run<Backend>();
+}
+
+}  // namespace torch_ops::bindings

@@ -1,0 +1,80 @@
+// Launch heuristics of the dynamic fake-quantization kernels, measured on an H100.
+#pragma once
+
+#include <cstdlib>
+
+#include "common/scheme.h"
+#include "cuda/quant_plan.h"
+
+namespace torch_ops::cuda {
+
+inline int knob(const char* name, int usual) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : usual;
+}
+
+constexpr int kMaxResidentLanes = 1024;
+
+// The octets of each tensor that a thread holds: 32 bytes of them, or 64.
+template <class T>
+constexpr int kFewOctets = 4 / sizeof(T);
+
+// A team of `lanes` threads keeps a group in registers. One that is wider than a warp has a block
+// to itself.
+struct ResidentPlan {
+  int lanes, threads;
+  bool holds_many;
+  unsigned lookahead;
+};
+
+// Empty for groups that are not whole, aligned octets, or do not fit.
+template <class T>
+std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
+                                          const GroupLayout& layout) {
+  const void* tensors[] = {pass.input, pass.grad, pass.written};
+  for (int role = 0; role < 3; ++role) {
+    constexpr int kPack = kPackBytes / sizeof(T);
+    if (layout.steps[role] != 1 || layout.origin[role] % kPack != 0 ||
+        !layout.starts.has_multiples_of(role, kPack) || !is_pack_aligned(tensors[role])) {
+      return std::nullopt;
+    }
+  }
+  if (layout.members % 8 != 0) return std::nullopt;
+  const int64_t octets = layout.members / 8;
+
+  ResidentPlan plan;
+  plan.holds_many = !pass.grad && octets > kFewOctets<T> * knob("S_MANY", 256);
+  int64_t lanes = ceil_div(octets, kFewOctets<T> << plan.holds_many);
+  if (codec == Codec::kE4M3ThenInt) {
+    const int64_t inner_lanes = pass.inner_members / 8;
+    if (inner_lanes * 8 != pass.inner_members ||
+        power_of_two(inner_lanes, kWarpSize) != inner_lanes) {
+      return std::nullopt;
+    }
+    lanes = std::max(lanes, inner_lanes);
+  }
+  if (lanes > kMaxResidentLanes) return std::nullopt;
+  plan.lanes = lanes > kWarpSize ? round_up(lanes, kWarpSize) : power_of_two(lanes, kWarpSize);
+  plan.threads = plan.lanes > kWarpSize ? plan.lanes : knob("S_THREADS", 128);
+  plan.lookahead = knob("S_AHEAD", 0) * 1024 / (layout.members * sizeof(T));
+  return plan;
+}
+
+constexpr int kMaxStreamingThreads = 512;
+
+// With `across`, a warp's lanes take 32 groups that are neighbours in memory, and a team is one
+// lane of each warp.
+struct StreamingPlan {
+  int lanes, threads;
+  bool across;
+};
+
+inline StreamingPlan plan_streaming(const GroupLayout& layout) {
+  constexpr int kRole = GroupLayout::kWritten, kOctetsPerThread = 4;
+  const bool across = layout.count > 1 && layout.starts.strides(0)[kRole] < layout.steps[kRole];
+  const int64_t wanted = ceil_div(layout.members, 8 * kOctetsPerThread);
+  const int lanes = power_of_two(wanted, kMaxStreamingThreads / (across ? kWarpSize : 1));
+  return {lanes, across ? lanes * kWarpSize : lanes > kWarpSize ? lanes : kQuantThreads, across};
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,207 @@
+"""Every op of the package as a module, beside one that computes the same with torch alone."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.ao import quantization as ao
+
+import torch_ops
+from torch_ops import schemes
+from torch_ops.dynamic import recipe
+from torch_ops.dynamic import reference as dynamic_reference
+from torch_ops.quant import options
+from torch_ops.quant import reference as quant_reference
+
+SHAPE = (4, 6, 5, 16)
+CHANNELS, WIDTH = SHAPE[1], SHAPE[-1]
+
+
+class Call(nn.Module):
+    """`function(x, *tensors)`. The tensors that require grad are parameters."""
+
+    def __init__(self, function, *tensors):
+        super().__init__()
+        self.function, self.names = function, [f"tensor{i}" for i in range(len(tensors))]
+        for name, tensor in zip(self.names, tensors, strict=True):
+            if tensor.requires_grad:
+                self.register_parameter(name, nn.Parameter(tensor.detach().clone()))
+            else:
+                self.register_buffer(name, tensor.clone())
+
+    def forward(self, x):
+        return self.function(x, *[getattr(self, name) for name in self.names])
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def _calls(ours, stock, *tensors):
+    return Call(ours, *tensors), Call(stock, *tensors)
+
+
+def _randomized(module):
+    for parameter in module.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    return module
+
+
+def _modules(ours, stock):
+    ours.load_state_dict(_randomized(stock).state_dict())
+    return ours, stock
+
+
+def _accelerated(stock):
+    return torch_ops.accelerate(copy.deepcopy(stock)), stock
+
+
+def _with_add(op):
+    def ours(x, weight):
+        normalized, summed = getattr(torch_ops, f"add_{op}")(x, x.cos(), (WIDTH,), weight)
+        return normalized * summed
+
+    def stock(x, weight):
+        return getattr(F, op)(x + x.cos(), (WIDTH,), weight) * (x + x.cos())
+
+    return _calls(ours, stock, torch.randn(WIDTH, requires_grad=True))
+
+
+def _per_tensor(library):
+    return lambda x: library.fake_quantize_per_tensor_affine(x, 0.013, 3, -128, 127)
+
+
+def _per_channel(library):
+    return lambda x, s, z: library.fake_quantize_per_channel_affine(x, s, z, 3, -128, 127)
+
+
+def _in_groups(learns):
+    def ours(x, scale):
+        return torch_ops.fake_quantize(x, scale, 1, -8, 7, group_size=8, convention="onnx")
+
+    def stock(x, scale):
+        grids = options.Grids(scale, None, 0.0, 1.0, None, -8, 7, 8, options.ONNX)
+        return quant_reference.fake_quantize(x, grids, 1.0)
+
+    return _calls(ours, stock, torch.tensor([0.17, 0.23], requires_grad=learns))
+
+
+def _dynamic(scheme):
+    stock = Call(lambda x: dynamic_reference.fake_quantize(x, recipe.of(scheme)))
+    return torch_ops.nn.DynamicFakeQuantize(scheme), stock
+
+
+def _frozen(module):
+    module(torch.linspace(-1.3, 1.9, 64))
+    module.disable_observer()
+    return module
+
+
+def _like_frozen(module):
+    """Torch.ao's own modules branch on their buffers, and so work in few modes."""
+    bounds = module.quant_min, module.quant_max
+
+    def stock(x, scale, zero_point):
+        return torch.fake_quantize_per_tensor_affine(x, scale, zero_point, *bounds)
+
+    return module, Call(stock, module.scale, module.zero_point)
+
+
+def _learnable():
+    ours = _frozen(torch_ops.nn.LearnableFakeQuantize(use_grad_scaling=False))
+
+    def stock(x, scale, zero_point):
+        grids = options.Grids(scale, zero_point, 0.0, 0.0, None, 0, 255)
+        return quant_reference.fake_quantize(x, grids, 1.0)
+
+    return nn.Sequential(ours), Call(stock, ours.scale, ours.zero_point)
+
+
+def _llama_norm():
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    return _accelerated(_randomized(LlamaRMSNorm(WIDTH)))
+
+
+def _torchao():
+    from torchao.quantization import qat
+
+    config = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
+    return torch_ops.accelerate(qat.IntxFakeQuantizer(config)), _dynamic(schemes.AsymmetricInt())[1]
+
+
+NORMS = {
+    "layer_norm": lambda: _modules(torch_ops.nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)),
+    "layer_norm_2d": lambda: _modules(torch_ops.nn.LayerNorm2d(CHANNELS), ChannelNorm(CHANNELS)),
+    "rms_norm": lambda: _modules(torch_ops.nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)),
+    "add_layer_norm": lambda: _with_add("layer_norm"),
+    "add_rms_norm": lambda: _with_add("rms_norm"),
+    "accelerated LayerNorm": lambda: _accelerated(_randomized(nn.LayerNorm(WIDTH))),
+    "accelerated RMSNorm": lambda: _accelerated(_randomized(nn.RMSNorm(WIDTH))),
+    "accelerated Llama": _llama_norm,
+}
+STATIC_QUANTIZERS = {
+    "per_tensor": lambda: _calls(_per_tensor(torch_ops), _per_tensor(torch)),
+    "per_channel": lambda: _calls(
+        _per_channel(torch_ops),
+        _per_channel(torch),
+        torch.linspace(0.005, 0.02, WIDTH),
+        torch.arange(WIDTH, dtype=torch.int32),
+    ),
+    "groups": lambda: _in_groups(False),
+    "learned": lambda: _in_groups(True),
+}
+DYNAMIC_QUANTIZERS = {
+    "asymmetric": lambda: _dynamic(schemes.AsymmetricInt()),
+    "symmetric": lambda: _dynamic(schemes.SymmetricInt(4, group_size=4)),
+    "min_max": lambda: _dynamic(schemes.MinMaxInt(group_size=8)),
+    "float8": lambda: _dynamic(schemes.Float8()),
+    "float8_per_tensor": lambda: _dynamic(schemes.Float8("e5m2", per_tensor=True, max_amax=2.0)),
+    "float8_then_int4": lambda: _dynamic(schemes.Float8ThenInt4(group_size=8)),
+    "accelerated torchao": _torchao,
+}
+QUANTIZER_MODULES = {
+    "FakeQuantize": lambda: _like_frozen(_frozen(torch_ops.nn.FakeQuantize())),
+    "Fused": lambda: _like_frozen(_frozen(torch_ops.nn.FusedMovingAvgObsFakeQuantize())),
+    "Learnable": _learnable,
+    "accelerated FakeQuantize": lambda: _like_frozen(
+        torch_ops.accelerate(_frozen(ao.FakeQuantize()))
+    ),
+}
+SUBJECTS = NORMS | STATIC_QUANTIZERS | DYNAMIC_QUANTIZERS | QUANTIZER_MODULES
+
+
+def build(name, device):
+    """Ours and the stock one. Each is inside another module, as it would be in a model."""
+    return [nn.Sequential(module).to(device) for module in SUBJECTS[name]()]
+
+
+class Together(nn.Module):
+    """Several subjects on one input, for modes that take long to set up."""
+
+    def __init__(self, modules):
+        super().__init__()
+        self.members = nn.ModuleList(modules)
+
+    def forward(self, x):
+        return tuple([member(x) for member in self.members])
+
+
+def build_together(names, device):
+    return [Together(side) for side in zip(*(build(name, device) for name in names), strict=True)]
+
+
+def step(function, x, parameters):
+    """The outputs, and the gradients of the input and of the parameters."""
+    x = x.detach().requires_grad_()
+    outputs = function(x)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    grads = [(x.detach() * 3).cos().to(output.dtype) for output in outputs]
+    results = torch.autograd.grad(outputs, [x, *parameters], grads)
+    return [tensor.detach().clone() for tensor in (*outputs, *results)]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-4)

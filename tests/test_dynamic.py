@@ -1,0 +1,279 @@
+"""`dynamic_fake_quantize` against its reference, on awkward sizes, layouts and values."""
+
+import dataclasses
+import math
+import pickle
+import random
+
+import pytest
+import torch
+from helpers import DTYPES, LAYOUTS, allocated_bytes, assert_same_bits, native_calls, with_grads
+
+import torch_ops
+from torch_ops import dynamic_fake_quantize
+from torch_ops.dynamic import recipe, reference
+from torch_ops.schemes import AsymmetricInt, Float8, Float8ThenInt4, MinMaxInt, SymmetricInt
+
+ROW_SCHEMES = [
+    AsymmetricInt(8, scale_dtype=None),
+    SymmetricInt(4),
+    MinMaxInt(group_size=None),
+    Float8(),
+    Float8("e5m2", min_amax=0.5, max_amax=2.0),
+    Float8ThenInt4(group_size=None),
+]
+GROUP_SCHEMES = [dataclasses.replace(scheme, group_size=16) for scheme in ROW_SCHEMES]
+TENSOR_SCHEMES = [
+    dataclasses.replace(scheme, per_tensor=True)
+    for scheme in ROW_SCHEMES
+    if hasattr(scheme, "per_tensor")
+]
+SCHEMES = ROW_SCHEMES + GROUP_SCHEMES + TENSOR_SCHEMES
+
+
+def name_of(scheme):
+    spread = "tensor" if getattr(scheme, "per_tensor", False) else scheme.group_size or "row"
+    return f"{type(scheme).__name__}{getattr(scheme, 'format', '')}-{spread}"
+
+
+def each(schemes):
+    return pytest.mark.parametrize("scheme", schemes, ids=name_of)
+
+
+def noise(shape, dtype, device):
+    """Rows of very different sizes, so that a scale from the wrong one shows."""
+    sizes = 10 ** torch.empty((*shape[:-1], 1) if shape else ()).uniform_(-2, 1)
+    return (torch.randn(shape) * sizes).to(device, dtype)
+
+
+def check(x, scheme, grad=None):
+    grad = torch.randn_like(x) if grad is None else grad
+    output, grad_input = with_grads(lambda x: dynamic_fake_quantize(x, scheme), [x], grad)
+    expected = with_grads(lambda x: reference.fake_quantize(x, recipe.of(scheme)), [x], grad)
+    assert_same_bits(output, expected[0])
+    assert_same_bits(dynamic_fake_quantize(x, scheme), output)
+    assert output.stride() == torch.empty_like(x).stride()
+    if not isinstance(scheme, MinMaxInt):
+        torch.testing.assert_close(grad_input, expected[1], rtol=0, atol=0)
+        return
+    # The ends of a range get a sum over the group, which the reference takes with cancellation.
+    members = scheme.group_size or (x.shape[-1] if x.ndim else 1)
+    slack = 64 * math.sqrt(members) * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    torch.testing.assert_close(grad_input, expected[1], rtol=torch.finfo(x.dtype).eps, atol=slack)
+
+
+@each(SCHEMES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(device, dtype, scheme, layout):
+    x, grad = (noise((3, 37, 48), dtype, device) for _ in range(2))
+    check(LAYOUTS[layout](x), scheme)
+    check(x, scheme, LAYOUTS[layout](grad.clamp(-3, 3)))
+
+
+@each(ROW_SCHEMES + TENSOR_SCHEMES)
+def test_widths(device, dtype, scheme):
+    for width in (1, 2, 7, 8, 24, 33, 264, 520, 1001, 4096, 4104, 11008, 16384, 32768, 32776):
+        check(noise((3, width), dtype, device), scheme)
+
+
+@each(GROUP_SCHEMES)
+def test_group_sizes(device, dtype, scheme):
+    for size in (1, 3, 4, 8, 24, 32, 48, 64, 128, 256, 512):
+        for groups in (1, 5, 36):
+            x = noise((7, size * groups), dtype, device)
+            check(x, dataclasses.replace(scheme, group_size=size))
+
+
+@each(SCHEMES)
+def test_many_rows_and_transposed_ones(device, scheme):
+    check(noise((70001, 16), torch.bfloat16, device), scheme)
+    check(LAYOUTS["transposed"](noise((67, 2064), torch.bfloat16, device)), scheme)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_schemes(device, seed):
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    for _ in range(25):
+        size = pick([None, 2, 16, 40])
+        per_tensor = size is None and pick([False, True])
+        scheme = pick([AsymmetricInt, SymmetricInt])(
+            pick(range(2, 9)),
+            group_size=size,
+            per_tensor=per_tensor,
+            scale_dtype=pick([None, *DTYPES[:3]]),
+            eps=pick([None, 1e-7, 0.01]),
+        )
+        scheme = pick([scheme, scheme, MinMaxInt(scheme.bits, group_size=size)])
+        shape = (*[pick([1, 2, 5]) for _ in range(pick(range(4)))], 80)
+        check(LAYOUTS[pick(list(LAYOUTS))](noise(shape, pick(DTYPES), device)), scheme)
+
+
+@each(SCHEMES)
+def test_extreme_values(device, dtype, scheme):
+    info = torch.finfo(dtype)
+    x = noise((9, 32), dtype, device)
+    x[0], x[1], x[2] = 0, -0.0, 0.75
+    x[3] = x[3].sign() * info.tiny * torch.arange(32, device=device) / 4
+    x[4] = x[4].abs() + 1
+    x[5, :2] = torch.tensor([info.max / 4, -info.max / 4], dtype=dtype)
+    check(x, scheme)
+    x[6, 3], x[7, 20], x[8, 5] = math.nan, math.inf, -math.inf
+    check(x, scheme)
+
+
+@each(SCHEMES)
+def test_zeros_stay_zeros(device, dtype, scheme):
+    x = torch.zeros(4, 32, dtype=dtype, device=device)
+    output, grad = with_grads(lambda x: dynamic_fake_quantize(x, scheme), [x], x + 1)
+    assert torch.equal(output, x)
+    assert torch.equal(grad, x + 1)
+
+
+@each(SCHEMES)
+def test_a_nan_spoils_only_its_own_scale(device, scheme):
+    x = noise((2, 32), torch.float32, device)
+    x[0, 3] = math.nan
+    spoiled = 64 if getattr(scheme, "per_tensor", False) else scheme.group_size or 32
+    spoiled = 32 if isinstance(scheme, Float8ThenInt4) else spoiled
+    is_nan = dynamic_fake_quantize(x, scheme).isnan().flatten().tolist()
+    assert is_nan == [True] * spoiled + [False] * (64 - spoiled)
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("kind", [AsymmetricInt, SymmetricInt, MinMaxInt])
+def test_the_error_is_at_most_half_a_step(device, kind, bits):
+    x = noise((64, 256), torch.float32, device) + 0.3
+    output = dynamic_fake_quantize(x, kind(bits, group_size=32)).double().view(-1, 32)
+    groups = x.double().view(-1, 32)
+    low, high = groups.amin(-1), groups.amax(-1)
+    spans = {
+        AsymmetricInt: high.clamp(min=0) - low.clamp(max=0),
+        SymmetricInt: 2 * torch.maximum(-low, high),
+        MinMaxInt: high - low,
+    }
+    half_steps = spans[kind] / (2**bits - 1) / 2
+    assert ((output - groups).abs().amax(-1) <= half_steps * 1.001 + 1e-7).all()
+    assert max(len(group.unique()) for group in output[:32]) <= 2**bits
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_float8_is_torchs_cast_for_every_value(device, format):
+    dtype = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[format]
+    every = torch.arange(-(2**15), 2**15, device=device).short().view(torch.float16).float()
+    x = every[every.abs() <= torch.finfo(dtype).max]
+    scale = x.amax() / torch.finfo(dtype).max
+    assert_same_bits(
+        dynamic_fake_quantize(x, Float8(format)), (x / scale).to(dtype).float() * scale
+    )
+
+
+def test_small_float8_gradients_pass_unchanged(device):
+    x = noise((8, 64), torch.bfloat16, device)
+    grad = torch.randn_like(x) * 0.01
+    assert torch.equal(with_grads(lambda x: dynamic_fake_quantize(x, Float8()), [x], grad)[1], grad)
+
+
+def test_the_gradient_passes_at_the_bounds_and_is_selected_beyond(device):
+    x = torch.tensor([-7.5, 7.0, 7.4, 7.5, 0, 1, 2, 3], device=device)
+    grad = torch.tensor([1, 1, 1, math.inf, 1, 1, 1, 1], device=device)
+    output, grad = with_grads(lambda x: dynamic_fake_quantize(x, SymmetricInt(4)), [x], grad)
+    torch.testing.assert_close(output[:4].tolist(), [-8.0, 7.0, 7.0, 7.0])
+    assert grad.tolist() == [1, 1, 1, 0, 1, 1, 1, 1]
+
+
+def test_tied_ends_of_a_range_share_its_gradient(device):
+    x = torch.tensor([0, 0, 1.25, 15, 15, 15], dtype=torch.float64, device=device)
+    scheme = MinMaxInt(group_size=None)
+    _, grad = with_grads(lambda x: dynamic_fake_quantize(x, scheme), [x], torch.ones_like(x))
+    by_range = -0.25 / 15
+    expected = [1 - by_range / 2] * 2 + [1.0] + [1 + by_range / 3] * 3
+    torch.testing.assert_close(grad.tolist(), expected)
+
+
+@each(ROW_SCHEMES + TENSOR_SCHEMES)
+@pytest.mark.parametrize("shape", [(), (0,), (0, 16), (3, 0), (2, 0, 5)], ids=str)
+def test_scalars_and_empty_inputs(device, scheme, shape):
+    check(noise(shape, torch.float32, device), scheme)
+
+
+@each(SCHEMES)
+@pytest.mark.parametrize("layout", ["contiguous", "row gaps", "transposed"])
+def test_one_kernel_each_way_and_no_copy(device, scheme, layout):
+    x = LAYOUTS[layout](noise((512, 512), torch.float32, device)).requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        size, output = allocated_bytes(lambda: dynamic_fake_quantize(x, scheme), device)
+    assert size < 1.1 * x.nbytes
+    assert all(t is x or t.nbytes == x.numel() // 8 for t in saved)
+    calls, _ = native_calls(lambda: dynamic_fake_quantize(x, scheme))
+    assert calls == {"scheme": 1} | ({"range": 1} if scheme in TENSOR_SCHEMES else {})
+    calls, _ = native_calls(lambda: output.backward(output.detach()))
+    assert calls["scheme_backward"] + calls["fake_quantize_backward"] == len(saved) <= 1
+
+
+@pytest.mark.cuda
+@each([AsymmetricInt(), MinMaxInt(), Float8(per_tensor=True), Float8ThenInt4()])
+def test_a_captured_step_follows_new_inputs(scheme):
+    x, grad = (noise((64, 256), torch.bfloat16, "cuda") for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = with_grads(lambda x: dynamic_fake_quantize(x, scheme), [x], grad)
+    x.copy_(noise(x.shape, x.dtype, "cuda"))
+    graph.replay()
+    expected = with_grads(lambda x: dynamic_fake_quantize(x, scheme), [x], grad)
+    torch.testing.assert_close(captured, expected, rtol=0, atol=0)
+
+
+def test_module(device):
+    module = pickle.loads(pickle.dumps(torch_ops.nn.DynamicFakeQuantize(MinMaxInt(group_size=16))))
+    x = noise((3, 32), torch.float32, device)
+    assert torch.equal(module(x), dynamic_fake_quantize(x, MinMaxInt(group_size=16)))
+    assert repr(module) == "DynamicFakeQuantize(MinMaxInt(bits=4, group_size=16))"
+    assert module.state_dict() == {}
+    module.enabled = False
+    assert module(x) is x
+
+
+def test_schemes_are_frozen_values():
+    assert len({SymmetricInt(4), SymmetricInt(4), AsymmetricInt(4)}) == 2
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        SymmetricInt().bits = 3
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: SymmetricInt(1), "bits must be an integer from 2 to 8, got 1"),
+        (lambda: MinMaxInt(9), "bits must be"),
+        (lambda: AsymmetricInt(4.0), "bits must be"),
+        (lambda: Float8("e3m4"), 'format must be "e4m3" or "e5m2", got \'e3m4\''),
+        (lambda: Float8ThenInt4(group_size=0), "group_size must be a positive integer"),
+        (lambda: Float8(group_size=8, per_tensor=True), "group_size must be None with per_tensor"),
+        (lambda: Float8(per_tensor="yes"), "per_tensor must be True or False"),
+        (lambda: Float8(min_amax=2, max_amax=1), "min_amax must be at most max_amax"),
+        (lambda: SymmetricInt(eps=math.nan), "eps must be a positive, finite number"),
+        (lambda: SymmetricInt(scale_dtype=torch.int8), "scale_dtype must be"),
+    ],
+)
+def test_impossible_schemes(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_bad_calls(where):
+    x = torch.ones(2, 48, device=where)
+    with pytest.raises(RuntimeError, match=r"group_size 32 does not divide .* \[2, 48\]"):
+        dynamic_fake_quantize(x, SymmetricInt(group_size=32))
+    with pytest.raises(RuntimeError, match="input must be float16, bfloat16, float32 or float64"):
+        dynamic_fake_quantize(x.int(), Float8(per_tensor=True))
+    with pytest.raises(RuntimeError, match="input must be an ordinary strided tensor"):
+        dynamic_fake_quantize(torch.ones(2, 8).to_sparse(), Float8())
+    with pytest.raises(TypeError, match="input must be a tensor, got list"):
+        dynamic_fake_quantize([1.0], Float8())
+    for scheme in ("int8", Float8, torch_ops.schemes.Scheme()):
+        with pytest.raises(TypeError, match="scheme must be an instance of one of the five"):
+            dynamic_fake_quantize(x, scheme)
+        with pytest.raises(TypeError, match="scheme must be"):
+            torch_ops.nn.DynamicFakeQuantize(scheme)

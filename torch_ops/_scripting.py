@@ -1,0 +1,135 @@
+"""What `torch.jit.script` compiles in place of our Python: calls of torch's own ops."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def scripted_as(twin: Callable[..., Any]) -> Callable[[Function], Function]:
+    """For a function."""
+
+    def mark(function: Function) -> Function:
+        vars(function)["__prepare_scriptable__"] = lambda: twin
+        return function
+
+    return mark
+
+
+def scripted_like(stock: Callable[..., Any]) -> Callable[[Function], Function]:
+    """For a method with the signature of `stock`, whose source TorchScript then reads."""
+
+    def mark(method: Function) -> Function:
+        vars(method)["__wrapped__"] = stock
+        return method
+
+    return mark
+
+
+def _norm(
+    centered: bool,
+    input: Tensor,
+    shape: list[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    dim: int | None,
+    dtype: torch.dtype,
+    weight_offset: float,
+) -> Tensor:
+    x = input if input.dtype == torch.float64 else input.float()
+    if weight is not None:
+        weight = weight.to(x.dtype) + weight_offset
+    if bias is not None:
+        bias = bias.to(x.dtype)
+    last = [axis - len(shape) for axis in range(len(shape))]
+    axes = last if dim is None else [dim + axis for axis in range(len(shape))]
+    x = x.movedim(axes, last)
+    if centered and eps is not None:
+        x = torch.layer_norm(x, shape, weight, bias, eps)
+    else:
+        x = torch.rms_norm(x, shape, weight, eps)
+    x = x.movedim(last, axes).to(dtype)
+    return x.contiguous() if input.is_contiguous() else x
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    dim: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    dtype = input.dtype if out_dtype is None else out_dtype
+    return _norm(True, input, normalized_shape, weight, bias, eps, dim, dtype, weight_offset)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    dim: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    dtype = input.dtype if out_dtype is None else out_dtype
+    return _norm(False, input, normalized_shape, weight, None, eps, dim, dtype, weight_offset)
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    dim: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    summed, dtype = input + residual, input.dtype if out_dtype is None else out_dtype
+    return layer_norm(
+        summed, normalized_shape, weight, bias, eps, dim, dtype, weight_offset
+    ), summed
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    dim: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    summed, dtype = input + residual, input.dtype if out_dtype is None else out_dtype
+    return rms_norm(summed, normalized_shape, weight, eps, dim, dtype, weight_offset), summed
+
+
+def per_tensor(
+    input: Tensor, scale: Tensor | float, zero_point: Tensor | int, quant_min: int, quant_max: int
+) -> Tensor:
+    if isinstance(scale, float) and isinstance(zero_point, int):
+        return torch.fake_quantize_per_tensor_affine(input, scale, zero_point, quant_min, quant_max)
+    one = torch.ones([1], dtype=torch.int32, device=input.device)
+    scales = one * scale if isinstance(scale, float) else scale.float()
+    zeros = one * zero_point if isinstance(zero_point, int) else zero_point.float().round().int()
+    return torch.fake_quantize_per_tensor_affine(input, scales, zeros, quant_min, quant_max)
+
+
+def per_channel(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    zero_point = zero_point.float() if zero_point.is_floating_point() else zero_point.int()
+    axis = axis + input.dim() if axis < 0 else axis
+    return torch.fake_quantize_per_channel_affine(
+        input, scale.float(), zero_point, axis, quant_min, quant_max
+    )

@@ -1,0 +1,1 @@
+"""Fake quantization whose scales come from the input itself."""

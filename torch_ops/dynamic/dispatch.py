@@ -1,0 +1,72 @@
+"""Picks what serves a call of a dynamic scheme."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ops import _checks, _nested, _routing
+from torch_ops._routing import Route
+from torch_ops._sharding import Shards
+from torch_ops.dynamic import autograd, ops, reference
+from torch_ops.dynamic.recipe import OP, Recipe, check_input
+
+
+def fake_quantize(
+    input: Tensor,
+    recipe: Recipe,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    with_found: bool = False,
+) -> tuple[Tensor, Any]:
+    """The output and, `with_found`, the scales and the zero points that an integer codec found.
+
+    Those have the shape that the recipe says, as do a `scale` and a `zero_point` that are given.
+    """
+    learns = (
+        scale is not None
+        and zero_point is not None
+        and (scale.requires_grad or zero_point.requires_grad)
+    )
+    has_grad = (input.requires_grad or learns) and torch.is_grad_enabled()
+    if _routing.runs_eagerly(input, scale, zero_point) and input.layout is torch.strided:
+        found = ops.allocate_found(input, recipe) if with_found else ops.NOT_WANTED
+        if has_grad:
+            return autograd.apply(input, scale, zero_point, recipe, found), found
+        output = torch.empty_like(input)
+        ops.forward_into(input, scale, zero_point, recipe, output, None, found)
+        return output, found
+
+    if input.is_nested:
+        if recipe.per_tensor and not _nested.is_one_block(input):
+            _checks.reject(OP, "per_tensor needs a nested input to be jagged, with no holes")
+        return _nested.map_components(lambda x: fake_quantize(x, recipe)[0], input), ops.NOT_WANTED
+    check_input(input, recipe)
+    route = _routing.route(input, scale, zero_point)
+    if route is Route.SHARDED:
+        return _on_shards(input, recipe, scale, zero_point, with_found)
+    if route is not Route.REGISTERED:  # torch has no op of its own for these
+        found = reference.find_grids(input, recipe) if with_found else ops.NOT_WANTED
+        return reference.fake_quantize(input, recipe, scale, zero_point), found
+    strides = torch.empty_like(input, device="meta").stride()
+    with_mask = has_grad and autograd.wants_mask(input, strides, recipe, learns)
+    results = ops.registered_forward(
+        input, scale, zero_point, strides, with_mask, with_found, *recipe
+    )
+    return results[0], results[-2:] if with_found else ops.NOT_WANTED
+
+
+def _on_shards(
+    input: Tensor, recipe: Recipe, scale: Tensor | None, zero_point: Tensor | None, with_found: bool
+) -> tuple[Tensor, Any]:
+    if recipe.per_tensor:
+        shards = Shards(input, range(input.ndim))
+    elif recipe.needs_whole_rows():
+        shards = Shards(input, [input.ndim - 1])
+    else:
+        shards = Shards(input, group_size=recipe.group_size)
+    given = [t if t is None else t.contiguous() for t in map(shards.parameter, (scale, zero_point))]
+    output, found = fake_quantize(shards.local(input), recipe, given[0], given[1], with_found)
+    if with_found:
+        found = [shards.join(tensor, recipe.shape_of_scales(input)) for tensor in found]
+    return shards.join(output), found

@@ -1,0 +1,26 @@
+"""The public function of the dynamic schemes."""
+
+from torch import Tensor
+
+from torch_ops import _checks, _routing
+from torch_ops.dynamic import dispatch, recipe
+from torch_ops.schemes import Scheme
+
+
+def dynamic_fake_quantize(input: Tensor, scheme: Scheme) -> Tensor:
+    """Rounds each row or group of `input` to a scale that comes from its own range.
+
+    The results are those of torchao's eager fake quantizers on the same device, bit for bit.
+
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides. It is not copied.
+        scheme: One of `torch_ops.schemes`. It says what a group is, and how it is rounded.
+
+    Returns:
+        A tensor of the input's shape and dtype, and of its strides if it is dense.
+    """
+    if _routing.has_proxy(input):
+        recorded: Tensor = _routing.record_call(recipe.OP, input, scheme)
+        return recorded
+    _checks.check_tensor(recipe.OP, "input", input)
+    return dispatch.fake_quantize(input, recipe.of(scheme))[0]

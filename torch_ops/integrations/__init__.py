@@ -1,0 +1,1 @@
+"""`accelerate`, and a file for each library whose modules it knows."""

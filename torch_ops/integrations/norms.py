@@ -1,0 +1,50 @@
+"""What the takeovers of all norms share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ops import _routing
+from torch_ops._checks import FLOATING_DTYPES
+from torch_ops._routing import Route
+from torch_ops.integrations.takeover import Takeover
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast would make of `x` for a matrix product, if it is on."""
+    device = "cuda" if x.is_cuda else x.device.type
+    if x.dtype is torch.float64 or device == "meta" or not torch.is_autocast_enabled(device):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
+class NormTakeover(Takeover):
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        """Without `out_dtype`, the result has the dtype that the stock `forward` gives."""
+        raise NotImplementedError
+
+    def takes(self, module: Any, x: Tensor) -> bool:
+        """Whether `normalize` means what the stock `forward` does, for a floating input."""
+        return True
+
+    def gains_outside_eager(self, module: Any, x: Tensor) -> bool:
+        route = _routing.route(x, module.weight)
+        if torch.compiler.is_compiling():
+            return route is Route.REGISTERED and _FORCE_OPAQUE
+        return route is Route.REGISTERED or route is Route.SHARDED
+
+    def run(self, module: Any, x: Tensor) -> Tensor:
+        if _routing.runs_eagerly(x):
+            gains = True
+        elif isinstance(x, Tensor) and not _routing.has_proxy(x):
+            gains = self.gains_outside_eager(module, x)
+        else:
+            return self.stock(x)
+        out_dtype = autocast_dtype(x) if self.low_precision else None
+        if gains and x.dtype in FLOATING_DTYPES and self.takes(module, x):
+            return self.normalize(module, x, out_dtype)
+        return self.stock(x) if out_dtype is None else self.stock(x).to(out_dtype)
+
+
+_FORCE_OPAQUE = False

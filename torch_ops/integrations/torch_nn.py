@@ -1,0 +1,64 @@
+"""The norms of torch.nn, and our own, which only `low_precision_norms` changes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ops.integrations.norms import NormTakeover
+from torch_ops.integrations.takeover import Takeover, qualified
+from torch_ops.norm.functional import layer_norm, rms_norm
+from torch_ops.norm.modules import check_images
+
+
+class LayerNorm(NormTakeover):
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        shape = module.normalized_shape
+        return layer_norm(x, shape, module.weight, module.bias, module.eps, out_dtype=out_dtype)
+
+
+class PermutedLayerNorm(LayerNorm):
+    """Over the channels of NCHW. As with the stock permutes, the result is channels-last."""
+
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        return super().normalize(module, x.permute(0, 2, 3, 1), out_dtype).permute(0, 3, 1, 2)
+
+
+class RMSNorm(NormTakeover):
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        return rms_norm(x, module.normalized_shape, module.weight, module.eps, out_dtype=out_dtype)
+
+
+class _Ours(NormTakeover):
+    def gains_outside_eager(self, module: Any, x: Tensor) -> bool:
+        return True
+
+
+class OurLayerNorm(_Ours, LayerNorm):
+    pass
+
+
+class OurRMSNorm(_Ours, RMSNorm):
+    pass
+
+
+class OurLayerNorm2d(_Ours):
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        check_images(x)
+        parameters = module.weight, module.bias, module.eps
+        return layer_norm(x, module.normalized_shape, *parameters, dim=1, out_dtype=out_dtype)
+
+
+STOCK_LAYER_NORM = "torch.nn.modules.normalization.LayerNorm.forward"
+
+_KNOWN: dict[str, type[Takeover]] = {
+    STOCK_LAYER_NORM: LayerNorm,
+    "torch.nn.modules.normalization.RMSNorm.forward": RMSNorm,
+    "torch_ops.norm.modules.LayerNorm.forward": OurLayerNorm,
+    "torch_ops.norm.modules.LayerNorm2d.forward": OurLayerNorm2d,
+    "torch_ops.norm.modules.RMSNorm.forward": OurRMSNorm,
+}
+
+
+def find(kind: type[torch.nn.Module]) -> type[Takeover] | None:
+    return _KNOWN.get(qualified(kind.forward))

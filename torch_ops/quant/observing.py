@@ -1,0 +1,106 @@
+"""The forward passes of torch.ao's observing fake quantizers, for any module with their state.
+
+Our own modules remember their observer's switch in `_was_observing`, for decisions that no kernel
+can take. Those that `accelerate` took over do not.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ops import _routing
+from torch_ops.quant import checks, dispatch, observer_reference, observers, options
+
+
+def _step_of(module: Any, axis: int | None, rule: int, deriving: Tensor) -> options.Observation:
+    observer, state = module.activation_post_process, (module.scale, module.zero_point)
+    return observers.step_of(observer, rule, axis, module.observer_enabled, deriving, *state)
+
+
+def _observe(module: Any, input: Tensor, axis: int | None, rule: int, deriving: Tensor) -> None:
+    observer = module.activation_post_process
+    if axis is not None and observer.min_val.numel() == 0:
+        observers.make_room(observer, input.shape[axis])
+        if module.scale.numel() != input.shape[axis]:
+            observers.resize(module, input.shape[axis], scale=1, zero_point=0)
+    dispatch.observe(input, _step_of(module, axis, rule, deriving))
+
+
+def _quantize(
+    module: Any, input: Tensor, axis: int | None, scale: Tensor, zero_point: Tensor
+) -> Tensor:
+    observer = module.activation_post_process
+    if axis is not None and scale.numel() == 1 and not observers.has_channels(observer):
+        axis = None  # nothing has been observed, so the initial values stand for every channel
+    if axis is None:
+        checks.check_one_element("scale", scale)
+        checks.check_one_element("zero_point", zero_point)
+    rounding = checks.torch_rounding(zero_point, axis)
+    bounds, enabled = (observer.quant_min, observer.quant_max), module.fake_quant_enabled
+    grids = options.Grids(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding, enabled)
+    return dispatch.fake_quantize(input, grids)
+
+
+def read_observer_switch(module: Any) -> bool:
+    """It waits for the GPU. A graph cannot, and goes by what the module remembers."""
+    remembered: bool | None = getattr(module, "_was_observing", None)
+    if module.observer_enabled.is_meta or (
+        remembered is not None and torch.compiler.is_compiling()
+    ):
+        return remembered is not False
+    is_on = bool(module.observer_enabled)
+    if remembered is not None:
+        module._was_observing = is_on
+    return is_on
+
+
+def _skips_observer(module: Any) -> bool:
+    """A frozen observer stays out of exported graphs, and is not sized before it has run."""
+    if observers.has_channels(module.activation_post_process) and not _routing.is_exporting():
+        return False
+    if getattr(module, "_was_observing", torch.compiler.is_compiling()):
+        return False
+    return not read_observer_switch(module)
+
+
+def _is_frozen(module: Any) -> bool:
+    return observers.has_channels(module.activation_post_process) and not module.observer_enabled
+
+
+def _run_own_observer(module: Any, input: Tensor) -> None:
+    if not read_observer_switch(module):
+        return
+    module.activation_post_process(input.detach())
+    buffers = module.scale, module.zero_point
+    for buffer, values in zip(buffers, module.calculate_qparams(), strict=True):
+        if buffer.shape != values.shape:
+            buffer.resize_(values.shape)
+        buffer.copy_(values)
+
+
+def forward(module: Any, input: Tensor) -> Tensor:
+    """Of a `FakeQuantize`."""
+    checks.check_input(input)
+    axis = observers.channel_axis(module, input)
+    observer = module.activation_post_process
+    if not observers.is_known(observer):
+        _run_own_observer(module, input)
+    elif input.numel() > 0 and not _skips_observer(module):
+        _observe(module, input, axis, observers.rule_of(observer), module.observer_enabled)
+    return _quantize(module, input, axis, module.scale, module.zero_point)
+
+
+def fused_forward(module: Any, input: Tensor) -> Tensor:
+    """Of a `FusedMovingAvgObsFakeQuantize`."""
+    checks.check_input(input)
+    axis = observers.channel_axis(module, input)
+    rule = options.FUSED_SYMMETRIC if module.is_symmetric_quant else options.FUSED_AFFINE
+    # Frozen, it still derives its grid. Torch.func and ONNX refuse the write to its buffers.
+    if (_routing.is_transformed() or torch.jit.is_tracing()) and _is_frozen(module):
+        step = _step_of(module, axis, rule, module.fake_quant_enabled)
+        scale, zero_point = observer_reference.fused_grid(step.min_val, step.max_val, step)
+        return _quantize(module, input, axis, scale, zero_point.int())
+    if input.numel() > 0:
+        _observe(module, input, axis, rule, module.fake_quant_enabled)
+    return _quantize(module, input, axis, module.scale, module.zero_point)
