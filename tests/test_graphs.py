@@ -101,7 +101,7 @@ def test_onnx(name, dynamo):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     if not dynamo and ("rms" in name.lower() or "float8" in name):
-        pytest.skip("torch's tracing exporter has neither rms_norm nor fp8")
+        pytest.skip("torch's tracing exporter has neither rms_norm nor exp2")
     ours, stock = (module.eval() for module in subjects.build(name, "cpu"))
     file, example = io.BytesIO(), (batch(4, "cpu"),)
     if dynamo:
@@ -119,7 +119,9 @@ def test_trace(device, name):
     ours, stock = subjects.build(name, device)
     traced = torch.jit.trace(ours, batch(4, device))
     assert "torch_ops::" not in str(traced.inlined_graph)
-    assert_same_step(traced, traced, stock, batch(4, device))
+    with torch.jit.optimized_execution(False):  # its CUDA fuser rounds a division another way
+        assert_same_step(traced, traced, stock, batch(4, device))
+    assert traced(batch(4, device)).isfinite().all()
 
 
 @each_subject

@@ -121,12 +121,14 @@ struct Float8Pass {
 struct Float8ThenIntPass {
   template <class T, class Group>
   __device__ __forceinline__ static void run(const SchemeCall<T>& call, Group& group) {
+    using Real = Compute<T>;
     const Float8Codec<T> first(call.rules, range_of(call, group));
     const int lanes = static_cast<unsigned>(call.pass.inner_members) / kOctet;
     group.write([&](const Part<T>& part) {
       const Octet<T> x = first.round(part.x).values;
-      const auto range = merge_in_warp(x.range(), lanes, merge_ranges<Compute<T>>);
-      return IntCodec<T>(call.inner_rules, range).round(x);
+      const Pair<Real> own = x.range();
+      const Real largest = merge_in_warp(higher(-own.first, own.second), lanes, higher<Real>);
+      return IntCodec<T>(call.inner_rules, {0, largest}).round(x);
     });
   }
 };

@@ -1,17 +1,10 @@
 // Launch heuristics of the dynamic fake-quantization kernels, measured on an H100.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/scheme.h"
 #include "cuda/quant_plan.h"
 
 namespace torch_ops::cuda {
-
-inline int knob(const char* name, int usual) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : usual;
-}
 
 constexpr int kMaxResidentLanes = 1024;
 
@@ -24,7 +17,8 @@ constexpr int kFewOctets = 4 / sizeof(T);
 struct ResidentPlan {
   int lanes, threads;
   bool holds_many;
-  unsigned lookahead;
+  // A block asks the L2 cache for the input that lies this many groups ahead, unless that is 0.
+  int lookahead;
 };
 
 // Empty for groups that are not whole, aligned octets, or do not fit.
@@ -43,7 +37,8 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
   const int64_t octets = layout.members / 8;
 
   ResidentPlan plan;
-  plan.holds_many = !pass.grad && octets > kFewOctets<T> * knob("S_MANY", 256);
+  // More octets spread the cost of the scale further, while the lanes still fill memory sectors.
+  plan.holds_many = !pass.grad && octets >= 16;
   int64_t lanes = ceil_div(octets, kFewOctets<T> << plan.holds_many);
   if (codec == Codec::kE4M3ThenInt) {
     const int64_t inner_lanes = pass.inner_members / 8;
@@ -55,8 +50,12 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
   }
   if (lanes > kMaxResidentLanes) return std::nullopt;
   plan.lanes = lanes > kWarpSize ? round_up(lanes, kWarpSize) : power_of_two(lanes, kWarpSize);
-  plan.threads = plan.lanes > kWarpSize ? plan.lanes : knob("S_THREADS", 128);
-  plan.lookahead = knob("S_AHEAD", 0) * 1024 / (layout.members * sizeof(T));
+  plan.threads = plan.lanes > kWarpSize ? plan.lanes : 128;
+  // A backward pass has two tensors in flight already, and a single lane is short of instructions.
+  const bool is_dense = layout.starts.has_step(GroupLayout::kInput, layout.members);
+  constexpr int kLookaheadBytes = 3 << 20;
+  const bool looks_ahead = is_dense && !pass.grad && plan.lanes > 1;
+  plan.lookahead = looks_ahead ? kLookaheadBytes / (layout.members * sizeof(T)) : 0;
   return plan;
 }
 

@@ -10,7 +10,7 @@ class ResidentGroup {
  public:
   static constexpr bool kIsBackward = kBackward;
 
-  __device__ __forceinline__ explicit ResidentGroup(const SchemeCall<T>& call, unsigned lookahead)
+  __device__ __forceinline__ explicit ResidentGroup(const SchemeCall<T>& call, int lookahead)
       : pass_(call.pass) {
     const GroupLayout& layout = call.layout;
     const int64_t own = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
@@ -24,15 +24,10 @@ class ResidentGroup {
       parts_[k].x = load(pass_.input, start_[GroupLayout::kInput] + first);
       if (kBackward) parts_[k].grad = load(pass_.grad, start_[GroupLayout::kGrad] + first);
     }
-    if (lookahead && threadIdx.x == 0 && threadIdx.y == 0 &&
-        own + lookahead + blockDim.y <= layout.count) {
-      const int64_t ahead = int64_t{lookahead} * layout.members;
-      const int bytes = layout.members * blockDim.y * sizeof(T);
-      prefetch_to_l2(static_cast<const T*>(pass_.input) + start_[GroupLayout::kInput] + ahead,
-                     bytes);
-      if (kBackward)
-        prefetch_to_l2(static_cast<const T*>(pass_.grad) + start_[GroupLayout::kGrad] + ahead,
-                       bytes);
+    const bool leads_block = threadIdx.x == 0 && threadIdx.y == 0;
+    if (!kBackward && leads_block && lookahead && own + lookahead + blockDim.y <= layout.count) {
+      const int64_t ahead = start_[GroupLayout::kInput] + lookahead * members_;
+      prefetch_to_l2(static_cast<const T*>(pass_.input) + ahead, members_ * blockDim.y * sizeof(T));
     }
   }
 
@@ -88,7 +83,7 @@ class ResidentGroup {
 
 template <class T, class Pass, int kOctets, bool kBackward>
 __global__ void __launch_bounds__(kMaxResidentLanes)
-    dynamic_fake_quantize_resident(const __grid_constant__ SchemeCall<T> call, unsigned lookahead) {
+    dynamic_fake_quantize_resident(const __grid_constant__ SchemeCall<T> call, int lookahead) {
   ResidentGroup<T, kOctets, kBackward> group(call, lookahead);
   Pass::run(call, group);
 }

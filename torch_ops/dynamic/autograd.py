@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_ops import _routing
 from torch_ops.dynamic import ops, reference
-from torch_ops.dynamic.recipe import Recipe
+from torch_ops.dynamic.recipe import MIN_MAX, Recipe
 from torch_ops.quant.autograd import select_by_mask
 from torch_ops.quant.ops import allocate_mask
 
@@ -23,7 +23,8 @@ def _save(
     mask: Tensor | None,
     recipe: Recipe,
 ) -> None:
-    ctx.strides, ctx.recipe, ctx.has_mask = strides, recipe, mask is not None
+    """A `ctx` without a recipe has a mask."""
+    ctx.strides, ctx.recipe = strides, recipe if mask is None else None
     if mask is not None:
         ctx.save_for_backward(mask)
     elif not recipe.passes_every_gradient():
@@ -46,7 +47,7 @@ def _through_reference(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 
 def _grads(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     """Of the input, the scale and the zero point."""
-    if ctx.has_mask:
+    if ctx.recipe is None:
         return select_by_mask(ctx, grad), None, None
     if ctx.recipe.passes_every_gradient():
         return grad, None, None
@@ -63,9 +64,13 @@ def _grads(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     return grads[0] if needs[0] else None, grads[1], grads[2]
 
 
-def wants_mask(input: Tensor, strides: Sequence[int], recipe: Recipe, learns: bool) -> bool:
+def wants_mask(input: Tensor, strides: tuple[int, ...], recipe: Recipe, learns: bool) -> bool:
     """`learns` says whether a given scale or zero point needs a gradient."""
-    return not (learns or recipe.passes_every_gradient()) and ops.can_mask(input, strides, recipe)
+    return (
+        not (learns or recipe.codec == MIN_MAX or recipe.passes_every_gradient())
+        and strides[-1:] == (1,)
+        and (recipe.group_size or input.shape[-1]) % 8 == 0  # a group must fill whole bytes
+    )
 
 
 class DynamicFunction(torch.autograd.Function):

@@ -3,13 +3,29 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from torch_ops import _checks, _nested, _routing
 from torch_ops._routing import Route
 from torch_ops._sharding import Shards
 from torch_ops.dynamic import autograd, ops, reference
 from torch_ops.dynamic.recipe import OP, Recipe, check_input
+
+
+def runs_eagerly(
+    input: Tensor, scale: Tensor | None = None, zero_point: Tensor | None = None
+) -> bool:
+    return _routing.runs_eagerly(input, scale, zero_point) and input.layout is torch.strided
+
+
+def eagerly(input: Tensor, recipe: Recipe, found: ops.Found = ops.NOT_WANTED) -> Tensor:
+    """For an input that `runs_eagerly`, and a codec that finds its own scales."""
+    if input.requires_grad and is_grad_enabled():
+        output: Tensor = autograd.apply(input, None, None, recipe, found)
+    else:
+        output = torch.empty_like(input)
+        ops.forward_into(input, None, None, recipe, output, None, found)
+    return output
 
 
 def fake_quantize(
@@ -23,19 +39,11 @@ def fake_quantize(
 
     Those have the shape that the recipe says, as do a `scale` and a `zero_point` that are given.
     """
-    learns = (
-        scale is not None
-        and zero_point is not None
-        and (scale.requires_grad or zero_point.requires_grad)
-    )
-    has_grad = (input.requires_grad or learns) and torch.is_grad_enabled()
-    if _routing.runs_eagerly(input, scale, zero_point) and input.layout is torch.strided:
+    if runs_eagerly(input, scale, zero_point):
         found = ops.allocate_found(input, recipe) if with_found else ops.NOT_WANTED
-        if has_grad:
-            return autograd.apply(input, scale, zero_point, recipe, found), found
-        output = torch.empty_like(input)
-        ops.forward_into(input, scale, zero_point, recipe, output, None, found)
-        return output, found
+        if scale is None:
+            return eagerly(input, recipe, found), found
+        return autograd.apply(input, scale, zero_point, recipe, found), found
 
     if input.is_nested:
         if recipe.per_tensor and not _nested.is_one_block(input):
@@ -49,6 +57,8 @@ def fake_quantize(
         found = reference.find_grids(input, recipe) if with_found else ops.NOT_WANTED
         return reference.fake_quantize(input, recipe, scale, zero_point), found
     strides = torch.empty_like(input, device="meta").stride()
+    learns = any(t is not None and t.requires_grad for t in (scale, zero_point))
+    has_grad = input.requires_grad and is_grad_enabled()
     with_mask = has_grad and autograd.wants_mask(input, strides, recipe, learns)
     results = ops.registered_forward(
         input, scale, zero_point, strides, with_mask, with_found, *recipe

@@ -8,23 +8,13 @@ from torch import Tensor
 
 from torch_ops import _native
 from torch_ops._buffers import present, run_with_workspace
-from torch_ops._checks import check_strided, compute_dtype
-from torch_ops.dynamic.recipe import MIN_MAX, OP, SCHEMA, Recipe
+from torch_ops._checks import compute_dtype
+from torch_ops.dynamic.recipe import SCHEMA, Recipe
 from torch_ops.quant.ops import allocate_mask, allocate_strided, guess_workspace
 
 # Where a forward pass stores each group's scale and zero point.
-Found = tuple[Tensor, Tensor] | tuple[None, None]
+Found = tuple[Tensor | None, Tensor | None]
 NOT_WANTED = None, None
-
-
-def can_mask(input: Tensor, output_strides: Sequence[int], recipe: Recipe) -> bool:
-    """Whether one bit an element can stand for the input. A group must fill whole bytes."""
-    return (
-        recipe.codec != MIN_MAX
-        and len(output_strides) > 0
-        and output_strides[-1] == 1
-        and (recipe.group_size or input.shape[-1]) % 8 == 0
-    )
 
 
 def allocate_found(input: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
@@ -48,12 +38,8 @@ def forward_into(
     mask: Tensor | None,
     found: Found,
 ) -> None:
-    try:
-        whole = _find_range(input) if recipe.per_tensor else None
-        _native.scheme_into(input, whole, scale, zero_point, *recipe[:7], output, mask, *found)
-    except RuntimeError:
-        check_strided(OP, input=input)  # torch refuses a sparse tensor without naming it
-        raise
+    whole = _find_range(input) if recipe.per_tensor else None
+    _native.scheme_into(input, whole, scale, zero_point, *recipe[:7], output, mask, *found)
 
 
 def _allocate_grads(

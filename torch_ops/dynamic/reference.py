@@ -12,7 +12,8 @@ from torch_ops.dynamic import recipe as recipes
 from torch_ops.dynamic.recipe import Recipe
 from torch_ops.quant.reference import movement
 
-_FLOAT8_DTYPES = {recipes.E4M3: torch.float8_e4m3fn, recipes.E5M2: torch.float8_e5m2}
+# The largest value, the smallest normal one, and the bits of the mantissa.
+_FLOAT8_FORMATS = {recipes.E4M3: (448.0, 2.0**-6, 3), recipes.E5M2: (57344.0, 2.0**-14, 2)}
 
 
 def _in_groups(input: Tensor, recipe: Recipe) -> Tensor:
@@ -70,15 +71,17 @@ def _to_min_max(input: Tensor, recipe: Recipe) -> Tensor:
 
 
 def _to_float8(x: Tensor, recipe: Recipe) -> Tensor:
-    real, format = compute_dtype(x.dtype), _FLOAT8_DTYPES[recipe.codec]
-    largest = torch.finfo(format).max
+    real, (largest, smallest, bits) = compute_dtype(x.dtype), _FLOAT8_FORMATS[recipe.codec]
     amax = x.detach().abs().amax(-1, keepdim=True).clamp(min=recipe.floor)
     if not recipe.passes_every_gradient():
         amax = amax.to(real).clamp(max=recipe.ceiling).to(x.dtype)
     scale = (amax / largest).to(real)
     free = x.detach().to(real) / torch.where(scale == 0, 1, scale)
     clamped = free.clamp(-largest, largest)
-    output = (clamped.to(format).to(real) * scale).to(x.dtype)
+    # Not a cast, which TorchScript and some devices lack. A logarithm that is rounded across a
+    # power of two does no harm: both spacings take the value to that power.
+    spacing = (clamped.abs().clamp(min=smallest).log2().floor() - bits).exp2()
+    output = ((clamped / spacing).round() * spacing * scale).to(x.dtype)
     return _passing(output, x, None if recipe.passes_every_gradient() else clamped == free)
 
 
@@ -99,7 +102,7 @@ def fake_quantize(
     x = _in_groups(input, recipe)
     if recipe.codec == recipes.MIN_MAX:
         output = _to_min_max(x, recipe)
-    elif recipe.codec in _FLOAT8_DTYPES:
+    elif recipe.codec in _FLOAT8_FORMATS:
         output = _to_float8(x, recipe)
     elif scale is None or zero_point is None:
         output = _to_int(x, *_int_grids(x, recipe, recipe.dtype_of_scales(x)), recipe, False)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torch_ops import _routing
 from torch_ops._checks import FLOATING_DTYPES
@@ -29,15 +30,15 @@ class NormTakeover(Takeover):
         return True
 
     def gains_outside_eager(self, module: Any, x: Tensor) -> bool:
-        route = _routing.route(x, module.weight)
-        if torch.compiler.is_compiling():
-            return route is Route.REGISTERED and _FORCE_OPAQUE
-        return route is Route.REGISTERED or route is Route.SHARDED
+        """Inductor does better with the stock primitives, which it fuses with their neighbours."""
+        if is_compiling():
+            return False
+        return _routing.route(x, module.weight) in (Route.REGISTERED, Route.SHARDED)
 
     def run(self, module: Any, x: Tensor) -> Tensor:
         if _routing.runs_eagerly(x):
             gains = True
-        elif isinstance(x, Tensor) and not _routing.has_proxy(x):
+        elif isinstance(x, Tensor):
             gains = self.gains_outside_eager(module, x)
         else:
             return self.stock(x)
@@ -45,6 +46,3 @@ class NormTakeover(Takeover):
         if gains and x.dtype in FLOATING_DTYPES and self.takes(module, x):
             return self.normalize(module, x, out_dtype)
         return self.stock(x) if out_dtype is None else self.stock(x).to(out_dtype)
-
-
-_FORCE_OPAQUE = False

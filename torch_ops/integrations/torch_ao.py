@@ -14,7 +14,7 @@ from torch_ops.quant.options import Grids
 
 def is_floating(x: Tensor) -> bool:
     """False for a torch.fx proxy too. What this refuses goes to the stock `forward`."""
-    return isinstance(x, Tensor) and not _routing.has_proxy(x) and x.dtype in FLOATING_DTYPES
+    return isinstance(x, Tensor) and x.dtype in FLOATING_DTYPES
 
 
 class FakeQuantize(Takeover):

@@ -1,6 +1,6 @@
 """The fake quantizers of torchao: those of `QATConfig`, and those of its pt2e flow.
 
-A config may be changed at any time, so each call reads it anew.
+A config may be changed at any time, so each call looks at it anew.
 """
 
 import copy
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torchao import __version__ as torchao_version
 from torchao.quantization import granularity
 from torchao.quantization.quant_primitives import _DTYPE_TO_QVALUE_BOUNDS, ZeroPointDomain
@@ -31,6 +32,12 @@ def _widens_reciprocals(x: Tensor) -> bool:
 
 
 class _Quantizer(Takeover):
+    """A model makes hundreds of these calls a step, so that their host time shows."""
+
+    # The config's fields when it was last read, and what they came to.
+    _fields: dict[str, Any] | None = None
+    _recipe: Recipe | str
+
     @classmethod
     def recipe_of(cls, config: Any) -> Recipe | str:
         """Or why there is none."""
@@ -73,12 +80,21 @@ class _Quantizer(Takeover):
     def quantize(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
         return dispatch.fake_quantize(x, recipe)[0]
 
+    def quantize_plainly(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
+        """The same, for an eager call without autocast."""
+        return dispatch.eagerly(x, recipe)
+
     def run(self, module: Any, x: Tensor) -> Tensor:
         if not module.enabled:
             return x
-        recipe = self.recipe_of(module.config)
-        if isinstance(recipe, str) or not torch_ao.is_floating(x) or x.dtype is torch.float64:
+        config, is_eager = module.config, dispatch.runs_eagerly(x)
+        if is_eager and config.__dict__ != self._fields:
+            self._recipe, self._fields = self.recipe_of(config), dict(config.__dict__)
+        recipe = self._recipe if is_eager else self.recipe_of(config)
+        if isinstance(recipe, str) or not isinstance(x, Tensor) or x.dtype not in SCALE_DTYPES:
             return self.stock(x)
+        if is_eager and not _is_any_autocast_enabled():
+            return self.quantize_plainly(module, x, recipe)
         return self.quantize(module, x, recipe)
 
 
@@ -136,6 +152,22 @@ class Intx(_Quantizer):
     def corrects(cls, config: Any) -> bool:
         return not config.is_symmetric and not isinstance(config.granularity, granularity.PerToken)
 
+    def quantize_plainly(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
+        config, shape = module.config, x.shape
+        if not (
+            config.is_dynamic and config.zero_point_precision is torch.int32 and len(shape) > 1
+        ):
+            return self.quantize(module, x, recipe)
+        *sizes, width = shape
+        if type(config.granularity) is not granularity.PerToken:
+            sizes.append(width // recipe.group_size if recipe.group_size else 1)
+        scale = x.new_empty(*sizes, dtype=recipe.dtype_of_scales(x))
+        zero_point = torch.empty_like(scale, dtype=torch.int32)
+        output = dispatch.eagerly(x, recipe, (scale, zero_point))
+        # Past Module.__setattr__, which takes as long as the kernel's launch.
+        module.__dict__.update(scale=scale, zero_point=zero_point)
+        return output
+
     def quantize(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
         config = module.config
         if x.is_nested and config.is_dynamic:  # whose scales no tensor could hold
@@ -173,9 +205,7 @@ class Intx(_Quantizer):
             scale, zero_point = scale.squeeze(-1), zero_point.squeeze(-1)
         if config.zero_point_precision is not torch.int32:
             zero_point = zero_point.to(config.zero_point_precision or torch.int32)
-        # Past Module.__setattr__, which takes as long as the kernel's launch.
-        object.__setattr__(module, "scale", scale)
-        object.__setattr__(module, "zero_point", zero_point)
+        module.scale, module.zero_point = scale, zero_point
         return output
 
 

@@ -1,0 +1,162 @@
+"""Fine-tunes a causal language model on a text file for int4 weights, with and without QAT.
+
+Both runs see the same batches. One trains against the rounding of its weights and is then
+converted; the other trains as usual and is quantized afterwards. The end of the file is held out,
+and its perplexity is reported for both.
+
+    pip install torchao==0.18.0 transformers
+    python examples/finetune_int4.py book.txt
+"""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
+from torchao.quantization.qat import QATConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import torch_ops
+
+INT4: torch.dtype = vars(torch)["int4"]  # which torch's annotations leave out
+HELD_OUT_SHARE = 0.1
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__.partition("\n")[0],
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("text", type=Path, help="a UTF-8 text file")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add("--steps", type=positive, default=100, help="of each of the two runs")
+    add("--batch-size", type=positive, default=2, help="sequences in a step")
+    add("--length", type=positive, default=128, help="tokens in a sequence")
+    add("--learning-rate", type=float, default=1e-4, help="the peak, after a warm-up")
+    add("--group-size", type=positive, default=32, help="weights that share a scale")
+    add("--held-out", type=positive, default=32, help="the most sequences to evaluate on")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
+    add("--output", type=Path, help="a file for the state_dict of the converted model")
+    arguments = parser.parse_args(argv)
+    if arguments.length < 2:
+        parser.error("--length: a sequence needs two tokens, to predict one from the other")
+    if not 0 < arguments.learning_rate < math.inf:
+        parser.error("--learning-rate: must be positive")
+    if arguments.output and (arguments.output.is_dir() or not arguments.output.parent.is_dir()):
+        parser.error(f"--output: cannot write a file at {arguments.output}")
+    return arguments
+
+
+def load_sequences(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
+    """Those for training, and those that are held out."""
+    try:
+        text = arguments.text.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        sys.exit(f"Cannot read {arguments.text} as UTF-8 text: {error}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load {arguments.model}: {error}")
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids, dtype=torch.long)
+    count = len(tokens) // arguments.length
+    if count <= arguments.batch_size:
+        needed = (arguments.batch_size + 1) * arguments.length
+        sys.exit(f"{arguments.text} has {len(tokens)} tokens, but these settings need {needed}.")
+    sequences = tokens[: count * arguments.length].view(count, -1).to(arguments.device)
+    held_out = min(math.ceil(count * HELD_OUT_SHARE), arguments.held_out)
+    return sequences[:-held_out], sequences[-held_out:]
+
+
+def load_model(arguments: argparse.Namespace) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    return model.to(arguments.device)
+
+
+def quantize(model: Any, config: Any, group_size: int) -> None:
+    """Leaves out the output layer, whose weight is often the embedding's too."""
+
+    def is_chosen(module: torch.nn.Module, _: str = "") -> bool:
+        is_inner = module is not model.get_output_embeddings()
+        return (
+            isinstance(module, torch.nn.Linear) and is_inner and not module.in_features % group_size
+        )
+
+    if not any(map(is_chosen, model.modules())):
+        sys.exit(f"The model has no nn.Linear whose inputs divide into groups of {group_size}.")
+    quantize_(model, config, is_chosen)
+
+
+def train(model: Any, sequences: Tensor, arguments: argparse.Namespace, title: str) -> None:
+    steps, warm_up = arguments.steps, math.ceil(arguments.steps / 10)
+    optimizer = torch.optim.AdamW(model.parameters(), arguments.learning_rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
+    )
+    torch.manual_seed(0)
+    needed = steps * arguments.batch_size
+    epochs = [torch.randperm(len(sequences)) for _ in range(math.ceil(needed / len(sequences)))]
+    model.train()
+    start = time.perf_counter()
+    for step, chosen in enumerate(torch.cat(epochs)[:needed].view(steps, -1), 1):
+        loss = model(sequences[chosen], labels=sequences[chosen], use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step in (1, steps) or step % warm_up == 0:
+            pace = (time.perf_counter() - start) / step
+            progress = f"{title}: step {step}/{steps}, loss {loss.item():.3f}, {pace:.2f} s a step"
+            print(progress, file=sys.stderr, flush=True)
+
+
+@torch.no_grad()
+def perplexity(model: Any, sequences: Tensor) -> float:
+    model.eval()
+    total = sum(model(part, labels=part).loss.item() * len(part) for part in sequences.split(4))
+    return math.exp(total / len(sequences))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(argv)
+    training, held_out = load_sequences(arguments)
+    size = arguments.group_size
+    recipe = IntxWeightOnlyConfig(INT4, PerGroup(size))
+
+    model = load_model(arguments)
+    quantize(model, QATConfig(recipe, step="prepare"), size)
+    torch_ops.accelerate(model)
+    train(model, training, arguments, "with QAT")
+    quantize(model, QATConfig(recipe, step="convert"), size)
+    with_qat = perplexity(model, held_out)
+    if arguments.output:
+        torch.save(model.state_dict(), arguments.output)
+
+    model = torch_ops.accelerate(load_model(arguments))
+    results = {"pretrained, float32": perplexity(model, held_out)}
+    train(model, training, arguments, "without QAT")
+    results["fine-tuned, float32"] = perplexity(model, held_out)
+    quantize(model, recipe, size)
+    results["fine-tuned, then quantized to int4"] = perplexity(model, held_out)
+    results["fine-tuned with QAT, converted to int4"] = with_qat
+
+    print(f"Perplexity on {held_out.numel()} held-out tokens")
+    for name, value in results.items():
+        print(f"  {name:<40}{value:8.2f}")
+
+
+if __name__ == "__main__":
+    main()
