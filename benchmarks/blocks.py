@@ -12,12 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_ops
-from benchmarks.models import Step, step_of
-from benchmarks.timing import take_turns
+from benchmarks.models import Step, step_of, time_steps
 
 CONTENDERS = ("stock", "accelerate", "opaque")
 DEPTH = 2  # so that a norm can fuse with the end of the block before it
-ROUNDS = 15
+ROUNDS = 11
 
 
 def _mlp(width: int) -> nn.Module:
@@ -83,7 +82,7 @@ BLOCKS = [
     Block(TransformerBlock, "LayerNorm", (32, 1024, 768), True),
     Block(TransformerBlock, "LayerNorm", (32, 1024, 768), False),
     Block(TransformerBlock, "RMSNorm", (4, 2048, 2048), False),
-    Block(TransformerBlock, "RMSNorm", (2, 2048, 8192), False),
+    Block(TransformerBlock, "RMSNorm", (1, 2048, 8192), False),
     Block(ConvNeXtBlock, "LayerNorm", (128, 56, 56, 96), True),
 ]
 
@@ -98,4 +97,4 @@ def measure_blocks(
         print(block.name, file=sys.stderr, flush=True)
         torch.compiler.reset()
         steps = map(functools.partial(block.step, device=device), CONTENDERS)
-        yield block.name, take_turns(dict(zip(CONTENDERS, steps, strict=True)), ROUNDS, 3)
+        yield block.name, time_steps(dict(zip(CONTENDERS, steps, strict=True)), ROUNDS)

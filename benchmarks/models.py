@@ -5,7 +5,7 @@ import gc
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn import Module
 
 import torch_ops
 from benchmarks.cases import INT4
-from benchmarks.timing import wall_time
+from benchmarks.timing import take_turns
 
 Figures = dict[str, dict[str, float]]
 Step = Callable[[], None]
@@ -31,11 +31,12 @@ LLAMA = {
 }
 TOKENS = (2, 2048)
 RECIPES = ("no QAT", "int8 x int4", "int4", "fp8")
-REPEATS = 9
+ROUNDS = 3
+BURST = 6  # steps in a row with no wait for the GPU between them, as in training
 
 
 def step_of(model: Module, forward: Callable[[], Tensor]) -> Step:
-    """A forward and a backward pass, which is over when the call returns."""
+    """A forward and a backward pass."""
     grad = None
 
     def step() -> None:
@@ -44,8 +45,6 @@ def step_of(model: Module, forward: Callable[[], Tensor]) -> Step:
         output = forward()
         grad = torch.randn_like(output) if grad is None else grad
         output.backward(grad)
-        if output.is_cuda:
-            torch.cuda.synchronize()
 
     return step
 
@@ -85,23 +84,37 @@ def llama_step(recipe: str, accelerated: bool, compiled: bool, device: torch.dev
     if accelerated:
         torch_ops.accelerate(model)
     if compiled:
-        torch.compiler.reset()
         for layer in model.layers:
             layer.compile()
     tokens = torch.randint(LLAMA["vocab_size"], TOKENS, device=device)
     return step_of(model, lambda: model(tokens).last_hidden_state)
 
 
-def _measure(build: Callable[[], Step]) -> dict[str, float]:
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    step = build()
-    step()
-    step()
-    torch.cuda.reset_peak_memory_stats()
-    time = wall_time(step, REPEATS)
-    peak = torch.cuda.max_memory_allocated() - before
-    return {"ms": round(time / 1e3, 2), "GiB": round(peak / 2**30, 2)}
+def time_steps(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
+    """Microseconds of wall time for each step."""
+
+    def burst(step: Step) -> None:
+        for _ in range(BURST):
+            step()
+        torch.cuda.synchronize()
+
+    times = take_turns({who: functools.partial(burst, s) for who, s in steps.items()}, rounds, 1)
+    return {who: round(time / BURST, 1) for who, time in times.items()}
+
+
+def _measure(builders: Mapping[str, Callable[[], Step]]) -> Figures:
+    torch.compiler.reset()
+    steps, peaks = {}, {}
+    for who, build in builders.items():
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        steps[who] = build()
+        steps[who]()
+        torch.cuda.reset_peak_memory_stats()
+        steps[who]()
+        peaks[who] = (torch.cuda.max_memory_allocated() - before) / 2**30
+    times = time_steps(steps, ROUNDS)
+    return {who: {"ms": round(times[who] / 1e3, 2), "GiB": round(peaks[who], 2)} for who in steps}
 
 
 def _builders(device: torch.device, compiled: bool) -> Iterator[tuple[str, list[str], Any]]:
@@ -134,4 +147,4 @@ def measure_models(
             print(f"{name}: left out, without {' and '.join(missing)}", file=sys.stderr)
             continue
         print(name, file=sys.stderr, flush=True)
-        yield name, {who: _measure(build) for who, build in contenders.items()}
+        yield name, _measure(contenders)

@@ -250,7 +250,7 @@ def test_what_cannot_be_reproduced_is_left_and_logged(module, reason, caplog):
 
 
 def test_another_version_is_compared_first(monkeypatch, caplog):
-    monkeypatch.setattr("torch_ops.integrations.torchao.torchao_version", "0.99.0")
+    monkeypatch.setattr("torch_ops.integrations.torchao_quantizers.torchao_version", "0.99.0")
     for config, _ in CONFIGS.values():
         assert "forward" in vars(pair(config)[0])
     monkeypatch.setattr(qat.fake_quantizer, "_fake_quantize_per_token", lambda x, *_: x.round())
@@ -273,6 +273,31 @@ def test_prepared_models(device, recipe):
     calls, output = native_calls(lambda: ours(tokens))
     assert calls["scheme"] == sum(isinstance(m, qat.FakeQuantizerBase) for m in stock.modules())
     assert_same_bits(output, stock(tokens))
+
+
+@pytest.mark.parametrize("recipe", ["int8 x int4", "fp8", "fp8 x int4"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_linear_layer_gives_the_same_with_hooks_on_its_quantizers(device, recipe, transposed):
+    """Without any, its two quantizers share one autograd node."""
+    model = torch.nn.Sequential(torch.nn.Linear(128, 16, device=device))
+    quantization.quantize_(model, qat.QATConfig(RECIPES[recipe], step="prepare"))
+    layer, x = torch_ops.accelerate(model)[0], torch.randn(5, 128, device=device)
+    x = (x.mT.contiguous().mT if transposed else x).requires_grad_()
+
+    def step():
+        output = layer(x)
+        grads = torch.autograd.grad(output.sin().sum(), [x, layer.weight], create_graph=True)
+        second = torch.autograd.grad(grads[0].square().sum(), layer.weight)
+        scale = getattr(layer.activation_fake_quantizer, "scale", x)
+        return [output, *grads, *second, scale, *with_grads(layer, [x], output.detach())]
+
+    paired, seen = step(), []
+    with torch.profiler.profile() as profiler:
+        layer(x)
+    assert "PairFunction" in {event.name for event in profiler.events()}
+    layer.weight_fake_quantizer.register_forward_hook(lambda *_: seen.append(1))
+    torch.testing.assert_close(step(), paired, rtol=0, atol=0)
+    assert seen == [1, 1]
 
 
 @pytest.mark.parametrize("learns", [False, True])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch._subclasses import FakeTensor
 
 LIBRARY = torch.library.Library("torch_ops", "FRAGMENT")
 
@@ -76,7 +77,9 @@ def _bind(name: str) -> Callable[..., Any]:
     def with_arguments(values: tuple[Any, ...]) -> Iterable[tuple[torch.Argument, Any]]:
         return zip(overload._schema.arguments, values, strict=False)
 
-    def refuse_meta(*values: Any) -> NoReturn:
+    def refuse_meta(*values: Any) -> None:
+        if not overload._schema.returns and isinstance(values[0], FakeTensor):
+            return  # a compiler is tracing the call, and needs to know nothing but the schema
         culprit = next(a.name for a, v in with_arguments(values) if getattr(v, "is_meta", False))
         raise RuntimeError(f"torch_ops: {culprit} is on the meta device, where it has no data")
 

@@ -3,13 +3,15 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from torch_ops import _checks, _nested, _routing
+from torch_ops._buffers import present
+from torch_ops._native import LIBRARY
 from torch_ops._routing import Route
 from torch_ops._sharding import Shards
 from torch_ops.dynamic import autograd, ops, reference
-from torch_ops.dynamic.recipe import OP, Recipe, check_input
+from torch_ops.dynamic.recipe import OP, SCHEMA, Recipe, check_input
 
 
 def runs_eagerly(
@@ -18,14 +20,22 @@ def runs_eagerly(
     return _routing.runs_eagerly(input, scale, zero_point) and input.layout is torch.strided
 
 
-def eagerly(input: Tensor, recipe: Recipe, found: ops.Found = ops.NOT_WANTED) -> Tensor:
-    """For an input that `runs_eagerly`, and a codec that finds its own scales."""
-    if input.requires_grad and is_grad_enabled():
-        output: Tensor = autograd.apply(input, None, None, recipe, found)
-    else:
-        output = torch.empty_like(input)
-        ops.forward_into(input, None, None, recipe, output, None, found)
-    return output
+def _on_kernels(
+    input: Tensor, scale: Tensor | None, zero_point: Tensor | None, with_found: bool, *fields: Any
+) -> list[Tensor]:
+    recipe = Recipe(*fields)
+    found = ops.allocate_found(input, recipe) if with_found else ops.NOT_WANTED
+    return present([autograd.on_kernels(input, recipe, found, scale, zero_point), *found])
+
+
+# A compiler traces this op down to the allocations and the native op. An opaque one would run
+# Python in each call, and leave a compiled language model waiting for the host.
+LIBRARY.define(
+    "_dynamic_fake_quantize(Tensor input, Tensor? scale, Tensor? zero_point, bool with_found, "
+    f"{SCHEMA}) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+LIBRARY.impl("_dynamic_fake_quantize", _on_kernels, "CompositeImplicitAutograd")
 
 
 def fake_quantize(
@@ -41,9 +51,7 @@ def fake_quantize(
     """
     if runs_eagerly(input, scale, zero_point):
         found = ops.allocate_found(input, recipe) if with_found else ops.NOT_WANTED
-        if scale is None:
-            return eagerly(input, recipe, found), found
-        return autograd.apply(input, scale, zero_point, recipe, found), found
+        return autograd.on_kernels(input, recipe, found, scale, zero_point), found
 
     if input.is_nested:
         if recipe.per_tensor and not _nested.is_one_block(input):
@@ -56,14 +64,9 @@ def fake_quantize(
     if route is not Route.REGISTERED:  # torch has no op of its own for these
         found = reference.find_grids(input, recipe) if with_found else ops.NOT_WANTED
         return reference.fake_quantize(input, recipe, scale, zero_point), found
-    strides = torch.empty_like(input, device="meta").stride()
-    learns = any(t is not None and t.requires_grad for t in (scale, zero_point))
-    has_grad = input.requires_grad and is_grad_enabled()
-    with_mask = has_grad and autograd.wants_mask(input, strides, recipe, learns)
-    results = ops.registered_forward(
-        input, scale, zero_point, strides, with_mask, with_found, *recipe
-    )
-    return results[0], results[-2:] if with_found else ops.NOT_WANTED
+    op = torch.ops.torch_ops._dynamic_fake_quantize
+    output, *found_here = op(input, scale, zero_point, with_found, *recipe)
+    return output, found_here or ops.NOT_WANTED
 
 
 def _on_shards(

@@ -14,7 +14,9 @@ Model = TypeVar("Model", bound=Module)
 
 _LOGGER = logging.getLogger("torch_ops")
 # The names of classes that a user would expect to be taken over.
-_CANDIDATE = re.compile(r"(Layer|RMS|Rms)Norm(?![A-Za-z]*Layer)|FakeQuantize(?!d)")
+_CANDIDATE = re.compile(
+    r"(Layer|RMS|Rms)Norm(?![A-Za-z]*Layer)|FakeQuantize(?!d)|^FakeQuantizedLinear$"
+)
 
 
 def accelerate(model: Model, *, low_precision_norms: bool = False) -> Model:

@@ -1,212 +1,53 @@
-"""The fake quantizers of torchao: those of `QATConfig`, and those of its pt2e flow.
+"""The modules of torchao: those of `QATConfig`, and those of its pt2e flow."""
 
-A config may be changed at any time, so each call looks at it anew.
-"""
-
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
-from torchao import __version__ as torchao_version
-from torchao.quantization import granularity
-from torchao.quantization.quant_primitives import _DTYPE_TO_QVALUE_BOUNDS, ZeroPointDomain
+from torch.nn.modules.module import _has_any_global_hook
 
-from torch_ops import _routing
-from torch_ops.dynamic import dispatch
-from torch_ops.dynamic import recipe as recipes
-from torch_ops.dynamic.recipe import SCALE_DTYPE_NUMBERS, SCALE_DTYPES, Recipe
+from torch_ops.dynamic.autograd import pair_on_kernels
+from torch_ops.dynamic.dispatch import runs_eagerly
 from torch_ops.integrations import torch_ao
 from torch_ops.integrations.takeover import Takeover, qualified
-
-_TESTED_VERSION = "0.18."
-_FLOAT8_CODECS = {torch.float8_e4m3fn: recipes.E4M3, torch.float8_e5m2: recipes.E5M2}
-# Each holds every zero point.
-_ZERO_POINT_DTYPES = (torch.int32, None, *SCALE_DTYPES, torch.int16, torch.int64)
+from torch_ops.integrations.torchao_quantizers import Float8, Int4Weight, Intx, Quantizer
 
 
-def _widens_reciprocals(x: Tensor) -> bool:
-    """CUDA autocast makes torchao's `1 / scale` float32, and so the product with it."""
-    return x.is_cuda and torch.is_autocast_enabled("cuda")
-
-
-class _Quantizer(Takeover):
-    """A model makes hundreds of these calls a step, so that their host time shows."""
-
-    # The config's fields when it was last read, and what they came to.
-    _fields: dict[str, Any] | None = None
-    _recipe: Recipe | str
-
-    @classmethod
-    def recipe_of(cls, config: Any) -> Recipe | str:
-        """Or why there is none."""
-        raise NotImplementedError
-
-    @classmethod
-    def objection(cls, module: Any) -> str | None:
-        kind = type(module)
-        stock = next(base for base in kind.__mro__ if "forward" in vars(base))
-        for name, method in vars(stock).items():
-            if callable(method) and name != "__init__" and getattr(kind, name) is not method:
-                return f"its {name} is not one that torch_ops knows"
-        recipe = cls.recipe_of(module.config)
-        if isinstance(recipe, str):
-            return recipe
-        if not torchao_version.startswith(_TESTED_VERSION) and not cls._agrees(
-            stock, module.config
-        ):
-            return f"torchao {torchao_version} rounds differently from torch_ops"
+def _without_hooks(module: Any) -> Quantizer | None:
+    """The takeover of a quantizer whose call nothing else would notice."""
+    state = {} if module is None else module.__dict__
+    takeover = getattr(state.get("forward"), "__self__", None)
+    if not isinstance(takeover, Quantizer):
         return None
+    has_hooks = (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    )
+    return None if has_hooks else takeover
 
-    @classmethod
-    def _agrees(cls, stock: Any, config: Any) -> bool:
-        """Compares on the CPU, with scales from the input: those need no initializing."""
-        config = copy.copy(config)
-        config.is_dynamic, config.range_learning = True, False
-        trial, recipe = stock(config), cls.recipe_of(config)
-        if isinstance(recipe, str) or cls.corrects(config):
-            return True
-        size = 4 * (recipe.group_size or 64)
-        x = torch.arange(1, 8 * size + 1, device="cpu").sin().view(8, size) ** 3
-        ours = cls(trial, False).forward
-        return all(torch.equal(ours(x.to(dtype)), trial(x.to(dtype))) for dtype in SCALE_DTYPES)
 
-    @classmethod
-    def corrects(cls, config: Any) -> bool:
-        """Whether torchao's own result is wrong."""
-        return False
-
-    def quantize(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
-        return dispatch.fake_quantize(x, recipe)[0]
-
-    def quantize_plainly(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
-        """The same, for an eager call without autocast."""
-        return dispatch.eagerly(x, recipe)
+class Linear(Takeover):
+    """Runs the layer's two quantizers in one step, since a language model waits for the host."""
 
     def run(self, module: Any, x: Tensor) -> Tensor:
-        if not module.enabled:
-            return x
-        config, is_eager = module.config, dispatch.runs_eagerly(x)
-        if is_eager and config.__dict__ != self._fields:
-            self._recipe, self._fields = self.recipe_of(config), dict(config.__dict__)
-        recipe = self._recipe if is_eager else self.recipe_of(config)
-        if isinstance(recipe, str) or not isinstance(x, Tensor) or x.dtype not in SCALE_DTYPES:
-            return self.stock(x)
-        if is_eager and not _is_any_autocast_enabled():
-            return self.quantize_plainly(module, x, recipe)
-        return self.quantize(module, x, recipe)
-
-
-class Float8(_Quantizer):
-    @classmethod
-    def recipe_of(cls, config: Any) -> Recipe | str:
-        codec, spread = _FLOAT8_CODECS.get(config.dtype), config.granularity
-        per_tensor = isinstance(spread, granularity.PerTensor)
-        if codec is None:
-            return f"there is no kernel for {config.dtype}"
-        if not per_tensor and not (isinstance(spread, granularity.PerRow) and spread.dim == -1):
-            return f"there is no kernel for {spread}"
-        return recipes.float8(codec, None, per_tensor, config.hp_value_lb, config.hp_value_ub)
-
-
-class Int4Weight(_Quantizer):
-    @classmethod
-    def recipe_of(cls, config: Any) -> Recipe | str:
-        if config.activation_dtype is torch.bfloat16:
-            return recipes.min_max(4, config.group_size)
-        if config.activation_dtype is torch.float8_e4m3fn:
-            return recipes.float8_then_int4(config.group_size)
-        return f"there is no kernel for activations of {config.activation_dtype}"
-
-    def quantize(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
-        if recipe.codec == recipes.E4M3_THEN_INT and _widens_reciprocals(x):
-            recipe = recipes.float8_then_int4(recipe.group_size, torch.float32)
-        return super().quantize(module, x, recipe)
-
-
-class Intx(_Quantizer):
-    @classmethod
-    def recipe_of(cls, config: Any) -> Recipe | str:
-        spread, is_symmetric = config.granularity, config.is_symmetric
-        quant_min, quant_max = _DTYPE_TO_QVALUE_BOUNDS[config.dtype]
-        per_token = isinstance(spread, granularity.PerToken)
-        if is_symmetric and (per_token or quant_min == 0):
-            return "torchao has no symmetric quantization per token, or to unsigned integers"
-        if not per_token and config.zero_point_domain is not ZeroPointDomain.INT:
-            return f"there is no kernel for {config.zero_point_domain}"
-        if config.scale_precision not in SCALE_DTYPE_NUMBERS:
-            return f"there is no kernel for scales of {config.scale_precision}"
-        if not is_symmetric and config.zero_point_precision not in _ZERO_POINT_DTYPES:
-            return f"there is no kernel for zero points of {config.zero_point_precision}"
-        return Recipe(
-            recipes.SYMMETRIC if is_symmetric else recipes.ASYMMETRIC,
-            spread.group_size if isinstance(spread, granularity.PerGroup) else None,
-            quant_min,
-            quant_max,
-            SCALE_DTYPE_NUMBERS[config.scale_precision],
-            config.eps,
-        )
-
-    @classmethod
-    def corrects(cls, config: Any) -> bool:
-        return not config.is_symmetric and not isinstance(config.granularity, granularity.PerToken)
-
-    def quantize_plainly(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
-        config, shape = module.config, x.shape
-        if not (
-            config.is_dynamic and config.zero_point_precision is torch.int32 and len(shape) > 1
+        weight, children = module._parameters.get("weight"), module._modules
+        if (
+            runs_eagerly(x, weight)
+            and weight is not None
+            and x.requires_grad
+            and weight.requires_grad
+            and torch.is_grad_enabled()
+            and not _has_any_global_hook()
+            and (of_input := _without_hooks(children.get("activation_fake_quantizer")))
+            and (of_weight := _without_hooks(children.get("weight_fake_quantizer")))
+            and (for_input := of_input.plan(x))
+            and (for_weight := of_weight.plan(weight))
         ):
-            return self.quantize(module, x, recipe)
-        *sizes, width = shape
-        if type(config.granularity) is not granularity.PerToken:
-            sizes.append(width // recipe.group_size if recipe.group_size else 1)
-        scale = x.new_empty(*sizes, dtype=recipe.dtype_of_scales(x))
-        zero_point = torch.empty_like(scale, dtype=torch.int32)
-        output = dispatch.eagerly(x, recipe, (scale, zero_point))
-        # Past Module.__setattr__, which takes as long as the kernel's launch.
-        module.__dict__.update(scale=scale, zero_point=zero_point)
-        return output
-
-    def quantize(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
-        config = module.config
-        if x.is_nested and config.is_dynamic:  # whose scales no tensor could hold
-            return dispatch.fake_quantize(x, recipe)[0]
-        if config.is_dynamic:
-            return self._find_grids(module, x, recipe)
-        if module.scale is None or module.zero_point is None:
-            if config.range_learning and not module._initialized:
-                return self.stock(x)  # which says what to call first
-            self._find_grids(module, x.detach(), recipe)
-            module._maybe_update_qparams_for_range_learning()
-        scale, zero_point = module.scale, module.zero_point
-        if torch.float64 in (scale.dtype, zero_point.dtype):
-            return self.stock(x)
-        shape = recipe.shape_of_scales(x)
-        scale = scale.float() if _widens_reciprocals(x) else scale
-        given = [tensor.contiguous().view(shape) for tensor in (scale, zero_point)]
-        return dispatch.fake_quantize(x, Recipe(recipes.GIVEN, *recipe[1:]), *given)[0]
-
-    def _find_grids(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
-        """Sets `scale` and `zero_point` as torchao does, and returns the output."""
-        config, scale_dtype = module.config, recipe.dtype_of_scales(x)
-        widens = scale_dtype is not torch.float32 and _widens_reciprocals(x)
-        if widens and scale_dtype is x.dtype:  # a scale that float32 holds unchanged
-            recipe = recipe._replace(scale_dtype=SCALE_DTYPE_NUMBERS[torch.float32])
-        output, (scale, zero_point) = dispatch.fake_quantize(x, recipe, with_found=True)
-        if widens and scale_dtype is not x.dtype:
-            given = Recipe(recipes.GIVEN, *recipe[1:])
-            output = dispatch.fake_quantize(x, given, scale.float(), zero_point)[0]
-        if config.is_dynamic and (_routing.is_exporting() or _routing.is_transformed()):
-            return output  # their tensors must not outlive them
-        if widens:
-            scale = scale.to(scale_dtype)
-        if isinstance(config.granularity, granularity.PerToken):
-            scale, zero_point = scale.squeeze(-1), zero_point.squeeze(-1)
-        if config.zero_point_precision is not torch.int32:
-            zero_point = zero_point.to(config.zero_point_precision or torch.int32)
-        module.scale, module.zero_point = scale, zero_point
-        return output
+            x, weight = pair_on_kernels(x, weight, (for_input, for_weight))
+            return torch.nn.functional.linear(x, weight, module.bias)
+        return self.stock(x)
 
 
 class Pt2eLearnable(torch_ao.LearnableFakeQuantize):
@@ -221,6 +62,7 @@ _KNOWN: dict[str, type[Takeover]] = {
     "qat.fake_quantizer.IntxFakeQuantizer.forward": Intx,
     "qat.fake_quantizer.Int4WeightFakeQuantizer.forward": Int4Weight,
     "qat.fake_quantizer.Float8FakeQuantizer.forward": Float8,
+    "qat.linear.FakeQuantizedLinear.forward": Linear,
     "pt2e.learnable_fake_quantize.LearnableFakeQuantize.forward": Pt2eLearnable,
     **{f"pt2e.{name}": takeover for name, takeover in torch_ao.OBSERVING.items()},
 }

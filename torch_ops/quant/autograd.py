@@ -5,27 +5,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torch_ops import _routing
 from torch_ops.quant import ops, reference
 from torch_ops.quant.options import Grids
 
 
-def select_by_mask(ctx: Any, grad: Tensor) -> Tensor:
-    """For a `ctx` that has saved a mask, and the `strides` of the output."""
-    (mask,) = ctx.saved_tensors
-    if _routing.backs_eagerly(grad):
-        return ops.backward(grad, mask, ctx.strides)
+def select_by_mask(grad: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
+    """`strides` are those of the output that `mask` goes with."""
     if _routing.is_batched(grad):
         ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
-        return torch.where(ops.registered_backward(ones, mask, ctx.strides) != 0, grad, 0)
-    selected: Tensor = ops.registered_backward(grad, mask, ctx.strides)
+        return torch.where(ops.registered_backward(ones, mask, strides) != 0, grad, 0)
+    if not (torch.is_grad_enabled() or is_dynamo_compiling()):
+        return ops.backward(grad, mask, strides)  # which a compiler traces to the native op
+    selected: Tensor = ops.registered_backward(grad, mask, strides)
     return selected
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     """Selecting is its own derivative, so this serves the backward op as well."""
-    return select_by_mask(ctx, grad), *[None] * (len(ctx.needs_input_grad) - 1)
+    (mask,) = ctx.saved_tensors
+    return select_by_mask(grad, mask, ctx.strides), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class FakeQuantizeFunction(torch.autograd.Function):
