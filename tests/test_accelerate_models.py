@@ -195,3 +195,14 @@ def test_trainer_exempts_the_same_parameters_from_weight_decay():
         transformers.Trainer.get_decay_parameter_names(None, torch_ops.accelerate(model)) == decayed
     )
     assert not any("ln_" in name for name in decayed)
+
+
+def test_a_compiled_convnext_is_one_graph(device):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("convnext_atto", depths=(1, 1, 1, 1)).to(device)
+    model.stem[1] = torch_ops.nn.LayerNorm2d(40, device=device)
+    torch.compiler.reset()
+    compiled = torch.compile(torch_ops.accelerate(model), backend="aot_eager", fullgraph=True)
+    x = torch.randn(2, 3, 64, 64, device=device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)

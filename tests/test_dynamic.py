@@ -277,3 +277,28 @@ def test_bad_calls(where):
             dynamic_fake_quantize(x, scheme)
         with pytest.raises(TypeError, match="scheme must be"):
             torch_ops.nn.DynamicFakeQuantize(scheme)
+
+
+@each([GROUP_SCHEMES[0], GROUP_SCHEMES[2], TENSOR_SCHEMES[1], ROW_SCHEMES[3]])
+def test_opcheck(device, scheme):
+    x = noise((3, 5, 32), torch.bfloat16, device).transpose(0, 1).requires_grad_()
+    op, arguments = torch.ops.torch_ops._dynamic_fake_quantize.default, (x, None, None, False)
+    assert set(torch.library.opcheck(op, (*arguments, *recipe.of(scheme))).values()) == {"SUCCESS"}
+
+
+def test_inductor_keeps_the_masks_order_between_other_layouts(device):
+    def function(x):
+        permuted = (x * 2).permute(2, 0, 1, 3)
+        return dynamic_fake_quantize(permuted, SymmetricInt(2, group_size=8)).transpose(0, 2) * 2
+
+    torch.compiler.reset()
+    x, grad = noise((3, 4, 5, 16), torch.float32, device), torch.randn(4, 3, 5, 16, device=device)
+    compiled = with_grads(torch.compile(function, fullgraph=True), [x], grad)
+    torch.testing.assert_close(compiled, with_grads(function, [x], grad), rtol=0, atol=0)
+    assert (compiled[1] == 0).any()
+
+
+def test_the_paths_in_stored_pickles_resolve():
+    stored = b"ctorch_ops.dynamic.modules\nDynamicFakeQuantize\n."
+    assert pickle.loads(stored) is torch_ops.nn.DynamicFakeQuantize
+    assert {type(scheme).__module__ for scheme in ROW_SCHEMES} == {"torch_ops.schemes"}
