@@ -145,6 +145,26 @@ def test_a_wrapper_around_forward_survives_restore():
     assert not norm(torch.randn(3, 8)).any()
 
 
+def test_restore_reaches_a_forward_inside_a_closure():
+    model = accelerate(build())
+    model[1].forward = functools.partial(model[1].forward)
+    assert norms_on_kernels(restore(model)) == 0
+
+
+def test_a_later_change_of_class_is_followed():
+    norm, x = accelerate(nn.LayerNorm(8)), torch.randn(3, 8)
+    norm.__class__ = Disguised
+    assert norm(x) is x
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_children_are_skipped(caplog):
+    model = nn.Sequential(*map(torch.jit.script, build()[:2]), nn.LayerNorm(8))
+    assert norms_on_kernels(restore(accelerate(model))) == 0
+    assert norms_on_kernels(accelerate(model)) == 1
+    assert "skipped 1 LayerNorm (1): it is compiled to TorchScript" in caplog.text
+
+
 class Renamed(nn.LayerNorm):
     pass
 

@@ -1,4 +1,4 @@
-"""Models and norms of transformers, timm and torchvision give the stock results when accelerated."""
+"""Accelerated models and norms of transformers, timm and torchvision give the stock results."""
 
 import copy
 import importlib

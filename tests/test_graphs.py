@@ -10,6 +10,7 @@ from helpers import LAYOUTS, native_calls
 from norm_helpers import OPS, Norm
 from subjects import SHAPE, assert_close, step
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_ops
 
@@ -138,6 +139,18 @@ def test_fx(device, name):
         traced = torch.fx.symbolic_trace(ours)
     calls, _ = native_calls(lambda: assert_same_step(traced, traced, stock, batch(7, device)))
     assert calls or name == "accelerated Llama"  # whose primitives are traced, as they always were
+
+
+@each_subject
+def test_make_fx(device, name):
+    ours, stock = subjects.build(name, device)
+    parameters = dict(ours.named_parameters())
+
+    def function(x, parameters):
+        return torch.func.functional_call(ours, parameters, (x,))
+
+    traced = make_fx(function)(batch(4, device), parameters)
+    assert_same_step(lambda x: traced(x, parameters), ours, stock, batch(4, device))
 
 
 def test_an_fx_graph_names_public_functions_and_pickles():

@@ -1,12 +1,15 @@
 """Torchao's fake quantizers after `accelerate`, against themselves."""
 
 import copy
+import gc
 import logging
 import pickle
+import weakref
 
 import pytest
 import torch
 from helpers import DTYPES, assert_same_bits, native_calls, with_grads
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_ops
 from torch_ops import schemes
@@ -237,9 +240,10 @@ class OwnRange(qat.IntxFakeQuantizer):
             "float64",
         ),
         (qat.FakeQuantizerBase.from_config(Float8(torch.float8_e4m3fnuz)), "float8_e4m3fnuz"),
+        (qat.FakeQuantizerBase.from_config(Float8(hp_value_lb=2, hp_value_ub=1)), "hp_value_lb"),
         (OwnRange(Intx(torch.int4, group_size=32)), "_should_compute_qparams is not"),
     ],
-    ids=["symmetric tokens", "float64 scales", "fnuz", "subclass"],
+    ids=["symmetric tokens", "float64 scales", "fnuz", "crossed bounds", "subclass"],
 )
 def test_what_cannot_be_reproduced_is_left_and_logged(module, reason, caplog):
     torch_ops.accelerate(module)
@@ -256,6 +260,43 @@ def test_another_version_is_compared_first(monkeypatch, caplog):
     monkeypatch.setattr(qat.fake_quantizer, "_fake_quantize_per_token", lambda x, *_: x.round())
     assert "forward" not in vars(pair(CONFIGS["int8 token"][0])[0])
     assert "torchao 0.99.0 rounds differently" in caplog.text
+    monkeypatch.delattr(qat.fake_quantizer, "_fake_quantize_per_token")
+    assert "forward" not in vars(pair(CONFIGS["int8 token"][0])[0])
+    assert "torchao 0.99.0 is not as torch_ops expects (NameError" in caplog.text
+
+
+def test_a_deleted_model_frees_its_tensors_at_once():
+    model = small_model("cpu")
+    quantization.quantize_(model, qat.QATConfig(RECIPES["int8 x int4"], step="prepare"))
+    model = torch_ops.accelerate(copy.deepcopy(torch_ops.accelerate(model)))
+    model(torch.arange(5)).sum().backward()
+    tensors = [weakref.ref(t) for t in (model[1].weight, model[1].weight_fake_quantizer.scale)]
+    gc.disable()
+    try:
+        del model
+        assert [tensor() for tensor in tensors] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_layers_that_are_compiled_one_by_one_share_a_graph():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.linear(x)
+
+    torch.compiler.reset()
+    model = torch.nn.Sequential(Layer(), Layer(), Layer())
+    quantization.quantize_(model, qat.QATConfig(RECIPES["int8 x int4"], step="prepare"))
+    x, backend = torch.randn(4, 32, requires_grad=True), CompileCounterWithBackend("aot_eager")
+    expected = model(x)
+    for layer in torch_ops.accelerate(model):
+        layer.compile(backend=backend, fullgraph=True)
+    assert_same_bits(model(x), expected)
+    assert backend.frame_count == 1
 
 
 def small_model(device, dtype=torch.float32):

@@ -75,6 +75,13 @@ def is_exporting() -> bool:
     return bool(torch.compiler._is_exporting_flag or torch.jit.is_tracing())
 
 
+def is_in_make_fx() -> bool:
+    """Whether ATen calls are being recorded, other than for torch.compile."""
+    return not torch.compiler.is_compiling() and (
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
 def is_sharded(tensor: object) -> bool:
     """Whether it is a DTensor. That takes long to import, so it is known by its name."""
     return type(tensor).__name__ == "DTensor"

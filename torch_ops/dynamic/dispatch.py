@@ -61,7 +61,8 @@ def fake_quantize(
     route = _routing.route(input, scale, zero_point)
     if route is Route.SHARDED:
         return _on_shards(input, recipe, scale, zero_point, with_found)
-    if route is not Route.REGISTERED:  # torch has no op of its own for these
+    # Torch has no op of its own for these. A graph of the native op would have no gradient.
+    if route is not Route.REGISTERED or _routing.is_in_make_fx():
         found = reference.find_grids(input, recipe) if with_found else ops.NOT_WANTED
         return reference.fake_quantize(input, recipe, scale, zero_point), found
     op = torch.ops.torch_ops._dynamic_fake_quantize

@@ -5,6 +5,7 @@ import logging
 import re
 from typing import TypeVar
 
+from torch.jit import ScriptModule
 from torch.nn import Module
 
 from torch_ops import _checks
@@ -37,15 +38,14 @@ def accelerate(model: Model, *, low_precision_norms: bool = False) -> Model:
         _checks.reject_type("accelerate", "low_precision_norms", "a bool", low_precision_norms)
     outcomes: dict[tuple[str, str | None], list[str]] = collections.defaultdict(list)
     for name, module in model.named_modules():
-        kind = type(module)
-        is_ours = takeover.qualified(kind.forward).startswith("torch_ops.")
-        if held := takeover.installed_in(module):
-            for installed in held.values():
-                installed.low_precision = low_precision_norms
-        elif not is_ours or (low_precision_norms and takeover.find(kind)):
-            if any(_CANDIDATE.search(base.__name__) for base in kind.__mro__):
-                objection = _take_over(module, low_precision_norms)
-                outcomes[kind.__name__, objection].append(name or "the model itself")
+        kind_names = [base.__name__ for base in type(module).__mro__]
+        if isinstance(module, ScriptModule):
+            kind_names.insert(0, getattr(module, "original_name", ""))
+        if installed := takeover.installed_in(module):
+            installed.low_precision = low_precision_norms
+        elif any(map(_CANDIDATE.search, kind_names)) and not _is_done(module, low_precision_norms):
+            objection = _take_over(module, low_precision_norms)
+            outcomes[kind_names[0], objection].append(name or "the model itself")
     for (kind_name, objection), names in outcomes.items():
         listed = f"{len(names)} {kind_name} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
         if objection is None:
@@ -70,8 +70,18 @@ def _check_model(op: str, model: object) -> None:
         _checks.reject_type(op, "model", "a torch.nn.Module", model)
 
 
+def _is_done(module: Module, low_precision: bool) -> bool:
+    """Our own modules are, apart from norms that must write another dtype."""
+    if isinstance(module, ScriptModule):
+        return False
+    is_ours = takeover.qualified(type(module).forward).startswith("torch_ops.")
+    return is_ours and not (low_precision and takeover.find(type(module)))
+
+
 def _take_over(module: Module, low_precision: bool) -> str | None:
     """Returns the reason, if it does not."""
+    if isinstance(module, ScriptModule):
+        return "it is compiled to TorchScript"
     if "forward" in vars(module):
         return "something has replaced its forward already; call accelerate before that"
     try:

@@ -7,6 +7,7 @@ parametrizations and FSDP all go by.
 import functools
 import importlib
 import types
+import weakref
 from typing import Any
 
 from torch import Tensor
@@ -29,11 +30,13 @@ _REPLICATE = "_replicate_for_data_parallel"
 
 
 def _forward(self: "Takeover", *args: Any, **kwargs: Any) -> Tensor:
-    if kwargs and not args and (self.input_name(),) == (*kwargs,):
-        return self.run(self.module, kwargs[self.input_name()])
-    if kwargs or len(args) != 1:
-        return self.stock(*args, **kwargs)
-    return self.run(self.module, args[0])
+    module = self.module
+    if type(module).forward is self.replaces:  # which a later patch or `restore` ends
+        if len(args) == 1 and not kwargs:
+            return self.run(module, args[0])
+        if not args and (self.input_name(),) == (*kwargs,):
+            return self.run(module, kwargs[self.input_name()])
+    return self.stock(*args, **kwargs)
 
 
 @functools.cache
@@ -49,6 +52,7 @@ class Takeover:
 
     def __init__(self, module: Module, low_precision: bool) -> None:
         self.module, self.low_precision = module, low_precision
+        self.replaces: object = type(module).forward
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
@@ -78,26 +82,49 @@ class Takeover:
 
     def replicate(self) -> Module:
         replica: Module = getattr(type(self.module), _REPLICATE)(self.module)
-        if "forward" in installed_in(replica):
+        if "forward" in _holders(replica, self):
             type(self)(replica, self.low_precision).install()
         return replica
 
 
-def installed_in(module: Module) -> dict[str, Takeover]:
-    """By attribute. A hook that wraps `forward` keeps the old one under another name."""
-    return {
-        name: value.__self__
+class WeakTakeover(Takeover):
+    """For modules with large tensors, which a cycle would keep until the collector runs."""
+
+    @property
+    def module(self) -> Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("torch_ops: this forward has outlived its accelerated module")
+        return module
+
+    @module.setter
+    def module(self, module: Module) -> None:
+        self._module = weakref.ref(module)
+
+
+def _holders(module: Module, takeover: Takeover) -> list[str]:
+    """A hook that wraps `forward` keeps the old one under another name."""
+    return [
+        name
         for name, value in vars(module).items()
-        if isinstance(value, types.MethodType)
-        and isinstance(value.__self__, Takeover)
-        and name != _REPLICATE
-    }
+        if isinstance(value, types.MethodType) and value.__self__ is takeover and name != _REPLICATE
+    ]
+
+
+def installed_in(module: Module) -> Takeover | None:
+    owner = getattr(vars(module).get(_REPLICATE), "__self__", None)
+    return owner if isinstance(owner, Takeover) else None
 
 
 def uninstall(module: Module) -> None:
-    for name in installed_in(module):
+    takeover = installed_in(module)
+    if takeover is None:
+        return
+    del vars(module)[_REPLICATE]
+    if takeover.module is module:  # and not the original of a shallow copy
+        takeover.replaces = None  # for a wrapper that keeps it out of reach
+    for name in _holders(module, takeover):
         del vars(module)[name]
-        vars(module).pop(_REPLICATE, None)
         if name != "forward":
             vars(module)[name] = types.MethodType(type(module).forward, module)
 

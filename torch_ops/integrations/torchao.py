@@ -9,7 +9,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from torch_ops.dynamic.autograd import pair_on_kernels
 from torch_ops.dynamic.dispatch import runs_eagerly
 from torch_ops.integrations import torch_ao
-from torch_ops.integrations.takeover import Takeover, qualified
+from torch_ops.integrations.takeover import Takeover, WeakTakeover, qualified
 from torch_ops.integrations.torchao_quantizers import Float8, Int4Weight, Intx, Quantizer
 
 
@@ -28,7 +28,7 @@ def _without_hooks(module: Any) -> Quantizer | None:
     return None if has_hooks else takeover
 
 
-class Linear(Takeover):
+class Linear(WeakTakeover):
     """Runs the layer's two quantizers in one step, since a language model waits for the host."""
 
     def run(self, module: Any, x: Tensor) -> Tensor:

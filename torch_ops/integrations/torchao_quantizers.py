@@ -4,6 +4,7 @@ A config may be changed at any time, so each call looks at it anew.
 """
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch_ops.dynamic import recipe as recipes
 from torch_ops.dynamic.autograd import on_kernels
 from torch_ops.dynamic.ops import NOT_WANTED, Found
 from torch_ops.dynamic.recipe import SCALE_DTYPE_NUMBERS, SCALE_DTYPES, Recipe
-from torch_ops.integrations.takeover import Takeover
+from torch_ops.integrations.takeover import WeakTakeover
 
 _TESTED_VERSION = "0.18."
 _FLOAT8_CODECS = {torch.float8_e4m3fn: recipes.E4M3, torch.float8_e5m2: recipes.E5M2}
@@ -32,7 +33,12 @@ def _widens_reciprocals(x: Tensor) -> bool:
     return _is_any_autocast_enabled() and x.is_cuda and torch.is_autocast_enabled("cuda")
 
 
-class Quantizer(Takeover):
+def _is_enabled(module: Any) -> Any:
+    """Before torchao 0.18, only the integer quantizer has the switch."""
+    return getattr(module, "enabled", True)
+
+
+class Quantizer(WeakTakeover):
     """A model makes hundreds of these calls a step, so that their host time shows."""
 
     # The config's fields when it was last read, and what they came to.
@@ -51,14 +57,15 @@ class Quantizer(Takeover):
         for name, method in vars(stock).items():
             if callable(method) and name != "__init__" and getattr(kind, name) is not method:
                 return f"its {name} is not one that torch_ops knows"
-        recipe = cls.recipe_of(module.config)
-        if isinstance(recipe, str):
-            return recipe
-        if not torchao_version.startswith(_TESTED_VERSION) and not cls._agrees(
-            stock, module.config
-        ):
-            return f"torchao {torchao_version} rounds differently from torch_ops"
-        return None
+        try:
+            recipe = cls.recipe_of(module.config)
+            if isinstance(recipe, str):
+                return recipe
+            if torchao_version.startswith(_TESTED_VERSION) or cls._agrees(stock, module.config):
+                return None
+        except Exception as error:  # another version may differ in any way
+            return f"torchao {torchao_version} is not as torch_ops expects ({error!r})"
+        return f"torchao {torchao_version} rounds differently from torch_ops"
 
     @classmethod
     def _agrees(cls, stock: Any, config: Any) -> bool:
@@ -92,7 +99,7 @@ class Quantizer(Takeover):
         if fields != self._fields:
             self._recipe, self._fields = self.recipe_of(module.config), dict(fields)
         recipe = self._recipe
-        if not module.enabled or isinstance(recipe, str) or x.dtype not in SCALE_DTYPES:
+        if not _is_enabled(module) or isinstance(recipe, str) or x.dtype not in SCALE_DTYPES:
             return None
         found = self.make_room(module, x, recipe)
         return None if found is None else (recipe, found)
@@ -100,7 +107,7 @@ class Quantizer(Takeover):
     def run(self, module: Any, x: Tensor) -> Tensor:
         if dispatch.runs_eagerly(x) and (plan := self.plan(x)):
             return on_kernels(x, *plan)
-        if not module.enabled:
+        if not _is_enabled(module):
             return x
         recipe = self.recipe_of(module.config)
         if isinstance(recipe, str) or not isinstance(x, Tensor) or x.dtype not in SCALE_DTYPES:
@@ -117,7 +124,10 @@ class Float8(Quantizer):
             return f"there is no kernel for {config.dtype}"
         if not per_tensor and not (isinstance(spread, granularity.PerRow) and spread.dim == -1):
             return f"there is no kernel for {spread}"
-        return recipes.float8(codec, None, per_tensor, config.hp_value_lb, config.hp_value_ub)
+        least, most = config.hp_value_lb, config.hp_value_ub
+        if not 0 <= (least or 0) <= (math.inf if most is None else most):
+            return "hp_value_lb must lie between 0 and hp_value_ub"
+        return recipes.float8(codec, None, per_tensor, least, most)
 
 
 class Int4Weight(Quantizer):
@@ -192,9 +202,9 @@ class Intx(Quantizer):
             self._find_grids(module, x.detach(), recipe)
             module._maybe_update_qparams_for_range_learning()
         scale, zero_point = module.scale, module.zero_point
-        if torch.float64 in (scale.dtype, zero_point.dtype):
-            return self.stock(x)
         shape = recipe.shape_of_scales(x)
+        if torch.float64 in (scale.dtype, zero_point.dtype) or scale.numel() != math.prod(shape):
+            return self.stock(x)
         scale = scale.float() if _widens_reciprocals(x) else scale
         given = [tensor.contiguous().view(shape) for tensor in (scale, zero_point)]
         return dispatch.fake_quantize(x, Recipe(recipes.GIVEN, *recipe[1:]), *given)[0]
