@@ -78,7 +78,8 @@ def _torch(case: Case) -> Function:
 def _compiled(case: Case) -> Function:
     function = quantizers.in_primitives(case) if case.op in STATIC_QUANTIZERS else _torch(case)
     torch.compiler.reset()
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    # Torchao's quantizer per token breaks the graph.
+    return torch.compile(function, dynamic=False, fullgraph=case.op not in SCHEMES)
 
 
 def _liger(case: Case) -> Function:

@@ -76,6 +76,8 @@ class Workload:
         else:
             results = [function(*operands)]
         outputs = len(self.case.dtypes)
+        if contender is not OURS and self.case.op in SCHEMES:
+            results = results[:outputs]  # torchao's gradients pass through fp8, and may be NaN
         for index, (result, expected) in enumerate(zip(results, self.expected, strict=False)):
             name = f"output {index}" if index < outputs else f"gradient {index - outputs}"
             error = float((result.detach().double() - expected).norm() / expected.double().norm())
@@ -87,8 +89,7 @@ class Workload:
     def _limit(self, contender: Contender, index: int) -> float:
         # A peer only has to compute the same function: torch's bf16 sums on the CPU are off by 5%.
         if contender is not OURS:
-            # Torchao's gradients have terms through the scale, and pass through fp8.
-            return math.inf if self.case.op in SCHEMES and index > 0 else 0.1
+            return 0.1
         if self.case.op == "dynamic_min_max" and index > 0:  # a sum over each group
             return max(torch.finfo(self.case.dtype).eps, 1e-5)
         if self.case.op in NORMS:

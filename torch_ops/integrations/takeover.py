@@ -30,6 +30,7 @@ _REPLICATE = "_replicate_for_data_parallel"
 
 
 def _forward(self: "Takeover", *args: Any, **kwargs: Any) -> Tensor:
+    """It runs with another module's globals, and so may name nothing but built-ins."""
     module = self.module
     if type(module).forward is self.replaces:  # which a later patch or `restore` ends
         if len(args) == 1 and not kwargs:
@@ -42,7 +43,8 @@ def _forward(self: "Takeover", *args: Any, **kwargs: Any) -> Tensor:
 @functools.cache
 def _dressed_as(stock: types.FunctionType) -> types.FunctionType:
     """`_forward`, in which `inspect` and TorchScript find the source and globals of `stock`."""
-    function = types.FunctionType(_forward.__code__, stock.__globals__, "forward")
+    code = _forward.__code__.replace()  # torch.compile keeps its graphs by code object
+    function = types.FunctionType(code, stock.__globals__, "forward")
     vars(function)["__wrapped__"] = stock
     return function
 
