@@ -59,5 +59,5 @@ $(VENV)/.cudnn: $(VENV)/.build
 
 # Torch is held at its version, or the newest torchvision would replace it.
 $(VENV)/.%: requirements/%.txt $(VENV)/.build
-	$(INSTALL) -r $< "torch==$$($(RUN) -c 'import torch; print(torch.__version__)')"
+	$(INSTALL) -r $< "torch==$$($(RUN) -c 'import importlib.metadata as m; print(m.version("torch"))')"
 	@touch $@

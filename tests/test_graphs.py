@@ -149,7 +149,7 @@ def test_make_fx(device, name):
     def function(x, parameters):
         return torch.func.functional_call(ours, parameters, (x,))
 
-    traced = make_fx(function)(batch(4, device), parameters)
+    traced = make_fx(function, decomposition_table={})(batch(4, device), parameters)
     assert_same_step(lambda x: traced(x, parameters), ours, stock, batch(4, device))
 
 
