@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import cases, report
+from benchmarks import cases, report, sweeps
 from benchmarks.blocks import measure_blocks
-from benchmarks.contenders import PEERS, Contender
+from benchmarks.contenders import PEERS, TORCH, Contender
 from benchmarks.host import measure_host_time
 from benchmarks.measure import measure_case
 from benchmarks.models import measure_models
@@ -56,6 +56,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         default=[],
         metavar="MB",
         help="also time many widths, without peers, on tensors of each of these sizes",
+    )
+    parser.add_argument(
+        "--rows", action="store_true", help="also time 1 to a million rows, beside torch"
     )
     parser.add_argument(
         "--models", action="store_true", help="also time whole models and compiled blocks, on a GPU"
@@ -134,13 +137,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         if compiles and (section := record("blocks", measure_blocks(device, arguments.filter))):
             tables.append(report.block_table(section))
     clock = Clock(device)
-    for size in arguments.sweep:
-        groups = cases.sweep(size)
-        swept = [case for group in groups.values() for case in group]
-        if section := record(f"sweep {size} MB", measure_cases(swept, arguments.filter, [], clock)):
-            names = {title: [case.name for case in group] for title, group in groups.items()}
-            tables.append(f"Tensors of {size} MB\n{report.sweep_table(section, names)}")
     peers = [peer for peer in PEERS if not {"all", peer.name} & set(arguments.skip)]
+
+    def record_groups(
+        title: str, groups: dict[str, list[cases.Case]], peers: list[Contender]
+    ) -> Any:
+        # Groups share some shapes.
+        swept = list(dict.fromkeys(case for group in groups.values() for case in group))
+        return record(title, measure_cases(swept, arguments.filter, peers, clock))
+
+    for size in arguments.sweep:
+        groups = sweeps.over_widths(size)
+        if section := record_groups(f"sweep {size} MB", groups, []):
+            tables.append(f"Tensors of {size} MB\n{report.sweep_table(section, groups)}")
+    if arguments.rows:
+        groups = sweeps.over_rows()
+        if section := record_groups("rows", groups, [peer for peer in peers if peer is TORCH]):
+            tables.append(report.rows_table(section, groups))
     listed = cases.GPU_CASES if device.type == "cuda" else cases.CPU_CASES
     if section := record("cases", measure_cases(listed, arguments.filter, peers, clock)):
         tables.append(report.case_table(section))

@@ -25,7 +25,12 @@ SCHEMES = {
     "dynamic_fp8": schemes.Float8(),
     "dynamic_fp8_int4": schemes.Float8ThenInt4(group_size=128),
 }
-DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+DTYPE_NAMES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,25 @@ class Case:
     # "nchw" normalizes dim 1, and "channels_last" quantizes along it. "transposed", "qkv"
     # (`qkv[:, 0]`) and "sliced" (a third of each row) are layouts of the input alone.
     layout: str = ""
-    residual_dtype: torch.dtype | None = None  # where it is not the input's
+    # Of a norm, where they are not the input's.
+    residual_dtype: torch.dtype | None = None
+    parameter_dtype: torch.dtype | None = None
+    out_dtype: torch.dtype | None = None
 
     @property
     def name(self) -> str:
-        dtypes = [DTYPE_NAMES[dtype] for dtype in (self.dtype, self.residual_dtype) if dtype]
         shape = "x".join(map(str, self.shape))
-        return f"{self.op} {shape} {'+'.join(dtypes)} {self.layout}".rstrip()
+        return f"{self.op} {shape} {self.precision} {self.layout}".rstrip()
+
+    @property
+    def precision(self) -> str:
+        forms = (
+            ("{}", self.dtype),
+            ("+{}", self.residual_dtype),
+            (" to {}", self.out_dtype),
+            (" with {} parameters", self.parameter_dtype),
+        )
+        return "".join(form.format(DTYPE_NAMES[dtype]) for form, dtype in forms if dtype)
 
     @property
     def dim(self) -> int | None:
@@ -58,30 +75,39 @@ class Case:
 
     @property
     def dtypes(self) -> list[torch.dtype]:
-        """Of the inputs, and likewise of the outputs: one, or two with an add."""
+        """Of the inputs: one, or two with an add."""
         residual = [self.residual_dtype or self.dtype] if self.op.startswith("add") else []
         return [self.dtype, *residual]
 
     @property
+    def output_dtypes(self) -> list[torch.dtype]:
+        return [self.out_dtype or self.dtype, *self.dtypes[1:]]
+
+    @property
     def forward_bytes(self) -> int:
-        return 2 * math.prod(self.shape) * sum(dtype.itemsize for dtype in self.dtypes)
+        return self._bytes([*self.dtypes, *self.output_dtypes])
 
     @property
     def backward_bytes(self) -> int:
         """The incoming gradients, what was normalized, and a gradient for each dtype of input."""
-        dtypes = [*self.dtypes, self.dtypes[-1], *set(self.dtypes)]
+        return self._bytes([*self.output_dtypes, self.dtypes[-1], *set(self.dtypes)])
+
+    def _bytes(self, dtypes: list[torch.dtype]) -> int:
         return math.prod(self.shape) * sum(dtype.itemsize for dtype in dtypes)
 
-    def noise(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Dense tensors, one for each output."""
+    def _noise(self, dtypes: list[torch.dtype], device: torch.device) -> tuple[Tensor, ...]:
         format = torch.channels_last if self.layout == "channels_last" else torch.contiguous_format
         return tuple(
             torch.empty(self.shape, dtype=dtype, device=device, memory_format=format).normal_()
-            for dtype in self.dtypes
+            for dtype in dtypes
         )
 
+    def grads(self, device: torch.device) -> tuple[Tensor, ...]:
+        """Dense tensors, one for each output."""
+        return self._noise(self.output_dtypes, device)
+
     def inputs(self, device: torch.device) -> tuple[Tensor, ...]:
-        x, *residual = self.noise(device)
+        x, *residual = self._noise(self.dtypes, device)
         if self.layout == "transposed":
             x = x.mT.contiguous().mT
         elif self.layout == "qkv":
@@ -93,8 +119,9 @@ class Case:
     def parameters(self, device: torch.device) -> tuple[Tensor, ...]:
         """The operands after the inputs."""
         if self.op in NORMS:
+            dtype = self.parameter_dtype or self.dtype
             return tuple(
-                torch.randn(self.width, dtype=self.dtype, device=device, requires_grad=True)
+                torch.randn(self.width, dtype=dtype, device=device, requires_grad=True)
                 for _ in range(2 if self.op.endswith("layer_norm") else 1)
             )
         shapes = {
@@ -155,43 +182,3 @@ CPU_CASES = [
     for op in ("layer_norm", "rms_norm", *STATIC_QUANTIZERS, "learned", "observing", *SCHEMES)
     for dtype in (torch.bfloat16, torch.float32)
 ]
-
-
-def _spread(first: int, last: int, multiple: int, remainder: int) -> list[int]:
-    """Three widths an octave, each leaving `remainder` when divided by `multiple`."""
-    steps = round(3 * math.log2(last / first))
-    points = (first * (last / first) ** (step / steps) for step in range(steps + 1))
-    return sorted(
-        {round((point - remainder) / multiple) * multiple + remainder for point in points}
-    )
-
-
-DENSE_WIDTHS = range(128, 16384 + 1, 128)
-# The ops of a sweep, with a name and the widths of each of their groups.
-SWEPT = [
-    *((op, "multiples of 128", DENSE_WIDTHS) for op in NORMS),
-    ("layer_norm", "multiples of 8 to 16K", [32, *_spread(40, 16376, 16, 8)]),
-    ("layer_norm", "multiples of 8 to 128K", [*_spread(20488, 110008, 16, 8), 131072]),
-    ("layer_norm", "odd to 16K", _spread(33, 16383, 2, 1)),
-    ("layer_norm", "odd to 128K", _spread(20481, 131071, 2, 1)),
-    ("layer_norm", "to 1M", _spread(165000, 1048576, 8, 0)),
-    ("per_tensor", "", [4096]),
-    ("per_channel", "", [128, 1001, 4096, 16384]),
-    ("groups", "", [128, 4096]),
-    ("learned", "", [128, 1001, 4096, 16384]),
-    ("observing", "", [4096]),
-    *((op, "", [128, 768, 2048, 11008, 28672]) for op in SCHEMES),
-    ("dynamic_int8", "odd", [1001, 4097]),
-]
-
-
-def sweep(megabytes: int) -> dict[str, list[Case]]:
-    """Named groups of cases whose inputs are all of one size."""
-    return {
-        f"{op} {DTYPE_NAMES[dtype]}{', ' * bool(name)}{name}": [
-            Case(op, (math.ceil(megabytes * 1e6 / (width * dtype.itemsize)), width), dtype)
-            for width in widths
-        ]
-        for op, name, widths in SWEPT
-        for dtype in (torch.bfloat16, torch.float32)
-    }

@@ -64,7 +64,12 @@ def _ours(case: Case) -> Function:
         return quantizers.ours(case)
     norm, inputs = getattr(torch_ops, case.op), len(case.dtypes)
     return lambda *operands: norm(
-        *operands[:inputs], (case.width,), *operands[inputs:], EPS, dim=case.dim
+        *operands[:inputs],
+        (case.width,),
+        *operands[inputs:],
+        EPS,
+        dim=case.dim,
+        out_dtype=case.out_dtype,
     )
 
 

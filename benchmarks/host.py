@@ -17,7 +17,7 @@ ROUNDS = 40
 
 def measure_host_time(device: torch.device) -> dict[str, dict[str, float]]:
     """Microseconds for each layer of a chain, without grad and for a step."""
-    (x,), (grad,) = CASE.inputs(device), CASE.noise(device)
+    (x,), (grad,) = CASE.inputs(device), CASE.grads(device)
     layers = [CASE.parameters(device) for _ in range(LAYERS)]
     leaves = [x, *(parameter for layer in layers for parameter in layer)]
     shape = (CASE.width,)

@@ -1,5 +1,6 @@
 """Checks a contender's results on a case, then times it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from benchmarks.timing import Clock
 
 # Inputs rotate through this many bytes, so that none is still in the L2 cache when it is read.
 ROTATION_BYTES = 400e6
+MOST_SETS = 64  # tiny tensors stay in the cache: their time is the launches'
 
 
 class WrongResult(Exception):
@@ -28,10 +30,11 @@ class Workload:
         self.case, self.clock = case, clock
         self.sets = 1
         if clock.device.type == "cuda":
-            self.sets = max(2, math.ceil(ROTATION_BYTES / (case.forward_bytes / 2)))
+            needed = math.ceil(ROTATION_BYTES / (case.forward_bytes / 2))
+            self.sets = min(max(2, needed), MOST_SETS)
         parameters = case.parameters(clock.device)
         self.operands = [(*case.inputs(clock.device), *parameters) for _ in range(self.sets)]
-        self.grads = [case.noise(clock.device) for _ in range(self.sets)]
+        self.grads = [case.grads(clock.device) for _ in range(self.sets)]
 
     def time(
         self, call: Callable[..., object], *arguments: Sequence[Any], capturable: bool = True
@@ -59,12 +62,15 @@ class Workload:
         if self.case.op in SCHEMES:  # whose every rounding goes by the input's dtype
             defined = quantizers.defined(self.case)
             return [t.detach() for t in step(defined, self.operands[0], self.grads[0])]
-        wide = torch.float64 if self.case.op in NORMS else torch.float32
+        case = self.case
+        wide = torch.promote_types(case.dtype, torch.float32)
+        if case.op in NORMS:
+            case, wide = dataclasses.replace(case, out_dtype=None), torch.float64
         operands = [
             t.detach().to(wide).requires_grad_() if t.requires_grad else t for t in self.operands[0]
         ]
         grads = [grad.to(wide) for grad in self.grads[0]]
-        results = [t.detach() for t in step(TORCH.build(self.case), operands, grads)]
+        results = [t.detach() for t in step(TORCH.build(case), operands, grads)]
         if self.case.op not in NORMS:
             results[:2] = (t.to(self.case.dtype) for t in results[:2])
         return results
@@ -93,7 +99,10 @@ class Workload:
         if self.case.op == "dynamic_min_max" and index > 0:  # a sum over each group
             return max(torch.finfo(self.case.dtype).eps, 1e-5)
         if self.case.op in NORMS:
-            return max(torch.finfo(self.case.dtype).eps, 1e-6)
+            dtypes = (self.case.dtype, self.case.output_dtypes[0])
+            return max(*(torch.finfo(dtype).eps for dtype in dtypes), 1e-6)
+        if self.case.dtype is torch.float64:  # for which torch rounds 1/scale to float32
+            return 1e-3
         return 0 if index < 2 else 1e-4  # LSQ's sums, which torch adds up in another order
 
     def measure(self, contender: Contender) -> dict[str, float]:

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cases import Case
+
 # Case name -> contender or "floor" -> phase -> microseconds.
 Section = dict[str, dict[str, dict[str, Any]]]
 
@@ -38,8 +40,8 @@ def case_table(section: Section) -> str:
     return _markdown(rows)
 
 
-def sweep_table(section: Section, groups: dict[str, list[str]]) -> str:
-    """Our worst and median figures over each group of case names."""
+def sweep_table(section: Section, groups: dict[str, list[Case]]) -> str:
+    """Our worst and median figures over each group."""
     rows = [
         [
             "% of the floor",
@@ -47,8 +49,8 @@ def sweep_table(section: Section, groups: dict[str, list[str]]) -> str:
             *(f"{p}: {what}" for p in PHASES for what in ("median", "worst")),
         ]
     ]
-    for group, names in groups.items():
-        if not (cases := [name for name in names if name in section]):
+    for group, members in groups.items():
+        if not (cases := [case.name for case in members if case.name in section]):
             continue
         row = [group, str(len(cases))]
         for phase in PHASES:
@@ -56,6 +58,21 @@ def sweep_table(section: Section, groups: dict[str, list[str]]) -> str:
             worst, worst_case = ranked[0]
             row += [f"{ranked[len(ranked) // 2][0]:.1f}", f"{worst:.1f} at {worst_case.split()[1]}"]
         rows.append(row)
+    return _markdown(rows)
+
+
+def rows_table(section: Section, groups: dict[str, list[Case]]) -> str:
+    counts = sorted({case.shape[0] for group in groups.values() for case in group})
+    rows = [["Step, µs (torch's), by rows", *(f"{count:,}" for count in counts)]]
+    for group, members in groups.items():
+        cells = dict.fromkeys(counts, "")
+        for case in members:
+            times = section.get(case.name, {})
+            steps = (times.get(name, {}).get("step") for name in ("torch_ops", "torch"))
+            forms = zip(("{:.1f}", " ({:.1f})"), steps, strict=True)
+            cells[case.shape[0]] = "".join(form.format(step) for form, step in forms if step)
+        if any(cells.values()):
+            rows.append([group, *cells.values()])
     return _markdown(rows)
 
 
