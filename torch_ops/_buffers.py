@@ -1,8 +1,7 @@
-"""What native ops write into: the `out=` and `stream=` arguments, and scratch memory."""
+"""What native ops write into: the `out=` and `stream=` arguments of `lowlevel`."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,11 +58,3 @@ def mark_written(buffers: Sequence[Tensor]) -> None:
 def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     """A schema cannot return an absent tensor, so the registered ops leave those out."""
     return [tensor for tensor in tensors if tensor is not None]
-
-
-def run_with_workspace(
-    native: Callable[..., int], input: Tensor, workspace: Tensor | None, *arguments: Any
-) -> None:
-    """For a native op that returns the size that it needs, where `workspace` is too small."""
-    while needed := native(*arguments, workspace):
-        workspace = input.new_empty(needed, dtype=_checks.compute_dtype(input.dtype))

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _native
-from torch_ops._buffers import run_with_workspace
+from torch_ops import _native, _workspace
 from torch_ops._checks import compute_dtype
 from torch_ops._routing import runs_eagerly
 from torch_ops.dynamic.recipe import Recipe
-from torch_ops.quant.ops import allocate_strided, guess_workspace
+from torch_ops.quant.ops import allocate_strided
 
 # Where a forward pass stores each group's scale and zero point.
 Found = tuple[Tensor | None, Tensor | None]
@@ -30,7 +29,7 @@ def _allocate_range(input: Tensor) -> Tensor:
 
 def _search_range(input: Tensor) -> Tensor:
     found = _allocate_range(input)
-    run_with_workspace(_native.range_into, input, guess_workspace(input, 1), input, found)
+    _workspace.run(_native.range_into, input, _workspace.for_reduction(input, 1), input, found)
     return found
 
 

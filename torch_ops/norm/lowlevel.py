@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, contiguous_format, empty_like
 
-from torch_ops import _checks, _native
-from torch_ops._buffers import mark_written, on_stream, run_with_workspace, take_buffers
-from torch_ops.norm import checks, workspace
+from torch_ops import _checks, _native, _workspace
+from torch_ops._buffers import mark_written, on_stream, take_buffers
+from torch_ops.norm import checks
 from torch_ops.norm.ops import packed
 
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -55,7 +55,7 @@ def layer_norm_forward(
             op, out, output=_like(input), mean=moment, var=moment
         )
         operands = (input, packed(weight), packed(bias), eps)
-        run_with_workspace(_native.layer_norm_forward_into, input, None, *operands, *results)
+        _workspace.run(_native.layer_norm_forward_into, input, None, *operands, *results)
         if input.shape[-1] == 0:
             mean.fill_(math.nan)
             var.fill_(math.nan)
@@ -90,8 +90,8 @@ def layer_norm_backward(
             op, out, grad_input=_like(input), grad_weight=parameter, grad_bias=parameter
         )
         operands = (grad, input, packed(weight), mean.contiguous(), var.contiguous(), eps)
-        scratch = workspace.for_parameter_grads(input, input.shape[-1])
-        run_with_workspace(_native.layer_norm_backward_into, input, scratch, *operands, *results)
+        scratch = _workspace.for_parameter_grads(input, input.shape[-1])
+        _workspace.run(_native.layer_norm_backward_into, input, scratch, *operands, *results)
         if input.numel() == 0:
             grad_weight.zero_()
             grad_bias.zero_()
@@ -120,7 +120,7 @@ def layer_norm_inference(
     with on_stream(op, input, stream):
         (output,) = take_buffers(op, [out], output=_like(input))
         operands = (input, packed(weight), packed(bias), eps, output)
-        run_with_workspace(
+        _workspace.run(
             _native.layer_norm_inference_into,
             input,
             None,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, contiguous_format, empty_like, preserve_format
 
-from torch_ops import _native
+from torch_ops import _native, _workspace
 from torch_ops._buffers import present
 from torch_ops._checks import check_strided, compute_dtype
-from torch_ops.norm import checks, workspace
+from torch_ops.norm import checks
 from torch_ops.norm.options import SCHEMA, Options
 
 
@@ -90,7 +90,7 @@ def forward(
             wider, addend, packed(weight), packed(bias), dim, dims, eps, weight_offset, centered,
             output, summed, moments, scratch
         ):  # fmt: skip
-            scratch = workspace.of_size(input, needed)
+            scratch = _workspace.of_size(input, needed)
     except RuntimeError:
         # Torch refuses a sparse tensor before the native op can name it.
         op = "layer_norm" if centered else "rms_norm"
@@ -121,12 +121,12 @@ def backward(
     if elements == 0:
         return [None if grad is None else grad.zero_() for grad in grads]
     scratch = None
-    if elements > workspace.ONE_BLOCK_ELEMENTS and (wanted[1] or wanted[2]):
-        scratch = workspace.for_parameter_grads(input, elements // moments.shape[1])
+    if elements > _workspace.ONE_BLOCK_ELEMENTS and (wanted[1] or wanted[2]):
+        scratch = _workspace.for_parameter_grads(input, elements // moments.shape[1])
     while needed := _native.norm_backward_into(
         grad_output, grad_summed, input, packed(weight), moments, *options[:5], *grads, scratch
     ):
-        scratch = workspace.of_size(input, needed)
+        scratch = _workspace.of_size(input, needed)
     return grads
 
 

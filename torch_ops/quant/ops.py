@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _native
-from torch_ops._buffers import mark_written, present, run_with_workspace
+from torch_ops import _native, _workspace
+from torch_ops._buffers import mark_written, present
 from torch_ops._checks import check_strided, compute_dtype
 from torch_ops.quant.checks import OP
 from torch_ops.quant.options import Grids, Observation
@@ -20,8 +20,6 @@ _GRIDS_SCHEMA = (
     "Tensor? scale, Tensor? zero_point, float scale_number, float zero_point_number, int? axis, "
     "int quant_min, int quant_max, int? group_size, int rounding, Tensor? enabled"
 )
-# Beyond two numbers a scale, this much spares most reductions a second call.
-_SPARE_WORKSPACE = 16384
 
 
 def allocate_mask(input: Tensor) -> Tensor:
@@ -30,12 +28,6 @@ def allocate_mask(input: Tensor) -> Tensor:
 
 def allocate_strided(like: Tensor, strides: Sequence[int]) -> Tensor:
     return like.new_empty_strided(like.shape, strides)
-
-
-def guess_workspace(input: Tensor, scales: int) -> Tensor | None:
-    if not input.is_cuda:
-        return None
-    return input.new_empty(2 * scales + _SPARE_WORKSPACE, dtype=compute_dtype(input.dtype))
 
 
 def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tensor | None]:
@@ -80,16 +72,16 @@ def learned_backward(
 ) -> list[Tensor | None]:
     """The gradients of the input, the scale and the zero point, or None where not `wanted`."""
     grads = _allocate_learned_grads(input, strides, wanted, grids)
-    workspace = guess_workspace(input, 0)
-    run_with_workspace(
+    workspace = _workspace.for_reduction(input, 0)
+    _workspace.run(
         _native.fake_quantize_grads_into, input, workspace, grad, input, *grids, grad_factor, *grads
     )
     return grads
 
 
 def observe(input: Tensor, step: Observation) -> None:
-    workspace = guess_workspace(input, step.scale.numel())
-    run_with_workspace(_native.observe_into, input, workspace, input, *step)
+    workspace = _workspace.for_reduction(input, step.scale.numel())
+    _workspace.run(_native.observe_into, input, workspace, input, *step)
     mark_written(step.state)
 
 

@@ -1,6 +1,11 @@
-"""Scratch memory for the CUDA norm kernels. Python allocates it, like their outputs."""
+"""Scratch memory for the CUDA kernels. Python allocates it, like their outputs.
+
+A native op that is handed too little writes nothing, and returns the size that it needs.
+"""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +16,20 @@ from torch_ops._checks import compute_dtype
 ONE_BLOCK_ELEMENTS = 32768
 # The most columns whose partial sums one multiprocessor holds (see csrc/cuda/norm_backward_plan.h).
 _COLUMNS_PER_MULTIPROCESSOR = 9216
+# Beyond two numbers a scale, this much spares most reductions a second call.
+_SPARE = 16384
 
 
 def of_size(input: Tensor, size: int) -> Tensor:
-    """For a native op that returned `size`, having done nothing for want of that much."""
     return input.new_empty(size, dtype=compute_dtype(input.dtype))
+
+
+def run(
+    native: Callable[..., int], input: Tensor, workspace: Tensor | None, *arguments: Any
+) -> None:
+    """Calls `native`, and again with more for as long as `workspace` is too small."""
+    while needed := native(*arguments, workspace):
+        workspace = of_size(input, needed)
 
 
 @functools.cache
@@ -24,7 +38,7 @@ def _multiprocessors(device_index: int) -> int:
 
 
 def for_parameter_grads(input: Tensor, width: int) -> Tensor | None:
-    """Room for partial sums of the parameter gradients. Its size is bounded by the GPU's."""
+    """Room for partial sums of a norm's parameter gradients. Its size is bounded by the GPU's."""
     elements = input.numel()
     if elements <= ONE_BLOCK_ELEMENTS or not input.is_cuda:
         return None
@@ -32,3 +46,10 @@ def for_parameter_grads(input: Tensor, width: int) -> Tensor | None:
     if width % 8:  # rows that start inside a pack may take two launches
         columns *= 2
     return of_size(input, 2 * min(elements, columns))
+
+
+def for_reduction(input: Tensor, scales: int) -> Tensor | None:
+    """A guess at what a quantizer's reduction needs."""
+    if not input.is_cuda:
+        return None
+    return input.new_empty(2 * scales + _SPARE, dtype=compute_dtype(input.dtype))
