@@ -1,7 +1,7 @@
 """What native ops write into: the `out=` and `stream=` arguments of `lowlevel`."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -53,8 +53,3 @@ def take_buffers(
 def mark_written(buffers: Sequence[Tensor]) -> None:
     """Lets autograd notice if a buffer was saved for a backward pass."""
     torch.autograd.graph.increment_version(buffers)
-
-
-def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """A schema cannot return an absent tensor, so the registered ops leave those out."""
-    return [tensor for tensor in tensors if tensor is not None]

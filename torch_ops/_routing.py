@@ -1,7 +1,6 @@
 """Decides what serves a call: the kernels, a registered op, torch's own op or the reference."""
 
 import enum
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +10,6 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
-
-from torch_ops._native import LIBRARY
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 # A DTensor's shard, while it is on its way from another process.
@@ -109,35 +105,3 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, whose only work is for torch.func."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
-
-
-def has_proxy(input: object, first: object = None, second: object = None) -> bool:
-    """Whether torch.fx is tracing the call."""
-    return isinstance(input, Proxy) or isinstance(first, Proxy) or isinstance(second, Proxy)
-
-
-def record_call(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Makes a call of the public function `name` one node of a torch.fx graph."""
-    tracer = next(value.tracer for value in args if isinstance(value, Proxy))
-    function = getattr(sys.modules["torch_ops"], name)
-    return tracer.create_proxy("call_function", function, args, kwargs)
-
-
-def record_module(module: torch.nn.Module, input: Any) -> Any:
-    """The same for a module whose buffers a graph cannot update. None for the traced root."""
-    path = input.tracer.path_of_module(module)
-    return input.tracer.create_proxy("call_module", path, (input,), {}) if path else None
-
-
-def define_public_op(schema: str, routed: Callable[..., Any]) -> None:
-    """Offers `routed(..., route=...)` under `torch.ops.torch_ops`.
-
-    The op decomposes into private ones, so what those save for the backward pass is free to change.
-    """
-
-    def decompose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        chosen = Route.REFERENCE if is_transformed() else Route.REGISTERED
-        return routed(input, *args, **kwargs, route=Route.SHARDED if is_sharded(input) else chosen)
-
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(schema.partition("(")[0], decompose, "CompositeImplicitAutograd")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_ops import _checks, _nested, _routing
-from torch_ops._buffers import present
 from torch_ops._native import LIBRARY
+from torch_ops._registration import present
 from torch_ops._routing import Route
 from torch_ops._sharding import Shards
 from torch_ops.dynamic import autograd, ops, reference

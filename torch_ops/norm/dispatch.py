@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
-from torch_ops import _checks, _routing
+from torch_ops import _checks, _fx, _routing
 from torch_ops._routing import Route, runs_eagerly
 from torch_ops._sharding import Shards
 from torch_ops.norm import autograd, checks, dtypes, ops, reference
@@ -121,7 +121,7 @@ def normalize(
             return _eager(input, residual, weight, bias, options, dtype)
 
     if not eager:
-        if _routing.has_proxy(input, residual) or _routing.has_proxy(weight, bias):
+        if _fx.has_proxy(input, residual) or _fx.has_proxy(weight, bias):
             operands = [input] if residual is None else [input, residual]
             rest = (
                 [normalized_shape, weight, bias, eps]
@@ -129,7 +129,7 @@ def normalize(
                 else [normalized_shape, weight, eps]
             )
             keywords = {"dim": dim, "out_dtype": out_dtype, "weight_offset": weight_offset}
-            return _routing.record_call(op, *operands, *rest, **keywords)
+            return _fx.record_call(op, *operands, *rest, **keywords)
         checks.check_tensors(op, input, residual=residual, weight=weight, bias=bias)
         if route is None:
             route = _routing.route(input, residual, weight, bias)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ops import _checks, _routing, _scripting
+from torch_ops._registration import define_public_op
 from torch_ops.norm.dispatch import normalize
 
 
@@ -140,7 +141,7 @@ def _define_op(function: Callable[..., Any]) -> None:
 
     residual = "Tensor residual, " if adds else ""
     rest = "Tensor? bias=None, float eps=1e-05" if centered else "float? eps=None"
-    _routing.define_public_op(
+    define_public_op(
         f"{op}(Tensor input, {residual}SymInt[] normalized_shape, Tensor? weight=None, {rest}, *, "
         "ScalarType? out_dtype=None, int? dim=None, float weight_offset=0.0) -> "
         + ("(Tensor, Tensor)" if adds else "Tensor"),

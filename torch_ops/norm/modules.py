@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _routing
+from torch_ops import _checks, _fx
 from torch_ops._scripting import scripted_as
 from torch_ops.norm.functional import layer_norm, rms_norm
 
@@ -14,7 +14,7 @@ def _leave_unchecked(input: Tensor) -> None:
 
 @scripted_as(_leave_unchecked)
 def check_images(input: Tensor) -> None:
-    if not _routing.has_proxy(input):
+    if not _fx.has_proxy(input):
         _checks.check_tensor("LayerNorm2d", "input", input)
         if input.ndim != 4:
             _checks.reject("LayerNorm2d", f"input must be (N, C, H, W), got {list(input.shape)}")

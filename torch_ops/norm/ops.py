@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, contiguous_format, empty_like, preserve_format
 
 from torch_ops import _native, _workspace
-from torch_ops._buffers import present
 from torch_ops._checks import check_strided, compute_dtype
+from torch_ops._registration import present
 from torch_ops.norm import checks
 from torch_ops.norm.options import SCHEMA, Options
 

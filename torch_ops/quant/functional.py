@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _routing, _scripting
+from torch_ops import _fx, _scripting
+from torch_ops._registration import define_public_op
 from torch_ops._routing import Route
 from torch_ops.quant import checks, dispatch
 
 _NARROW_DTYPES = (torch.float16, torch.bfloat16)
-_record: Callable[..., Tensor] = _routing.record_call
+_record: Callable[..., Tensor] = _fx.record_call
 
 
 def fake_quantize(
@@ -45,7 +46,7 @@ def fake_quantize(
     Returns:
         A tensor of the input's shape and dtype, and of its strides if it is dense.
     """
-    if _routing.has_proxy(input, scale, zero_point):
+    if _fx.has_proxy(input, scale, zero_point):
         keywords = {"group_size": group_size, "convention": convention, "grad_factor": grad_factor}
         return _record("fake_quantize", input, scale, zero_point, quant_min, quant_max, **keywords)
     return _general(
@@ -114,7 +115,7 @@ def _general(
 
 
 def _per_tensor(*arguments: Any, route: Route | None = None) -> Tensor:
-    if _routing.has_proxy(*arguments[:3]):
+    if _fx.has_proxy(*arguments[:3]):
         return _record("fake_quantize_per_tensor_affine", *arguments)
     input, grids = arguments[0], checks.per_tensor_grids(*arguments)
     # CPU autocast runs torch's op in float32, but only its form with two numbers.
@@ -124,27 +125,27 @@ def _per_tensor(*arguments: Any, route: Route | None = None) -> Tensor:
 
 
 def _per_channel(*arguments: Any, route: Route | None = None) -> Tensor:
-    if _routing.has_proxy(*arguments[:3]):
+    if _fx.has_proxy(*arguments[:3]):
         return _record("fake_quantize_per_channel_affine", *arguments)
     return dispatch.fake_quantize(arguments[0], checks.per_channel_grids(*arguments), route=route)
 
 
-_routing.define_public_op(
+define_public_op(
     "fake_quantize(Tensor input, Tensor scale, Tensor zero_point, int quant_min, int quant_max, *, "
     'int? group_size=None, str convention="torch", float grad_factor=1.0) -> Tensor',
     _general,
 )
-_routing.define_public_op(
+define_public_op(
     "fake_quantize_per_tensor_affine(Tensor input, float scale, int zero_point, int quant_min, "
     "int quant_max) -> Tensor",
     _per_tensor,
 )
-_routing.define_public_op(
+define_public_op(
     "fake_quantize_per_tensor_affine.tensor_qparams(Tensor input, Tensor scale, Tensor zero_point, "
     "int quant_min, int quant_max) -> Tensor",
     _per_tensor,
 )
-_routing.define_public_op(
+define_public_op(
     "fake_quantize_per_channel_affine(Tensor input, Tensor scale, Tensor zero_point, int axis, "
     "int quant_min, int quant_max) -> Tensor",
     _per_channel,

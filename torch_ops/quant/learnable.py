@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.ao.quantization import FakeQuantizeBase, MinMaxObserver
 from torch.nn import Parameter
 
-from torch_ops import _checks, _routing
+from torch_ops import _checks, _fx, _routing
 from torch_ops.quant import checks, dispatch, observers
 from torch_ops.quant.options import Grids
 
@@ -83,8 +83,8 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             raise ValueError(f"torch_ops.{_OP}: {problem}")
 
     def forward(self, X: Tensor) -> Tensor:
-        if _routing.has_proxy(X):
-            recorded: Tensor | None = _routing.record_module(self, X)
+        if _fx.has_proxy(X):
+            recorded: Tensor | None = _fx.record_module(self, X)
             if recorded is None:
                 _checks.reject(_OP, "torch.fx can trace it only inside another module")
             return recorded

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from torch_ops import _native, _workspace
-from torch_ops._buffers import mark_written, present
+from torch_ops._buffers import mark_written
 from torch_ops._checks import check_strided, compute_dtype
+from torch_ops._registration import present
 from torch_ops.quant.checks import OP
 from torch_ops.quant.options import Grids, Observation
 
