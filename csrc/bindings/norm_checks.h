@@ -1,6 +1,8 @@
 // Builds a norm kernel's arguments from operands, checking each against those before it.
 #pragma once
 
+#include <cfloat>
+
 #include "bindings/operand.h"
 #include "common/norm_layout.h"
 
@@ -19,6 +21,11 @@ class CheckedNorm {
       input.reject("of shape ", describe(input.sizes), " has no ", dims, " dims from dim ", dim);
     }
     if (!(eps >= 0)) fail(input.op(), "eps must be zero or positive, got ", eps);
+    // The CUDA kernels take an infinite sum with the variance for an overflow, and give NaN.
+    if (eps > (input.dtype == DType::kFloat64 ? DBL_MAX : FLT_MAX)) {
+      fail(input.op(), "eps must be finite in ", describe(compute_dtype(input.dtype)), ", got ",
+           eps);
+    }
     shape_ = {input.sizes.data(), static_cast<int>(rank), static_cast<int>(first),
               static_cast<int>(dims)};
     args.rows = args.width = 1;

@@ -77,6 +77,7 @@ int64_t fake_quantize_grads_into(Tensor grad_tensor, Tensor input_tensor,
                   {&grad_input, &grad_scale, &grad_zero_point, &workspace});
   // A repeated call would find the gradient overwritten.
   if (grad_scale || grad_zero_point) grad.apart_from(grad_input);
+  if (!std::isfinite(grad_factor)) fail(kOp, "grad_factor must be finite, got ", grad_factor);
 
   CheckedQuant quant(input, axis, group_size);
   quant.add_like_input(CellLayout::kGrad, grad);
@@ -123,6 +124,9 @@ int64_t observe_into(Tensor input_tensor, Tensor observing_tensor, Tensor derivi
   quant.check_range(quant_min, quant_max);
   if (quant_min < INT32_MIN || quant_max > INT32_MAX) {
     fail(kOp, "an observer's quant_min and quant_max must fit in 32 bits");
+  }
+  if (symmetric_zero_point < INT32_MIN || symmetric_zero_point > INT32_MAX) {
+    fail(kOp, "symmetric_zero_point must fit in 32 bits, got ", symmetric_zero_point);
   }
   if (rule < 0 || rule > static_cast<int>(GridRule::kFusedSymmetric)) {
     fail(kOp, "rule ", rule, " is unknown");

@@ -64,6 +64,9 @@ class CheckedQuant {
     if (!scale && !(scale_number > 0 && std::isfinite(scale_number))) {
       fail(op, "scale must be positive and finite, got ", scale_number);
     }
+    if (!zero_point && !std::isfinite(zero_point_number)) {
+      fail(op, "zero_point must be finite, got ", zero_point_number);
+    }
     if (rounding < 0 || rounding > static_cast<int>(Rounding::kFractional)) {
       fail(op, "rounding ", rounding, " is unknown");
     }

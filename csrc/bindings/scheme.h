@@ -7,6 +7,7 @@
 namespace torch_ops::bindings {
 
 // The lowest and the highest element. Returns 0, or the workspace that it must be called with.
+// For an empty input, it writes nothing.
 template <class Backend>
 int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor workspace_tensor) {
   const Operand input(kSchemeOp, "input", input_tensor);

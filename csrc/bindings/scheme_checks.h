@@ -50,6 +50,7 @@ class CheckedScheme {
     if (!(floor >= 0 && floor <= ceiling)) {
       fail(kSchemeOp, "floor must lie between 0 and ceiling (", ceiling, "), got ", floor);
     }
+    if (!std::isfinite(floor)) fail(kSchemeOp, "floor must be finite, got ", floor);
     const bool is_own = !scale_dtype || input_.dtype == DType::kFloat64;
     scheme_ = Scheme::of(static_cast<Codec>(codec), quant_min, quant_max,
                          is_own ? input_.dtype : static_cast<DType>(*scale_dtype), floor, ceiling);
@@ -90,6 +91,9 @@ class CheckedScheme {
   void add_found_grids(const Operand& scale, const Operand& zero_point) {
     add_results(scale.has_dtype(scheme_.scale_dtype), zero_point.has_dtype(DType::kInt32),
                 scheme_.codec <= Codec::kSymmetric && !pass_.range);
+    if (input_.numel == 0 && (scale.numel > 0 || zero_point.numel > 0)) {
+      input_.reject("has rows without elements, for which no scale can be found");
+    }
   }
 
   void add_grads(const Operand& grad, const Operand& of_scale, const Operand& of_zero_point) {
@@ -126,8 +130,10 @@ class CheckedScheme {
 
  private:
   void check_per_group(const Operand& operand) const {
-    const int64_t groups = input_.numel == 0 ? operand.numel : input_.numel / members_;
-    if (operand && operand.contiguous().numel != groups) {
+    if (!operand) return;
+    int64_t groups = has_groups_ ? width_ / members_ : 1;
+    for (size_t dim = 1; dim < input_.sizes.size(); ++dim) groups *= input_.sizes[dim - 1];
+    if (operand.contiguous().numel != groups) {
       operand.reject("must have an element for each of the input's ", groups, " groups, got shape ",
                      describe(operand.sizes));
     }
