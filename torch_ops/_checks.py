@@ -43,6 +43,13 @@ def check_strided(op: str, **tensors: Tensor | None) -> None:
             reject(op, f"{name} must be an ordinary strided tensor, got a {kind} one")
 
 
+def check_allocated(op: str, **tensors: Tensor) -> None:
+    """Sharded training frees a tensor by resizing its storage to nothing."""
+    for name, tensor in tensors.items():
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            reject(op, f"{name} reaches past the end of its storage, which has 0 bytes")
+
+
 def check_floating(op: str, name: str, dtype: torch.dtype) -> None:
     if dtype not in FLOATING_DTYPES:
         reject(op, f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")

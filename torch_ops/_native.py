@@ -10,9 +10,13 @@ from typing import Any, NoReturn
 import torch
 from torch._subclasses import FakeTensor
 
+from torch_ops._checks import check_strided
+
 LIBRARY = torch.library.Library("torch_ops", "FRAGMENT")
 
 REINSTALL = "reinstall torch_ops with `pip install --force-reinstall --no-deps --no-cache-dir`"
+# Without a kernel for these, torch would refuse the call and not say for which argument.
+_NOT_STRIDED = ("SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA")
 
 
 def _find_folder() -> Path:
@@ -83,6 +87,10 @@ def _bind(name: str) -> Callable[..., Any]:
         culprit = next(a.name for a, v in with_arguments(values) if getattr(v, "is_meta", False))
         raise RuntimeError(f"torch_ops: {culprit} is on the meta device, where it has no data")
 
+    def refuse_layout(*values: Any) -> None:
+        tensors = {a.name: v for a, v in with_arguments(values) if isinstance(v, torch.Tensor)}
+        check_strided(name, **tensors)
+
     def fill_in_zeros(*values: Any) -> Any:
         """For zeros without memory, such as sgn's gradient: torch would pass them with stride 0."""
         filled = [
@@ -96,6 +104,8 @@ def _bind(name: str) -> Callable[..., Any]:
 
     LIBRARY.impl(name, refuse_meta, "Meta")
     LIBRARY.impl(name, fill_in_zeros, "ZeroTensor")
+    for key in _NOT_STRIDED:
+        LIBRARY.impl(name, refuse_layout, key)
     if CUDA_TOOLKIT is None:
         LIBRARY.impl(name, _refuse_cuda, "CUDA")
     # The callers record gradients themselves; the default autograd kernel would only cost time.

@@ -1,11 +1,12 @@
 """Offers Python functions as ops under `torch.ops.torch_ops`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ops import _checks
 from torch_ops._native import LIBRARY
 from torch_ops._routing import Route, is_sharded, is_transformed
 
@@ -22,6 +23,59 @@ def define_public_op(schema: str, routed: Callable[..., Any]) -> None:
 
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(schema.partition("(")[0], decompose, "CompositeImplicitAutograd")
+
+
+def define_private_op(
+    schema: str,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+    explain: Callable[..., None] | None = None,
+) -> torch.library.CustomOpDef:
+    """Offers `real` as an op that a compiler does not look into, and traces as `fake`.
+
+    A call that works pays for no checks but the native op's. After a failure, `explain` gets the
+    op's name and its arguments by name, to raise a message that names one of those.
+    """
+    name, arguments = schema.partition("(")[0], torch._C.parse_schema(schema).arguments
+
+    def by_name(values: Sequence[Any]) -> dict[str, Any]:
+        return {argument.name: value for argument, value in zip(arguments, values, strict=True)}
+
+    def run(*values: Any) -> Any:
+        try:
+            return real(*values)
+        except Exception:
+            for argument, value in zip(arguments, values, strict=True):
+                if isinstance(value, Tensor) or str(argument.type) == "Tensor":
+                    _checks.check_tensor(name, argument.name, value)
+                    _checks.check_strided(name, **{argument.name: value})
+                elif isinstance(value, torch.dtype):
+                    _checks.check_floating(name, argument.name, value)
+            if explain is not None:
+                explain(name, **by_name(values))
+            raise
+
+    def trace(*values: Any) -> Any:
+        """One meta tensor among real ones leads here too, and would get results never written."""
+        tensors = {key: v for key, v in by_name(values).items() if isinstance(v, Tensor)}
+        on_meta = [key for key, tensor in tensors.items() if tensor.is_meta]
+        if 0 < len(on_meta) < len(tensors):
+            _checks.reject(name, f"{on_meta[0]} is on the meta device, where it has no data")
+        return fake(*values)
+
+    op = torch.library.custom_op(
+        f"torch_ops::{name}",
+        run,
+        mutates_args=[argument.name for argument in arguments if argument.is_write],
+        schema=schema.removeprefix(name),
+    )
+    op.register_fake(trace)
+    return op
+
+
+def check_wanted(op: str, wanted: Sequence[bool]) -> None:
+    if len(wanted) != 3:
+        _checks.reject(op, f"wanted must have a flag for each of 3 gradients, got {len(wanted)}")
 
 
 def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:

@@ -24,6 +24,8 @@ def _on_kernels(
     input: Tensor, scale: Tensor | None, zero_point: Tensor | None, with_found: bool, *fields: Any
 ) -> list[Tensor]:
     recipe = Recipe(*fields)
+    _checks.check_tensor(OP, "input", input)
+    check_input(input, recipe)
     found = ops.allocate_found(input, recipe) if with_found else ops.NOT_WANTED
     return present([autograd.on_kernels(input, recipe, found, scale, zero_point), *found])
 

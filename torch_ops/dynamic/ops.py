@@ -1,5 +1,6 @@
 """Allocates the dynamic schemes' outputs, and calls the kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from torch_ops import _native, _workspace
 from torch_ops._checks import compute_dtype
+from torch_ops._registration import define_private_op
 from torch_ops._routing import runs_eagerly
 from torch_ops.dynamic.recipe import Recipe
 from torch_ops.quant.ops import allocate_strided
@@ -33,9 +35,16 @@ def _search_range(input: Tensor) -> Tensor:
     return found
 
 
+def _range(input: Tensor) -> Tensor:
+    if input.numel() == 0:  # for which the native op writes nothing
+        found = _allocate_range(input).fill_(math.inf)
+        found[1].neg_()  # a copy from the host would break a CUDA graph
+        return found
+    return _search_range(input)
+
+
 # A compiler cannot follow the search for a workspace that is large enough.
-_registered_range = torch.library.custom_op("torch_ops::_range", _search_range, mutates_args=())
-_registered_range.register_fake(_allocate_range)
+_registered_range = define_private_op("_range(Tensor input) -> Tensor", _range, _allocate_range)
 
 
 def _find_range(input: Tensor) -> Tensor:

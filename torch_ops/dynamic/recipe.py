@@ -87,6 +87,10 @@ def check_input(input: Tensor, recipe: Recipe) -> None:
     """An eager call leaves this to the native op."""
     _checks.check_strided(OP, input=input)
     _checks.check_floating(OP, "input", input.dtype)
+    if recipe.scale_dtype not in (None, *range(len(SCALE_DTYPES))):
+        _checks.reject(OP, f"scale_dtype {recipe.scale_dtype} is unknown")
+    if recipe.group_size is not None and recipe.group_size < 1:
+        _checks.reject(OP, f"group_size must be positive, got {recipe.group_size}")
     if recipe.group_size is not None and (input.shape[-1] if input.ndim else 1) % recipe.group_size:
         _checks.reject(
             OP,

@@ -55,8 +55,8 @@ def check_numbers(op: str, eps: float | None, weight_offset: float = 0.0) -> flo
         _checks.reject_type(op, "eps", "a number", eps)
     if not isinstance(weight_offset, _checks.NUMBERS):
         _checks.reject_type(op, "weight_offset", "a number", weight_offset)
-    if not eps >= -math.inf:
-        _checks.reject(op, "eps must not be NaN")
+    if not -math.inf < eps < math.inf:
+        _checks.reject(op, f"eps must be finite, got {eps}")
     if not -math.inf < weight_offset < math.inf:
         _checks.reject(op, f"weight_offset must be finite, got {weight_offset}")
     return eps

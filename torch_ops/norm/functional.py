@@ -137,6 +137,8 @@ def _define_op(function: Callable[..., Any]) -> None:
         bound = inspect.signature(function).bind(*arguments, **keywords)
         bound.apply_defaults()
         named: dict[str, Any] = {"residual": None, "bias": None, **bound.arguments}
+        if adds:  # the dispatcher lets None pass for a tensor
+            _checks.check_tensor(op, "residual", named["residual"])
         return normalize(op, **named, route=route)
 
     residual = "Tensor residual, " if adds else ""

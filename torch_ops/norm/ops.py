@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, contiguous_format, empty_like, preserve_format
 
 from torch_ops import _native, _workspace
-from torch_ops._checks import check_strided, compute_dtype
-from torch_ops._registration import present
+from torch_ops._checks import check_allocated, check_shape, check_strided, compute_dtype, reject
+from torch_ops._registration import check_wanted, define_private_op, present
 from torch_ops.norm import checks
 from torch_ops.norm.options import SCHEMA, Options
 
@@ -92,9 +92,12 @@ def forward(
         ):  # fmt: skip
             scratch = _workspace.of_size(input, needed)
     except RuntimeError:
-        # Torch refuses a sparse tensor before the native op can name it.
+        # Torch refuses a sparse tensor before the native op can, which may swap the two terms.
         op = "layer_norm" if centered else "rms_norm"
         check_strided(op, input=input, residual=residual, weight=weight, bias=bias)
+        if residual is not None:
+            checks.check_residual(op, input, residual)
+            check_allocated(op, input=input, residual=residual)
         checks.check_parameter_shapes(op, input, weight, bias, options)
         raise
     return results
@@ -119,6 +122,7 @@ def backward(
     grads = _allocate_backward(input, weight, bias, options, narrow_dtype, wanted)
     elements = input.numel()
     if elements == 0:
+        check_shape("norm_backward", "grad_output", grad_output, tuple(input.shape))
         return [None if grad is None else grad.zero_() for grad in grads]
     scratch = None
     if elements > _workspace.ONE_BLOCK_ELEMENTS and (wanted[1] or wanted[2]):
@@ -130,38 +134,38 @@ def backward(
     return grads
 
 
-registered_forward = torch.library.custom_op(
-    "torch_ops::_norm",
+def _explain(op: str, input: Tensor, dim: int, dims: int, **_: Any) -> None:
+    if not 1 <= dims <= input.ndim - checks.check_dim(op, input, dim):
+        reject(op, f"input of shape {list(input.shape)} has no {dims} dims from dim {dim}")
+
+
+registered_forward = define_private_op(
+    "_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, ScalarType out_dtype, "
+    f"{SCHEMA}) -> Tensor[]",
     lambda input, residual, weight, bias, out_dtype, *options: present(
         forward(input, residual, weight, bias, Options(*options), out_dtype, True)
     ),
-    mutates_args=(),
-    schema="(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, ScalarType out_dtype, "
-    f"{SCHEMA}) -> Tensor[]",
-)
-registered_forward.register_fake(
     lambda input, residual, weight, bias, out_dtype, *options: present(
         _allocate_forward(input, residual, Options(*options), out_dtype, True)
-    )
+    ),
+    _explain,
 )
 
 
 def _registered_backward(*arguments: Any) -> list[Tensor]:
     *tensors, narrow_dtype, wanted = arguments[: -len(Options._fields)]
+    check_wanted("_norm_backward", wanted)
     options = Options(*arguments[-len(Options._fields) :])
     ordered: list[Any] = [*tensors, options, narrow_dtype, wanted]
     return present(backward(*ordered))
 
 
-registered_backward = torch.library.custom_op(
-    "torch_ops::_norm_backward",
+registered_backward = define_private_op(
+    "_norm_backward(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor? weight, "
+    "Tensor? bias, Tensor moments, ScalarType? narrow_dtype, bool[] wanted, "
+    f"{SCHEMA}) -> Tensor[]",
     _registered_backward,
-    mutates_args=(),
-    schema="(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor? weight, Tensor? bias, "
-    f"Tensor moments, ScalarType? narrow_dtype, bool[] wanted, {SCHEMA}) -> Tensor[]",
-)
-registered_backward.register_fake(
     lambda grad, grad_summed, input, weight, bias, moments, narrow_dtype, wanted, *options: present(
         _allocate_backward(input, weight, bias, Options(*options), narrow_dtype, wanted)
-    )
+    ),
 )

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torch_ops import _native, _workspace
 from torch_ops._buffers import mark_written
-from torch_ops._checks import check_strided, compute_dtype
-from torch_ops._registration import present
+from torch_ops._checks import check_shape, check_strided, compute_dtype, reject
+from torch_ops._registration import check_wanted, define_private_op, present
 from torch_ops.quant.checks import OP
 from torch_ops.quant.options import Grids, Observation
 
@@ -98,21 +98,41 @@ def _forward_with_strides(
     return outputs
 
 
+def _explain(op: str, strides: Sequence[int], **others: Any) -> None:
+    """What fails for these is an allocation, or a tensor that the caller never saw."""
+    if (axis := others.get("axis")) is not None and 0 <= axis < others["input"].ndim:
+        for name in ("scale", "zero_point"):
+            if others[name] is not None:
+                check_shape(op, name, others[name], (others["input"].shape[axis],))
+    shape = others["input" if "input" in others else "grad_output"].shape
+    if not _is_dense(shape, strides):
+        reject(op, f"strides {strides} are not those of a dense tensor of shape {list(shape)}")
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    if len(strides) != len(shape):
+        return False
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != covered:
+            return 0 in shape
+        covered *= size
+    return True
+
+
 # The output's strides are an argument: a compiler may lay the input out anew, but the mask's order
 # must stay the one that it traced the backward pass for.
-registered_forward = torch.library.custom_op(
-    "torch_ops::_fake_quantize",
+registered_forward = define_private_op(
+    f"_fake_quantize(Tensor input, SymInt[] strides, {_GRIDS_SCHEMA}) -> (Tensor, Tensor)",
     _forward_with_strides,
-    mutates_args=(),
-    schema=f"(Tensor input, SymInt[] strides, {_GRIDS_SCHEMA}) -> (Tensor, Tensor)",
+    _allocate_forward,
+    _explain,
 )
-registered_forward.register_fake(_allocate_forward)
-
-registered_backward = torch.library.custom_op(
-    "torch_ops::_fake_quantize_backward", backward, mutates_args=()
-)
-registered_backward.register_fake(
-    lambda grad_output, mask, strides: allocate_strided(grad_output, strides)
+registered_backward = define_private_op(
+    "_fake_quantize_backward(Tensor grad_output, Tensor mask, SymInt[] strides) -> Tensor",
+    backward,
+    lambda grad_output, mask, strides: allocate_strided(grad_output, strides),
+    _explain,
 )
 
 
@@ -122,39 +142,41 @@ def _learned_forward(input: Tensor, strides: Sequence[int], _: float, *grids: An
     return output
 
 
-registered_learned_forward = torch.library.custom_op(
-    "torch_ops::_fake_quantize_learned",
+registered_learned_forward = define_private_op(
+    "_fake_quantize_learned(Tensor input, SymInt[] strides, float grad_factor, "
+    f"{_GRIDS_SCHEMA}) -> Tensor",
     _learned_forward,
-    mutates_args=(),
-    schema=f"(Tensor input, SymInt[] strides, float grad_factor, {_GRIDS_SCHEMA}) -> Tensor",
-)
-registered_learned_forward.register_fake(
-    lambda input, strides, *_: allocate_strided(input, strides)
+    lambda input, strides, *_: allocate_strided(input, strides),
+    _explain,
 )
 
 
-# It returns the wanted gradients alone.
-registered_learned_backward = torch.library.custom_op(
-    "torch_ops::_fake_quantize_learned_backward",
-    lambda grad, input, strides, wanted, grad_factor, *grids: present(
-        learned_backward(grad, input, strides, wanted, grad_factor, Grids(*grids))
-    ),
-    mutates_args=(),
-    schema="(Tensor grad, Tensor input, SymInt[] strides, bool[] wanted, float grad_factor, "
-    f"{_GRIDS_SCHEMA}) -> Tensor[]",
-)
-registered_learned_backward.register_fake(
+def _wanted_grads(
+    grad: Tensor,
+    input: Tensor,
+    strides: Sequence[int],
+    wanted: Sequence[bool],
+    grad_factor: float,
+    *grids: Any,
+) -> list[Tensor]:
+    check_wanted("_fake_quantize_learned_backward", wanted)
+    return present(learned_backward(grad, input, strides, wanted, grad_factor, Grids(*grids)))
+
+
+registered_learned_backward = define_private_op(
+    "_fake_quantize_learned_backward(Tensor grad, Tensor input, SymInt[] strides, bool[] wanted, "
+    f"float grad_factor, {_GRIDS_SCHEMA}) -> Tensor[]",
+    _wanted_grads,
     lambda grad, input, strides, wanted, grad_factor, *grids: present(
         _allocate_learned_grads(input, strides, wanted, Grids(*grids))
-    )
+    ),
+    _explain,
 )
-
-registered_observe = torch.library.custom_op(
-    "torch_ops::_observe",
-    lambda input, *step: observe(input, Observation(*step)),
-    mutates_args=("min_val", "max_val", "scale", "zero_point"),
-    schema="(Tensor input, Tensor observing, Tensor deriving, Tensor eps, Tensor(a!) min_val, "
+registered_observe = define_private_op(
+    "_observe(Tensor input, Tensor observing, Tensor deriving, Tensor eps, Tensor(a!) min_val, "
     "Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, int? axis, "
     "float? averaging_constant, int rule, int quant_min, int quant_max, int symmetric_zero_point) "
     "-> ()",
+    lambda input, *step: observe(input, Observation(*step)),
+    lambda *_: None,
 )
