@@ -1,0 +1,165 @@
+"""Good arguments for every registered op, and a way to call one that shows what it did."""
+
+import math
+
+import torch
+
+import torch_ops  # noqa: F401 (it registers the ops)
+from torch_ops.dynamic import recipe
+from torch_ops.quant import options
+
+REGISTERED = sorted(
+    name.removeprefix("torch_ops::")
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("torch_ops::")
+)
+
+
+def overload(case):
+    """A case is an op's name, and after a slash what sets it apart from the op's other cases."""
+    name, _, variant = case.partition("/")[0].partition(".")
+    return getattr(getattr(torch.ops.torch_ops, name), variant or "default")
+
+
+def schema_of(case):
+    return {argument.name: argument for argument in overload(case)._schema.arguments}
+
+
+def _table(shape, dtype):
+    """A tensor is given as its sizes and its dtype. An op takes the names that its schema has."""
+    rows, width = shape
+    real = torch.promote_types(dtype, torch.float32)
+    whole, columns, per_row = (shape, dtype), ((width,), dtype), ((rows,), real)
+    codes, mask = ((rows,), torch.int32), ((math.ceil(rows * width / 8),), torch.uint8)
+    common = {"workspace": ((64 * (rows + width),), real), "strides": [width, 1]}
+    common |= dict.fromkeys(("input", "output", "grad", "grad_output", "grad_input"), whole)
+    common |= {"wanted": [True] * 3, "quant_min": -8, "quant_max": 7, "group_size": None}
+
+    norm = common | dict.fromkeys(("residual", "addend", "summed", "grad_summed"), whole)
+    norm |= dict.fromkeys(("weight", "bias", "grad_weight", "grad_bias"), columns)
+    norm |= dict.fromkeys(("mean", "var"), ((rows, 1), real)) | {"moments": ((2, rows), real)}
+    norm |= {"normalized_shape": [width], "dim": -1, "dims": 1, "eps": 1e-5, "weight_offset": 0.0}
+    norm |= {"centered": True, "trailing": True, "out_dtype": dtype}
+    norm |= {"narrow_dtype": None, "grad_addend": None}
+
+    channels = common | dict.fromkeys(("scale", "grad_scale", "grad_zero_point"), per_row)
+    channels |= {"zero_point": codes, "scale_number": 0.0, "zero_point_number": 0.0, "axis": 0}
+    channels |= {"rounding": options.TORCH, "convention": "torch", "grad_factor": 1.0}
+    channels |= {"enabled": ((1,), torch.uint8), "mask": mask}
+    numbers = channels | {"scale": None, "zero_point": None, "scale_number": 0.3, "axis": None}
+    per_group = (rows, math.ceil(width / 8))
+    groups = channels | {"axis": None, "group_size": 8, "zero_point": (per_group, torch.int32)}
+    groups |= dict.fromkeys(("scale", "grad_scale", "grad_zero_point"), (per_group, real))
+
+    observer = channels | dict.fromkeys(("min_val", "max_val", "scale"), ((rows,), torch.float32))
+    observer |= dict.fromkeys(("observing", "deriving"), ((1,), torch.int64))
+    observer |= {"eps": ((1,), torch.float32), "averaging_constant": 0.5}
+    observer |= {"rule": options.SYMMETRIC, "symmetric_zero_point": 0}
+
+    found = common | {"codec": recipe.ASYMMETRIC, "scale_dtype": 2, "floor": None}
+    found |= {"ceiling": math.inf, "per_tensor": False, "with_found": True}
+    found |= dict.fromkeys(("range", "scale", "zero_point", "grad_scale", "grad_zero_point"))
+    found |= {"mask": None if width % 8 else mask}
+    found |= {"found_scale": per_row, "found_zero_point": codes}
+    none_found = found | {"found_scale": None, "found_zero_point": None, "with_found": False}
+    ranged = none_found | {"range": ((2,), real)}
+    given = none_found | {"codec": recipe.GIVEN, "zero_point": codes}
+    given |= dict.fromkeys(("scale", "grad_scale", "grad_zero_point"), per_row)
+
+    return {
+        "layer_norm": norm,
+        "rms_norm": norm,
+        "add_layer_norm": norm,
+        "add_rms_norm": norm,
+        "_norm": norm,
+        "_norm_backward": norm,
+        "_norm_into": norm,
+        "_norm_backward_into": norm,
+        "_norm_backward_into/narrow": norm | {"grad_addend": (shape, torch.bfloat16)},
+        "_layer_norm_forward_into": norm,
+        "_layer_norm_inference_into": norm,
+        "_layer_norm_backward_into": norm,
+        "fake_quantize": groups,
+        "fake_quantize_per_tensor_affine": numbers | {"scale": 0.3, "zero_point": 1},
+        "fake_quantize_per_tensor_affine.tensor_qparams": numbers
+        | {"scale": ((1,), real), "zero_point": ((1,), torch.int32)},
+        "fake_quantize_per_channel_affine": channels,
+        "_fake_quantize": channels,
+        "_fake_quantize_backward": channels,
+        "_fake_quantize_learned": channels,
+        "_fake_quantize_learned_backward": channels,
+        "_fake_quantize_into": channels,
+        "_fake_quantize_into/numbers": numbers,
+        "_fake_quantize_into/groups": groups,
+        "_fake_quantize_backward_into": channels,
+        "_fake_quantize_grads_into": channels,
+        "_fake_quantize_grads_into/groups": groups,
+        "_observe": observer,
+        "_observe_into": observer,
+        "_range": ranged,
+        "_range_into": ranged,
+        "_dynamic_fake_quantize": found,
+        "_dynamic_fake_quantize/given": given,
+        "_scheme_into": found,
+        "_scheme_into/range": ranged,
+        "_scheme_into/given": given,
+        "_scheme_backward_into": given,
+        "_scheme_backward_into/range": ranged,
+    }
+
+
+CASES = list(_table((6, 16), torch.float32))
+NATIVE_OPS = [case for case in CASES if case.endswith("_into")]
+
+
+def laid_out(case, device, allocate, shape=(6, 16), dtype=torch.float32):
+    """The arguments, with each tensor from `allocate(sizes, dtype=..., device=...)`."""
+    table = _table(shape, dtype)[case]
+    return {
+        name: allocate(value[0], dtype=value[1], device=device)
+        if isinstance(value := table[name], tuple)
+        else value
+        for name in schema_of(case)
+    }
+
+
+def _random(sizes, dtype, device):
+    if dtype.is_floating_point:
+        return torch.randn(sizes, dtype=dtype, device=device)
+    return torch.randint(1, 4, sizes, dtype=dtype, device=device)
+
+
+def good_arguments(case, device):
+    """With random values that make sense together."""
+    arguments = laid_out(case, device, _random)
+    tensors = tensors_of(arguments)
+    if "scale" in tensors:
+        tensors["scale"].uniform_(0.1, 0.3)
+    if "eps" in tensors:
+        tensors["eps"].fill_(1e-7)
+    if (x := tensors.get("input")) is not None:
+        var, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+        facts = {"mean": mean, "var": var, "moments": torch.stack([mean, var])[..., 0]}
+        facts["range"] = torch.stack(x.aminmax())
+        for name in tensors.keys() & facts.keys() - set(written_by(case)):
+            tensors[name].copy_(facts[name])
+    return arguments
+
+
+def tensors_of(arguments):
+    return {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+
+
+def written_by(case):
+    return [name for name, argument in schema_of(case).items() if argument.is_write]
+
+
+def call(case, arguments):
+    """What the op returns, or else what it has written, apart from scratch memory."""
+    returned = overload(case)(**arguments)
+    if not written_by(case):
+        return [returned] if torch.is_tensor(returned) else list(returned)
+    if returned:  # a GPU wants more
+        return call(case, arguments | {"workspace": arguments["workspace"].new_empty(returned)})
+    results = (arguments[name] for name in written_by(case) if name != "workspace")
+    return [result for result in results if result is not None]

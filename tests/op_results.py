@@ -1,0 +1,188 @@
+"""What each registered op should make of its arguments, by the references, and a judge of calls."""
+
+import re
+
+import torch
+from op_arguments import call, tensors_of, written_by
+
+from torch_ops.dynamic import reference as dynamic
+from torch_ops.dynamic.recipe import Recipe
+from torch_ops.norm import reference as norm
+from torch_ops.norm.options import Options
+from torch_ops.quant import observer_reference
+from torch_ops.quant import reference as quant
+from torch_ops.quant.checks import torch_rounding
+from torch_ops.quant.options import Grids, Observation
+
+
+def _norm(op, a):
+    term = a.get("residual", a.get("addend"))
+    x = a["input"] if term is None else a["input"] + term
+    dims = a.get("dims", len(a.get("normalized_shape", [None])))
+    centered, offset = "rms" not in op, a.get("weight_offset", 0.0)
+    options = Options(a.get("dim", -1), dims, a["eps"], offset, centered, True)
+    mean = x.float().mean(-1)
+    var = (x - mean[..., None]).square().mean(-1)
+    results = {"summed": x, "mean": mean, "var": var, "moments": torch.stack([mean, var])}
+    if (grad := a.get("grad", a.get("grad_output"))) is None:
+        return results | {"output": norm.norm(x, a["weight"], a.get("bias"), options, x.dtype)}
+    of_x, of_weight, of_bias = norm.norm_backward(grad, x, a["weight"], options, [True] * 3)
+    of_x = of_x if a.get("grad_summed") is None else of_x + a["grad_summed"]
+    return {"grad_input": of_x, "grad_addend": of_x, "grad_weight": of_weight, "grad_bias": of_bias}
+
+
+def _bits(device):
+    return 1 << torch.arange(8, device=device)
+
+
+def _mask(inside):
+    flat = torch.nn.functional.pad(inside.flatten().long(), (0, -inside.numel() % 8))
+    return (flat.view(-1, 8) * _bits(inside.device)).sum(-1)
+
+
+def _select(op, a):
+    inside = (a["mask"][:, None] & _bits(a["mask"].device)) != 0
+    return {"grad_input": a["grad_output"] * inside.view(a["grad_output"].shape)}
+
+
+def _quantize(op, a):
+    fields = dict.fromkeys(("axis", "scale_number", "zero_point_number")) | a
+    for name in ("scale", "zero_point"):
+        if isinstance(a[name], int | float):
+            fields |= {name: None, f"{name}_number": a[name]}
+    if "rounding" not in a:
+        fields["rounding"] = torch_rounding(fields["zero_point"], fields["axis"])
+    grids = Grids(**{name: fields[name] for name in Grids._fields if name in fields})
+    x = a["input"]
+    inside = quant.backward(torch.ones_like(x), x, grids, 1.0)[0]
+    results = {"output": quant.fake_quantize(x, grids), "mask": _mask(inside)}
+    if "grad" in a:
+        scale, zero_point = torch.broadcast_tensors(grids.scale, grids.zero_point)
+        pairs = grids._replace(scale=scale, zero_point=zero_point)
+        grads = quant.backward(a["grad"], x, pairs, a["grad_factor"])
+        results |= zip(("grad_input", "grad_scale", "grad_zero_point"), grads, strict=True)
+    return results
+
+
+def _observe(op, a):
+    step = Observation(**{name: a[name] for name in Observation._fields})
+    if a["input"].numel():
+        observer_reference.observe(a["input"], step)
+    return a
+
+
+def _range(op, a):
+    x = a["input"]
+    if x.numel() == 0:  # the native op writes nothing
+        return {"range": a.get("range", x.new_tensor([torch.inf, -torch.inf]))}
+    return {"range": torch.stack(x.aminmax())}
+
+
+def _scheme(op, a):
+    fields = {name: a[name] for name in Recipe._fields[:-1]}
+    recipe = Recipe(**fields, per_tensor=a.get("range") is not None)
+    x = a["input"].requires_grad_()
+    given, learned = [], []
+    if a["scale"] is not None:
+        shape = recipe.shape_of_scales(x)
+        given = [a[name].reshape(shape) for name in ("scale", "zero_point")]
+        learned = given = [given[0].requires_grad_(), given[1].float().requires_grad_()]
+    output = dynamic.fake_quantize(x, recipe, *given)
+    grads = torch.autograd.grad(output, [x, *learned], a.get("grad", torch.ones_like(x)))
+    results = {"output": output, "mask": _mask(grads[0] != 0)}
+    results |= zip(("grad_input", "grad_scale", "grad_zero_point"), grads, strict=False)
+    found = dynamic.find_grids(x, recipe) if x.numel() else [x.new_empty(0)] * 2
+    return results | {"found_scale": found[0], "found_zero_point": found[1]}
+
+
+# The first whose pattern is in the op's name.
+_REFERENCES = {
+    "norm": _norm,
+    "dynamic|scheme": _scheme,
+    "_fake_quantize_backward": _select,
+    "fake_quantize": _quantize,
+    "observe": _observe,
+    "range": _range,
+}
+# Of the ops that return more than an output.
+_RETURNED = {
+    "add_layer_norm": ["output", "summed"],
+    "add_rms_norm": ["output", "summed"],
+    "_norm": ["output", "summed", "moments"],
+    "_norm_backward": ["grad_input", "grad_weight", "grad_bias"],
+    "_fake_quantize": ["output", "mask"],
+    "_fake_quantize_backward": ["grad_input"],
+    "_fake_quantize_learned_backward": ["grad_input", "grad_scale", "grad_zero_point"],
+    "_range": ["range"],
+    "_dynamic_fake_quantize": ["output", "found_scale", "found_zero_point"],
+}
+
+
+def _copy(tensor):
+    """Of what can be read: reading freed memory would crash torch itself."""
+    if tensor.layout is not torch.strided:
+        return tensor.cpu().to_dense()
+    is_freed = tensor.numel() and not tensor.untyped_storage().nbytes()
+    return torch.empty(0) if is_freed or tensor.is_meta else tensor.clone()
+
+
+def _bytes(tensor):
+    return _copy(tensor).cpu().contiguous().flatten().view(torch.uint8).tolist()
+
+
+def _assert_right(case, arguments, results):
+    op = case.partition("/")[0]
+    reference = next(f for pattern, f in _REFERENCES.items() if re.search(pattern, op))
+    expected = reference(op, arguments)
+    written = [n for n in written_by(case) if n != "workspace" and arguments[n] is not None]
+    for name, result in zip(written or _RETURNED.get(case, ["output"]), results, strict=True):
+        wanted = expected[name].detach().double().flatten()
+        tolerance = 1e-2 if result.itemsize == 2 or _has_half(arguments) else 1e-4
+        if not result.is_floating_point():
+            tolerance = 0
+        largest = max(wanted.nan_to_num(0, 0, 0).abs().tolist(), default=0)
+        torch.testing.assert_close(
+            result.double().flatten(),
+            wanted,
+            rtol=0,
+            atol=tolerance * largest,
+            equal_nan=True,
+            msg=lambda text, name=name: f"{name}: {text}",
+        )
+
+
+def _has_half(arguments):
+    return any(tensor.dtype is torch.float16 for tensor in tensors_of(arguments).values())
+
+
+def judge(case, arguments, culprits):
+    """Calls the op, and gives "refused", "right", or else in words what went wrong.
+
+    A refusal must match the pattern `culprits`, and leave every tensor as it was. A result must
+    be the reference's. Words are safer to show than a traceback, which would print freed tensors.
+    """
+    tensors = tensors_of(arguments)
+    copies = {name: _copy(tensor) for name, tensor in tensors.items()}
+    before = {name: _bytes(tensor) for name, tensor in tensors.items()}
+    try:
+        results, message = call(case, arguments), None
+    except (RuntimeError, IndexError, TypeError) as error:
+        results, message = None, re.sub(r"^torch_ops[\w.]*: ", "", str(error))
+    except Exception as error:
+        return f"raised {error!r}"
+    changed = [name for name, tensor in tensors.items() if _bytes(tensor) != before[name]]
+    if message is not None:
+        if changed:
+            return f"refused, but changed {changed}"
+        names_culprit = re.search(rf"(?<![a-z])({culprits})(?![a-z])", message.partition("\n")[0])
+        return "refused" if names_culprit else f"refused with {message[:200]!r}"
+    written = {tensors[name].data_ptr() for name in written_by(case) if name in tensors}
+    if strays := [name for name in changed if tensors[name].data_ptr() not in written]:
+        return f"changed {strays}"
+    if results and all(t.is_meta for t in (*results, *tensors.values())):
+        return "right"
+    try:
+        _assert_right(case, arguments | copies, results)
+    except Exception as error:
+        return f"accepted, but {' '.join(str(error).split())[:200]}"
+    return "right"

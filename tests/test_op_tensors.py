@@ -1,0 +1,195 @@
+"""Every registered op refuses a tensor of the wrong size, dtype, device, layout or place."""
+
+import fnmatch
+import itertools
+
+import pytest
+import torch
+from op_arguments import CASES, REGISTERED, good_arguments, schema_of, tensors_of, written_by
+from op_results import judge
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def retyped(of_floats, of_integers):
+    return lambda t: t.to(of_floats if t.is_floating_point() else of_integers)
+
+
+SPOILERS = {
+    "shorter": lambda t: t[..., :-1].clone(),
+    "longer": lambda t: torch.cat([t, t[..., :1]], -1),
+    "fewer rows": lambda t: t[:-1].clone(),
+    "higher rank": lambda t: torch.stack([t, t]),
+    "rank 0": lambda t: t.flatten()[0].clone(),
+    "empty": lambda t: t[:0].clone(),
+    "bool": lambda t: t.bool(),
+    "complex": lambda t: t.cfloat(),
+    "float8": lambda t: t.float().to(torch.float8_e4m3fn),
+    "other kind": retyped(torch.int32, torch.float32),
+    "wider": retyped(torch.float64, torch.int16),
+    "narrower": retyped(torch.float16, torch.int8),
+    "meta": lambda t: t.to("meta"),
+    "sparse": lambda t: t.cpu().to_sparse().to(t.device),
+    "freed": freed,
+}
+SIZES = {"shorter", "longer", "fewer rows", "higher rank", "rank 0", "empty"}
+WIDTHS = {"wider", "narrower"}
+
+# What is no fault, and must give the right result: patterns of cases, arguments, and spoilers.
+LEGAL = [
+    ("*", "workspace", SIZES),  # an op that needs more says so
+    # The norms take any rows, and convert between float32 and 16 bits.
+    ("layer_norm rms_norm", "input", {"fewer rows", "higher rank", "empty", "narrower"}),
+    ("add_* _norm", "input residual", {"narrower"}),
+    ("_norm_into", "addend output", {"narrower"}),
+    ("_layer_norm_forward_into _layer_norm_inference_into", "input output", {"narrower"}),
+    (
+        "_norm_backward _norm_backward_into _layer_norm_backward_into",
+        "grad grad_output",
+        {"narrower"},
+    ),
+    ("_norm_backward_into/narrow", "grad_addend", {"narrower"}),
+    ("*rms_norm", "weight", {"float8", *WIDTHS}),  # any floating weight, as in torch
+    ("rms_norm", "input", {"wider"}),
+    ("_norm_backward", "bias", {"freed"}),  # it gives its gradient's shape, and is not read
+    # The quantizers read their parameters and switches in whatever dtype they have.
+    ("fake_quantize* _fake_quantize*", "scale", WIDTHS),
+    ("*/given _scheme_backward_into", "scale", {"narrower"}),
+    ("*quantize* *scheme*", "zero_point", {"other kind", *WIDTHS}),
+    ("_observe*", "zero_point", {"other kind"}),
+    ("*", "enabled observing deriving", {"rank 0", *WIDTHS}),
+    # A scale or a zero point that broadcasts.
+    ("fake_quantize */groups", "scale zero_point", {"shorter", "rank 0"}),
+    ("*.tensor_qparams", "scale zero_point", {"rank 0"}),
+    # An input is free as far as no other argument goes with it.
+    (
+        "fake_quantize* _fake_quantize _fake_quantize_learned _dynamic* _observe _range",
+        "input",
+        WIDTHS,
+    ),
+    ("_fake_quantize_backward", "grad_output", WIDTHS),
+    ("_observe_into _range_into", "input", {"narrower"}),
+    ("*per_tensor* _range* _dynamic_fake_quantize", "input", SIZES),
+    ("*per_channel* _observe* _dynamic*/given", "input", {"shorter", "longer"}),
+    ("fake_quantize", "input", {"shorter", "higher rank"}),
+    ("_fake_quantize_learned", "input", {"shorter"}),  # with no mask, its output may have gaps
+    ("fake_quantize_per_tensor_affine _range _dynamic_fake_quantize", "input", {"elsewhere"}),
+    ("fake_quantize_per_tensor_affine _range", "input", {"meta"}),
+]
+# The others are measured against the first of these that an op has, and may take the blame for it.
+YARDSTICKS = ("input", "grad_output")
+# An output that may be the very same view as an input.
+IN_PLACE = {
+    ("_layer_norm_forward_into", "output", "input"),
+    ("_layer_norm_inference_into", "output", "input"),
+    ("_layer_norm_backward_into", "grad_input", "grad"),
+    ("_fake_quantize_into", "output", "input"),
+}
+WRITING_CASES = [case for case in CASES if written_by(case)]
+
+
+def is_legal(case, name, spoiler):
+    return any(
+        spoiler in spoilers
+        and name in names.split()
+        and any(fnmatch.fnmatchcase(case, pattern) for pattern in patterns.split())
+        for patterns, names, spoilers in LEGAL
+    )
+
+
+def test_every_registered_op_has_a_case():
+    assert sorted({case.partition("/")[0] for case in CASES}) == REGISTERED
+
+
+@pytest.mark.parametrize("op", REGISTERED)
+def test_every_tensor_argument_has_a_case(op):
+    cases = [case for case in CASES if case.partition("/")[0] == op]
+    given = {name for case in cases for name in tensors_of(good_arguments(case, "cpu"))}
+    assert given == {name for name, a in schema_of(op).items() if "Tensor" in str(a.type)}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_unchanged_arguments_are_good(device, case):
+    assert judge(case, good_arguments(case, device), "") == "right"
+
+
+def surprises(case, device, spoilers):
+    names = list(tensors_of(good_arguments(case, device)))
+    yardstick = next(name for name in YARDSTICKS if name in names)
+    found = {}
+    for name, (spoiler, spoil) in itertools.product(names, spoilers.items()):
+        arguments = good_arguments(case, device)
+        arguments[name] = spoil(arguments[name])
+        is_relative = name == yardstick and spoiler in SIZES | WIDTHS
+        culprits = "|".join(schema_of(case)) if is_relative else name
+        if (name, spoiler) == ("weight", "narrower"):  # the two must share a dtype
+            culprits += "|bias"
+        outcome = judge(case, arguments, culprits)
+        if outcome != ("right" if is_legal(case, name, spoiler) else "refused"):
+            found[name, spoiler] = outcome
+    return found
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_spoiled_tensors(device, case):
+    assert not surprises(case, device, SPOILERS)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("home", "away"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_one_tensor_on_another_device(case, home, away):
+    assert not surprises(case, home, {"elsewhere": lambda t: t.to(away)})
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_none_for_a_required_tensor(device, case):
+    required = [name for name, a in schema_of(case).items() if str(a.type) == "Tensor"]
+    outcomes = {n: judge(case, good_arguments(case, device) | {n: None}, n) for n in required}
+    assert outcomes == dict.fromkeys(required, "refused")
+
+
+def overlapped(first, second, at_the_end):
+    """Their likes in one buffer: at one address, or `second` from the last element of `first`."""
+    start = (first.nbytes - 1) // second.itemsize * second.itemsize if at_the_end else 0
+    buffer = first.new_zeros(first.nbytes + second.nbytes, dtype=torch.uint8)
+    return [
+        buffer[offset : offset + t.nbytes].view(t.dtype).view(t.shape)
+        for t, offset in ((first, 0), (second, start))
+    ]
+
+
+@pytest.mark.parametrize("case", WRITING_CASES)
+def test_what_is_written_overlaps_nothing(device, case):
+    names, found = list(tensors_of(good_arguments(case, device))), {}
+    for first, second, at_the_end in itertools.product(names, names, (False, True)):
+        if first == second or not {first, second} & set(written_by(case)):
+            continue
+        arguments = good_arguments(case, device)
+        values = {name: arguments[name] for name in (first, second)}
+        arguments[first], arguments[second] = overlapped(*values.values(), at_the_end)
+        for name in sorted(values, key=lambda name: name not in written_by(case)):
+            arguments[name].copy_(values[name])  # what is read comes last
+        op = case.partition("/")[0]
+        in_place = not at_the_end and {(op, first, second), (op, second, first)} & IN_PLACE
+        outcome = judge(case, arguments, f"{first} overlaps {second}|{second} overlaps {first}")
+        if outcome != ("right" if in_place else "refused"):
+            found[first, second, at_the_end] = outcome
+    assert not found
+
+
+@pytest.mark.parametrize("case", WRITING_CASES)
+def test_what_is_written_does_not_overlap_itself(device, case):
+    outcomes = {}
+    for name in tensors_of(good_arguments(case, device)).keys() & written_by(case):
+        for step in (0, 1):
+            arguments = good_arguments(case, device)
+            tensor = arguments[name]
+            strides = [step] * tensor.ndim
+            if step == 0 or sum(size > 1 for size in tensor.shape) > 1:
+                arguments[name] = tensor.as_strided(tensor.shape, strides)
+                outcomes[name, step] = judge(case, arguments, name)
+    assert set(outcomes.values()) == {"refused"}, outcomes
