@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ops
+from torch_ops import lowlevel
 
 ROUTES = {
     "eager": contextlib.nullcontext,
@@ -189,6 +190,24 @@ def test_axis_out_of_range(call, axis):
         call("channel", axis=axis)
     with pytest.raises(IndexError, match=f"dim {axis} is out of range"):
         call("norm", dim=axis)
+
+
+def test_a_freed_tensor_is_refused_before_it_is_copied(device):
+    def freed(*sizes):
+        tensor = torch.ones(*sizes, 2, device=device)[..., 1]
+        tensor.untyped_storage().resize_(0)
+        return tensor
+
+    x, var = torch.ones(3, 8, device=device), torch.ones(3, 1, device=device)
+    for name, run in [
+        ("weight", lambda: torch_ops.layer_norm(x, (8,), freed(8))),
+        ("input", lambda: torch_ops.layer_norm(freed(3, 8), (8,), out_dtype=torch.float64)),
+        ("residual", lambda: torch_ops.add_rms_norm(x.half(), freed(3, 8), (8,))),
+        ("mean", lambda: lowlevel.layer_norm_inference(x, None, None, freed(3, 1), var, 0.1)),
+        ("mean", lambda: lowlevel.layer_norm_backward(x, x, None, freed(3, 1), var, 0.1)),
+    ]:
+        with pytest.raises(RuntimeError, match=f"{name} reaches past the end of its storage"):
+            run()
 
 
 @pytest.mark.cuda

@@ -5,7 +5,15 @@ import itertools
 
 import pytest
 import torch
-from op_arguments import CASES, REGISTERED, good_arguments, schema_of, tensors_of, written_by
+from op_arguments import (
+    CASES,
+    REGISTERED,
+    good_arguments,
+    laid_out,
+    schema_of,
+    tensors_of,
+    written_by,
+)
 from op_results import judge
 
 
@@ -34,6 +42,7 @@ SPOILERS = {
     "meta": lambda t: t.to("meta"),
     "sparse": lambda t: t.cpu().to_sparse().to(t.device),
     "freed": freed,
+    "freed slice": lambda t: freed(t.new_empty(t.numel() + 1)[1:].view(t.shape)),
 }
 SIZES = {"shorter", "longer", "fewer rows", "higher rank", "rank 0", "empty"}
 WIDTHS = {"wider", "narrower"}
@@ -54,7 +63,11 @@ LEGAL = [
     ("_norm_backward_into/narrow", "grad_addend", {"narrower"}),
     ("*rms_norm", "weight", {"float8", *WIDTHS}),  # any floating weight, as in torch
     ("rms_norm", "input", {"wider"}),
-    ("_norm_backward", "bias", {"freed"}),  # it gives its gradient's shape, and is not read
+    (
+        "_norm_backward",
+        "bias",
+        {"freed", "freed slice"},
+    ),  # only its shape is read
     # The quantizers read their parameters and switches in whatever dtype they have.
     ("fake_quantize* _fake_quantize*", "scale", WIDTHS),
     ("*/given _scheme_backward_into", "scale", {"narrower"}),
@@ -150,6 +163,16 @@ def test_none_for_a_required_tensor(device, case):
     required = [name for name, a in schema_of(case).items() if str(a.type) == "Tensor"]
     outcomes = {n: judge(case, good_arguments(case, device) | {n: None}, n) for n in required}
     assert outcomes == dict.fromkeys(required, "refused")
+
+
+def test_arguments_that_size_an_allocation(device):
+    """Python reads these before the native op can."""
+    case = "_fake_quantize_learned_backward"
+    arguments = good_arguments(case, device) | {"scale": None, "zero_point": None}
+    assert judge(case, arguments, "scale and zero_point") == "refused"
+    large = laid_out("_norm_backward", device, torch.ones, (3, 11_000))
+    for moments in (large["moments"][0], large["moments"][:, :0]):
+        assert judge("_norm_backward", large | {"moments": moments}, "moments") == "refused"
 
 
 def overlapped(first, second, at_the_end):

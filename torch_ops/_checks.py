@@ -43,10 +43,10 @@ def check_strided(op: str, **tensors: Tensor | None) -> None:
             reject(op, f"{name} must be an ordinary strided tensor, got a {kind} one")
 
 
-def check_allocated(op: str, **tensors: Tensor) -> None:
-    """Sharded training frees a tensor by resizing its storage to nothing."""
+def check_allocated(op: str, **tensors: Tensor | None) -> None:
+    """Sharded training frees a tensor's storage, and torch's copy of such a tensor crashes."""
     for name, tensor in tensors.items():
-        if tensor.numel() and not tensor.untyped_storage().nbytes():
+        if tensor is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
             reject(op, f"{name} reaches past the end of its storage, which has 0 bytes")
 
 

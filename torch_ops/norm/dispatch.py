@@ -161,6 +161,9 @@ def normalize(
 
     # Kernels compute in float64 only for a float64 input.
     widens = out_dtype is torch.float64 and input.dtype is not torch.float64
+    if widens and eager:
+        _checks.check_strided(op, input=input, weight=weight, bias=bias)
+        _checks.check_allocated(op, input=input, residual=residual, weight=weight, bias=bias)
     summed = None
     if residual is not None and (widens or route in (Route.STOCK, Route.REFERENCE)):
         summed = input + residual

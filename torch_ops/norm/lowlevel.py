@@ -26,6 +26,11 @@ def _check(
         _checks.reject(op, "input must have at least one dimension")
 
 
+def _contiguous(op: str, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    _checks.check_allocated(op, mean=mean, var=var)
+    return mean.contiguous(), var.contiguous()
+
+
 def _like(input: Tensor) -> Callable[[], Tensor]:
     return lambda: empty_like(input, memory_format=contiguous_format)
 
@@ -89,7 +94,9 @@ def layer_norm_backward(
         grad_input, grad_weight, grad_bias = results = take_buffers(
             op, out, grad_input=_like(input), grad_weight=parameter, grad_bias=parameter
         )
-        operands = (grad, input, packed(weight), mean.contiguous(), var.contiguous(), eps)
+        if not (mean.is_contiguous() and var.is_contiguous()):
+            mean, var = _contiguous(op, mean, var)
+        operands = (grad, input, packed(weight), mean, var, eps)
         scratch = _workspace.for_parameter_grads(input, input.shape[-1])
         _workspace.run(_native.layer_norm_backward_into, input, scratch, *operands, *results)
         if input.numel() == 0:
@@ -119,14 +126,9 @@ def layer_norm_inference(
     _check(op, eps, weight, bias, input=input, mean=mean, var=var)
     with on_stream(op, input, stream):
         (output,) = take_buffers(op, [out], output=_like(input))
-        operands = (input, packed(weight), packed(bias), eps, output)
-        _workspace.run(
-            _native.layer_norm_inference_into,
-            input,
-            None,
-            *operands,
-            mean.contiguous(),
-            var.contiguous(),
-        )
+        if not (mean.is_contiguous() and var.is_contiguous()):
+            mean, var = _contiguous(op, mean, var)
+        operands = (input, packed(weight), packed(bias), eps, output, mean, var)
+        _workspace.run(_native.layer_norm_inference_into, input, None, *operands)
     mark_written([output])
     return output

@@ -18,6 +18,8 @@ def packed(parameter: Tensor | None) -> Tensor | None:
     """A weight or a bias that is contiguous and starts at a multiple of 16 bytes."""
     if parameter is None or (parameter.is_contiguous() and not parameter.storage_offset() % 8):
         return parameter
+    if not parameter.untyped_storage().nbytes():  # the native op refuses it; a copy would crash
+        return parameter
     return parameter.clone(memory_format=contiguous_format)
 
 
@@ -160,6 +162,11 @@ def _registered_backward(*arguments: Any) -> list[Tensor]:
     return present(backward(*ordered))
 
 
+def _explain_backward(op: str, moments: Tensor, **_: Any) -> None:
+    if moments.ndim != 2 or moments.numel() == 0:
+        reject(op, f"moments must have a column for each row, got shape {list(moments.shape)}")
+
+
 registered_backward = define_private_op(
     "_norm_backward(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor? weight, "
     "Tensor? bias, Tensor moments, ScalarType? narrow_dtype, bool[] wanted, "
@@ -168,4 +175,5 @@ registered_backward = define_private_op(
     lambda grad, grad_summed, input, weight, bias, moments, narrow_dtype, wanted, *options: present(
         _allocate_backward(input, weight, bias, Options(*options), narrow_dtype, wanted)
     ),
+    _explain_backward,
 )

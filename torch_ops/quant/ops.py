@@ -159,7 +159,10 @@ def _wanted_grads(
     grad_factor: float,
     *grids: Any,
 ) -> list[Tensor]:
-    check_wanted("_fake_quantize_learned_backward", wanted)
+    op = "_fake_quantize_learned_backward"
+    check_wanted(op, wanted)
+    if grids[0] is None and grids[1] is None:
+        reject(op, "scale and zero_point must not both be None")
     return present(learned_backward(grad, input, strides, wanted, grad_factor, Grids(*grids)))
 
 
