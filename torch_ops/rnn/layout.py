@@ -13,6 +13,9 @@ class WeightSlot(NamedTuple):
     shape: tuple[int, ...]
 
 
+WeightSlot.__module__ = "torch_ops.rnn"  # the name that pickles store
+
+
 def num_weights(spec: RNNSpec) -> int:
     """The number of elements in the buffer."""
     check_spec("rnn.num_weights", spec)

@@ -1,0 +1,153 @@
+"""Writes the files beside it, which stand for what users wrote and stored with an earlier release.
+
+Run it to add what is new: `python tests/stored/make.py`. It replaces nothing, since a file that no
+longer works is a broken promise.
+"""
+
+import copy
+import inspect
+import re
+from pathlib import Path
+
+import torch
+from torch.ao import quantization as ao
+
+import torch_ops
+from torch_ops import nn, rnn, schemes
+
+FOLDER = Path(__file__).parent
+INTERFACE = FOLDER / "interface.txt"
+
+PER_CHANNEL = {
+    "observer": ao.MovingAveragePerChannelMinMaxObserver,
+    "dtype": torch.qint8,
+    "qscheme": torch.per_channel_symmetric,
+    "quant_min": -8,
+    "quant_max": 7,
+}
+SCHEMES = [
+    schemes.AsymmetricInt(4, scale_dtype=None, eps=1e-3),
+    schemes.SymmetricInt(3, per_tensor=True),
+    schemes.MinMaxInt(3, group_size=4),
+    schemes.Float8("e5m2", min_amax=0.1, max_amax=1.5),
+    schemes.Float8ThenInt4(group_size=4),
+]
+
+
+def accelerated():
+    layers = torch.nn.LayerNorm(8), torch.nn.RMSNorm(8), ao.FakeQuantize()
+    return torch_ops.accelerate(torch.nn.Sequential(*layers))
+
+
+MODULES = {
+    "LayerNorm": lambda: nn.LayerNorm(8, eps=1e-3),
+    "LayerNorm2d": lambda: nn.LayerNorm2d(3),
+    "RMSNorm": lambda: nn.RMSNorm(8),
+    "FakeQuantize": lambda: nn.FakeQuantize(quant_min=0, quant_max=15),
+    "FakeQuantize-per-channel": lambda: nn.FakeQuantize(**PER_CHANNEL),
+    "FusedMovingAvgObsFakeQuantize": lambda: nn.FusedMovingAvgObsFakeQuantize(quant_max=15),
+    "LearnableFakeQuantize": lambda: nn.LearnableFakeQuantize(quant_min=0, quant_max=15),
+    "LearnableFakeQuantize-per-channel": lambda: nn.LearnableFakeQuantize(**PER_CHANNEL),
+    **{
+        f"DynamicFakeQuantize-{type(scheme).__name__}": lambda s=scheme: nn.DynamicFakeQuantize(s)
+        for scheme in SCHEMES
+    },
+    "accelerated": accelerated,
+}
+SPEC = rnn.RNNSpec("lstm", 3, 4, 2, True, 2, "input", torch.float16)
+VALUES = {
+    "schemes": SCHEMES,
+    "rnn": [SPEC, rnn.weight_layout(SPEC)],
+    "TensorShape": torch_ops.TensorShape(torch.bfloat16, (None, 3)),
+    # A stored torch.fx graph names them as a pickle does.
+    "functions": [
+        *(torch_ops.layer_norm, torch_ops.add_layer_norm),
+        *(torch_ops.rms_norm, torch_ops.add_rms_norm),
+        *(torch_ops.fake_quantize, torch_ops.dynamic_fake_quantize),
+        torch_ops.fake_quantize_per_tensor_affine,
+        torch_ops.fake_quantize_per_channel_affine,
+    ],
+}
+
+
+def step(module, x):
+    """The output and the gradients of one step of training."""
+    x = x.clone().requires_grad_()
+    output = module(x)
+    grads = torch.autograd.grad(output, [x, *module.parameters()], x.detach().cos())
+    return [output.detach(), *grads]
+
+
+def store_module(name):
+    """A module after some training, and what its next step gives."""
+    torch.manual_seed(0)
+    module, (first, x) = MODULES[name](), torch.randn(2, 2, 3, 1, 8)
+    module(first)
+    for parameter in module.parameters():
+        parameter.data *= 1 + torch.rand_like(parameter) / 4
+        parameter.data += torch.rand_like(parameter) / 8
+    torch.save(module, FOLDER / f"{name}.module.pt")
+    saved = copy.deepcopy(module.state_dict())  # before the step moves it on
+    record = {"state_dict": saved, "input": x.clone(), "results": step(module, x)}
+    torch.save(record, FOLDER / f"{name}.state.pt")
+
+
+def _signature(function):
+    """Without annotations, or the module in which torch happens to keep a default's class."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    return re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", str(bare))
+
+
+def _describe_class(path, kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("torch_ops")]
+    members = {name for base in ours for name in vars(base)}
+    # Torch's own signatures vary with its version, and only the `create_` functions make the other.
+    has_signature = members & {"__init__", "__new__"} and kind.__name__ != "TensorDescriptor"
+    yield path + (_signature(kind) if has_signature else "")
+    base = next(base for base in kind.__mro__[1:] if not base.__name__.startswith("_"))
+    if base is not object:
+        yield f"{path} extends {base.__name__}"
+    fields = getattr(kind, "__dataclass_fields__", getattr(kind, "_fields", ()))
+    for name in sorted(name for name in members - set(fields) if not name.startswith("_")):
+        member = getattr(kind, name)
+        yield f"{path}.{name}" + (_signature(member) if callable(member) else "")
+
+
+def public_names(module=torch_ops):
+    """Each with what it names."""
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield f"{module.__name__}.{name}", value
+        if inspect.ismodule(value):
+            yield from public_names(value)
+
+
+def public_schemas():
+    names = sorted(torch._C._dispatch_get_all_op_names())
+    ours = (name for name in names if name.startswith("torch_ops::") and "::_" not in name)
+    return [torch._C._get_schema(*name.partition(".")[::2]) for name in ours]
+
+
+def interface():
+    """A line for each public name, member of a class, key of a report, and op."""
+    for path, value in public_names():
+        if inspect.isclass(value):
+            yield from _describe_class(path, value)
+        else:
+            yield path + (_signature(value) if callable(value) else "")
+    yield from (f"torch_ops.list_devices has {key}" for key in vars(torch_ops.list_devices()[0]))
+    yield from (f"torch_ops.list_targets has {key}" for key in torch_ops.list_targets())
+    yield from (f"torch_ops.settings has {key}" for key in torch_ops.settings())
+    yield from map(str, public_schemas())
+
+
+if __name__ == "__main__":
+    for name in MODULES:
+        if not (FOLDER / f"{name}.module.pt").exists():
+            store_module(name)
+    for name, value in VALUES.items():
+        if not (FOLDER / f"{name}.pt").exists():
+            torch.save(value, FOLDER / f"{name}.pt")
+    recorded = INTERFACE.read_text().splitlines() if INTERFACE.exists() else []
+    INTERFACE.write_text("".join(f"{line}\n" for line in dict.fromkeys([*recorded, *interface()])))

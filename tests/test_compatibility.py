@@ -1,0 +1,116 @@
+"""Programs written against an earlier release, and what they stored, go on working.
+
+`stored/make.py` wrote the records. A failure here is mended in the package, not in those.
+"""
+
+import re
+
+import pytest
+import torch
+from helpers import ROOT, native_calls
+from stored import make
+
+import torch_ops
+
+RECORDED = make.INTERFACE.read_text().splitlines()
+
+
+def load(name, weights_only=False):
+    return torch.load(make.FOLDER / f"{name}.pt", weights_only=weights_only)
+
+
+def extends(new, old):
+    """Whether the line `new` is `old`, or has only optional parameters after those of `old`."""
+    if new == old or not old.endswith(")") or not new.startswith(old[:-1]):
+        return new == old
+    added = new[len(old) - 1 : -1]
+    return bool(re.fullmatch(r"(, (\*+\w*|\w+=[^,]*))+", f", {added}" if old[-2] == "(" else added))
+
+
+@pytest.mark.parametrize(
+    ("new", "is_kept"),
+    [
+        ("f(a, b=1)", True),
+        ("f(a, b=1, c=None, *, d=2)", True),
+        ("f(a, b=1, *, c)", False),
+        ("f(a, b=12)", False),
+        ("f(a, *, b=1)", False),
+        ("f(x, b=1)", False),
+        ("f(a)", False),
+    ],
+)
+def test_what_counts_as_an_addition(new, is_kept):
+    assert extends(new, "f(a, b=1)") is is_kept
+
+
+def test_names_and_signatures_are_kept():
+    current = list(make.interface())
+    names = [line for line in RECORDED if "::" not in line]
+    assert names
+    assert not [old for old in names if not any(extends(new, old) for new in current)]
+
+
+def test_the_schemas_of_the_public_ops_are_kept():
+    current = {(schema.name, schema.overload_name): schema for schema in make.public_schemas()}
+    recorded = [torch._C.parse_schema(line) for line in RECORDED if "::" in line]
+    assert recorded
+    for old in recorded:
+        assert current[old.name, old.overload_name].is_backward_compatible_with(old), str(old)
+
+
+def test_nothing_is_public_without_being_in_the_manual():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    names = [path.rpartition(".")[2] for path, _ in make.public_names()]
+    names += [schema.name.partition("::")[2] for schema in make.public_schemas()]
+    assert not [name for name in names if not re.search(rf"[`.]{name}\b", manual)]
+
+
+def test_every_module_and_scheme_is_stored():
+    assert {name.partition("-")[0] for name in make.MODULES} >= set(torch_ops.nn.__all__)
+    stored = {type(scheme).__name__ for scheme in load("schemes")}
+    assert stored == set(torch_ops.schemes.__all__) - {"Scheme"}
+
+
+def assert_takes_the_recorded_step(module, record):
+    """On the CPU, like the record: a GPU's scales differ in the last bit, which decides ties."""
+    calls, results = native_calls(lambda: make.step(module, record["input"]))
+    torch.testing.assert_close(results, record["results"], rtol=1e-4, atol=1e-5)
+    return calls
+
+
+@pytest.mark.parametrize("name", make.MODULES)
+def test_stored_state_dicts(name):
+    module, record = make.MODULES[name](), load(f"{name}.state", weights_only=True)
+    module.load_state_dict(record["state_dict"])
+    assert_takes_the_recorded_step(module, record)
+
+
+@pytest.mark.parametrize("name", make.MODULES)
+def test_stored_modules(name):
+    module, record = load(f"{name}.module"), load(f"{name}.state", weights_only=True)
+    assert type(module) is type(make.MODULES[name]())
+    assert assert_takes_the_recorded_step(module, record)
+
+
+def test_a_stored_accelerated_model_runs_the_kernels_until_it_is_restored():
+    model, record = load("accelerated.module"), load("accelerated.state")
+    calls = assert_takes_the_recorded_step(model, record)
+    assert (calls["norm"], calls["observe"], calls["fake_quantize"]) == (2, 1, 1)
+    restored = torch_ops.restore(load("accelerated.module"))
+    assert not assert_takes_the_recorded_step(restored, record)
+
+
+@pytest.mark.parametrize("name", make.VALUES)
+def test_stored_values(name):
+    assert load(name) == make.VALUES[name]
+
+
+@pytest.mark.parametrize("name", make.MODULES)
+def test_exported_programs_need_nothing_of_this_package(name):
+    """So no release can break one. Their file format is torch's, and changes with it."""
+    module, x = load(f"{name}.module").eval(), load(f"{name}.state")["input"]
+    program = torch.export.export(module, (x,))
+    graphs = [m.graph for m in program.graph_module.modules() if hasattr(m, "graph")]
+    targets = [node.target for graph in graphs for node in graph.nodes]
+    assert {t.namespace for t in targets if isinstance(t, torch._ops.OpOverload)} == {"aten"}
+    assert not any(getattr(t, "__module__", "").startswith("torch_ops") for t in targets)
