@@ -112,10 +112,13 @@ class Norm:
         if self.options.trailing and self.options.centered:
             assert results[0].is_contiguous()
 
-        wide = torch.float64 in (self.input.dtype, self.out_dtype)
+        real = torch.float64 if self._is_wide() else torch.float32
         for actual, exact, terms in zip(results, self.exact_step(), self._terms(), strict=True):
-            assert_rounded_from(actual, exact, terms, torch.float64 if wide else torch.float32)
+            assert_rounded_from(actual, exact, terms, real)
         return results
+
+    def _is_wide(self):
+        return torch.float64 in (self.input.dtype, self.out_dtype)
 
     def _normalized(self):
         return self.input if self.residual is None else self.input + self.residual
@@ -137,7 +140,8 @@ class Norm:
         if self.bias is not None:
             b = self.bias.abs().reshape(spread)
 
-        terms = [(blurred if self.input.dtype == torch.float64 else normal) * w + b]
+        # In float64, the reference's own mean is rounded as much.
+        terms = [(blurred if self._is_wide() else normal) * w + b]
         grad_terms = scale * (g * w + normal * (g * w * blurred).mean(axes, keepdim=True))
         if self.residual is None:
             terms += [grad_terms]
@@ -160,6 +164,8 @@ def assert_rounded_from(actual, exact, terms, compute_dtype):
     assert actual.shape == exact.shape
     info = torch.finfo(actual.dtype)
     allowed = info.eps / 2 * exact.abs().clamp_min(info.tiny)
+    if actual.itemsize == 2 and compute_dtype is torch.float64:  # torch casts by way of float32
+        allowed = allowed + torch.finfo(torch.float32).eps / 2 * exact.abs()
     allowed = allowed + 8 * torch.finfo(compute_dtype).eps * terms
     error = (actual.double() - exact).abs()
     assert (error <= allowed).all(), (

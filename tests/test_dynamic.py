@@ -7,11 +7,12 @@ import random
 
 import pytest
 import torch
+from dynamic_helpers import check_dynamic
 from helpers import DTYPES, LAYOUTS, allocated_bytes, assert_same_bits, native_calls, with_grads
 
 import torch_ops
 from torch_ops import dynamic_fake_quantize
-from torch_ops.dynamic import recipe, reference
+from torch_ops.dynamic import recipe
 from torch_ops.schemes import AsymmetricInt, Float8, Float8ThenInt4, MinMaxInt, SymmetricInt
 
 ROW_SCHEMES = [
@@ -46,34 +47,18 @@ def noise(shape, dtype, device):
     return (torch.randn(shape) * sizes).to(device, dtype)
 
 
-def check(x, scheme, grad=None):
-    grad = torch.randn_like(x) if grad is None else grad
-    output, grad_input = with_grads(lambda x: dynamic_fake_quantize(x, scheme), [x], grad)
-    expected = with_grads(lambda x: reference.fake_quantize(x, recipe.of(scheme)), [x], grad)
-    assert_same_bits(output, expected[0])
-    assert_same_bits(dynamic_fake_quantize(x, scheme), output)
-    assert output.stride() == torch.empty_like(x).stride()
-    if not isinstance(scheme, MinMaxInt):
-        torch.testing.assert_close(grad_input, expected[1], rtol=0, atol=0)
-        return
-    # The ends of a range get a sum over the group, which the reference takes with cancellation.
-    members = scheme.group_size or (x.shape[-1] if x.ndim else 1)
-    slack = 64 * math.sqrt(members) * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    torch.testing.assert_close(grad_input, expected[1], rtol=torch.finfo(x.dtype).eps, atol=slack)
-
-
 @each(SCHEMES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(device, dtype, scheme, layout):
     x, grad = (noise((3, 37, 48), dtype, device) for _ in range(2))
-    check(LAYOUTS[layout](x), scheme)
-    check(x, scheme, LAYOUTS[layout](grad.clamp(-3, 3)))
+    check_dynamic(LAYOUTS[layout](x), scheme)
+    check_dynamic(x, scheme, LAYOUTS[layout](grad.clamp(-3, 3)))
 
 
 @each(ROW_SCHEMES + TENSOR_SCHEMES)
 def test_widths(device, dtype, scheme):
     for width in (1, 2, 7, 8, 24, 33, 264, 520, 1001, 4096, 4104, 11008, 16384, 32768, 32776):
-        check(noise((3, width), dtype, device), scheme)
+        check_dynamic(noise((3, width), dtype, device), scheme)
 
 
 @each(GROUP_SCHEMES)
@@ -81,13 +66,13 @@ def test_group_sizes(device, dtype, scheme):
     for size in (1, 3, 4, 8, 24, 32, 48, 64, 128, 256, 512):
         for groups in (1, 5, 36):
             x = noise((7, size * groups), dtype, device)
-            check(x, dataclasses.replace(scheme, group_size=size))
+            check_dynamic(x, dataclasses.replace(scheme, group_size=size))
 
 
 @each(SCHEMES)
 def test_many_rows_and_transposed_ones(device, scheme):
-    check(noise((70001, 16), torch.bfloat16, device), scheme)
-    check(LAYOUTS["transposed"](noise((67, 2064), torch.bfloat16, device)), scheme)
+    check_dynamic(noise((70001, 16), torch.bfloat16, device), scheme)
+    check_dynamic(LAYOUTS["transposed"](noise((67, 2064), torch.bfloat16, device)), scheme)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -106,7 +91,7 @@ def test_random_schemes(device, seed):
         )
         scheme = pick([scheme, scheme, MinMaxInt(scheme.bits, group_size=size)])
         shape = (*[pick([1, 2, 5]) for _ in range(pick(range(4)))], 80)
-        check(LAYOUTS[pick(list(LAYOUTS))](noise(shape, pick(DTYPES), device)), scheme)
+        check_dynamic(LAYOUTS[pick(list(LAYOUTS))](noise(shape, pick(DTYPES), device)), scheme)
 
 
 @each(SCHEMES)
@@ -117,9 +102,14 @@ def test_extreme_values(device, dtype, scheme):
     x[3] = x[3].sign() * info.tiny * torch.arange(32, device=device) / 4
     x[4] = x[4].abs() + 1
     x[5, :2] = torch.tensor([info.max / 4, -info.max / 4], dtype=dtype)
-    check(x, scheme)
+    check_dynamic(x, scheme)
     x[6, 3], x[7, 20], x[8, 5] = math.nan, math.inf, -math.inf
-    check(x, scheme)
+    check_dynamic(x, scheme)
+
+
+def test_a_scale_that_underflows_its_dtype(device):
+    x = torch.tensor([-1e-7, 1e-7, -0.0, -1e-39], dtype=torch.bfloat16, device=device)
+    check_dynamic(x, SymmetricInt(5, group_size=1, scale_dtype=torch.float16))
 
 
 @each(SCHEMES)
@@ -194,7 +184,7 @@ def test_tied_ends_of_a_range_share_its_gradient(device):
 @each(ROW_SCHEMES + TENSOR_SCHEMES)
 @pytest.mark.parametrize("shape", [(), (0,), (0, 16), (3, 0), (2, 0, 5)], ids=str)
 def test_scalars_and_empty_inputs(device, scheme, shape):
-    check(noise(shape, torch.float32, device), scheme)
+    check_dynamic(noise(shape, torch.float32, device), scheme)
 
 
 @each(SCHEMES)

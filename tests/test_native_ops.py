@@ -142,8 +142,12 @@ def test_the_public_functions_run_the_native_ops_alone(device, dtype):
 @pytest.mark.cuda
 @pytest.mark.parametrize("op", ["_norm_into", "_norm_backward_into"])
 def test_a_workspace_that_is_too_small_is_reported_with_nothing_written(op):
-    arguments = laid_out(op, "cuda", torch.ones, (2, 400_009)) | {"workspace": None}
-    needed = overload(op)(**arguments)
-    assert needed > 0
-    assert all((value == 1).all() for value in arguments.values() if torch.is_tensor(value))
-    assert overload(op)(**arguments | {"workspace": torch.empty(needed, device="cuda")}) == 0
+    arguments = laid_out(op, "cuda", torch.ones, (2, 400_009))
+    sizes = [0]
+    while needed := overload(op)(
+        **arguments | {"workspace": torch.empty(sizes[-1], device="cuda")}
+    ):
+        assert all((value == 1).all() for value in arguments.values() if torch.is_tensor(value))
+        assert needed > sizes[-1]
+        sizes.append(needed)
+    assert len(sizes) in (2, 3)  # for a mailbox, and then for the streaming kernels

@@ -1,7 +1,5 @@
 """The norms' values and gradients against the float64 reference."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -40,6 +38,7 @@ def test_every_narrow_width(device, dtype):
         (67, 20001),
         (45, 65537),
         (23, 100002),
+        (150, 75_000),
     ],
     ids=str,
 )
@@ -48,7 +47,9 @@ def test_row_counts(device, dtype, op, shape):
     Norm(op, shape, dtype, device).check()
 
 
-@pytest.mark.parametrize("shape", [(2, 1 << 20), (5, 500_009), (1, 3_000_008)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 1 << 20), (23, 530_008), (5, 500_009), (1, 3_000_008)], ids=str
+)
 @pytest.mark.parametrize(
     ("op", "dtype"),
     list(zip(OPS, [torch.float32, torch.bfloat16, torch.float16, torch.float64], strict=True)),
@@ -75,10 +76,12 @@ def test_forms_of_normalized_shape(normalized_shape):
 
 
 @pytest.mark.parametrize("out_dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("width", [61, 768, 9000])
+@pytest.mark.parametrize("width", [61, 768, 9000, 530_008])
 def test_out_dtype_and_fp32_parameters(device, dtype, out_dtype, width):
     for parameter_dtype in {dtype, torch.promote_types(dtype, torch.float32)}:
-        x, weight, bias = norm_operands((67, width), 1, dtype, device, parameter_dtype)
+        x, weight, bias = norm_operands(
+            (67 if width < 10**5 else 3, width), 1, dtype, device, parameter_dtype
+        )
         results = check_layer_norm(x, 1, weight, bias, out_dtype=out_dtype)
         assert [t.dtype for t in results] == [out_dtype, dtype, parameter_dtype, parameter_dtype]
 
@@ -95,36 +98,6 @@ def test_weight_offset_is_added_before_rounding(device):
     output = torch_ops.rms_norm(x, 2, weight, 0.0, weight_offset=1, out_dtype=torch.float32)
     assert output.tolist() == [[1 + 2**-10, -1 - 2**-10]]
     assert torch.equal(torch_ops.rms_norm(x, 2, None, 0.0, weight_offset=1), x)
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_random_problems(device, seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    dims, dtype = rng.randint(1, 2), rng.choice(DTYPES)
-    sizes = [
-        rng.choice([rng.randint(1, 12), 4, 8, 16]) for _ in range(rng.randint(0, 2) + dims - 1)
-    ]
-    first = rng.choice([len(sizes) + 1 - dims, rng.randint(0, len(sizes) + 1 - dims)])
-    sizes.insert(first + dims - 1, rng.choice([rng.randint(1, 300), 8 * rng.randint(1, 100)]))
-    wider = [dtype, torch.promote_types(dtype, torch.float32)]
-    norm = Norm(
-        rng.choice(OPS),
-        sizes,
-        dtype,
-        device,
-        dims,
-        parameter_dtype=rng.choice(wider),
-        residual_dtype=rng.choice(wider),
-        dim=rng.choice([first, first - len(sizes), *[None] * 4 * (first + dims == len(sizes))]),
-        eps=rng.choice([1e-5, 1e-2]),
-        out_dtype=rng.choice([None, None, *DTYPES]),
-        weight_offset=rng.choice([0.0, 0.0, 1.0, -0.25]),
-    )
-    for name in ("input", "residual", "weight", "bias", "grad", "grad_summed"):
-        norm.lay_out(LAYOUTS[rng.choice(["contiguous", rng.choice(list(LAYOUTS))])], name)
-    norm.weight, norm.bias = rng.choice([norm.weight, None]), rng.choice([norm.bias, None])
-    norm.check()
 
 
 @pytest.mark.parametrize("shape", [(512, 96), (512, 768), (256, 4097), (128, 16384)], ids=str)
@@ -148,7 +121,8 @@ KINDS = {
     "crosswise": ((16, 96), "transposed"),
     "staged": ((9, 2048), "misaligned"),
     "cluster": ((9, 40000), "contiguous"),
-    "streaming": ((9, 400_008), "contiguous"),
+    "spread": ((9, 600_008), "contiguous"),
+    "streaming": ((9, 600_009), "contiguous"),
     "gaps": ((9, 32), "element gaps"),
 }
 

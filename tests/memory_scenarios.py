@@ -1,0 +1,84 @@
+"""Run by test_stress.py, as `python memory_scenarios.py NAME ARGUMENTS...`."""
+
+import gc
+import resource
+import sys
+from pathlib import Path
+
+import torch
+from kernel_steps import STEPS
+
+import torch_ops
+from torch_ops import nn, schemes
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def train_long(device):
+    """Without the collector, so that a reference cycle counts as a leak."""
+    torch.set_num_threads(1)
+    layers = torch.nn.Sequential(
+        nn.LayerNorm(96),
+        nn.FakeQuantize(),
+        torch.nn.RMSNorm(96),
+        nn.LearnableFakeQuantize(),
+        nn.DynamicFakeQuantize(schemes.MinMaxInt(group_size=32)),
+        nn.DynamicFakeQuantize(schemes.AsymmetricInt(per_tensor=True)),
+    )
+    torch_ops.accelerate(layers.to(device))
+    x = torch.randn(400 if device == "cuda" else 4, 96, device=device, requires_grad=True)
+
+    def use_after(steps):
+        for _ in range(steps):
+            sum(torch_ops.add_rms_norm(layers(x), x, 96)).backward(x.detach())
+        on_gpu = device == "cuda" and (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
+        return on_gpu, sys.getallocatedblocks(), resident_bytes()
+
+    gc.disable()
+    before, after = use_after(2500), use_after(10_000)  # Python's free lists fill first
+    assert after[0] == before[0], (before, after)
+    # A leak of one object a step, or of a few hundred bytes, would pass these.
+    assert after[1] - before[1] < 2000 and after[2] - before[2] < 2e6, (before, after)
+
+
+def run_out_of_memory():
+    """Each step meets a limit that rises until it fits, so its allocations fail one by one."""
+    total = torch.cuda.get_device_properties(0).total_memory
+    failures = 0
+    for name, (build, _) in STEPS.items():
+        step = build("cuda")[0]
+        expected = [result.cpu() for result in step()]
+        torch.cuda.empty_cache()
+        # Takes what is free within the allocator's blocks.
+        torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+        ballast = [*fill(1 << 20), *fill(1 << 14), *fill(512)]
+        held, results = torch.cuda.memory_allocated(), None
+        for megabytes in range(0, 1000, 2):
+            limit = torch.cuda.memory_reserved() + (megabytes << 20)
+            torch.cuda.set_per_process_memory_fraction(limit / total)
+            try:
+                results = [result.cpu() for result in step()]
+                break
+            except torch.OutOfMemoryError:
+                failures += 1
+            assert torch.cuda.memory_allocated() <= held, f"{name} kept memory"
+            torch.cuda.empty_cache()
+        assert all(map(torch.equal, results, expected)), name
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        del ballast
+    assert failures > len(STEPS)
+
+
+def fill(size):
+    while True:
+        try:
+            yield torch.empty(size, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError:
+            return
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("passed")

@@ -1,0 +1,142 @@
+"""Calls of every op with shapes, strides, dtypes and values drawn from a seed."""
+
+import math
+import random
+
+import torch
+from helpers import DTYPES
+from norm_helpers import OPS, Norm
+from quant_helpers import CONVENTIONS, Problem
+
+from torch_ops import schemes
+
+
+class Dice(random.Random):
+    def __init__(self, seed, device, most_elements):
+        super().__init__(seed)
+        torch.manual_seed(seed)
+        self.device, self.most_elements = device, most_elements
+
+    def size(self, most):
+        """Every octave is as likely, and so are sizes on, beside and between round ones."""
+        size = int((most + 1) ** self.random())
+        unit = self.choice([1, 1, 4, 8, 8, 128, 1 << size.bit_length() - 1])
+        return max(1, min(size // unit * unit or size, most) + self.choice([0] * 6 + [-1, 1]))
+
+    def factors(self, total, count):
+        """Sizes whose product is about `total`."""
+        sizes = []
+        for _ in range(count - 1):
+            sizes.append(self.size(total))
+            total = max(1, total // sizes[-1])
+        return self.sample([*sizes, total], count) if count else []
+
+    def shape(self, inner_dims, most_width):
+        """The outer sizes, and the inner ones."""
+        width = self.size(min(most_width, self.most_elements))
+        most_rows = max(1, self.most_elements // width)
+        rows = self.choice([self.size(most_rows), self.randint(1, most_rows)])
+        return self.factors(rows, self.choice([0, 1, 1, 1, 2, 3])), self.factors(width, inner_dims)
+
+    def layout(self):
+        """A function that lays tensors out anew, all in the same way. Gaps hold NaN."""
+        seed, quirk = self.random(), self.choice([0, 0, 0.15, 0.5])
+
+        def lay_out(x):
+            rng = random.Random(seed)
+            order = list(range(x.ndim))
+            if rng.random() < 2 * quirk:
+                rng.shuffle(order)
+            strides, span = [0] * x.ndim, 2 if rng.random() < quirk / 2 else 1
+            for dim in reversed(order):
+                strides[dim] = span
+                span = span * x.shape[dim] + (rng.choice([1, 8, 16]) if rng.random() < quirk else 0)
+            offset = rng.choice([1, 2, 4, 8]) if rng.random() < quirk else 0
+            memory = x.new_full((offset + span,), math.nan)
+            result = memory.as_strided(x.shape, strides, offset).copy_(x)
+            if x.ndim and rng.random() < quirk / 2:
+                result = result.narrow(rng.randrange(x.ndim), 0, 1).expand(x.shape)
+            return result
+
+        return lay_out
+
+    def layouts(self):
+        """For each of a call's tensors: half of the time one for all, as in a real model."""
+        shared, shares = self.layout(), self.random() < 0.5
+        while True:
+            yield shared if shares else self.layout()
+
+    def sprinkle(self, x, values):
+        """Puts some of `values` at random places of a dense tensor."""
+        for value in self.sample(values, self.randint(0, len(values))):
+            x.view(-1)[self.randrange(x.numel())] = value
+        return x
+
+    def norm(self):
+        dims, dtype = self.choice([1, 1, 1, 2, 3]), self.choice(DTYPES)
+        outer, inner = self.shape(dims, 1_200_000)
+        first = self.choice([len(outer), len(outer), self.randint(0, len(outer))])
+        wider = [dtype, torch.promote_types(dtype, torch.float32)]
+        norm = Norm(
+            self.choice(OPS[:2] + OPS),
+            (*outer[:first], *inner, *outer[first:]),
+            dtype,
+            self.device,
+            dims,
+            parameter_dtype=self.choice(wider),
+            residual_dtype=self.choice(wider),
+            dim=self.choice([first, *[None] * 4 * (first == len(outer))]),
+            eps=self.choice([1e-5, 1e-2]),
+            out_dtype=self.choice([None] * 6 + DTYPES),
+            weight_offset=self.choice([0.0, 0.0, 1.0]),
+        )
+        norm.input = norm.input * self.choice([1, 1, 1e-3, 300]) + self.choice([0, 0, 0, 500])
+        self.sprinkle(norm.input, [0.0, -0.0, torch.finfo(dtype).tiny / 4, 3000.0])
+        layouts = self.layouts()
+        for name in ("input", "residual", "grad", "grad_summed"):
+            norm.lay_out(next(layouts), name)
+        for name in ("weight", "bias"):
+            norm.lay_out(self.choice([self.layout()] * 5 + [lambda _: None]), name)
+        return norm
+
+    def quantizer(self, special):
+        """With `special`, infinities and NaN are among the values and the incoming gradient."""
+        outer, inner = self.shape(self.choice([1, 1, 2]), 300_000)
+        shape, dtype = (*outer, *inner), self.choice(DTYPES)
+        dims = [dim for dim in range(len(shape)) if self.random() < 0.4]
+        group_size = self.choice([None, None, self.size(shape[-1])])
+        problem = Problem.random(
+            shape, dims, dtype, self.device, group_size, self.choice(CONVENTIONS)
+        )
+        self.sprinkle(problem.input, [0.0, -0.0, torch.finfo(dtype).tiny / 4])
+        if special:
+            self.sprinkle(problem.input, [math.nan, math.inf, -math.inf, torch.finfo(dtype).max])
+            self.sprinkle(problem.grad, [math.nan, math.inf])
+        layouts = self.layouts()
+        problem.input, problem.grad = next(layouts)(problem.input), next(layouts)(problem.grad)
+        problem.scale = self.layout()(problem.scale)
+        return problem
+
+    def dynamic(self):
+        """An input, a scheme and an incoming gradient."""
+        outer, (width,) = self.shape(1, 100_000)
+        size = self.choice([None, self.size(width)])
+        width = max(1, width // size) * size if size else width
+        whole = {"group_size": size, "per_tensor": size is None and self.random() < 0.3}
+        bits, scale_dtype = self.randint(2, 8), self.choice([None, *DTYPES[:3]])
+        scheme = self.choice(
+            [
+                schemes.AsymmetricInt(bits, scale_dtype=scale_dtype, **whole),
+                schemes.SymmetricInt(bits, scale_dtype=scale_dtype, **whole),
+                schemes.MinMaxInt(bits, group_size=size),
+                schemes.Float8(
+                    self.choice(["e4m3", "e5m2"]), max_amax=self.choice([None, 2.0]), **whole
+                ),
+                schemes.Float8ThenInt4(group_size=size),
+            ]
+        )
+        dtype, layouts = self.choice(DTYPES), self.layouts()
+        x, grad = (torch.randn(*outer, width, dtype=dtype, device=self.device) for _ in range(2))
+        specials = [0.0, -0.0, 100.0] + [math.nan, math.inf, -math.inf] * (self.random() < 0.3)
+        self.sprinkle(x.mul_(self.choice([1, 0.02, 30])), specials)
+        return next(layouts)(x), scheme, next(layouts)(grad)
