@@ -133,6 +133,7 @@ BAD_BUFFERS = {
         "overlaps input",
     ),
     "leaf": (lambda _, good: good.requires_grad_(), "requires grad"),
+    "negated": (lambda _, good: torch._neg_view(good), "is a lazily negated view"),
 }
 RESULTS = {
     "forward": ["output", "mean", "var"],

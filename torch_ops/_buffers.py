@@ -40,6 +40,8 @@ def take_buffers(
         _checks.check_strided(op, **{name: buffer})
         if buffer.requires_grad:
             _checks.reject(op, f"{name} requires grad, but nothing here records one: detach it")
+        if buffer.is_neg():
+            _checks.reject(op, f"{name} is a lazily negated view, which cannot be written")
         if buffer.is_inference() and not torch.is_inference_mode_enabled():
             _checks.reject(
                 op, f"{name} is an inference tensor, which only inference mode may write"

@@ -27,7 +27,8 @@ def accelerate(model: Model, *, low_precision_norms: bool = False) -> Model:
     left alone. The logger "torch_ops" reports those as warnings, and the changed ones as info.
 
     Args:
-        model: Any module, also on the meta device. A second call only updates the setting below.
+        model: Any module, also on the meta device. A second call takes over modules that were
+            added since, and updates the setting below.
         low_precision_norms: Under autocast, norms write the autocast dtype instead of float32.
 
     Returns:

@@ -1,7 +1,9 @@
 """The normalization modules. Pickles name them by this path, so they must stay importable here."""
 
-import torch
 from torch import Tensor
+
+# Not from torch.nn, where Liger may have put its own classes.
+from torch.nn.modules import normalization
 
 from torch_ops import _checks, _fx
 from torch_ops._scripting import scripted_as
@@ -20,14 +22,14 @@ def check_images(input: Tensor) -> None:
             _checks.reject("LayerNorm2d", f"input must be (N, C, H, W), got {list(input.shape)}")
 
 
-class LayerNorm(torch.nn.LayerNorm):
+class LayerNorm(normalization.LayerNorm):
     """`torch.nn.LayerNorm` on torch_ops's kernels, with the same arguments and state_dict."""
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
-class LayerNorm2d(torch.nn.LayerNorm):
+class LayerNorm2d(normalization.LayerNorm):
     """A layer norm over the channels of an (N, C, H, W) input, whose memory format it keeps.
 
     It has the arguments and state_dict of `torch.nn.LayerNorm`, with C as `normalized_shape`.
@@ -38,7 +40,7 @@ class LayerNorm2d(torch.nn.LayerNorm):
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, dim=1)
 
 
-class RMSNorm(torch.nn.RMSNorm):
+class RMSNorm(normalization.RMSNorm):
     """`torch.nn.RMSNorm` on torch_ops's kernels, with the same arguments and state_dict."""
 
     def forward(self, x: Tensor) -> Tensor:
