@@ -13,7 +13,7 @@ TORCH_OPS_CUDNN_OWNER(RNNDataDescriptor);
 
 constexpr int64_t kMostSteps = 65535;
 
-// Set up as torch does it for padded batches, with the standard algorithm and no dropout.
+// Set up as torch does it for padded batches: the standard algorithm, TF32 allowed and no dropout.
 class Rnn {
  public:
   Rnn(cudnnHandle_t handle, const RnnSpec& spec) {
