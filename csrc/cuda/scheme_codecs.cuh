@@ -100,15 +100,20 @@ class Divisor {
   Quantizer<Real> by_;
 };
 
-// The nearest multiples of a scale, not yet clipped.
+// How many times a scale goes into each element, not yet rounded to a whole number.
 template <class T>
 __device__ __forceinline__ void count_steps(const Octet<T>& x, Compute<T> inverse_scale,
                                             bool rounds_products, Compute<T> (&steps)[kOctet]) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) steps[i] = x[i] * inverse_scale;
+  for (int i = 0; i < kOctet; ++i) steps[i] = product(x[i], inverse_scale);
   if (sizeof(T) == 2 && rounds_products) round_each_to<T>(steps);
-#pragma unroll
-  for (Compute<T>& step : steps) step = rint(step);
+}
+
+// As rint for anything near a code, but never -0, which adding a zero point would not leave either.
+template <class Real>
+__device__ __forceinline__ Real nearest_step(Real steps) {
+  constexpr Real kShift = sizeof(Real) == 4 ? 0x1.8p23 : 0x1.8p52;
+  return (steps + kShift) - kShift;
 }
 
 template <class T>
@@ -129,9 +134,9 @@ struct IntCodec {
     uint32_t inside = 0;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      const Real clamped = lower(higher(y[i], lowest), highest);
-      if (clamped == y[i]) inside |= 1 << i;
-      y[i] = fma(clamped, grid.scale, Real{0});  // which turns -0 into 0, as the zero point would
+      const Real steps = nearest_step(y[i]), clamped = lower(higher(steps, lowest), highest);
+      if (clamped == steps) inside |= 1 << i;
+      y[i] = clamped * grid.scale;
     }
     return {Octet<T>::of(y), inside};
   }
@@ -154,7 +159,7 @@ struct GivenCodec {
   __device__ __forceinline__ uint32_t find_steps(const Octet<T>& x, Real (&steps)[kOctet]) const {
     count_steps(x, grid.inverse_scale, rules.rounds_products, steps);
 #pragma unroll
-    for (Real& code : steps) code += grid.zero_point;
+    for (Real& code : steps) code = rint(code) + grid.zero_point;
     if (sizeof(T) == 2 && rounds_codes) round_each_to<T>(steps);
     uint32_t inside = 0;
 #pragma unroll

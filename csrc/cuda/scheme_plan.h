@@ -17,29 +17,38 @@ constexpr int kFewOctets = 4 / sizeof(T);
 struct ResidentPlan {
   int lanes, threads;
   bool holds_many;
+  bool has_empty_octets;  // whether it holds many, and no lane needs them all
+  bool is_loose;          // whether it moves elements, for want of whole, aligned octets
   // A block asks the L2 cache for the input that lies this many groups ahead, unless that is 0.
   int lookahead;
 };
 
-// Empty for groups that are not whole, aligned octets, or do not fit.
+// Empty for groups whose elements are apart, or do not fit.
 template <class T>
 std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
                                           const GroupLayout& layout) {
   const void* tensors[] = {pass.input, pass.grad, pass.written};
+  ResidentPlan plan{};
+  plan.is_loose = layout.members % 8 != 0;
   for (int role = 0; role < 3; ++role) {
     constexpr int kPack = kPackBytes / sizeof(T);
-    if (layout.steps[role] != 1 || layout.origin[role] % kPack != 0 ||
-        !layout.starts.has_multiples_of(role, kPack) || !is_pack_aligned(tensors[role])) {
-      return std::nullopt;
-    }
+    if (layout.steps[role] != 1) return std::nullopt;
+    plan.is_loose |= layout.origin[role] % kPack != 0 ||
+                     !layout.starts.has_multiples_of(role, kPack) ||
+                     !is_pack_aligned(tensors[role]);
   }
-  if (layout.members % 8 != 0) return std::nullopt;
-  const int64_t octets = layout.members / 8;
+  // A mask and inner groups need neighbours in one thread, and short groups are mostly padding.
+  constexpr int kLeastLooseMembers = 16, kLeastLooseLanes = 8;
+  if (plan.is_loose &&
+      (pass.mask || codec == Codec::kE4M3ThenInt || layout.members < kLeastLooseMembers)) {
+    return std::nullopt;
+  }
+  const int64_t octets = ceil_div(layout.members, 8);
 
-  ResidentPlan plan;
   // More octets spread the cost of the scale further, while the lanes still fill memory sectors.
-  plan.holds_many = !pass.grad && octets >= 16;
+  plan.holds_many = !pass.grad && (octets >= 16 || plan.is_loose);
   int64_t lanes = ceil_div(octets, kFewOctets<T> << plan.holds_many);
+  if (plan.is_loose) lanes = std::max<int64_t>(lanes, smaller(octets, kLeastLooseLanes));
   if (codec == Codec::kE4M3ThenInt) {
     const int64_t inner_lanes = pass.inner_members / 8;
     if (inner_lanes * 8 != pass.inner_members ||
@@ -50,9 +59,11 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
   }
   if (lanes > kMaxResidentLanes) return std::nullopt;
   plan.lanes = lanes > kWarpSize ? round_up(lanes, kWarpSize) : power_of_two(lanes, kWarpSize);
+  plan.has_empty_octets = plan.holds_many && octets <= plan.lanes * (2 * kFewOctets<T> - 1);
   plan.threads = plan.lanes > kWarpSize ? plan.lanes : 128;
   // A backward pass has two tensors in flight already, and a single lane is short of instructions.
-  const bool is_dense = layout.starts.has_step(GroupLayout::kInput, layout.members);
+  const bool is_dense =
+      layout.starts.has_step(GroupLayout::kInput, layout.members) && is_pack_aligned(pass.input);
   constexpr int kLookaheadBytes = 3 << 20;
   const bool looks_ahead = is_dense && !pass.grad && plan.lanes > 1;
   plan.lookahead = looks_ahead ? kLookaheadBytes / (layout.members * sizeof(T)) : 0;
