@@ -100,7 +100,10 @@ inline int power_of_two(int64_t value, int most) {
 // `batch` is how many items a thread has in flight.
 inline CellPlan plan_cells(const CellWalk& walk, int batch, const Device& device) {
   // A thread's items pay for its lookup and its sums. Across cells it has a pack's worth of those.
-  const int items_per_thread = batch * (walk.across ? 8 : 4);
+  // A small tensor has too few to keep every multiprocessor busy that way.
+  const int64_t batches =
+      walk.slots * walk.items / (2 * device.multiprocessors * kQuantThreads * batch);
+  const int items_per_thread = batch * power_of_two(batches, walk.across ? 8 : 4);
   // Enough for the last ones to end together.
   const int64_t wanted_blocks = (walk.across ? 8 : 16) * device.multiprocessors;
 
