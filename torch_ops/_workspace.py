@@ -16,6 +16,8 @@ from torch_ops._checks import compute_dtype
 ONE_BLOCK_ELEMENTS = 32768
 # The most columns whose partial sums one multiprocessor holds (see csrc/cuda/norm_backward_plan.h).
 _COLUMNS_PER_MULTIPROCESSOR = 9216
+# What the widest rows take for each multiprocessor (see csrc/cuda/mailbox.h).
+_MAILBOX = 64
 # Beyond two numbers a scale, this much spares most reductions a second call.
 _SPARE = 16384
 
@@ -42,10 +44,12 @@ def for_parameter_grads(input: Tensor, width: int) -> Tensor | None:
     elements = input.numel()
     if elements <= ONE_BLOCK_ELEMENTS or not input.is_cuda:
         return None
-    columns = _COLUMNS_PER_MULTIPROCESSOR * _multiprocessors(input.get_device())
-    if width % 8:  # rows that start inside a pack may take two launches
+    multiprocessors = _multiprocessors(input.get_device())
+    columns = _COLUMNS_PER_MULTIPROCESSOR * multiprocessors
+    if width % 8:  # rows that start inside a pack may take two launches, and their sums are padded
         columns *= 2
-    return of_size(input, 2 * min(elements, columns))
+        elements += 3 * elements // width
+    return of_size(input, 2 * min(elements, columns) + _MAILBOX * multiprocessors)
 
 
 def for_reduction(input: Tensor, scales: int) -> Tensor | None:

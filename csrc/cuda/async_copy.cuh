@@ -66,6 +66,21 @@ __device__ __forceinline__ void await_copies() {
 #endif
 }
 
+// Closes a group of copies.
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but the thread's newest groups.
+template <int kGroups>
+__device__ __forceinline__ void await_copies_but() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+#endif
+}
+
 // One or two stages of shared memory that are filled in turn.
 class Ring {
  public:
@@ -77,17 +92,13 @@ class Ring {
   __device__ __forceinline__ void refill(StartCopies start_copies) {
     start_copies(oldest_);
     oldest_ = oldest_ == first_ ? last_ : first_;
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
+    commit_copies();
   }
 
   // Waits for this thread's copies into the oldest stage.
   __device__ __forceinline__ void await_oldest() const {
-#if __CUDA_ARCH__ >= 800
-    if (first_ == last_) asm volatile("cp.async.wait_group 0;" ::: "memory");
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
-#endif
+    if (first_ == last_) await_copies_but<0>();
+    await_copies_but<1>();
   }
 
   __device__ __forceinline__ uint32_t oldest() const { return oldest_; }

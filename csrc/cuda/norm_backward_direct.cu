@@ -20,29 +20,15 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
   using typename Share::Row;
   using Map = NormCall<NormBackward>::RowMap;
   static constexpr bool kShifts = kPeeled;
-
- private:
-  // One row for each thread of a warp. The last member takes room only where it is used.
-  struct Stage {
-    Pack<In, N> input[kPacks][kWarpSize];
-    Pack<Grad, N> grad[kPacks][kWarpSize];
-    Real mean[kWarpSize], variance[kWarpSize];
-    Pack<In, N> grad_summed[kPacks][kWarpSize];
-  };
-
- public:
-  TORCH_OPS_HOST_DEVICE static int stage_bytes(const NormBackward& args) {
-    const bool adds = bool(args.tensors[NormBackward::kGradSummed]);
-    return sizeof(Stage) - (adds ? 0 : sizeof(Stage::grad_summed));
-  }
+  using Stage = BackwardStage<In, Grad, kPacks>;
 
   __device__ __forceinline__ DirectWalk(const NormBackward& args, const Map& map,
                                         const Itinerary& itinerary)
       : args_(args),
         map_(map),
         first_tile_(itinerary.first_tile()),
-        ring_(shared_memory() + thread() / kWarpSize * itinerary.stages * stage_bytes(args),
-              stage_bytes(args), itinerary.stages) {
+        ring_(shared_memory() + thread() / kWarpSize * itinerary.stages * Stage::bytes(args),
+              Stage::bytes(args), itinerary.stages) {
     const int first = blockIdx.y * itinerary.block_width - shift(threadIdx.y);
     column_ = first + pack_column<N>(0);
     left_ = min(itinerary.block_width, static_cast<int>(args.width) - first) - pack_column<N>(0);
@@ -63,7 +49,12 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
   }
 
   __device__ __forceinline__ void fetch(int64_t tile) {
-    const int64_t row = row_in(tile);
+    ring_.refill([&](uint32_t memory) {
+      if (tile >= 0) fetch_row(row_in(tile), in_shared<Stage>(memory));
+    });
+  }
+
+  __device__ __forceinline__ void fetch_row(int64_t row, Stage& stage) const {
     const int left = exists(row) ? left_ : 0;
     const auto offsets = map_.offsets_at(row);
     const bool may_pass_end =
@@ -89,16 +80,12 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
         for (int pack = 0; pack < kPacks; ++pack) copy_pack(pack, false);
       }
     };
-    ring_.refill([&](uint32_t memory) {
-      Stage& stage = in_shared<Stage>(memory);
-      copy(stage.input, In{}, NormBackward::kInput);
-      copy(stage.grad, Grad{}, NormBackward::kGradOutput);
-      fetch_moments<Real>(args_, row, exists(row), shared_address(&stage.mean[lane()]),
-                          shared_address(&stage.variance[lane()]));
-      if (args_.tensors[NormBackward::kGradSummed]) {
-        copy(stage.grad_summed, In{}, NormBackward::kGradSummed);
-      }
-    });
+    copy(stage.input, In{}, NormBackward::kInput);
+    copy(stage.grad, Grad{}, NormBackward::kGradOutput);
+    stage.fetch_moments(args_, row, exists(row), lane());
+    if (args_.tensors[NormBackward::kGradSummed]) {
+      copy(stage.grad_summed, In{}, NormBackward::kGradSummed);
+    }
   }
 
   struct Visit {
@@ -196,7 +183,7 @@ bool try_direct_walk(const NormCall<NormBackward>& call) {
     using Walk = DirectWalk<In, Grad, words.value, kPeeled>;
     const int warps = plan->block.threads() / kWarpSize;
     launched = launch_backward<Walk>(call, *plan, ceil_div(call.args.rows, plan->block.teams),
-                                     *rows, warps * plan->stages * Walk::stage_bytes(call.args),
+                                     *rows, warps * plan->stages * Walk::Stage::bytes(call.args),
                                      problem.period(plan->block.teams));
   });
   return launched;

@@ -14,6 +14,9 @@ constexpr int backward_threads(int words) {
   return words == 16 ? 512 : words == 24 ? 384 : 256;
 }
 
+// Of each input, which the L2 cache is asked for before the kernel may read.
+constexpr int kHeadstartBytes = 2 << 20;
+
 struct BackwardPlan {
   int words_per_thread;
   BlockShape block;

@@ -8,7 +8,8 @@
 #pragma once
 
 #include "cuda/norm_backward_plan.h"
-#include "cuda/norm_parameter_grads.cuh"
+#include "cuda/norm_backward_stage.cuh"
+#include "cuda/norm_block_sums.cuh"
 #include "cuda/norm_row.cuh"
 #include "cuda/runtime.cuh"
 
@@ -44,7 +45,7 @@ struct Itinerary {
   int taken, period, step;
   int first_walker;  // the number of those in an earlier launch
   int block_width, stages;
-  int column_lanes;  // the threads that add up the teams' sums for one column, at the end
+  BlockSumsPlan block_sums;
 
   __device__ __forceinline__ int walker() const { return first_walker + blockIdx.x; }
   __device__ __forceinline__ int64_t first_tile() const {
@@ -52,112 +53,54 @@ struct Itinerary {
   }
 };
 
-template <class Real>
-__device__ __forceinline__ void fetch_moments(const NormBackward& args, int64_t offset, bool exists,
-                                              uint32_t mean, uint32_t variance) {
-  const int bytes = exists ? sizeof(Real) : 0;
-  copy_async<Real>(mean, static_cast<const Real*>(args.mean) + offset, args.centered ? bytes : 0);
-  copy_async<Real>(variance, static_cast<const Real*>(args.variance) + offset, bytes);
-}
-
-// Adds the sums of a block's teams in shared memory, and hands them on as one walker's.
-template <class Walk>
-struct BlockSums {
-  using Real = typename Walk::Real;
-  static constexpr int kGroup = kPackSize<Real>;  // the columns that a thread adds up at once
-  using Group = Sums<Real, kGroup>;
-
-  // A group of padding comes first, so that neighbouring teams start in different banks.
-  TORCH_OPS_HOST_DEVICE static int team_bytes(int lanes) {
-    return (lanes * Walk::kColumns + kGroup) * sizeof(Real);
-  }
-  static int bytes(BlockShape block) {
-    return block.teams * team_bytes(block.lanes) + sizeof(Group);
-  }
-
-  static int column_lanes(BlockShape block) {
-    int lanes = 1;
-    while (lanes < kWarpSize && 2 * lanes * Walk::kColumns <= block.teams * kGroup) lanes *= 2;
-    return lanes;
-  }
-
-  __device__ __forceinline__ static void write(const ParameterGrads& grads, int kind,
-                                               const Walk& walk, const Itinerary& itinerary,
-                                               const Real* sums) {
-    if (!grads.total(kind)) return;
-    const auto address = [memory = shared_memory()](int team, int column) -> uint32_t {
-      return memory + team * team_bytes(blockDim.x) + (kGroup + column) * sizeof(Real);
-    };
-    __syncthreads();
-#pragma unroll
-    for (int own = 0; own < Walk::kColumns; own += kGroup) {
-      Group group;
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) group[i] = sums[own + i];
-      in_shared<Group>(address(threadIdx.y, pack_column<Walk::N>(own / Walk::N) + own % Walk::N)) =
-          group;
-    }
-    __syncthreads();
-
-    // The teams of a cluster all have one shift, so that its blocks' columns do not overlap.
-    const int first = blockIdx.y * itinerary.block_width, begin = first - walk.shift(0);
-    const int end = min(static_cast<int>(grads.width()), begin + itinerary.block_width);
-    const auto sums_of = [&](int team, int column) {
-      const uint32_t from = address(team, column - first + walk.shift(team));
-      Group group;
-      if constexpr (Walk::kShifts) {
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) group[i] = in_shared<Real>(from + i * sizeof(Real));
-      } else {
-        group = in_shared<Group>(from);
-      }
-      return group;
-    };
-    const int thread = threadIdx.y * blockDim.x + threadIdx.x, lanes = itinerary.column_lanes;
-    const int lane = thread & (lanes - 1), shift = __ffs(lanes) - 1;
-#pragma unroll 1
-    for (int turn = max(begin, 0) & -kGroup; turn < end;
-         turn += (blockDim.x * blockDim.y >> shift) * kGroup) {
-      const int column = turn + (thread >> shift) * kGroup;
-      Group total{};
-      // In pairs, which loses less than one chain.
-#pragma unroll 1
-      for (int team = lane; column < end && team < blockDim.y; team += 2 * lanes) {
-        Group pair = sums_of(team, column);
-        if (team + lanes < blockDim.y) pair = pair + sums_of(team + lanes, column);
-        total = total + pair;
-      }
-      if (lanes > 1) total = sum_lanes<kWarpSize>(total, lanes);
-      if (lane != 0 || column >= end) continue;
-      if (Walk::kShifts && (column < begin || column + kGroup > end)) {
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) {
-          if (column + i < begin || column + i >= end) continue;
-          grads.write<Real, 1>(itinerary.walker(), kind, column + i, {total[i]});
-        }
-      } else {
-        grads.write(itinerary.walker(), kind, column, total);
-      }
+// The blocks may start before the kernel ahead has ended. Meanwhile they have the L2 cache fetch
+// the ends of dense inputs, where they will begin.
+class Headstart {
+ public:
+  Headstart(const NormCall<NormBackward>& call, int blocks) {
+    if (!call.is_dense()) return;
+    for (int tensor = 0; tensor < kTensors; ++tensor) {
+      const NormTensor& read = call.args.tensors[tensor];
+      const int64_t bytes =
+          call.args.rows * call.args.width * element_bytes(read.dtype) & -kPackBytes;
+      share_bytes_[tensor] = smaller(bytes, kHeadstartBytes) / blocks & -kPackBytes;
+      ends_[tensor] = read.as<char>() + bytes;
     }
   }
+
+  __device__ __forceinline__ void prefetch() const {
+    if (threadIdx.x != 0 || threadIdx.y != 0) return;
+    const int from_end = blockIdx.x * gridDim.y + blockIdx.y + 1;
+#pragma unroll
+    for (int tensor = 0; tensor < kTensors; ++tensor) {
+      const int bytes = share_bytes_[tensor];
+      if (bytes > 0) prefetch_to_l2(ends_[tensor] - from_end * bytes, bytes);
+    }
+  }
+
+ private:
+  static constexpr int kTensors = NormBackward::kGradOutput + 1;
+  const char* ends_[kTensors] = {};
+  int share_bytes_[kTensors] = {};
 };
 
 template <class Walk>
 __global__ void __launch_bounds__(Walk::kMaxThreads, 1)
     norm_backward_resident(const __grid_constant__ NormBackward args,
                            RowConstants<typename Walk::Real> constants, Itinerary itinerary,
-                           const __grid_constant__ ParameterGrads grads,
+                           Headstart headstart, const __grid_constant__ ParameterGrads grads,
                            const __grid_constant__ typename Walk::Map map) {
   using In = typename Walk::In;
   using Real = typename Walk::Real;
   constexpr int N = Walk::N, kPacks = Walk::kPacks, kColumns = Walk::kColumns;
   __shared__ typename BackwardTeam<Real>::Shared shared;
   BackwardTeam<Real> team(shared);
+  headstart.prefetch();
   Walk walk(args, map, itinerary);
-  await_previous_kernel();
-
   const int64_t start = itinerary.first_tile();
   const int step = itinerary.step;
+  await_previous_kernel();
+
 #pragma unroll 1
   for (int ahead = 0; ahead < itinerary.stages; ++ahead) walk.fetch(start - ahead * step);
 
@@ -166,7 +109,7 @@ __global__ void __launch_bounds__(Walk::kMaxThreads, 1)
                              [&](auto* data, int pack) { return walk.load_weight(data, pack); });
   team.assemble();
 
-  Real weight_sums[kColumns] = {}, bias_sums[kColumns] = {};
+  Real totals[kParameterKinds][kColumns] = {};
   for (int64_t tile = start; tile >= 0; tile -= step) {
     const auto visit = walk.visit(tile);
     const typename Walk::Row row = visit.read();
@@ -180,8 +123,8 @@ __global__ void __launch_bounds__(Walk::kMaxThreads, 1)
       gradient[own] = rounded_product(grad, weight[own]);
       RowGradient<Real>::add(sums, gradient[own], normal[own]);
       gradient[own] = rounded_product(gradient[own], scale);
-      weight_sums[own] = fma(grad, normal[own], weight_sums[own]);
-      bias_sums[own] += grad;
+      totals[kWeight][own] = fma(grad, normal[own], totals[kWeight][own]);
+      totals[kBias][own] += grad;
     }
     if (args.tensors[NormBackward::kGradSummed]) {
       visit.read_grad_summed([&](int pack, Pack<In, N> grad_summed) {
@@ -205,9 +148,9 @@ __global__ void __launch_bounds__(Walk::kMaxThreads, 1)
   }
 
   let_next_kernel_start();
-  await_copies();
-  BlockSums<Walk>::write(grads, kWeight, walk, itinerary, weight_sums);
-  BlockSums<Walk>::write(grads, kBias, walk, itinerary, bias_sums);
+  const int first_column = blockIdx.y * itinerary.block_width;
+  BlockSums<Walk>::write(grads, walk, itinerary.block_sums,
+                         {itinerary.walker(), first_column, itinerary.block_width}, totals);
 }
 
 template <class Real>
@@ -229,18 +172,22 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
   const ParameterGrads grads(call, crew.walkers * crew.launches);
 
   constexpr auto kKernel = norm_backward_resident<Walk>;
-  lift_limits<kKernel>(backward_shared_limit<Real>(device), call.queue);
+  const int shared_limit = backward_shared_limit<Real>(device);
+  lift_limits<kKernel>(shared_limit, call.queue);
+  const BlockSumsPlan block_sums = BlockSums<Walk>::plan(
+      call.args, plan.block, without_padding(shared_limit) / plan.blocks_per_multiprocessor);
   const auto run = [&](int64_t last_tile, int taken, int first_walker) {
     const Itinerary itinerary{
         last_tile,    taken,
         period,       taken < period ? crew.walkers / taken * period : crew.walkers,
         first_walker, plan.block_packs * Walk::N,
-        plan.stages,  BlockSums<Walk>::column_lanes(plan.block)};
+        plan.stages,  block_sums};
     Launch(dim3(crew.walkers, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams),
-           call.queue, std::max(walk_bytes, BlockSums<Walk>::bytes(plan.block)))
+           call.queue, std::max(walk_bytes, block_sums.shared_bytes))
         .early(device)
         .as_clusters()
-        .run(kKernel, call.args, RowConstants<Real>(call.args), itinerary, grads, map);
+        .run(kKernel, call.args, RowConstants<Real>(call.args), itinerary,
+             Headstart(call, crew.walkers * plan.cluster_blocks), grads, map);
   };
   if (crew.launches == 1) {
     run(tiles - 1, period, 0);

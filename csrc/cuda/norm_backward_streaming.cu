@@ -57,10 +57,10 @@ __global__ void __launch_bounds__(kStreamingThreads)
 }
 
 // Adds the sums of a block's teams, and hands them on as one walker's.
-template <class Columns, class Real>
+template <class Real, class Columns, class Sum>
 __device__ __forceinline__ void write_block_sums(const ParameterGrads& grads, int walker, int kind,
                                                  const Columns& columns,
-                                                 const Real (&sums)[Columns::N]) {
+                                                 const Sum (&sums)[Columns::N]) {
   __shared__ Real slots[Columns::N][kStreamingThreads];
   if (!grads.total(kind)) return;
   __syncthreads();
@@ -94,7 +94,10 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerMultipro
   const bool adds = bool(args.tensors[NormBackward::kGradSummed]);
   await_previous_kernel();
 
-  Real weight[N], weight_sums[N] = {}, bias_sums[N] = {};
+  // These long chains of additions would show beside float32 inputs, and there is time to spare.
+  using Sum = std::conditional_t<sizeof(In) == 2, float, double>;
+  Sum weight_sums[N] = {}, bias_sums[N] = {};
+  Real weight[N];
   load_weight<In, N, 1>(args, constants.weight_offset, weight,
                         [&](auto* data, int) { return columns.load_parameter(data, 0); });
   const int step = grads.walkers() * blockDim.y;
@@ -127,7 +130,7 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerMultipro
         const Real normal = normalize(x[k][i]), scaled = rounded_product(grad[k][i], weight[i]);
         gradient[i] =
             row_gradient.at(rounded_product(scaled, normalize.scale) + grad_summed[k][i], normal);
-        weight_sums[i] = fma(grad[k][i], normal, weight_sums[i]);
+        weight_sums[i] = fma(Sum{grad[k][i]}, Sum{normal}, weight_sums[i]);
         bias_sums[i] += grad[k][i];
       }
       const auto offsets = layout.rows.offsets_at(row);
@@ -136,8 +139,8 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerMultipro
       });
     }
   }
-  write_block_sums(grads, walker, kWeight, columns, weight_sums);
-  write_block_sums(grads, walker, kBias, columns, bias_sums);
+  write_block_sums<Real>(grads, walker, kWeight, columns, weight_sums);
+  write_block_sums<Real>(grads, walker, kBias, columns, bias_sums);
 }
 
 template <class In, class Grad, Access kAccess>

@@ -12,6 +12,9 @@ constexpr int forward_threads(int packs) {
   return packs <= 4 ? 256 : kMaxBlockThreads;
 }
 constexpr int forward_blocks(int packs, bool needs_registers) {
+#if __CUDA_ARCH__ == 750  // which has room for only 1024 threads
+  needs_registers = true;
+#endif
   return packs > 4 ? 1 : needs_registers ? 4 : packs == 4 ? 5 : 6;
 }
 

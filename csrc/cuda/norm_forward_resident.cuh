@@ -62,23 +62,28 @@ class Lookahead {
     const NormTensor& input = call.args.tensors[NormForward::kInput];
     const int row_bytes = call.args.width * element_bytes(input.dtype);
     const int distance = lookahead_bytes(call.args.tensors[NormForward::kAddend] ? 2 : 1);
-    if (call.args.rows * row_bytes <= distance) return;
-    start_ = input.as<char>() + distance;
+    start_ = input.as<char>();
+    distance_ = distance;
     tile_bytes_ = plan.block.teams * row_bytes;
-    tiles_ = (call.args.rows * row_bytes - distance) / tile_bytes_;
+    first_tiles_ = smaller(call.args.rows * row_bytes, 2 * distance) / tile_bytes_;
+    tiles_ = std::max<int64_t>(call.args.rows * row_bytes - distance, 0) / tile_bytes_;
     share_bytes_ = tile_bytes_ / plan.cluster_blocks & -kPackBytes;
   }
 
-  __device__ __forceinline__ void prefetch() const {
-    if (blockIdx.x >= tiles_ || threadIdx.x != 0 || threadIdx.y != 0) return;
-    const int64_t offset = int64_t{blockIdx.x} * tile_bytes_ + blockIdx.y * share_bytes_;
-    prefetch_to_l2(start_ + (offset & -kPackBytes), share_bytes_);
-  }
+  // The first blocks have none before them, but may start before the kernel ahead has ended.
+  __device__ __forceinline__ void prefetch_own() const { prefetch(first_tiles_, 0); }
+  __device__ __forceinline__ void prefetch() const { prefetch(tiles_, distance_); }
 
  private:
+  __device__ __forceinline__ void prefetch(unsigned tiles, int distance) const {
+    if (blockIdx.x >= tiles || threadIdx.x != 0 || threadIdx.y != 0) return;
+    const int64_t offset = int64_t{blockIdx.x} * tile_bytes_ + blockIdx.y * share_bytes_;
+    prefetch_to_l2(start_ + distance + (offset & -kPackBytes), share_bytes_);
+  }
+
   const char* start_ = nullptr;
-  unsigned tiles_ = 0;
-  int tile_bytes_ = 0, share_bytes_ = 0;
+  unsigned first_tiles_ = 0, tiles_ = 0;
+  int distance_ = 0, tile_bytes_ = 0, share_bytes_ = 0;
 };
 
 template <class Row>
@@ -93,7 +98,9 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
   __shared__ typename ForwardTeam<Real, Row::kClustered>::Shared shared;
   ForwardTeam<Real, Row::kClustered> team(shared);
 
+  lookahead.prefetch_own();
   Row row(args, map);
+  let_next_kernel_start();
   const auto* weight = pinned(static_cast<const Parameter*>(args.weight) + row.column);
   const auto* bias = pinned(static_cast<const Parameter*>(args.bias) + row.column);
   // Otherwise a multiprocessor's first rows wait for the parameters after waiting for the input.

@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(kThreads) norm_add_partials(ParameterGrads gra
   constexpr int kLanes = kThreads / kSlices;
   __shared__ Group slices[kSlices][kLanes];
   await_previous_kernel();
+  let_next_kernel_start();
   const int kind = blockIdx.y, walkers = grads.walkers();
   if (!grads.total(kind)) return;
 

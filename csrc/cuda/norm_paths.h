@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "cuda/launch.h"
+#include "cuda/mailbox.h"
 
 namespace torch_ops::cuda {
 
@@ -68,8 +69,10 @@ struct NormCall {
   }
 };
 
-// The resident kernels read each tensor once. These return false, with nothing launched, where the
-// rows do not suit them.
+// These read each tensor once. They return false, with no result written, where the rows do not
+// suit them.
+bool try_spread(const NormCall<NormForward>& call, Mailbox mailbox);
+bool try_spread(const NormCall<NormBackward>& call, Mailbox mailbox);
 bool try_direct(const NormCall<NormForward>& call);
 bool try_direct(const NormCall<NormBackward>& call);
 bool try_peeled(const NormCall<NormForward>& call);

@@ -1,5 +1,5 @@
-// Launch heuristics of the norm kernels, fitted on an H100. The resident kernels' are in
-// norm_forward_plan.h and norm_backward_plan.h.
+// Launch heuristics of the norm kernels, fitted on an H100. Further ones are in
+// norm_forward_plan.h, norm_backward_plan.h and norm_spread_plan.h.
 //
 // A plan is the cheapest of a few candidates. Costs are roughly percent of the kernel's time. None
 // depends on the number of rows, so a batch split into chunks gives the same bits.

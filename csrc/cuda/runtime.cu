@@ -30,6 +30,9 @@ Device query(int device) {
   check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   check(
       cudaDeviceGetAttribute(&facts.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  int cooperative;
+  check(cudaDeviceGetAttribute(&cooperative, cudaDevAttrCooperativeLaunch, device));
+  facts.launches_cooperatively = cooperative;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe));
   facts.runs_sm90_code = attributes.ptxVersion >= 90;

@@ -51,6 +51,17 @@ class Launch {
     check(cudaLaunchKernelEx(&config_, kernel, args...));
   }
 
+  // Starts all the blocks together. Returns false, with nothing launched, if they do not fit, as in
+  // a process that has only a share of the GPU.
+  template <class Kernel, class... Args>
+  bool run_cooperatively(Kernel kernel, const Args&... args) {
+    add(cudaLaunchAttributeCooperative).cooperative = 1;
+    const cudaError_t status = cudaLaunchKernelEx(&config_, kernel, args...);
+    if (status == cudaErrorCooperativeLaunchTooLarge) return false;
+    check(status);
+    return true;
+  }
+
  private:
   cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
     cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
@@ -95,6 +106,8 @@ void dispatch_constant(int value, Body body) {
   if (!found) throw std::logic_error("torch_ops: a launch plan names a kernel that was not built");
 }
 
+// Until then a kernel may touch global memory only to prefetch into the L2 cache, which stays
+// coherent.
 __device__ __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

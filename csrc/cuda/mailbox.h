@@ -1,0 +1,23 @@
+// The scratch memory through which blocks that share a row, but no cluster, trade their sums.
+#pragma once
+
+#include "cuda/device.h"
+#include "cuda/launch.h"
+
+namespace torch_ops::cuda {
+
+struct Mailbox {
+  static constexpr int kLetterWords = 4;  // for two sums in float64
+  static constexpr int kRounds = 8;       // that it holds a letter of each block for
+
+  uint64_t* words;
+
+  static int word_count(const Device& device) {
+    return kRounds * device.multiprocessors * kLetterWords;
+  }
+
+  // Comes before each kernel that uses it.
+  void clear(Queue queue) const;
+};
+
+}  // namespace torch_ops::cuda
