@@ -1,6 +1,5 @@
 """Each contender's way to compute a case: `function(*inputs, *parameters)`, giving its outputs."""
 
-import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ class Contender:
     build: Callable[[Case], Function]
     module: str | None = None  # of a third party, which has CUDA kernels alone
     takes: Callable[[Case], bool] = lambda case: True
-    has_backward: bool = True
     # Ops that wait for the GPU, which a CUDA graph cannot capture.
     synchronizing_ops: tuple[str, ...] = ()
 
@@ -103,11 +101,9 @@ def _cudnn(case: Case) -> Function:
 
 
 def _quack(case: Case) -> Function:
-    from quack.rmsnorm import layernorm_fwd
+    from quack import rmsnorm
 
-    # It takes only float32 parameters. The cache keeps their conversion out of the timed calls.
-    as_float = functools.cache(lambda parameter: parameter.detach().float())
-    return lambda x, weight, bias: layernorm_fwd(x.detach(), as_float(weight), as_float(bias), EPS)
+    return lambda x, weight: rmsnorm(x, weight, eps=EPS)
 
 
 OURS = Contender("torch_ops", _ours)
@@ -122,5 +118,5 @@ PEERS = [
     Contender("compile", _compiled, takes=_compiles),
     Contender("liger", _liger, "liger_kernel", lambda case: case.op in NORMS[:2]),
     Contender("cudnn", _cudnn, "cudnn", _is_dense_layer_norm),
-    Contender("quack", _quack, "quack", _is_dense_layer_norm, has_backward=False),
+    Contender("quack", _quack, "quack", lambda case: case.op == "rms_norm"),
 ]

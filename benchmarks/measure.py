@@ -76,11 +76,7 @@ class Workload:
         return results
 
     def check(self, function: Function, contender: Contender) -> None:
-        operands = self.operands[0]
-        if contender.has_backward:
-            results = step(function, operands, [grad.clone() for grad in self.grads[0]])
-        else:
-            results = [function(*operands)]
+        results = step(function, self.operands[0], [grad.clone() for grad in self.grads[0]])
         outputs = len(self.case.dtypes)
         if contender is not OURS and self.case.op in SCHEMES:
             results = results[:outputs]  # torchao's gradients pass through fp8, and may be NaN
@@ -109,12 +105,11 @@ class Workload:
         function = contender.build(self.case)
         self.check(function, contender)
         capturable = self.case.op not in contender.synchronizing_ops
-        times = {"forward": self.time(lambda t: function(*t), self.operands, capturable=capturable)}
-        if contender.has_backward:
-            times["step"] = self.time(
-                functools.partial(step, function), self.operands, self.grads, capturable=capturable
-            )
-        return times
+        time = functools.partial(self.time, capturable=capturable)
+        return {
+            "forward": time(lambda operands: function(*operands), self.operands),
+            "step": time(functools.partial(step, function), self.operands, self.grads),
+        }
 
 
 def step(function: Function, operands: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:

@@ -19,7 +19,7 @@ def _markdown(rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
-def _percent(times: dict[str, dict[str, Any]], name: str, phase: str) -> float:
+def percent(times: dict[str, dict[str, Any]], name: str, phase: str) -> float:
     return float(100 * times["floor"][phase] / times[name][phase])
 
 
@@ -28,7 +28,7 @@ def _cell(times: dict[str, dict[str, Any]], name: str) -> str:
         return ""
     if "failed" in times[name]:
         return "fails"
-    return " / ".join(f"{_percent(times, name, p):.0f}" for p in PHASES if p in times[name])
+    return " / ".join(f"{percent(times, name, p):.0f}" for p in PHASES)
 
 
 def case_table(section: Section) -> str:
@@ -54,7 +54,7 @@ def sweep_table(section: Section, groups: dict[str, list[Case]]) -> str:
             continue
         row = [group, str(len(cases))]
         for phase in PHASES:
-            ranked = sorted((_percent(section[case], "torch_ops", phase), case) for case in cases)
+            ranked = sorted((percent(section[case], "torch_ops", phase), case) for case in cases)
             worst, worst_case = ranked[0]
             row += [f"{ranked[len(ranked) // 2][0]:.1f}", f"{worst:.1f} at {worst_case.split()[1]}"]
         rows.append(row)
@@ -77,10 +77,12 @@ def rows_table(section: Section, groups: dict[str, list[Case]]) -> str:
 
 
 def host_table(times: dict[str, dict[str, float]]) -> str:
-    rows = [["Host time of a layer norm, µs", "torch_ops", "torch", "ratio"]]
+    parts = list(times)[2:]
+    rows = [["Host time of a layer norm, µs", "torch_ops", "torch", "ratio", *parts, "the rest"]]
     for phase, ours in times["torch_ops"].items():
-        stock = times["torch"][phase]
-        rows.append([phase, f"{ours:.1f}", f"{stock:.1f}", f"{ours / stock:.2f}"])
+        stock, shares = times["torch"][phase], [times[part].get(phase, 0) for part in parts]
+        cells = (f"{time:.1f}" for time in (*shares, ours - sum(shares)))
+        rows.append([phase, f"{ours:.1f}", f"{stock:.1f}", f"{ours / stock:.2f}", *cells])
     return _markdown(rows)
 
 

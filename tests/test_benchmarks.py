@@ -3,10 +3,10 @@ import json
 
 import pytest
 import torch
-from helpers import native_calls, run_python
+from helpers import ROOT, native_calls, run_python
 
 from benchmarks import __main__ as command
-from benchmarks import blocks, cases, contenders, measure, models
+from benchmarks import blocks, cases, chart, contenders, host, measure, models, report, sweeps
 from benchmarks.cases import Case
 from benchmarks.timing import Clock
 
@@ -93,3 +93,26 @@ def test_a_small_form_of_a_vision_step(monkeypatch):
 def test_the_blocks_keep_their_inputs_shape(kind):
     x = torch.randn((2, 3, 64) if kind is blocks.TransformerBlock else (2, 3, 3, 64))
     assert kind(64, torch.nn.LayerNorm)(x).shape == x.shape
+
+
+def test_the_chart_is_that_of_the_recorded_results():
+    results = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json").read_text())
+    assert (ROOT / "docs/speed.svg").read_text() == chart.draw(results)
+
+
+def test_host_time_has_its_parts(monkeypatch):
+    monkeypatch.setattr(host, "ROUNDS", 1)
+    times = host.measure_host_time(torch.device("cpu"))
+    assert all(entry["step"] > 0 for entry in times.values())
+    assert "| native ops | allocations | autograd | the rest |" in report.host_table(times)
+
+
+def test_a_small_form_of_each_sweep_is_timed_and_tabled():
+    clock = Clock(torch.device("cpu"))
+    for groups, table in [
+        (sweeps.over_widths(1), report.sweep_table),
+        (sweeps.over_rows(), report.rows_table),
+    ]:
+        small = {name: [dataclasses.replace(g[0], shape=(64, 256))] for name, g in groups.items()}
+        section = {case.name: measure.measure_case(case, [], clock) for (case,) in small.values()}
+        assert len(table(section, small).splitlines()) == 2 + len(groups)
