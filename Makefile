@@ -5,26 +5,41 @@ VENV ?= .venv
 TORCH ?= torch>=2.11
 # What the tests install where torch brings no cuDNN, to build and check the cuDNN helper.
 CUDNN ?= nvidia-cudnn-cu13==9.19.0.56
+# A wheel for the tests to install and run on, in place of the checkout's own package.
+WHEEL ?=
 # Passed on to pytest, the demo or the benchmark.
 ARGS ?=
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-RUN := $(VENV)/bin/python
+RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := $(shell find csrc -type f)
 
-.PHONY: build demo test pytest lint format bench clean
+.PHONY: build dist demo test pytest lint format bench clean
 
 build: $(VENV)/.build
 	$(RUN) setup.py --quiet build_ext --inplace
+
+# The wheel is built from the sdist, which shows that the sdist is complete.
+dist: $(VENV)/.cudnn
+	rm -rf dist
+	$(RUN) -m build --no-isolation
 
 demo: build
 	$(RUN) -m torch_ops demo $(ARGS)
 
 test: lint pytest
 
+ifeq ($(WHEEL),)
 pytest: $(VENV)/.cudnn build $(VENV)/.test
 	$(RUN) -m pytest $(ARGS)
+else
+pytest: $(VENV)/.cudnn $(VENV)/.test
+	$(INSTALL) --force-reinstall --no-deps $(WHEEL)
+	rm -rf build/suite && mkdir -p build/suite
+	cp -r LICENSE README.md pyproject.toml setup.py benchmarks csrc docs examples tests build/suite
+	cd build/suite && $(RUN) -m pytest $(ARGS)
+endif
 
 lint: $(VENV)/.lint
 	ruff check .
@@ -50,7 +65,7 @@ $(VENV)/.build:
 	  site=$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("purelib"))'); \
 	  echo "$$borrowed" > "$$site/borrowed.pth"
 	@echo "Installing torch and the build tools into $(VENV)"
-	$(INSTALL) '$(TORCH)' 'setuptools>=77' ninja numpy
+	$(INSTALL) '$(TORCH)' 'setuptools>=77' build ninja numpy
 	@touch $@
 
 $(VENV)/.cudnn: $(VENV)/.build

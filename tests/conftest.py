@@ -1,6 +1,10 @@
 import os
 import sys
 
+# Threads that spin while they wait take the cores from pytest-xdist's other workers. OpenMP reads
+# this as torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 

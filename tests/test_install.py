@@ -3,12 +3,15 @@
 import importlib.util
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import ROOT, run_python
 
 from torch_ops import _native
+
+PACKAGE = Path(_native.__file__).parent
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +87,7 @@ def test_import_warns_of_a_toolkit_that_is_not_torchs(monkeypatch):
 
 def copy_package(folder, *left_out):
     ignored = shutil.ignore_patterns("__pycache__", *left_out)
-    shutil.copytree(ROOT / "torch_ops", folder / "torch_ops", ignore=ignored)
+    shutil.copytree(PACKAGE, folder / "torch_ops", ignore=ignored)
 
 
 def test_a_cpu_build_says_so_when_handed_a_cuda_tensor(tmp_path):
@@ -120,7 +123,10 @@ torch_ops.cudnn.get_num_weights(spec)
 def test_sources_find_the_installed_libraries(tmp_path):
     copy_package(tmp_path, "*.so")
     done = run_python(
-        "-c", "import torch_ops; print(torch_ops.__file__)", cwd=tmp_path, PYTHONPATH=str(ROOT)
+        "-c",
+        "import torch_ops; print(torch_ops.__file__)",
+        cwd=tmp_path,
+        PYTHONPATH=str(PACKAGE.parent),
     )
     assert done.stdout.startswith(str(tmp_path)), done.text
 
