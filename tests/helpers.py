@@ -39,7 +39,7 @@ def _reversed(x):
 # Each lays a tensor out anew. Gaps hold NaN, so that a stray read shows.
 LAYOUTS = {
     "contiguous": lambda x: x.contiguous(),
-    "misaligned": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
+    "misaligned": lambda x: x.new_full((x.numel() + 1,), torch.nan)[1:].view(x.shape).copy_(x),
     "row gaps": lambda x: _padded(x, 8),
     "odd row gaps": lambda x: _padded(x, 3),
     "element gaps": lambda x: _padded(x, 1, step=2),

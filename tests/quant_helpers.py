@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import torch
-from helpers import with_grads
+from helpers import assert_same_bits, with_grads
 
 import torch_ops
 from torch_ops.quant import checks, reference
@@ -33,12 +33,6 @@ def quant_parameters(x, axis):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def assert_same_bits(actual, expected):
-    """Equal down to the sign of zero. Any NaN matches any other."""
-    assert_equal(actual, expected)
-    assert ((actual.signbit() == expected.signbit()) | actual.isnan()).all()
 
 
 def check_against_reference(function, grids, x, grad):

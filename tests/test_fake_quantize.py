@@ -4,11 +4,10 @@ import random
 
 import pytest
 import torch
-from helpers import DTYPES, LAYOUTS, with_grads
+from helpers import DTYPES, LAYOUTS, assert_same_bits, with_grads
 from quant_helpers import (
     INF,
     NAN,
-    assert_same_bits,
     check_fake_quantize,
     fake_quantize,
     quant_parameters,

@@ -12,19 +12,17 @@ THREADS = 6
 
 
 def test_threads_on_streams_of_their_own(device):
-    steps = [build(device)[0] for build, _ in STEPS.values()]
-    expected = [step() for step in steps]
-    if device == "cuda":
-        torch.cuda.synchronize()
+    def with_results(names):
+        steps = [STEPS[name][0](device)[0] for name in names]
+        return [(step, step()) for step in steps]
+
+    # Observers have state, so each thread takes its own.
+    observers = [name for name in STEPS if "observing" in name]
+    shared = with_results(name for name in STEPS if name not in observers)
     start = threading.Barrier(THREADS)
 
     def work(thread):
-        # A module has state, so each thread takes its own.
-        own = [build(device)[0] for name, (build, _) in STEPS.items() if "observing" in name]
-        chosen = [
-            pair for pair, name in zip(zip(steps, expected), STEPS) if "observing" not in name
-        ]
-        chosen += [(step, step()) for step in own]
+        chosen = shared + with_results(observers)
         if device == "cuda":
             torch.cuda.synchronize()
             torch.cuda.set_stream(torch.cuda.Stream())
