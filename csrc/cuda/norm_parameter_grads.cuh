@@ -63,10 +63,10 @@ class ParameterGrads {
                                         Sums<Real, N> sums) const {
     if (walkers_ == 1) return write_totals(kind, column, sums);
     *reinterpret_cast<Sums<Real, N>*>(partial<Real>(walker, kind, column)) = sums;
-    if (N > 1 || column + 1 < width_) return;
-    // The second kernel reads whole packs.
+    if (N == 1 && column + 1 == width_) {  // the second kernel reads whole packs
 #pragma unroll 1
-    for (++column; column < pitch_; ++column) *partial<Real>(walker, kind, column) = 0;
+      while (++column < pitch_) *partial<Real>(walker, kind, column) = 0;
+    }
   }
 
   // Launches the kernel that adds the walkers' sums.
