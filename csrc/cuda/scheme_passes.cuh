@@ -121,6 +121,7 @@ struct Float8Pass {
 struct Float8ThenIntPass {
   template <class T, class Group>
   __device__ __forceinline__ static void run(const SchemeCall<T>& call, Group& group) {
+    static_assert(!Group::kIsBackward, "its backward pass works from a mask, or in two stages");
     using Real = Compute<T>;
     const Float8Codec<T> first(call.rules, range_of(call, group));
     const int lanes = static_cast<unsigned>(call.pass.inner_members) / kOctet;

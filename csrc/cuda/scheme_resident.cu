@@ -11,7 +11,7 @@ namespace {
 template <class T, int kOctets, bool kBackward, bool kLoose, bool kSkipsEmpty>
 class ResidentGroup {
  public:
-  [[maybe_unused]] static constexpr bool kIsBackward = kBackward;
+  static constexpr bool kIsBackward = kBackward;
 
   __device__ __forceinline__ explicit ResidentGroup(const SchemeCall<T>& call, int lookahead)
       : pass_(call.pass), layout_(call.layout) {
