@@ -167,7 +167,8 @@ def assert_rounded_from(actual, exact, terms, compute_dtype):
     if actual.itemsize == 2 and compute_dtype is torch.float64:  # torch casts by way of float32
         allowed = allowed + torch.finfo(torch.float32).eps / 2 * exact.abs()
     allowed = allowed + 8 * torch.finfo(compute_dtype).eps * terms
-    error = (actual.double() - exact).abs()
+    overflows = actual.isinf() & (actual == exact.to(actual.dtype))
+    error = (actual.double() - exact).abs().masked_fill(overflows, 0)
     assert (error <= allowed).all(), (
         f"the error is {(error / allowed).max():.3g} times what is allowed"
     )

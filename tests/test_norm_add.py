@@ -52,16 +52,16 @@ def test_every_out_dtype(device, dtype, residual_dtype, out_dtype):
 @pytest.mark.parametrize("op", ADDS)
 def test_a_gradient_through_one_output_alone(device, op, residual_dtype, used):
     norm = Norm(op, (33, 256), bf16, device, residual_dtype=residual_dtype)
+    norm.grads[1 - used].zero_()
+    expected = norm.check()[2:4]
     alone = with_grads(
         lambda x, r: norm(x, r, norm.weight, norm.bias)[used], norm.operands[:2], norm.grads[used]
     )
-    expected = norm.grad_summed
-    if used == 0:
-        plain = Norm(op.removeprefix("add_"), (33, 256), residual_dtype, device, out_dtype=bf16)
-        plain.input, plain.grad = norm.input + norm.residual, norm.grad
-        plain.weight, plain.bias = (p if p is None else p.float() for p in norm.operands[2:])
-        expected = plain.check()[1]
-    assert all(map(torch.equal, alone[1:], [expected.to(bf16), expected]))
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        # With so little shared memory, a second incoming gradient changes how a row is shared.
+        torch.testing.assert_close(alone[1:], expected)
+    else:
+        assert all(map(torch.equal, alone[1:], expected))
 
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
