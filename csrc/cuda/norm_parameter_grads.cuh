@@ -50,9 +50,19 @@ class ParameterGrads {
   __device__ __forceinline__ void write_totals(int kind, int64_t column, Sums<Real, N> sums) const {
     dispatch_beside<Real>(dtype_, [&](auto type) {
       using T = decltype(type);
+      T* to = static_cast<T*>(total(kind)) + column;
+      struct alignas(sizeof(T) * N) {
+        T values[N];
+      } group;
+#pragma unroll
+      for (int i = 0; i < N; ++i) group.values[i] = narrow<T>(sums[i]);
+      if (N > 1 && column + N <= width_ && reinterpret_cast<uintptr_t>(to) % sizeof(group) == 0) {
+        *reinterpret_cast<decltype(group)*>(to) = group;
+        return;
+      }
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        if (column + i < width_) static_cast<T*>(total(kind))[column + i] = narrow<T>(sums[i]);
+        if (column + i < width_) to[i] = group.values[i];
       }
     });
   }
