@@ -158,6 +158,14 @@ def test_float8_is_torchs_cast_for_every_value(device, format):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_float8_then_int4_under_every_16_bit_maximum(device, dtype):
+    maxima = torch.arange(2**15).short().view(dtype).float()[:, None]
+    x = maxima * torch.empty(len(maxima), 32).uniform_(-1, 1)
+    x[:, :1] = maxima
+    check_dynamic(x.to(device, dtype), Float8ThenInt4(group_size=8))
+
+
 def test_small_float8_gradients_pass_unchanged(device):
     x = noise((8, 64), torch.bfloat16, device)
     grad = torch.randn_like(x) * 0.01

@@ -51,6 +51,13 @@ constexpr double smallest_normal(DType dtype) {
 
 template <class T>
 TORCH_OPS_HOST_DEVICE Compute<T> rounded_to(Compute<T> value) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, BFloat16>) {  // the high half of a word is already widened
+    uint32_t word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(value), "f"(0.0f));
+    return __uint_as_float(word);
+  }
+#endif
   return widen(narrow<T>(value));
 }
 

@@ -5,8 +5,8 @@
 
 #include "common/scheme.h"
 #include "cuda/device.h"
-#include "cuda/pack.cuh"
 #include "cuda/quantizer.cuh"
+#include "cuda/twins.cuh"
 
 namespace torch_ops::cuda {
 
@@ -31,21 +31,18 @@ struct Octet {
   }
 
   __device__ __forceinline__ Real operator[](int i) const { return packs[i / N][i % N]; }
+  __device__ __forceinline__ Twins<T> twins(int i) const { return {packs[0].words[i]}; }
 
   __device__ __forceinline__ Pair<Real> range() const {
 #if __CUDA_ARCH__ >= 800
-    if constexpr (sizeof(T) == 2) {  // two elements an instruction, and none of them widened
-      Pack<T, 4> ends{packs[0].words[0], packs[0].words[0]};
+    if constexpr (sizeof(T) == 2) {
+      Twins<T> low = twins(0), high = low;
 #pragma unroll
-      for (int i = 1; i < 4; ++i) {
-        if constexpr (std::is_same_v<T, Half>) {
-          asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(ends.words[0]) : "r"(packs[0].words[i]));
-          asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(ends.words[1]) : "r"(packs[0].words[i]));
-        } else {
-          asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(ends.words[0]) : "r"(packs[0].words[i]));
-          asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(ends.words[1]) : "r"(packs[0].words[i]));
-        }
+      for (int i = 1; i < kOctet / 2; ++i) {
+        low = low.at_most(twins(i));
+        high = high.at_least(twins(i));
       }
+      const Pack<T, 4> ends{low.word, high.word};
       return {lower(ends[0], ends[1]), higher(ends[2], ends[3])};
     }
 #endif
@@ -139,6 +136,33 @@ struct IntCodec {
       y[i] = clamped * grid.scale;
     }
     return {Octet<T>::of(y), inside};
+  }
+
+  // The same bits in a third of the instructions, where the scale has the elements' 16-bit type.
+  __device__ __forceinline__ Rounded<T> round_in_twins(const Octet<T>& x) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (sizeof(T) == 2) {
+      // Adding it rounds to a whole number, within a third of its size.
+      constexpr float kShift = std::is_same_v<T, Half> ? 0x1.8p10 : 0x1.8p7;
+      const float lowest = rules.quant_min - grid.zero_point;
+      const float highest = rules.quant_max - grid.zero_point;
+      if (rules.rounds_products && rules.quant_max - rules.quant_min < kShift / 3 &&
+          grid.inverse_scale < FLT_MAX) {
+        constexpr auto of = Twins<T>::of;
+        Rounded<T> y{};
+#pragma unroll
+        for (int i = 0; i < kOctet / 2; ++i) {
+          const Twins<T> steps = x.twins(i) * of(grid.inverse_scale) + of(kShift) - of(kShift);
+          const Twins<T> clamped = steps.at_least(of(lowest)).at_most(of(highest));
+          y.inside |= clamped.ones_where_equal(steps).word & 0x20001 << 2 * i;
+          y.values.packs[0].words[i] = (clamped * of(grid.scale)).word;
+        }
+        y.inside = (y.inside | y.inside >> 16) & 0xff;
+        return y;
+      }
+    }
+#endif
+    return round(x);
   }
 };
 

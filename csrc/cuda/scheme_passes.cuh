@@ -129,7 +129,7 @@ struct Float8ThenIntPass {
       const Octet<T> x = first.round(part.x).values;
       const Pair<Real> own = x.range();
       const Real largest = merge_in_warp(higher(-own.first, own.second), lanes, higher<Real>);
-      return IntCodec<T>(call.inner_rules, {0, largest}).round(x);
+      return IntCodec<T>(call.inner_rules, {0, largest}).round_in_twins(x);
     });
   }
 };
