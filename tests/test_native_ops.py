@@ -114,6 +114,19 @@ def test_writes_stay_inside_the_buffers(device, dtype, op, shape):
     assert all((buffer[:band] == 77).all() and (buffer[-band:] == 77).all() for buffer in buffers)
 
 
+@pytest.mark.parametrize("name", ["grad_weight", "grad_bias"])
+def test_a_parameter_gradient_may_start_anywhere(device, dtype, name):
+    def noise(sizes, dtype, device):
+        return torch.rand(sizes, device=device).to(dtype)
+
+    op = "_norm_backward_into"
+    arguments = laid_out(op, device, noise, (6, 65536), dtype)
+    shifted = arguments[name].new_zeros(65537)[1:]
+    assert not overload(op)(**arguments)
+    assert not overload(op)(**arguments | {name: shifted})
+    assert torch.equal(shifted, arguments[name])
+
+
 def test_the_public_functions_run_the_native_ops_alone(device, dtype):
     x = torch.randn(4, 32, dtype=dtype, device=device, requires_grad=True)
     module = torch_ops.nn.LayerNorm(32, dtype=dtype, device=device)

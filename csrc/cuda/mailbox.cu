@@ -1,24 +1,23 @@
+#include "cuda/headstart.cuh"
 #include "cuda/mailbox.h"
 #include "cuda/runtime.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-__global__ void norm_clear_mailbox(Mailbox mailbox, int count) {
+__global__ void norm_clear_mailbox(Mailbox mailbox, Headstart headstart) {
+  headstart.prefetch();
   await_previous_kernel();
-  const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index < count) mailbox.words[index] = 0;
+  mailbox.words[blockIdx.x * blockDim.x + threadIdx.x] = 0;
 }
 
 }  // namespace
 
-void Mailbox::clear(Queue queue) const {
-  constexpr int kThreads = 256;
+void Mailbox::clear(const Headstart& headstart, Queue queue) const {
   const Device& device = device_facts(queue.device);
-  const int count = word_count(device);
-  Launch(ceil_div(count, kThreads), kThreads, queue)
+  Launch(device.multiprocessors, word_count(device) / device.multiprocessors, queue)
       .early(device)
-      .run(norm_clear_mailbox, *this, count);
+      .run(norm_clear_mailbox, *this, headstart);
 }
 
 }  // namespace torch_ops::cuda

@@ -6,6 +6,8 @@
 
 namespace torch_ops::cuda {
 
+class Headstart;
+
 struct Mailbox {
   static constexpr int kLetterWords = 4;  // for two sums in float64
   static constexpr int kRounds = 8;       // that it holds a letter of each block for
@@ -16,8 +18,9 @@ struct Mailbox {
     return kRounds * device.multiprocessors * kLetterWords;
   }
 
-  // Comes before each kernel that uses it.
-  void clear(Queue queue) const;
+  // Comes before each kernel that uses it, and takes the head start which that one cannot. It has a
+  // block for each multiprocessor.
+  void clear(const Headstart& headstart, Queue queue) const;
 };
 
 }  // namespace torch_ops::cuda

@@ -7,6 +7,7 @@
 // `Walk` brings the tiles in and out, through a ring of stages in shared memory.
 #pragma once
 
+#include "cuda/headstart.cuh"
 #include "cuda/norm_backward_plan.h"
 #include "cuda/norm_backward_stage.cuh"
 #include "cuda/norm_block_sums.cuh"
@@ -51,37 +52,6 @@ struct Itinerary {
   __device__ __forceinline__ int64_t first_tile() const {
     return last_tile - blockIdx.x - (taken < period ? blockIdx.x / taken * (period - taken) : 0);
   }
-};
-
-// The blocks may start before the kernel ahead has ended. Meanwhile they have the L2 cache fetch
-// the ends of dense inputs, where they will begin.
-class Headstart {
- public:
-  Headstart(const NormCall<NormBackward>& call, int blocks) {
-    if (!call.is_dense()) return;
-    for (int tensor = 0; tensor < kTensors; ++tensor) {
-      const NormTensor& read = call.args.tensors[tensor];
-      const int64_t bytes =
-          call.args.rows * call.args.width * element_bytes(read.dtype) & -kPackBytes;
-      share_bytes_[tensor] = smaller(bytes, kHeadstartBytes) / blocks & -kPackBytes;
-      ends_[tensor] = read.as<char>() + bytes;
-    }
-  }
-
-  __device__ __forceinline__ void prefetch() const {
-    if (threadIdx.x != 0 || threadIdx.y != 0) return;
-    const int from_end = blockIdx.x * gridDim.y + blockIdx.y + 1;
-#pragma unroll
-    for (int tensor = 0; tensor < kTensors; ++tensor) {
-      const int bytes = share_bytes_[tensor];
-      if (bytes > 0) prefetch_to_l2(ends_[tensor] - from_end * bytes, bytes);
-    }
-  }
-
- private:
-  static constexpr int kTensors = NormBackward::kGradOutput + 1;
-  const char* ends_[kTensors] = {};
-  int share_bytes_[kTensors] = {};
 };
 
 template <class Walk>
@@ -176,6 +146,8 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
   lift_limits<kKernel>(shared_limit, call.queue);
   const BlockSumsPlan block_sums = BlockSums<Walk>::plan(
       call.args, plan.block, without_padding(shared_limit) / plan.blocks_per_multiprocessor);
+  Headstart headstart(crew.walkers * plan.cluster_blocks);
+  if (call.is_dense()) headstart.add_last_rows(call.args, kHeadstartBytes);
   const auto run = [&](int64_t last_tile, int taken, int first_walker) {
     const Itinerary itinerary{
         last_tile,    taken,
@@ -186,8 +158,7 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
            call.queue, std::max(walk_bytes, block_sums.shared_bytes))
         .early(device)
         .as_clusters()
-        .run(kKernel, call.args, RowConstants<Real>(call.args), itinerary,
-             Headstart(call, crew.walkers * plan.cluster_blocks), grads, map);
+        .run(kKernel, call.args, RowConstants<Real>(call.args), itinerary, headstart, grads, map);
   };
   if (crew.launches == 1) {
     run(tiles - 1, period, 0);

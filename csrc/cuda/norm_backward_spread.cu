@@ -130,7 +130,7 @@ bool try_spread_as(const NormCall<NormBackward>& call, Mailbox mailbox) {
   plan->walkers = ParameterGrads::affordable_walkers(call, plan->walkers);
   const ParameterGrads grads(call, plan->walkers);
   const typename Work::Call work{args, RowConstants<typename Work::Total>(args), grads, *rows};
-  if (!launch_spread<Work>(work, *plan, mailbox, call.queue)) return false;
+  if (!launch_spread<Work>(call, work, *plan, mailbox)) return false;
   grads.add_partials(call.queue);
   return true;
 }

@@ -114,8 +114,8 @@ bool try_spread_as(const NormCall<NormForward>& call, Mailbox mailbox) {
   const auto plan =
       plan_spread_for<Work>(args.rows, args.width, sizeof(typename Work::Stage), call.queue);
   return rows && plan &&
-         launch_spread<Work>({args, RowConstants<float>(args), 1.0 / args.width, *rows}, *plan,
-                             mailbox, call.queue);
+         launch_spread<Work>(call, {args, RowConstants<float>(args), 1.0 / args.width, *rows},
+                             *plan, mailbox);
 }
 
 }  // namespace

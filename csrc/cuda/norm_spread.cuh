@@ -13,6 +13,7 @@
 #pragma once
 
 #include "cuda/courier.cuh"
+#include "cuda/headstart.cuh"
 #include "cuda/norm_paths.h"
 #include "cuda/norm_row.cuh"
 #include "cuda/norm_spread_plan.h"
@@ -106,6 +107,7 @@ __device__ __forceinline__ void work_rounds(SpreadShared<typename Work::Total>& 
   int newest = 0, oldest = plan.ahead;
 #pragma unroll 1
   for (int round = 0; round < rounds + lag; ++round) {
+    if (round == rounds + lag - kSpreadNoticeRounds) let_next_kernel_start();
     if (round < rounds) {
       if (plan.ahead == 1) await_copies_but<0>();
       await_copies_but<1>();
@@ -143,16 +145,32 @@ std::optional<SpreadPlan> plan_spread_for(int64_t rows, int64_t width, int stage
                      dynamic_shared_limit<SpreadShared<typename Work::Total>>(device), device);
 }
 
+template <class Args>
+Headstart spread_headstart(const NormCall<Args>& call) {
+  const Args& args = call.args;
+  const int64_t parameter_bytes = args.width * element_bytes(args.parameter);
+  Headstart headstart(device_facts(call.queue.device).multiprocessors);
+  headstart.add(args.weight, parameter_bytes);
+  if constexpr (std::is_same_v<Args, NormForward>) {
+    headstart.add(args.bias, parameter_bytes);
+    if (call.is_dense()) headstart.add_first_rows(args, kSpreadHeadstartBytes);
+  } else if (call.is_dense()) {
+    headstart.add_last_rows(args, kSpreadHeadstartBytes / 2);
+  }
+  return headstart;
+}
+
 // Returns false, having written only to the mailbox, if the blocks cannot all run at once.
-template <class Work>
-bool launch_spread(const typename Work::Call& call, const SpreadPlan& plan, Mailbox mailbox,
-                   Queue queue) {
+template <class Work, class Args>
+bool launch_spread(const NormCall<Args>& call, const typename Work::Call& work,
+                   const SpreadPlan& plan, Mailbox mailbox) {
   using Shared = SpreadShared<typename Work::Total>;
+  const Queue queue = call.queue;
   lift_limits<norm_spread<Work>>(dynamic_shared_limit<Shared>(device_facts(queue.device)), queue);
-  mailbox.clear(queue);
+  mailbox.clear(spread_headstart(call), queue);
   return Launch(dim3(plan.walkers, plan.blocks), plan.workers + kWarpSize, queue,
                 plan.workers / kWarpSize * plan.stages * plan.stage_bytes)
-      .run_cooperatively(norm_spread<Work>, call, plan, mailbox);
+      .run_cooperatively(norm_spread<Work>, work, plan, mailbox);
 }
 
 }  // namespace torch_ops::cuda

@@ -11,6 +11,11 @@ constexpr int kSpreadWarps = 16;  // that work, beside the courier
 // A block that is further ahead of the others would overwrite letters that they have yet to read.
 constexpr int kMaxSpreadLag = Mailbox::kRounds / 2;
 
+// Of the inputs together, which the L2 cache is asked for beside the parameters.
+constexpr int kSpreadHeadstartBytes = 2 << 20;
+// The next kernel may start this many rounds before the end.
+constexpr int kSpreadNoticeRounds = 2;
+
 // Narrower rows do as well in clusters, which need not wait for the whole GPU to be free.
 inline bool may_spread(const NormForward& args) {
   return args.width > 131072;
