@@ -228,6 +228,14 @@ def test_given_values_are_not_initialized_again(device):
     assert set_by_hand.scale == 0.5
 
 
+@pytest.mark.parametrize("options", [{}, PER_CHANNEL], ids=["tensor", "rows"])
+def test_the_state_of_an_uncalibrated_quantizer_is_no_warm_start(device, options):
+    loaded, fresh = (LearnableFakeQuantize(**options).to(device) for _ in range(2))
+    loaded.load_state_dict(ao.FakeQuantize(**options).state_dict(), strict=False)
+    x = torch.randn(6, 9, device=device)
+    assert_equal(loaded(x), fresh(x))
+
+
 def test_a_loaded_module_keeps_what_was_learned(device):
     trained, x = LearnableFakeQuantize(**PER_CHANNEL).to(device), torch.randn(6, 9, device=device)
     untouched = copy.deepcopy(trained.state_dict())
@@ -246,6 +254,7 @@ def test_a_loaded_module_keeps_what_was_learned(device):
     [
         ({"quant_min": 0}, "quant_min and quant_max must be given together"),
         ({"quant_min": -8, "quant_max": 7}, r"range \[-8, 7\] does not fit dtype torch.quint8"),
+        ({"quant_min": 7, "quant_max": 0}, r"quant_min \(7\) must be below quant_max \(0\)"),
         ({"channel_len": 3}, "channel_len needs a per-channel qscheme"),
         (PER_CHANNEL | {"channel_len": 0}, "channel_len must be a positive integer"),
         (PER_CHANNEL | {"qscheme": torch.per_channel_affine_float_qparams}, "qscheme"),

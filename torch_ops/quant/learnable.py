@@ -17,6 +17,12 @@ _SMALLEST_SCALE = torch.finfo(torch.float32).eps
 _PER_CHANNEL_SCHEMES = (torch.per_channel_affine, torch.per_channel_symmetric)
 
 
+def _is_uncalibrated(scale: Tensor, lowest_seen: Tensor | None) -> bool:
+    if lowest_seen is None or scale.is_meta:
+        return False
+    return bool(lowest_seen.isposinf().all() and (scale == 1).all())
+
+
 class LearnableFakeQuantize(FakeQuantizeBase):
     """Starts from what `observer` makes of the first batch, and learns from there.
 
@@ -47,7 +53,11 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         super().__init__()
         if (quant_min is None) != (quant_max is None):
             raise ValueError(f"torch_ops.{_OP}: quant_min and quant_max must be given together")
-        if quant_min is not None:
+        if quant_min is not None and quant_max is not None:
+            if quant_min >= quant_max:
+                raise ValueError(
+                    f"torch_ops.{_OP}: quant_min ({quant_min}) must be below quant_max ({quant_max})"
+                )
             observer_kwargs.update(quant_min=quant_min, quant_max=quant_max)
         first: Any = observer(**observer_kwargs)
         self.activation_post_process = first
@@ -165,6 +175,8 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             self._resize(scale.numel())
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if scale is not None and prefix + "needs_initializing" not in state_dict:
-            self.needs_initializing.zero_()  # a warm start from another kind of quantizer
+            # From another kind of quantizer: a warm start, unless that one has seen nothing.
+            lowest_seen = state_dict.get(prefix + "activation_post_process.min_val")
+            self.needs_initializing.fill_(_is_uncalibrated(scale, lowest_seen))
         if not self.needs_initializing.is_meta:
             self._may_need_initializing = bool(self.needs_initializing)
