@@ -165,6 +165,13 @@ def test_scripted_children_are_skipped(caplog):
     assert "skipped 1 LayerNorm (1): it is compiled to TorchScript" in caplog.text
 
 
+def test_a_norm_whose_eps_is_a_tensor_is_left_alone(caplog):
+    norm, x = nn.LayerNorm(8, eps=torch.tensor(0.5)), torch.randn(3, 8)
+    expected = norm(x)
+    assert torch.equal(accelerate(norm)(x), expected)
+    assert "its eps is a tensor" in caplog.text
+
+
 class Renamed(nn.LayerNorm):
     pass
 

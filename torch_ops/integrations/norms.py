@@ -21,6 +21,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 class NormTakeover(Takeover):
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        return "its eps is a tensor" if isinstance(cls.eps(module), Tensor) else None
+
+    @staticmethod
+    def eps(module: Any) -> Any:
+        return module.eps
+
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         """Without `out_dtype`, the result has the dtype that the stock `forward` gives."""
         raise NotImplementedError

@@ -26,7 +26,7 @@ class _RMSNorm(NormTakeover):
     @classmethod
     def objection(cls, module: Any) -> str | None:
         weight = getattr(module, "weight", None)
-        return None if isinstance(weight, Tensor) else "it has no weight"
+        return super().objection(module) if isinstance(weight, Tensor) else "it has no weight"
 
     def takes(self, module: Any, x: Tensor) -> bool:
         """Any other weight would be broadcast."""
@@ -35,7 +35,8 @@ class _RMSNorm(NormTakeover):
     def stock_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
         return x.dtype
 
-    def eps(self, module: Any) -> Any:
+    @staticmethod
+    def eps(module: Any) -> Any:
         return module.variance_epsilon
 
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
@@ -64,7 +65,8 @@ class T5(Llama):
 class _WithEitherEps(_RMSNorm):
     """For norms whose `_norm` reads one name or the other, as the version has it."""
 
-    def eps(self, module: Any) -> Any:
+    @staticmethod
+    def eps(module: Any) -> Any:
         reads_eps = "eps" in type(module)._norm.__code__.co_names
         return module.eps if reads_eps else module.variance_epsilon
 
