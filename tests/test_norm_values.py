@@ -155,6 +155,12 @@ def test_constant_rows_give_zeros(device, dtype, kind, value):
     assert (torch_ops.layer_norm(x, x.shape[-1:], eps=1e-12) == 0).all()
 
 
+@pytest.mark.parametrize("value", [0.1, -1234.5678])
+def test_constant_rows_give_zeros_in_primitives_too(device, value):
+    x = torch.full((3, 1000), value, device=device)
+    assert (torch.vmap(lambda row: torch_ops.layer_norm(row, (1000,), eps=1e-12))(x) == 0).all()
+
+
 def test_half_zeros_with_a_tiny_eps(device):
     x = torch.zeros(1, 10, dtype=torch.float16, device=device)
     for function in (torch_ops.layer_norm, torch_ops.rms_norm):

@@ -144,10 +144,12 @@ def normalize(
     else:
         first, dims = checks.locate(op, input, normalized_shape, dim)
     options = Options(first, dims, eps, weight_offset, centered, dim is None)
+    # Kernels compute in float64 only for a float64 input.
+    widens = out_dtype is torch.float64 and input.dtype is not torch.float64
     if route is not Route.STOCK:
         if residual is not None:
             checks.check_residual(op, input, residual)
-        if not eager or residual is not None:
+        if not eager or residual is not None or widens:
             checks.check_operands(op, input, weight, bias, options)
 
     if route is Route.SHARDED:
@@ -159,8 +161,6 @@ def normalize(
         )
         return shards.join(results) if residual is None else tuple(map(shards.join, results))
 
-    # Kernels compute in float64 only for a float64 input.
-    widens = out_dtype is torch.float64 and input.dtype is not torch.float64
     if widens and eager:
         _checks.check_strided(op, input=input, weight=weight, bias=bias)
         _checks.check_allocated(op, input=input, residual=residual, weight=weight, bias=bias)

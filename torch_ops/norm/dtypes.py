@@ -28,6 +28,8 @@ def result_dtype(
 ) -> torch.dtype:
     _checks.check_floating(op, "input", input.dtype)
     if out_dtype is not None:
+        if not isinstance(out_dtype, torch.dtype):
+            _checks.reject_type(op, "out_dtype", "a torch.dtype or None", out_dtype)
         _checks.check_floating(op, "out_dtype", out_dtype)
         return out_dtype
     return torch.float32 if _autocasts(input, centered) else input.dtype

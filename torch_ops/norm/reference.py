@@ -13,6 +13,7 @@ def _normalize(input: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     x, axes = input.to(compute_dtype(input.dtype)), options.axes(input)
     if options.centered:
         x = x - x.mean(axes, keepdim=True)
+        x = x - x.detach().mean(axes, keepdim=True)  # what the first mean's rounding left
     scale = torch.rsqrt(x.square().mean(axes, keepdim=True) + options.eps)
     return x * scale, scale
 
