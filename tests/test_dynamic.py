@@ -5,6 +5,7 @@ import math
 import pickle
 import random
 
+import numpy
 import pytest
 import torch
 from dynamic_helpers import check_dynamic
@@ -105,6 +106,20 @@ def test_extreme_values(device, dtype, scheme):
     check_dynamic(x, scheme)
     x[6, 3], x[7, 20], x[8, 5] = math.nan, math.inf, -math.inf
     check_dynamic(x, scheme)
+
+
+@pytest.mark.parametrize("kind", [AsymmetricInt, SymmetricInt, MinMaxInt])
+def test_bits_of_a_narrow_integer_type(kind):
+    x = torch.randn(3, 128)
+    assert torch.equal(
+        dynamic_fake_quantize(x, kind(numpy.int8(8))), dynamic_fake_quantize(x, kind(8))
+    )
+
+
+def test_eps_keeps_the_reciprocal_of_a_float16_scale_finite(device):
+    x = torch.randn(4, 64, device=device) * 1e-4
+    output = dynamic_fake_quantize(x, SymmetricInt(8, scale_dtype=torch.float16, eps=2e-5))
+    assert (output - x).abs().max() < 1.1e-5
 
 
 def test_a_scale_that_underflows_its_dtype(device):

@@ -74,6 +74,7 @@ class AsymmetricInt(_Int):
         per_tensor: One scale for the whole input.
         scale_dtype: What the scale and its reciprocal are rounded to. None is the input's dtype.
         eps: The smallest scale. None is the smallest normal number of the input's dtype.
+            The reciprocal of a float16 scale overflows below about 2e-5.
     """
 
 

@@ -60,7 +60,7 @@ def float8(
 
 
 def min_max(bits: int, group_size: int | None) -> Recipe:
-    return Recipe(MIN_MAX, group_size, 0, 2**bits - 1, None, INT4_EPS)
+    return Recipe(MIN_MAX, group_size, 0, 2 ** int(bits) - 1, None, INT4_EPS)
 
 
 def float8_then_int4(group_size: int | None, scale_dtype: torch.dtype | None = None) -> Recipe:
@@ -70,7 +70,7 @@ def float8_then_int4(group_size: int | None, scale_dtype: torch.dtype | None = N
 def of(scheme: schemes.Scheme) -> Recipe:
     if isinstance(scheme, (schemes.AsymmetricInt, schemes.SymmetricInt)):
         codec = SYMMETRIC if isinstance(scheme, schemes.SymmetricInt) else ASYMMETRIC
-        half, dtype = 2 ** (scheme.bits - 1), SCALE_DTYPE_NUMBERS[scheme.scale_dtype]
+        half, dtype = 2 ** (int(scheme.bits) - 1), SCALE_DTYPE_NUMBERS[scheme.scale_dtype]
         size, per_tensor = scheme.group_size, scheme.per_tensor
         return Recipe(codec, size, -half, half - 1, dtype, scheme.eps, math.inf, per_tensor)
     if isinstance(scheme, schemes.Float8):
