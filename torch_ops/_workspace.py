@@ -56,4 +56,4 @@ def for_reduction(input: Tensor, scales: int) -> Tensor | None:
     """A guess at what a quantizer's reduction needs."""
     if not input.is_cuda:
         return None
-    return input.new_empty(2 * scales + _SPARE, dtype=compute_dtype(input.dtype))
+    return of_size(input, 2 * scales + _SPARE)

@@ -64,7 +64,11 @@ void check_limits(const RnnSpec& spec) {
 void check_batch(int64_t seq_len, int64_t batch_size) {
   within("seq_len", seq_len, 1, kMostSteps);
   within("batch_size", batch_size, 1);
-  within("seq_len times batch_size", seq_len * batch_size, 1);
+  if (seq_len * batch_size > kIntLimit) {
+    throw std::invalid_argument("seq_len times batch_size (" +
+                                std::to_string(seq_len * batch_size) + ") is above the limit of " +
+                                std::to_string(kIntLimit));
+  }
 }
 
 size_t weight_bytes(cudnnHandle_t handle, const RnnSpec& spec) {
