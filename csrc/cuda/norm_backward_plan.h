@@ -75,19 +75,20 @@ struct BackwardCosts {
   float tiles[3];      // of 16, 24 and 32 words
   float padding;       // for as many idle slots as busy ones
   float round;         // for a multiprocessor that takes 8192 words at a time
-  float partial_sums;  // for a million columns of them
+  float partial_sums;  // for a million words of them
   float idle;          // for leaving all multiprocessors idle
   float cluster;       // for each doubling
   float short_share;  // in a cluster, for each word fewer than 32 that a thread has for an exchange
-  float extra_block;  // on a multiprocessor
-  float lone_team;    // for having no other to cover its waits
+  float padded_share;  // the same where packs have eight elements, for as many idle slots as busy
+  float extra_block;   // on a multiprocessor
+  float lone_team;     // for having no other to cover its waits
   NarrowCost narrow;
 };
 
 // clang-format off
-constexpr BackwardCosts kDirectBackwardCosts{{3, 2.5, 0},  1, 16,  8,  16, 1,   0,    0.7,  0, {70, 130}};
-constexpr BackwardCosts kPeeledBackwardCosts{{0, 0,   0},  6, 20, 14, 110, 1.5, 0.4,  0.8, 14, {74, 120}};
-constexpr BackwardCosts kStagedBackwardCosts{{2, 0,   3}, 15, 18,  2,  48, 2.5, 0,   -0.3,  0, {20,  20}};
+constexpr BackwardCosts kDirectBackwardCosts{{3, 2.5, 0},  1, 16,  8,  16, 1,   0,   0.625,  0.7,  0, {70, 130}};
+constexpr BackwardCosts kPeeledBackwardCosts{{0, 0,   0},  6, 20, 14, 110, 1.5, 0.4, 0,      0.8, 14, {74, 120}};
+constexpr BackwardCosts kStagedBackwardCosts{{2, 0,   3}, 15, 18,  2,  48, 2.5, 0,   0,     -0.3,  0, {20,  20}};
 // clang-format on
 
 // A second stage keeps memory busy while a thread computes, which takes longest on 16-bit rows.
@@ -110,13 +111,16 @@ inline float backward_cost(const BackwardProblem& problem, const BackwardPlan& p
   const int blocks = plan.blocks_per_multiprocessor;
   const float words = plan.block_packs * problem.pack_size * problem.real_bytes / 4;
   const float busy = 1.0f * crew.walkers * plan.cluster_blocks / (blocks * device.multiprocessors);
-  return costs.tiles[plan.words_per_thread / 8 - 2] +
-         costs.padding * block.lanes * plan.words_per_thread / words +
+  const float slots = block.lanes * plan.words_per_thread / words;  // for each busy one
+  const float short_share =
+      costs.short_share + (problem.pack_size == 8 ? costs.padded_share * (slots - 1) : 0);
+  return costs.tiles[plan.words_per_thread / 8 - 2] + costs.padding * slots +
          costs.round * 8192 / (words * block.teams * blocks) +
-         costs.partial_sums * crew.walkers * crew.launches * problem.width / 1e6f +
+         costs.partial_sums * crew.walkers * crew.launches * problem.width * problem.real_bytes /
+             4e6f +
          kLaunchCost * (crew.launches - 1) + costs.idle * (1 - busy) +
          costs.cluster * std::log2(static_cast<float>(plan.cluster_blocks)) +
-         (plan.cluster_blocks > 1 ? costs.short_share * (32 - plan.words_per_thread) : 0) +
+         (plan.cluster_blocks > 1 ? short_share * (32 - plan.words_per_thread) : 0) +
          costs.extra_block * (blocks - 1) + (blocks * block.teams == 1 ? costs.lone_team : 0) +
          costs.narrow.of(block, problem.width * problem.input_bytes % kSectorBytes != 0) +
          (staged ? staging_cost(problem.needs, block.teams) : 0);

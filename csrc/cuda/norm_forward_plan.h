@@ -106,14 +106,18 @@ struct ForwardCosts {
 };
 
 // Packs of eight elements take more arithmetic than shorter ones, which favours other tiles.
+// Float32 parameters beside them crowd the registers of the longest.
 // clang-format off
 //   plain  threads padding lone idle  cluster           narrow
 constexpr ForwardCosts kDirectLongPackCosts{
     {{2, 3.5}, {3, 0}, {4, 0.2}, {5, 3.7}, {6, 3.9}, {7, 4.6}, {8, 7}},
      true,  128,    12,     20,  4,    2.2, 0.2,  0.1,   {20, 130}};
+constexpr ForwardCosts kDirectWideParameterCosts{
+    {{2, 3.5}, {3, 0}, {4, 0.2}, {5, 3.7}, {6, 5.9}, {7, 10.6}, {8, 10}},
+     true,  128,    12,     20,  4,    2.2, 0.2,  0.1,   {20, 130}};
 constexpr ForwardCosts kDirectShortPackCosts{
-    {{2, 4.2}, {3, 1.9}, {4, 1.6}, {5, 0}, {6, 3.6}, {7, 3}, {8, 3.4}},
-     true,  128,    0.3,    20,  0,    2.2, 0.01, 0,     {16, 85}};
+    {{2, 4.2}, {3, 1.9}, {4, 1.6}, {5, 0}, {6, 4.6}, {7, 6}, {8, 6.4}},
+     true,  128,    0.3,    8,   0,    2.2, 0.1,  0,     {16, 85}};
 constexpr ForwardCosts kAddCosts{
     {{2, 0}, {3, 0.8}, {4, 1.3}},
      false, 128,    6,      4,   0.5,  0.7, 0.1,  0.1,   {1, 78}};
@@ -125,11 +129,13 @@ constexpr ForwardCosts kStagedCosts{
      false, 64,     13,     28,  20,   6,   0.4,  1.3,   {0, 100}};
 // clang-format on
 
-inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pack_size, bool adds,
+inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pack_size,
+                                                      int parameter_bytes, bool adds,
                                                       const Device& device) {
-  const ForwardCosts& costs = adds             ? kAddCosts
-                              : pack_size == 8 ? kDirectLongPackCosts
-                                               : kDirectShortPackCosts;
+  const ForwardCosts& costs = adds                  ? kAddCosts
+                              : pack_size < 8       ? kDirectShortPackCosts
+                              : parameter_bytes > 2 ? kDirectWideParameterCosts
+                                                    : kDirectLongPackCosts;
   return costs.plan(row_packs, row_packs * kPackBytes % kSectorBytes != 0, 1, device);
 }
 
