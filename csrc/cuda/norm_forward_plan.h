@@ -106,7 +106,8 @@ struct ForwardCosts {
 };
 
 // Packs of eight elements take more arithmetic than shorter ones, which favours other tiles.
-// Float32 parameters beside them crowd the registers of the longest.
+// Float32 parameters beside them crowd the registers of the longest. Rows that one block cannot
+// hold gain from long tiles all the same, since those keep the blocks of a cluster small.
 // clang-format off
 //   plain  threads padding lone idle  cluster           narrow
 constexpr ForwardCosts kDirectLongPackCosts{
@@ -118,6 +119,9 @@ constexpr ForwardCosts kDirectWideParameterCosts{
 constexpr ForwardCosts kDirectShortPackCosts{
     {{2, 4.2}, {3, 1.9}, {4, 1.6}, {5, 0}, {6, 4.6}, {7, 6}, {8, 6.4}},
      true,  128,    0.3,    8,   0,    2.2, 0.1,  0,     {16, 85}};
+constexpr ForwardCosts kDirectShortPackClusterCosts{
+    {{6, 3.6}, {8, 3.4}},
+     true,  128,    0.3,    20,  0,    2.2, 0.01, 0,     {16, 85}};
 constexpr ForwardCosts kAddCosts{
     {{2, 0}, {3, 0.8}, {4, 1.3}},
      false, 128,    6,      4,   0.5,  0.7, 0.1,  0.1,   {1, 78}};
@@ -132,10 +136,12 @@ constexpr ForwardCosts kStagedCosts{
 inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pack_size,
                                                       int parameter_bytes, bool adds,
                                                       const Device& device) {
-  const ForwardCosts& costs = adds                  ? kAddCosts
-                              : pack_size < 8       ? kDirectShortPackCosts
-                              : parameter_bytes > 2 ? kDirectWideParameterCosts
-                                                    : kDirectLongPackCosts;
+  const bool fits_block = row_packs <= 8 * kMaxBlockThreads;
+  const ForwardCosts& short_packs =
+      fits_block ? kDirectShortPackCosts : kDirectShortPackClusterCosts;
+  const ForwardCosts& long_packs =
+      fits_block && parameter_bytes > 2 ? kDirectWideParameterCosts : kDirectLongPackCosts;
+  const ForwardCosts& costs = adds ? kAddCosts : pack_size == 8 ? long_packs : short_packs;
   return costs.plan(row_packs, row_packs * kPackBytes % kSectorBytes != 0, 1, device);
 }
 
