@@ -56,7 +56,8 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         if quant_min is not None and quant_max is not None:
             if quant_min >= quant_max:
                 raise ValueError(
-                    f"torch_ops.{_OP}: quant_min ({quant_min}) must be below quant_max ({quant_max})"
+                    f"torch_ops.{_OP}: quant_min ({quant_min}) must be below "
+                    f"quant_max ({quant_max})"
                 )
             observer_kwargs.update(quant_min=quant_min, quant_max=quant_max)
         first: Any = observer(**observer_kwargs)
