@@ -30,4 +30,8 @@ struct Device {
 // Queried once for each device, which must be current.
 const Device& device_facts(int device);
 
+// The same, less the clusters and cooperative launches that a green context's stream has no room
+// for. Trying a launch would not tell: a graph's capture accepts any, and then fails or hangs.
+Device stream_facts(int device, void* stream);
+
 }  // namespace torch_ops::cuda

@@ -17,7 +17,7 @@ template <class Args>
 int64_t run(NormCall<Args> call) {
   int64_t reserved = 0;
   if (may_spread(call.args)) {
-    const int bytes = Mailbox::word_count(device_facts(call.queue.device)) * sizeof(uint64_t);
+    const int bytes = Mailbox::word_count(call.device) * sizeof(uint64_t);
     reserved = bytes / element_bytes(compute_dtype(call.args.tensors[Args::kInput].dtype));
     if (call.workspace.size < reserved) return reserved;
     const Mailbox mailbox{static_cast<uint64_t*>(call.workspace.data)};
@@ -34,12 +34,14 @@ int64_t run(NormCall<Args> call) {
 
 int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace workspace,
                Queue queue) {
-  return run<NormForward>({args, layout, workspace, queue});
+  return run<NormForward>(
+      {args, layout, workspace, queue, stream_facts(queue.device, queue.stream)});
 }
 
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
                Workspace workspace, Queue queue) {
-  return run<NormBackward>({args, layout, workspace, queue});
+  return run<NormBackward>(
+      {args, layout, workspace, queue, stream_facts(queue.device, queue.stream)});
 }
 
 }  // namespace torch_ops::cuda

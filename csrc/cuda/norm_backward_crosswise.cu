@@ -104,7 +104,7 @@ bool try_crosswise_as(const NormCall<NormBackward>& call) {
                                    !call.is_packed(NormBackward::kGradInput, N));
   const auto map = plan ? CrosswiseMap<NormBackward>::of(call, N, *plan) : std::nullopt;
   if (!map) return false;
-  const Device& device = device_facts(call.queue.device);
+  const Device& device = call.device;
   constexpr auto kKernel = norm_backward_crosswise<In, Grad, N>;
   lift_limits<kKernel>(device.shared_bytes, call.queue);
 

@@ -175,7 +175,7 @@ bool try_direct_walk(const NormCall<NormBackward>& call) {
   }
   const auto problem = backward_problem<In, Grad>(
       call, kPeeled ? BackwardKind::kPeeled : BackwardKind::kDirect, needs);
-  const auto plan = plan_backward(problem, device_facts(call.queue.device));
+  const auto plan = plan_backward(problem, call.device);
   if (!plan) return false;
 
   bool launched = false;

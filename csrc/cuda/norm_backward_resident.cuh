@@ -134,7 +134,7 @@ template <class Walk>
 bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& plan, int64_t tiles,
                      const typename Walk::Map& map, int walk_bytes, int period = 1) {
   using Real = typename Walk::Real;
-  const Device& device = device_facts(call.queue.device);
+  const Device& device = call.device;
   const int resident = plan.resident_walkers(device);
   const Crew crew =
       plan_crew(tiles, period, resident, ParameterGrads::affordable_walkers(call, 2 * resident));
@@ -179,7 +179,7 @@ BackwardProblem backward_problem(const NormCall<NormBackward>& call, BackwardKin
           sizeof(In),
           sizeof(Compute<In>),
           needs,
-          backward_shared_limit<Compute<In>>(device_facts(call.queue.device))};
+          backward_shared_limit<Compute<In>>(call.device)};
 }
 
 }  // namespace torch_ops::cuda

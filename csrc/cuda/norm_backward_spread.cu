@@ -125,7 +125,7 @@ template <class Work>
 bool try_spread_as(const NormCall<NormBackward>& call, Mailbox mailbox) {
   const NormBackward& args = call.args;
   const auto rows = call.are_all_packed(Work::N) ? call.direct_rows() : std::nullopt;
-  auto plan = plan_spread_for<Work>(args.rows, args.width, Work::Stage::bytes(args), call.queue);
+  auto plan = plan_spread_for<Work>(args.rows, args.width, Work::Stage::bytes(args), call.device);
   if (!rows || !plan) return false;
   plan->walkers = ParameterGrads::affordable_walkers(call, plan->walkers);
   const ParameterGrads grads(call, plan->walkers);

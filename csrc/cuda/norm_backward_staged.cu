@@ -129,7 +129,7 @@ bool try_staged_as(const NormCall<NormBackward>& call) {
   const auto needs = tiler.needs();
   if (!needs) return false;
   const auto problem = backward_problem<In, Grad>(call, BackwardKind::kStaged, *needs);
-  auto plan = plan_backward(problem, device_facts(call.queue.device));
+  auto plan = plan_backward(problem, call.device);
   if (!plan) return false;
 
   const int block_width = plan->block_packs * N;

@@ -153,7 +153,7 @@ int64_t run_streaming_as(const NormCall<NormBackward>& call) {
   const int64_t parts = summing.parts.divisor();
   const int64_t walkers =
       plan_streaming_walkers(ceil_div(args.rows, applying.block.teams * kStreamingBatch),
-                             applying.parts.divisor(), device_facts(call.queue.device));
+                             applying.parts.divisor(), call.device);
 
   const int64_t walker_size = ParameterGrads::workspace_size(args, walkers);
   const bool sums_rows = bool(args.tensors[NormBackward::kGradInput]);

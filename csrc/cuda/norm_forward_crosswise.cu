@@ -92,7 +92,7 @@ bool try_crosswise_as(const NormCall<NormForward>& call) {
                                    !call.is_packed(NormForward::kOutput, N));
   const auto map = plan ? CrosswiseMap<NormForward>::of(call, N, *plan) : std::nullopt;
   if (!map) return false;
-  const Device& device = device_facts(call.queue.device);
+  const Device& device = call.device;
   const int shared_bytes = RowExchange<N, kShares>::bytes(*plan);
   if (shared_bytes > device.shared_bytes) return false;
   constexpr auto kKernel = norm_forward_crosswise<In, Out, N>;

@@ -94,7 +94,7 @@ bool try_direct_as(const NormCall<NormForward>& call) {
   const auto rows = call.are_all_packed(N) ? call.direct_rows() : std::nullopt;
   if (!rows) return false;
   const auto plan = plan_direct_forward(call.args.width / N, N, sizeof(Parameter),
-                                        !std::is_void_v<Addend>, device_facts(call.queue.device));
+                                        !std::is_void_v<Addend>, call.device);
   if (!plan) return false;
 
   const auto run = [&](auto packs, auto clustered) {

@@ -97,8 +97,8 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
 template <class In, class Out, class Parameter>
 bool try_peeled_as(const NormCall<NormForward>& call) {
   constexpr int N = kPackSize<In, Out>;
-  const auto plan = plan_peeled_forward(call.args.width / N, 2 * (N - 1) + kMargin<Parameter>,
-                                        device_facts(call.queue.device));
+  const auto plan =
+      plan_peeled_forward(call.args.width / N, 2 * (N - 1) + kMargin<Parameter>, call.device);
   if (!plan) return false;
   dispatch_constant<4, 6, 8>(plan->packs_per_thread, [&](auto packs) {
     launch_forward<PeeledRow<In, Out, Parameter, packs.value>>(

@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
 template <class Row>
 void launch_forward(const NormCall<NormForward>& call, const ForwardPlan& plan, int64_t tiles,
                     const typename Row::Map& map, int shared_bytes = 0) {
-  const Device& device = device_facts(call.queue.device);
+  const Device& device = call.device;
   if (plan.cluster_blocks > kPortableClusterBlocks || shared_bytes > 0) {
     using Shared = typename ForwardTeam<typename Row::Real, Row::kClustered>::Shared;
     lift_limits<norm_forward_resident<Row>>(dynamic_shared_limit<Shared>(device), call.queue);

@@ -112,7 +112,7 @@ bool try_spread_as(const NormCall<NormForward>& call, Mailbox mailbox) {
   const NormForward& args = call.args;
   const auto rows = call.are_all_packed(Work::N) ? call.direct_rows() : std::nullopt;
   const auto plan =
-      plan_spread_for<Work>(args.rows, args.width, sizeof(typename Work::Stage), call.queue);
+      plan_spread_for<Work>(args.rows, args.width, sizeof(typename Work::Stage), call.device);
   return rows && plan &&
          launch_spread<Work>(call, {args, RowConstants<float>(args), 1.0 / args.width, *rows},
                              *plan, mailbox);

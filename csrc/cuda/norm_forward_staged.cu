@@ -118,7 +118,7 @@ bool try_staged_as(const NormCall<NormForward>& call) {
   const Tiler<NormForward> tiler(call, N);
   const auto needs = tiler.needs();
   if (!needs) return false;
-  const Device& device = device_facts(call.queue.device);
+  const Device& device = call.device;
   const int limit = dynamic_shared_limit<typename ForwardTeam<Compute<In>, true>::Shared>(device);
   const auto plan = plan_staged_forward(call.args.width, N, *needs, limit, device);
   if (!plan) return false;

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "cuda/device.h"
 #include "cuda/launch.h"
 #include "cuda/mailbox.h"
 
@@ -14,6 +15,7 @@ struct NormCall {
   const NormLayout<Args>& layout;
   Workspace workspace;
   Queue queue;
+  Device device;  // as much of it as the stream has
 
   // Whether the tensor's rows are whole, aligned packs of `size` elements. True if it is absent.
   bool is_packed(int tensor, int size) const {

@@ -139,8 +139,7 @@ __global__ void __launch_bounds__((kSpreadWarps + 1) * kWarpSize, 1)
 
 template <class Work>
 std::optional<SpreadPlan> plan_spread_for(int64_t rows, int64_t width, int stage_bytes,
-                                          Queue queue) {
-  const Device& device = device_facts(queue.device);
+                                          const Device& device) {
   return plan_spread(rows, width, Work::kColumns, stage_bytes,
                      dynamic_shared_limit<SpreadShared<typename Work::Total>>(device), device);
 }
@@ -149,7 +148,7 @@ template <class Args>
 Headstart spread_headstart(const NormCall<Args>& call) {
   const Args& args = call.args;
   const int64_t parameter_bytes = args.width * element_bytes(args.parameter);
-  Headstart headstart(device_facts(call.queue.device).multiprocessors);
+  Headstart headstart(call.device.multiprocessors);
   headstart.add(args.weight, parameter_bytes);
   if constexpr (std::is_same_v<Args, NormForward>) {
     headstart.add(args.bias, parameter_bytes);
@@ -166,7 +165,7 @@ bool launch_spread(const NormCall<Args>& call, const typename Work::Call& work,
                    const SpreadPlan& plan, Mailbox mailbox) {
   using Shared = SpreadShared<typename Work::Total>;
   const Queue queue = call.queue;
-  lift_limits<norm_spread<Work>>(dynamic_shared_limit<Shared>(device_facts(queue.device)), queue);
+  lift_limits<norm_spread<Work>>(dynamic_shared_limit<Shared>(call.device), queue);
   mailbox.clear(spread_headstart(call), queue);
   return Launch(dim3(plan.walkers, plan.blocks), plan.workers + kWarpSize, queue,
                 plan.workers / kWarpSize * plan.stages * plan.stage_bytes)

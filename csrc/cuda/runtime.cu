@@ -1,3 +1,5 @@
+#include <dlfcn.h>
+
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -25,6 +27,25 @@ const char* remedy(cudaError_t status) {
   }
 }
 
+void count_clusters(Device& facts, Queue queue) {
+  for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
+    facts.resident_clusters[blocks] = Launch(dim3(1, blocks), kWarpSize, queue, facts.shared_bytes)
+                                          .as_clusters()
+                                          .max_active_clusters(probe);
+  }
+}
+
+// The runtime cannot tell, and drivers before CUDA 12.4 have no green contexts.
+bool is_green(void* stream) {
+  static const auto get_context = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = driver ? dlsym(driver, "cuStreamGetGreenCtx") : nullptr;
+    return reinterpret_cast<int (*)(void* stream, void** context)>(symbol);
+  }();
+  void* context = nullptr;
+  return get_context && get_context(stream, &context) == 0 && context;
+}
+
 Device query(int device) {
   Device facts{};
   check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
@@ -40,12 +61,7 @@ Device query(int device) {
   if (!facts.runs_sm90_code) return facts;
 
   lift_limits(probe, facts.shared_bytes, facts);
-  for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
-    facts.resident_clusters[blocks] =
-        Launch(dim3(1, blocks), kWarpSize, {device, nullptr}, facts.shared_bytes)
-            .as_clusters()
-            .max_active_clusters(probe);
-  }
+  count_clusters(facts, {device, nullptr});
   return facts;
 }
 
@@ -64,6 +80,14 @@ const Device& device_facts(int device) {
   const std::lock_guard<std::mutex> lock(mutex);
   if (facts[device].multiprocessors == 0) facts[device] = query(device);
   return facts[device];
+}
+
+Device stream_facts(int device, void* stream) {
+  Device facts = device_facts(device);
+  if (!is_green(stream)) return facts;
+  facts.launches_cooperatively = false;
+  if (facts.runs_sm90_code) count_clusters(facts, {device, stream});
+  return facts;
 }
 
 int toolkit_version() {
