@@ -7,6 +7,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,19 @@ OLDEST_TOOLKIT = (12, 1)
 OLDEST_GPU = (7, 5)
 # For a machine with no GPU to ask. Newer cards compile the PTX when they first need it.
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
+# Code for these embedded GPUs serves no other card.
+TEGRA_GPUS = {(8, 7), (10, 1), (11, 0)}
+# What torch lets TORCH_CUDA_ARCH_LIST call by name.
+NAMED_ARCHITECTURES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Rubin": "10.7+PTX",
+}
 
 # The stable ABI of torch 2.10, which every later torch keeps.
 COMMON_FLAGS = ["-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
@@ -86,8 +101,11 @@ def default_architectures(toolkit: Toolkit) -> str:
         return DEFAULT_ARCHITECTURES
     listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
     gpus = {(int(a), int(b)) for a, b in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)}
+    general = set(toolkit.capabilities) - TEGRA_GPUS
     targets = {
-        max((known for known in toolkit.capabilities if known <= gpu), default=OLDEST_GPU)
+        gpu
+        if gpu in toolkit.capabilities
+        else max((known for known in general if known < gpu), default=OLDEST_GPU)
         for gpu in gpus
         if gpu >= OLDEST_GPU
     }
@@ -96,22 +114,41 @@ def default_architectures(toolkit: Toolkit) -> str:
     return ";".join("{}.{}".format(*target) for target in sorted(targets)) + "+PTX"
 
 
+def code_targets(architectures: str) -> list[str]:
+    """As nvcc names them, machine code first. Torch would refuse a card that it does not know."""
+    words = architectures.replace(";", " ").split()
+    machine_code, ptx = [], []
+    for entry in " ".join(NAMED_ARCHITECTURES.get(word, word) for word in words).split():
+        if not (parts := re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)):
+            sys.exit(f"torch_ops: {entry!r} in TORCH_CUDA_ARCH_LIST is not like 8.6 or 9.0+PTX")
+        machine_code.append(f"sm_{parts[1]}{parts[2]}")
+        ptx += [f"compute_{parts[1]}{parts[2]}"] * bool(parts[3])
+    return list(dict.fromkeys(machine_code + ptx))
+
+
 def files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in SOURCES.glob(pattern))
 
 
-def library(name: str, sources: list[str], cxx: list[str], link: list[str]) -> Extension:
+def library(
+    name: str, sources: list[str], cxx: list[str], link: list[str], nvcc: Sequence[str] = ()
+) -> Extension:
     headers = files("**/*.h", "**/*.cuh", "**/*.inl")
     # Beside a CPU-only torch, ninja tracks no header for nvcc. A changed flag makes it rebuild.
     for_nvcc = files("common/*.h", "cuda/*.h", "cuda/*.cuh")
     digest = hashlib.sha256(b"".join(Path(header).read_bytes() for header in for_nvcc)).hexdigest()
-    nvcc = ["--threads=0", "-Xcompiler=-fvisibility=hidden", f"-DTORCH_OPS_HEADERS={digest[:16]}"]
+    nvcc = [
+        *nvcc,
+        "--threads=0",
+        "-Xcompiler=-fvisibility=hidden",
+        f"-DTORCH_OPS_HEADERS={digest[:16]}",
+    ]
     extension: Extension = cpp_extension.CppExtension(
         f"torch_ops.{name}",
         sources,
         depends=headers,
         include_dirs=[str(SOURCES.resolve())],
-        extra_compile_args={"cxx": CXX_FLAGS + cxx, "nvcc": COMMON_FLAGS + nvcc},
+        extra_compile_args={"cxx": CXX_FLAGS + cxx, "nvcc": [*COMMON_FLAGS, *nvcc]},
         extra_link_args=link,
         py_limited_api=True,
     )
@@ -120,8 +157,8 @@ def library(name: str, sources: list[str], cxx: list[str], link: list[str]) -> E
 
 def cuda_library(toolkit: Toolkit) -> Extension:
     check_toolkit(toolkit)
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        os.environ["TORCH_CUDA_ARCH_LIST"] = default_architectures(toolkit)
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "native")
+    targets = code_targets(default_architectures(toolkit) if wanted in ("", "native") else wanted)
     # The library carries its own CUDA runtime and links to no CUDA part of torch. So the torch
     # that builds it may be CPU-only or for another CUDA, both of which cpp_extension would refuse.
     vars(cpp_extension).update(CUDA_HOME=str(toolkit.root), _check_cuda_version=lambda *_: None)
@@ -133,10 +170,9 @@ def cuda_library(toolkit: Toolkit) -> Extension:
         "-lpthread",
         "-Wl,--exclude-libs,libcudart_static.a",
     ]
-    targets = re.findall(r",code=(\w+)", " ".join(cpp_extension._get_cuda_arch_flags()))
-    targets.sort(key=lambda target: target.startswith("compute"))
+    nvcc = [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in targets]
     cxx = ["-DUSE_CUDA", f"-DTORCH_OPS_CUDA_TARGETS={':'.join(targets)}"]
-    return library("_cuda", files("bindings/cuda.cpp", "cuda/*.cu"), cxx, link)
+    return library("_cuda", files("bindings/cuda.cpp", "cuda/*.cu"), cxx, link, nvcc)
 
 
 def cudnn_flags(headers: Path) -> list[str]:
@@ -173,9 +209,20 @@ def libraries() -> list[Extension]:
     return built
 
 
+def wheel_options() -> dict[str, str]:
+    """The libraries call no Python, but a free-threaded one takes no wheel with the stable tag."""
+    return {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp310"}
+
+
+class BuildLibraries(cpp_extension.BuildExtension):
+    def get_ext_filename(self, ext_name: str) -> str:
+        """The same under every Python, since the package loads them by path."""
+        return os.path.join(*ext_name.split(".")) + ".abi3.so"
+
+
 if __name__ == "__main__":
     setup(
         ext_modules=libraries(),
-        cmdclass={"build_ext": cpp_extension.BuildExtension.with_options(use_ninja=True)},
-        options={"bdist_wheel": {"py_limited_api": "cp310"}},
+        cmdclass={"build_ext": BuildLibraries},
+        options={"bdist_wheel": wheel_options()},
     )

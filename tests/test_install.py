@@ -77,6 +77,35 @@ def test_default_architectures(build, monkeypatch, tmp_path, listing, expected):
     assert build.default_architectures(toolkit) == (expected or build.DEFAULT_ARCHITECTURES)
 
 
+@pytest.mark.parametrize(
+    ("card", "expected"), [("10.3", "100"), ("11.0", "100"), ("10.1", "101"), ("12.1", "120")]
+)
+def test_a_card_that_is_newer_than_the_toolkit(build, monkeypatch, tmp_path, card, expected):
+    write_program(tmp_path / "nvidia-smi", f"echo {card}")
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    for name in ("CUDA_HOME", "_check_cuda_version"):  # which building sets
+        monkeypatch.setattr(build.cpp_extension, name, getattr(build.cpp_extension, name))
+    toolkit = build.Toolkit(tmp_path, (12, 8), [(9, 0), (10, 0), (10, 1), (12, 0)])
+    flags = build.cuda_library(toolkit).extra_compile_args["nvcc"]
+    assert [flag for flag in flags if "gencode" in flag] == [
+        f"-gencode=arch=compute_{expected},code={kind}_{expected}" for kind in ("sm", "compute")
+    ]
+    assert build.cpp_extension._get_cuda_arch_flags(flags) == []  # torch adds none of its own
+
+
+def test_the_list_of_architectures(build):
+    assert build.code_targets("Ampere;8.0 9.0a") == ["sm_80", "sm_86", "sm_90a", "compute_86"]
+    with pytest.raises(SystemExit, match="'sm_90' in TORCH_CUDA_ARCH_LIST"):
+        build.code_targets("sm_90")
+
+
+def test_a_free_threaded_python_gets_a_wheel_of_its_own(build, monkeypatch):
+    monkeypatch.setattr(build.sysconfig, "get_config_var", {"Py_GIL_DISABLED": 1}.get)
+    assert build.wheel_options() == {}
+
+
 def test_import_warns_of_a_toolkit_that_is_not_torchs(monkeypatch):
     if _native.CUDA_TOOLKIT is None:
         pytest.skip("built without CUDA")
@@ -98,13 +127,15 @@ import torch, torch_ops
 x = torch.ones(2, 4)
 print("cpu works:", torch_ops.layer_norm(x, (4,)).tolist() == [[0] * 4] * 2)
 if torch.cuda.is_available():
-    torch_ops.layer_norm(x.cuda(), (4,))
+    assert not torch_ops.accelerate(torch.nn.LayerNorm(4).cuda())(x.cuda()).any()
+    assert not torch_ops.layer_norm(x.cuda(), (4,)).any()
 keys = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 torch.ops.torch_ops._layer_norm_forward_into.default.redispatch(keys, x, x, x, 0.1, x, x, x, x)
 """
     done = run_python("-c", script, cwd=tmp_path)
     assert "cpu works: True" in done.stdout, done.text
     assert "built without its CUDA kernels. Put nvcc on PATH" in done.stderr
+    assert done.stderr.count("runs torch's slower ops there") == torch.cuda.is_available()
 
 
 def test_a_build_without_the_cudnn_helper_says_so(tmp_path):
