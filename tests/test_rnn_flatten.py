@@ -180,3 +180,111 @@ def test_computed_weights_run_packed_without_the_warning(device, dtype, kind):
     results, warned = step(module, packed)
     assert not warned
     torch.testing.assert_close(results, expected)
+
+
+def model_with_rnns(device, dtype=torch.float32):
+    rnns = {
+        "encoder": scattered("lstm", device, dtype),
+        "decoder": scattered("relu", device, dtype),
+    }
+    return torch.nn.ModuleDict(rnns | {"head": torch.nn.Linear(8, 2, device=device)})
+
+
+def test_a_whole_model(device):
+    model = model_with_rnns(device)
+    values = copy.deepcopy(model.state_dict())
+    assert rnn.why_not_flat(model).startswith("encoder.weight_hh_l0 is not in the same buffer")
+    assert rnn.flatten_(model) is model
+    assert [rnn.why_not_flat(m) for m in (model, model.encoder, model.decoder)] == [None] * 3
+    torch.testing.assert_close(model.state_dict(), values, rtol=0, atol=0)
+
+
+def test_a_model_with_one_obstacle_is_left_whole():
+    model = model_with_rnns("cpu")
+    drop_weights(model.decoder)
+    with pytest.raises(ValueError, match=r"decoder\.weight_hh_l0 is not a parameter"):
+        rnn.flatten_(model)
+    assert rnn.why_not_flat(model.encoder)
+
+
+def test_two_rnns_share_all_their_weights_or_none():
+    model = torch.nn.ModuleList(scattered("lstm", "cpu") for _ in range(2))
+    model[1].weight_hh_l0 = model[0].weight_hh_l0
+    with pytest.raises(ValueError, match=r"0\.weight_hh_l0 is tied to 1\.weight_hh_l0"):
+        rnn.flatten_(model)
+    for name, parameter in model[0].named_parameters():
+        setattr(model[1], name, parameter)
+    assert rnn.why_not_flat(rnn.flatten_(model)) is None
+
+
+def through_safetensors(source, target, folder):
+    files = pytest.importorskip("safetensors.torch")
+    files.save_model(source, folder / "model.safetensors")
+    files.load_model(target, folder / "model.safetensors")
+
+
+def through_accelerate(source, target, folder):
+    accelerate = pytest.importorskip("accelerate")
+    for model, method in ((source, "save_state"), (target, "load_state")):
+        accelerator = accelerate.Accelerator(device_placement=False)
+        accelerator.prepare(model)
+        getattr(accelerator, method)(folder)
+
+
+def through_a_pickle_and_safetensors(source, target, folder):
+    torch.save(source, folder / "model.pt")
+    through_safetensors(torch.load(folder / "model.pt", weights_only=False), target, folder)
+
+
+def through_torch_save(source, target, folder):
+    torch.save(source.state_dict(), folder / "model.pt")
+    target.load_state_dict(torch.load(folder / "model.pt"))
+
+
+@pytest.mark.parametrize(
+    "move",
+    [through_safetensors, through_accelerate, through_a_pickle_and_safetensors, through_torch_save],
+)
+def test_a_flattened_model_survives_a_checkpoint(device, move, tmp_path):
+    def build():
+        gru = torch.nn.GRU(5, 8).to(device, torch.bfloat16)
+        return rnn.flatten_(torch.nn.Sequential(gru, model_with_rnns(device)))
+
+    source, target = build(), build()
+    move(source, target, tmp_path)
+    assert rnn.why_not_flat(target) is None
+    torch.testing.assert_close(*(list(m.parameters()) for m in (source, target)), rtol=0, atol=0)
+
+
+def test_a_state_dict_still_shares_the_weights_memory(device):
+    module = rnn.flatten_(rnn.flatten_(scattered("lstm", device)))
+    assert len(module._state_dict_hooks) == 1
+    state = module.state_dict()
+    state["bias_hh_l1"].fill_(3)
+    assert (module.bias_hh_l1 == 3).all()
+    assert module.state_dict(keep_vars=True)["bias_hh_l1"] is module.bias_hh_l1
+    del module
+    assert (state["bias_hh_l1"] == 3).all()
+
+
+# As docs/rnn.md gives them: for each of torch's gates, its place in ONNX.
+ONNX_GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2]}
+
+
+@pytest.mark.parametrize("cell", ONNX_GATES)
+def test_the_order_of_onnxs_gates(cell):
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    module, x, places = getattr(torch.nn, cell)(5, 8), torch.randn(4, 3, 5), ONNX_GATES[cell]
+    ih, hh, *biases = stored = [torch.randn_like(p) for p in module.parameters()]
+    for parameter, values in zip(module.parameters(), stored, strict=True):
+        parameter.data = values.unflatten(0, (-1, 8))[places].flatten(0, 1)
+    inputs = {"X": x, "W": ih[None], "R": hh[None], "B": torch.cat(biases)[None]}
+    option = ", linear_before_reset = 1" * (cell == "GRU")
+    declared = ", ".join(f"float{list(tensor.shape)} {name}" for name, tensor in inputs.items())
+    graph = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 14]> g ({declared}) => (float[4, 1, 3, 8] Y) '
+        f"{{ Y = {cell} <hidden_size = 8{option}> (X, W, R, B) }}"
+    )
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    (output,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+    torch.testing.assert_close(torch.from_numpy(output)[:, 0], module(x)[0], rtol=1e-4, atol=1e-5)

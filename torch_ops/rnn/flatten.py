@@ -1,23 +1,95 @@
 """Whether a torch RNN's weights lie as cuDNN wants them, and how to make them."""
 
 import dataclasses
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter, RNNBase
+from torch.nn import Module, Parameter, RNNBase
 from torch.nn.utils import parametrize
 
+from torch_ops import _checks
 from torch_ops.rnn.layout import num_weights, weight_layout
 from torch_ops.rnn.packing import find_misfit, unpack
-from torch_ops.rnn.spec import RNNSpec, check_module
+from torch_ops.rnn.spec import RNNSpec
 
-_Module = TypeVar("_Module", bound=RNNBase)
+_Module = TypeVar("_Module", bound=Module)
 
 
-def why_not_flat(module: RNNBase) -> str | None:
-    """Why torch has to copy the module's weights into one buffer for each cuDNN call, or None."""
-    check_module("why_not_flat", module)
+def why_not_flat(module: Module) -> str | None:
+    """Why torch has to copy an RNN's weights into one buffer for each cuDNN call, or None.
+
+    For a whole model, it is the reason of the first such RNN, after its name.
+    """
+    for prefix, rnn in _rnns_in("why_not_flat", module).items():
+        if reason := _why_not_flat(rnn):
+            return prefix + reason
+    return None
+
+
+def flatten_(module: _Module) -> _Module:
+    """Moves the weights of an RNN, or of each RNN in a model, into one buffer. Returns `module`.
+
+    The Parameter objects stay, with their values and gradients. Call it after the last `.to()`.
+    """
+    rnns = _rnns_in("flatten_", module)
+    scattered = {prefix: rnn for prefix, rnn in rnns.items() if _why_not_flat(rnn)}
+    for prefix, rnn in scattered.items():
+        if problem := (
+            _find_obstacle(rnn)
+            or find_misfit(_buffer_spec(rnn), _weights(rnn))
+            or _find_partial_tie(rnn, rnns)
+        ):
+            raise ValueError(f"torch_ops.rnn.flatten_: {prefix}{problem}")
+    for rnn in scattered.values():
+        _flatten(rnn)
+    for rnn in rnns.values():
+        if not vars(rnn).get("_separates_storages"):
+            vars(rnn)["_separates_storages"] = True
+            rnn.register_state_dict_post_hook(separate_storages)
+    return module
+
+
+def separate_storages(module: RNNBase, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    """Gives each weight in a state_dict a storage of its own, over the same memory.
+
+    Safetensors and Accelerate take tensors with one storage for tied ones, and keep just one.
+    Pickles of a flattened module name this function.
+    """
+    for name in _weights(module):
+        weight = state_dict.get(prefix + name)
+        if type(weight) is Tensor and (weight.is_cpu or weight.is_cuda):
+            storage, start = weight.untyped_storage(), weight.storage_offset() * weight.itemsize
+            if weight.is_contiguous() and storage.nbytes() > weight.nbytes:
+                own = storage[start : start + weight.nbytes]
+                state_dict[prefix + name] = weight.new_empty(0).set_(own, 0, weight.shape)
+
+
+def _rnns_in(op: str, model: Module) -> dict[str, RNNBase]:
+    """By what the names of their weights start with."""
+    modules = model.named_modules() if isinstance(model, Module) else ()
+    rnns = {name and f"{name}.": rnn for name, rnn in modules if isinstance(rnn, RNNBase)}
+    if not rnns:
+        expected = "an nn.LSTM, nn.GRU or nn.RNN, or a model that has one"
+        _checks.reject_type(f"rnn.{op}", "module", expected, model)
+    return rnns
+
+
+def _tie(name: str, twin: str) -> str:
+    return f"{name} is tied to {twin}, and one parameter cannot lie in two places"
+
+
+def _find_partial_tie(module: RNNBase, rnns: dict[str, RNNBase]) -> str | None:
+    """Two RNNs can share a buffer only if they share all of it."""
+    own = {id(weight): name for name, weight in _weights(module).items()}
+    for prefix, other in rnns.items():
+        theirs = {id(weight): name for name, weight in _weights(other).items()}
+        if theirs != own and (shared := [key for key in own if key in theirs]):
+            return _tie(own[shared[0]], prefix + theirs[shared[0]])
+    return None
+
+
+def _why_not_flat(module: RNNBase) -> str | None:
     weights = _weights(module)
     if len(weights) < len(weight_layout(RNNSpec.from_module(module))):
         return _find_obstacle(module)
@@ -34,24 +106,14 @@ def why_not_flat(module: RNNBase) -> str | None:
     return f"{problem}; torch_ops.rnn.flatten_ mends that"
 
 
-def flatten_(module: _Module) -> _Module:
-    """Moves the module's weights into one buffer, and returns the module.
-
-    The Parameter objects stay, with their values and gradients. Call it after the last `.to()`.
-    """
-    check_module("flatten_", module)
-    if why_not_flat(module) is None:
-        return module
+def _flatten(module: RNNBase) -> None:
     spec, weights = _buffer_spec(module), _weights(module)
-    if problem := _find_obstacle(module) or find_misfit(spec, weights):
-        raise ValueError(f"torch_ops.rnn.flatten_: {problem}")
     with torch.inference_mode(False), torch.no_grad():
         first = next(iter(weights.values()))
         flat = first.new_zeros(num_weights(spec))
         slots = unpack(spec, flat.share_memory_() if first.is_cpu and first.is_shared() else flat)
         for name, parameter in weights.items():
             parameter.data = slots[name].copy_(parameter)
-    return module
 
 
 def _buffer_spec(module: RNNBase) -> RNNSpec:
@@ -80,7 +142,7 @@ def _find_obstacle(module: RNNBase) -> str | None:
                 "weight dropout do; pass all the weights through torch_ops.rnn.pack instead"
             )
         if (twin := names.setdefault(id(weights[name]), name)) != name:
-            return f"{name} is tied to {twin}, and one parameter cannot lie in two places"
+            return _tie(name, twin)
     return None
 
 

@@ -70,7 +70,9 @@ class RNNSpec:
     @classmethod
     def from_module(cls, module: torch.nn.RNNBase) -> "RNNSpec":
         """The spec whose tensors are the weights of an `nn.LSTM`, `nn.GRU` or `nn.RNN`."""
-        check_module("RNNSpec.from_module", module)
+        if not isinstance(module, torch.nn.RNNBase):
+            expected = "an nn.LSTM, nn.GRU or nn.RNN"
+            _checks.reject_type("rnn.RNNSpec.from_module", "module", expected, module)
         return cls(
             module.mode.removeprefix("RNN_").lower(),
             module.input_size,
@@ -86,8 +88,3 @@ class RNNSpec:
 def check_spec(op: str, spec: object) -> None:
     if not isinstance(spec, RNNSpec):
         _checks.reject_type(op, "spec", "an RNNSpec", spec)
-
-
-def check_module(op: str, module: object) -> None:
-    if not isinstance(module, torch.nn.RNNBase):
-        _checks.reject_type(f"rnn.{op}", "module", "an nn.LSTM, nn.GRU or nn.RNN", module)
