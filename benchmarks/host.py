@@ -10,7 +10,7 @@ import torch_ops
 from benchmarks.cases import EPS, Case
 from benchmarks.contenders import Function
 from benchmarks.timing import Call, take_turns
-from torch_ops import _native, _routing
+from torch_ops import _compat, _native
 
 CASE = Case("layer_norm", (8, 1024))
 LAYERS = 24
@@ -85,7 +85,7 @@ def measure_host_time(device: torch.device) -> dict[str, dict[str, float]]:
         "torch_ops": torch_ops.layer_norm,
         "torch": torch.nn.functional.layer_norm,
     }
-    idle, results = _routing.direct_apply(_Idle), [t.detach() for t in (x, *layers[0])]
+    idle, results = _compat.direct_apply(_Idle), [t.detach() for t in (x, *layers[0])]
     times: dict[str, dict[str, float]] = {}
     for index, phase in enumerate((no_grad, step)):
         runs = {name: functools.partial(phase, function) for name, function in functions.items()}

@@ -54,16 +54,17 @@ def _table(shape, dtype):
     observer = channels | dict.fromkeys(("min_val", "max_val", "scale"), ((rows,), torch.float32))
     observer |= dict.fromkeys(("observing", "deriving"), ((1,), torch.int64))
     observer |= {"eps": ((1,), torch.float32), "averaging_constant": 0.5}
-    observer |= {"rule": options.SYMMETRIC, "symmetric_zero_point": 0}
+    observer |= {"rule": options.SYMMETRIC, "symmetric_zero_point": 0, "records_grad": True}
 
     found = common | {"codec": recipe.ASYMMETRIC, "scale_dtype": 2, "floor": None}
     found |= {"ceiling": math.inf, "per_tensor": False, "with_found": True}
     found |= dict.fromkeys(("range", "scale", "zero_point", "grad_scale", "grad_zero_point"))
+    found |= {"with_mask": width % 8 == 0, "wanted": [False] * 2}
     found |= {"mask": None if width % 8 else mask}
     found |= {"found_scale": per_row, "found_zero_point": codes}
     none_found = found | {"found_scale": None, "found_zero_point": None, "with_found": False}
     ranged = none_found | {"range": ((2,), real)}
-    given = none_found | {"codec": recipe.GIVEN, "zero_point": codes}
+    given = none_found | {"codec": recipe.GIVEN, "zero_point": codes, "wanted": [True] * 2}
     given |= dict.fromkeys(("scale", "grad_scale", "grad_zero_point"), per_row)
 
     return {
@@ -96,10 +97,12 @@ def _table(shape, dtype):
         "_fake_quantize_grads_into/groups": groups,
         "_observe": observer,
         "_observe_into": observer,
-        "_range": ranged,
+        "_copy": common,
+        "_pin": common,
         "_range_into": ranged,
         "_dynamic_fake_quantize": found,
         "_dynamic_fake_quantize/given": given,
+        "_dynamic_fake_quantize_backward": given,
         "_scheme_into": found,
         "_scheme_into/range": ranged,
         "_scheme_into/given": given,

@@ -74,7 +74,7 @@ def _observe(op, a):
 def _range(op, a):
     x = a["input"]
     if x.numel() == 0:  # the native op writes nothing
-        return {"range": a.get("range", x.new_tensor([torch.inf, -torch.inf]))}
+        return {"range": a["range"]}
     return {"range": torch.stack(x.aminmax())}
 
 
@@ -103,6 +103,7 @@ _REFERENCES = {
     "fake_quantize": _quantize,
     "observe": _observe,
     "range": _range,
+    "_copy|_pin": lambda op, a: {"output": a["input"]},
 }
 # Of the ops that return more than an output.
 _RETURNED = {
@@ -113,8 +114,9 @@ _RETURNED = {
     "_fake_quantize": ["output", "mask"],
     "_fake_quantize_backward": ["grad_input"],
     "_fake_quantize_learned_backward": ["grad_input", "grad_scale", "grad_zero_point"],
-    "_range": ["range"],
-    "_dynamic_fake_quantize": ["output", "found_scale", "found_zero_point"],
+    "_dynamic_fake_quantize": ["output", "mask", "found_scale", "found_zero_point"],
+    "_dynamic_fake_quantize/given": ["output", "mask"],
+    "_dynamic_fake_quantize_backward": ["grad_input", "grad_scale", "grad_zero_point"],
 }
 
 

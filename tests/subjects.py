@@ -173,6 +173,48 @@ QUANTIZER_MODULES = {
 SUBJECTS = NORMS | STATIC_QUANTIZERS | DYNAMIC_QUANTIZERS | QUANTIZER_MODULES
 
 
+def _static_torchao():
+    from torchao.quantization import qat
+
+    config = qat.IntxFakeQuantizeConfig(torch.int4, group_size=8, is_dynamic=False)
+    return nn.Sequential(nn.Flatten(0, 2), torch_ops.accelerate(qat.IntxFakeQuantizer(config)))
+
+
+# A fast average and few codes, so that one step too many shows in every gradient.
+_MOVING = {"averaging_constant": 0.5, "quant_min": 0, "quant_max": 15}
+_CHANNELS = _MOVING | {"observer": ao.MovingAveragePerChannelMinMaxObserver, "ch_axis": 1}
+# Quantizers that have yet to see a batch. Their own eager calls, which other tests hold to
+# torch.ao's, are what a mode is compared with.
+FRESH = {
+    "observing": lambda: torch_ops.nn.FakeQuantize(**_MOVING),
+    "observing channels": lambda: torch_ops.nn.FakeQuantize(**_CHANNELS),
+    "observing in float64": lambda: torch_ops.nn.FakeQuantize(**_MOVING).double(),
+    "histogram": lambda: torch_ops.nn.FakeQuantize(ao.HistogramObserver, 0, 15, bins=16),
+    "fused": lambda: torch_ops.nn.FusedMovingAvgObsFakeQuantize(**_MOVING),
+    "fused channels": lambda: torch_ops.nn.FusedMovingAvgObsFakeQuantize(**_CHANNELS),
+    "learning": lambda: torch_ops.nn.LearnableFakeQuantize(quant_min=0, quant_max=15),
+    "learning channels": lambda: torch_ops.nn.LearnableFakeQuantize(**_CHANNELS),
+    "accelerated observing": lambda: torch_ops.accelerate(ao.FakeQuantize(**_MOVING)),
+    "accelerated channels": lambda: torch_ops.accelerate(ao.FakeQuantize(**_CHANNELS)),
+    "accelerated fused": lambda: torch_ops.accelerate(ao.FusedMovingAvgObsFakeQuantize(**_MOVING)),
+    "accelerated static torchao": _static_torchao,
+}
+EVERYTHING = [*SUBJECTS, *FRESH]
+
+
+def in_a_network(name, device):
+    """Ours, between layers whose gradients depend on both its passes."""
+    subject = FRESH[name]() if name in FRESH else SUBJECTS[name]()[0]
+    layers = (
+        nn.Linear(WIDTH, WIDTH),
+        subject,
+        nn.Linear(WIDTH, WIDTH),
+        nn.GELU(),
+        nn.Linear(WIDTH, 3),
+    )
+    return nn.Sequential(*layers).to(device)
+
+
 def build(name, device):
     """Ours and the stock one. Each is inside another module, as it would be in a model."""
     return [nn.Sequential(module).to(device) for module in SUBJECTS[name]()]
@@ -205,3 +247,18 @@ def step(function, x, parameters):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-4)
+
+
+def assert_trains_like_its_twin(run, model, twin, device, sizes=(4, 7, 5)):
+    """Steps of `run`, which calls `model`, on batches of a growing range, against eager ones."""
+    for turn, size in enumerate(sizes):
+        x = torch.randn(size, *SHAPE[1:], device=device) * (1 + turn)
+        results = []
+        for function, owner in ((run, model), (twin, twin)):
+            owner.zero_grad()
+            outputs = function(leaf := x.clone().requires_grad_())
+            outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+            sum(output.sin().sum() for output in outputs).backward()
+            grads = [leaf.grad, *(parameter.grad for parameter in owner.parameters())]
+            results.append([outputs, grads, owner.state_dict()])
+        assert_close(*results)

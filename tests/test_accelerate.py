@@ -9,7 +9,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import native_calls, run_python, with_grads
+from helpers import native_calls, needs_torchscript, run_python, with_grads
 from subjects import ChannelNorm, assert_close, step
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -157,6 +157,7 @@ def test_a_later_change_of_class_is_followed():
     assert norm(x) is x
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripted_children_are_skipped(caplog):
     model = nn.Sequential(*map(torch.jit.script, build()[:2]), nn.LayerNorm(8))

@@ -13,7 +13,7 @@ from helpers import DTYPES, LAYOUTS, allocated_bytes, assert_same_bits, native_c
 
 import torch_ops
 from torch_ops import dynamic_fake_quantize
-from torch_ops.dynamic import recipe
+from torch_ops.dynamic import autograd, recipe
 from torch_ops.schemes import AsymmetricInt, Float8, Float8ThenInt4, MinMaxInt, SymmetricInt
 
 ROW_SCHEMES = [
@@ -295,8 +295,16 @@ def test_bad_calls(where):
 @each([GROUP_SCHEMES[0], GROUP_SCHEMES[2], TENSOR_SCHEMES[1], ROW_SCHEMES[3]])
 def test_opcheck(device, scheme):
     x = noise((3, 5, 32), torch.bfloat16, device).transpose(0, 1).requires_grad_()
-    op, arguments = torch.ops.torch_ops._dynamic_fake_quantize.default, (x, None, None, False)
-    assert set(torch.library.opcheck(op, (*arguments, *recipe.of(scheme))).values()) == {"SUCCESS"}
+    ops, fields, strides = torch.ops.torch_ops, recipe.of(scheme), x.stride()
+    with_mask = autograd.uses_mask(x, strides, fields, False)
+    for op, arguments in (
+        (ops._dynamic_fake_quantize, (x, None, None, strides, with_mask, False)),
+        (
+            ops._dynamic_fake_quantize_backward,
+            (x.detach().cos(), x.detach(), None, None, strides, [False] * 2),
+        ),
+    ):
+        assert set(torch.library.opcheck(op.default, (*arguments, *fields)).values()) == {"SUCCESS"}
 
 
 def test_inductor_keeps_the_masks_order_between_other_layouts(device):

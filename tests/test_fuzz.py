@@ -9,7 +9,7 @@ import os
 import pytest
 import torch
 from dynamic_helpers import check_dynamic
-from guards import guard_native_ops
+from guards import POISONS, guard_native_ops
 from helpers import assert_same_bits
 from random_problems import Dice
 from torch.ao import quantization as ao
@@ -90,6 +90,12 @@ def test_the_guards_catch_a_faulty_kernel(monkeypatch, fault):
     monkeypatch.setattr(_native, "fake_quantize_backward_into", faulty)
     guard_native_ops(monkeypatch)
     x = torch.zeros(8, requires_grad=True)
-    with pytest.raises(AssertionError):
-        torch_ops.fake_quantize(x, 1.0, 0, -8, 7).backward(torch.ones(8))
-        assert torch.equal(x.grad, torch.ones(8))
+    output = torch_ops.fake_quantize(x, 1.0, 0, -8, 7)
+    if fault == "one element short":  # which shows as poison, where fresh memory could be anything
+        output.backward(torch.ones(8))
+        assert x.grad[:1].view(torch.uint8).tolist() in ([poison] * 4 for poison in POISONS)
+        assert x.grad[1:].tolist() == [1] * 7
+    else:
+        spoiled = "grad_input" if fault == "past the end" else "grad_output"
+        with pytest.raises(AssertionError, match=f"spoiled {spoiled}"):
+            output.backward(torch.ones(8))

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import subjects
 import torch
-from helpers import LAYOUTS, native_calls
+from helpers import LAYOUTS, native_calls, needs_torchscript
 from norm_helpers import OPS, Norm
 from subjects import SHAPE, assert_close, step
 from torch import Tensor
@@ -96,7 +96,9 @@ def test_export(device, name, strict):
     assert_same_step(module, module, stock, batch(7, device))
 
 
-@pytest.mark.parametrize("dynamo", [True, False], ids=["export", "trace"])
+@pytest.mark.parametrize(
+    "dynamo", [True, pytest.param(False, marks=needs_torchscript)], ids=["export", "trace"]
+)
 @each_subject
 def test_onnx(name, dynamo):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -115,6 +117,7 @@ def test_onnx(name, dynamo):
     assert_close(torch.from_numpy(output), stock(x))
 
 
+@needs_torchscript
 @each_subject
 def test_trace(device, name):
     ours, stock = subjects.build(name, device)
@@ -175,6 +178,7 @@ def test_a_traced_observer_goes_on_observing():
 SCRIPTABLE = [name for name in subjects.NORMS if "add" not in name]
 
 
+@needs_torchscript
 @pytest.mark.parametrize("name", [*SCRIPTABLE, "FakeQuantize", "Fused", "accelerated FakeQuantize"])
 def test_script_of_modules(device, name):
     ours, stock = subjects.build(name, device)
@@ -185,6 +189,7 @@ def test_script_of_modules(device, name):
     assert native_calls(lambda: ours(batch(4, device)))[0]
 
 
+@needs_torchscript
 def test_script_of_functions(device):
     def function(x: Tensor, scale: Tensor):
         y, x = torch_ops.add_layer_norm(x, x, [6, 5], dim=1)
@@ -209,12 +214,12 @@ class NormCall(torch.nn.Module):
 
 MODES = {
     "export": lambda module, operands: torch.export.export(module, operands).module(),
-    "trace": torch.jit.trace,
+    "trace": lambda module, operands: torch.jit.trace(module, operands),
     "func": lambda module, _: lambda *operands: torch.func.vjp(module, *operands)[0],
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["export", pytest.param("trace", marks=needs_torchscript), "func"])
 @pytest.mark.parametrize("keywords", [{}, {"dim": 1, "weight_offset": 1.0}], ids=str)
 @pytest.mark.parametrize("op", OPS)
 def test_every_norm_in_modes_without_a_kernel(device, op, keywords, mode):

@@ -7,7 +7,7 @@ import torch
 from helpers import run_python
 
 import torch_ops
-from torch_ops import _introspection, _native
+from torch_ops import _devices, _native
 from torch_ops.__main__ import _main
 
 LSTM = ["rnn", "--cell", "lstm", "--input-size", "128", "--hidden-size", "256", "--num-layers", "2"]
@@ -42,9 +42,10 @@ def test_targets_and_settings():
         ("compute_100f", [(10, 0), (10, 3)]),
     ],
 )
-def test_which_gpus_a_target_serves(target, served):
+def test_which_gpus_a_target_serves(target, served, monkeypatch):
+    monkeypatch.setattr(_devices, "_TARGETS", _devices._parse([target]))
     gpus = [(7, 5), (8, 0), (8, 6), (9, 0), (10, 0), (10, 3), (12, 0)]
-    assert [gpu for gpu in gpus if _introspection._has_kernels_for(gpu, [target])] == served
+    assert [gpu for gpu in gpus if _devices.serves(gpu)] == served
 
 
 def test_info(device):

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_ops
+from torch_ops import _devices
 
 
 @pytest.fixture(params=subjects.SUBJECTS)
@@ -158,9 +159,31 @@ def test_a_device_without_kernels(name):
 
 def test_the_path_of_other_devices_gives_the_same_values(pair, x, monkeypatch):
     routing = torch_ops._routing
-    monkeypatch.setattr(routing, "_len_torch_dispatch_stack", lambda: 1)
+    monkeypatch.setattr(routing, "count_dispatch_modes", lambda: 1)
     monkeypatch.setattr(routing, "route", lambda *_: routing.Route.REFERENCE)
     ours, stock = pair
+    calls, actual = native_calls(lambda: step(ours, x, ours.parameters()))
+    assert not calls
+    assert_close(actual, step(stock, x, stock.parameters()))
+
+
+@pytest.fixture
+def rocm(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    _devices.gpu_has_kernels.cache_clear()
+    yield
+    _devices.gpu_has_kernels.cache_clear()
+
+
+def test_a_rocm_device_has_no_kernels(rocm):
+    assert not _devices.has_kernels(torch.device("cuda", 0))
+    assert _devices.has_kernels(torch.device("cpu"))
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("error:torch_ops")
+def test_a_rocm_device_gets_the_primitives(rocm, name):
+    (ours, stock), x = subjects.build(name, "cuda"), torch.randn(SHAPE, device="cuda")
     calls, actual = native_calls(lambda: step(ours, x, ours.parameters()))
     assert not calls
     assert_close(actual, step(stock, x, stock.parameters()))

@@ -149,8 +149,9 @@ def test_rows_that_mislead_an_estimate_of_the_mean(device, dtype, kind, spoil):
     norm.lay_out(kind[1]).check()
 
 
-@pytest.mark.parametrize("value", [0.0, 0.1, -1234.5678])
+@pytest.mark.parametrize("value", [0.0, 0.1, -1234.5678, 9.87e19])
 def test_constant_rows_give_zeros(device, dtype, kind, value):
+    value = min(value, torch.finfo(dtype).max)
     x = kind[1](torch.full(kind[0], value, dtype=dtype, device=device))
     assert (torch_ops.layer_norm(x, x.shape[-1:], eps=1e-12) == 0).all()
 
@@ -159,6 +160,20 @@ def test_constant_rows_give_zeros(device, dtype, kind, value):
 def test_constant_rows_give_zeros_in_primitives_too(device, value):
     x = torch.full((3, 1000), value, device=device)
     assert (torch.vmap(lambda row: torch_ops.layer_norm(row, (1000,), eps=1e-12))(x) == 0).all()
+
+
+def test_a_huge_constant_row_gives_zeros_or_nan(device, kind):
+    x = kind[1](torch.full(kind[0], 1.234e25, device=device))
+    assert not torch_ops.layer_norm(x, x.shape[-1:]).nan_to_num(0).any()
+
+
+def test_the_gradients_lose_no_more_than_the_rounding_of_a_large_mean(device, kind):
+    norm = Norm("layer_norm", kind[0], torch.float32, device)
+    norm.input += 2000
+    norm.lay_out(kind[1])
+    bound = 2**-24 * 2000 / norm.input.double().std(-1).min()
+    for ours, exact in zip(norm.step()[1:], norm.exact_step()[1:], strict=True):
+        assert (ours - exact).norm() <= bound * exact.norm()
 
 
 def test_half_zeros_with_a_tiny_eps(device):

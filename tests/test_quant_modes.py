@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import LAYOUTS, with_grads
+from helpers import LAYOUTS, needs_torchscript, with_grads
 from quant_helpers import Problem, assert_equal
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.ao import quantization as ao
@@ -58,7 +58,7 @@ def test_opcheck_the_private_ops(problem, device):
     module = torch_ops.nn.FakeQuantize().to(device)
     state = module.observer_enabled, module.fake_quant_enabled, module.scale, module.zero_point
     step = observers.step_of(module.activation_post_process, 0, None, *state)
-    assert_opcheck(OPS._observe.default, problem.input, *step)
+    assert_opcheck(OPS._observe.default, problem.input, *step, True)
 
 
 def test_inductor_calls_the_kernels(problem):
@@ -142,6 +142,7 @@ def test_a_frozen_module_exports_as_torchs_op(device, name):
     assert not any("amin" in target or "copy_" in target for target in targets)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_frozen_module_traces(module, device):
     module(batch(device))

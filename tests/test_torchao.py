@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import DTYPES, assert_same_bits, native_calls, with_grads
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ops
 from torch_ops import schemes
@@ -316,29 +317,17 @@ def test_prepared_models(device, recipe):
     assert_same_bits(output, stock(tokens))
 
 
-@pytest.mark.parametrize("recipe", ["int8 x int4", "fp8", "fp8 x int4"])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_linear_layer_gives_the_same_with_hooks_on_its_quantizers(device, recipe, transposed):
-    """Without any, its two quantizers share one autograd node."""
-    model = torch.nn.Sequential(torch.nn.Linear(128, 16, device=device))
-    quantization.quantize_(model, qat.QATConfig(RECIPES[recipe], step="prepare"))
-    layer, x = torch_ops.accelerate(model)[0], torch.randn(5, 128, device=device)
-    x = (x.mT.contiguous().mT if transposed else x).requires_grad_()
-
-    def step():
-        output = layer(x)
-        grads = torch.autograd.grad(output.sin().sum(), [x, layer.weight], create_graph=True)
-        second = torch.autograd.grad(grads[0].square().sum(), layer.weight)
-        scale = getattr(layer.activation_fake_quantizer, "scale", x)
-        return [output, *grads, *second, scale, *with_grads(layer, [x], output.detach())]
-
-    paired, seen = step(), []
-    with torch.profiler.profile() as profiler:
-        layer(x)
-    assert "PairFunction" in {event.name for event in profiler.events()}
-    layer.weight_fake_quantizer.register_forward_hook(lambda *_: seen.append(1))
-    torch.testing.assert_close(step(), paired, rtol=0, atol=0)
-    assert seen == [1, 1]
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_gradient_of_the_input_alone_takes_stocks_matrix_products(device, recipe):
+    stock = torch.nn.Sequential(torch.nn.Linear(128, 16, device=device))
+    quantization.quantize_(stock, qat.QATConfig(RECIPES[recipe], step="prepare"))
+    x, flops = torch.randn(5, 128, device=device, requires_grad=True), []
+    for model in (torch_ops.accelerate(copy.deepcopy(stock)), stock):
+        loss = model(x).sum()
+        with FlopCounterMode(display=False) as counter:
+            torch.autograd.grad(loss, x)
+        flops.append(counter.get_total_flops())
+    assert flops == [2 * 5 * 128 * 16] * 2
 
 
 @pytest.mark.parametrize("learns", [False, True])

@@ -1,12 +1,33 @@
 """What native ops write into: the `out=` and `stream=` arguments of `lowlevel`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
+from torch_ops import _checks, _routing
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def single_pass(function: Function) -> Function:
+    """Hides a pass from dispatch modes, which may skip its write and keep its allocations."""
+    unwatched = _routing.unwatched(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not _routing.is_watched() or _routing.is_dry_run(args[0] if args else None):
+            return function(*args, **kwargs)
+        out = kwargs.get("out")
+        for buffer in out if isinstance(out, tuple | list) else [out]:
+            if isinstance(buffer, Tensor) and not buffer.requires_grad:
+                buffer.copy_(buffer)  # which moves nothing, and tells the mode of the write
+        return unwatched(*args, **kwargs)
+
+    return cast(Function, call)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from torch_ops import _cudnn_library, _native
+from torch_ops import _cudnn_library, _devices, _native
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,23 +19,6 @@ class DeviceInfo:
     capability: tuple[int, int] | None  # a GPU's
     memory: int  # in bytes
     supported: bool  # whether this build has kernels for it
-
-
-def _has_kernels_for(capability: tuple[int, int], targets: list[str]) -> bool:
-    """Machine code serves the rest of its generation, and PTX every later GPU."""
-    for target in targets:
-        if not (parts := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", target)):
-            continue
-        built = int(parts[2]), int(parts[3])
-        # The suffix "a" narrows either to one GPU, and "f" to one generation.
-        crosses_generations = parts[1] == "compute" and not parts[4]
-        if built == capability or (
-            built < capability
-            and parts[4] != "a"
-            and (crosses_generations or built[0] == capability[0])
-        ):
-            return True
-    return False
 
 
 def _cpu_name() -> str:
@@ -51,7 +34,7 @@ def list_devices() -> list[DeviceInfo]:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         capability = gpu.major, gpu.minor
-        supported = torch.version.hip is None and _has_kernels_for(capability, _native.CUDA_TARGETS)
+        supported = _devices.has_kernels(torch.device("cuda", index))
         devices.append(
             DeviceInfo(f"cuda:{index}", gpu.name, capability, gpu.total_memory, supported)
         )

@@ -3,18 +3,19 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch._subclasses import FakeTensor
 
+from torch_ops import _compat
 from torch_ops._checks import check_strided
 
 LIBRARY = torch.library.Library("torch_ops", "FRAGMENT")
 
 REINSTALL = "reinstall torch_ops with `pip install --force-reinstall --no-deps --no-cache-dir`"
+FIND_NVCC = "Put nvcc on PATH or set CUDA_HOME, leave TORCH_OPS_BUILD_CUDA unset"
 # Without a kernel for these, torch would refuse the call and not say for which argument.
 _NOT_STRIDED = ("SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA")
 
@@ -69,49 +70,40 @@ CUDNN_HELPER = FOLDER / "_cudnn.abi3.so"
 
 
 def _refuse_cuda(*_: object) -> NoReturn:
+    if torch.version.hip is not None:
+        raise RuntimeError("torch_ops has no kernels for ROCm, and `lowlevel` runs nothing else")
     raise RuntimeError(
-        "torch_ops was handed a CUDA tensor, but it was built without its CUDA kernels. Put nvcc "
-        f"on PATH or set CUDA_HOME, leave TORCH_OPS_BUILD_CUDA unset, and {REINSTALL}."
+        "torch_ops was handed a CUDA tensor, but it was built without its CUDA kernels. "
+        f"{FIND_NVCC}, and {REINSTALL}."
     )
 
 
-def _bind(name: str) -> Callable[..., Any]:
+def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., Any]:
     overload = getattr(torch.ops.torch_ops, name).default
 
-    def with_arguments(values: tuple[Any, ...]) -> Iterable[tuple[torch.Argument, Any]]:
-        return zip(overload._schema.arguments, values, strict=False)
+    def tensors_in(values: tuple[Any, ...]) -> dict[str, torch.Tensor]:
+        named = zip(_compat.argument_names(overload), values, strict=False)
+        return {key: value for key, value in named if isinstance(value, torch.Tensor)}
 
     def refuse_meta(*values: Any) -> None:
-        if not overload._schema.returns and isinstance(values[0], FakeTensor):
+        if not takes_workspace and type(values[0]).__name__ == "FakeTensor":
             return  # a compiler is tracing the call, and needs to know nothing but the schema
-        culprit = next(a.name for a, v in with_arguments(values) if getattr(v, "is_meta", False))
+        culprit = next(key for key, tensor in tensors_in(values).items() if tensor.is_meta)
         raise RuntimeError(f"torch_ops: {culprit} is on the meta device, where it has no data")
 
     def refuse_layout(*values: Any) -> None:
-        tensors = {a.name: v for a, v in with_arguments(values) if isinstance(v, torch.Tensor)}
-        check_strided(name, **tensors)
-
-    def fill_in_zeros(*values: Any) -> Any:
-        """For zeros without memory, such as sgn's gradient: torch would pass them with stride 0."""
-        filled = [
-            v.clone()
-            if isinstance(v, torch.Tensor) and v._is_zerotensor() and not a.is_write
-            else v
-            for a, v in with_arguments(values)
-        ]
-        with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch.DispatchKey.ZeroTensor)):
-            return overload(*filled)
+        check_strided(name, **tensors_in(values))
 
     LIBRARY.impl(name, refuse_meta, "Meta")
-    LIBRARY.impl(name, fill_in_zeros, "ZeroTensor")
+    if fill_in_zeros := _compat.zero_tensor_kernel(overload):
+        LIBRARY.impl(name, fill_in_zeros, "ZeroTensor")
     for key in _NOT_STRIDED:
         LIBRARY.impl(name, refuse_layout, key)
     if CUDA_TOOLKIT is None:
         LIBRARY.impl(name, _refuse_cuda, "CUDA")
     # The callers record gradients themselves; the default autograd kernel would only cost time.
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    without_python_wrapper: Callable[..., Any] = overload.op
-    return without_python_wrapper
+    return _compat.unwrapped(overload)
 
 
 norm_into = _bind("_norm_into")
@@ -119,10 +111,10 @@ norm_backward_into = _bind("_norm_backward_into")
 layer_norm_forward_into = _bind("_layer_norm_forward_into")
 layer_norm_inference_into = _bind("_layer_norm_inference_into")
 layer_norm_backward_into = _bind("_layer_norm_backward_into")
-fake_quantize_into = _bind("_fake_quantize_into")
-fake_quantize_backward_into = _bind("_fake_quantize_backward_into")
+fake_quantize_into = _bind("_fake_quantize_into", takes_workspace=False)
+fake_quantize_backward_into = _bind("_fake_quantize_backward_into", takes_workspace=False)
 fake_quantize_grads_into = _bind("_fake_quantize_grads_into")
 observe_into = _bind("_observe_into")
 range_into = _bind("_range_into")
-scheme_into = _bind("_scheme_into")
-scheme_backward_into = _bind("_scheme_backward_into")
+scheme_into = _bind("_scheme_into", takes_workspace=False)
+scheme_backward_into = _bind("_scheme_backward_into", takes_workspace=False)

@@ -12,8 +12,8 @@ def is_one_block(input: Any) -> bool:
     return bool(
         input.layout is torch.jagged
         and input.ndim > 2
-        and input._ragged_idx == 1
         and input.lengths() is None
+        and input.values().shape[1:] == input.shape[2:]  # so the second dimension is the ragged one
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_ops import _checks
+from torch_ops._devices import has_kernels
 from torch_ops._native import LIBRARY
 from torch_ops._routing import Route, is_sharded, is_transformed
 
@@ -18,7 +19,8 @@ def define_public_op(schema: str, routed: Callable[..., Any]) -> None:
     """
 
     def decompose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        chosen = Route.REFERENCE if is_transformed() else Route.REGISTERED
+        has_op = input is None or input.is_meta or has_kernels(input.device)
+        chosen = Route.REGISTERED if has_op and not is_transformed() else Route.REFERENCE
         return routed(input, *args, **kwargs, route=Route.SHARDED if is_sharded(input) else chosen)
 
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -36,21 +38,23 @@ def define_private_op(
     A call that works pays for no checks but the native op's. After a failure, `explain` gets the
     op's name and its arguments by name, to raise a message that names one of those.
     """
-    name, arguments = schema.partition("(")[0], torch._C.parse_schema(schema).arguments
+    name, _, rest = schema.partition("(")
+    declarations = (text.split() for text in rest.partition(") ->")[0].split(", "))
+    types = {argument: kind for kind, argument in declarations}
 
     def by_name(values: Sequence[Any]) -> dict[str, Any]:
-        return {argument.name: value for argument, value in zip(arguments, values, strict=True)}
+        return dict(zip(types, values, strict=True))
 
     def run(*values: Any) -> Any:
         try:
             return real(*values)
         except Exception:
-            for argument, value in zip(arguments, values, strict=True):
-                if isinstance(value, Tensor) or str(argument.type) == "Tensor":
-                    _checks.check_tensor(name, argument.name, value)
-                    _checks.check_strided(name, **{argument.name: value})
+            for argument, value in by_name(values).items():
+                if isinstance(value, Tensor) or types[argument].partition("(")[0] == "Tensor":
+                    _checks.check_tensor(name, argument, value)
+                    _checks.check_strided(name, **{argument: value})
                 elif isinstance(value, torch.dtype):
-                    _checks.check_floating(name, argument.name, value)
+                    _checks.check_floating(name, argument, value)
             if explain is not None:
                 explain(name, **by_name(values))
             raise
@@ -66,7 +70,7 @@ def define_private_op(
     op = torch.library.custom_op(
         f"torch_ops::{name}",
         run,
-        mutates_args=[argument.name for argument in arguments if argument.is_write],
+        mutates_args=[argument for argument, kind in types.items() if "!" in kind],
         schema=schema.removeprefix(name),
     )
     op.register_fake(trace)

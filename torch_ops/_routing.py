@@ -1,15 +1,26 @@
 """Decides what serves a call: the kernels, a registered op, torch's own op or the reference."""
 
 import enum
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._C._functorch import is_legacy_batchedtensor
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from torch_ops import _compat
+from torch_ops._compat import (
+    count_dispatch_modes,
+    is_forward_ad_active,
+    is_functorch_active,
+    is_jit_tracing,
+    is_legacy_batched,
+)
+from torch_ops._devices import gpu_has_kernels, has_kernels
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 # A DTensor's shard, while it is on its way from another process.
@@ -39,14 +50,14 @@ def runs_eagerly(
         and type(first) in _PLAIN_TYPES
         and type(second) in _PLAIN_TYPES
         and type(third) in _PLAIN_TYPES
-        and (input.is_cuda or input.is_cpu)
-        and forward_ad._current_level < 0
         and not (
             input.is_nested
-            or _are_functorch_transforms_active()
-            or _len_torch_dispatch_stack()
-            or _is_tracing()
+            or is_forward_ad_active()
+            or is_functorch_active()
+            or count_dispatch_modes()
+            or is_jit_tracing()
         )
+        and (gpu_has_kernels(input.get_device()) if input.is_cuda else input.is_cpu)
     )
 
 
@@ -55,27 +66,59 @@ def backs_eagerly(grad: Tensor, other: Tensor | None = None) -> bool:
     return (
         runs_eagerly(grad, other)
         and not is_grad_enabled()
-        and not is_legacy_batchedtensor(grad)
-        and (other is None or not is_legacy_batchedtensor(other))
+        and not is_legacy_batched(grad)
+        and (other is None or not is_legacy_batched(other))
     )
 
 
 def is_transformed() -> bool:
     """Whether torch.func or forward AD is at work. A registered op would lose their tangents."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_functorch_active() or is_forward_ad_active()
 
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded for use without this package."""
-    # Not torch.compiler.is_exporting(): in torch 2.11 that is true under any torch.compile.
-    return bool(torch.compiler._is_exporting_flag or torch.jit.is_tracing())
+    return _compat.is_exporting() or is_jit_tracing()
 
 
-def is_in_make_fx() -> bool:
-    """Whether ATen calls are being recorded, other than for torch.compile."""
-    return not torch.compiler.is_compiling() and (
-        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+def is_replayed(input: Tensor) -> bool:
+    """Whether a graph will repeat the ops of this call without its Python, and without guards."""
+    if is_exporting() or is_compiling():
+        return is_exporting()
+    return _compat.graph_being_recorded() is not None or (
+        input.is_cuda and torch.cuda.is_current_stream_capturing()
     )
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode sees the ops of this call, and not in order to record a graph."""
+    return (
+        not is_compiling() and count_dispatch_modes() > 0 and _compat.graph_being_recorded() is None
+    )
+
+
+def is_fake(tensor: object) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
+
+
+def is_dry_run(input: object) -> bool:
+    """Whether FakeTensorMode is only working out shapes, so that no state may change."""
+    return is_watched() and (is_fake(input) or is_fake(torch.empty(0)))
+
+
+def unwatched(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Hides work that a forward pass does and its recomputation does not.
+
+    Selective checkpointing pairs the ops of the two by counting, and would mix up their results.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not is_watched():
+            return function(*args, **kwargs)
+        return _compat.without_dispatch_modes(lambda: function(*args, **kwargs))
+
+    return call
 
 
 def is_sharded(tensor: object) -> bool:
@@ -93,15 +136,9 @@ def route(input: Tensor, *others: Tensor | None) -> Route:
     for tensor in (input, *others):
         if type(tensor) not in _PLAIN_TYPES and type(tensor).__name__ != _PENDING_SHARD:
             return Route.STOCK
-    return Route.REGISTERED if input.is_cuda or input.is_cpu else Route.REFERENCE
+    return Route.REGISTERED if has_kernels(input.device) else Route.REFERENCE
 
 
 def is_batched(grad: Tensor) -> bool:
     """Whether a backward pass runs under vmap or forward AD, or with `is_grads_batched`."""
-    return is_transformed() or (not is_dynamo_compiling() and is_legacy_batchedtensor(grad))
-
-
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, whose only work is for torch.func."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply
+    return is_transformed() or (not is_dynamo_compiling() and is_legacy_batched(grad))

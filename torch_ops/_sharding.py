@@ -10,6 +10,11 @@ from torch import Tensor
 from torch_ops._routing import is_sharded
 
 
+def unsharded(state: Any) -> Any:
+    """A module's buffer, which parallelizing the module may have made a replicated DTensor."""
+    return state.to_local() if is_sharded(state) else state
+
+
 class Shards:
     """How an op's input is spread over a mesh, with the dimensions `whole` on each process.
 

@@ -33,8 +33,11 @@ def _per_tensor(library: Any) -> Callable[..., Tensor]:
 
 
 def _stock_learned(x: Tensor, scale: Tensor) -> Tensor:
-    zeros = torch.zeros_like(scale)
-    return torch._fake_quantize_learnable_per_channel_affine(x, scale, zeros, 1, *_RANGE)
+    """LSQ: the gradient passes through the rounding, and not through the clipping."""
+    steps = x * scale.reciprocal()
+    code = steps.detach().round()
+    clipped = code.clamp(*_RANGE)
+    return torch.where(code == clipped, code + (steps - steps.detach()), clipped) * scale
 
 
 # Ours and torch's, as functions of an input and a positive vector.

@@ -1,4 +1,4 @@
-"""The dynamic schemes' gradients.
+"""The dynamic schemes' gradients, for eager calls and for the registered op.
 
 A backward pass keeps nothing (fp8), one bit an element, or else the input.
 """
@@ -9,35 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _routing
+from torch_ops import _compat, _routing
 from torch_ops.dynamic import ops, reference
 from torch_ops.dynamic.recipe import MIN_MAX, Recipe
 from torch_ops.quant.autograd import select_by_mask
 from torch_ops.quant.ops import allocate_mask
 
 Given = tuple[Tensor | None, Tensor | None]  # a scale and a zero point
-_NOT_GIVEN = None, None
 
 
-def _forward(
-    input: Tensor, recipe: Recipe, found: ops.Found, given: Given = _NOT_GIVEN, learns: bool = False
-) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
-    """The output, what the backward pass needs, and the output's strides."""
-    output, mask = torch.empty_like(input), None
-    strides = output.stride()
-    if recipe.passes_every_gradient():
-        kept = None
-    elif (
-        not learns
+def uses_mask(input: Tensor, strides: Sequence[int], recipe: Recipe, learns: bool) -> bool:
+    """Whether one bit an element serves the backward pass, for an output of these strides."""
+    return (
+        not (learns or recipe.passes_every_gradient())
         and recipe.codec != MIN_MAX
         and strides[-1:] == (1,)
         and (recipe.group_size or input.shape[-1]) % 8 == 0  # a group must fill whole bytes
-    ):
-        kept = mask = allocate_mask(input)
+    )
+
+
+def _save(
+    ctx: Any, input: Tensor, given: Given, mask: Tensor | None, strides: Any, recipe: Recipe
+) -> None:
+    if mask is not None or recipe.passes_every_gradient():
+        ctx.save_for_backward(mask, None, None)
     else:
-        kept = input
-    ops.forward_into(input, *given, recipe, output, mask, found)
-    return output, kept, strides
+        ctx.save_for_backward(input, *given)
+    ctx.strides, ctx.recipe = strides, recipe
 
 
 def _through_reference(
@@ -56,66 +54,65 @@ def _through_reference(
     return [next(grads) if need else None for need in needs]
 
 
-def _backward(
-    grad: Tensor | None,
-    kept: Tensor | None,
-    strides: Sequence[int],
-    recipe: Recipe,
-    given: Given = _NOT_GIVEN,
-    needs: Sequence[bool] = (True, False, False),
-) -> Sequence[Tensor | None]:
+def _backward(ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
     """The gradients of the input, the scale and the zero point."""
+    kept, scale, zero_point = ctx.saved_tensors
     if grad is None or kept is None:
         return grad, None, None
     if kept.dtype is torch.uint8:
-        return select_by_mask(grad, kept, strides), None, None
+        return select_by_mask(grad, kept, ctx.strides), None, None
+    needs = ctx.needs_input_grad[:3]
     if torch.is_grad_enabled() or _routing.is_batched(grad):
-        return _through_reference(grad, (kept, *given), needs, recipe)
-    grads = ops.backward(grad, kept, *given, strides, needs[1:], recipe)
+        return _through_reference(grad, (kept, scale, zero_point), needs, ctx.recipe)
+    if scale is not None:  # a saved-tensor hook may hand back any strides
+        scale, zero_point = scale.contiguous(), zero_point.contiguous()
+    arguments = grad, kept, scale, zero_point, ctx.strides, needs[1:]
+    if _routing.runs_eagerly(grad, kept):
+        grads = ops.backward(*arguments, ctx.recipe)
+    else:
+        present = iter(ops.registered_backward(*arguments, *ctx.recipe))
+        grads = [next(present) if need else None for need in (True, *needs[1:])]
     return grads[0] if needs[0] else None, grads[1], grads[2]
 
 
 class DynamicFunction(torch.autograd.Function):
+    """For eager calls: `forward(ctx, ...)` costs far less host time than a registered op."""
+
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, scale: Any, zero_point: Any, recipe: Recipe, found: ops.Found
     ) -> Tensor:
         learns = scale is not None and any(ctx.needs_input_grad[1:3])
-        output, kept, ctx.strides = _forward(input, recipe, found, (scale, zero_point), learns)
-        ctx.save_for_backward(kept, scale, zero_point)
-        ctx.recipe = recipe
+        output = torch.empty_like(input)
+        strides = output.stride()
+        mask = allocate_mask(input) if uses_mask(input, strides, recipe, learns) else None
+        ops.forward_into(input, scale, zero_point, recipe, output, mask, found)
+        _save(ctx, input, (scale, zero_point), mask, strides, recipe)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kept, scale, zero_point = ctx.saved_tensors
-        given, needs = (scale, zero_point), ctx.needs_input_grad[:3]
-        return *_backward(grad, kept, ctx.strides, ctx.recipe, given, needs), None, None
+        return *_backward(ctx, grad), None, None
 
 
-class PairFunction(torch.autograd.Function):
-    """For the two operands of a product, which require grad. A node costs as much as a launch."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, first: Tensor, second: Tensor, plans: Sequence[tuple[Recipe, ops.Found]]
-    ) -> tuple[Tensor, Tensor]:
-        first_output, first_kept, first_strides = _forward(first, *plans[0])
-        second_output, second_kept, second_strides = _forward(second, *plans[1])
-        ctx.save_for_backward(first_kept, second_kept)
-        ctx.set_materialize_grads(False)
-        ctx.first, ctx.second = (first_strides, plans[0][0]), (second_strides, plans[1][0])
-        return first_output, second_output
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        first_kept, second_kept = ctx.saved_tensors
-        first = _backward(grads[0], first_kept, *ctx.first)[0]
-        return first, _backward(grads[1], second_kept, *ctx.second)[0], None
+_apply = _compat.direct_apply(DynamicFunction)
 
 
-_apply = _routing.direct_apply(DynamicFunction)
-pair_on_kernels = _routing.direct_apply(PairFunction)
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    input, scale, zero_point, strides, with_mask, _, *fields = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    # A graph may have been traced with parameters that did not learn yet.
+    learns = any(t is not None and t.requires_grad for t in (scale, zero_point))
+    mask = output[1] if with_mask and not learns else None
+    _save(ctx, input, (scale, zero_point), mask, strides, Recipe(*fields))
+
+
+def _registered_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return *_backward(ctx, grads[0]), *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+ops.registered_forward.register_autograd(_registered_backward, setup_context=_setup_context)
 
 
 def on_kernels(

@@ -6,38 +6,16 @@ import torch
 from torch import Tensor
 
 from torch_ops import _checks, _nested, _routing
-from torch_ops._native import LIBRARY
-from torch_ops._registration import present
 from torch_ops._routing import Route
 from torch_ops._sharding import Shards
 from torch_ops.dynamic import autograd, ops, reference
-from torch_ops.dynamic.recipe import OP, SCHEMA, Recipe, check_input
+from torch_ops.dynamic.recipe import OP, Recipe, check_input
 
 
 def runs_eagerly(
     input: Tensor, scale: Tensor | None = None, zero_point: Tensor | None = None
 ) -> bool:
     return _routing.runs_eagerly(input, scale, zero_point) and input.layout is torch.strided
-
-
-def _on_kernels(
-    input: Tensor, scale: Tensor | None, zero_point: Tensor | None, with_found: bool, *fields: Any
-) -> list[Tensor]:
-    recipe = Recipe(*fields)
-    _checks.check_tensor(OP, "input", input)
-    check_input(input, recipe)
-    found = ops.allocate_found(input, recipe) if with_found else ops.NOT_WANTED
-    return present([autograd.on_kernels(input, recipe, found, scale, zero_point), *found])
-
-
-# A compiler traces this op down to the allocations and the native op. An opaque one would run
-# Python in each call, and leave a compiled language model waiting for the host.
-LIBRARY.define(
-    "_dynamic_fake_quantize(Tensor input, Tensor? scale, Tensor? zero_point, bool with_found, "
-    f"{SCHEMA}) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-LIBRARY.impl("_dynamic_fake_quantize", _on_kernels, "CompositeImplicitAutograd")
 
 
 def fake_quantize(
@@ -63,13 +41,17 @@ def fake_quantize(
     route = _routing.route(input, scale, zero_point)
     if route is Route.SHARDED:
         return _on_shards(input, recipe, scale, zero_point, with_found)
-    # Torch has no op of its own for these. A graph of the native op would have no gradient.
-    if route is not Route.REGISTERED or _routing.is_in_make_fx():
+    if route is not Route.REGISTERED:  # torch has no op of its own for these
         found = reference.find_grids(input, recipe) if with_found else ops.NOT_WANTED
         return reference.fake_quantize(input, recipe, scale, zero_point), found
-    op = torch.ops.torch_ops._dynamic_fake_quantize
-    output, *found_here = op(input, scale, zero_point, with_found, *recipe)
-    return output, found_here or ops.NOT_WANTED
+    strides = torch.empty_like(input, device="meta").stride()
+    learns = any(t is not None and t.requires_grad for t in (scale, zero_point))
+    has_grad = input.requires_grad and torch.is_grad_enabled()
+    with_mask = bool(has_grad and autograd.uses_mask(input, strides, recipe, learns))
+    results = ops.registered_forward(
+        input, scale, zero_point, strides, with_mask, with_found, *recipe
+    )
+    return results[0], results[-2:] if with_found else ops.NOT_WANTED
 
 
 def _on_shards(

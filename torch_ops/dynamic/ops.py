@@ -1,6 +1,5 @@
-"""Allocates the dynamic schemes' outputs, and calls the kernels."""
+"""Allocates the dynamic schemes' outputs, calls the kernels, and registers both as ops."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_ops import _native, _workspace
-from torch_ops._checks import compute_dtype
-from torch_ops._registration import define_private_op
-from torch_ops._routing import runs_eagerly
-from torch_ops.dynamic.recipe import Recipe
-from torch_ops.quant.ops import allocate_strided
+from torch_ops._checks import check_tensor, compute_dtype, reject
+from torch_ops._registration import define_private_op, present
+from torch_ops.dynamic.recipe import SCHEMA, Recipe, check_input
+from torch_ops.quant.ops import allocate_mask, allocate_strided, check_dense
 
 # Where a forward pass stores each group's scale and zero point.
 Found = tuple[Tensor | None, Tensor | None]
@@ -25,30 +23,10 @@ def allocate_found(input: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     return scale, input.new_empty(shape, dtype=torch.int32)
 
 
-def _allocate_range(input: Tensor) -> Tensor:
-    return input.new_empty(2, dtype=compute_dtype(input.dtype))
-
-
-def _search_range(input: Tensor) -> Tensor:
-    found = _allocate_range(input)
+def _find_range(input: Tensor) -> Tensor:
+    found = input.new_empty(2, dtype=compute_dtype(input.dtype))
     _workspace.run(_native.range_into, input, _workspace.for_reduction(input, 1), input, found)
     return found
-
-
-def _range(input: Tensor) -> Tensor:
-    if input.numel() == 0:  # for which the native op writes nothing
-        found = _allocate_range(input).fill_(math.inf)
-        found[1].neg_()  # a copy from the host would break a CUDA graph
-        return found
-    return _search_range(input)
-
-
-# A compiler cannot follow the search for a workspace that is large enough.
-_registered_range = define_private_op("_range(Tensor input) -> Tensor", _range, _allocate_range)
-
-
-def _find_range(input: Tensor) -> Tensor:
-    return _search_range(input) if runs_eagerly(input) else _registered_range(input)
 
 
 def forward_into(
@@ -90,3 +68,57 @@ def backward(
     whole = _find_range(input) if recipe.per_tensor else None
     _native.scheme_backward_into(grad, input, whole, scale, zero_point, *recipe[:7], *grads)
     return grads
+
+
+def _allocate_forward(
+    input: Tensor, strides: Sequence[int], with_mask: bool, with_found: bool, recipe: Recipe
+) -> tuple[Tensor, Tensor | None, Found]:
+    found = allocate_found(input, recipe) if with_found else NOT_WANTED
+    return allocate_strided(input, strides), allocate_mask(input) if with_mask else None, found
+
+
+def _traced_forward(input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> list[Tensor]:
+    strides, with_mask, with_found, *fields = rest
+    output, mask, found = _allocate_forward(input, strides, with_mask, with_found, Recipe(*fields))
+    return present([output, mask, *found])
+
+
+def _forward(input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> list[Tensor]:
+    strides, with_mask, with_found, *fields = rest
+    recipe = Recipe(*fields)
+    check_input(input, recipe)
+    output, mask, found = _allocate_forward(input, strides, with_mask, with_found, recipe)
+    forward_into(input, scale, zero_point, recipe, output, mask, found)
+    return present([output, mask, *found])
+
+
+def _explain(op: str, input: Tensor, strides: Sequence[int], **_: Any) -> None:
+    check_dense(op, input.shape, strides)
+
+
+def _backward(grad: Tensor, input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> list[Tensor]:
+    op, (strides, wanted, *fields) = "_dynamic_fake_quantize_backward", rest
+    if len(wanted) != 2:
+        reject(op, f"wanted must have a flag for each of 2 gradients, got {len(wanted)}")
+    if any(wanted):
+        check_tensor(op, "scale", scale)
+    return present(backward(grad, input, scale, zero_point, strides, wanted, Recipe(*fields)))
+
+
+# As for the static ops, the output's strides are an argument because they order the mask.
+registered_forward = define_private_op(
+    "_dynamic_fake_quantize(Tensor input, Tensor? scale, Tensor? zero_point, SymInt[] strides, "
+    f"bool with_mask, bool with_found, {SCHEMA}) -> Tensor[]",
+    _forward,
+    _traced_forward,
+    _explain,
+)
+registered_backward = define_private_op(
+    "_dynamic_fake_quantize_backward(Tensor grad, Tensor input, Tensor? scale, Tensor? zero_point, "
+    f"SymInt[] strides, bool[] wanted, {SCHEMA}) -> Tensor[]",
+    _backward,
+    lambda grad, input, scale, zero_point, strides, wanted, *_: present(
+        _allocate_grads(input, scale, strides, wanted)
+    ),
+    _explain,
+)

@@ -13,7 +13,6 @@ OP = "dynamic_fake_quantize"
 # csrc/common/scheme.h has the same numbers. GIVEN takes its scale and zero point from the caller.
 ASYMMETRIC, SYMMETRIC, MIN_MAX, E4M3, E5M2, E4M3_THEN_INT, GIVEN = range(7)
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-SCALE_DTYPE_NUMBERS = {None: None, torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 
 INT4_EPS = 1e-6
 
@@ -52,6 +51,11 @@ SCHEMA = (
 )
 
 
+def number_of(scale_dtype: torch.dtype | None) -> int | None:
+    """Not from a dict: in a nested compile region, Dynamo cannot guard on a dtype as a key."""
+    return None if scale_dtype is None else SCALE_DTYPES.index(scale_dtype)
+
+
 def float8(
     codec: int, group_size: int | None, per_tensor: bool, least: float | None, most: float | None
 ) -> Recipe:
@@ -64,13 +68,13 @@ def min_max(bits: int, group_size: int | None) -> Recipe:
 
 
 def float8_then_int4(group_size: int | None, scale_dtype: torch.dtype | None = None) -> Recipe:
-    return Recipe(E4M3_THEN_INT, group_size, -8, 7, SCALE_DTYPE_NUMBERS[scale_dtype], INT4_EPS)
+    return Recipe(E4M3_THEN_INT, group_size, -8, 7, number_of(scale_dtype), INT4_EPS)
 
 
 def of(scheme: schemes.Scheme) -> Recipe:
     if isinstance(scheme, (schemes.AsymmetricInt, schemes.SymmetricInt)):
         codec = SYMMETRIC if isinstance(scheme, schemes.SymmetricInt) else ASYMMETRIC
-        half, dtype = 2 ** (int(scheme.bits) - 1), SCALE_DTYPE_NUMBERS[scheme.scale_dtype]
+        half, dtype = 2 ** (int(scheme.bits) - 1), number_of(scheme.scale_dtype)
         size, per_tensor = scheme.group_size, scheme.per_tensor
         return Recipe(codec, size, -half, half - 1, dtype, scheme.eps, math.inf, per_tensor)
     if isinstance(scheme, schemes.Float8):

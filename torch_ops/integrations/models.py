@@ -5,19 +5,16 @@ import logging
 import re
 from typing import TypeVar
 
-from torch.jit import ScriptModule
 from torch.nn import Module
 
-from torch_ops import _checks
+from torch_ops import _checks, _compat
 from torch_ops.integrations import takeover
 
 Model = TypeVar("Model", bound=Module)
 
 _LOGGER = logging.getLogger("torch_ops")
 # The names of classes that a user would expect to be taken over.
-_CANDIDATE = re.compile(
-    r"(Layer|RMS|Rms)Norm(?![A-Za-z]*Layer)|FakeQuantize(?!d)|^FakeQuantizedLinear$"
-)
+_CANDIDATE = re.compile(r"(Layer|RMS|Rms)Norm(?![A-Za-z]*Layer)|FakeQuantize(?!d)")
 
 
 def accelerate(model: Model, *, low_precision_norms: bool = False) -> Model:
@@ -40,7 +37,7 @@ def accelerate(model: Model, *, low_precision_norms: bool = False) -> Model:
     outcomes: dict[tuple[str, str | None], list[str]] = collections.defaultdict(list)
     for name, module in model.named_modules():
         kind_names = [base.__name__ for base in type(module).__mro__]
-        if isinstance(module, ScriptModule):
+        if isinstance(module, _compat.SCRIPT_MODULES):
             kind_names.insert(0, getattr(module, "original_name", ""))
         if installed := takeover.installed_in(module):
             installed.low_precision = low_precision_norms
@@ -73,7 +70,7 @@ def _check_model(op: str, model: object) -> None:
 
 def _is_done(module: Module, low_precision: bool) -> bool:
     """Our own modules are, apart from norms that must write another dtype."""
-    if isinstance(module, ScriptModule):
+    if isinstance(module, _compat.SCRIPT_MODULES):
         return False
     is_ours = takeover.qualified(type(module).forward).startswith("torch_ops.")
     return is_ours and not (low_precision and takeover.find(type(module)))
@@ -81,7 +78,7 @@ def _is_done(module: Module, low_precision: bool) -> bool:
 
 def _take_over(module: Module, low_precision: bool) -> str | None:
     """Returns the reason, if it does not."""
-    if isinstance(module, ScriptModule):
+    if isinstance(module, _compat.SCRIPT_MODULES):
         return "it is compiled to TorchScript"
     if "forward" in vars(module):
         return "something has replaced its forward already; call accelerate before that"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _routing
+from torch_ops import _compat, _routing
 from torch_ops._checks import FLOATING_DTYPES
 from torch_ops.integrations.takeover import Takeover, qualified
 from torch_ops.quant import checks, dispatch, observers, observing
@@ -28,7 +28,7 @@ class FakeQuantize(Takeover):
         return None
 
     def run(self, module: Any, x: Tensor) -> Tensor:
-        if not is_floating(x) or torch.jit.is_tracing():
+        if not is_floating(x) or _compat.is_jit_tracing():
             return self.stock(x)
         return observing.forward(module, x)
 

@@ -9,28 +9,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torchao import __version__ as torchao_version
 from torchao.quantization import granularity
-from torchao.quantization.quant_primitives import _DTYPE_TO_QVALUE_BOUNDS, ZeroPointDomain
+from torchao.quantization.quant_primitives import ZeroPointDomain
 
-from torch_ops import _routing
+from torch_ops import _checks, _routing
 from torch_ops.dynamic import dispatch
 from torch_ops.dynamic import recipe as recipes
 from torch_ops.dynamic.autograd import on_kernels
 from torch_ops.dynamic.ops import NOT_WANTED, Found
-from torch_ops.dynamic.recipe import SCALE_DTYPE_NUMBERS, SCALE_DTYPES, Recipe
+from torch_ops.dynamic.recipe import SCALE_DTYPES, Recipe
 from torch_ops.integrations.takeover import WeakTakeover
 
 _TESTED_VERSION = "0.18."
-_FLOAT8_CODECS = {torch.float8_e4m3fn: recipes.E4M3, torch.float8_e5m2: recipes.E5M2}
 # Each holds every zero point.
 _ZERO_POINT_DTYPES = (torch.int32, None, *SCALE_DTYPES, torch.int16, torch.int64)
 
 
 def _widens_reciprocals(x: Tensor) -> bool:
     """CUDA autocast makes torchao's `1 / scale` float32, and so the product with it."""
-    return _is_any_autocast_enabled() and x.is_cuda and torch.is_autocast_enabled("cuda")
+    return x.is_cuda and torch.is_autocast_enabled("cuda")
+
+
+def _bounds_of(dtype: object) -> tuple[int, int]:
+    """From its name, as in uint4 or INT4. Dynamo cannot read torchao's own table."""
+    prefix, _, bits = str(dtype).lower().rpartition("int")
+    lowest = 0 if prefix.endswith("u") else -(2 ** (int(bits) - 1))
+    return lowest, lowest + 2 ** int(bits) - 1
 
 
 def _is_enabled(module: Any) -> Any:
@@ -118,15 +123,16 @@ class Quantizer(WeakTakeover):
 class Float8(Quantizer):
     @classmethod
     def recipe_of(cls, config: Any) -> Recipe | str:
-        codec, spread = _FLOAT8_CODECS.get(config.dtype), config.granularity
+        spread = config.granularity
         per_tensor = isinstance(spread, granularity.PerTensor)
-        if codec is None:
+        if config.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
             return f"there is no kernel for {config.dtype}"
         if not per_tensor and not (isinstance(spread, granularity.PerRow) and spread.dim == -1):
             return f"there is no kernel for {spread}"
         least, most = config.hp_value_lb, config.hp_value_ub
         if not 0 <= (least or 0) <= (math.inf if most is None else most):
             return "hp_value_lb must lie between 0 and hp_value_ub"
+        codec = recipes.E4M3 if config.dtype is torch.float8_e4m3fn else recipes.E5M2
         return recipes.float8(codec, None, per_tensor, least, most)
 
 
@@ -153,13 +159,13 @@ class Intx(Quantizer):
     @classmethod
     def recipe_of(cls, config: Any) -> Recipe | str:
         spread, is_symmetric = config.granularity, config.is_symmetric
-        quant_min, quant_max = _DTYPE_TO_QVALUE_BOUNDS[config.dtype]
+        quant_min, quant_max = _bounds_of(config.dtype)
         per_token = isinstance(spread, granularity.PerToken)
         if is_symmetric and (per_token or quant_min == 0):
             return "torchao has no symmetric quantization per token, or to unsigned integers"
         if not per_token and config.zero_point_domain is not ZeroPointDomain.INT:
             return f"there is no kernel for {config.zero_point_domain}"
-        if config.scale_precision not in SCALE_DTYPE_NUMBERS:
+        if config.scale_precision not in (None, *SCALE_DTYPES):
             return f"there is no kernel for scales of {config.scale_precision}"
         if not is_symmetric and config.zero_point_precision not in _ZERO_POINT_DTYPES:
             return f"there is no kernel for zero points of {config.zero_point_precision}"
@@ -168,7 +174,7 @@ class Intx(Quantizer):
             spread.group_size if isinstance(spread, granularity.PerGroup) else None,
             quant_min,
             quant_max,
-            SCALE_DTYPE_NUMBERS[config.scale_precision],
+            recipes.number_of(config.scale_precision),
             config.eps,
         )
 
@@ -199,8 +205,9 @@ class Intx(Quantizer):
         if module.scale is None or module.zero_point is None:
             if config.range_learning and not module._initialized:
                 return self.stock(x)  # which says what to call first
-            self._find_grids(module, x.detach(), recipe)
-            module._maybe_update_qparams_for_range_learning()
+            if _routing.is_dry_run(x):
+                return dispatch.fake_quantize(x, recipe)[0]
+            self._calibrate(module, x, recipe)
         scale, zero_point = module.scale, module.zero_point
         shape = recipe.shape_of_scales(x)
         if torch.float64 in (scale.dtype, zero_point.dtype) or scale.numel() != math.prod(shape):
@@ -209,12 +216,22 @@ class Intx(Quantizer):
         given = [tensor.contiguous().view(shape) for tensor in (scale, zero_point)]
         return dispatch.fake_quantize(x, Recipe(recipes.GIVEN, *recipe[1:]), *given)[0]
 
+    @_routing.unwatched
+    def _calibrate(self, module: Any, x: Tensor, recipe: Recipe) -> None:
+        if _routing.is_replayed(x) and not _routing.is_exporting():
+            _checks.reject(
+                recipes.OP,
+                "a static quantizer must see a batch before a graph is captured: warm it up first",
+            )
+        self._find_grids(module, x.detach(), recipe)
+        module._maybe_update_qparams_for_range_learning()
+
     def _find_grids(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
         """Sets `scale` and `zero_point` as torchao does, and returns the output."""
         config, scale_dtype = module.config, recipe.dtype_of_scales(x)
         widens = scale_dtype is not torch.float32 and _widens_reciprocals(x)
         if widens and scale_dtype is x.dtype:  # a scale that float32 holds unchanged
-            recipe = recipe._replace(scale_dtype=SCALE_DTYPE_NUMBERS[torch.float32])
+            recipe = recipe._replace(scale_dtype=recipes.number_of(torch.float32))
         output, (scale, zero_point) = dispatch.fake_quantize(x, recipe, with_found=True)
         if widens and scale_dtype is not x.dtype:
             given = Recipe(recipes.GIVEN, *recipe[1:])

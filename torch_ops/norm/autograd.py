@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _routing
+from torch_ops import _compat, _routing
 from torch_ops.norm import ops, reference
 from torch_ops.norm.options import Options
 
@@ -21,7 +21,8 @@ def _backward(ctx: Any, grad_output: Tensor | None, grad_summed: Tensor | None =
     options, narrow = ctx.options, ctx.narrow_term
     wanted = (needs[0] or needs[1], needs[2], needs[3])
     narrow_dtype = narrow[1] if narrow is not None and needs[narrow[0]] else None
-    tensors = (grad_output, grad_summed, input, weight, bias, moments)
+    # A saved-tensor hook may hand back any strides.
+    tensors = (grad_output, grad_summed, input, weight, bias, moments.contiguous())
 
     if _routing.backs_eagerly(grad_output, grad_summed):
         grads = ops.backward(*tensors, options, narrow_dtype, wanted)
@@ -98,7 +99,7 @@ class NormFunction(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-apply = _routing.direct_apply(NormFunction)
+apply = _compat.direct_apply(NormFunction)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

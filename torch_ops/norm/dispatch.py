@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
 
 from torch_ops import _checks, _fx, _routing
+from torch_ops._compat import may_autocast
 from torch_ops._routing import Route, runs_eagerly
 from torch_ops._sharding import Shards
 from torch_ops.norm import autograd, checks, dtypes, ops, reference
@@ -111,7 +111,7 @@ def normalize(
         and (residual is None or _is_like(residual, input))
     ):
         dtype = input.dtype
-        if out_dtype is None and not _is_any_autocast_enabled():
+        if out_dtype is None and not may_autocast():
             is_usual = centered or weight is None or weight.dtype is dtype
         else:
             dtype = dtypes.result_dtype(op, input, out_dtype, centered)

@@ -3,12 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
-
-# Torch 2.13 lists rms_norm among the ops that CUDA autocast runs in float32; torch 2.11 does not.
-_AUTOCASTS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
-    "aten::rms_norm", "AutocastCUDA"
-)
+from torch_ops import _checks, _compat
 
 
 def cast(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -39,7 +34,7 @@ def _autocasts(input: Tensor, centered: bool) -> bool:
     return (
         input.is_cuda
         and input.dtype is not torch.float64
-        and (centered or _AUTOCASTS_RMS_NORM)
+        and (centered or _compat.AUTOCASTS_RMS_NORM)
         and torch.is_autocast_enabled("cuda")
     )
 

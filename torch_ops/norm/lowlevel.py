@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, contiguous_format, empty_like
 
 from torch_ops import _checks, _native, _workspace
-from torch_ops._buffers import mark_written, on_stream, take_buffers
+from torch_ops._buffers import mark_written, on_stream, single_pass, take_buffers
 from torch_ops.norm import checks
 from torch_ops.norm.ops import packed
 
@@ -35,6 +35,7 @@ def _like(input: Tensor) -> Callable[[], Tensor]:
     return lambda: empty_like(input, memory_format=contiguous_format)
 
 
+@single_pass
 def layer_norm_forward(
     input: Tensor,
     weight: Tensor | None,
@@ -68,6 +69,7 @@ def layer_norm_forward(
     return output, mean, var
 
 
+@single_pass
 def layer_norm_backward(
     grad: Tensor,
     input: Tensor,
@@ -106,6 +108,7 @@ def layer_norm_backward(
     return grad_input, grad_weight, grad_bias
 
 
+@single_pass
 def layer_norm_inference(
     input: Tensor,
     weight: Tensor | None,

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
+
+from torch_ops import _compat
 
 
 class Options(NamedTuple):
@@ -28,7 +28,7 @@ class Options(NamedTuple):
             not self.centered
             and input.ndim in (4, 5)
             and input.stride(-1) != 1
-            and suggest_memory_format(input) is not torch.contiguous_format
+            and _compat.is_channels_last(input)
         )
 
 

@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from torch_ops import _routing
+from torch_ops import _compat, _routing
 from torch_ops.quant import ops, reference
 from torch_ops.quant.options import Grids
 
 
 def select_by_mask(grad: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
     """`strides` are those of the output that `mask` goes with."""
+    mask = mask.contiguous()  # a saved-tensor hook may hand back any strides
+    if _routing.backs_eagerly(grad):
+        return ops.backward(grad, mask, strides)
     if _routing.is_batched(grad):
         ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
         return torch.where(ops.registered_backward(ones, mask, strides) != 0, grad, 0)
-    if not (torch.is_grad_enabled() or is_dynamo_compiling()):
-        return ops.backward(grad, mask, strides)  # which a compiler traces to the native op
     selected: Tensor = ops.registered_backward(grad, mask, strides)
     return selected
 
@@ -42,7 +42,7 @@ class FakeQuantizeFunction(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-apply_straight_through = _routing.direct_apply(FakeQuantizeFunction)
+apply_straight_through = _compat.direct_apply(FakeQuantizeFunction)
 
 
 def _setup_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -106,7 +106,7 @@ class LearnedFunction(torch.autograd.Function):
         return *_learned_grads(ctx, grad, ctx.needs_input_grad[:3]), None, None
 
 
-apply_learned = _routing.direct_apply(LearnedFunction)
+apply_learned = _compat.direct_apply(LearnedFunction)
 
 
 def _setup_learned(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

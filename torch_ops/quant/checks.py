@@ -11,11 +11,6 @@ from torch_ops.quant.options import CONVENTIONS, FRACTIONAL, TORCH, Grids, Obser
 OP = "fake_quantize"
 
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-# Within these limits, a scale and its reciprocal are both finite in the compute dtype.
-_SCALE_LIMITS = {
-    dtype: (torch.finfo(dtype).tiny, torch.finfo(dtype).max)
-    for dtype in (torch.float32, torch.float64)
-}
 
 
 def resolve_axis(input: Tensor, axis: int, name: str = "axis") -> int:
@@ -130,8 +125,8 @@ def _check_numbers(
         if not isinstance(scale, _checks.NUMBERS):
             _checks.reject_type(OP, "scale", "a number or a tensor", scale)
         dtype = _checks.compute_dtype(input.dtype)
-        smallest, largest = _SCALE_LIMITS[dtype]
-        if not smallest <= scale <= largest:
+        # Within these limits, a scale and its reciprocal are both finite.
+        if not torch.finfo(dtype).tiny <= scale <= torch.finfo(dtype).max:
             _checks.reject(OP, f"scale must be positive and finite (a normal {dtype}), got {scale}")
     if not isinstance(zero_point, Tensor):
         if not isinstance(zero_point, _checks.NUMBERS):

@@ -1,16 +1,14 @@
-"""Picks what serves a fake-quantization call or an observer's step."""
-
-from typing import Any
+"""Picks what serves a fake-quantization call."""
 
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _nested, _routing
+from torch_ops import _checks, _compat, _nested, _routing
 from torch_ops._routing import Route
-from torch_ops._sharding import Shards
-from torch_ops.quant import checks, observer_reference, ops, reference
+from torch_ops._sharding import Shards, unsharded
+from torch_ops.quant import checks, ops, reference
 from torch_ops.quant.autograd import apply_learned, apply_straight_through
-from torch_ops.quant.options import FRACTIONAL, TORCH, Grids, Observation
+from torch_ops.quant.options import FRACTIONAL, TORCH, Grids
 
 
 def fake_quantize(
@@ -41,7 +39,7 @@ def fake_quantize(
         return reference.fake_quantize(input, grids, grad_factor)
     if route is Route.STOCK:
         # A trace is checked against a second one without grad, and so must not depend on that.
-        factor = grad_factor if torch.jit.is_tracing() else learning_factor
+        factor = grad_factor if _compat.is_jit_tracing() else learning_factor
         if factor is not None or not _has_stock_op(input, grids):
             return reference.fake_quantize(input, grids, factor)
         return reference.if_enabled(grids, _stock(input, grids), input)
@@ -71,22 +69,8 @@ def _on_components(input: Tensor, grids: Grids, grad_factor: float | None) -> Te
 def _on_shards(input: Tensor, grids: Grids, grad_factor: float | None) -> Tensor:
     shards = Shards(input, group_size=grids.group_size)
     scale, zero_point = (shards.parameter(tensor, grids.axis) for tensor in grids[:2])
-    local = Grids._make((scale, zero_point, *grids[2:-1], _whole(grids.enabled)))
+    local = Grids._make((scale, zero_point, *grids[2:-1], unsharded(grids.enabled)))
     return shards.join(fake_quantize(shards.local(input), local, grad_factor))
-
-
-def _whole(state: Any) -> Any:
-    """A module's buffer, which parallelizing the module may have made a replicated DTensor."""
-    return state.to_local() if _routing.is_sharded(state) else state
-
-
-def _observe_shards(input: Any, step: Observation) -> None:
-    """Processes exchange their extremes alone, and so all arrive at the same state."""
-    others = [dim for dim in range(input.ndim) if dim != step.axis]
-    x = input.detach()
-    ends = [end.full_tensor() for end in ((x.amin(others), x.amax(others)) if others else (x, x))]
-    local = Observation._make(map(_whole, step))
-    observe(torch.stack(ends), local._replace(axis=None if step.axis is None else 1))
 
 
 def _can_learn(grids: Grids) -> bool:
@@ -99,7 +83,7 @@ def _detached(grids: Grids) -> Grids:
 
 
 def _has_stock_op(input: Tensor, grids: Grids) -> bool:
-    if torch.compiler._is_exporting_flag:  # torch's ops take no dynamic size
+    if _compat.is_exporting():  # torch's ops take no dynamic size
         for size in input.shape:
             if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
                 return False
@@ -128,20 +112,3 @@ def _stock(input: Tensor, grids: Grids) -> Tensor:
     if axis is None:
         return torch.fake_quantize_per_tensor_affine(input, scale, zero_point, *bounds)
     return torch.fake_quantize_per_channel_affine(input, scale, zero_point, axis, *bounds)
-
-
-def observe(input: Tensor, step: Observation) -> None:
-    """Updates the step's state from an input that is not empty."""
-    has_kernel = step.min_val.dtype is step.scale.dtype is step.eps.dtype is torch.float32
-    has_kernel = has_kernel and step.zero_point.dtype in (torch.int32, torch.float32)
-    if has_kernel and _routing.runs_eagerly(input, step.min_val, step.scale):
-        ops.observe(input, step)
-        return
-    checks.check_observation(input, step)
-    if _routing.is_sharded(input):
-        _observe_shards(input, step)
-    elif has_kernel and _routing.route(input, step.min_val, step.scale) is Route.REGISTERED:
-        ops.registered_observe(input.detach(), *step)
-    # Torch.func refuses to write a buffer, so there a frozen module must not try.
-    elif not _routing.is_transformed() or step.observing or step.deriving:
-        observer_reference.observe(input, step)

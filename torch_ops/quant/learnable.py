@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.ao.quantization import FakeQuantizeBase, MinMaxObserver
 from torch.nn import Parameter
+from torch.nn.utils import parametrize
 
-from torch_ops import _checks, _fx, _routing
-from torch_ops.quant import checks, dispatch, observers
+from torch_ops import _checks, _compat, _fx, _routing
+from torch_ops.quant import checks, dispatch, observer_step, observers, recomputation
 from torch_ops.quant.options import Grids
+from torch_ops.quant.parametrized import assign_parametrized
+from torch_ops.quant.reference import movement
 
 _OP = "nn.LearnableFakeQuantize"
 _SMALLEST_SCALE = torch.finfo(torch.float32).eps
@@ -21,6 +24,11 @@ def _is_uncalibrated(scale: Tensor, lowest_seen: Tensor | None) -> bool:
     if lowest_seen is None or scale.is_meta:
         return False
     return bool(lowest_seen.isposinf().all() and (scale == 1).all())
+
+
+def _is_deferred(input: Tensor) -> bool:
+    """Whether writes are only recorded. Tracing makes them too, and torch.compile right after."""
+    return _routing.is_replayed(input) and not _compat.is_jit_tracing()
 
 
 class LearnableFakeQuantize(FakeQuantizeBase):
@@ -54,12 +62,15 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         if (quant_min is None) != (quant_max is None):
             raise ValueError(f"torch_ops.{_OP}: quant_min and quant_max must be given together")
         if quant_min is not None and quant_max is not None:
+            for name, bound in (("quant_min", quant_min), ("quant_max", quant_max)):
+                if not _checks.is_integer(bound):
+                    _checks.reject_type(_OP, name, "an integer or None", bound)
             if quant_min >= quant_max:
                 raise ValueError(
                     f"torch_ops.{_OP}: quant_min ({quant_min}) must be below "
                     f"quant_max ({quant_max})"
                 )
-            observer_kwargs.update(quant_min=quant_min, quant_max=quant_max)
+            observer_kwargs.update(quant_min=int(quant_min), quant_max=int(quant_max))
         first: Any = observer(**observer_kwargs)
         self.activation_post_process = first
         self.dtype, self.qscheme = first.dtype, first.qscheme
@@ -76,7 +87,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         else:
             self.zero_point = Parameter(torch.zeros(size))
         # The buffer decides, so that a captured graph initializes once. The attribute spares later
-        # calls the launches.
+        # calls the launches, once the buffer has really been cleared.
         self.register_buffer("needs_initializing", torch.ones(1, dtype=torch.uint8))
         self._may_need_initializing = True
 
@@ -103,55 +114,69 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         axis = observers.channel_axis(self, X)
         if X.numel() == 0:
             return X
-        if self._may_need_initializing:
-            self._initialize(X, axis)
+        if not _routing.is_dry_run(X):
+            if self._may_need_initializing:
+                self._initialize(X, axis)
+        elif axis is not None and self.scale.numel() != X.shape[axis]:
+            return X.clone()  # a graph that held the parameters would pin their shape
         sharing = X.numel() if axis is None else X.numel() // X.shape[axis]
         factor = (sharing * max(self.quant_max, 1)) ** -0.5 if self.use_grad_scaling else 1.0
-        scale, zero_point = self.scale, self.zero_point
+        scale, zero_point, enabled = self.scale, self.zero_point, self.fake_quant_enabled
+        bounds = self.quant_min, self.quant_max
         # An optimizer's step may have left the scale negative or the zero point out of range.
-        limits = (scale, _SMALLEST_SCALE, None), (zero_point, self.quant_min, self.quant_max)
         if _routing.runs_eagerly(X, scale):
-            for parameter, low, high in limits:
-                parameter.data.clamp_(low, high)  # unseen by autograd, which may have saved it
+            scale.data.clamp_(min=_SMALLEST_SCALE)  # unseen by autograd, which may have saved it
+            zero_point.data.clamp_(*bounds)
         else:  # a graph cannot write parameters, and would recompile for each factor in the op
-            scale, zero_point = (
-                p.detach().clamp(low, high) + (p - p.detach()) * factor for p, low, high in limits
-            )
+            *values, enabled = recomputation.pinned(scale.detach(), zero_point.detach(), enabled)
+            scale = values[0].clamp(min=_SMALLEST_SCALE) + movement(scale) * factor
+            zero_point = values[1].clamp(*bounds) + movement(zero_point) * factor
             factor = 1.0
-        bounds, enabled = (self.quant_min, self.quant_max), self.fake_quant_enabled
+        if torch.is_grad_enabled():  # buffers may change before the backward pass reads them
+            enabled = enabled.clone()
+            zero_point = zero_point if zero_point.requires_grad else zero_point.clone()
         grids = Grids(scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
         is_deployed = not self.training and _routing.is_exporting()  # which gets torch's own op
         return dispatch.fake_quantize(X, grids, None if is_deployed else factor)
 
+    @_routing.unwatched
     @torch.no_grad()
     def _initialize(self, input: Tensor, axis: int | None) -> None:
         observer = self.activation_post_process
         flag = self.needs_initializing * self.observer_enabled
         if axis is not None:
-            self._resize(input.shape[axis])
+            self._resize(input.shape[axis], input)
             _checks.check_shape(checks.OP, "scale", self.scale, (input.shape[axis],))
+        state = {"scale": self.scale.detach(), "zero_point": self.zero_point.detach()}
+        computed = [name for name in state if parametrize.is_parametrized(self, name)]
+        state.update({name: state[name].clone() for name in computed})
         if observers.is_known(observer):
             if axis is not None:
-                observers.make_room(observer, input.shape[axis])
-            state = self.scale.detach(), self.zero_point.detach()
+                observers.make_room(observer, input, axis)
             rule = observers.rule_of(observer)
-            dispatch.observe(input, observers.step_of(observer, rule, axis, flag, flag, *state))
+            step = observers.step_of(observer, rule, axis, flag, flag, *state.values())
+            observer_step.observe(input, step)
         elif flag:
             observer(input.detach().float())
-            scale, zero_point = observer.calculate_qparams()
-            self.scale.copy_(scale)
-            self.zero_point.copy_(zero_point)
+            for tensor, values in zip(state.values(), observer.calculate_qparams(), strict=True):
+                tensor.copy_(values)
+        if computed and flag:
+            for name in computed:
+                assign_parametrized(_OP, self, name, state[name])
         self.needs_initializing.zero_()
-        self._may_need_initializing = False
+        if not (flag.is_meta or _routing.is_fake(flag) or _is_deferred(input)):
+            self._may_need_initializing = False
 
-    def _resize(self, size: int) -> None:
+    def _resize(self, size: int, input: Tensor | None = None) -> None:
         """Keeps the Parameter objects, which an optimizer may hold already."""
         if self.channel_len is not None or self.scale.numel() == size:
             return
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (input is not None and _routing.is_replayed(input)):
             _checks.reject(
                 _OP, "a graph cannot resize parameters: pass channel_len, or run one batch first"
             )
+        if parametrize.is_parametrized(self):
+            _checks.reject(_OP, "a parametrized scale cannot be resized: pass channel_len")
         with torch.inference_mode(False):
             self.scale.data = self.scale.new_ones(size)
             self.zero_point.data = self.zero_point.new_zeros(size)

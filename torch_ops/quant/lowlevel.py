@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from torch_ops import _checks, _native
-from torch_ops._buffers import mark_written, on_stream, take_buffers
+from torch_ops._buffers import mark_written, on_stream, single_pass, take_buffers
 from torch_ops.quant import checks
 
 
+@single_pass
 def fake_quantize_forward(
     input: Tensor,
     scale: Tensor | float,
@@ -33,6 +34,7 @@ def fake_quantize_forward(
     return output
 
 
+@single_pass
 def fake_quantize_backward(
     grad: Tensor,
     input: Tensor,

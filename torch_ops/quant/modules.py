@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.ao import quantization as stock
 
-from torch_ops import _fx
+from torch_ops import _compat, _fx
 from torch_ops._scripting import scripted_like
 from torch_ops.quant import observing
 
@@ -34,7 +34,7 @@ class FakeQuantize(stock.FakeQuantize):
         return observing.forward(self, X)
 
     # Tracing compiles it as TorchScript, which has no `super`.
-    @torch.jit.export
+    @_compat.jit_export
     def enable_observer(self, enabled: bool = True) -> None:
         self.observer_enabled[0] = int(enabled)
         self._was_observing = enabled

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
+from torch_ops import _checks, _compat, _routing
 from torch_ops.quant import checks, options
 from torch_ops.quant.options import Observation
 
@@ -20,8 +20,8 @@ _KNOWN = ("MinMaxObserver", "PerChannelMinMaxObserver", *_AVERAGING)
 def is_known(observer: torch.nn.Module) -> bool:
     """A subclass may compute something else, and hooks expect a call, so neither is."""
     kind = type(observer)
-    has_hooks = observer._forward_hooks or observer._forward_pre_hooks
-    return kind.__name__ in _KNOWN and kind.__module__ in _MODULES and not has_hooks
+    is_stock = kind.__name__ in _KNOWN and kind.__module__ in _MODULES
+    return is_stock and not _compat.may_have_forward_hooks(observer)
 
 
 def channel_axis(quantizer: Any, input: Tensor) -> int | None:
@@ -30,10 +30,19 @@ def channel_axis(quantizer: Any, input: Tensor) -> int | None:
     return checks.resolve_axis(input, quantizer.ch_axis, "ch_axis")
 
 
+def check_can_resize(input: Tensor) -> None:
+    """A graph would set the new state again each time that it runs."""
+    if _routing.is_replayed(input):
+        _checks.reject(
+            checks.OP,
+            "a per-channel module must see one batch before it is exported, traced or captured in "
+            "a CUDA graph: warm it up first",
+        )
+
+
+@_routing.unwatched
 def resize(module: torch.nn.Module, size: int, **values: float) -> None:
     """Gives each named buffer `size` elements of its value."""
-    if torch.compiler._is_exporting_flag:
-        _checks.reject(checks.OP, "a per-channel module must see one batch before it is exported")
     for name, value in values.items():
         buffer = getattr(module, name)
         if torch.compiler.is_compiling():
@@ -46,10 +55,11 @@ def has_channels(observer: Any) -> bool:
     return hasattr(observer, "min_val") and observer.min_val.numel() > 0
 
 
-def make_room(observer: Any, channels: int) -> None:
+def make_room(observer: Any, input: Tensor, axis: int) -> None:
     """A per-channel observer's statistics are empty until its first batch."""
     if observer.min_val.numel() == 0:
-        resize(observer, channels, min_val=torch.inf, max_val=-torch.inf)
+        check_can_resize(input)
+        resize(observer, input.shape[axis], min_val=torch.inf, max_val=-torch.inf)
 
 
 def rule_of(observer: Any) -> int:

@@ -9,8 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _routing
-from torch_ops.quant import checks, dispatch, observer_reference, observers, options
+from torch_ops import _compat, _routing
+from torch_ops.quant import (
+    checks,
+    dispatch,
+    observer_reference,
+    observer_step,
+    observers,
+    options,
+    recomputation,
+)
 
 
 def _step_of(module: Any, axis: int | None, rule: int, deriving: Tensor) -> options.Observation:
@@ -21,10 +29,10 @@ def _step_of(module: Any, axis: int | None, rule: int, deriving: Tensor) -> opti
 def _observe(module: Any, input: Tensor, axis: int | None, rule: int, deriving: Tensor) -> None:
     observer = module.activation_post_process
     if axis is not None and observer.min_val.numel() == 0:
-        observers.make_room(observer, input.shape[axis])
+        observers.make_room(observer, input, axis)
         if module.scale.numel() != input.shape[axis]:
             observers.resize(module, input.shape[axis], scale=1, zero_point=0)
-    dispatch.observe(input, _step_of(module, axis, rule, deriving))
+    observer_step.observe(input, _step_of(module, axis, rule, deriving))
 
 
 def _quantize(
@@ -38,10 +46,12 @@ def _quantize(
         checks.check_one_element("zero_point", zero_point)
     rounding = checks.torch_rounding(zero_point, axis)
     bounds, enabled = (observer.quant_min, observer.quant_max), module.fake_quant_enabled
+    scale, zero_point, enabled = recomputation.pinned(scale, zero_point, enabled)
     grids = options.Grids(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding, enabled)
     return dispatch.fake_quantize(input, grids)
 
 
+@_routing.unwatched
 def read_observer_switch(module: Any) -> bool:
     """It waits for the GPU. A graph cannot, and goes by what the module remembers."""
     remembered: bool | None = getattr(module, "_was_observing", None)
@@ -55,11 +65,16 @@ def read_observer_switch(module: Any) -> bool:
     return is_on
 
 
-def _skips_observer(module: Any) -> bool:
+def _is_captured(input: Tensor) -> bool:
+    return not _routing.is_exporting() and _routing.is_replayed(input)
+
+
+def _skips_observer(module: Any, input: Tensor) -> bool:
     """A frozen observer stays out of exported graphs, and is not sized before it has run."""
     if observers.has_channels(module.activation_post_process) and not _routing.is_exporting():
         return False
-    if getattr(module, "_was_observing", torch.compiler.is_compiling()):
+    # A graph cannot read the switch.
+    if getattr(module, "_was_observing", torch.compiler.is_compiling() or _is_captured(input)):
         return False
     return not read_observer_switch(module)
 
@@ -68,9 +83,8 @@ def _is_frozen(module: Any) -> bool:
     return observers.has_channels(module.activation_post_process) and not module.observer_enabled
 
 
+@_routing.unwatched
 def _run_own_observer(module: Any, input: Tensor) -> None:
-    if not read_observer_switch(module):
-        return
     module.activation_post_process(input.detach())
     buffers = module.scale, module.zero_point
     for buffer, values in zip(buffers, module.calculate_qparams(), strict=True):
@@ -84,9 +98,14 @@ def forward(module: Any, input: Tensor) -> Tensor:
     checks.check_input(input)
     axis = observers.channel_axis(module, input)
     observer = module.activation_post_process
-    if not observers.is_known(observer):
-        _run_own_observer(module, input)
-    elif input.numel() > 0 and not _skips_observer(module):
+    if _routing.is_dry_run(input):
+        pass
+    elif not observers.is_known(observer):
+        if read_observer_switch(module) and not recomputation.repeats(
+            module.scale, module.observer_enabled, torch.is_grad_enabled()
+        ):
+            _run_own_observer(module, input)
+    elif input.numel() > 0 and not _skips_observer(module, input):
         _observe(module, input, axis, observers.rule_of(observer), module.observer_enabled)
     return _quantize(module, input, axis, module.scale, module.zero_point)
 
@@ -97,10 +116,10 @@ def fused_forward(module: Any, input: Tensor) -> Tensor:
     axis = observers.channel_axis(module, input)
     rule = options.FUSED_SYMMETRIC if module.is_symmetric_quant else options.FUSED_AFFINE
     # Frozen, it still derives its grid. Torch.func and ONNX refuse the write to its buffers.
-    if (_routing.is_transformed() or torch.jit.is_tracing()) and _is_frozen(module):
+    if (_routing.is_transformed() or _compat.is_jit_tracing()) and _is_frozen(module):
         step = _step_of(module, axis, rule, module.fake_quant_enabled)
         scale, zero_point = observer_reference.fused_grid(step.min_val, step.max_val, step)
         return _quantize(module, input, axis, scale, zero_point.int())
-    if input.numel() > 0:
+    if input.numel() > 0 and not _routing.is_dry_run(input):
         _observe(module, input, axis, rule, module.fake_quant_enabled)
     return _quantize(module, input, axis, module.scale, module.zero_point)

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from torch_ops import _native, _workspace
-from torch_ops._buffers import mark_written
 from torch_ops._checks import check_shape, check_strided, compute_dtype, reject
 from torch_ops._registration import check_wanted, define_private_op, present
 from torch_ops.quant.checks import OP
-from torch_ops.quant.options import Grids, Observation
+from torch_ops.quant.options import Grids
 
 _GRIDS_SCHEMA = (
     "Tensor? scale, Tensor? zero_point, float scale_number, float zero_point_number, int? axis, "
@@ -80,12 +79,6 @@ def learned_backward(
     return grads
 
 
-def observe(input: Tensor, step: Observation) -> None:
-    workspace = _workspace.for_reduction(input, step.scale.numel())
-    _workspace.run(_native.observe_into, input, workspace, input, *step)
-    mark_written(step.state)
-
-
 def _allocate_forward(input: Tensor, strides: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
     return allocate_strided(input, strides), allocate_mask(input)
 
@@ -104,7 +97,10 @@ def _explain(op: str, strides: Sequence[int], **others: Any) -> None:
         for name in ("scale", "zero_point"):
             if others[name] is not None:
                 check_shape(op, name, others[name], (others["input"].shape[axis],))
-    shape = others["input" if "input" in others else "grad_output"].shape
+    check_dense(op, others["input" if "input" in others else "grad_output"].shape, strides)
+
+
+def check_dense(op: str, shape: Sequence[int], strides: Sequence[int]) -> None:
     if not _is_dense(shape, strides):
         reject(op, f"strides {strides} are not those of a dense tensor of shape {list(shape)}")
 
@@ -174,12 +170,4 @@ registered_learned_backward = define_private_op(
         _allocate_learned_grads(input, strides, wanted, Grids(*grids))
     ),
     _explain,
-)
-registered_observe = define_private_op(
-    "_observe(Tensor input, Tensor observing, Tensor deriving, Tensor eps, Tensor(a!) min_val, "
-    "Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, int? axis, "
-    "float? averaging_constant, int rule, int quant_min, int quant_max, int symmetric_zero_point) "
-    "-> ()",
-    lambda input, *step: observe(input, Observation(*step)),
-    lambda *_: None,
 )

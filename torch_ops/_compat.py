@@ -1,0 +1,186 @@
+"""Every private or deprecated API of torch that the package uses, so that a rename ends here.
+
+Each has a fallback that is right but slower. `PRIVATE_APIS` lists those that are looked up by name.
+"""
+
+import concurrent.futures
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Result = TypeVar("Result")
+
+PRIVATE_APIS: list[str] = []
+
+
+def _find(name: str) -> Any:
+    """None if this torch lacks it."""
+    PRIVATE_APIS.append(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+class _WithoutTransformRules(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
+
+
+def _is_refused(probe: Callable[[], object]) -> bool:
+    try:
+        probe()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _constant(function: Callable[[], bool]) -> Callable[[], bool]:
+    """Dynamo calls it while it traces, and does not look inside."""
+    marked: Callable[[], bool] = torch.compiler.assume_constant_result(function)
+    return marked
+
+
+# Torch.func refuses a Function that has no `setup_context`.
+is_functorch_active: Callable[[], bool] = _find(
+    "torch._C:_are_functorch_transforms_active"
+) or _constant(lambda: _is_refused(_WithoutTransformRules.apply))
+
+is_forward_ad_active: Callable[[], bool]
+if _find("torch.autograd.forward_ad:_current_level") is None:
+    is_forward_ad_active = _constant(
+        lambda: not _is_refused(lambda: forward_ad.make_dual(torch.empty(0), torch.empty(0)))
+    )
+else:
+
+    def is_forward_ad_active() -> bool:
+        return forward_ad._current_level >= 0
+
+
+# Whether it is one of the gradients of `is_grads_batched`. Those have no storage.
+is_legacy_batched: Callable[[Tensor], bool] = _find(
+    "torch._C._functorch:is_legacy_batchedtensor"
+) or (lambda tensor: _is_refused(tensor.untyped_storage))
+
+count_dispatch_modes: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack") or (lambda: 1)
+
+may_autocast: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled") or (lambda: True)
+
+# How many owners it has in C++, where Python counts as one and so does each autograd node.
+count_owners: Callable[[Tensor], int] = _find("torch:Tensor._use_count") or (lambda _: 2)
+
+is_exporting: Callable[[], bool]
+if _find("torch.compiler:_is_exporting_flag") is None:
+    is_exporting = torch.compiler.is_exporting
+else:
+
+    def is_exporting() -> bool:
+        """In torch 2.11, the public function is true under any torch.compile."""
+        return bool(vars(torch.compiler)["_is_exporting_flag"])
+
+
+# What is left of TorchScript.
+is_jit_tracing: Callable[[], bool] = _find("torch.jit:is_tracing") or (lambda: False)
+jit_export: Callable[[Result], Result] = _find("torch.jit:export") or (lambda method: method)
+SCRIPT_MODULES: Any = _find("torch.jit:ScriptModule") or ()
+
+_has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+# CUDA autocast runs rms_norm in float32 in torch 2.13 and later, and not in 2.11.
+AUTOCASTS_RMS_NORM: bool = _has_kernel is None or _has_kernel("aten::rms_norm", "AutocastCUDA")
+
+_suggest_memory_format = _find("torch._prims_common:suggest_memory_format")
+
+
+def is_channels_last(images: Tensor) -> bool:
+    """As torch's ops judge a tensor of 4 or 5 dimensions. The fallback misses those with gaps."""
+    if _suggest_memory_format is None:
+        return images.movedim(1, -1).is_contiguous()
+    return _suggest_memory_format(images) is not torch.contiguous_format
+
+
+_disable_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+
+
+def without_dispatch_modes(work: Callable[[], Result]) -> Result:
+    if _disable_modes is not None:
+        with _disable_modes():
+            return work()
+    # Modes belong to a thread, and so do these.
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def elsewhere() -> Result:
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+            return work()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(elsewhere).result()
+
+
+_FunctionBase = _find("torch._C:_FunctionBase")
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, whose only work is for torch.func."""
+    if _FunctionBase is None:
+        return function.apply
+    apply: Callable[..., Any] = vars(_FunctionBase)["apply"].__get__(None, function)
+    return apply
+
+
+def unwrapped(overload: Any) -> Callable[..., Any]:
+    """An op without its Python wrapper."""
+    op: Callable[..., Any] = getattr(overload, "op", overload)
+    return op
+
+
+def argument_names(overload: Any) -> list[str]:
+    """For messages."""
+    schema = getattr(overload, "_schema", None)
+    if schema is None:
+        return [f"argument {position}" for position in range(1, 64)]
+    return [argument.name for argument in schema.arguments]
+
+
+_is_zero_tensor = _find("torch:Tensor._is_zerotensor")
+_ExcludeKeys = _find("torch._C:_ExcludeDispatchKeyGuard")
+
+
+def zero_tensor_kernel(overload: Any) -> Callable[..., Any] | None:
+    """For zeros without memory, such as sgn's gradient. Torch's own passes them with stride 0."""
+    if _is_zero_tensor is None or _ExcludeKeys is None or not hasattr(overload, "_schema"):
+        return None
+
+    def fill_in_zeros(*values: Any) -> Any:
+        filled = [
+            v.clone() if isinstance(v, Tensor) and _is_zero_tensor(v) and not a.is_write else v
+            for a, v in zip(overload._schema.arguments, values, strict=False)
+        ]
+        with _ExcludeKeys(torch.DispatchKeySet(torch.DispatchKey.ZeroTensor)):
+            return overload(*filled)
+
+    return fill_in_zeros
+
+
+def may_have_forward_hooks(module: Any) -> bool:
+    return bool(
+        getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True)
+    )
+
+
+def graph_being_recorded() -> Any:
+    """That of make_fx, which torch.compile and torch.export use too. Otherwise None."""
+    if not count_dispatch_modes():
+        return None
+    # It takes long to import.
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    return None if mode is None else mode.tracer.graph

@@ -1,0 +1,80 @@
+"""Picks what serves an observer's step, and registers it as an op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ops import _compat, _native, _routing, _workspace
+from torch_ops._buffers import mark_written
+from torch_ops._registration import define_private_op
+from torch_ops._routing import Route
+from torch_ops._sharding import unsharded
+from torch_ops.quant import checks, observer_reference, recomputation
+from torch_ops.quant.options import Observation
+
+
+def _advance(input: Tensor, step: Observation, records_grad: bool) -> None:
+    if recomputation.repeats(step.scale, step.observing, records_grad):
+        return
+    if (
+        step.min_val.dtype is step.scale.dtype is step.eps.dtype is torch.float32
+        and step.zero_point.dtype in (torch.int32, torch.float32)
+        and _routing.runs_eagerly(input, step.min_val, step.scale)
+    ):
+        workspace = _workspace.for_reduction(input, step.scale.numel())
+        _workspace.run(_native.observe_into, input, workspace, input, *step)
+        mark_written(step.state)
+    else:
+        checks.check_observation(input, step)
+        _routing.unwatched(observer_reference.observe)(input, step)
+
+
+# Only as it runs can a compiled graph tell that it is being recomputed.
+_registered = define_private_op(
+    "_observe(Tensor input, Tensor observing, Tensor deriving, Tensor eps, Tensor(a!) min_val, "
+    "Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, int? axis, "
+    "float? averaging_constant, int rule, int quant_min, int quant_max, int symmetric_zero_point, "
+    "bool records_grad) -> ()",
+    lambda input, *rest: _advance(input, Observation(*rest[:-1]), rest[-1]),
+    lambda *_: None,
+)
+
+
+def _sparing_saved_state(input: Tensor, step: Observation) -> Observation:
+    """A frozen observer writes back what it read, which autograd must not take for a change.
+
+    Reading the switch waits for the GPU, so that is left until something has saved the state.
+    """
+    if torch.compiler.is_compiling() or max(map(_compat.count_owners, step.state)) == 1:
+        return step
+    if _routing.is_replayed(input) or _routing.unwatched(bool)(step.observing):
+        return step
+    return Observation._make((*step[:3], *(tensor.data for tensor in step.state), *step[7:]))
+
+
+def _observe_shards(input: Any, step: Observation) -> None:
+    """Processes exchange their extremes alone, and so all arrive at the same state."""
+    others = [dim for dim in range(input.ndim) if dim != step.axis]
+    x = input.detach()
+    ends = [end.full_tensor() for end in ((x.amin(others), x.amax(others)) if others else (x, x))]
+    local = Observation._make(map(unsharded, step))
+    observe(torch.stack(ends), local._replace(axis=None if step.axis is None else 1))
+
+
+def observe(input: Tensor, step: Observation) -> None:
+    """Updates the step's state from an input that is not empty."""
+    records_grad = torch.is_grad_enabled()
+    if _routing.runs_eagerly(input, step.min_val, step.scale):
+        _advance(input, _sparing_saved_state(input, step), records_grad)
+        return
+    checks.check_observation(input, step)
+    route = _routing.route(input, step.min_val, step.scale)
+    if route is Route.SHARDED:
+        _observe_shards(input, step)
+    elif route is Route.REGISTERED:
+        _registered(input.detach(), *_sparing_saved_state(input, step), records_grad)
+    elif not _routing.is_transformed():
+        _advance(input, _sparing_saved_state(input, step), records_grad)
+    elif step.observing or step.deriving:  # torch.func refuses the write, so only if it is needed
+        observer_reference.observe(input, step)
