@@ -27,6 +27,7 @@ def let_torchvision_import():
 def pytest_configure(config):
     let_torchvision_import()
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "download: loads a pretrained model from huggingface.co")
     # Each of pytest-xdist's workers would otherwise start a thread for every core.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(2)

@@ -31,6 +31,16 @@ def run_python(*arguments, cwd=ROOT, **environment):
     return done
 
 
+def downloaded(load, name, **options):
+    """What `load` gets from huggingface.co. Without a network the test skips, except in CI."""
+    try:
+        return load(name, **options)
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"cannot load {name}: {str(error).splitlines()[0]}")
+
+
 def _padded(x, extra, step=1):
     buffer = x.new_full((*x.shape[:-1], x.shape[-1] * step + extra), float("nan"))
     return buffer[..., : x.shape[-1] * step : step].copy_(x)

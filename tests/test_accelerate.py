@@ -9,6 +9,7 @@ import pickle
 
 import pytest
 import torch
+from accelerate_helpers import build, norms_on_kernels
 from helpers import native_calls, needs_torchscript, run_python, with_grads
 from subjects import ChannelNorm, assert_close, step
 from torch import nn
@@ -19,20 +20,7 @@ from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantiz
 from torch.nn.utils import parametrize
 
 import torch_ops
-from torch_ops import accelerate, restore
-
-
-def build(device="cpu"):
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Linear(8, 8), nn.LayerNorm(8), nn.RMSNorm(8), nn.LayerNorm(8, bias=False)
-    )
-    model[3].weight = model[1].weight
-    return model.to(device)
-
-
-def norms_on_kernels(model, device="cpu"):
-    return native_calls(lambda: model(torch.ones(3, 8, device=device)))[0]["norm"]
+from torch_ops import accelerate, report, restore
 
 
 def test_it_changes_nothing_but_the_kernels(device):
@@ -109,7 +97,8 @@ def test_a_copy_is_accelerated_and_on_its_own(duplicate):
 
 def test_the_names_in_stored_pickles_resolve():
     revive = pickle.loads(b"ctorch_ops.integrations.takeover\nrevive\n.")
-    assert callable(revive(nn.LayerNorm(8), False).replicate)
+    takeover = revive(nn.LayerNorm(8), False)
+    assert callable(takeover.replicate) and callable(takeover.call)
     unknown, x = ChannelNorm(2), torch.randn(1, 2, 3, 4)
     assert torch.equal(revive(unknown, True).forward(x), unknown(x))
 
@@ -159,11 +148,11 @@ def test_a_later_change_of_class_is_followed():
 
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_scripted_children_are_skipped(caplog):
+def test_scripted_children_are_skipped():
     model = nn.Sequential(*map(torch.jit.script, build()[:2]), nn.LayerNorm(8))
     assert norms_on_kernels(restore(accelerate(model))) == 0
     assert norms_on_kernels(accelerate(model)) == 1
-    assert "skipped 1 LayerNorm (1): it is compiled to TorchScript" in caplog.text
+    assert report(model).skipped == {"1": "it is compiled to TorchScript"}
 
 
 def test_a_norm_whose_eps_is_a_tensor_is_left_alone(caplog):
@@ -191,13 +180,10 @@ def test_unknown_forwards_are_left_alone_and_logged(caplog):
         accelerate(model)
     assert norms_on_kernels(model) == 2
     assert [(r.levelname, r.getMessage().partition(" ")[2]) for r in caplog.records] == [
-        ("INFO", "changed 2 Renamed (0, 1)"),
-        ("WARNING", "skipped 1 Disguised (2): its forward is not one that torch_ops knows"),
-        (
-            "WARNING",
-            "skipped 1 LayerNorm (3): something has replaced its forward already; "
-            "call accelerate before that",
-        ),
+        ("INFO", "has 2 Renamed (0, 1) on the kernels"),
+        ("INFO", "skipped 1 Disguised (2): its forward is not one that torch_ops knows"),
+        ("WARNING", f"skipped 1 LayerNorm (3): {report(patched).skipped['']}"),
+        ("INFO", "skipped 1 GroupNorm (4): there is no kernel for this kind of norm"),
     ]
 
 
@@ -256,7 +242,8 @@ def test_no_other_library_is_imported():
     script = (
         "import sys, torch, torch_ops;"
         "torch_ops.accelerate(torch.nn.LayerNorm(2))(torch.ones(2));"
-        "print({'timm', 'torchao', 'torchvision', 'transformers'} & sys.modules.keys())"
+        "others = 'diffusers kernels timm torchao torchvision transformers'.split();"
+        "print(sys.modules.keys() & others)"
     )
     assert run_python("-c", script).text.strip() == "set()"
 
@@ -311,14 +298,14 @@ def test_learnable_quantizers(device, library, per_channel):
     assert_close(actual, step(stock, x * 0.9, stock.parameters()))
 
 
-def test_a_quantizer_with_its_own_qparams_is_left_alone(caplog):
+def test_a_quantizer_with_its_own_qparams_is_left_alone():
     class PowersOfTwo(ao.FakeQuantize):
         def calculate_qparams(self):
             scale, zero_point = super().calculate_qparams()
             return scale.log2().ceil().exp2(), zero_point
 
     assert "forward" not in vars(accelerate(PowersOfTwo()))
-    assert "its calculate_qparams is not one that torch_ops knows" in caplog.text
+    assert "its calculate_qparams is not one" in report(PowersOfTwo()).skipped[""]
 
 
 def test_hooks_on_an_observer_run():
@@ -339,3 +326,17 @@ def test_torch_aos_convert_still_finds_every_module():
         results.append(ao.convert(model.eval()))
     assert type(results[0][2]) is torch.ao.nn.quantized.LayerNorm
     assert_close(results[0](x), results[1](x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, pytest.param(False, marks=needs_torchscript)])
+def test_a_frozen_model_with_the_default_fused_quantizers_exports_to_onnx(dynamo, tmp_path):
+    runtime, x = pytest.importorskip("onnxruntime"), torch.randn(4, 8)
+    model = nn.Sequential(ao.QuantStub(), nn.Linear(8, 8), ao.DeQuantStub())
+    model.qconfig = ao.get_default_qat_qconfig("qnnpack")
+    model = accelerate(ao.prepare_qat(model))
+    model(x)
+    model.eval().apply(ao.disable_observer)
+    torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, input_names=["x"])
+    (output,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(output), model(x).detach())

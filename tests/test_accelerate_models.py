@@ -3,11 +3,10 @@
 import copy
 import importlib
 import itertools
-import os
 
 import pytest
 import torch
-from helpers import DTYPES, LAYOUTS, native_calls
+from helpers import DTYPES, LAYOUTS, downloaded, native_calls
 from subjects import assert_close, step
 
 import torch_ops
@@ -91,14 +90,10 @@ def test_small_random_models(device, name, caplog):
     assert "torch_ops" not in caplog.text
 
 
+@pytest.mark.download
 @pytest.mark.parametrize("checkpoint", PRETRAINED)
 def test_pretrained_models(device, checkpoint):
-    try:
-        model = transformers.AutoModel.from_pretrained(checkpoint, dtype=torch.float32)
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot load {checkpoint}: {str(error).splitlines()[0]}")
+    model = downloaded(transformers.AutoModel.from_pretrained, checkpoint, dtype=torch.float32)
     compare_transformers(model, device)
 
 
@@ -173,7 +168,7 @@ def test_each_norm_keeps_its_dtypes_and_strides(device, name):
             assert_close(step(ours, x, ours.parameters()), step(stock, x, stock.parameters()))
 
 
-def test_code_decides_and_not_the_name(monkeypatch, caplog):
+def test_code_decides_and_not_the_name(monkeypatch):
     llama = importlib.import_module("transformers.models.llama.modeling_llama")
     gemma = importlib.import_module("transformers.models.gemma.modeling_gemma")
 
@@ -181,11 +176,12 @@ def test_code_decides_and_not_the_name(monkeypatch, caplog):
         def _norm(self, x):
             return x
 
-    others = [Unscaled(8), of_transformers("cohere", "CohereLayerNorm")()]
+    others = [Unscaled(8), of_transformers("imagegpt", "ImageGPTLayerNorm")()]
     monkeypatch.setattr(llama.LlamaRMSNorm, "forward", lambda self, x: x)
     model = torch_ops.accelerate(torch.nn.Sequential(*others, llama.LlamaRMSNorm(8)))
     assert not native_calls(lambda: model(torch.randn(2, 8)))[0]
-    assert caplog.text.count("its forward is not one that torch_ops knows") == 3
+    reason = "its forward is not one that torch_ops knows"
+    assert torch_ops.report(model).skipped == dict.fromkeys("012", reason)
 
 
 def test_trainer_exempts_the_same_parameters_from_weight_decay():

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from helpers import downloaded
 from torch.nn.utils import parametrize
 
 import torch_ops
@@ -75,16 +76,14 @@ def compare(model, tokens):
 
 @pytest.fixture(scope="module")
 def pretrained():
-    try:
-        model = transformers.GPT2LMHeadModel.from_pretrained(CHECKPOINT, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot load {CHECKPOINT}: {str(error).splitlines()[0]}")
+    model = downloaded(
+        transformers.GPT2LMHeadModel.from_pretrained, CHECKPOINT, dtype=torch.float32
+    )
+    tokenizer = downloaded(transformers.AutoTokenizer.from_pretrained, CHECKPOINT)
     return model, tokenizer(TEXT, return_tensors="pt").input_ids
 
 
+@pytest.mark.download
 def test_pretrained(device, pretrained):
     model, tokens = pretrained
     loss = compare(model.to(device), tokens.to(device))

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import logging
 import pickle
 import weakref
 
@@ -246,24 +245,10 @@ class OwnRange(qat.IntxFakeQuantizer):
     ],
     ids=["symmetric tokens", "float64 scales", "fnuz", "crossed bounds", "subclass"],
 )
-def test_what_cannot_be_reproduced_is_left_and_logged(module, reason, caplog):
+def test_what_cannot_be_reproduced_is_left_and_reported(module, reason):
     torch_ops.accelerate(module)
     assert "forward" not in vars(module)
-    (record,) = caplog.records
-    assert record.levelno == logging.WARNING
-    assert reason in record.getMessage()
-
-
-def test_another_version_is_compared_first(monkeypatch, caplog):
-    monkeypatch.setattr("torch_ops.integrations.torchao_quantizers.torchao_version", "0.99.0")
-    for config, _ in CONFIGS.values():
-        assert "forward" in vars(pair(config)[0])
-    monkeypatch.setattr(qat.fake_quantizer, "_fake_quantize_per_token", lambda x, *_: x.round())
-    assert "forward" not in vars(pair(CONFIGS["int8 token"][0])[0])
-    assert "torchao 0.99.0 rounds differently" in caplog.text
-    monkeypatch.delattr(qat.fake_quantizer, "_fake_quantize_per_token")
-    assert "forward" not in vars(pair(CONFIGS["int8 token"][0])[0])
-    assert "torchao 0.99.0 is not as torch_ops expects (NameError" in caplog.text
+    assert reason in torch_ops.report(module).skipped[""]
 
 
 def test_a_deleted_model_frees_its_tensors_at_once():

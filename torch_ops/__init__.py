@@ -8,6 +8,7 @@ from torch_ops._introspection import list_devices, list_targets, settings
 from torch_ops._tensor_shape import TensorShape
 from torch_ops.dynamic.functional import dynamic_fake_quantize
 from torch_ops.integrations.models import accelerate, restore
+from torch_ops.integrations.reporting import report
 from torch_ops.norm.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from torch_ops.quant.functional import (
     fake_quantize,
@@ -30,6 +31,7 @@ __all__ = [
     "list_targets",
     "lowlevel",
     "nn",
+    "report",
     "restore",
     "rms_norm",
     "rnn",

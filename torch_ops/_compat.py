@@ -169,6 +169,17 @@ def zero_tensor_kernel(overload: Any) -> Callable[..., Any] | None:
     return fill_in_zeros
 
 
+# Methods of Module that an instance can override. If torch stops calling the first, a takeover that
+# something removes stays removed. Without the second, DataParallel has another way to copy.
+CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)` or by `module.compile()`."""
+    is_wrapper = type(module).__name__ == "OptimizedModule"
+    return is_wrapper or getattr(module, "_compiled_call_impl", None) is not None
+
+
 def may_have_forward_hooks(module: Any) -> bool:
     return bool(
         getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True)

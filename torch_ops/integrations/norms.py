@@ -1,4 +1,4 @@
-"""What the takeovers of all norms share."""
+"""What the formulas of all norms share."""
 
 from typing import Any
 
@@ -9,7 +9,11 @@ from torch.compiler import is_compiling
 from torch_ops import _routing
 from torch_ops._checks import FLOATING_DTYPES
 from torch_ops._routing import Route
-from torch_ops.integrations.takeover import Takeover
+from torch_ops.integrations import trial
+from torch_ops.integrations.formula import Formula, Objection
+from torch_ops.integrations.specimen import Specimen
+
+_FLOAT32 = torch.float32, torch.float32
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -20,37 +24,82 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device)
 
 
-class NormTakeover(Takeover):
-    @classmethod
-    def objection(cls, module: Any) -> str | None:
-        return "its eps is a tensor" if isinstance(cls.eps(module), Tensor) else None
+class Norm(Formula):
+    depends_on_shapes = True
+    # Inductor does better with the stock primitives, which it fuses with their neighbours.
+    gains_when_compiled = False
 
-    @staticmethod
-    def eps(module: Any) -> Any:
+    def eps(self, module: Any) -> Any:
         return module.eps
 
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        """Without `out_dtype`, the result has the dtype that the stock `forward` gives."""
+    def weight(self, module: Any) -> Any:
+        return module.weight
+
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
+        """In the stock dtype unless `out_dtype` is given. None if it would mean something else."""
         raise NotImplementedError
 
-    def takes(self, module: Any, x: Tensor) -> bool:
-        """Whether `normalize` means what the stock `forward` does, for a floating input."""
-        return True
+    def sample_shape(self, module: Any) -> tuple[int, ...]:
+        """That of an input for the trial, without its batch dimension."""
+        raise NotImplementedError
 
-    def gains_outside_eager(self, module: Any, x: Tensor) -> bool:
-        """Inductor does better with the stock primitives, which it fuses with their neighbours."""
-        if is_compiling():
-            return False
-        return _routing.route(x, module.weight) in (Route.REGISTERED, Route.SHARDED)
+    def objection(self, module: Any) -> Objection | None:
+        if any(
+            isinstance(getattr(module, name, 0), Tensor) for name in ("eps", "variance_epsilon")
+        ):
+            return Objection("its eps is a tensor", "make that a float")
+        return None
+
+    def _gains_outside_eager(self, module: Any, x: Tensor) -> bool:
+        if self.gains_when_compiled or is_compiling():
+            return self.gains_when_compiled
+        return _routing.route(x, self.weight(module)) in (Route.REGISTERED, Route.SHARDED)
 
     def run(self, module: Any, x: Tensor) -> Tensor:
         if _routing.runs_eagerly(x):
             gains = True
         elif isinstance(x, Tensor):
-            gains = self.gains_outside_eager(module, x)
+            gains = self._gains_outside_eager(module, x)
         else:
-            return self.stock(x)
-        out_dtype = autocast_dtype(x) if self.low_precision else None
-        if gains and x.dtype in FLOATING_DTYPES and self.takes(module, x):
-            return self.normalize(module, x, out_dtype)
-        return self.stock(x) if out_dtype is None else self.stock(x).to(out_dtype)
+            return self.stock(module, x)
+        if gains and x.dtype in FLOATING_DTYPES:
+            output = self.normalize(module, x, autocast_dtype(x) if self.low_precision else None)
+            if output is not None:
+                return output
+        return self.cast(self.stock(module, x)) if self.low_precision else self.stock(module, x)
+
+    def cast(self, output: Tensor) -> Tensor:
+        return output.to(autocast_dtype(output) or output.dtype)
+
+    def compare(self, specimen: Specimen) -> Objection | None:
+        """In the module's dtype, and in those that a later cast or autocast would bring."""
+        own = [dtype for _, dtype in specimen.tensors.values() if dtype in FLOATING_DTYPES]
+        pairs = [_FLOAT32, *((dtype, dtype) for dtype in (*own, torch.bfloat16))]
+        pairs += [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+        cases = [(_FLOAT32, False), *((pair, True) for pair in dict.fromkeys(pairs))]
+        for (of_input, of_weight), training in cases:
+            module, learned = specimen.build(of_weight).train(training), list(specimen.tensors)
+            x = trial.noise([0, *trial.decades(of_input)], self.sample_shape(module), of_input)
+            try:
+                stock = trial.step(self.stock, module, x, learned)
+            except RuntimeError:
+                if (of_input, of_weight) == _FLOAT32:
+                    raise
+                continue  # torch's layer norm mixes few dtypes
+            if (of_input, of_weight) == _FLOAT32 and self.normalize(module, x, None) is None:
+                return Objection("there is no kernel for a weight of its shape")
+            ours = trial.step(self.run, module, x, learned)
+            _check_step(x, ours, stock, learned, trial.rounding(of_input, of_weight))
+        return None
+
+
+def _check_step(
+    x: Tensor, ours: list[Tensor], stock: list[Tensor], learned: list[str], share: float
+) -> None:
+    size = trial.largest_in_rows(stock[0])
+    trial.check("output", ours[0], stock[0], share * size)
+    # In a narrow row the gradient's terms all but cancel, so their own size counts too.
+    terms = (size / trial.largest_in_rows(x)).nan_to_num(0)
+    trial.check("gradient", ours[1], stock[1], share * (trial.largest_in_rows(stock[1]) + terms))
+    for name, *grads in zip(learned, ours[2:], stock[2:], strict=True):
+        trial.check_sums(name, grads[0], grads[1], share)

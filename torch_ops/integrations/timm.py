@@ -6,36 +6,34 @@ import torch
 from torch import Tensor
 
 from torch_ops.integrations import torch_nn
-from torch_ops.integrations.norms import NormTakeover, autocast_dtype
-from torch_ops.integrations.takeover import Takeover, qualified
+from torch_ops.integrations.formula import Formula, qualified
+from torch_ops.integrations.norms import autocast_dtype
 
 
-class _WithFastNorm(NormTakeover):
+def _out_dtype(module: Any, x: Tensor, asked: torch.dtype | None) -> torch.dtype | None:
     """Timm's `set_fast_norm` has a norm write the autocast dtype."""
+    return autocast_dtype(x) if asked is None and getattr(module, "_fast_norm", False) else asked
 
+
+class LayerNorm(torch_nn.LayerNorm):
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        if out_dtype is None and getattr(module, "_fast_norm", False):
-            out_dtype = autocast_dtype(x)
-        return super().normalize(module, x, out_dtype)
+        return super().normalize(module, x, _out_dtype(module, x, out_dtype))
 
 
-class LayerNorm(_WithFastNorm, torch_nn.LayerNorm):
+class LayerNorm2d(torch_nn.PermutedLayerNorm, LayerNorm):
     pass
 
 
-class LayerNorm2d(_WithFastNorm, torch_nn.PermutedLayerNorm):
-    pass
+class RmsNorm(torch_nn.RMSNorm):
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        return super().normalize(module, x, _out_dtype(module, x, out_dtype))
 
 
-class RmsNorm(_WithFastNorm, torch_nn.RMSNorm):
-    pass
-
-
-_KNOWN: dict[str, type[Takeover]] = {
-    f"timm.layers.norm.{takeover.__name__}.forward": takeover
-    for takeover in (LayerNorm, LayerNorm2d, RmsNorm)
+_KNOWN: dict[str, type[Formula]] = {
+    f"timm.layers.norm.{formula.__name__}.forward": formula
+    for formula in (LayerNorm, LayerNorm2d, RmsNorm)
 }
 
 
-def find(kind: type[torch.nn.Module]) -> type[Takeover] | None:
+def find(kind: type[torch.nn.Module]) -> type[Formula] | None:
     return _KNOWN.get(qualified(kind.forward))

@@ -5,44 +5,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops.integrations.norms import NormTakeover
-from torch_ops.integrations.takeover import Takeover, qualified
+from torch_ops.integrations.formula import Formula, qualified
+from torch_ops.integrations.norms import Norm
 from torch_ops.norm.functional import layer_norm, rms_norm
 from torch_ops.norm.modules import check_images
 
 
-class LayerNorm(NormTakeover):
+class _WithShape(Norm):
+    def sample_shape(self, module: Any) -> tuple[int, ...]:
+        return tuple(module.normalized_shape)
+
+
+class _OverChannels(Norm):
+    def sample_shape(self, module: Any) -> tuple[int, ...]:
+        """The permuted ones may normalize more than the channels."""
+        height, width, channels = (2, 3, *module.normalized_shape)[-3:]
+        return channels, height, width
+
+
+class LayerNorm(_WithShape):
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         shape = module.normalized_shape
         return layer_norm(x, shape, module.weight, module.bias, module.eps, out_dtype=out_dtype)
 
 
-class PermutedLayerNorm(LayerNorm):
+class PermutedLayerNorm(_OverChannels, LayerNorm):
     """Over the channels of NCHW. As with the stock permutes, the result is channels-last."""
 
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return super().normalize(module, x.permute(0, 2, 3, 1), out_dtype).permute(0, 3, 1, 2)
 
 
-class RMSNorm(NormTakeover):
+class RMSNorm(_WithShape):
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return rms_norm(x, module.normalized_shape, module.weight, module.eps, out_dtype=out_dtype)
 
 
-class _Ours(NormTakeover):
-    def gains_outside_eager(self, module: Any, x: Tensor) -> bool:
-        return True
+class OurLayerNorm(LayerNorm):
+    gains_when_compiled = True
 
 
-class OurLayerNorm(_Ours, LayerNorm):
-    pass
+class OurRMSNorm(RMSNorm):
+    gains_when_compiled = True
 
 
-class OurRMSNorm(_Ours, RMSNorm):
-    pass
+class OurLayerNorm2d(Norm):
+    gains_when_compiled = True
 
+    def sample_shape(self, module: Any) -> tuple[int, ...]:
+        return (*module.normalized_shape, 2, 3)[:3]
 
-class OurLayerNorm2d(_Ours):
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         check_images(x)
         parameters = module.weight, module.bias, module.eps
@@ -51,7 +63,7 @@ class OurLayerNorm2d(_Ours):
 
 STOCK_LAYER_NORM = "torch.nn.modules.normalization.LayerNorm.forward"
 
-_KNOWN: dict[str, type[Takeover]] = {
+_KNOWN: dict[str, type[Formula]] = {
     STOCK_LAYER_NORM: LayerNorm,
     "torch.nn.modules.normalization.RMSNorm.forward": RMSNorm,
     "torch_ops.norm.modules.LayerNorm.forward": OurLayerNorm,
@@ -60,5 +72,5 @@ _KNOWN: dict[str, type[Takeover]] = {
 }
 
 
-def find(kind: type[torch.nn.Module]) -> type[Takeover] | None:
+def find(kind: type[torch.nn.Module]) -> type[Formula] | None:
     return _KNOWN.get(qualified(kind.forward))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_ops.integrations import torch_ao
-from torch_ops.integrations.takeover import Takeover, qualified
+from torch_ops.integrations.formula import Formula, qualified
 from torch_ops.integrations.torchao_quantizers import Float8, Int4Weight, Intx
 
 
@@ -16,15 +16,19 @@ class Pt2eLearnable(torch_ao.LearnableFakeQuantize):
     def keep_positive(self, module: Any) -> None:
         """Torchao leaves that to `calculate_qparams`."""
 
+    def end_calibration(self, module: Any) -> None:
+        module._initialized = True
+        module.observer_enabled.zero_()
 
-_KNOWN: dict[str, type[Takeover]] = {
+
+_KNOWN: dict[str, type[Formula]] = {
     "qat.fake_quantizer.IntxFakeQuantizer.forward": Intx,
     "qat.fake_quantizer.Int4WeightFakeQuantizer.forward": Int4Weight,
     "qat.fake_quantizer.Float8FakeQuantizer.forward": Float8,
     "pt2e.learnable_fake_quantize.LearnableFakeQuantize.forward": Pt2eLearnable,
-    **{f"pt2e.{name}": takeover for name, takeover in torch_ao.OBSERVING.items()},
+    **{f"pt2e.{name}": formula for name, formula in torch_ao.OBSERVING.items()},
 }
 
 
-def find(kind: type[torch.nn.Module]) -> type[Takeover] | None:
+def find(kind: type[torch.nn.Module]) -> type[Formula] | None:
     return _KNOWN.get(qualified(kind.forward).removeprefix("torchao.quantization."))

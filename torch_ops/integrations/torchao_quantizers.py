@@ -3,13 +3,11 @@
 A config may be changed at any time, so each call looks at it anew.
 """
 
-import copy
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchao import __version__ as torchao_version
 from torchao.quantization import granularity
 from torchao.quantization.quant_primitives import ZeroPointDomain
 
@@ -19,9 +17,10 @@ from torch_ops.dynamic import recipe as recipes
 from torch_ops.dynamic.autograd import on_kernels
 from torch_ops.dynamic.ops import NOT_WANTED, Found
 from torch_ops.dynamic.recipe import SCALE_DTYPES, Recipe
-from torch_ops.integrations.takeover import WeakTakeover
+from torch_ops.integrations import torchao_trial, trial
+from torch_ops.integrations.formula import Formula, Objection, defining_forward
+from torch_ops.integrations.specimen import Specimen
 
-_TESTED_VERSION = "0.18."
 # Each holds every zero point.
 _ZERO_POINT_DTYPES = (torch.int32, None, *SCALE_DTYPES, torch.int16, torch.int64)
 
@@ -43,47 +42,47 @@ def _is_enabled(module: Any) -> Any:
     return getattr(module, "enabled", True)
 
 
-class Quantizer(WeakTakeover):
+class Quantizer(Formula):
     """A model makes hundreds of these calls a step, so that their host time shows."""
 
+    advice = "install torchao 0.18, or update torch_ops"
     # The config's fields when it was last read, and what they came to.
     _fields: dict[str, Any] | None = None
-    _recipe: Recipe | str
+    _recipe: Recipe | Objection
 
     @classmethod
     def recipe_of(cls, config: Any) -> Recipe | str:
         """Or why there is none."""
         raise NotImplementedError
 
-    @classmethod
-    def objection(cls, module: Any) -> str | None:
-        kind = type(module)
-        stock = next(base for base in kind.__mro__ if "forward" in vars(base))
-        for name, method in vars(stock).items():
-            if callable(method) and name != "__init__" and getattr(kind, name) is not method:
-                return f"its {name} is not one that torch_ops knows"
-        try:
-            recipe = cls.recipe_of(module.config)
-            if isinstance(recipe, str):
-                return recipe
-            if torchao_version.startswith(_TESTED_VERSION) or cls._agrees(stock, module.config):
-                return None
-        except Exception as error:  # another version may differ in any way
-            return f"torchao {torchao_version} is not as torch_ops expects ({error!r})"
-        return f"torchao {torchao_version} rounds differently from torch_ops"
+    def _read_config(self, module: Any) -> Recipe | Objection:
+        """A change after the first reading needs a trial of its own."""
+        fields = module.config.__dict__
+        if fields != self._fields:
+            try:
+                recipe = self.recipe_of(module.config)
+            except (AttributeError, ValueError) as error:
+                self._recipe = Objection(f"its config is not known ({error!r})", self.advice)
+            else:
+                self._recipe = Objection(recipe) if isinstance(recipe, str) else recipe
+            if self._fields is not None and isinstance(self._recipe, Recipe):
+                self._recipe = trial.verdict(self, module) or self._recipe
+            self._fields = dict(fields)
+        return self._recipe
 
-    @classmethod
-    def _agrees(cls, stock: Any, config: Any) -> bool:
-        """Compares on the CPU, with scales from the input: those need no initializing."""
-        config = copy.copy(config)
-        config.is_dynamic, config.range_learning = True, False
-        trial, recipe = stock(config), cls.recipe_of(config)
-        if isinstance(recipe, str) or cls.corrects(config):
-            return True
-        size = 4 * (recipe.group_size or 64)
-        x = torch.arange(1, 8 * size + 1, device="cpu").sin().view(8, size) ** 3
-        ours = cls(trial, False).forward
-        return all(torch.equal(ours(x.to(dtype)), trial(x.to(dtype))) for dtype in SCALE_DTYPES)
+    def objection(self, module: Any) -> Objection | None:
+        kind = type(module)
+        for name, method in vars(defining_forward(kind)).items():
+            if callable(method) and name != "__init__" and getattr(kind, name) is not method:
+                return Objection(f"its {name} is not one that torch_ops knows")
+        recipe = self._read_config(module)
+        return recipe if isinstance(recipe, Objection) else None
+
+    def compare(self, specimen: Specimen) -> None:
+        module = specimen.build()
+        recipe = self._read_config(module)
+        if isinstance(recipe, Recipe) and not self.corrects(module.config):
+            torchao_trial.compare(self, specimen, recipe)
 
     @classmethod
     def corrects(cls, config: Any) -> bool:
@@ -97,26 +96,17 @@ class Quantizer(WeakTakeover):
         """For the scales that the module shows. None if it takes more than one kernel."""
         return NOT_WANTED
 
-    def plan(self, x: Tensor) -> tuple[Recipe, Found] | None:
-        """The short way, for an input that `runs_eagerly`. The caller must then run the kernel."""
-        module: Any = self.module
-        fields = module.config.__dict__
-        if fields != self._fields:
-            self._recipe, self._fields = self.recipe_of(module.config), dict(fields)
-        recipe = self._recipe
-        if not _is_enabled(module) or isinstance(recipe, str) or x.dtype not in SCALE_DTYPES:
-            return None
-        found = self.make_room(module, x, recipe)
-        return None if found is None else (recipe, found)
-
     def run(self, module: Any, x: Tensor) -> Tensor:
-        if dispatch.runs_eagerly(x) and (plan := self.plan(x)):
-            return on_kernels(x, *plan)
         if not _is_enabled(module):
             return x
-        recipe = self.recipe_of(module.config)
-        if isinstance(recipe, str) or not isinstance(x, Tensor) or x.dtype not in SCALE_DTYPES:
-            return self.stock(x)
+        is_eager = dispatch.runs_eagerly(x)
+        recipe = self._read_config(module) if is_eager else self.recipe_of(module.config)
+        if not isinstance(recipe, Recipe) or not isinstance(x, Tensor):
+            return self.stock(module, x)
+        if x.dtype not in SCALE_DTYPES:
+            return self.stock(module, x)
+        if is_eager and (found := self.make_room(module, x, recipe)) is not None:
+            return on_kernels(x, recipe, found)
         return self.quantize(module, x, recipe)
 
 
@@ -204,14 +194,14 @@ class Intx(Quantizer):
             return self._find_grids(module, x, recipe)
         if module.scale is None or module.zero_point is None:
             if config.range_learning and not module._initialized:
-                return self.stock(x)  # which says what to call first
+                return self.stock(module, x)  # which says what to call first
             if _routing.is_dry_run(x):
                 return dispatch.fake_quantize(x, recipe)[0]
             self._calibrate(module, x, recipe)
         scale, zero_point = module.scale, module.zero_point
         shape = recipe.shape_of_scales(x)
         if torch.float64 in (scale.dtype, zero_point.dtype) or scale.numel() != math.prod(shape):
-            return self.stock(x)
+            return self.stock(module, x)
         scale = scale.float() if _widens_reciprocals(x) else scale
         given = [tensor.contiguous().view(shape) for tensor in (scale, zero_point)]
         return dispatch.fake_quantize(x, Recipe(recipes.GIVEN, *recipe[1:]), *given)[0]

@@ -2,10 +2,10 @@
 
 import torch
 
-from torch_ops.integrations.takeover import Takeover, qualified
+from torch_ops.integrations.formula import Formula, qualified
 from torch_ops.integrations.torch_nn import PermutedLayerNorm
 
 
-def find(kind: type[torch.nn.Module]) -> type[Takeover] | None:
+def find(kind: type[torch.nn.Module]) -> type[Formula] | None:
     is_known = qualified(kind.forward) == "torchvision.models.convnext.LayerNorm2d.forward"
     return PermutedLayerNorm if is_known else None

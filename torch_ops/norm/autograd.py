@@ -60,9 +60,16 @@ def _save(
     residual: Tensor | None,
     summed: Tensor | None,
     options: Options,
-    *others: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    moments: Tensor,
 ) -> None:
-    ctx.save_for_backward(input if summed is None else summed, *others)
+    # DeepSpeed empties a parameter after its pass. Checkpointing has an alias of one that trains.
+    if weight is not None and not weight.requires_grad:
+        weight = weight.detach()
+    if bias is not None and not bias.requires_grad:
+        bias = bias.detach()
+    ctx.save_for_backward(input if summed is None else summed, weight, bias, moments)
     # The place and dtype of a term that is narrower than the sum.
     ctx.options, ctx.narrow_term = options, None
     if residual is None or summed is None:

@@ -1,0 +1,59 @@
+"""Finds the formula for a module: its name or its code nominates one, and a trial decides."""
+
+import importlib
+import re
+
+from torch.nn import Module
+
+from torch_ops import _compat
+from torch_ops.integrations import trial
+from torch_ops.integrations.formula import Formula, Objection, qualified
+from torch_ops.integrations.slots import stock_class
+
+# By the package that a `forward` comes from. Each of these modules has a `find`, and loads only
+# once a module of its library has turned up.
+_INTEGRATIONS = {
+    "torch.nn": "torch_nn",
+    "torch.ao": "torch_ao",
+    "torch_ops": "torch_nn",
+    "torchao": "torchao",
+    "timm": "timm",
+    "torchvision": "torchvision",
+    "diffusers": "diffusers",
+    "diffusers_modules": "diffusers",  # code that came with a checkpoint
+    "transformers": "transformers",
+    "transformers_modules": "transformers",
+}
+_WITHOUT_KERNEL = re.compile(r"(Batch|Group|Instance|Response)Norm|Gated")
+
+
+def nominate(kind: type[Module]) -> Formula | Objection:
+    """From the class alone."""
+    if issubclass(kind, _compat.SCRIPT_MODULES):
+        return Objection("it is compiled to TorchScript")
+    kind = stock_class(kind)
+    name, found = qualified(kind.forward), None
+    if _WITHOUT_KERNEL.search(name):
+        return Objection("there is no kernel for this kind of norm")
+    for package, integration in _INTEGRATIONS.items():
+        if name.startswith(f"{package}."):
+            try:
+                found = importlib.import_module(f"torch_ops.integrations.{integration}").find(kind)
+            except ImportError as error:
+                return Objection(
+                    f"this version of {package} is not known ({error})", Formula.advice
+                )
+    if found is None:
+        return Objection("its forward is not one that torch_ops knows")
+    formula: Formula = found(kind.forward)
+    return formula
+
+
+def examine(module: Module) -> Formula | Objection:
+    formula = nominate(type(module))
+    if isinstance(formula, Objection):
+        return formula
+    for name in formula.stock.__code__.co_names:
+        if name != "forward" and name in vars(module) and callable(getattr(type(module), name, 0)):
+            return Objection(f"its {name} is not one that torch_ops knows")
+    return formula.objection(module) or trial.verdict(formula, module) or formula
