@@ -8,6 +8,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
+VERSIONED = {
+    *("modes", "quant_modes", "graphs", "recomputation", "compile", "compatibility"),
+    *("accelerate", "accelerate_holds", "accelerate_trial", "report", "torchao"),
+}
+
 
 def let_torchvision_import():
     """PyPI's torchvision cannot load its ops beside a CPU-only torch. Its models need none."""
@@ -28,9 +33,17 @@ def pytest_configure(config):
     let_torchvision_import()
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "download: loads a pretrained model from huggingface.co")
+    config.addinivalue_line("markers", "versioned: depends on torch's version, so CI runs it twice")
     # Each of pytest-xdist's workers would otherwise start a thread for every core.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in VERSIONED:
+            item.add_marker("versioned")
 
 
 def pytest_runtest_setup(item):

@@ -8,21 +8,26 @@ from types import SimpleNamespace
 
 from torch import nn
 
-WIDTH = 8
+WIDTH = 32
 _FILES = {"transformers": "models/*/modeling_*.py", "diffusers": "models/**/*.py"}
 _CLASS = re.compile(r"^class (\w*(?:Norm|_norm|Layernorm)\w*)\((.*)\):", re.MULTILINE)
 # Whole layers, models and outputs that are only named after a norm.
 _NO_NORM = re.compile(
-    r"Normal|PreLayerNorm|StableLayerNorm|NoNorm|Unnormed|Conv|Attention|Bottleneck|Output$|Block"
+    r"Normal|PreLayerNorm|StableLayerNorm|NoNorm|[Nn]ormed|Conv|Attention|Bottleneck|Output$|Block"
+    r"|AdaNorm$|NormSingle$|NormModulation$"  # the projections that modulate a norm
 )
 _SIZE = re.compile(r"size|dim|shape|channels|features|width|^c_|^d$|^n$")
+_SPECIAL_ARGUMENTS = {
+    "ChameleonLayerNorm": {"hidden_size": (2, WIDTH)},
+    "CosmosAdaLayerNormZero": {"hidden_features": WIDTH},
+}
 
 
 class AnyConfig(SimpleNamespace):
     def __getattr__(self, name):
         if name.startswith("_"):
             raise AttributeError(name)
-        return 1e-5 if "eps" in name else "silu" if "act" in name else WIDTH
+        return _argument(name)
 
 
 def classes(library):
@@ -38,9 +43,9 @@ def classes(library):
 
 
 def _argument(name):
-    if "config" in name:
-        return AnyConfig()
-    return 1e-5 if "eps" in name else 2 if "group" in name else WIDTH
+    choices = {"config": AnyConfig(), "eps": 1e-5, "group": 2, "act": "silu", "_dims": ()}
+    choices |= {"norm_type|norm_mlp": "layer_norm"}
+    return next((value for pattern, value in choices.items() if re.search(pattern, name)), WIDTH)
 
 
 def instantiate(kind):
@@ -51,4 +56,5 @@ def instantiate(kind):
         if named or not parameters:
             break
     needed = [p for p in named if p.default is p.empty or (p is named[0] and _SIZE.search(p.name))]
-    return kind(**{p.name: _argument(p.name) for p in needed})
+    special = _SPECIAL_ARGUMENTS.get(kind.__name__, {})
+    return kind(**{p.name: _argument(p.name) for p in needed} | special)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-import torch_ops  # noqa: F401 (it registers the ops)
+import torch_ops.quant.observing  # noqa: F401 (it registers the ops that load on first use)
 from torch_ops.dynamic import recipe
 from torch_ops.quant import options
 

@@ -180,10 +180,12 @@ def test_modelopt(first, hooked, caplog):
         if hooked:
             hooks.add_hook_to_module(model[1], hooks.ModelHook())
         config = copy.deepcopy(quantization.INT8_DEFAULT_CFG)
-        return quantization.quantize(model, config, lambda model: model(x))
+        quantization.quantize(model, config, lambda model: model(x))
+        model[1].input_quantizer.enable()  # so that it shows if ModelOpt's own forward is left out
+        return model
 
     stock, model = quantize(build()), in_order(first, build(), quantize)
-    assert type(model[1]) is not nn.LayerNorm and model[1].input_quantizer.is_enabled
+    assert type(model[1]) is not nn.LayerNorm
     for change, count in [(lambda model: model, 3), (copy.deepcopy, 3), (restore, 0)]:
         if not (hooked and change is copy.deepcopy):  # whose hook would call the original
             changed = change(model)

@@ -1,13 +1,8 @@
-"""Accelerated models and norms of transformers, timm and torchvision give the stock results."""
-
-import copy
-import importlib
-import itertools
+"""Accelerated models of transformers, diffusers, timm and torchvision give the stock results."""
 
 import pytest
 import torch
-from helpers import DTYPES, LAYOUTS, downloaded, native_calls
-from subjects import assert_close, step
+from helpers import downloaded, native_calls
 
 import torch_ops
 
@@ -29,6 +24,10 @@ RANDOM_MODELS = {
     **dict.fromkeys(
         ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"], SMALL
     ),
+    **dict.fromkeys(["nanochat", "olmo"], SMALL),
+    "cohere": SMALL | {"use_qk_norm": False},
+    "llama4_text": SMALL | {"intermediate_size_mlp": 48, "num_local_experts": 2},
+    "gemma4_text": SMALL | {"vocab_size_per_layer_input": 99, "global_head_dim": 8},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "vocab_size": 99},
     "convnext": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2},
 }
@@ -59,11 +58,13 @@ def compare(model, run):
         output.backward(torch.arange(output.numel(), device=output.device).cos().view_as(output))
         return [output, *(p.grad for p in model.parameters() if p.grad is not None)]
 
+    called = []
+    for module in filter(is_norm, model.modules()):
+        module.register_forward_hook(lambda *_: called.append(1))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        expected = model_step()
+        expected, norms = model_step(), len(called)
         torch_ops.accelerate(model)
         calls, actual = native_calls(model_step)
-    norms = sum(map(is_norm, model.modules()))
     assert calls["norm"] == norms and calls["norm_backward"] >= norms - 1 > 0
     # A key's bias has a gradient of zero, and so of nothing but rounding errors.
     noise = 1e-7 * max(tensor.norm() for tensor in expected)
@@ -109,79 +110,65 @@ def test_vision_models(device, library, name):
     compare(model, lambda: model(images))
 
 
-def of_transformers(model, name, **keywords):
-    def build():
-        module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
-        return getattr(module, name)(8, **keywords)
-
-    return build
-
-
-def of_timm(name, fast=False):
-    def build():
-        norm = getattr(pytest.importorskip("timm.layers"), name)(8)
-        norm._fast_norm = fast
-        return norm
-
-    return build
-
-
-ELEMENTWISE_NORMS = {
-    "llama": of_transformers("llama", "LlamaRMSNorm", eps=0.1),
-    "gemma": of_transformers("gemma", "GemmaRMSNorm", eps=0.1),
-    "gemma3n": of_transformers("gemma3n", "Gemma3nRMSNorm", eps=0.1),
-    "llama4": of_transformers("llama4", "Llama4TextRMSNorm", eps=0.1),
-    "olmo2": of_transformers("olmo2", "Olmo2RMSNorm", eps=0.1),
-    "t5": of_transformers("t5", "T5LayerNorm", eps=0.1),
-}
-NORMS = ELEMENTWISE_NORMS | {
-    "convnext": of_transformers("convnext", "ConvNextLayerNorm"),
-    "convnext 2d": of_transformers("convnext", "ConvNextLayerNorm", data_format="channels_first"),
-    "torchvision": lambda: pytest.importorskip("torchvision.models.convnext").LayerNorm2d(8),
-    **{
-        f"timm {name}{' fast' * fast}": of_timm(name, fast)
-        for name in ("LayerNorm", "LayerNorm2d", "RmsNorm")
-        for fast in (False, True)
+SMALL_DIFFUSERS = {
+    "QwenImageTransformer2DModel": {
+        "num_layers": 1,
+        "attention_head_dim": 16,
+        "num_attention_heads": 2,
+        "joint_attention_dim": 16,
+        "axes_dims_rope": (8, 4, 4),
+    },
+    "WanTransformer3DModel": {
+        "num_layers": 1,
+        "attention_head_dim": 12,
+        "num_attention_heads": 2,
+        "text_dim": 16,
+        "ffn_dim": 32,
     },
 }
 
 
-@pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")
-@pytest.mark.parametrize("name", NORMS)
-def test_each_norm_keeps_its_dtypes_and_strides(device, name):
-    pairs = itertools.product(DTYPES[:3], repeat=2)
-    if name not in ELEMENTWISE_NORMS:  # torch's layer norm mixes dtypes under autocast alone
-        pairs = [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16)]
-    cases = [(*dtypes, False) for dtypes in pairs]
-    cases += [(dtype, torch.float32, True) for dtype in DTYPES[:2]]
-    for (of_input, of_weight, autocast), layout in itertools.product(
-        cases, ["contiguous", "last two swapped"]
-    ):
-        stock = randomize_norms(NORMS[name]()).to(device, of_weight)
-        ours = torch_ops.accelerate(copy.deepcopy(stock))
-        x = LAYOUTS[layout](torch.randn(2, 8, 3, 8, device=device, dtype=of_input))
-        with torch.autocast(device, torch.bfloat16, enabled=autocast):
-            (calls, output), expected = native_calls(lambda m=ours, x=x: m(x)), stock(x)
-        assert calls == {"norm": 1}
-        torch.testing.assert_close(output, expected, rtol=0.02, atol=0.02, check_stride=True)
-        if of_input is of_weight is torch.float32 and not autocast:
-            assert_close(step(ours, x, ours.parameters()), step(stock, x, stock.parameters()))
+@pytest.mark.parametrize("name", SMALL_DIFFUSERS)
+def test_small_diffusion_models(device, name):
+    kind = getattr(pytest.importorskip("diffusers"), name)
+    model = randomize_norms(kind(**SMALL_DIFFUSERS[name])).to(device).eval()
+    is_video = "Wan" in name
+    shape, more = ((1, 16, 2, 4, 4), {}) if is_video else ((1, 16, 64), {"img_shapes": [(1, 4, 4)]})
+    inputs = {
+        "hidden_states": torch.randn(shape, device=device),
+        "encoder_hidden_states": torch.randn(1, 5, 16, device=device),
+        "timestep": torch.ones(1, device=device),
+    }
+    compare(model, lambda: model(**inputs, **more).sample)
 
 
-def test_code_decides_and_not_the_name(monkeypatch):
-    llama = importlib.import_module("transformers.models.llama.modeling_llama")
-    gemma = importlib.import_module("transformers.models.gemma.modeling_gemma")
+@pytest.mark.parametrize(
+    ("name", "norm", "count"),
+    [
+        ("QwenImageTransformer2DModel", "RMSNorm", 241),
+        ("ZImageTransformer2DModel", "RMSNorm", 205),
+        ("WanTransformer3DModel", "FP32LayerNorm", 121),
+        ("AutoencoderKLWan", "WanRMS_norm", 52),
+        ("FluxTransformer2DModel", "LayerNorm", 115),
+    ],
+)
+def test_whole_diffusion_models_on_the_meta_device(name, norm, count, caplog):
+    with torch.device("meta"):
+        model = getattr(pytest.importorskip("diffusers"), name)()
+    found = torch_ops.report(torch_ops.accelerate(model))
+    classes = [type(model.get_submodule(name)).__name__ for name in found.accelerated]
+    assert classes.count(norm) == count
+    assert not found.skipped and "torch_ops" not in caplog.text
 
-    class Unscaled(gemma.GemmaRMSNorm):
-        def _norm(self, x):
-            return x
 
-    others = [Unscaled(8), of_transformers("imagegpt", "ImageGPTLayerNorm")()]
-    monkeypatch.setattr(llama.LlamaRMSNorm, "forward", lambda self, x: x)
-    model = torch_ops.accelerate(torch.nn.Sequential(*others, llama.LlamaRMSNorm(8)))
-    assert not native_calls(lambda: model(torch.randn(2, 8)))[0]
-    reason = "its forward is not one that torch_ops knows"
-    assert torch_ops.report(model).skipped == dict.fromkeys("012", reason)
+@pytest.mark.parametrize("name", ["gemma4_text", "deepseek_v4", "nanochat", "llama4_text"])
+def test_whole_language_models_with_weightless_norms(name):
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name))
+    found = torch_ops.report(torch_ops.accelerate(model))
+    norms = [name for name, module in model.named_modules() if is_norm(module)]
+    assert (found.accelerated, found.skipped) == (norms, {})
+    assert not all(list(model.get_submodule(name).parameters()) for name in norms)
 
 
 def test_trainer_exempts_the_same_parameters_from_weight_decay():

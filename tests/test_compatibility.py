@@ -3,6 +3,7 @@
 `stored/make.py` wrote the records. A failure here is mended in the package, not in those.
 """
 
+import pickle
 import re
 
 import pytest
@@ -92,12 +93,30 @@ def test_stored_modules(name):
     assert assert_takes_the_recorded_step(module, record)
 
 
-def test_a_stored_accelerated_model_runs_the_kernels_until_it_is_restored():
-    model, record = load("accelerated.module"), load("accelerated.state")
+@pytest.mark.parametrize("name", ["accelerated", "accelerated-guarded"])
+def test_a_stored_accelerated_model_runs_the_kernels_until_it_is_restored(name):
+    model, record = load(f"{name}.module"), load(f"{name}.state")
+    assert len(torch_ops.report(load(f"{name}.module")).accelerated) == 3
     calls = assert_takes_the_recorded_step(model, record)
     assert (calls["norm"], calls["observe"], calls["fake_quantize"]) == (2, 1, 1)
-    restored = torch_ops.restore(load("accelerated.module"))
+    restored = torch_ops.restore(load(f"{name}.module"))
     assert not assert_takes_the_recorded_step(restored, record)
+
+
+def test_a_stored_accelerated_linear_layer_of_torchao(caplog):
+    pytest.importorskip("torchao")
+    layer, x = load("accelerated_qat_linear"), torch.randn(3, 8)
+    calls, output = native_calls(lambda: layer(x))
+    assert calls == {"scheme": 1} and "torch_ops" not in caplog.text
+    assert torch_ops.report(layer).accelerated == ["weight_fake_quantizer"]
+    assert torch.equal(output, torch_ops.restore(layer)(x))
+    assert b"torch_ops" not in pickle.dumps(layer)
+
+
+def test_a_stored_flat_rnn():
+    gru = load("flat_gru")
+    assert torch_ops.rnn.why_not_flat(gru) is None
+    assert len({weight.untyped_storage().data_ptr() for weight in gru.state_dict().values()}) == 4
 
 
 @pytest.mark.parametrize("name", make.VALUES)

@@ -29,7 +29,7 @@ def test_it_trains_converts_and_reports(run, tmp_path, capsys):
     output = tmp_path / "int4.pt"
     options = ["--steps", "30", "--learning-rate", "0.01", "--output", str(output)]
     calls, _ = native_calls(lambda: run("text.txt", *options))
-    assert calls["scheme"] == 7 * 30
+    assert calls["scheme"] == 7 * 30 and calls["norm_backward"] >= 3 * 30
     printed = capsys.readouterr()
     assert "with QAT: step 30/30" in printed.err and "without QAT: step 30/30" in printed.err
     pretrained, *tuned = (float(line.split()[-1]) for line in printed.out.splitlines()[-4:])

@@ -63,34 +63,29 @@ LEGAL = [
     ("_norm_backward_into/narrow", "grad_addend", {"narrower"}),
     ("*rms_norm", "weight", {"float8", *WIDTHS}),  # any floating weight, as in torch
     ("rms_norm", "input", {"wider"}),
-    (
-        "_norm_backward",
-        "bias",
-        {"freed", "freed slice"},
-    ),  # only its shape is read
+    ("_norm_backward", "bias", {"freed", "freed slice"}),  # only its shape is read
     # The quantizers read their parameters and switches in whatever dtype they have.
     ("fake_quantize* _fake_quantize*", "scale", WIDTHS),
-    ("*/given _scheme_backward_into", "scale", {"narrower"}),
+    ("*/given _scheme_backward_into _dynamic*_backward", "scale", {"narrower"}),
     ("*quantize* *scheme*", "zero_point", {"other kind", *WIDTHS}),
     ("_observe*", "zero_point", {"other kind"}),
+    ("_observe", "eps min_val scale zero_point", WIDTHS),  # by the primitives
     ("*", "enabled observing deriving", {"rank 0", *WIDTHS}),
     # A scale or a zero point that broadcasts.
     ("fake_quantize */groups", "scale zero_point", {"shorter", "rank 0"}),
     ("*.tensor_qparams", "scale zero_point", {"rank 0"}),
     # An input is free as far as no other argument goes with it.
-    (
-        "fake_quantize* _fake_quantize _fake_quantize_learned _dynamic* _observe _range",
-        "input",
-        WIDTHS,
-    ),
+    ("fake_quantize* _fake_quantize _fake_quantize_learned _observe", "input", WIDTHS),
+    ("_dynamic_fake_quantize _dynamic*/given", "input", WIDTHS),
+    ("_copy _pin", "input", {*SPOILERS, "elsewhere"} - {"sparse", "freed", "freed slice"}),
     ("_fake_quantize_backward", "grad_output", WIDTHS),
     ("_observe_into _range_into", "input", {"narrower"}),
-    ("*per_tensor* _range* _dynamic_fake_quantize", "input", SIZES),
-    ("*per_channel* _observe* _dynamic*/given", "input", {"shorter", "longer"}),
+    ("*per_tensor* _range*", "input", SIZES),
+    ("_dynamic_fake_quantize", "input", {"fewer rows", "empty"}),  # which keep its strides
+    ("*per_channel* _observe*", "input", {"shorter", "longer"}),
     ("fake_quantize", "input", {"shorter", "higher rank"}),
     ("_fake_quantize_learned", "input", {"shorter"}),  # with no mask, its output may have gaps
-    ("fake_quantize_per_tensor_affine _range _dynamic_fake_quantize", "input", {"elsewhere"}),
-    ("fake_quantize_per_tensor_affine _range", "input", {"meta"}),
+    ("fake_quantize_per_tensor_affine _dynamic_fake_quantize", "input", {"elsewhere", "meta"}),
 ]
 # The others are measured against the first of these that an op has, and may take the blame for it.
 YARDSTICKS = ("input", "grad_output")

@@ -53,6 +53,7 @@ MODULES = {
         for scheme in SCHEMES
     },
     "accelerated": accelerated,
+    "accelerated-guarded": accelerated,  # whose pickle also names the guard around each call
 }
 SPEC = rnn.RNNSpec("lstm", 3, 4, 2, True, 2, "input", torch.float16)
 VALUES = {
@@ -90,6 +91,20 @@ def store_module(name):
     saved = copy.deepcopy(module.state_dict())  # before the step moves it on
     record = {"state_dict": saved, "input": x.clone(), "results": step(module, x)}
     torch.save(record, FOLDER / f"{name}.state.pt")
+
+
+def flat_gru():
+    torch.manual_seed(0)
+    return rnn.flatten_(torch.nn.GRU(3, 4, dtype=torch.bfloat16))
+
+
+def accelerated_qat_linear():
+    """The first release stored it, when a takeover also sat on the linear layer."""
+    from torchao.quantization import qat
+
+    torch.manual_seed(0)
+    config = qat.IntxFakeQuantizeConfig(torch.int8, group_size=4)
+    return torch_ops.accelerate(qat.FakeQuantizedLinear(8, 4, weight_config=config))
 
 
 def _signature(function):
@@ -149,5 +164,8 @@ if __name__ == "__main__":
     for name, value in VALUES.items():
         if not (FOLDER / f"{name}.pt").exists():
             torch.save(value, FOLDER / f"{name}.pt")
+    for build in (flat_gru, accelerated_qat_linear):
+        if not (FOLDER / f"{build.__name__}.pt").exists():
+            torch.save(build(), FOLDER / f"{build.__name__}.pt")
     recorded = INTERFACE.read_text().splitlines() if INTERFACE.exists() else []
     INTERFACE.write_text("".join(f"{line}\n" for line in dict.fromkeys([*recorded, *interface()])))

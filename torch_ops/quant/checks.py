@@ -169,6 +169,10 @@ def _check_broadcast(name: str, parameter: Tensor, input: Tensor, group_size: in
 
 
 def check_observation(input: Tensor, step: Observation) -> None:
+    for name in ("eps", "scale", "min_val", "max_val"):
+        _checks.check_floating(OP, name, getattr(step, name).dtype)
+    if step.zero_point.dtype not in _INTEGER_DTYPES:
+        _checks.check_floating(OP, "a zero_point that is no integer", step.zero_point.dtype)
     for name in ("scale", "zero_point", "min_val", "max_val"):
         state = getattr(step, name)
         _checks.check_beside(OP, name, state, input)
