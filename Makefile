@@ -15,7 +15,7 @@ RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := $(shell find csrc -type f)
 
-.PHONY: build dist demo test pytest lint format bench clean
+.PHONY: build dist env demo test pytest lint format bench clean
 
 build: $(VENV)/.build
 	$(RUN) setup.py --quiet build_ext --inplace
@@ -28,13 +28,16 @@ dist: $(VENV)/.cudnn
 demo: build
 	$(RUN) -m torch_ops demo $(ARGS)
 
+# What the tests need.
+env: $(VENV)/.cudnn $(VENV)/.test
+
 test: lint pytest
 
 ifeq ($(WHEEL),)
-pytest: $(VENV)/.cudnn build $(VENV)/.test
+pytest: env build
 	$(RUN) -m pytest $(ARGS)
 else
-pytest: $(VENV)/.cudnn $(VENV)/.test
+pytest: env
 	$(INSTALL) --force-reinstall --no-deps $(WHEEL)
 	rm -rf build/suite && mkdir -p build/suite
 	cp -r LICENSE README.md pyproject.toml setup.py benchmarks csrc docs examples tests build/suite

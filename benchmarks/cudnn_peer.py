@@ -88,4 +88,5 @@ def build_layer_norm(case: Case) -> Callable[..., Tensor]:
             grad_input, grad_weight, grad_bias = backward(grad, *ctx.saved_tensors)
             return grad_input, grad_weight[0], grad_bias[0]
 
-    return LayerNorm.apply
+    apply: Callable[..., Tensor] = LayerNorm.apply
+    return apply

@@ -129,9 +129,9 @@ _FunctionBase = _find("torch._C:_FunctionBase")
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, whose only work is for torch.func."""
-    if _FunctionBase is None:
-        return function.apply
-    apply: Callable[..., Any] = vars(_FunctionBase)["apply"].__get__(None, function)
+    apply: Callable[..., Any] = function.apply
+    if _FunctionBase is not None:
+        apply = vars(_FunctionBase)["apply"].__get__(None, function)
     return apply
 
 

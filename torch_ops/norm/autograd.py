@@ -62,7 +62,7 @@ def _save(
     options: Options,
     weight: Tensor | None,
     bias: Tensor | None,
-    moments: Tensor,
+    moments: Tensor | None,
 ) -> None:
     # DeepSpeed empties a parameter after its pass. Checkpointing has an alias of one that trains.
     if weight is not None and not weight.requires_grad:

@@ -62,7 +62,8 @@ def separate_storages(module: RNNBase, state_dict: dict[str, Any], prefix: str, 
             storage, start = weight.untyped_storage(), weight.storage_offset() * weight.itemsize
             if weight.is_contiguous() and storage.nbytes() > weight.nbytes:
                 own = storage[start : start + weight.nbytes]
-                state_dict[prefix + name] = weight.new_empty(0).set_(own, 0, weight.shape)
+                layout = 0, weight.shape, weight.stride()
+                state_dict[prefix + name] = weight.new_empty(0).set_(own, *layout)
 
 
 def _rnns_in(op: str, model: Module) -> dict[str, RNNBase]:
