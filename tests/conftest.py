@@ -67,3 +67,9 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def without_leftover_hooks():
+    """An export that fails under torch 2.11 leaves one, which Dynamo cannot trace."""
+    torch.nn.modules.module._global_buffer_registration_hooks.clear()

@@ -43,6 +43,8 @@ def train_long(device):
     assert after[1] - before[1] < 2000 and after[2] - before[2] < 2e6, (before, after)
 
 
+# Autograd's own thread lets go of a failed pass only some time after it has raised.
+@torch.autograd.set_multithreading_enabled(False)
 def run_out_of_memory():
     """Each step meets a limit that rises until it fits, so its allocations fail one by one."""
     total = torch.cuda.get_device_properties(0).total_memory

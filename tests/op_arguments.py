@@ -99,6 +99,7 @@ def _table(shape, dtype):
         "_observe_into": observer,
         "_copy": common,
         "_pin": common,
+        "_keep": common,
         "_range_into": ranged,
         "_dynamic_fake_quantize": found,
         "_dynamic_fake_quantize/given": given,

@@ -103,7 +103,7 @@ _REFERENCES = {
     "fake_quantize": _quantize,
     "observe": _observe,
     "range": _range,
-    "_copy|_pin": lambda op, a: {"output": a["input"]},
+    "_copy|_pin|_keep": lambda op, a: {"output": a["input"]},
 }
 # Of the ops that return more than an output.
 _RETURNED = {

@@ -36,16 +36,9 @@ def test_older_instruction_set(name, capability):
         f"assert torch_ops._native.CPU_INSTRUCTION_SET == {name!r};"
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
-    # Torch's own kernels for these sets round a floating zero point differently.
-    selection = [
-        "-m",
-        "not cuda",
-        "-k",
-        "not floating_zero_point",
-        "-q",
-        "-x",
-        "-p",
-        "no:cacheprovider",
-    ]
+    # Torch's own kernels for these sets round a floating zero point differently. How rows are
+    # shared among threads does not depend on the set.
+    wanted = "not floating_zero_point and not row_counts"
+    selection = ["-m", "not cuda", "-k", wanted, "-q", "-x", "-p", "no:cacheprovider"]
     done = run_python("-c", script, *KERNEL_TESTS, *selection, ATEN_CPU_CAPABILITY=capability)
     assert done.returncode == 0, done.text

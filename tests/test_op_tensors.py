@@ -77,7 +77,7 @@ LEGAL = [
     # An input is free as far as no other argument goes with it.
     ("fake_quantize* _fake_quantize _fake_quantize_learned _observe", "input", WIDTHS),
     ("_dynamic_fake_quantize _dynamic*/given", "input", WIDTHS),
-    ("_copy _pin", "input", {*SPOILERS, "elsewhere"} - {"sparse", "freed", "freed slice"}),
+    ("_copy _pin _keep", "input", {*SPOILERS, "elsewhere"} - {"sparse", "freed", "freed slice"}),
     ("_fake_quantize_backward", "grad_output", WIDTHS),
     ("_observe_into _range_into", "input", {"narrower"}),
     ("*per_tensor* _range*", "input", SIZES),

@@ -190,6 +190,10 @@ def in_a_branch(model):
     return compiled(lambda x: torch.cond(x.abs().sum() > 0, model, lambda x: model(-x), (x,)))
 
 
+def without_observers(names):
+    return [name for name in names if "FakeQuantize" not in name and name != "Fused"]
+
+
 GRAPH_MODES = {
     "checkpoint": lambda model: compiled(checkpointed(model), "aot_eager"),
     "checkpoint, partitioned": lambda model: compiled(checkpointed(model)),
@@ -204,7 +208,12 @@ GRAPH_MODES = {
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compiled(device, family, mode):
-    model, twin = family_pair(FAMILIES[family], device, subjects.FRESH)
+    names = FAMILIES[family]
+    if mode == "nested_compile_region" and torch.__version__ < "2.13":
+        if family == "observing":
+            pytest.skip("a region of this torch may write no buffer")
+        names = without_observers(names)
+    model, twin = family_pair(names, device, subjects.FRESH)
     assert_trains_like_its_twin(GRAPH_MODES[mode](model), model, twin, device, sizes=(4, 4))
 
 
@@ -228,8 +237,7 @@ def test_activation_memory_budget_under_inductor(device, budget):
 @pytest.mark.parametrize("family", ["norms", "static", "dynamic"])
 def test_cond(device, family):
     """A branch may write no buffer, and an observing module leaves that choice to the device."""
-    names = [name for name in FAMILIES[family] if "FakeQuantize" not in name and name != "Fused"]
-    model, twin = family_pair(names, device, ())
+    model, twin = family_pair(without_observers(FAMILIES[family]), device, ())
     assert_trains_like_its_twin(in_a_branch(model), model, twin, device, sizes=(4,))
 
 
@@ -260,4 +268,4 @@ def test_a_quantizer_of_gradients_observes_in_the_backward_pass(device):
     x = torch.zeros(2, device=device, requires_grad=True)
     x.register_hook(quantizer)
     x.backward(torch.tensor([0.0, 255 * 3], device=device))
-    assert quantizer.scale == 3
+    assert quantizer.scale.item() == pytest.approx(3)

@@ -347,7 +347,8 @@ def test_pt2e_flow():
     results = []
     for change in (torch_ops.accelerate, lambda model: model):
         config = x86.get_default_x86_inductor_quantization_config(is_qat=True)
-        exported = torch.export.export(copy.deepcopy(model), (x,)).module()
+        # Under torch 2.11 the quantizer finds no layers in another export.
+        exported = torch.export.export(copy.deepcopy(model), (x,), strict=True).module()
         prepared = pt2e.prepare_qat_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
         change(prepared)(x * 2)
         calls, step = native_calls(lambda m=prepared: with_grads(m, [x], torch.ones(4, 2, 6, 6)))

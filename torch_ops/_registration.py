@@ -32,6 +32,7 @@ def define_private_op(
     real: Callable[..., Any],
     fake: Callable[..., Any],
     explain: Callable[..., None] | None = None,
+    tags: Sequence[torch.Tag] = (),
 ) -> torch.library.CustomOpDef:
     """Offers `real` as an op that a compiler does not look into, and traces as `fake`.
 
@@ -72,9 +73,21 @@ def define_private_op(
         run,
         mutates_args=[argument for argument, kind in types.items() if "!" in kind],
         schema=schema.removeprefix(name),
+        tags=tags,
     )
     op.register_fake(trace)
     return op
+
+
+def define_copy(name: str, *tags: torch.Tag) -> torch.library.CustomOpDef:
+    """A clone that a compiler does not optimize away."""
+
+    def clone(input: Tensor) -> Tensor:
+        _checks.check_strided(name, input=input)
+        _checks.check_allocated(name, input=input)
+        return input.clone()
+
+    return define_private_op(f"{name}(Tensor input) -> Tensor", clone, torch.empty_like, tags=tags)
 
 
 def check_wanted(op: str, wanted: Sequence[bool]) -> None:

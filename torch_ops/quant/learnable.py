@@ -127,14 +127,14 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         if _routing.runs_eagerly(X, scale):
             scale.data.clamp_(min=_SMALLEST_SCALE)  # unseen by autograd, which may have saved it
             zero_point.data.clamp_(*bounds)
+            if torch.is_grad_enabled():  # buffers may change before the backward pass reads them
+                enabled = enabled.clone()
+                zero_point = zero_point if zero_point.requires_grad else zero_point.clone()
         else:  # a graph cannot write parameters, and would recompile for each factor in the op
             *values, enabled = recomputation.pinned(scale.detach(), zero_point.detach(), enabled)
             scale = values[0].clamp(min=_SMALLEST_SCALE) + movement(scale) * factor
             zero_point = values[1].clamp(*bounds) + movement(zero_point) * factor
-            factor = 1.0
-        if torch.is_grad_enabled():  # buffers may change before the backward pass reads them
-            enabled = enabled.clone()
-            zero_point = zero_point if zero_point.requires_grad else zero_point.clone()
+            enabled, factor = enabled.clone(), 1.0
         grids = Grids(scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
         is_deployed = not self.training and _routing.is_exporting()  # which gets torch's own op
         return dispatch.fake_quantize(X, grids, None if is_deployed else factor)

@@ -13,6 +13,8 @@ from torch_ops._sharding import unsharded
 from torch_ops.quant import checks, observer_reference, recomputation
 from torch_ops.quant.options import Observation
 
+_observe_by_primitives = _routing.unwatched(observer_reference.observe)
+
 
 def _advance(input: Tensor, step: Observation, records_grad: bool) -> None:
     if recomputation.repeats(step.scale, step.observing, records_grad):
@@ -27,7 +29,7 @@ def _advance(input: Tensor, step: Observation, records_grad: bool) -> None:
         mark_written(step.state)
     else:
         checks.check_observation(input, step)
-        _routing.unwatched(observer_reference.observe)(input, step)
+        _observe_by_primitives(input, step)
 
 
 # Only as it runs can a compiled graph tell that it is being recomputed.

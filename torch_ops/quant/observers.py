@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ops import _checks, _compat, _routing
+from torch_ops._registration import define_copy
 from torch_ops.quant import checks, options
 from torch_ops.quant.options import Observation
 
@@ -40,13 +41,17 @@ def check_can_resize(input: Tensor) -> None:
         )
 
 
+# What a CUDA graph of Inductor's allocates is overwritten in the next step.
+_outside_cuda_graphs = define_copy("_keep", torch.Tag.cudagraph_unsafe)
+
+
 @_routing.unwatched
 def resize(module: torch.nn.Module, size: int, **values: float) -> None:
     """Gives each named buffer `size` elements of its value."""
     for name, value in values.items():
         buffer = getattr(module, name)
         if torch.compiler.is_compiling():
-            setattr(module, name, buffer.new_full((size,), value))
+            setattr(module, name, _outside_cuda_graphs(buffer.new_full((size,), value)))
         else:  # in place, or a first call in inference mode would leave buffers that cannot train
             buffer.resize_(size).fill_(value)
 

@@ -14,9 +14,9 @@ from torch.compiler import is_compiling
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.module_tracker import ModuleTracker
 
-from torch_ops import _checks, _compat, _routing
+from torch_ops import _compat, _routing
 from torch_ops._native import LIBRARY
-from torch_ops._registration import define_private_op
+from torch_ops._registration import define_copy
 
 _TRACKER = ModuleTracker()
 # For the storage of each scale, the forward passes with gradients since its last recomputation.
@@ -45,13 +45,7 @@ def repeats(scale: Tensor, observing: Tensor, records_grad: bool) -> bool:
     return True
 
 
-def _clone(input: Tensor) -> Tensor:
-    _checks.check_strided("_copy", input=input)
-    _checks.check_allocated("_copy", input=input)
-    return input.clone()
-
-
-_copy = define_private_op("_copy(Tensor input) -> Tensor", _clone, torch.empty_like)
+_copy = define_copy("_copy")
 
 
 def _pin(input: Tensor) -> Tensor:
