@@ -278,3 +278,19 @@ print(torchao.__version__[:4], torch.equal(*rounded))
     done = run_python("-c", script, PYTHONPATH=folder)
     assert done.stdout == "0.17 True\n", done.text
     assert "its output differed from torch_ops's; install torchao 0.18" in done.stderr
+
+
+def test_a_later_class_with_another_helper_gets_its_own_trial():
+    gemma = pytest.importorskip("transformers.models.gemma.modeling_gemma").GemmaRMSNorm
+    norm, x = accelerate(gemma(8)), torch.randn(3, 8)
+    norm.__class__ = type("Unscaled", (gemma,), {"_norm": lambda self, x: x})
+    assert torch.equal(norm(x), x) and report(norm).skipped
+
+
+def test_modes_that_hold_for_all_threads_do_not_sway_it(qat):
+    learned = {"is_dynamic": False, "range_learning": True, "zero_point_precision": torch.float32}
+    config = qat.IntxFakeQuantizeConfig(torch.int4, group_size=8, **learned)
+    with pytest.importorskip("accelerate").init_empty_weights():
+        model = nn.Sequential(qat.IntxFakeQuantizer(config), nn.RMSNorm(8, eps=0))
+        with torch.autograd.set_detect_anomaly(True):
+            assert report(accelerate(model)).accelerated == ["0", "1"]

@@ -269,3 +269,80 @@ def test_a_quantizer_of_gradients_observes_in_the_backward_pass(device):
     x.register_hook(quantizer)
     x.backward(torch.tensor([0.0, 255 * 3], device=device))
     assert quantizer.scale.item() == pytest.approx(3)
+
+
+def without_grad_inside(model):
+    def forward(x):
+        hidden = model[0](x)
+        with torch.no_grad():
+            rounded = model[1](hidden)
+        return (hidden + (rounded - hidden).detach()).square()
+
+    return forward
+
+
+def reentrantly(function):
+    return lambda x: checkpoint(function, x, use_reentrant=True)
+
+
+def gradients_of_steps(function, model):
+    for turn in range(3):
+        x = torch.linspace(-1 - turn, 2, 64, device=model[0].weight.device).view(4, 16)
+        function(x.requires_grad_()).square().sum().backward()
+        yield x.grad, model[0].weight.grad.clone(), model[1].scale.clone()
+
+
+@pytest.mark.filterwarnings("error:torch_ops")
+@pytest.mark.parametrize("outer", [checkpointed, reentrantly])
+@pytest.mark.parametrize("inner", [without_grad_inside, reentrantly])
+def test_a_recomputation_without_gradients(device, inner, outer):
+    model, twin = pair("observing", device)
+    runs = (outer(inner(model)), model), (inner(twin), twin)
+    assert_close(*(list(gradients_of_steps(*run)) for run in runs))
+
+
+def test_a_pass_without_gradients_before_the_recomputation_warns():
+    model, x = in_a_network("observing", "cpu"), torch.randn(SHAPE)
+    loss = checkpointed(model)(x).sum()
+    with torch.no_grad():
+        model(x * 3)
+    with pytest.warns(UserWarning, match="observed several batches before one was recomputed"):
+        loss.backward()
+
+
+def test_a_quantizer_of_gradients_observes_inside_a_reentrant_checkpoint(device):
+    quantizer = torch_ops.nn.FakeQuantize().to(device)
+
+    def hooked(x):
+        if (output := x.clone()).requires_grad:
+            output.register_hook(quantizer)
+        return output
+
+    x = torch.zeros(2, device=device, requires_grad=True)
+    reentrantly(hooked)(x).backward(torch.tensor([0.0, 255 * 3], device=device))
+    assert quantizer.scale.item() == pytest.approx(3)
+
+
+@pytest.mark.filterwarnings("error:torch_ops")
+@pytest.mark.parametrize(
+    "mode",
+    [checkpointed, reentrantly, lambda m: checkpointed(torch.compile(m, backend="aot_eager"))],
+    ids=["checkpoint", "reentrant", "compiled"],
+)
+@pytest.mark.parametrize(
+    "path",
+    [
+        "torch.ao.quantization._learnable_fake_quantize._LearnableFakeQuantize",
+        "torchao.quantization.pt2e.learnable_fake_quantize.LearnableFakeQuantize",
+    ],
+    ids=["torch.ao", "pt2e"],
+)
+def test_an_accelerated_learnable_quantizer_that_calibrates(device, path, mode):
+    library, _, name = path.rpartition(".")
+    observer = torch.ao.quantization.MovingAverageMinMaxObserver.with_args(averaging_constant=0.5)
+    quantizer = getattr(pytest.importorskip(library), name)(observer, quant_min=0, quant_max=15)
+    stock = torch.nn.Sequential(torch.nn.Linear(16, 16), quantizer, torch.nn.GELU()).to(device)
+    model = torch_ops.accelerate(copy.deepcopy(stock))
+    assert torch_ops.report(model).accelerated == ["1"]
+    runs = (mode(model), model), (stock, stock)
+    assert_close(*(list(gradients_of_steps(*run)) for run in runs))

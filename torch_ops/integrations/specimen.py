@@ -80,4 +80,6 @@ class Specimen:
                 values.to(dtype) if own.is_floating_point else values.ceil().sign().to(own)
             )
         state[_compat.CALL] = module.forward  # which keeps global hooks out too
+        # Accelerate's `init_empty_weights` patches the method, to send them to the meta device.
+        state["register_parameter"] = state.__setitem__
         return module

@@ -191,10 +191,10 @@ class Takeover:
         self.review()
 
     def review(self) -> None:
-        """Takes the slot, after a new trial if the class's `forward` has changed."""
-        module = self.module
+        """Takes the slot, after a new trial if the class or its `forward` has changed."""
+        module, old_kind = self.module, self._kind
         self._kind, self._state = type(module), vars(module)
-        if slots.stock_class(type(module)).forward is not self.proven:
+        if self._kind is not old_kind or slots.stock_class(old_kind).forward is not self.proven:
             self.adopt(nomination.examine(module))
         if self.objection is None and self.look(module) != self.seen:
             self._take_slot(module)

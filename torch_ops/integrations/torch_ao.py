@@ -10,7 +10,7 @@ from torch_ops._checks import FLOATING_DTYPES
 from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula, Objection, qualified
 from torch_ops.integrations.specimen import Specimen
-from torch_ops.quant import checks, dispatch, observers, observing
+from torch_ops.quant import checks, dispatch, observers, observing, recomputation
 from torch_ops.quant.options import Grids
 
 
@@ -106,10 +106,20 @@ class FusedFakeQuantize(_Observing):
 
 
 class LearnableFakeQuantize(Formula):
-    """The stock `forward` calibrates, and ours takes over once the parameters are learned."""
+    """The stock `forward` calibrates, and ours computes the result."""
+
+    def observer_switch(self, module: Any) -> Any:
+        return module.static_enabled
 
     def calibrates(self, module: Any) -> bool:
-        return bool(module.static_enabled)
+        return bool(self.observer_switch(module))
+
+    @_routing.unwatched
+    def _calibrate(self, module: Any, x: Tensor) -> None:
+        switch = self.observer_switch(module)
+        if not recomputation.repeats(switch, switch, torch.is_grad_enabled()):
+            with torch.no_grad():
+                self.stock(module, x)
 
     def end_calibration(self, module: Any) -> None:
         module.static_enabled.zero_()
@@ -137,11 +147,18 @@ class LearnableFakeQuantize(Formula):
         module.scale.data.clamp_(min=module.eps)
 
     def run(self, module: Any, x: Tensor) -> Tensor:
-        if not is_floating(x) or _routing.is_exporting() or self.calibrates(module):
+        if not is_floating(x) or _routing.is_exporting() or x.numel() == 0:
             return self.stock(module, x)
-        if x.numel() == 0 or not module.fake_quant_enabled:
-            return self.stock(module, x)
+        if self.calibrates(module):
+            if torch.compiler.is_compiling():  # whose graph the switch has broken anyway
+                torch.compiler.disable(self._calibrate)(module, x)
+            elif _routing.is_transformed() or _routing.is_dry_run(x):
+                return self.stock(module, x)
+            else:
+                self._calibrate(module, x)
         self.keep_positive(module)
+        if not module.fake_quant_enabled:
+            return x
         scale, zero_point = module.scale, module.zero_point
         if module.qscheme in observers.SYMMETRIC_SCHEMES:
             zero_point.data.zero_()

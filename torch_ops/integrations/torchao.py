@@ -10,8 +10,11 @@ from torch_ops.integrations.torchao_quantizers import Float8, Int4Weight, Intx
 
 
 class Pt2eLearnable(torch_ao.LearnableFakeQuantize):
+    def observer_switch(self, module: Any) -> Any:
+        return module.observer_enabled
+
     def calibrates(self, module: Any) -> bool:
-        return not module._initialized or bool(module.observer_enabled)
+        return not module._initialized or super().calibrates(module)
 
     def keep_positive(self, module: Any) -> None:
         """Torchao leaves that to `calculate_qparams`."""

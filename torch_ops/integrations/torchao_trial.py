@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torch_ops.dynamic import recipe as recipes
 from torch_ops.dynamic.recipe import SCALE_DTYPES, Recipe
@@ -42,17 +43,16 @@ def _compare_step(formula: Formula, modules: tuple[Any, Any], x: Tensor, recipe:
     if recipe.codec not in _INTEGER_CODECS or x.dtype is not torch.float32:
         return
     grad = trial.like(stock) * ~_may_round_to_a_bound(x, stock.detach(), recipe)
+    learned = [name for name, value in vars(modules[0]).items() if isinstance(value, Parameter)]
     expected, actual = (
-        trial.gradients(output, grad, [leaf, *module.parameters()])
+        trial.gradients(output, grad, [leaf, *(getattr(module, name) for name in learned)])
         for output, leaf, module in zip((stock, ours), leaves, modules, strict=True)
     )
     share = trial.rounding(recipe.dtype_of_scales(x))
     trial.check("gradient", actual[0], expected[0], share * trial.largest_in_rows(expected[0]))
     # A term is the difference between a code and the value that was rounded to it.
     share *= recipe.quant_max - recipe.quant_min
-    for (name, _), *grads in zip(
-        modules[0].named_parameters(), actual[1:], expected[1:], strict=True
-    ):
+    for name, *grads in zip(learned, actual[1:], expected[1:], strict=True):
         trial.check_sums(name, grads[0], grads[1], share)
 
 

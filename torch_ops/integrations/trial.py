@@ -39,7 +39,8 @@ def verdict(formula: Formula, module: Module) -> Objection | None:
 
 def _hold(formula: Formula, specimen: Specimen) -> Objection | None:
     try:
-        return formula.compare(specimen)
+        with torch.autograd.set_detect_anomaly(False):  # which holds for all threads
+            return formula.compare(specimen)
     except Mismatch as mismatch:
         return Objection(f"in a trial its {mismatch} differed from torch_ops's", formula.advice)
     except Exception as error:  # another version of a library may differ in any way

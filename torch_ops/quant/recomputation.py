@@ -4,6 +4,7 @@ Activation checkpointing runs that pass again inside the backward pass, and torc
 any of its ops there. By then the observer's state has moved, and must not move again.
 """
 
+import traceback
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -19,20 +20,28 @@ from torch_ops._native import LIBRARY
 from torch_ops._registration import define_copy
 
 _TRACKER = ModuleTracker()
-# For the storage of each scale, the forward passes with gradients since its last recomputation.
+# For the storage of each scale, its calls from the first with gradients until a recomputation.
 _passes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
-def repeats(scale: Tensor, observing: Tensor, records_grad: bool) -> bool:
-    """Whether this call recomputes an earlier one. An observer asks once for each call.
+def _is_inside_a_checkpoint() -> bool:
+    """Whether torch's checkpoint called this, with no backward pass begun in between."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    ends = ("torch.utils.checkpoint", "torch.autograd")
+    return next((name for name in callers if name in ends), None) == ends[0]
 
-    A hook that quantizes gradients runs in the backward pass too, but records none.
-    """
-    if not records_grad or is_compiling() or _routing.is_transformed():
+
+def repeats(scale: Tensor, observing: Tensor, records_grad: bool) -> bool:
+    """Whether this call recomputes an earlier one. An observer asks once for each call."""
+    if is_compiling() or _routing.is_transformed():
         return False
     key = scale.untyped_storage()
     if not _TRACKER.is_bw:
-        _passes[key] = _passes.get(key, 0) + 1
+        if records_grad or key in _passes:
+            _passes[key] = _passes.get(key, 0) + 1
+        return False
+    # A hook that quantizes gradients runs in the backward pass too, but records none.
+    if not (records_grad or _is_inside_a_checkpoint()):
         return False
     if _passes.pop(key, 0) > 1 and _routing.unwatched(bool)(observing):
         warnings.warn(
