@@ -319,6 +319,18 @@ def test_inductor_keeps_the_masks_order_between_other_layouts(device):
     assert (compiled[1] == 0).any()
 
 
+@each([GROUP_SCHEMES[0], GROUP_SCHEMES[2]])
+def test_a_compiled_step_calls_the_native_ops_with_no_python_op_around_them(device, scheme):
+    torch.compiler.reset()
+    x = noise((4, 64), torch.float32, device)
+    compiled = torch.compile(lambda x: dynamic_fake_quantize(x, scheme), backend="aot_eager")
+    with_grads(compiled, [x], x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        with_grads(compiled, [x], x)
+    ours = [event.name for event in profiler.events() if event.name.startswith("torch_ops::")]
+    assert len(ours) == 2 and all(name.endswith("_into") for name in ours), ours
+
+
 def test_the_paths_in_stored_pickles_resolve():
     stored = b"ctorch_ops.dynamic.modules\nDynamicFakeQuantize\n."
     assert pickle.loads(stored) is torch_ops.nn.DynamicFakeQuantize

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
+from torch_ops import _checks, _compat
 from torch_ops._devices import has_kernels
 from torch_ops._native import LIBRARY
 from torch_ops._routing import Route, is_sharded, is_transformed
@@ -77,6 +77,26 @@ def define_private_op(
     )
     op.register_fake(trace)
     return op
+
+
+def inline_when_compiled(
+    op: torch.library.CustomOpDef,
+    real: Callable[..., Any],
+    applies: Callable[..., bool] = lambda *_: True,
+) -> None:
+    """Has a compiler trace `real` down to its allocations and its native op, if it `applies`.
+
+    An opaque op runs Python in each call, and leaves a compiled model waiting for the host.
+    """
+
+    def functionalize(mode: Any, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not applies(*args) or any(kind.__name__ != "FunctionalTensor" for kind in types):
+            return mode.__torch_dispatch__(overload, types, args, kwargs)
+        with mode:
+            return real(*args)
+
+    if _compat.FUNCTIONALIZATION is not None:
+        op.register_torch_dispatch(_compat.FUNCTIONALIZATION, functionalize)
 
 
 def define_copy(name: str, *tags: torch.Tag) -> torch.library.CustomOpDef:

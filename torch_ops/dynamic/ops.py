@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ops import _native, _workspace
 from torch_ops._checks import check_tensor, compute_dtype, reject
-from torch_ops._registration import define_private_op, present
+from torch_ops._registration import define_private_op, inline_when_compiled, present
 from torch_ops.dynamic.recipe import SCHEMA, Recipe, check_input
 from torch_ops.quant.ops import allocate_mask, allocate_strided, check_dense
 
@@ -122,3 +122,12 @@ registered_backward = define_private_op(
     ),
     _explain,
 )
+
+
+def _needs_no_workspace(*arguments: Any) -> bool:
+    """A compiler cannot follow the search for one that is large enough."""
+    return not Recipe(*arguments[6:]).per_tensor
+
+
+inline_when_compiled(registered_forward, _forward, _needs_no_workspace)
+inline_when_compiled(registered_backward, _backward, _needs_no_workspace)

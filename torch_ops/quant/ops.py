@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_ops import _native, _workspace
 from torch_ops._checks import check_shape, check_strided, compute_dtype, reject
-from torch_ops._registration import check_wanted, define_private_op, present
+from torch_ops._registration import check_wanted, define_private_op, inline_when_compiled, present
 from torch_ops.quant.checks import OP
 from torch_ops.quant.options import Grids
 
@@ -130,6 +130,7 @@ registered_backward = define_private_op(
     lambda grad_output, mask, strides: allocate_strided(grad_output, strides),
     _explain,
 )
+inline_when_compiled(registered_backward, backward)
 
 
 def _learned_forward(input: Tensor, strides: Sequence[int], _: float, *grids: Any) -> Tensor:
