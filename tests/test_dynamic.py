@@ -331,6 +331,19 @@ def test_a_compiled_step_calls_the_native_ops_with_no_python_op_around_them(devi
     assert len(ours) == 2 and all(name.endswith("_into") for name in ours), ours
 
 
+@pytest.mark.versioned
+def test_a_compiled_step_saves_no_buffer_for_a_gradient(device):
+    def function(x, weight):
+        return (x @ dynamic_fake_quantize(weight, MinMaxInt(group_size=32)).T).sin()
+
+    torch.compiler.reset()
+    x, weight = (torch.randn(rows, 64, device=device, requires_grad=True) for rows in (4, 48))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        torch.compile(function, backend="aot_eager_decomp_partition")(x, weight)
+    assert sum(t.numel() == weight.numel() for t in saved) == 2  # the weight, and its rounded copy
+
+
 def test_the_paths_in_stored_pickles_resolve():
     stored = b"ctorch_ops.dynamic.modules\nDynamicFakeQuantize\n."
     assert pickle.loads(stored) is torch_ops.nn.DynamicFakeQuantize

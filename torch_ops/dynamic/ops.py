@@ -43,13 +43,14 @@ def forward_into(
 
 
 def _allocate_grads(
-    input: Tensor, scale: Any, strides: Sequence[int], wanted: Sequence[bool]
+    grad: Tensor, input: Tensor, scale: Any, strides: Sequence[int], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
+    """From `grad`: a compiler would move what depends on `input` alone to the forward pass."""
     # An empty input launches nothing, and its sums are zero.
-    allocate = input.new_zeros if input.numel() == 0 else input.new_empty
+    allocate = grad.new_zeros if input.numel() == 0 else grad.new_empty
     real = compute_dtype(input.dtype)
     return [
-        allocate_strided(input, strides),
+        grad.new_empty_strided(input.shape, strides, dtype=input.dtype),
         *(allocate(scale.shape, dtype=real) if want else None for want in wanted),
     ]
 
@@ -64,7 +65,7 @@ def backward(
     recipe: Recipe,
 ) -> list[Tensor | None]:
     """The input's gradient, and if `wanted` those of the scale and of the zero point."""
-    grads = _allocate_grads(input, scale, strides, wanted)
+    grads = _allocate_grads(grad, input, scale, strides, wanted)
     whole = _find_range(input) if recipe.per_tensor else None
     _native.scheme_backward_into(grad, input, whole, scale, zero_point, *recipe[:7], *grads)
     return grads
@@ -118,7 +119,7 @@ registered_backward = define_private_op(
     f"SymInt[] strides, bool[] wanted, {SCHEMA}) -> Tensor[]",
     _backward,
     lambda grad, input, scale, zero_point, strides, wanted, *_: present(
-        _allocate_grads(input, scale, strides, wanted)
+        _allocate_grads(grad, input, scale, strides, wanted)
     ),
     _explain,
 )
