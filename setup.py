@@ -135,7 +135,9 @@ def library(
 ) -> Extension:
     headers = files("**/*.h", "**/*.cuh", "**/*.inl")
     # Beside a CPU-only torch, ninja tracks no header for nvcc. A changed flag makes it rebuild.
-    for_nvcc = files("common/*.h", "cuda/*.h", "cuda/*.cuh")
+    for_nvcc = [
+        header for header in headers if not {"cpu", "bindings", "cudnn"} & {*Path(header).parts}
+    ]
     digest = hashlib.sha256(b"".join(Path(header).read_bytes() for header in for_nvcc)).hexdigest()
     nvcc = [
         *nvcc,
@@ -172,7 +174,7 @@ def cuda_library(toolkit: Toolkit) -> Extension:
     ]
     nvcc = [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in targets]
     cxx = ["-DUSE_CUDA", f"-DTORCH_OPS_CUDA_TARGETS={':'.join(targets)}"]
-    return library("_cuda", files("bindings/cuda.cpp", "cuda/*.cu"), cxx, link, nvcc)
+    return library("_cuda", files("bindings/cuda.cpp", "**/*.cu"), cxx, link, nvcc)
 
 
 def cudnn_flags(headers: Path) -> list[str]:
@@ -194,7 +196,7 @@ def find_cudnn_headers() -> Path | None:
 
 
 def libraries() -> list[Extension]:
-    built = [library("_cpu", files("bindings/cpu.cpp", "cpu/*.cpp"), [], [])]
+    built = [library("_cpu", files("bindings/cpu.cpp", "**/cpu/*.cpp"), [], [])]
     nvcc = None if os.environ.get("TORCH_OPS_BUILD_CUDA") == "0" else find_nvcc()
     if nvcc is None:
         print("torch_ops: building no CUDA kernels, without nvcc", file=sys.stderr)

@@ -14,9 +14,9 @@ from torch_ops._checks import compute_dtype
 
 # Up to this size, one block adds up the parameter gradients sooner than a second kernel starts.
 ONE_BLOCK_ELEMENTS = 32768
-# The most columns whose partial sums one multiprocessor holds (see csrc/cuda/norm_backward_plan.h).
+# The most columns whose partial sums one multiprocessor holds.
 _COLUMNS_PER_MULTIPROCESSOR = 9216
-# What the widest rows take for each multiprocessor (see csrc/cuda/mailbox.h).
+# What the widest rows take for each multiprocessor.
 _MAILBOX = 64
 # Beyond two numbers a scale, this much spares most reductions a second call.
 _SPARE = 16384

@@ -2,7 +2,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "bindings/registration.h"
-#include "cpu/launch.h"
+#include "core/cpu/launch.h"
 
 namespace torch_ops::bindings {
 namespace {

@@ -3,7 +3,7 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include "bindings/registration.h"
-#include "cuda/launch.h"
+#include "core/cuda/launch.h"
 
 namespace torch_ops::bindings {
 namespace {

@@ -4,7 +4,7 @@
 #include <cfloat>
 
 #include "bindings/operand.h"
-#include "common/norm_layout.h"
+#include "norm/layout.h"
 
 namespace torch_ops::bindings {
 

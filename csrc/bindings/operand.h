@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/index.h"
+#include "core/index.h"
 
 namespace torch_ops::bindings {
 

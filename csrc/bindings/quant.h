@@ -4,7 +4,7 @@
 #pragma once
 
 #include "bindings/quant_checks.h"
-#include "common/observer.h"
+#include "quant/static/observer.h"
 
 namespace torch_ops::bindings {
 

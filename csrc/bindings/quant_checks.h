@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bindings/operand.h"
-#include "common/quant_shape.h"
+#include "quant/static/shape.h"
 
 namespace torch_ops::bindings {
 

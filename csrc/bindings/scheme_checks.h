@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/quant_checks.h"
-#include "common/group_shape.h"
+#include "quant/dynamic/shape.h"
 
 namespace torch_ops::bindings {
 

@@ -10,7 +10,7 @@ from torch_ops import _checks, schemes
 
 OP = "dynamic_fake_quantize"
 
-# csrc/common/scheme.h has the same numbers. GIVEN takes its scale and zero point from the caller.
+# csrc/quant/dynamic/scheme.h has the same numbers.
 ASYMMETRIC, SYMMETRIC, MIN_MAX, E4M3, E5M2, E4M3_THEN_INT, GIVEN = range(7)
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# How a value becomes a code. csrc/common/grids.h has the formulas, under the same numbers.
+# How a value becomes a code. csrc/quant/static/qparams.h has the formulas, under the same numbers.
 TORCH, ONNX, MEGENGINE, FRACTIONAL = range(4)
 CONVENTIONS = {"torch": TORCH, "onnx": ONNX, "megengine": MEGENGINE}
 
-# How an observed range becomes a grid, as in csrc/common/observer.h.
+# How an observed range becomes a grid, as in csrc/quant/static/observer.h.
 AFFINE, SYMMETRIC, FLOAT_QPARAMS, FUSED_AFFINE, FUSED_SYMMETRIC = range(5)
 
 

@@ -1,0 +1,39 @@
+// Picks an instruction set.
+#include "core/cpu/launch.h"
+
+#include <cstdlib>
+#include <string_view>
+
+#include "core/cpu/kernels.h"
+
+namespace torch_ops::cpu {
+namespace {
+
+const Kernels& choose_kernels() {
+#ifdef __x86_64__
+  // Torch's own switch for holding its kernels to an older instruction set.
+  const char* variable = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string_view limit = variable ? variable : "";
+  // No processor has AVX2 without F16C, which older compilers cannot ask for.
+  if (limit != "default" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool has_avx512 =
+        __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return has_avx512 && limit != "avx2" ? avx512::kKernels : avx2::kKernels;
+  }
+#endif
+  return portable::kKernels;
+}
+
+}  // namespace
+
+const Kernels& kernels() {
+  static const Kernels& chosen = choose_kernels();
+  return chosen;
+}
+
+const char* instruction_set() {
+  return kernels().name;
+}
+
+}  // namespace torch_ops::cpu

@@ -1,0 +1,34 @@
+// The CUDA kernels' entry points. They trust their arguments, and expect `device` to be current.
+#pragma once
+
+#include "norm/args.h"
+#include "quant/dynamic/scheme.h"
+#include "quant/static/args.h"
+#include "quant/static/observer.h"
+
+namespace torch_ops::cuda {
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+// These return 0, or launch nothing and return the size of the workspace that they need.
+int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace workspace,
+               Queue queue);
+int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
+               Workspace workspace, Queue queue);
+int64_t launch(const QuantGradients& args, const CellLayout& layout, Workspace workspace,
+               Queue queue);
+int64_t launch(const Observation& args, const CellLayout& layout, Workspace workspace, Queue queue);
+
+void launch(const QuantForward& args, Queue queue);
+void launch(const QuantBackward& args, Queue queue);
+
+// Returns false, having done nothing, if Codec::kE4M3ThenInt must be done in its two stages.
+bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Queue queue);
+
+// The version of the toolkit that compiled the kernels: 1000 * major + 10 * minor.
+int toolkit_version();
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,275 @@
+// Neighbouring elements that a thread moves in one memory access.
+#pragma once
+
+#include "core/index.h"
+
+namespace torch_ops::cuda {
+
+// The wider type sets the count, so that a warp's accesses to both are free of gaps.
+template <class A, class B = A>
+constexpr int kPackSize = kPackBytes / (sizeof(A) > sizeof(B) ? sizeof(A) : sizeof(B));
+
+template <class T>
+__device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t word;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+#else
+  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+#endif
+}
+
+// Held as 32-bit words, so that 16-bit elements take half a register each. Index it only with
+// constants: anything else moves it to local memory.
+template <class T, int N>
+struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
+  static constexpr int kWords = sizeof(T) * N / 4;
+  uint32_t words[kWords];
+
+  __device__ __forceinline__ static Pack of(const Compute<T>* values) {
+    Pack pack;
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        pack.words[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+      }
+    } else {
+      memcpy(pack.words, values, sizeof(pack));
+    }
+    return pack;
+  }
+
+  __device__ __forceinline__ static Pack filled(Compute<T> value) {
+    Compute<T> values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = value;
+    return of(values);
+  }
+
+  __device__ __forceinline__ static Pack of_elements(const T (&elements)[N]) {
+    Pack pack;
+    memcpy(pack.words, elements, sizeof(pack));
+    return pack;
+  }
+
+  __device__ __forceinline__ T element(int i) const {
+    if constexpr (sizeof(T) == 2) {
+      return {static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16))};
+    } else if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(words[i]);
+    } else {
+      return __hiloint2double(words[2 * i + 1], words[2 * i]);
+    }
+  }
+
+  __device__ __forceinline__ Compute<T> operator[](int i) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    } else {
+      return widen(element(i));
+    }
+  }
+
+  // Rounds each sum to T.
+  template <class Other>
+  __device__ __forceinline__ Pack operator+(const Pack<Other, N>& other) const {
+    Compute<T> sums[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] = (*this)[i] + other[i];
+    return of(sums);
+  }
+
+  __device__ __forceinline__ Pack operator|(Pack other) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) other.words[i] |= words[i];
+    return other;
+  }
+
+  // Zeroes the elements outside [begin, end).
+  __device__ __forceinline__ Pack within(int begin, int end) const {
+    const auto keeps = [&](int i) { return i >= begin && i < end; };
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const uint32_t halves = (keeps(2 * i) ? 0xffff : 0) | (keeps(2 * i + 1) ? 0xffff0000 : 0);
+      pack.words[i] = words[i] & (sizeof(T) == 2 ? halves : keeps(i * 4 / sizeof(T)) ? ~0u : 0);
+    }
+    return pack;
+  }
+
+  // Stops the compiler from keeping widened copies of the elements, in twice the registers. With no
+  // branch to stop it, ptxas needs a real instruction: it cannot know that no grid has a z extent.
+  template <bool kBranchFree>
+  __device__ __forceinline__ void forget_widened() {
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        if constexpr (kBranchFree) {
+          asm volatile("add.u32 %0, %0, %1;" : "+r"(words[i]) : "r"(blockIdx.z));
+        } else {
+          asm volatile("" : "+r"(words[i]));
+        }
+      }
+    }
+  }
+};
+
+// A block's lanes take the packs of a row in turn. This is how far apart a thread's packs start.
+template <int N>
+__device__ __forceinline__ int pack_distance(int packs) {
+  return packs * (blockDim.x * N);
+}
+
+template <int N>
+__device__ __forceinline__ int pack_column(int pack) {
+  return threadIdx.x * N + pack_distance<N>(pack);
+}
+
+// Makes the compiler keep an address in registers, where it would derive it anew for each pack.
+template <class T>
+__device__ __forceinline__ T* pinned(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// The aligned pairs of words around a pack that is not aligned itself.
+template <class T, int N>
+struct PackWindow {
+  static constexpr int kWords = Pack<T, N>::kWords;
+  static constexpr int kSpareBytes = sizeof(uint2);
+  uint32_t words[kWords + 2];
+
+  __device__ __forceinline__ static PackWindow at(const uint2* pairs) {
+    PackWindow window;
+#pragma unroll
+    for (int i = 0; i < kWords + 2; i += 2) {
+      const uint2 pair = pairs[i / 2];
+      window.words[i] = pair.x;
+      window.words[i + 1] = pair.y;
+    }
+    return window;
+  }
+
+  __device__ __forceinline__ static PackWindow filled(Compute<T> value) {
+    PackWindow window;
+#pragma unroll
+    for (int i = 0; i < kWords + 2; ++i) window.words[i] = Pack<T, N>::filled(value).words[i % 2];
+    return window;
+  }
+
+  // The pack that starts `skipped` bytes in, which is less than kSpareBytes.
+  __device__ __forceinline__ Pack<T, N> pack(unsigned skipped) const {
+    const auto word = [&](int i) {
+      return sizeof(T) < 8 && skipped >= 4 ? words[i + 1] : words[i];
+    };
+    Pack<T, N> pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      pack.words[i] = sizeof(T) == 2 ? __funnelshift_r(word(i), word(i + 1), skipped * 8) : word(i);
+    }
+    return pack;
+  }
+};
+
+// For data that is read again, such as a norm's parameters.
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load_cached(const T* address) {
+  return *reinterpret_cast<const Pack<T, N>*>(address);
+}
+
+// From `column` on in an array of `width` elements. A column outside it repeats the nearest.
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load_clamped(const T* array, int column, int width) {
+  T elements[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) elements[i] = array[min(max(column + i, 0), width - 1)];
+  return Pack<T, N>::of_elements(elements);
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// Asks the L2 cache for whole, aligned packs. Before sm_90 it does nothing.
+__device__ __forceinline__ void prefetch_to_l2(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// What the caches do with an access.
+enum class Caching {
+  kUsual,
+  kPastL1,
+  kEvictFirst,  // for stores that should not push the data that is read next out of L2
+};
+
+// For data that is read once. It is issued where it is written, ahead of the work that follows.
+// The L2 cache fetches the whole line, whose other parts a neighbour is about to ask for.
+template <int N, Caching kCaching = Caching::kUsual, class T>
+__device__ __forceinline__ Pack<T, N> load_once(const T* address) {
+  Pack<T, N> pack;
+  uint32_t* words = pack.words;
+  if constexpr (sizeof(pack) == 8) {
+    asm volatile("ld.global.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(address));
+  } else if constexpr (kCaching == Caching::kPastL1) {
+    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+  } else {
+    asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+  }
+  return pack;
+}
+
+#define TORCH_OPS_STORE_PACK(hint)                                                      \
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.global" hint \
+               ".v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),                      \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int{condition}))
+
+// The condition is a predicate: behind a branch, the compiler would also hold back the loads that
+// the pack depends on.
+template <Caching kCaching = Caching::kUsual, class T, int N>
+__device__ __forceinline__ void store(T* address, const Pack<T, N>& pack, bool condition = true) {
+  const uint32_t* words = pack.words;
+  if constexpr (sizeof(pack) == 8) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0;"
+        "  @wanted st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(address),
+        "r"(words[0]), "r"(words[1]), "r"(int{condition}));
+  } else if constexpr (kCaching == Caching::kPastL1) {
+    TORCH_OPS_STORE_PACK(".L1::no_allocate");
+  } else if constexpr (kCaching == Caching::kEvictFirst) {
+    TORCH_OPS_STORE_PACK(".cs");
+  } else {
+    TORCH_OPS_STORE_PACK("");
+  }
+}
+
+#undef TORCH_OPS_STORE_PACK
+
+// The elements [begin, end) of a pack, in whole words as far as they go.
+template <class T, int N>
+__device__ __forceinline__ void store_within(T* address, const Pack<T, N>& pack, int begin,
+                                             int end) {
+  const auto keeps = [&](int i) { return i >= begin && i < end; };
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const bool paired = sizeof(T) == 2 && keeps(i ^ 1);
+    if (keeps(i) && !paired) address[i] = pack.element(i);
+    if (keeps(i) && paired && i % 2 == 0)
+      *reinterpret_cast<uint32_t*>(address + i) = pack.words[i / 2];
+  }
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,97 @@
+#include <dlfcn.h>
+
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "core/cuda/runtime.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// Its attributes tell which architecture's code the driver chose for a device.
+__global__ void probe() {}
+
+const char* remedy(cudaError_t status) {
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return ". The kernels were not built for this GPU: reinstall torch_ops with its compute "
+             "capability in TORCH_CUDA_ARCH_LIST";
+    case cudaErrorInsufficientDriver:
+    case cudaErrorUnsupportedPtxVersion:
+      return ". The toolkit that built the kernels is newer than the driver: update the driver, or "
+             "reinstall torch_ops with CUDA_HOME set to a toolkit of torch.version.cuda";
+    default:
+      return "";
+  }
+}
+
+void count_clusters(Device& facts, Queue queue) {
+  for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
+    facts.resident_clusters[blocks] = Launch(dim3(1, blocks), kWarpSize, queue, facts.shared_bytes)
+                                          .as_clusters()
+                                          .max_active_clusters(probe);
+  }
+}
+
+// The runtime cannot tell, and drivers before CUDA 12.4 have no green contexts.
+bool is_green(void* stream) {
+  static const auto get_context = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = driver ? dlsym(driver, "cuStreamGetGreenCtx") : nullptr;
+    return reinterpret_cast<int (*)(void* stream, void** context)>(symbol);
+  }();
+  void* context = nullptr;
+  return get_context && get_context(stream, &context) == 0 && context;
+}
+
+Device query(int device) {
+  Device facts{};
+  check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(
+      cudaDeviceGetAttribute(&facts.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  int cooperative;
+  check(cudaDeviceGetAttribute(&cooperative, cudaDevAttrCooperativeLaunch, device));
+  facts.launches_cooperatively = cooperative;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe));
+  facts.runs_sm90_code = attributes.ptxVersion >= 90;
+  facts.resident_clusters[1] = facts.multiprocessors;
+  if (!facts.runs_sm90_code) return facts;
+
+  lift_limits(probe, facts.shared_bytes, facts);
+  count_clusters(facts, {device, nullptr});
+  return facts;
+}
+
+}  // namespace
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("torch_ops: CUDA error: ") + cudaGetErrorString(status) +
+                           remedy(status));
+}
+
+const Device& device_facts(int device) {
+  // Not call_once: on some C libraries it hangs when called again after an exception.
+  static std::mutex mutex;
+  static Device facts[kMaxDevices];
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (facts[device].multiprocessors == 0) facts[device] = query(device);
+  return facts[device];
+}
+
+Device stream_facts(int device, void* stream) {
+  Device facts = device_facts(device);
+  if (!is_green(stream)) return facts;
+  facts.launches_cooperatively = false;
+  if (facts.runs_sm90_code) count_clusters(facts, {device, stream});
+  return facts;
+}
+
+int toolkit_version() {
+  return CUDART_VERSION;
+}
+
+}  // namespace torch_ops::cuda

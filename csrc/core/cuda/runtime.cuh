@@ -1,0 +1,123 @@
+// Checked kernel launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <stdexcept>
+
+#include "core/cuda/device.h"
+#include "core/cuda/launch.h"
+
+namespace torch_ops::cuda {
+
+// Throws unless `status` is success.
+void check(cudaError_t status);
+
+class Launch {
+ public:
+  // A grid's y extent is the cluster size when `as_clusters` is called.
+  Launch(dim3 grid, dim3 block, Queue queue, size_t shared_bytes = 0)
+      : config_{grid,        block, shared_bytes, static_cast<cudaStream_t>(queue.stream),
+                attributes_, 0} {}
+  Launch(const Launch&) = delete;
+
+  Launch& as_clusters() {
+    if (config_.gridDim.y > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {1, config_.gridDim.y, 1};
+    }
+    return *this;
+  }
+
+  // Lets the kernel start before the one ahead of it ends. It must call `await_previous_kernel`.
+  Launch& early(const Device& device) {
+    if (device.runs_sm90_code) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
+    return *this;
+  }
+
+  // None, for a size that the GPU refuses.
+  template <class Kernel>
+  int max_active_clusters(Kernel kernel) const {
+    int clusters;
+    return cudaOccupancyMaxActiveClusters(&clusters, kernel, &config_) == cudaSuccess ? clusters
+                                                                                      : 0;
+  }
+
+  template <class Kernel, class... Args>
+  void run(Kernel kernel, const Args&... args) const {
+    check(cudaLaunchKernelEx(&config_, kernel, args...));
+  }
+
+  // Starts all the blocks together. Returns false, with nothing launched, if they do not fit, as in
+  // a process that has only a share of the GPU.
+  template <class Kernel, class... Args>
+  bool run_cooperatively(Kernel kernel, const Args&... args) {
+    add(cudaLaunchAttributeCooperative).cooperative = 1;
+    const cudaError_t status = cudaLaunchKernelEx(&config_, kernel, args...);
+    if (status == cudaErrorCooperativeLaunchTooLarge) return false;
+    check(status);
+    return true;
+  }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.val;
+  }
+
+  cudaLaunchAttribute attributes_[2];
+  cudaLaunchConfig_t config_;
+};
+
+// Lets a kernel have more dynamic shared memory than the default 48 KB, and larger clusters than
+// are portable.
+template <class Kernel>
+void lift_limits(Kernel kernel, int shared_bytes, const Device& device) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  if (device.runs_sm90_code) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
+}
+
+// The same, once for each device.
+template <auto kKernel>
+void lift_limits(int shared_bytes, Queue queue) {
+  static std::atomic<bool> done[kMaxDevices];
+  if (done[queue.device]) return;
+  lift_limits(kKernel, shared_bytes, device_facts(queue.device));
+  done[queue.device] = true;
+}
+
+// The dynamic shared memory that is left for a kernel whose static part is a `Static`.
+template <class Static>
+int dynamic_shared_limit(const Device& device) {
+  return device.shared_bytes - round_up(sizeof(Static), 1024);
+}
+
+// Calls `body` with the one of kValues that equals `value`, as a compile-time constant.
+template <int... kValues, class Body>
+void dispatch_constant(int value, Body body) {
+  const bool found =
+      ((value == kValues && (body(std::integral_constant<int, kValues>{}), true)) || ...);
+  if (!found) throw std::logic_error("torch_ops: a launch plan names a kernel that was not built");
+}
+
+// Until then a kernel may touch global memory only to prefetch into the L2 cache, which stays
+// coherent.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,171 @@
+// A team is the threads that share a row: blockDim.x threads in each of gridDim.y blocks.
+//
+// blockDim.x is a power of two up to a warp, or whole warps. A block holds blockDim.y teams and is
+// made of whole warps. With gridDim.y > 1, the blocks along y must be one cluster.
+#pragma once
+
+#include "core/cuda/async_copy.cuh"
+#include "core/cuda/device.h"
+
+namespace torch_ops::cuda {
+
+template <class Real, int N>
+struct alignas(sizeof(Real) * N) Sums {
+  Real values[N];
+
+  __device__ __forceinline__ Real& operator[](int i) { return values[i]; }
+
+  __device__ __forceinline__ Sums operator+(Sums other) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) other[i] += values[i];
+    return other;
+  }
+};
+
+// Adds over aligned groups of `lanes` lanes. Every lane of a group gets the same bits.
+template <int kMaxLanes, class Real, int N>
+__device__ __forceinline__ Sums<Real, N> sum_lanes(Sums<Real, N> sums, int lanes = kMaxLanes) {
+#pragma unroll
+  for (int distance = 1; distance < kMaxLanes; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      // A needless shuffle is cheaper than a branch around it.
+      const Real other = __shfl_xor_sync(kAllLanes, sums[i], distance);
+      sums[i] += distance < lanes ? other : 0;
+    }
+  }
+  return sums;
+}
+
+// Every thread of the block, or of the cluster, must make the same calls. They number kMaxThreads
+// at most.
+template <class Real, int kMaxThreads, bool kClustered = false>
+class Team {
+ public:
+  // Two rounds of slots, so that a fast warp cannot overwrite what a slow one has yet to read.
+  struct Shared {
+    Sums<Real, 2> slots[2][kMaxThreads / kWarpSize];
+    uint64_t arrivals[2];
+  };
+
+  __device__ __forceinline__ explicit Team(Shared& shared) : shared_(shared) {
+    if (blocks() > 1) open_cluster();
+  }
+
+  // Comes once before the first sum. The later it does, the less it waits for the other blocks.
+  __device__ __forceinline__ void assemble() {
+#if __CUDA_ARCH__ >= 900
+    if (blocks() > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+  }
+
+  // Gives each member the team's totals, added in a fixed order.
+  template <int N>
+  __device__ __forceinline__ Sums<Real, N> sum(Sums<Real, N> sums) {
+    if (blockDim.x < kWarpSize) return sum_lanes<kWarpSize / 2>(sums, blockDim.x);
+    sums = sum_lanes<kWarpSize>(sums);
+    if (size() == kWarpSize) return sums;
+
+    const int lane = threadIdx.x % kWarpSize;
+    const int warps = static_cast<unsigned>(size()) / kWarpSize;
+    Sums<Real, 2>* slots = shared_.slots[round_ % 2] + threadIdx.y * warps;
+    Sums<Real, 2>* own_slot = slots + static_cast<unsigned>(rank()) / kWarpSize;
+    const Sums<Real, 2> own{sums[0], sums[N - 1]};
+    if (blocks() > 1) {
+      exchange_in_cluster(own_slot, own);
+    } else {
+      if (lane == 0) *own_slot = own;
+      __syncthreads();
+    }
+    ++round_;
+
+    constexpr int kReaders = 8;
+    sums = {};
+#pragma unroll 1
+    for (int warp = lane % kReaders; warp < warps; warp += kReaders) {
+      Sums<Real, 2> slot = slots[warp];
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i] += slot[i];
+    }
+    return sum_lanes<kReaders>(sums);
+  }
+
+ private:
+  __device__ __forceinline__ static int blocks() { return kClustered ? gridDim.y : 1; }
+  __device__ __forceinline__ static int size() { return blockDim.x * blocks(); }
+  __device__ __forceinline__ static int rank() {
+    return (kClustered ? blockIdx.y * blockDim.x : 0) + threadIdx.x;
+  }
+
+  __device__ __forceinline__ static bool leads_block() {
+    return threadIdx.x == 0 && threadIdx.y == 0;
+  }
+
+  __device__ __forceinline__ void open_cluster() {
+#if __CUDA_ARCH__ >= 900
+    if (leads_block()) {
+      for (uint64_t& arrivals : shared_.arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&arrivals))
+                     : "memory");
+      }
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+  }
+
+  // Writes a warp's sums to its slot in every block, and waits for all of this block's slots.
+  // A cluster barrier would also wait for the thread's earlier stores to reach global memory.
+  __device__ __forceinline__ void exchange_in_cluster(Sums<Real, 2>* slot, Sums<Real, 2> sums) {
+#if __CUDA_ARCH__ >= 900
+    const uint32_t arrivals = shared_address(&shared_.arrivals[round_ % 2]);
+    if (leads_block()) {
+      const uint32_t bytes = size() / kWarpSize * blockDim.y * sizeof(sums);
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arrivals),
+                   "r"(bytes)
+                   : "memory");
+    }
+    const int peer = threadIdx.x % kWarpSize;
+    if (peer < blocks()) send(in_block(shared_address(slot), peer), sums, in_block(arrivals, peer));
+    uint32_t complete;
+    do {
+      asm volatile(
+          "{ .reg .pred done;"
+          "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], %2;"
+          "  selp.u32 %0, 1, 0, done; }"
+          : "=r"(complete)
+          : "r"(arrivals), "r"(round_ / 2 % 2)
+          : "memory");
+    } while (!complete);
+#endif
+  }
+
+#if __CUDA_ARCH__ >= 900
+  __device__ __forceinline__ static uint32_t in_block(uint32_t address, int block) {
+    uint32_t mapped;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(block));
+    return mapped;
+  }
+
+  __device__ __forceinline__ static void send(uint32_t to, Sums<Real, 2> sums, uint32_t arrivals) {
+    if constexpr (sizeof(Real) == 4) {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
+              "r"(to),
+          "f"(sums[0]), "f"(sums[1]), "r"(arrivals)
+          : "memory");
+    } else {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [%0], {%1, %2}, [%3];" ::
+              "r"(to),
+          "d"(sums[0]), "d"(sums[1]), "r"(arrivals)
+          : "memory");
+    }
+  }
+#endif
+
+  Shared& shared_;
+  uint32_t round_ = 0;
+};
+
+}  // namespace torch_ops::cuda

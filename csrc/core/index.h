@@ -1,0 +1,64 @@
+// Integer arithmetic for indices and addresses.
+#pragma once
+
+#include <cstdint>
+
+#include "core/element.h"
+
+namespace torch_ops {
+
+// The widest memory access that a GPU thread can make.
+constexpr int kPackBytes = 16;
+
+TORCH_OPS_HOST_DEVICE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+TORCH_OPS_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+TORCH_OPS_HOST_DEVICE constexpr int64_t smaller(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+
+// Scratch memory in the compute dtype, aligned to a pack.
+struct Workspace {
+  void* data;
+  int64_t size;
+};
+
+// True for a null pointer too, so an absent operand never rules out a vector kernel.
+inline bool is_pack_aligned(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) % kPackBytes == 0;
+}
+
+// Divides non-negative 64-bit indices by multiplication: GPUs have no integer divider.
+class Divider {
+ public:
+  struct Result {
+    int64_t quotient, remainder;
+  };
+
+  Divider() = default;
+  explicit Divider(int64_t divisor) : divisor_(divisor), reciprocal_(UINT64_MAX / divisor) {}
+
+  TORCH_OPS_HOST_DEVICE int64_t divisor() const { return divisor_; }
+
+  TORCH_OPS_HOST_DEVICE Result divide(int64_t value) const {
+#ifdef __CUDA_ARCH__
+    const int64_t estimate = __umul64hi(value, reciprocal_);
+#else
+    const int64_t estimate = static_cast<unsigned __int128>(value) * reciprocal_ >> 64;
+#endif
+    // The reciprocal is rounded down, so the estimate is exact or one short.
+    const int64_t rest = value - estimate * divisor_;
+    return rest < divisor_ ? Result{estimate, rest} : Result{estimate + 1, rest - divisor_};
+  }
+
+ private:
+  int64_t divisor_;
+  uint64_t reciprocal_;
+};
+
+}  // namespace torch_ops

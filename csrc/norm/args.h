@@ -1,0 +1,152 @@
+// What the norm kernels of every device are handed.
+#pragma once
+
+#include "core/layout.h"
+#include "norm/moments.h"
+
+namespace torch_ops {
+
+// A tensor of the input's shape. An absent one has no data.
+struct NormTensor {
+  void* data;
+  DType dtype;
+
+  TORCH_OPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  template <class T>
+  TORCH_OPS_HOST_DEVICE T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+// A row is the elements that are normalized together.
+struct NormProblem {
+  int64_t rows, width;
+  double eps;
+  double weight_offset;  // added to the weight; zero without one
+  bool centered;         // false for an RMS norm
+  DType parameter;       // of the weight, the bias and their gradients
+  const void* weight;    // [width] or null
+  void* mean;            // [rows] in the compute dtype; null unless centered
+  void* variance;        // [rows], biased and without eps
+};
+
+template <class Real>
+TORCH_OPS_HOST_DEVICE void save_moments(const NormProblem& problem, int64_t offset,
+                                        Moments<Real> moments) {
+  if (problem.mean) static_cast<Real*>(problem.mean)[offset] = moments.mean;
+  if (problem.variance) static_cast<Real*>(problem.variance)[offset] = moments.variance;
+}
+
+template <class Real>
+TORCH_OPS_HOST_DEVICE Moments<Real> saved_moments(const NormProblem& problem, int64_t offset) {
+  return {problem.centered ? static_cast<const Real*>(problem.mean)[offset] : 0, 0,
+          static_cast<const Real*>(problem.variance)[offset]};
+}
+
+// With an addend, it normalizes summed = input + addend, rounded to the input's dtype. The addend
+// has that dtype too, or 16 bits beside float32.
+struct NormForward : NormProblem {
+  enum { kInput, kAddend, kOutput, kSummed, kTensors, kFirstWritten = kOutput };
+
+  // Whether `mean` and `variance` are read. Otherwise they are written, unless null.
+  bool moments_given;
+  const void* bias;  // [width] or null
+  NormTensor tensors[kTensors];
+};
+
+// The input is what was normalized. The gradient that reaches it directly, `kGradSummed`, is added
+// to `kGradInput`; `kGradAddend` is a 16-bit copy of a float32 `kGradInput`.
+struct NormBackward : NormProblem {
+  enum {
+    kInput,
+    kGradOutput,
+    kGradSummed,
+    kGradInput,
+    kGradAddend,
+    kTensors,
+    kFirstWritten = kGradInput
+  };
+
+  NormTensor tensors[kTensors];
+  void* grad_weight;  // [width] or null
+  void* grad_bias;    // [width] or null
+
+  TORCH_OPS_HOST_DEVICE bool wants_parameter_grads() const { return grad_weight || grad_bias; }
+};
+
+// Where the elements of `Args::tensors` lie. Absent tensors have strides of zero.
+template <class Args>
+struct NormLayout {
+  static constexpr int kMaxDims = 25;  // as in torch's own CUDA kernels
+  // Rows may be visited in any order, so `mean` and `variance` have offsets too.
+  static constexpr int kMoments = Args::kTensors;
+
+  Layout<Args::kTensors + 1, kMaxDims> rows;
+  Layout<Args::kTensors, kMaxDims> columns;
+};
+
+// Other pairs are rare, and are reached by a cast in Python.
+constexpr bool has_norm_kernel(DType input, DType output) {
+  return input == output || (is_16_bit_float(input) && output == DType::kFloat32) ||
+         (input == DType::kFloat32 && is_16_bit_float(output));
+}
+
+// Calls `body(T{})` with the type of a tensor that `has_norm_kernel` accepts beside an input `In`.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // `body` may be a host lambda
+#endif
+template <class In, class Body>
+TORCH_OPS_HOST_DEVICE void dispatch_beside(DType dtype, Body&& body) {
+  if constexpr (sizeof(In) == 8) {
+    body(double{});
+  } else if (dtype == DType::kFloat32) {
+    body(float{});
+  } else if constexpr (sizeof(In) == 2) {
+    body(In{});
+  } else if (dtype == DType::kFloat16) {
+    body(Half{});
+  } else {
+    body(BFloat16{});
+  }
+}
+
+// The same for an addend, which is never the wider one.
+template <class In, class Body>
+TORCH_OPS_HOST_DEVICE void dispatch_addend(DType dtype, Body&& body) {
+  if constexpr (std::is_same_v<In, float>) {
+    dispatch_beside<In>(dtype, body);
+  } else {
+    body(In{});
+  }
+}
+
+// Calls `write(T{}, tensor)` for each tensor that takes the input's gradient.
+template <class In, class Write>
+TORCH_OPS_HOST_DEVICE void for_each_input_gradient(const NormBackward& args, Write&& write) {
+  if (!args.tensors[NormBackward::kGradInput]) return;
+  write(In{}, std::integral_constant<int, NormBackward::kGradInput>{});
+  if constexpr (std::is_same_v<In, float>) {
+    constexpr std::integral_constant<int, NormBackward::kGradAddend> kCopy;
+    const NormTensor& copy = args.tensors[kCopy];
+    if (copy) copy.dtype == DType::kFloat16 ? write(Half{}, kCopy) : write(BFloat16{}, kCopy);
+  }
+}
+
+// Calls `body(In{}, Other{})` with the types of the input and of the tensor `other`.
+template <class Args, class Body>
+void dispatch_norm(const Args& args, int other, Body&& body) {
+  dispatch_floating(args.tensors[Args::kInput].dtype, [&](auto in) {
+    dispatch_beside<decltype(in)>(args.tensors[other].dtype, [&](auto type) { body(in, type); });
+  });
+}
+
+// Calls `body(In{}, Other{}, Parameter{})`. A problem never mixes the two 16-bit types.
+template <class Args, class Body>
+void dispatch_norm_with_parameter(const Args& args, int other, Body&& body) {
+  dispatch_norm(args, other, [&](auto in, auto type) {
+    using Narrowest = std::conditional_t<sizeof(type) < sizeof(in), decltype(type), decltype(in)>;
+    dispatch_beside<Narrowest>(args.parameter, [&](auto parameter) { body(in, type, parameter); });
+  });
+}
+
+}  // namespace torch_ops

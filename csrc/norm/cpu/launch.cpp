@@ -1,0 +1,228 @@
+// Shares a norm out among threads. A thread takes whole rows, unless they are too long for its
+// cache: then each part of each row is measured first, and the merged results are applied after.
+#include "core/cpu/launch.h"
+
+#include <cstdlib>
+#include <new>
+#include <vector>
+
+#include "norm/cpu/tiles.h"
+
+namespace torch_ops::cpu {
+namespace {
+
+constexpr NormSteps kMeasure{true, false}, kApply{false, true}, kBothSteps{true, true};
+
+class RowParts {
+ public:
+  explicit RowParts(int64_t width)
+      : width_(width), part_width_(width > kLongestWhole ? kPartWidth : width) {}
+
+  int64_t count() const { return ceil_div(width_, part_width_); }
+  Range operator[](int64_t part) const {
+    return {part * part_width_, std::min((part + 1) * part_width_, width_)};
+  }
+
+  // Calls `body(part, rows)` for runs of rows that together cover every part of all the rows.
+  template <class Body>
+  void share(int64_t rows, Pool pool, Body body) const {
+    pool.parallel_for(count() * rows, kGrainElements / part_width_,
+                      [&](int64_t begin, int64_t end) {
+                        for (int64_t part = begin / rows; part * rows < end; ++part) {
+                          body(part, Range{std::max(begin - part * rows, int64_t{0}),
+                                           std::min(end - part * rows, rows)});
+                        }
+                      });
+  }
+
+ private:
+  static constexpr int64_t kLongestWhole = 1 << 17, kPartWidth = 1 << 13;
+
+  int64_t width_, part_width_;
+};
+
+constexpr unsigned bit(int tensor) {
+  return 1u << tensor;
+}
+
+TensorUse use_of(const NormForward& args, NormSteps steps) {
+  using A = NormForward;
+  const unsigned output = steps.apply ? bit(A::kOutput) : 0;
+  if (steps.measure) return {bit(A::kInput) | bit(A::kAddend), bit(A::kSummed) | output};
+  return {bit(args.tensors[A::kAddend] ? A::kSummed : A::kInput), output};
+}
+
+TensorUse use_of(const NormBackward&, NormSteps steps) {
+  using A = NormBackward;
+  const unsigned read = bit(A::kInput) | bit(A::kGradOutput);
+  if (!steps.apply) return {read, 0};
+  return {read | bit(A::kGradSummed), bit(A::kGradInput) | bit(A::kGradAddend)};
+}
+
+template <class Real>
+void run_forward(const NormForward& args, const NormLayout<NormForward>& layout, Pool pool) {
+  using Walker = TileWalker<NormForward>;
+  const RowParts parts(args.width);
+  const bool measures_first = parts.count() > 1 && !args.moments_given;
+  // [parts, rows], of which the first become those of the whole rows.
+  std::vector<Moments<Real>> measured(measures_first ? parts.count() * args.rows : 0);
+  if (measures_first) {
+    parts.share(args.rows, pool, [&](int64_t part, Range rows) {
+      Walker(args, layout, use_of(args, kMeasure))
+          .walk(rows, parts[part], [&](const auto& tile, int64_t row) {
+            kernels().norm_forward(args, tile, kMeasure, &measured[part * args.rows + row]);
+          });
+    });
+    for (int64_t row = 0; row < args.rows; ++row) {
+      measured[row] = merge_moments<Real>([&](auto term) {
+        double sum = 0;
+        for (int64_t part = 0; part < parts.count(); ++part) {
+          sum += term(measured[part * args.rows + row]) * parts[part].size();
+        }
+        return sum / args.width;
+      });
+    }
+  }
+
+  const NormSteps steps = measures_first || args.moments_given ? kApply : kBothSteps;
+  parts.share(args.rows, pool, [&](int64_t part, Range rows) {
+    Walker(args, layout, use_of(args, steps))
+        .walk(rows, parts[part], [&](const auto& tile, int64_t first) {
+          Moments<Real> own[Walker::kMaxRows];
+          Moments<Real>* moments = measures_first ? &measured[first] : own;
+          for (int64_t row = 0; args.moments_given && row < tile.rows; ++row) {
+            moments[row] = saved_moments<Real>(args, tile.moments_offset(row));
+          }
+          kernels().norm_forward(args, tile, steps, moments);
+          for (int64_t row = 0; !args.moments_given && part == 0 && row < tile.rows; ++row) {
+            save_moments(args, tile.moments_offset(row), moments[row]);
+          }
+        });
+  });
+}
+
+// Aligned, or every vector of sums would straddle two cache lines. Null unless a gradient is
+// wanted.
+template <class Real>
+auto allocate_sums(const NormBackward& args, int64_t count) {
+  constexpr int64_t kLine = 64;
+  std::unique_ptr<Real, void (*)(void*)> sums(nullptr, std::free);
+  if (!args.wants_parameter_grads()) return sums;
+  sums.reset(static_cast<Real*>(std::aligned_alloc(kLine, round_up(count * sizeof(Real), kLine))));
+  if (!sums) throw std::bad_alloc();
+  return sums;
+}
+
+// Sums for the parameter gradients, [2, width] for each of a few groups of rows.
+template <class Real>
+class GroupSums {
+ public:
+  GroupSums(const NormBackward& args, int64_t groups)
+      : args_(args), groups_(groups), sums_(allocate_sums<Real>(args, groups * 2 * args.width)) {}
+
+  // A group's sums, with the given columns zeroed.
+  Real* start(int64_t group, Range columns) const {
+    if (!sums_) return nullptr;
+    Real* sums = sums_.get() + group * 2 * args_.width;
+    std::fill_n(sums + columns.begin, columns.size(), Real{0});
+    std::fill_n(sums + args_.width + columns.begin, columns.size(), Real{0});
+    return sums;
+  }
+
+  void write_totals(Pool pool) const {
+    if (!sums_) return;
+    pool.parallel_for(args_.width, kGrainElements / (2 * groups_), [&](int64_t begin, int64_t end) {
+      dispatch_beside<Real>(args_.parameter, [&](auto type) {
+        add(sums_.get(), {begin, end}, static_cast<decltype(type)*>(args_.grad_weight));
+        add(sums_.get() + args_.width, {begin, end}, static_cast<decltype(type)*>(args_.grad_bias));
+      });
+    });
+  }
+
+ private:
+  template <class Parameter>
+  void add(const Real* partials, Range range, Parameter* total) const {
+    constexpr int64_t kColumns = 256;
+    const int64_t stride = 2 * args_.width;
+    for (int64_t first = range.begin; total && first < range.end; first += kColumns) {
+      const int64_t columns = std::min(kColumns, range.end - first);
+      double sums[kColumns] = {};
+      for (int64_t group = 0; group < groups_; ++group) {
+        for (int64_t i = 0; i < columns; ++i) sums[i] += partials[group * stride + first + i];
+      }
+      for (int64_t i = 0; i < columns; ++i) total[first + i] = narrow<Parameter>(sums[i]);
+    }
+  }
+
+  const NormBackward& args_;
+  int64_t groups_;
+  std::unique_ptr<Real, void (*)(void*)> sums_;
+};
+
+// Short runs of rows keep the fp32 sums accurate; an equal number a thread keeps all threads busy.
+int64_t plan_row_groups(const NormBackward& args, int64_t parts, int64_t threads) {
+  constexpr int64_t kRowsPerSum = 64, kMaxSums = 64;
+  const int64_t busy_threads = std::min(threads, ceil_div(args.rows * args.width, kGrainElements));
+  const int64_t wanted = std::min(ceil_div(args.rows, kRowsPerSum), ceil_div(kMaxSums, parts));
+  return std::min(args.rows, round_up(wanted, ceil_div(busy_threads, parts)));
+}
+
+template <class Real>
+void run_backward(const NormBackward& args, const NormLayout<NormBackward>& layout, Pool pool) {
+  using Walker = TileWalker<NormBackward>;
+  const RowParts parts(args.width);
+  const bool measures_first = parts.count() > 1 && args.tensors[NormBackward::kGradInput];
+  // As in the forward pass.
+  std::vector<GradientSums> measured(measures_first ? parts.count() * args.rows : 0);
+  if (measures_first) {
+    parts.share(args.rows, pool, [&](int64_t part, Range rows) {
+      Walker(args, layout, use_of(args, kMeasure))
+          .walk(rows, parts[part], [&](const auto& tile, int64_t row) {
+            kernels().norm_backward(args, tile, kMeasure, &measured[part * args.rows + row], {});
+          });
+    });
+    for (size_t index = args.rows; index < measured.size(); ++index) {
+      for (int i = 0; i < 2; ++i) measured[index % args.rows][i] += measured[index][i];
+    }
+  }
+
+  const NormSteps steps = measures_first ? kApply : kBothSteps;
+  const int64_t groups = plan_row_groups(args, parts.count(), pool.threads);
+  const GroupSums<Real> group_sums(args, groups);
+  const int64_t tasks = groups * parts.count();
+  pool.parallel_for(
+      tasks, kGrainElements * tasks / (args.rows * args.width), [&](int64_t begin, int64_t end) {
+        Walker walker(args, layout, use_of(args, steps));
+        const auto recent = allocate_sums<Real>(args, 2 * parts[0].size());
+        for (int64_t task = begin; task < end; ++task) {
+          const int64_t group = task % groups;
+          const Range rows{args.rows * group / groups, args.rows * (group + 1) / groups};
+          const Range columns = parts[task / groups];
+          const ParameterSums sums{group_sums.start(group, columns), recent.get()};
+          walker.walk(rows, columns, [&](const auto& tile, int64_t first) {
+            GradientSums own[Walker::kMaxRows];
+            kernels().norm_backward(args, tile, steps, measures_first ? &measured[first] : own,
+                                    sums);
+          });
+        }
+      });
+  group_sums.write_totals(pool);
+}
+
+}  // namespace
+
+int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace,
+               Pool pool) {
+  const bool is_double = args.tensors[NormForward::kInput].dtype == DType::kFloat64;
+  (is_double ? run_forward<double> : run_forward<float>)(args, layout, pool);
+  return 0;
+}
+
+int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout, Workspace,
+               Pool pool) {
+  const bool is_double = args.tensors[NormBackward::kInput].dtype == DType::kFloat64;
+  (is_double ? run_backward<double> : run_backward<float>)(args, layout, pool);
+  return 0;
+}
+
+}  // namespace torch_ops::cpu

@@ -1,0 +1,114 @@
+// Cuts a norm's tensors into tiles whose rows are contiguous. A tensor whose rows are not passes
+// through a buffer of one tile, which stays in the cache.
+#pragma once
+
+#include <memory>
+
+#include "core/cpu/kernels.h"
+
+namespace torch_ops::cpu {
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
+// Which tensors a step touches, as a bit for each.
+struct TensorUse {
+  unsigned read, written;
+};
+
+template <class Args>
+class TileWalker {
+ public:
+  static constexpr int64_t kMaxRows = 64;
+
+  TileWalker(const Args& args, const NormLayout<Args>& layout, TensorUse use)
+      : args_(args), layout_(layout), use_(use) {}
+
+  // Calls `visit(tile, first_row)` for tiles of the given columns, which together cover `rows`.
+  template <class Visit>
+  void walk(Range rows, Range columns, Visit visit) {
+    constexpr int64_t kBufferElements = 1 << 16;
+    // Where a column's elements are the adjacent ones, fewer rows would waste most of a cache line.
+    constexpr int64_t kLeastRows = 8;
+    const int64_t most_rows =
+        std::min(rows.size(), std::clamp(kBufferElements / columns.size(), kLeastRows, kMaxRows));
+    const auto& row_strides = layout_.rows.strides(0);
+    for (int64_t row = rows.begin; row < rows.end;) {
+      const auto run = layout_.rows.run_at(row);
+      NormTile<Args> tile{std::min({run.length, rows.end - row, most_rows}), columns.begin,
+                          columns.size(), run.offsets[layout_.kMoments],
+                          row_strides[layout_.kMoments]};
+      for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
+        if (!is_in(use_.read | use_.written, tensor)) continue;
+        const int bytes = element_bytes(args_.tensors[tensor].dtype);
+        if (is_buffered(tensor)) {
+          // Padded, so that the rows of a tile do not all fall into one cache set.
+          const int64_t pitch = round_up(columns.size() * bytes, 2 * kLineBytes) + kLineBytes;
+          tile.tensors[tensor] = {buffer(tensor, most_rows * pitch), pitch};
+          if (is_in(use_.read, tensor)) move<true>(tile, tensor, run.offsets[tensor]);
+        } else {
+          char* data = args_.tensors[tensor].template as<char>();
+          tile.tensors[tensor] = {data + (run.offsets[tensor] + columns.begin) * bytes,
+                                  row_strides[tensor] * bytes};
+        }
+      }
+      visit(tile, row);
+      for (int tensor = Args::kFirstWritten; tensor < Args::kTensors; ++tensor) {
+        if (is_in(use_.written, tensor) && is_buffered(tensor))
+          move<false>(tile, tensor, run.offsets[tensor]);
+      }
+      row += tile.rows;
+    }
+  }
+
+ private:
+  static constexpr int64_t kLineBytes = 64;
+
+  bool is_in(unsigned tensors, int tensor) const {
+    return args_.tensors[tensor] && tensors >> tensor & 1;
+  }
+  bool is_buffered(int tensor) const { return !layout_.columns.has_step(tensor, 1); }
+
+  char* buffer(int tensor, int64_t bytes) {
+    if (capacities_[tensor] < bytes) {
+      buffers_[tensor].reset(new char[bytes]);
+      capacities_[tensor] = bytes;
+    }
+    return buffers_[tensor].get();
+  }
+
+  template <bool kGathers>
+  void move(const NormTile<Args>& tile, int tensor, int64_t offset) const {
+    dispatch_floating(args_.tensors[tensor].dtype, [&](auto type) {
+      using T = decltype(type);
+      const int64_t row_stride = layout_.rows.strides(0)[tensor];
+      const int64_t column_stride = layout_.columns.strides(0)[tensor];
+      // A cache line of each buffered row at a time, which suits either direction of the tensor.
+      for (int64_t column = 0; column < tile.columns;) {
+        const auto run = layout_.columns.run_at(tile.first_column + column);
+        const int64_t count =
+            std::min<int64_t>({run.length, tile.columns - column, kLineBytes / 4});
+        T* strided = args_.tensors[tensor].template as<T>() + offset + run.offsets[tensor];
+        for (int64_t row = 0; row < tile.rows; ++row, strided += row_stride) {
+          T* buffered = tile.template row<T>(tensor, row) + column;
+          for (int64_t i = 0; i < count; ++i) {
+            kGathers ? buffered[i] = strided[i * column_stride]
+                     : strided[i * column_stride] = buffered[i];
+          }
+        }
+        column += count;
+      }
+    });
+  }
+
+  const Args& args_;
+  const NormLayout<Args>& layout_;
+  TensorUse use_;
+  std::unique_ptr<char[]> buffers_[Args::kTensors];
+  int64_t capacities_[Args::kTensors] = {};
+};
+
+}  // namespace torch_ops::cpu

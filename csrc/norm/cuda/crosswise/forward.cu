@@ -1,0 +1,116 @@
+#include "norm/cuda/crosswise/squares.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// A thread sums each row's offsets from a pivot of its own, so one exchange serves both passes.
+enum { kPivot, kOffsets, kSquares, kShares };
+// A row's result.
+enum { kMean, kScale, kShift, kVariance };
+
+template <class In, class Out, int N>
+__global__ void __launch_bounds__(kMaxBlockThreads, 1)
+    norm_forward_crosswise(const __grid_constant__ NormForward args, RowConstants<float> constants,
+                           int multiprocessors,
+                           const __grid_constant__ CrosswiseMap<NormForward> map) {
+  constexpr int kColumns = kCrosswiseColumns;
+  const RowExchange<N, kShares> exchange;
+  const CrosswisePlace<NormForward, N> place(args, map, blockIdx.x);
+  await_previous_kernel();
+  Patch<In, N> x = place.template load<In>(NormForward::kInput);
+  // As in the resident kernel.
+  if (threadIdx.x == 0 && blockIdx.x < multiprocessors) {
+    const int first = threadIdx.y * kColumns * element_bytes(args.parameter);
+    for (const void* data : {args.weight, args.bias}) {
+      if (data && threadIdx.y < map.sharers) prefetch(static_cast<const char*>(data) + first);
+    }
+  }
+  x.orient(map.tensors[NormForward::kInput]);
+
+  exchange.share([&](int row, float* shares) {
+    float pivot = x.at(row, 0), offsets = 0, squares = 0;
+    if constexpr (!kSamplesPivot<In, Out>) {
+#pragma unroll
+      for (int column = 1; column < kColumns; ++column) pivot += x.at(row, column);
+      pivot /= kColumns;
+    }
+    if (!constants.centered) pivot = 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      const float offset = x.at(row, column) - pivot;
+      offsets += offset;
+      squares = fma(offset, offset, squares);
+    }
+    shares[kPivot] = pivot;
+    shares[kOffsets] = offsets;
+    shares[kSquares] = squares;
+  });
+  x.forget_widened();
+
+  exchange.combine(map.sharers, map.row_lanes, [&](auto sum) {
+    const float pivots = sum([](auto share) { return Sums<float, 1>{share(kPivot)}; })[0];
+    const float pivot = rounded_product(pivots * kColumns, constants.inverse_width);
+    const Moments<float> moments = constants.moments(
+        pivot, sum([&](auto share) {
+          const float distance = share(kPivot) - pivot, offsets = share(kOffsets);
+          const float moved = fma(distance, float{kColumns}, offsets);
+          return Sums<float, 2>{moved, fma(distance, moved + offsets, share(kSquares))};
+        }));
+    const Normalizer<float> normalize(moments, constants.eps);
+    return Sums<float, 4>{normalize.mean, normalize.scale, normalize.shift, moments.variance};
+  });
+
+  if (place.has_rows()) {
+    for (int row = threadIdx.y; row < N; row += blockDim.y) {
+      auto result = exchange.result(row);
+      save_moments<float>(args, place.moments_offset(row), {result[kMean], 0, result[kVariance]});
+    }
+  }
+  float weight[kColumns], bias[kColumns];
+  load_affine<In, N, kColumns / N>(
+      args, constants.weight_offset, weight, bias, [&](auto* data, int square) {
+        return load_cached<N>(data + square_column<N>(square, map.sharers));
+      });
+  Patch<Out, N> y;
+#pragma unroll
+  for (int row = 0; row < N; ++row) {
+    auto result = exchange.result(row);
+    float values[kColumns];
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      const float normal = fma(x.at(row, column) - result[kMean], result[kScale], result[kShift]);
+      values[column] = fma(normal, weight[column], bias[column]);
+    }
+    y.set_row(row, values);
+  }
+  place.store(NormForward::kOutput, y);
+}
+
+template <class In, class Out, int N>
+bool try_crosswise_as(const NormCall<NormForward>& call) {
+  const auto plan = plan_crosswise(call.args.width, N, N * sizeof(In), false,
+                                   !call.is_packed(NormForward::kOutput, N));
+  const auto map = plan ? CrosswiseMap<NormForward>::of(call, N, *plan) : std::nullopt;
+  if (!map) return false;
+  const Device& device = call.device;
+  const int shared_bytes = RowExchange<N, kShares>::bytes(*plan);
+  if (shared_bytes > device.shared_bytes) return false;
+  constexpr auto kKernel = norm_forward_crosswise<In, Out, N>;
+  lift_limits<kKernel>(device.shared_bytes, call.queue);
+  Launch(ceil_div(map->bands, plan->bands), dim3(plan->bands, plan->sharer_threads), call.queue,
+         shared_bytes)
+      .early(device)
+      .run(kKernel, call.args, RowConstants<float>(call.args), device.multiprocessors, *map);
+  return true;
+}
+
+}  // namespace
+
+bool try_crosswise(const NormCall<NormForward>& call) {
+  if (call.args.tensors[NormForward::kAddend]) return false;
+  return dispatch_crosswise(call, NormForward::kOutput, [&](auto in, auto out, auto size) {
+    return try_crosswise_as<decltype(in), decltype(out), size.value>(call);
+  });
+}
+
+}  // namespace torch_ops::cuda

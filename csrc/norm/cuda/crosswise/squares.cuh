@@ -1,0 +1,269 @@
+// What the crosswise kernels share. They serve tensors whose contiguous direction crosses the rows,
+// such as the channels of NCHW or a transposed matrix, beside any whose rows are contiguous.
+//
+// A thread holds squares of N rows by N columns, which it can move as packs along either direction.
+// A block's threads run over the rows along x, and cover all the columns along y.
+#pragma once
+
+#include "core/cuda/runtime.cuh"
+#include "norm/cuda/paths.h"
+#include "norm/cuda/plan.h"
+#include "norm/cuda/row.cuh"
+
+namespace torch_ops::cuda {
+
+// How a tensor's squares lie in memory, in elements.
+struct Squares {
+  bool transposed;        // whether a pack holds one column's rows
+  int64_t pack_stride;    // between the packs of a square
+  int64_t square_stride;  // between the squares of one thread and of the next along y
+};
+
+template <class Args>
+struct CrosswiseMap {
+  static constexpr int kMoments = Args::kTensors;
+
+  int64_t bands;  // of N rows
+  int64_t moments_stride;
+  int sharers;    // the threads along y that have columns
+  int row_lanes;  // the threads that add up one row's shares
+  Squares tensors[Args::kTensors];
+  Layout<Args::kTensors + 1, 4> offsets;  // of each band
+
+  // Nothing unless every tensor consists of aligned squares.
+  static std::optional<CrosswiseMap> of(const NormCall<Args>& call, int n,
+                                        const CrosswisePlan& plan) {
+    const auto& rows = call.layout.rows;
+    if (call.layout.columns.rank() > 1 || rows.size(0) % n != 0) return std::nullopt;
+    CrosswiseMap map{call.args.rows / n, rows.strides(0)[kMoments],
+                     static_cast<int>(call.args.width / kCrosswiseColumns), plan.row_lanes};
+    for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
+      const int64_t row_stride = rows.strides(0)[tensor];
+      const int64_t column_stride = call.layout.columns.strides(0)[tensor];
+      if (call.is_packed(tensor, n)) {
+        map.tensors[tensor] = {false, row_stride, n};
+      } else if (row_stride == 1 && column_stride % n == 0 && rows.has_multiples_of(tensor, n, 1) &&
+                 is_pack_aligned(call.args.tensors[tensor].data)) {
+        map.tensors[tensor] = {true, column_stride, n * column_stride};
+      } else {
+        return std::nullopt;
+      }
+    }
+    for (int dim = 0; dim < rows.rank(); ++dim) {
+      Offsets<Args::kTensors + 1> strides{};
+      strides.advance(dim == 0 ? n : 1, rows.strides(dim));
+      if (!map.offsets.add_outer(rows.size(dim) / (dim == 0 ? n : 1), strides)) return std::nullopt;
+    }
+    return map;
+  }
+};
+
+// A thread's N rows by kCrosswiseColumns columns of one tensor.
+template <class T, int N>
+struct Patch {
+  static constexpr int kSquares = kCrosswiseColumns / N;
+  Pack<T, N> packs[kSquares][N] = {};
+
+  // `at` and `set_row` are for a patch that is `oriented`, which makes each pack a row.
+  __device__ __forceinline__ Compute<T> at(int row, int column) const {
+    return packs[column / N][row][column % N];
+  }
+
+  __device__ __forceinline__ void set_row(int row, const Compute<T>* values) {
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      packs[square][row] = Pack<T, N>::of(values + square * N);
+    }
+  }
+
+  __device__ __forceinline__ void forget_widened() {
+#pragma unroll
+    for (int pack = 0; pack < kSquares * N; ++pack) {
+      packs[pack / N][pack % N].template forget_widened<false>();
+    }
+  }
+
+  // From the tensor's direction to rows, or back.
+  __device__ __forceinline__ void orient(const Squares& squares) {
+    if (!squares.transposed) return;
+    const Patch old = *this;
+#pragma unroll
+    for (int pack = 0; pack < kSquares * N; ++pack) {
+      const Pack<T, N>(&square)[N] = old.packs[pack / N];
+      const int line = pack % N;
+#pragma unroll
+      for (int word = 0; word < Pack<T, N>::kWords; ++word) {
+        packs[pack / N][line].words[word] =
+            sizeof(T) == 4 ? square[word].words[line]
+                           : __byte_perm(square[2 * word % N].words[line / 2],
+                                         square[(2 * word + 1) % N].words[line / 2],
+                                         line % 2 ? 0x7632 : 0x5410);
+      }
+    }
+  }
+};
+
+// A thread's place in one of the block's tiles.
+template <class Args, int N>
+class CrosswisePlace {
+ public:
+  __device__ __forceinline__ CrosswisePlace(const Args& args, const CrosswiseMap<Args>& map,
+                                            int64_t tile)
+      : args_(args),
+        map_(map),
+        band_(tile * blockDim.x + threadIdx.x),
+        offsets_(map.offsets.offsets_at(band_)) {}
+
+  __device__ __forceinline__ bool has_rows() const { return band_ < map_.bands; }
+  __device__ __forceinline__ bool has_patch() const {
+    return has_rows() && threadIdx.y < map_.sharers;
+  }
+
+  __device__ __forceinline__ int64_t moments_offset(int row) const {
+    return offsets_[map_.kMoments] + row * map_.moments_stride;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Patch<T, N> load(int tensor) const {
+    Patch<T, N> patch;
+    if (has_patch()) {
+      for_each_pack(tensor, patch,
+                    [](T* address, Pack<T, N>& pack) { pack = load_once<N>(address); });
+    }
+    return patch;
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(int tensor, Patch<T, N> patch) const {
+    if (!has_patch()) return;
+    patch.orient(map_.tensors[tensor]);
+    for_each_pack(tensor, patch, [](T* address, Pack<T, N>& pack) {
+      cuda::store<Caching::kPastL1>(address, pack);
+    });
+  }
+
+ private:
+  template <class T, class Use>
+  __device__ __forceinline__ void for_each_pack(int tensor, Patch<T, N>& patch, Use use) const {
+    const Squares& squares = map_.tensors[tensor];
+    T* rows = args_.tensors[tensor].template as<T>() + offsets_[tensor];
+#pragma unroll
+    for (int square = 0; square < patch.kSquares; ++square) {
+      T* address = rows + (square * map_.sharers + threadIdx.y) * squares.square_stride;
+#pragma unroll
+      for (int line = 0; line < N; ++line, address = pinned(address + squares.pack_stride)) {
+        use(address, patch.packs[square][line]);
+      }
+    }
+  }
+
+  const Args& args_;
+  const CrosswiseMap<Args>& map_;
+  int64_t band_;
+  Offsets<Args::kTensors + 1> offsets_;
+};
+
+// Where a thread's square starts. A thread without columns repeats those of the last one.
+template <int N>
+__device__ __forceinline__ int square_column(int square, int sharers) {
+  return (square * sharers + min(static_cast<int>(threadIdx.y), sharers - 1)) * N;
+}
+
+// Each thread leaves `kShares` numbers for each of its N rows in shared memory. A few lanes a row
+// combine them into a result, which all the row's threads then read.
+template <int N, int kShares>
+class RowExchange {
+  static constexpr int kGroup = 4;  // floats in a pack
+
+ public:
+  using Result = Sums<float, kGroup>;
+
+  static int bytes(const CrosswisePlan& plan) {
+    return results_bytes(plan.bands) + kShares * plan.sharer_threads * pitch(plan.bands);
+  }
+
+  __device__ __forceinline__ RowExchange() : memory_(shared_memory()) {}
+
+  // `measure(row, shares)` fills this thread's `shares[kShares]`.
+  template <class Measure>
+  __device__ __forceinline__ void share(Measure measure) const {
+#pragma unroll
+    for (int first = 0; first < N; first += kGroup) {
+      float shares[kGroup][kShares];
+#pragma unroll
+      for (int row = 0; row < kGroup; ++row) measure(first + row, shares[row]);
+#pragma unroll
+      for (int kind = 0; kind < kShares; ++kind) {
+        in_shared<float4>(share_address(kind, threadIdx.y, threadIdx.x * N + first)) = {
+            shares[0][kind], shares[1][kind], shares[2][kind], shares[3][kind]};
+      }
+    }
+  }
+
+  // `combine(sum)` returns one row's Result. `sum(term)` adds up `term(share)` over the row's
+  // sharers, where `share(kind)` is one sharer's number.
+  template <class Combine>
+  __device__ __forceinline__ void combine(int sharers, int row_lanes, Combine combine) const {
+    __syncthreads();
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread & (row_lanes - 1);
+    const int rows = blockDim.x * N, shift = __ffs(row_lanes) - 1;
+    // The lanes shuffle, so a warp takes each turn as a whole.
+#pragma unroll 1
+    for (int turn = thread & -kWarpSize; turn >> shift < rows; turn += blockDim.x * blockDim.y) {
+      const unsigned wanted = (turn + thread % kWarpSize) >> shift, row = min(wanted, rows - 1);
+      const Result result = combine([&](auto term) {
+        const auto term_of = [&](int sharer) {
+          return term([&](int kind) { return in_shared<float>(share_address(kind, sharer, row)); });
+        };
+        decltype(term_of(0)) total{};
+#pragma unroll 2
+        for (int sharer = lane; sharer < sharers; sharer += row_lanes)
+          total = total + term_of(sharer);
+        return sum_lanes<kWarpSize>(total, row_lanes);
+      });
+      if (lane == 0 && wanted == row) in_shared<Result>(result_address(row / N, row % N)) = result;
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Result result(int row) const {
+    return in_shared<Result>(result_address(threadIdx.x, row));
+  }
+
+ private:
+  // Both are padded by a pack, which spreads neighbours over the banks.
+  TORCH_OPS_HOST_DEVICE static int results_bytes(int bands) {
+    return bands * (N + 1) * sizeof(Result);
+  }
+  TORCH_OPS_HOST_DEVICE static int pitch(int bands) { return (bands * N + kGroup) * sizeof(float); }
+
+  __device__ __forceinline__ uint32_t result_address(int band, int row) const {
+    return memory_ + results_bytes(band) + row * sizeof(Result);
+  }
+
+  __device__ __forceinline__ uint32_t share_address(int kind, int sharer, int row) const {
+    return memory_ + results_bytes(blockDim.x) + (kind * blockDim.y + sharer) * pitch(blockDim.x) +
+           row * sizeof(float);
+  }
+
+  uint32_t memory_;
+};
+
+// Returns `launch(In{}, Other{}, pack_size)` if the rows of some tensor cross its contiguous
+// direction.
+template <class Args, class Launcher>
+bool dispatch_crosswise(const NormCall<Args>& call, int other, Launcher launch) {
+  const auto& strides = call.layout.columns.strides(0).values;
+  if (*std::max_element(strides, strides + Args::kTensors) <= 1) return false;
+  if (call.args.width % kCrosswiseColumns != 0 || !call.has_aligned_parameters()) return false;
+  bool launched = false;
+  dispatch_norm(call.args, other, [&](auto in, auto type) {
+    constexpr int N = kPackSize<decltype(in), decltype(type)>;
+    if constexpr (N == 8) launched = launch(in, type, std::integral_constant<int, 8>{});
+    // 16-bit tensors take half packs where whole ones do not fit, as in images of 14 by 14.
+    if constexpr (N >= 4) launched = launched || launch(in, type, std::integral_constant<int, 4>{});
+  });
+  return launched;
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,211 @@
+// The resident backward kernel on rows that move as aligned packs. Each thread reads only what it
+// copied to shared memory itself, so it needs no barrier, and it writes straight from its
+// registers.
+//
+// With kPeeled, the rows are dense and of any width, so that a row may start and end inside a pack.
+// The launch makes sure that all the rows of a team start at the same place in theirs.
+#include "norm/cuda/resident/backward.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+template <class In, class Grad, int kWords, bool kPeeled>
+class DirectWalk : public BackwardShare<In, Grad, kWords> {
+  using Share = BackwardShare<In, Grad, kWords>;
+
+ public:
+  using Share::kPacks;
+  using Share::N;
+  using typename Share::Real;
+  using typename Share::Row;
+  using Map = NormCall<NormBackward>::RowMap;
+  static constexpr bool kShifts = kPeeled;
+  using Stage = BackwardStage<In, Grad, kPacks>;
+
+  __device__ __forceinline__ DirectWalk(const NormBackward& args, const Map& map,
+                                        const Itinerary& itinerary)
+      : args_(args),
+        map_(map),
+        first_tile_(itinerary.first_tile()),
+        ring_(shared_memory() + thread() / kWarpSize * itinerary.stages * Stage::bytes(args),
+              Stage::bytes(args), itinerary.stages) {
+    const int first = blockIdx.y * itinerary.block_width - shift(threadIdx.y);
+    column_ = first + pack_column<N>(0);
+    left_ = min(itinerary.block_width, static_cast<int>(args.width) - first) - pack_column<N>(0);
+  }
+
+  // How many columns before its rows the packs of `team` start.
+  __device__ __forceinline__ int shift(unsigned team) const {
+    if constexpr (!kPeeled) return 0;
+    return (static_cast<unsigned>(first_tile_) * blockDim.y + team) *
+           static_cast<unsigned>(args_.width) % N;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Pack<T, N> load_weight(const T* weight, int pack) const {
+    const int column = column_ + pack_distance<N>(pack), width = args_.width;
+    return kPeeled ? load_clamped<N>(weight, column, width)
+                   : load_cached<N>(weight + min(column, width - N));
+  }
+
+  __device__ __forceinline__ void fetch(int64_t tile) {
+    ring_.refill([&](uint32_t memory) {
+      if (tile >= 0) fetch_row(row_in(tile), in_shared<Stage>(memory));
+    });
+  }
+
+  __device__ __forceinline__ void fetch_row(int64_t row, Stage& stage) const {
+    const int left = exists(row) ? left_ : 0;
+    const auto offsets = map_.offsets_at(row);
+    const bool may_pass_end =
+        kPeeled && (args_.rows - 1 - row) * static_cast<unsigned>(args_.width) < N;
+    const auto copy = [&](auto& packs, auto type, int tensor) {
+      using T = decltype(type);
+      const T* from = pinned(args_.tensors[tensor].as<T>() + offsets[tensor] + column_);
+      const auto copy_pack = [&](int pack, bool carefully) {
+        const int rest = left - pack_distance<N>(pack);
+        const int count = kPeeled ? min(max(rest, 0), N) : rest > 0 ? N : 0;
+        const uint32_t to = shared_address(&packs[pack][lane()]);
+        if (carefully && count % N != 0) {
+          copy_now<Pack<T, N>>(to, from + pack_distance<N>(pack), count * sizeof(T));
+        } else {
+          copy_async<Pack<T, N>>(to, from + pack_distance<N>(pack), count * sizeof(T));
+        }
+      };
+      if (may_pass_end) {
+#pragma unroll 1
+        for (int pack = 0; pack < kPacks; ++pack) copy_pack(pack, true);
+      } else {
+#pragma unroll
+        for (int pack = 0; pack < kPacks; ++pack) copy_pack(pack, false);
+      }
+    };
+    copy(stage.input, In{}, NormBackward::kInput);
+    copy(stage.grad, Grad{}, NormBackward::kGradOutput);
+    stage.fetch_moments(args_, row, exists(row), lane());
+    if (args_.tensors[NormBackward::kGradSummed]) {
+      copy(stage.grad_summed, In{}, NormBackward::kGradSummed);
+    }
+  }
+
+  struct Visit {
+    const DirectWalk& walk;
+    const Stage& stage;
+    int64_t index;
+
+    __device__ __forceinline__ Row read() const {
+      Row row{walk.exists(index), stage.mean[lane()], stage.variance[lane()]};
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        row.x[pack] = stage.input[pack][lane()];
+        row.grad[pack] = stage.grad[pack][lane()];
+      }
+      if constexpr (kPeeled) {
+        row.x[0] = row.x[0].within(-walk.column_, N);
+        row.grad[0] = row.grad[0].within(-walk.column_, N);
+      }
+      return row;
+    }
+
+    template <class Use>
+    __device__ __forceinline__ void read_grad_summed(Use use) const {
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        use(pack, Pack<In, N>(stage.grad_summed[pack][lane()]));
+      }
+    }
+
+    template <class T>
+    __device__ __forceinline__ void write(int tensor, const Real* values) const {
+      const int left = walk.exists(index) ? walk.left_ : 0;
+      T* to = pinned(walk.args_.tensors[tensor].template as<T>() +
+                     index * static_cast<unsigned>(walk.args_.width) + walk.column_);
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        const auto packed = Pack<T, N>::of(values + pack * N);
+        const int begin = kPeeled && pack == 0 ? -walk.column_ : 0;
+        const int end = left - pack_distance<N>(pack);
+        const bool whole = kPeeled ? begin <= 0 && end >= N : end > 0;
+        store<Caching::kPastL1>(to + pack_distance<N>(pack), packed, whole);
+        if (kPeeled && !whole && end > 0)
+          store_within(to + pack_distance<N>(pack), packed, begin, end);
+      }
+    }
+
+    __device__ __forceinline__ void finish_writing() const {}
+  };
+
+  __device__ __forceinline__ Visit visit(int64_t tile) const {
+    ring_.await_oldest();
+    return {*this, in_shared<Stage>(ring_.oldest()), row_in(tile)};
+  }
+
+  __device__ __forceinline__ void release() const {}
+
+ private:
+  __device__ __forceinline__ static unsigned thread() {
+    return threadIdx.y * blockDim.x + threadIdx.x;
+  }
+  __device__ __forceinline__ static unsigned lane() { return thread() % kWarpSize; }
+  __device__ __forceinline__ static int64_t row_in(int64_t tile) {
+    return tile * blockDim.y + threadIdx.y;
+  }
+  __device__ __forceinline__ bool exists(int64_t row) const {
+    return static_cast<uint64_t>(row) < args_.rows;
+  }
+
+  const NormBackward& args_;
+  const Map& map_;
+  int64_t first_tile_;
+  int column_;  // at which the thread's first pack starts
+  int left_;    // the columns from there to the end of the block's
+  Ring ring_;
+};
+
+template <class In, class Grad, bool kPeeled>
+bool try_direct_walk(const NormCall<NormBackward>& call) {
+  if (kPeeled ? !call.is_dense() : !call.are_all_packed(kPackSize<In, Grad>)) return false;
+  const auto rows = call.direct_rows();
+  if (!rows) return false;
+
+  StagingNeeds needs{};
+  for (int tensor = 0; tensor < NormBackward::kFirstWritten; ++tensor) {
+    const NormTensor& read = call.args.tensors[tensor];
+    if (read) needs.read_bytes += element_bytes(read.dtype);
+  }
+  const auto problem = backward_problem<In, Grad>(
+      call, kPeeled ? BackwardKind::kPeeled : BackwardKind::kDirect, needs);
+  const auto plan = plan_backward(problem, call.device);
+  if (!plan) return false;
+
+  bool launched = false;
+  dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
+    using Walk = DirectWalk<In, Grad, words.value, kPeeled>;
+    const int warps = plan->block.threads() / kWarpSize;
+    launched = launch_backward<Walk>(call, *plan, ceil_div(call.args.rows, plan->block.teams),
+                                     *rows, warps * plan->stages * Walk::Stage::bytes(call.args),
+                                     problem.period(plan->block.teams));
+  });
+  return launched;
+}
+
+template <bool kPeeled>
+bool try_direct_walk(const NormCall<NormBackward>& call) {
+  bool launched = false;
+  dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
+    launched = try_direct_walk<decltype(in), decltype(grad), kPeeled>(call);
+  });
+  return launched;
+}
+
+}  // namespace
+
+bool try_direct(const NormCall<NormBackward>& call) {
+  return try_direct_walk<false>(call);
+}
+
+bool try_peeled(const NormCall<NormBackward>& call) {
+  return try_direct_walk<true>(call);
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,146 @@
+// The resident forward kernel on rows of aligned packs, which go straight to registers and back.
+#include "norm/cuda/resident/forward.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// `Addend` is void without one.
+template <class In, class Addend, class Out, class Parameter, int kPacks, bool kInClusters>
+class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
+  static constexpr bool kAdds = !std::is_void_v<Addend>;
+  static constexpr Caching kCaching =
+      forward_bypasses_l1(kPacks, sizeof(In)) ? Caching::kPastL1 : Caching::kUsual;
+
+ public:
+  static constexpr int N = kPackSize<In, Out>;
+  static constexpr bool kClustered = kInClusters;
+  static constexpr bool kBranchFree =
+      !kAdds &&
+      forward_is_branch_free(kPacks, sizeof(In), std::max(sizeof(Out), sizeof(Parameter)));
+  static constexpr int kMaxThreads = kAdds ? kMaxBlockThreads : forward_threads(kPacks);
+  static constexpr int kMinBlocks =
+      kAdds ? 1 : forward_blocks(kPacks, sizeof(Parameter) > sizeof(Out) || sizeof(In) == 8);
+
+  struct Map {
+    int block_width;
+    NormCall<NormForward>::RowMap rows;
+  };
+
+  __device__ __forceinline__ DirectRow(const NormForward& args, const Map& map) : args_(args) {
+    const BlockColumns columns = BlockColumns::of<kClustered>(args.width, map.block_width);
+    this->column = columns.first + pack_column<N>(0);
+    this->left = exists() ? columns.count - pack_column<N>(0) : 0;
+    const auto offsets = map.rows.offsets_at(row());
+    const auto source = [&](auto type, int tensor) {
+      return pinned(args.tensors[tensor].as<decltype(type)>() + offsets[tensor] + this->column);
+    };
+    const In* input = source(In{}, NormForward::kInput);
+    const auto* addend = source(AddendOrIn{}, NormForward::kAddend);
+    await_previous_kernel();
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (!this->has(pack)) continue;
+      this->x[pack] = load_once<N, kCaching>(input + pack_distance<N>(pack));
+      if constexpr (kAdds) addend_[pack] = load_once<N>(addend + pack_distance<N>(pack));
+    }
+  }
+
+  __device__ __forceinline__ bool exists() const { return row() < args_.rows; }
+  __device__ __forceinline__ int64_t moments_offset() const { return row(); }
+  __device__ __forceinline__ int samples() const { return static_cast<unsigned>(args_.width) / N; }
+
+  __device__ __forceinline__ void finish_loading() {
+    if constexpr (kAdds) {
+      In* summed = destination<In>(NormForward::kSummed);
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        if (!this->has(pack)) break;
+        this->x[pack] = this->x[pack] + addend_[pack];
+        store(summed + pack_distance<N>(pack), this->x[pack]);
+      }
+    }
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void for_each_edge(Use) {}
+
+  __device__ __forceinline__ auto writer() const {
+    return
+        [output = destination<Out>(NormForward::kOutput)](int pack, Pack<Out, N> y, bool present) {
+          store<kCaching>(output + pack_distance<N>(pack), y, present);
+        };
+  }
+
+ private:
+  using AddendOrIn = std::conditional_t<kAdds, Addend, In>;
+
+  __device__ __forceinline__ static int64_t row() {
+    return int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  }
+
+  template <class T>
+  __device__ __forceinline__ T* destination(int tensor) const {
+    return pinned(args_.tensors[tensor].as<T>() + row() * static_cast<unsigned>(args_.width) +
+                  this->column);
+  }
+
+  const NormForward& args_;
+  Pack<AddendOrIn, N> addend_[kPacks] = {};
+};
+
+template <class In, class Addend, class Out, class Parameter>
+bool try_direct_as(const NormCall<NormForward>& call) {
+  constexpr int N = kPackSize<In, Out>;
+  const auto rows = call.are_all_packed(N) ? call.direct_rows() : std::nullopt;
+  if (!rows) return false;
+  const auto plan = plan_direct_forward(call.args.width / N, N, sizeof(Parameter),
+                                        !std::is_void_v<Addend>, call.device);
+  if (!plan) return false;
+
+  const auto run = [&](auto packs, auto clustered) {
+    launch_forward<DirectRow<In, Addend, Out, Parameter, packs.value, clustered.value>>(
+        call, *plan, ceil_div(call.args.rows, plan->block.teams), {plan->block_packs * N, *rows});
+  };
+  const auto run_clustered = [&](auto packs) { run(packs, std::true_type{}); };
+  if constexpr (!std::is_void_v<Addend>) {
+    dispatch_constant<2, 3, 4>(plan->packs_per_thread, run_clustered);
+  } else if (plan->cluster_blocks > 1) {
+    dispatch_constant<6, 8>(plan->packs_per_thread, run_clustered);
+  } else {
+    dispatch_constant<2, 3, 4, 5, 6, 7, 8>(plan->packs_per_thread,
+                                           [&](auto packs) { run(packs, std::false_type{}); });
+  }
+  return true;
+}
+
+template <class T>
+constexpr bool kIs16Bit = sizeof(T) == 2;
+
+}  // namespace
+
+bool try_direct(const NormCall<NormForward>& call) {
+  const NormTensor& addend = call.args.tensors[NormForward::kAddend];
+  bool launched = false;
+  dispatch_norm_with_parameter(call.args, NormForward::kOutput, [&](auto in, auto out, auto param) {
+    using In = decltype(in);
+    using Out = decltype(out);
+    using Parameter = decltype(param);
+    // Only a 16-bit addend brings 16-bit parameters to a float32 input.
+    if constexpr (sizeof(Parameter) >= sizeof(In)) {
+      if (!addend) launched = try_direct_as<In, void, Out, Parameter>(call);
+    }
+    if (!addend) return;
+    dispatch_beside<In>(addend.dtype, [&](auto type) {
+      using Addend = decltype(type);
+      constexpr bool kMatches =
+          sizeof(Addend) == sizeof(In)
+              ? sizeof(Parameter) >= sizeof(In)
+              : kIs16Bit<Addend> && (!kIs16Bit<Out> || std::is_same_v<Out, Addend>) &&
+                    (!kIs16Bit<Parameter> || std::is_same_v<Parameter, Addend>);
+      if constexpr (kMatches) launched = try_direct_as<In, Addend, Out, Parameter>(call);
+    });
+  });
+  return launched;
+}
+
+}  // namespace torch_ops::cuda

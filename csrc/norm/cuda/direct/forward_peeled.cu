@@ -1,0 +1,123 @@
+// The resident forward kernel on dense rows of any width. The few elements before a row's first
+// aligned pack and after its last go one at a time, and the parameters are shifted to match.
+#include "norm/cuda/resident/forward.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// The packs stop this far short of the row's end, so that the parameters' loads stay inside them.
+template <class Parameter>
+constexpr int kMargin = PackWindow<Parameter, 4>::kSpareBytes / sizeof(Parameter);
+
+template <class In, class Out, class Parameter, int kPacks>
+class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
+ public:
+  using Real = Compute<In>;
+  static constexpr int N = kPackSize<In, Out>;
+  static constexpr bool kClustered = true, kBranchFree = false;
+  static constexpr int kMaxThreads = kMaxBlockThreads, kMinBlocks = 1;
+
+  struct Map {
+    int block_width;
+  };
+
+  __device__ __forceinline__ PeeledRow(const NormForward& args, const Map& map) : args_(args) {
+    const int width = args.width, first = blockIdx.y * map.block_width;
+    head_ = -static_cast<unsigned>(start()) % N;
+    body_ = (width - head_ - kMargin<Parameter>)&-N;
+    this->column = head_ + first + pack_column<N>(0);
+    this->left = exists() ? min(map.block_width, body_ - first) - pack_column<N>(0) : 0;
+    const In* row = args.tensors[NormForward::kInput].as<In>() + start();
+    const In* input = pinned(row + this->column);
+    await_previous_kernel();
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (this->has(pack)) this->x[pack] = load_once<N>(input + pack_distance<N>(pack));
+    }
+    for_each_slot([&](In& x, int column) { x = row[column]; });
+  }
+
+  __device__ __forceinline__ bool exists() const { return row() < args_.rows; }
+  __device__ __forceinline__ int64_t moments_offset() const { return row(); }
+  __device__ __forceinline__ int samples() const { return body_ / N + edges(); }
+
+  using LoadedParameter = PackWindow<Parameter, N>;
+  __device__ __forceinline__ LoadedParameter load_parameter(const Parameter* address) const {
+    return LoadedParameter::at(
+        reinterpret_cast<const uint2*>(address - skipped() / sizeof(Parameter)));
+  }
+  __device__ __forceinline__ Pack<Parameter, N> parameter(const LoadedParameter& loaded) const {
+    return loaded.pack(skipped());
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void for_each_edge(Use use) {
+    for_each_slot(
+        [&](In x, int column) { use(column, widen(x), [&](Out y) { output()[column] = y; }); });
+  }
+
+  __device__ __forceinline__ auto writer() const {
+    return [output = pinned(output() + this->column)](int pack, Pack<Out, N> y, bool) {
+      store(output + pack_distance<N>(pack), y);
+    };
+  }
+
+ private:
+  __device__ __forceinline__ static int64_t row() {
+    return int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  }
+  __device__ __forceinline__ int64_t start() const {
+    return row() * static_cast<unsigned>(args_.width);
+  }
+  __device__ __forceinline__ unsigned skipped() const {
+    return head_ * sizeof(Parameter) % LoadedParameter::kSpareBytes;
+  }
+  __device__ __forceinline__ int edges() const { return static_cast<int>(args_.width) - body_; }
+  __device__ __forceinline__ Out* output() const {
+    return args_.tensors[NormForward::kOutput].as<Out>() + start();
+  }
+
+  // The lanes of the team's first block take the edges in turn.
+  template <class Use>
+  __device__ __forceinline__ void for_each_slot(Use use) {
+    const int count = exists() && blockIdx.y == 0 ? edges() : 0;
+#pragma unroll
+    for (int slot = 0; slot < kPeeledEdgeSlots; ++slot) {
+      const int index = slot * blockDim.x + threadIdx.x;
+      if (index >= count) break;
+      use(edges_[slot], index < head_ ? index : index + body_);
+    }
+  }
+
+  const NormForward& args_;
+  int head_, body_;  // the columns before the first pack, and in packs
+  In edges_[kPeeledEdgeSlots];
+};
+
+template <class In, class Out, class Parameter>
+bool try_peeled_as(const NormCall<NormForward>& call) {
+  constexpr int N = kPackSize<In, Out>;
+  const auto plan =
+      plan_peeled_forward(call.args.width / N, 2 * (N - 1) + kMargin<Parameter>, call.device);
+  if (!plan) return false;
+  dispatch_constant<4, 6, 8>(plan->packs_per_thread, [&](auto packs) {
+    launch_forward<PeeledRow<In, Out, Parameter, packs.value>>(
+        call, *plan, ceil_div(call.args.rows, plan->block.teams), {plan->block_packs * N});
+  });
+  return true;
+}
+
+}  // namespace
+
+bool try_peeled(const NormCall<NormForward>& call) {
+  if (call.args.tensors[NormForward::kAddend] || !call.is_dense()) return false;
+  bool launched = false;
+  dispatch_norm_with_parameter(call.args, NormForward::kOutput, [&](auto in, auto out, auto param) {
+    if constexpr (sizeof(param) >= sizeof(in)) {
+      launched = try_peeled_as<decltype(in), decltype(out), decltype(param)>(call);
+    }
+  });
+  return launched;
+}
+
+}  // namespace torch_ops::cuda

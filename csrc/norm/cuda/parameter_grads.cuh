@@ -1,0 +1,97 @@
+// The sums over rows that give the gradients of a norm's weight and bias.
+//
+// Each walker (the blocks that visit the same rows) sums its own rows, and a second kernel adds the
+// walkers' partial sums in a fixed order. Without atomics, results repeat bit for bit.
+#pragma once
+
+#include <algorithm>
+
+#include "core/cuda/team.cuh"
+#include "norm/cuda/paths.h"
+
+namespace torch_ops::cuda {
+
+enum ParameterKind { kWeight, kBias, kParameterKinds };
+
+class ParameterGrads {
+ public:
+  ParameterGrads(const NormCall<NormBackward>& call, int walkers)
+      : weight_(call.args.grad_weight),
+        bias_(call.args.grad_bias),
+        partials_(call.workspace.data),
+        width_(call.args.width),
+        pitch_(pitch_for(call.args)),
+        dtype_(call.args.parameter),
+        walkers_(walkers) {}
+
+  // How many of the `wanted` walkers the workspace has room for. One needs no room.
+  static int affordable_walkers(const NormCall<NormBackward>& call, int wanted) {
+    if (!call.args.wants_parameter_grads()) return wanted;
+    return std::clamp<int64_t>(call.workspace.size / (kParameterKinds * pitch_for(call.args)), 1,
+                               wanted);
+  }
+
+  static int64_t workspace_size(const NormBackward& args, int64_t walkers) {
+    if (walkers == 1 || !args.wants_parameter_grads()) return 0;
+    return walkers * kParameterKinds * pitch_for(args);
+  }
+
+  TORCH_OPS_HOST_DEVICE int walkers() const { return walkers_; }
+  TORCH_OPS_HOST_DEVICE int64_t width() const { return width_; }
+  TORCH_OPS_HOST_DEVICE int64_t walker_pitch() const { return kParameterKinds * pitch_; }
+  TORCH_OPS_HOST_DEVICE void* total(int kind) const { return kind == kWeight ? weight_ : bias_; }
+
+  template <class Real>
+  __device__ __forceinline__ Real* partial(int64_t walker, int kind, int64_t column) const {
+    return static_cast<Real*>(partials_) + (walker * kParameterKinds + kind) * pitch_ + column;
+  }
+
+  template <class Real, int N>
+  __device__ __forceinline__ void write_totals(int kind, int64_t column, Sums<Real, N> sums) const {
+    dispatch_beside<Real>(dtype_, [&](auto type) {
+      using T = decltype(type);
+      T* to = static_cast<T*>(total(kind)) + column;
+      struct alignas(sizeof(T) * N) {
+        T values[N];
+      } group;
+#pragma unroll
+      for (int i = 0; i < N; ++i) group.values[i] = narrow<T>(sums[i]);
+      if (N > 1 && column + N <= width_ && reinterpret_cast<uintptr_t>(to) % sizeof(group) == 0) {
+        *reinterpret_cast<decltype(group)*>(to) = group;
+        return;
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (column + i < width_) to[i] = group.values[i];
+      }
+    });
+  }
+
+  // Hands on a walker's sums for N columns. A lone walker's are already the totals.
+  template <class Real, int N>
+  __device__ __forceinline__ void write(int walker, int kind, int64_t column,
+                                        Sums<Real, N> sums) const {
+    if (walkers_ == 1) return write_totals(kind, column, sums);
+    *reinterpret_cast<Sums<Real, N>*>(partial<Real>(walker, kind, column)) = sums;
+    if (N == 1 && column + 1 == width_) {  // the second kernel reads whole packs
+#pragma unroll 1
+      while (++column < pitch_) *partial<Real>(walker, kind, column) = 0;
+    }
+  }
+
+  // Launches the kernel that adds the walkers' sums.
+  void add_partials(Queue queue) const;
+
+ private:
+  // Rounded up, so that sums can be written a pack at a time.
+  static int64_t pitch_for(const NormBackward& args) {
+    return round_up(args.width, kPackBytes / sizeof(float));
+  }
+
+  void *weight_, *bias_, *partials_;
+  int64_t width_, pitch_;
+  DType dtype_;
+  int walkers_;
+};
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,54 @@
+// A kernel may start before the one ahead of it has ended. Meanwhile its blocks have the L2 cache
+// fetch what is read first, a share of it each.
+#pragma once
+
+#include "core/cuda/pack.cuh"
+#include "norm/args.h"
+
+namespace torch_ops::cuda {
+
+// What it is given must start at a pack.
+class Headstart {
+ public:
+  explicit Headstart(int blocks) : blocks_(blocks) {}
+
+  void add(const void* start, int64_t bytes) {
+    if (start == nullptr) return;
+    share_bytes_[spans_] = bytes / blocks_ & -kPackBytes;
+    ends_[spans_++] = static_cast<const char*>(start) + (bytes & -kPackBytes);
+  }
+
+  // Of a contiguous input, where a forward pass begins.
+  void add_first_rows(const NormForward& args, int most_bytes) {
+    const NormTensor& input = args.tensors[NormForward::kInput];
+    add(input.data, smaller(args.rows * args.width * element_bytes(input.dtype), most_bytes));
+  }
+
+  // Of a contiguous input and gradient, where a backward pass begins.
+  void add_last_rows(const NormBackward& args, int most_bytes) {
+    for (int tensor : {NormBackward::kInput, NormBackward::kGradOutput}) {
+      const NormTensor& read = args.tensors[tensor];
+      const int64_t bytes = args.rows * args.width * element_bytes(read.dtype) & -kPackBytes;
+      const int64_t taken = smaller(bytes, most_bytes);
+      add(read.as<char>() + bytes - taken, taken);
+    }
+  }
+
+  __device__ __forceinline__ void prefetch() const {
+    if (threadIdx.x != 0 || threadIdx.y != 0) return;
+    const int from_end = blockIdx.x * gridDim.y + blockIdx.y + 1;
+#pragma unroll
+    for (int span = 0; span < kMaxSpans; ++span) {
+      const int bytes = share_bytes_[span];
+      if (bytes > 0) prefetch_to_l2(ends_[span] - from_end * bytes, bytes);
+    }
+  }
+
+ private:
+  static constexpr int kMaxSpans = 3;
+  const char* ends_[kMaxSpans] = {};
+  int share_bytes_[kMaxSpans] = {};
+  int blocks_, spans_ = 0;
+};
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,203 @@
+// The forward pass in one read: a team holds its row in registers, from the statistics to the
+// output.
+//
+// `Row` brings a thread's share of the row in and out. Its constructor starts the loads. It has
+//   x               the thread's packs, of which it `has` some
+//   column          the row's column at which the first of them starts
+//   samples()       how many packs and edge elements the whole row has
+//   for_each_edge   calls `use(column, x, write)` for the thread's elements outside whole packs
+// and the steps that the kernel calls below.
+#pragma once
+
+#include "core/cuda/runtime.cuh"
+#include "norm/cuda/paths.h"
+#include "norm/cuda/resident/forward_plan.h"
+#include "norm/cuda/row.cuh"
+
+namespace torch_ops::cuda {
+
+template <class Real, bool kClustered>
+using ForwardTeam = Team<Real, kClustered ? kForwardClusterThreads : kMaxBlockThreads, kClustered>;
+
+// What every kind of row has.
+template <class InType, class OutType, class ParameterType, int kPackCount>
+struct RowShare {
+  using In = InType;
+  using Out = OutType;
+  using Parameter = ParameterType;
+  using Real = Compute<In>;
+  static constexpr int N = kPackSize<In, Out>, kPacks = kPackCount;
+
+  Pack<In, N> x[kPacks] = {};
+  int column;
+  int left;  // the columns from there to the end of the block's packs
+
+  __device__ __forceinline__ bool has(int pack) const { return pack_distance<N>(pack) < left; }
+
+  // Two steps, so that the loads of the weight and the bias are in flight together.
+  using LoadedParameter = Pack<Parameter, N>;
+  __device__ __forceinline__ static LoadedParameter load_parameter(const Parameter* address) {
+    return load_cached<N>(address);
+  }
+  __device__ __forceinline__ static Pack<Parameter, N> parameter(LoadedParameter loaded) {
+    return loaded;
+  }
+
+  __device__ __forceinline__ void finish_loading() {}
+  __device__ __forceinline__ void finish_writing() {}
+};
+
+// One pack each of the weight and the bias.
+template <class Row>
+struct Affine {
+  typename Row::LoadedParameter weight = Row::LoadedParameter::filled(1), bias = {};
+};
+
+// Memory idles while a multiprocessor's blocks all compute. So each block has the L2 cache fetch as
+// much of a dense input as it reads itself, a little further on.
+class Lookahead {
+ public:
+  Lookahead(const NormCall<NormForward>& call, const ForwardPlan& plan) {
+    if (!call.is_dense()) return;
+    const NormTensor& input = call.args.tensors[NormForward::kInput];
+    const int row_bytes = call.args.width * element_bytes(input.dtype);
+    const int distance = lookahead_bytes(call.args.tensors[NormForward::kAddend] ? 2 : 1);
+    start_ = input.as<char>();
+    distance_ = distance;
+    tile_bytes_ = plan.block.teams * row_bytes;
+    first_tiles_ = smaller(call.args.rows * row_bytes, 2 * distance) / tile_bytes_;
+    tiles_ = std::max<int64_t>(call.args.rows * row_bytes - distance, 0) / tile_bytes_;
+    share_bytes_ = tile_bytes_ / plan.cluster_blocks & -kPackBytes;
+  }
+
+  // The first blocks have none before them, but may start before the kernel ahead has ended.
+  __device__ __forceinline__ void prefetch_own() const { prefetch(first_tiles_, 0); }
+  __device__ __forceinline__ void prefetch() const { prefetch(tiles_, distance_); }
+
+ private:
+  __device__ __forceinline__ void prefetch(unsigned tiles, int distance) const {
+    if (blockIdx.x >= tiles || threadIdx.x != 0 || threadIdx.y != 0) return;
+    const int64_t offset = int64_t{blockIdx.x} * tile_bytes_ + blockIdx.y * share_bytes_;
+    prefetch_to_l2(start_ + distance + (offset & -kPackBytes), share_bytes_);
+  }
+
+  const char* start_ = nullptr;
+  unsigned first_tiles_ = 0, tiles_ = 0;
+  int distance_ = 0, tile_bytes_ = 0, share_bytes_ = 0;
+};
+
+template <class Row>
+__global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
+    norm_forward_resident(const __grid_constant__ NormForward args,
+                          RowConstants<typename Row::Real> constants, int multiprocessors,
+                          Lookahead lookahead, const __grid_constant__ typename Row::Map map) {
+  using Real = typename Row::Real;
+  using Parameter = typename Row::Parameter;
+  constexpr int N = Row::N, kPacks = Row::kPacks;
+  constexpr bool kBranchFree = Row::kBranchFree;
+  __shared__ typename ForwardTeam<Real, Row::kClustered>::Shared shared;
+  ForwardTeam<Real, Row::kClustered> team(shared);
+
+  lookahead.prefetch_own();
+  Row row(args, map);
+  let_next_kernel_start();
+  const auto* weight = pinned(static_cast<const Parameter*>(args.weight) + row.column);
+  const auto* bias = pinned(static_cast<const Parameter*>(args.bias) + row.column);
+  // Otherwise a multiprocessor's first rows wait for the parameters after waiting for the input.
+  if (blockIdx.x * (Row::kClustered ? gridDim.y : 1) < multiprocessors) {
+#pragma unroll 1
+    for (int pack = 0; row.has(pack); ++pack) {
+      if (args.weight) prefetch(weight + pack_distance<N>(pack));
+      if (args.bias) prefetch(bias + pack_distance<N>(pack));
+    }
+  }
+  lookahead.prefetch();
+  team.assemble();
+  row.finish_loading();
+
+  // Visits the first `count` elements of each pack, and the edges.
+  const auto elements = [&](int count) {
+    return [&row, count](auto visit) {
+    // Last first, or the compiler slips additions between the loads and they wait for each other.
+#pragma unroll
+      for (int pack = kPacks - 1; pack >= 0; --pack) {
+        const bool skips = !kBranchFree && count == N;
+        if (!skips || row.has(pack)) {
+#pragma unroll
+          for (int i = 0; i < count; ++i) visit(row.x[pack][i], skips || row.has(pack));
+        }
+        if (count == N) row.x[pack].template forget_widened<kBranchFree>();
+      }
+      row.for_each_edge([&](int, Real x, auto) { visit(x, true); });
+    };
+  };
+  constexpr bool kSamples = kSamplesPivot<typename Row::In, typename Row::Out>;
+  const Moments<Real> moments = row_moments(
+      team, constants, kSamples ? __fdividef(1, row.samples()) : constants.inverse_width,
+      elements(kSamples ? 1 : N), elements(N));
+  const auto save = [&] {
+    const bool leads_team = threadIdx.x == 0 && (!Row::kClustered || blockIdx.y == 0);
+    if (leads_team && row.exists()) save_moments(args, row.moments_offset(), moments);
+  };
+
+  const Normalizer<Real> normalize(moments, constants.eps);
+  const auto result = [&](Real x, Real weight, Real bias) {
+    return fma(normalize(x), weight + constants.weight_offset, bias);
+  };
+  const auto load = [&](Affine<Row>& affine, int pack, bool present) {
+    if (present && args.weight) affine.weight = row.load_parameter(weight + pack_distance<N>(pack));
+    if (present && args.bias) affine.bias = row.load_parameter(bias + pack_distance<N>(pack));
+  };
+  const auto writer = row.writer();
+  const auto write = [&](const Affine<Row>& affine, int pack, bool present) {
+    const auto weights = row.parameter(affine.weight), biases = row.parameter(affine.bias);
+    Real y[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) y[i] = result(row.x[pack][i], weights[i], biases[i]);
+    writer(pack, Pack<typename Row::Out, N>::of(y), present);
+  };
+  if constexpr (kBranchFree) {
+    Affine<Row> affines[2];
+    load(affines[0], 0, row.has(0));
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (pack + 1 < kPacks) load(affines[(pack + 1) % 2], pack + 1, row.has(pack + 1));
+      write(affines[pack % 2], pack, row.has(pack));
+    }
+    save();
+  } else {
+    save();
+    Affine<Row> affine;
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (!row.has(pack)) break;
+      load(affine, pack, true);
+      write(affine, pack, true);
+    }
+  }
+  row.for_each_edge([&](int column, Real x, auto write_element) {
+    const auto at = [&](const void* parameter, Real absent) -> Real {
+      return parameter ? widen(static_cast<const Parameter*>(parameter)[column]) : absent;
+    };
+    write_element(narrow<typename Row::Out>(result(x, at(args.weight, 1), at(args.bias, 0))));
+  });
+  row.finish_writing();
+}
+
+template <class Row>
+void launch_forward(const NormCall<NormForward>& call, const ForwardPlan& plan, int64_t tiles,
+                    const typename Row::Map& map, int shared_bytes = 0) {
+  const Device& device = call.device;
+  if (plan.cluster_blocks > kPortableClusterBlocks || shared_bytes > 0) {
+    using Shared = typename ForwardTeam<typename Row::Real, Row::kClustered>::Shared;
+    lift_limits<norm_forward_resident<Row>>(dynamic_shared_limit<Shared>(device), call.queue);
+  }
+  Launch(dim3(tiles, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams), call.queue,
+         shared_bytes)
+      .early(device)
+      .as_clusters()
+      .run(norm_forward_resident<Row>, call.args, RowConstants<typename Row::Real>(call.args),
+           device.multiprocessors, Lookahead(call, plan), map);
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,148 @@
+// The backward pass on rows of aligned packs that are spread over many blocks.
+#include "norm/cuda/backward_stage.cuh"
+#include "norm/cuda/parameter_grads.cuh"
+#include "norm/cuda/spread/kernel.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// It takes the rows from the last, as the resident kernel does.
+template <class In, class Grad>
+class SpreadBackward {
+  using Real = Compute<In>;
+
+ public:
+  using Total = Real;
+  static constexpr int N = kPackSize<In, Grad>, kColumns = 64 / sizeof(Real), kPacks = kColumns / N;
+
+  struct Call {
+    NormBackward args;
+    RowConstants<Real> constants;
+    ParameterGrads grads;
+    NormCall<NormBackward>::RowMap rows;
+  };
+
+  using Stage = BackwardStage<In, Grad, kPacks>;
+
+  __device__ __forceinline__ SpreadBackward(const Call& call, const SpreadPlan& plan)
+      : call_(call), columns_(call.args.width, plan) {}
+
+  __device__ __forceinline__ void load_parameters() {
+    load_weight<In, N, kPacks>(
+        call_.args, call_.constants.weight_offset, weight_,
+        [&](auto* data, int pack) { return columns_.load_parameter(data, pack); });
+  }
+
+  __device__ __forceinline__ void fetch(int64_t from_last, Stage& stage) const {
+    const NormBackward& args = call_.args;
+    const int64_t row = args.rows - 1 - from_last;
+    const auto offsets = call_.rows.offsets_at(row);
+    const auto start = [&](auto type, int tensor) {
+      return args.tensors[tensor].as<decltype(type)>() + offsets[tensor];
+    };
+    columns_.copy(start(In{}, NormBackward::kInput), stage.input);
+    columns_.copy(start(Grad{}, NormBackward::kGradOutput), stage.grad);
+    stage.fetch_moments(args, row, true, lane());
+    if (adds()) columns_.copy(start(In{}, NormBackward::kGradSummed), stage.grad_summed);
+  }
+
+  __device__ __forceinline__ Sums<Real, 2> measure(const Stage& stage) {
+    Sums<Real, 2> sums{};
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      for_each_element(stage, pack, [&](int own, Real grad, Real normal) {
+        RowGradient<Real>::add(sums, rounded_product(grad, weight_[own]), normal);
+        sums_[kWeight][own] = fma(grad, normal, sums_[kWeight][own]);
+        sums_[kBias][own] += grad;
+      });
+    }
+    return sums;
+  }
+
+  __device__ __forceinline__ void apply(int64_t from_last, const Stage& stage,
+                                        Sums<Real, 2> totals) const {
+    const NormBackward& args = call_.args;
+    const Real scale = scale_in(stage);
+    const RowGradient<Real> row_gradient(totals, call_.constants, scale);
+    const int64_t start = (args.rows - 1 - from_last) * static_cast<unsigned>(args.width);
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const Pack<In, N> grad_summed = adds() ? stage.grad_summed[pack][lane()] : Pack<In, N>{};
+      Real gradient[N];
+      for_each_element(stage, pack, [&](int own, Real grad, Real normal) {
+        const Real scaled = rounded_product(grad, weight_[own]);
+        gradient[own % N] =
+            row_gradient.at(rounded_product(scaled, scale) + grad_summed[own % N], normal);
+      });
+      for_each_input_gradient<In>(args, [&](auto type, int tensor) {
+        columns_.write(args.tensors[tensor].as<decltype(type)>() + start, pack, gradient);
+      });
+    }
+  }
+
+  __device__ __forceinline__ void finish() const {
+    constexpr int kGroup = kPackSize<Real>;
+    let_next_kernel_start();
+#pragma unroll
+    for (int kind = 0; kind < kParameterKinds; ++kind) {
+#pragma unroll
+      for (int own = 0; own < kColumns; own += kGroup) {
+        if (!call_.grads.total(kind) || !columns_.has(own / N)) continue;
+        Sums<Real, kGroup> group;
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) group[i] = sums_[kind][own + i];
+        call_.grads.write(blockIdx.x, kind, columns_.column + own / N * columns_.distance + own % N,
+                          group);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static unsigned lane() { return threadIdx.x % kWarpSize; }
+  __device__ __forceinline__ bool adds() const {
+    return bool(call_.args.tensors[NormBackward::kGradSummed]);
+  }
+  __device__ __forceinline__ Real scale_in(const Stage& stage) const {
+    return inverse_sqrt(stage.variance[lane()] + call_.constants.eps);
+  }
+
+  // Calls `use(own, grad, normal)`.
+  template <class Use>
+  __device__ __forceinline__ void for_each_element(const Stage& stage, int pack, Use use) const {
+    const Real mean = stage.mean[lane()], scale = scale_in(stage);
+    const Pack<In, N> x = stage.input[pack][lane()];
+    const Pack<Grad, N> grad = stage.grad[pack][lane()];
+#pragma unroll
+    for (int i = 0; i < N; ++i) use(pack * N + i, grad[i], (x[i] - mean) * scale);
+  }
+
+  const Call& call_;
+  const SpreadColumns<N, kPacks> columns_;
+  Real weight_[kColumns], sums_[kParameterKinds][kColumns] = {};
+};
+
+template <class Work>
+bool try_spread_as(const NormCall<NormBackward>& call, Mailbox mailbox) {
+  const NormBackward& args = call.args;
+  const auto rows = call.are_all_packed(Work::N) ? call.direct_rows() : std::nullopt;
+  auto plan = plan_spread_for<Work>(args.rows, args.width, Work::Stage::bytes(args), call.device);
+  if (!rows || !plan) return false;
+  plan->walkers = ParameterGrads::affordable_walkers(call, plan->walkers);
+  const ParameterGrads grads(call, plan->walkers);
+  const typename Work::Call work{args, RowConstants<typename Work::Total>(args), grads, *rows};
+  if (!launch_spread<Work>(call, work, *plan, mailbox)) return false;
+  grads.add_partials(call.queue);
+  return true;
+}
+
+}  // namespace
+
+bool try_spread(const NormCall<NormBackward>& call, Mailbox mailbox) {
+  bool launched = false;
+  dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
+    launched = try_spread_as<SpreadBackward<decltype(in), decltype(grad)>>(call, mailbox);
+  });
+  return launched;
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,134 @@
+// The forward pass on rows of aligned packs that are spread over many blocks.
+#include "norm/cuda/spread/kernel.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// A row has one exchange, so its sums cannot wait for a good pivot. A thread sums the offsets from
+// a pivot of its own, and moves those sums to the row's first element in float64. That element is
+// within sqrt(width) deviations of the mean, which leaves the variance 30 bits or more.
+template <class In, class Out>
+class SpreadForward {
+ public:
+  using Total = double;
+  static constexpr int N = kPackSize<In, Out>, kColumns = 64 / sizeof(In), kPacks = kColumns / N;
+
+  struct Call {
+    NormForward args;
+    RowConstants<float> constants;
+    double inverse_width;
+    NormCall<NormForward>::RowMap rows;
+  };
+
+  struct Stage {
+    Pack<In, N> x[kPacks][kWarpSize];
+    Pack<In, 4 / sizeof(In)> row_start[kWarpSize];
+  };
+
+  __device__ __forceinline__ SpreadForward(const Call& call, const SpreadPlan& plan)
+      : call_(call), columns_(call.args.width, plan) {
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) count_ += columns_.has(pack) ? N : 0;
+  }
+
+  __device__ __forceinline__ void load_parameters() {
+    load_affine<In, N, kPacks>(
+        call_.args, call_.constants.weight_offset, weight_, bias_,
+        [&](auto* data, int pack) { return columns_.load_parameter(data, pack); });
+  }
+
+  __device__ __forceinline__ void fetch(int64_t row, Stage& stage) const {
+    const In* input = call_.args.tensors[NormForward::kInput].template as<In>() +
+                      call_.rows.offsets_at(row)[NormForward::kInput];
+    columns_.copy(input, stage.x);
+    copy_async<uint32_t>(shared_address(&stage.row_start[lane()]), input,
+                         call_.constants.centered ? sizeof(uint32_t) : 0);
+  }
+
+  __device__ __forceinline__ Sums<double, 2> measure(const Stage& stage) const {
+    constexpr int kSamples = kSamplesPivot<In, Out> ? 1 : N;
+    Pack<In, N> x[kPacks];
+    float pivot = 0;
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      x[pack] = stage.x[pack][lane()];
+#pragma unroll
+      for (int i = 0; i < kSamples; ++i) pivot += x[pack][i];
+    }
+    pivot = call_.constants.centered ? __fdividef(pivot, fmaxf(count_ * kSamples / N, 1)) : 0;
+
+    float offsets = 0, squares = 0;
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const float center = columns_.has(pack) ? pivot : 0;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const float offset = x[pack][i] - center;
+        offsets += offset;
+        squares = fma(offset, offset, squares);
+      }
+    }
+    const double distance = double{pivot} - stage.row_start[lane()][0];
+    const double moved = fma(distance, double{count_}, double{offsets});
+    return {moved, fma(distance, moved + offsets, double{squares})};
+  }
+
+  __device__ __forceinline__ void apply(int64_t row, const Stage& stage,
+                                        Sums<double, 2> totals) const {
+    const double offset = call_.constants.centered ? totals[0] * call_.inverse_width : 0;
+    const double mean = offset + stage.row_start[lane()][0];
+    const float variance = fma(totals[1], call_.inverse_width, -offset * offset), rounded = mean;
+    const Moments<float> moments{rounded, static_cast<float>(mean - rounded),
+                                 higher(variance, 0.0f)};
+    if (threadIdx.x == 0 && blockIdx.y == 0) save_moments(call_.args, row, moments);
+
+    const Normalizer<float> normalize(moments, call_.constants.eps);
+    Out* output = call_.args.tensors[NormForward::kOutput].template as<Out>() +
+                  row * static_cast<unsigned>(call_.args.width);
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const Pack<In, N> x = stage.x[pack][lane()];
+      float y[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        y[i] = fma(normalize(x[i]), weight_[pack * N + i], bias_[pack * N + i]);
+      }
+      columns_.write(output, pack, y);
+    }
+  }
+
+  __device__ __forceinline__ void finish() const {}
+
+ private:
+  __device__ __forceinline__ static unsigned lane() { return threadIdx.x % kWarpSize; }
+
+  const Call& call_;
+  const SpreadColumns<N, kPacks> columns_;
+  float count_ = 0, weight_[kColumns], bias_[kColumns];
+};
+
+template <class Work>
+bool try_spread_as(const NormCall<NormForward>& call, Mailbox mailbox) {
+  const NormForward& args = call.args;
+  const auto rows = call.are_all_packed(Work::N) ? call.direct_rows() : std::nullopt;
+  const auto plan =
+      plan_spread_for<Work>(args.rows, args.width, sizeof(typename Work::Stage), call.device);
+  return rows && plan &&
+         launch_spread<Work>(call, {args, RowConstants<float>(args), 1.0 / args.width, *rows},
+                             *plan, mailbox);
+}
+
+}  // namespace
+
+bool try_spread(const NormCall<NormForward>& call, Mailbox mailbox) {
+  if (call.args.tensors[NormForward::kAddend] || call.args.moments_given) return false;
+  bool launched = false;
+  dispatch_norm(call.args, NormForward::kOutput, [&](auto in, auto out) {
+    if constexpr (sizeof(in) < sizeof(double)) {
+      launched = try_spread_as<SpreadForward<decltype(in), decltype(out)>>(call, mailbox);
+    }
+  });
+  return launched;
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,175 @@
+// The frame of the kernels that read rows once although no cluster holds them: a row is spread over
+// the blocks along y, each of which has a multiprocessor to itself.
+//
+// Sums take microseconds to travel through busy memory. So a block measures each row as it arrives,
+// leaves it in shared memory, and applies the totals some rounds later. Its last warp is a Courier.
+//
+// A thread's `Work` has a type for its sums, `Total`, and these steps:
+//   fetch(row, stage)           starts to copy the thread's share of a row, which it alone reads
+//   load_parameters()
+//   measure(stage)              returns its sums
+//   apply(row, stage, totals)   writes its results
+//   finish()
+#pragma once
+
+#include "core/cuda/runtime.cuh"
+#include "norm/cuda/paths.h"
+#include "norm/cuda/pdl_prefetch.cuh"
+#include "norm/cuda/row.cuh"
+#include "norm/cuda/spread/all_reduce.cuh"
+#include "norm/cuda/spread/plan.h"
+
+namespace torch_ops::cuda {
+
+// A thread's packs of a row.
+template <int N, int kPacks>
+struct SpreadColumns {
+  int column;  // at which the first starts
+  int left;    // the columns from there to the end of the block's
+  int distance;
+
+  __device__ __forceinline__ SpreadColumns(int width, const SpreadPlan& plan)
+      : column(blockIdx.y * plan.block_width + threadIdx.x * N),
+        left(min(width, static_cast<int>(blockIdx.y + 1) * plan.block_width) - column),
+        distance(plan.workers * N) {}
+
+  __device__ __forceinline__ bool has(int pack) const { return pack * distance < left; }
+
+  template <class T>
+  __device__ __forceinline__ Pack<T, N> load_parameter(const T* parameter, int pack) const {
+    return load_cached<N>(parameter + (has(pack) ? column + pack * distance : 0));
+  }
+
+  // Absent packs read as zeros.
+  template <class T>
+  __device__ __forceinline__ void copy(const T* row, Pack<T, N> (&packs)[kPacks][kWarpSize]) const {
+    const T* from = pinned(row + column);
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      copy_async<Pack<T, N>>(shared_address(&packs[pack][threadIdx.x % kWarpSize]),
+                             from + pack * distance, has(pack) ? sizeof(Pack<T, N>) : 0);
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void write(T* row, int pack, const Compute<T>* values) const {
+    store<Caching::kPastL1>(row + column + pack * distance, Pack<T, N>::of(values), has(pack));
+  }
+};
+
+template <class Total>
+struct SpreadShared {
+  // Rounds take turns, so that one meeting each is enough.
+  Sums<Total, 2> of_warps[2][kSpreadWarps], totals[2];
+};
+
+// Not __syncthreads, which the workers and the courier would have to reach in the same place.
+__device__ __forceinline__ void meet() {
+  asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+}
+
+template <class Total>
+__device__ __forceinline__ void deliver_rounds(SpreadShared<Total>& shared, Mailbox mailbox,
+                                               int rounds, int lag) {
+  const Courier<Total> courier(mailbox);
+  const int warps = threadIdx.x / kWarpSize, own = threadIdx.x % kSpreadWarps;
+#pragma unroll 1
+  for (int round = 0; round < rounds + lag; ++round) {
+    if (round >= lag) {
+      const Sums<Total, 2> totals = courier.collect(round - lag);
+      if (threadIdx.x % kWarpSize == 0) shared.totals[round % 2] = totals;
+    }
+    meet();
+    if (round >= rounds) continue;
+    courier.post(round, sum_lanes<kSpreadWarps>(own < warps ? shared.of_warps[round % 2][own]
+                                                            : Sums<Total, 2>{}));
+  }
+}
+
+template <class Work>
+__device__ __forceinline__ void work_rounds(SpreadShared<typename Work::Total>& shared, Work work,
+                                            const SpreadPlan& plan, int rounds, int lag) {
+  const int warp = threadIdx.x / kWarpSize;
+  const auto row_of = [&](int round) { return round * gridDim.x + blockIdx.x; };
+  const uint32_t ring = shared_memory() + warp * plan.stages * plan.stage_bytes;
+  const auto stage = [&](int index) -> auto& {
+    return in_shared<typename Work::Stage>(ring + index * plan.stage_bytes);
+  };
+  const auto next = [&](int index) { return index + 1 == plan.stages ? 0 : index + 1; };
+  const auto fetch = [&](int round, int index) {
+    if (round < rounds) work.fetch(row_of(round), stage(index));
+    commit_copies();
+  };
+
+#pragma unroll 1
+  for (int round = 0; round < plan.ahead; ++round) fetch(round, round);
+  work.load_parameters();
+  int newest = 0, oldest = plan.ahead;
+#pragma unroll 1
+  for (int round = 0; round < rounds + lag; ++round) {
+    if (round == rounds + lag - kSpreadNoticeRounds) let_next_kernel_start();
+    if (round < rounds) {
+      if (plan.ahead == 1) await_copies_but<0>();
+      await_copies_but<1>();
+      const auto sums = sum_lanes<kWarpSize>(work.measure(stage(newest)));
+      if (threadIdx.x % kWarpSize == 0) shared.of_warps[round % 2][warp] = sums;
+    }
+    meet();
+    if (round >= lag) work.apply(row_of(round - lag), stage(oldest), shared.totals[round % 2]);
+    fetch(round + plan.ahead, oldest);
+    newest = next(newest);
+    oldest = next(oldest);
+  }
+  work.finish();
+}
+
+template <class Work>
+__global__ void __launch_bounds__((kSpreadWarps + 1) * kWarpSize, 1)
+    norm_spread(const __grid_constant__ typename Work::Call call,
+                const __grid_constant__ SpreadPlan plan, Mailbox mailbox) {
+  __shared__ SpreadShared<typename Work::Total> shared;
+  const int rounds = (static_cast<unsigned>(call.args.rows) - 1 - blockIdx.x) / gridDim.x + 1;
+  const int lag = plan.stages - plan.ahead;
+  if (threadIdx.x < plan.workers) {
+    work_rounds(shared, Work(call, plan), plan, rounds, lag);
+  } else {
+    deliver_rounds(shared, mailbox, rounds, lag);
+  }
+}
+
+template <class Work>
+std::optional<SpreadPlan> plan_spread_for(int64_t rows, int64_t width, int stage_bytes,
+                                          const Device& device) {
+  return plan_spread(rows, width, Work::kColumns, stage_bytes,
+                     dynamic_shared_limit<SpreadShared<typename Work::Total>>(device), device);
+}
+
+template <class Args>
+Headstart spread_headstart(const NormCall<Args>& call) {
+  const Args& args = call.args;
+  const int64_t parameter_bytes = args.width * element_bytes(args.parameter);
+  Headstart headstart(call.device.multiprocessors);
+  headstart.add(args.weight, parameter_bytes);
+  if constexpr (std::is_same_v<Args, NormForward>) {
+    headstart.add(args.bias, parameter_bytes);
+    if (call.is_dense()) headstart.add_first_rows(args, kSpreadHeadstartBytes);
+  } else if (call.is_dense()) {
+    headstart.add_last_rows(args, kSpreadHeadstartBytes / 2);
+  }
+  return headstart;
+}
+
+// Returns false, having written only to the mailbox, if the blocks cannot all run at once.
+template <class Work, class Args>
+bool launch_spread(const NormCall<Args>& call, const typename Work::Call& work,
+                   const SpreadPlan& plan, Mailbox mailbox) {
+  using Shared = SpreadShared<typename Work::Total>;
+  const Queue queue = call.queue;
+  lift_limits<norm_spread<Work>>(dynamic_shared_limit<Shared>(call.device), queue);
+  mailbox.clear(spread_headstart(call), queue);
+  return Launch(dim3(plan.walkers, plan.blocks), plan.workers + kWarpSize, queue,
+                plan.workers / kWarpSize * plan.stages * plan.stage_bytes)
+      .run_cooperatively(norm_spread<Work>, work, plan, mailbox);
+}
+
+}  // namespace torch_ops::cuda

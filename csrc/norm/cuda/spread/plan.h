@@ -1,0 +1,63 @@
+// Launch heuristics of the kernels that spread a row over many multiprocessors. See
+// norm/cuda/plan.h.
+#pragma once
+
+#include "norm/args.h"
+#include "norm/cuda/plan.h"
+#include "norm/cuda/spread/all_reduce_buffer.h"
+
+namespace torch_ops::cuda {
+
+constexpr int kSpreadWarps = 16;  // that work, beside the courier
+// A block that is further ahead of the others would overwrite letters that they have yet to read.
+constexpr int kMaxSpreadLag = Mailbox::kRounds / 2;
+
+// Of the inputs together, which the L2 cache is asked for beside the parameters.
+constexpr int kSpreadHeadstartBytes = 2 << 20;
+// The next kernel may start this many rounds before the end.
+constexpr int kSpreadNoticeRounds = 2;
+
+// Narrower rows do as well in clusters, which need not wait for the whole GPU to be free.
+inline bool may_spread(const NormForward& args) {
+  return args.width > 131072;
+}
+inline bool may_spread(const NormBackward& args) {
+  return args.width > 73728;
+}
+
+struct SpreadPlan {
+  int walkers, blocks;  // along x and y
+  int block_width;
+  int workers;        // the threads that have columns
+  int stage_bytes;    // for a warp
+  int stages, ahead;  // one or two are on their way, and the others wait for their totals
+};
+
+// A thread takes `columns`. A round has a fixed cost, so blocks take as much of a row as they can.
+inline std::optional<SpreadPlan> plan_spread(int64_t rows, int64_t width, int columns,
+                                             int stage_bytes, int shared_bytes,
+                                             const Device& device) {
+  constexpr int kLineColumns = 64;
+  constexpr int kLeastLag = 2;  // or the totals come late
+  if (!device.launches_cooperatively || rows > INT32_MAX / 2) return std::nullopt;
+  for (int ahead : {2, 1}) {
+    const int most_warps =
+        std::min<int>(kSpreadWarps, shared_bytes / (stage_bytes * (ahead + kLeastLag)));
+    const int walkers = device.multiprocessors / ceil_div(width, most_warps * kWarpSize * columns);
+    if (walkers == 0) continue;
+
+    SpreadPlan plan;
+    plan.walkers = plan_walkers(rows, walkers);
+    plan.block_width = round_up(ceil_div(width, device.multiprocessors / walkers), kLineColumns);
+    plan.blocks = ceil_div(width, plan.block_width);
+    plan.workers = round_up(ceil_div(plan.block_width, columns), kWarpSize);
+    plan.stage_bytes = stage_bytes;
+    plan.stages = std::min<int>(ahead + kMaxSpreadLag,
+                                shared_bytes / (plan.workers / kWarpSize * stage_bytes));
+    plan.ahead = ahead;
+    return plan;
+  }
+  return std::nullopt;
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,162 @@
+// The resident backward kernel on tiles that the whole block copies: odd widths, misaligned starts,
+// and rows whose elements lie far apart beside those of the next row.
+#include "norm/cuda/resident/backward.cuh"
+#include "norm/cuda/staged/tensor.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// Shared memory holds the tiles that are written, then the ring. A stage holds the tiles that are
+// read, then each thread's copy of its row's moments.
+template <class Real>
+TORCH_OPS_HOST_DEVICE int stage_bytes(const Tiling<NormBackward>& tiling, int threads) {
+  return tiling.read_bytes + 2 * sizeof(Real) * threads;
+}
+
+template <class In, class Grad, int kWords>
+class StagedWalk : public BackwardShare<In, Grad, kWords> {
+  using Share = BackwardShare<In, Grad, kWords>;
+
+ public:
+  using Share::kPacks;
+  using Share::N;
+  using typename Share::Real;
+  using typename Share::Row;
+  using Map = Tiling<NormBackward>;
+
+  static constexpr bool kShifts = false;
+
+  __device__ __forceinline__ StagedWalk(const NormBackward& args, const Map& tiling,
+                                        const Itinerary& itinerary)
+      : args_(args),
+        tiling_(tiling),
+        columns_(BlockColumns::of<true>(args.width, itinerary.block_width)),
+        ring_(shared_memory() + tiling.written_bytes,
+              stage_bytes<Real>(tiling, blockDim.x * blockDim.y), itinerary.stages) {}
+
+  __device__ __forceinline__ int shift(unsigned) const { return 0; }
+
+  template <class T>
+  __device__ __forceinline__ Pack<T, N> load_weight(const T* weight, int pack) const {
+    return load_clamped<N>(weight, columns_.first + pack_column<N>(pack), args_.width);
+  }
+
+  __device__ __forceinline__ void fetch(int64_t index) {
+    ring_.refill([&](uint32_t stage) {
+      if (index < 0) return;
+      const StagedTile<NormBackward, N> tile(tiling_, index, columns_);
+      tile.fetch(stage);
+      const uint32_t mean = moments_in(stage);
+      fetch_moments<Real>(args_, tile.moments_offset(), tile.has_row(), mean, mean + sizeof(Real));
+    });
+  }
+
+  struct Visit {
+    StagedTile<NormBackward, N> tile;
+    uint32_t stage;
+    Sums<Real, 2> moments;
+    int left;  // the columns from this thread's first to the end of the block's
+
+    __device__ __forceinline__ Row read() const {
+      Row row{tile.has_row(), moments.values[0], moments.values[1]};
+      read_whole_packs(NormBackward::kInput, row.x);
+      read_whole_packs(NormBackward::kGradOutput, row.grad);
+      return row;
+    }
+
+    template <class Use>
+    __device__ __forceinline__ void read_grad_summed(Use use) const {
+      tile.tensor(NormBackward::kGradSummed, stage).template read<In, kPacks>(left, use);
+    }
+
+    template <class T>
+    __device__ __forceinline__ void write(int tensor, const Real* values) const {
+      const auto write = tile.tensor(tensor, shared_memory()).writer();
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        const int count = left - pack_distance<N>(pack);
+        if (count <= 0) break;
+        write(pack, Pack<T, N>::of(values + pack * N), count);
+      }
+    }
+
+    __device__ __forceinline__ void finish_writing() const { tile.flush(shared_memory()); }
+
+    // What lies past the row's end becomes zeros.
+    template <class T>
+    __device__ __forceinline__ void read_whole_packs(int tensor,
+                                                     Pack<T, N> (&packs)[kPacks]) const {
+      tile.tensor(tensor, stage).template read<T, kPacks>(left, [&](int pack, Pack<T, N> read) {
+        packs[pack] = read;
+      });
+      if (left % N == 0) return;
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        const unsigned count = left - pack_distance<N>(pack);
+        if (count < N) packs[pack] = packs[pack].within(0, count);
+      }
+    }
+  };
+
+  // Its barrier also ends the flush of the tile before.
+  __device__ __forceinline__ Visit visit(int64_t index) const {
+    const StagedTile<NormBackward, N> tile(tiling_, index, columns_);
+    ring_.await_oldest();
+    __syncthreads();
+    return {tile, ring_.oldest(), in_shared<Sums<Real, 2>>(moments_in(ring_.oldest())),
+            tile.has_row() ? columns_.count - pack_column<N>(0) : 0};
+  }
+
+  __device__ __forceinline__ void release() const { __syncthreads(); }
+
+ private:
+  __device__ __forceinline__ uint32_t moments_in(uint32_t stage) const {
+    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+    return stage + tiling_.read_bytes + thread * 2 * sizeof(Real);
+  }
+
+  const NormBackward& args_;
+  const Map& tiling_;
+  BlockColumns columns_;
+  Ring ring_;
+};
+
+template <class In, class Grad>
+bool try_staged_as(const NormCall<NormBackward>& call) {
+  using Real = Compute<In>;
+  constexpr int N = kPackSize<In, Grad>;
+  const Tiler<NormBackward> tiler(call, N);
+  const auto needs = tiler.needs();
+  if (!needs) return false;
+  const auto problem = backward_problem<In, Grad>(call, BackwardKind::kStaged, *needs);
+  auto plan = plan_backward(problem, call.device);
+  if (!plan) return false;
+
+  const int block_width = plan->block_packs * N;
+  const auto tiling = tiler.tile(plan->block, block_width, block_width);
+  const auto walk_bytes = [&] {
+    return tiling.written_bytes + plan->stages * stage_bytes<Real>(tiling, plan->block.threads());
+  };
+  // The plan does not count the padding between lines.
+  if (walk_bytes() * plan->blocks_per_multiprocessor > problem.shared_bytes) plan->stages = 1;
+  if (walk_bytes() > problem.shared_bytes) return false;
+
+  bool launched = false;
+  dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
+    launched = launch_backward<StagedWalk<In, Grad, words.value>>(call, *plan, tiling.count, tiling,
+                                                                  walk_bytes());
+  });
+  return launched;
+}
+
+}  // namespace
+
+bool try_staged(const NormCall<NormBackward>& call) {
+  bool launched = false;
+  dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
+    launched = try_staged_as<decltype(in), decltype(grad)>(call);
+  });
+  return launched;
+}
+
+}  // namespace torch_ops::cuda

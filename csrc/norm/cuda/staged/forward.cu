@@ -1,0 +1,147 @@
+// The resident forward kernel on rows that pass through shared memory: odd widths, misaligned
+// starts, and rows whose elements lie far apart beside those of the next row.
+#include "norm/cuda/resident/forward.cuh"
+#include "norm/cuda/staged/tensor.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+template <class In, class Out, class Parameter, int kPacks>
+class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
+ public:
+  using Real = Compute<In>;
+  using Map = Tiling<NormForward>;
+  static constexpr int N = kPackSize<In, Out>;
+  static constexpr bool kClustered = true, kBranchFree = false;
+  static constexpr int kMaxThreads = kMaxBlockThreads, kMinBlocks = 1;
+
+  __device__ __forceinline__ StagedRow(const NormForward& args, const Map& tiling)
+      : args_(args),
+        tiling_(tiling),
+        columns_(BlockColumns::of<kClustered>(args.width, tiling.block_width)),
+        tile_(tiling, blockIdx.x, columns_) {
+    this->column = columns_.first + pack_column<N>(0);
+    this->left = exists() ? body() - pack_column<N>(0) : 0;
+    await_previous_kernel();
+    tile_.fetch(shared_memory());
+  }
+
+  __device__ __forceinline__ bool exists() const { return tile_.has_row(); }
+  __device__ __forceinline__ int64_t moments_offset() const { return tile_.moments_offset(); }
+  __device__ __forceinline__ int samples() const {
+    const unsigned width = args_.width;
+    return width / N + width % N;
+  }
+
+  __device__ __forceinline__ void finish_loading() {
+    await_copies();
+    __syncthreads();
+    const StagedTensor<N> input = tensor(NormForward::kInput);
+    input.template read<In, kPacks>(this->left,
+                                    [&](int pack, Pack<In, N> read) { this->x[pack] = read; });
+    for_each_slot([&](Real& x, int index) { x = widen(input.template read<In>(body(), index)); });
+
+    const NormTensor& addend = args_.tensors[NormForward::kAddend];
+    if (addend) dispatch_addend<In>(addend.dtype, [&](auto type) { add<decltype(type)>(); });
+    // What is written takes the place of what was read.
+    if (tiling_.written_bytes > 0) __syncthreads();
+    if (addend) write_summed();
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void for_each_edge(Use use) {
+    const StagedTensor<N> output = tensor(NormForward::kOutput);
+    for_each_slot([&](Real x, int index) {
+      use(columns_.first + body() + index, x, [&](Out y) { output.write(body(), index, y); });
+    });
+  }
+
+  __device__ __forceinline__ auto writer() const {
+    return [write = tensor(NormForward::kOutput).writer()](int pack, Pack<Out, N> y, bool) {
+      write(pack, y);
+    };
+  }
+
+  __device__ __forceinline__ void finish_writing() { tile_.flush(shared_memory()); }
+
+ private:
+  // The block's columns that lie in whole packs.
+  __device__ __forceinline__ int body() const { return columns_.count & -N; }
+
+  __device__ __forceinline__ StagedTensor<N> tensor(int tensor) const {
+    return tile_.tensor(tensor, shared_memory());
+  }
+
+  // The team's lanes take the elements past the last whole pack in turn.
+  template <class Use>
+  __device__ __forceinline__ void for_each_slot(Use use) {
+    const int count = exists() ? columns_.count - body() : 0;
+#pragma unroll
+    for (int slot = 0; slot < N - 1; ++slot) {
+      const int index = slot * blockDim.x + threadIdx.x;
+      if (index >= count) break;
+      use(tail_[slot], index);
+    }
+  }
+
+  template <class Addend>
+  __device__ __forceinline__ void add() {
+    const StagedTensor<N> addend = tensor(NormForward::kAddend);
+    addend.template read<Addend, kPacks>(
+        this->left, [&](int pack, Pack<Addend, N> read) { this->x[pack] = this->x[pack] + read; });
+    for_each_slot([&](Real& x, int index) {
+      x = widen(narrow<In>(x + widen(addend.template read<Addend>(body(), index))));
+    });
+  }
+
+  __device__ __forceinline__ void write_summed() {
+    const StagedTensor<N> summed = tensor(NormForward::kSummed);
+    const auto write = summed.writer();
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (!this->has(pack)) break;
+      write(pack, this->x[pack]);
+    }
+    for_each_slot([&](Real x, int index) { summed.write(body(), index, narrow<In>(x)); });
+  }
+
+  const NormForward& args_;
+  const Map& tiling_;
+  BlockColumns columns_;
+  StagedTile<NormForward, N> tile_;
+  Real tail_[N - 1];
+};
+
+template <class In, class Out, class Parameter>
+bool try_staged_as(const NormCall<NormForward>& call) {
+  constexpr int N = kPackSize<In, Out>;
+  const Tiler<NormForward> tiler(call, N);
+  const auto needs = tiler.needs();
+  if (!needs) return false;
+  const Device& device = call.device;
+  const int limit = dynamic_shared_limit<typename ForwardTeam<Compute<In>, true>::Shared>(device);
+  const auto plan = plan_staged_forward(call.args.width, N, *needs, limit, device);
+  if (!plan) return false;
+
+  const int block_width = plan->block_packs * N;
+  const auto tiling = tiler.tile(plan->block, block_width, block_width + call.args.width % N);
+  const int shared_bytes = std::max(tiling.read_bytes, tiling.written_bytes);
+  if (shared_bytes > limit || tiling.count > INT32_MAX) return false;
+  dispatch_constant<4, 6>(plan->packs_per_thread, [&](auto packs) {
+    launch_forward<StagedRow<In, Out, Parameter, packs.value>>(call, *plan, tiling.count, tiling,
+                                                               shared_bytes);
+  });
+  return true;
+}
+
+}  // namespace
+
+bool try_staged(const NormCall<NormForward>& call) {
+  bool launched = false;
+  dispatch_norm_with_parameter(call.args, NormForward::kOutput, [&](auto in, auto out, auto param) {
+    launched = try_staged_as<decltype(in), decltype(out), decltype(param)>(call);
+  });
+  return launched;
+}
+
+}  // namespace torch_ops::cuda

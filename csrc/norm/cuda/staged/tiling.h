@@ -1,0 +1,192 @@
+// Lays a block's tile of each tensor out in shared memory. norm/cuda/staged/tensor.cuh moves the
+// tiles.
+//
+// A tile is one row for each team, over the block's columns. It is copied as lines: the stretches
+// that are contiguous in global memory. Each line keeps its offset within a pack, so whole aligned
+// packs move whatever the width or the alignment, and an element's address stays linear in its row.
+#pragma once
+
+#include <algorithm>
+
+#include "norm/cuda/paths.h"
+#include "norm/cuda/plan.h"
+
+namespace torch_ops::cuda {
+
+enum class Lines {
+  kNone,     // absent, or written straight from registers
+  kWhole,    // the rows follow each other without a gap
+  kRows,     // a row's elements are adjacent, or all the same one
+  kColumns,  // a column's elements are adjacent
+};
+
+// Divides a thread's index in its block by multiplication.
+struct ThreadGroups {
+  static constexpr int kShift = 20;
+  int size, count, reciprocal;
+
+  static ThreadGroups of(int size, int threads) {
+    size = std::min(size, threads);
+    return {size, threads / size, static_cast<int>(ceil_div(1 << kShift, size))};
+  }
+};
+
+// All in bytes.
+struct Staging {
+  char *data, *end;
+  int64_t row_stride, column_stride, block_stride;  // in global memory
+  Lines lines;
+  int element_bytes;
+  int offset;                               // in shared memory, as are the pitches
+  int row_pitch, column_pitch, pack_pitch;  // between teams, within a pack, and between packs
+  ThreadGroups groups;                      // each copies a line at a time
+};
+
+template <class Args>
+struct Tiling {
+  // A tile does not reach past its segment, the innermost dimension of the rows.
+  static constexpr int kMoments = Args::kTensors, kRowInSegment = Args::kTensors + 1;
+  static constexpr int kMaxDims = 4;
+
+  int64_t count, segment_rows, moments_stride;
+  int block_width;
+  int read_bytes, written_bytes;  // of shared memory; `Staging::offset` counts within each part
+  Layout<Args::kTensors + 2, kMaxDims> tiles;  // the tensors' offsets are in bytes
+  Staging tensors[Args::kTensors];
+};
+
+template <class Args>
+class Tiler {
+ public:
+  Tiler(const NormCall<Args>& call, int pack_size) : call_(call), pack_size_(pack_size) {}
+
+  // Nothing if some tensor has no contiguous lines.
+  std::optional<StagingNeeds> needs() const {
+    const auto& rows = call_.layout.rows;
+    if (call_.layout.columns.rank() > 1 || rows.rank() > Tiling<Args>::kMaxDims)
+      return std::nullopt;
+    if (!call_.has_aligned_parameters()) return std::nullopt;
+    StagingNeeds needs{0, 0, 0, false, rows.size(0)};
+    for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
+      if (!is_staged(tensor)) continue;
+      const int bytes = element_bytes(call_.args.tensors[tensor].dtype);
+      (is_written(tensor) ? needs.written_bytes : needs.read_bytes) += bytes;
+      if (column_stride(tensor) <= 1) continue;
+      if (rows.strides(0)[tensor] != 1) return std::nullopt;
+      const int least = needs.column_element_bytes;
+      needs.column_element_bytes = least ? std::min(least, bytes) : bytes;
+      needs.writes_columns |= is_written(tensor);
+    }
+    return needs;
+  }
+
+  // `columns` is the most that a block takes.
+  Tiling<Args> tile(BlockShape block, int block_width, int columns) const {
+    const auto& rows = call_.layout.rows;
+    Tiling<Args> tiling;
+    tiling.segment_rows = rows.size(0);
+    const int64_t segment_tiles = ceil_div(tiling.segment_rows, block.teams);
+    tiling.count = call_.args.rows / tiling.segment_rows * segment_tiles;
+    tiling.moments_stride = rows.strides(0)[tiling.kMoments];
+    tiling.block_width = block_width;
+    for (int dim = 0; dim < rows.rank(); ++dim) {
+      const int step = dim == 0 ? block.teams : 1;
+      Offsets<Args::kTensors + 2> strides;
+      for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
+        strides[tensor] =
+            step * rows.strides(dim)[tensor] * element_bytes(call_.args.tensors[tensor].dtype);
+      }
+      strides[tiling.kMoments] = step * rows.strides(dim)[tiling.kMoments];
+      strides[tiling.kRowInSegment] = dim == 0 ? step : 0;
+      tiling.tiles.add_outer(dim == 0 ? segment_tiles : rows.size(dim), strides);
+    }
+
+    const auto last_row = rows.offsets_at(call_.args.rows - 1);
+    tiling.read_bytes = tiling.written_bytes = 0;
+    for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
+      const NormTensor& source = call_.args.tensors[tensor];
+      const int bytes = element_bytes(source.dtype);
+      Staging& staging = tiling.tensors[tensor];
+      staging = {
+          source.template as<char>(),
+          source.template as<char>() +
+              (last_row[tensor] + (call_.args.width - 1) * column_stride(tensor) + 1) * bytes,
+          rows.strides(0)[tensor] * bytes,
+          column_stride(tensor) * bytes,
+          column_stride(tensor) * bytes * block_width,
+          Lines::kNone,
+          bytes};
+      if (!is_staged(tensor)) continue;
+      int& used = is_written(tensor) ? tiling.written_bytes : tiling.read_bytes;
+      staging.offset = used;
+      const int extent = column_stride(tensor) > 1
+                             ? lay_out_columns(staging, tensor, block, columns)
+                             : lay_out_rows(staging, block, columns);
+      used += round_up(extent + kSlackBytes, kBankBytes);
+    }
+    return tiling;
+  }
+
+ private:
+  static constexpr int kBankBytes = 128;  // one word in each bank
+  // For the first line's offset within its pack, and for reads past the last line's end.
+  static constexpr int kSlackBytes = 3 * kPackBytes;
+
+  static bool is_written(int tensor) { return tensor >= Args::kFirstWritten; }
+
+  bool is_staged(int tensor) const {
+    return call_.args.tensors[tensor] &&
+           !(is_written(tensor) && call_.is_packed(tensor, pack_size_));
+  }
+
+  int64_t column_stride(int tensor) const { return call_.layout.columns.strides(0)[tensor]; }
+
+  // The least pitch from `least` on that differs from `stride` by a multiple of `unit`.
+  static int pitch_like(int64_t stride, int least, int unit = kPackBytes) {
+    return least + ((stride - least) & (unit - 1));
+  }
+
+  // These return the bytes that the tile spans.
+  int lay_out_rows(Staging& staging, BlockShape block, int columns) const {
+    staging.column_pitch = staging.column_stride;
+    staging.pack_pitch = pack_size_ * staging.column_pitch;
+    const int line_bytes = (columns - 1) * staging.column_pitch + staging.element_bytes;
+    if (columns >= call_.args.width &&
+        staging.row_stride == call_.args.width * staging.column_pitch &&
+        staging.column_pitch != 0) {
+      staging.lines = Lines::kWhole;
+      staging.row_pitch = staging.row_stride;
+    } else {
+      staging.lines = Lines::kRows;
+      staging.row_pitch = pitch_like(staging.row_stride, line_bytes + kPackBytes - 1);
+      staging.groups =
+          ThreadGroups::of(std::max(block.lanes, kBankBytes / kPackBytes), block.threads());
+    }
+    return block.teams * staging.row_pitch;
+  }
+
+  int lay_out_columns(Staging& staging, int tensor, BlockShape block, int columns) const {
+    const int line_bytes = block.teams * staging.element_bytes;
+    const bool aligned =
+        is_pack_aligned(staging.data) && line_bytes % kPackBytes == 0 &&
+        staging.column_stride % kPackBytes == 0 &&
+        call_.layout.rows.has_multiples_of(tensor, kPackBytes / staging.element_bytes, 1);
+    staging.lines = Lines::kColumns;
+    staging.row_pitch = staging.element_bytes;
+    staging.column_pitch =
+        aligned ? line_bytes : pitch_like(staging.column_stride, line_bytes + kPackBytes - 1);
+    staging.groups = ThreadGroups::of(ceil_div(line_bytes, kPackBytes) + !aligned, block.threads());
+
+    // A warp's lanes read the same column of neighbouring packs, so those start in different banks.
+    const int pack_bytes = pack_size_ * staging.column_pitch;
+    const int warp_rows = std::max(1, kWarpSize / block.lanes);
+    const int spread = std::clamp(warp_rows * staging.element_bytes, kPackBytes, kBankBytes);
+    staging.pack_pitch = pitch_like(spread + pack_bytes % kPackBytes, pack_bytes, 2 * spread);
+    return ceil_div(columns, pack_size_) * staging.pack_pitch;
+  }
+
+  const NormCall<Args>& call_;
+  int pack_size_;
+};
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,186 @@
+#include "norm/cuda/parameter_grads.cuh"
+#include "norm/cuda/streaming/parts.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+using BackwardLayout = NormLayout<NormBackward>;
+
+template <class In, class Grad, Access kAccess>
+__global__ void __launch_bounds__(kStreamingThreads)
+    norm_sum_gradient_parts(const __grid_constant__ NormBackward args, Divider parts,
+                            RowConstants<Compute<In>> constants, Sums<Compute<In>, 2>* partials,
+                            const __grid_constant__ BackwardLayout layout) {
+  using Real = Compute<In>;
+  using Columns = PartColumns<NormBackward, In, Grad, kAccess, kStreamingBatch>;
+  __shared__ typename StreamingTeam<Real>::Shared shared;
+  StreamingTeam<Real> team(shared);
+
+  const Divider::Result place = parts.divide(blockIdx.x);
+  const int64_t row = place.quotient * blockDim.y + threadIdx.y, part = place.remainder;
+  const auto offsets = layout.rows.offsets_at(min(row, args.rows - 1));
+  const Columns columns(args, layout, part);
+  await_previous_kernel();
+
+  const auto x = columns.template load<In, NormBackward::kInput>(offsets);
+  const auto grad = columns.template load<Grad, NormBackward::kGradOutput>(offsets);
+  const Moments<Real> moments = saved_moments<Real>(args, offsets[layout.kMoments]);
+  Real weight[Columns::kCount];
+  load_weight<In, Columns::N, kStreamingBatch>(
+      args, constants.weight_offset, weight,
+      [&](auto* data, int group) { return columns.load_parameter(data, group); });
+  const Normalizer<Real> normalize(moments, constants.eps);
+  Sums<Real, 2> sums{};
+#pragma unroll
+  for (int own = 0; own < Columns::kCount; ++own) {
+    RowGradient<Real>::add(sums, rounded_product(grad[own], weight[own]), normalize(x[own]));
+  }
+  sums = team.sum(sums);
+  if (threadIdx.x == 0 && row < args.rows) partials[row * parts.divisor() + part] = sums;
+}
+
+template <class Real>
+__global__ void __launch_bounds__(kStreamingThreads)
+    norm_merge_gradient_sums(RowResults<Sums<Real, 2>> results, int64_t rows) {
+  __shared__ StreamingTeam<double>::Shared shared;
+  StreamingTeam<double> team(shared);
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  await_previous_kernel();
+  let_next_kernel_start();
+  Sums<Real, 2> totals;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    totals[i] =
+        results.sum(team, row, row < rows, [&](Sums<Real, 2> part, int64_t) { return part[i]; });
+  }
+  if (threadIdx.x == 0 && row < rows) results.totals[row] = totals;
+}
+
+// Adds the sums of a block's teams, and hands them on as one walker's.
+template <class Real, class Columns, class Sum>
+__device__ __forceinline__ void write_block_sums(const ParameterGrads& grads, int walker, int kind,
+                                                 const Columns& columns,
+                                                 const Sum (&sums)[Columns::N]) {
+  __shared__ Real slots[Columns::N][kStreamingThreads];
+  if (!grads.total(kind)) return;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < Columns::N; ++i) slots[i][threadIdx.y * blockDim.x + threadIdx.x] = sums[i];
+  __syncthreads();
+#pragma unroll 1
+  for (int i = threadIdx.y; i < Columns::N; i += blockDim.y) {
+    double total = 0;
+#pragma unroll 1
+    for (int team = 0; team < blockDim.y; ++team)
+      total += slots[i][team * blockDim.x + threadIdx.x];
+    if (columns.has(i))
+      grads.write<Real, 1>(walker, kind, columns.column(i), {static_cast<Real>(total)});
+  }
+}
+
+// A thread keeps its columns, and walks over the rows a batch at a time.
+template <class In, class Grad, Access kAccess>
+__global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerMultiprocessor)
+    norm_apply_gradient(const __grid_constant__ NormBackward args, Divider parts,
+                        RowConstants<Compute<In>> constants, const Sums<Compute<In>, 2>* totals,
+                        const __grid_constant__ ParameterGrads grads,
+                        const __grid_constant__ BackwardLayout layout) {
+  using Real = Compute<In>;
+  using Columns = PartColumns<NormBackward, In, Grad, kAccess, 1>;
+  constexpr int N = Columns::N, kBatch = kStreamingBatch;
+  const Divider::Result place = parts.divide(blockIdx.x);
+  const int walker = place.quotient;
+  const Columns columns(args, layout, place.remainder);
+  const bool adds = bool(args.tensors[NormBackward::kGradSummed]);
+  await_previous_kernel();
+
+  // These long chains of additions would show beside float32 inputs, and there is time to spare.
+  using Sum = std::conditional_t<sizeof(In) == 2, float, double>;
+  Sum weight_sums[N] = {}, bias_sums[N] = {};
+  Real weight[N];
+  load_weight<In, N, 1>(args, constants.weight_offset, weight,
+                        [&](auto* data, int) { return columns.load_parameter(data, 0); });
+  const int step = grads.walkers() * blockDim.y;
+  for (int64_t first = args.rows - 1 - walker * blockDim.y - threadIdx.y; first >= 0;
+       first -= kBatch * step) {
+    typename Columns::template Elements<In> x[kBatch], grad_summed[kBatch] = {};
+    typename Columns::template Elements<Grad> grad[kBatch];
+    Moments<Real> moments[kBatch];
+    Sums<Real, 2> sums[kBatch] = {};
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const int64_t row = first - k * step;
+      if (row < 0) break;
+      const auto offsets = layout.rows.offsets_at(row);
+      x[k] = columns.template load<In, NormBackward::kInput>(offsets);
+      grad[k] = columns.template load<Grad, NormBackward::kGradOutput>(offsets);
+      if (adds) grad_summed[k] = columns.template load<In, NormBackward::kGradSummed>(offsets);
+      moments[k] = saved_moments<Real>(args, offsets[layout.kMoments]);
+      if (args.tensors[NormBackward::kGradInput]) sums[k] = totals[row];
+    }
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const int64_t row = first - k * step;
+      if (row < 0) break;
+      const Normalizer<Real> normalize(moments[k], constants.eps);
+      const RowGradient<Real> row_gradient(sums[k], constants, normalize.scale);
+      Real gradient[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Real normal = normalize(x[k][i]), scaled = rounded_product(grad[k][i], weight[i]);
+        gradient[i] =
+            row_gradient.at(rounded_product(scaled, normalize.scale) + grad_summed[k][i], normal);
+        weight_sums[i] = fma(Sum{grad[k][i]}, Sum{normal}, weight_sums[i]);
+        bias_sums[i] += grad[k][i];
+      }
+      const auto offsets = layout.rows.offsets_at(row);
+      for_each_input_gradient<In>(args, [&](auto type, auto tensor) {
+        columns.template store<decltype(type), tensor.value>(offsets, gradient);
+      });
+    }
+  }
+  write_block_sums<Real>(grads, walker, kWeight, columns, weight_sums);
+  write_block_sums<Real>(grads, walker, kBias, columns, bias_sums);
+}
+
+template <class In, class Grad, Access kAccess>
+int64_t run_streaming_as(const NormCall<NormBackward>& call) {
+  using Real = Compute<In>;
+  using Results = RowResults<Sums<Real, 2>>;
+  constexpr int N = PartColumns<NormBackward, In, Grad, kAccess, 1>::N;
+  const NormBackward& args = call.args;
+  const StreamingGrid summing(args.width, N * kStreamingBatch), applying(args.width, N);
+  const int64_t parts = summing.parts.divisor();
+  const int64_t walkers =
+      plan_streaming_walkers(ceil_div(args.rows, applying.block.teams * kStreamingBatch),
+                             applying.parts.divisor(), call.device);
+
+  const int64_t walker_size = ParameterGrads::workspace_size(args, walkers);
+  const bool sums_rows = bool(args.tensors[NormBackward::kGradInput]);
+  const int64_t needed = walker_size + (sums_rows ? 2 * Results::count(args.rows, parts) : 0);
+  if (call.workspace.size < needed) return needed;
+  const ParameterGrads grads(call, walkers);
+  const Results results(static_cast<Real*>(call.workspace.data) + walker_size, args.rows, parts);
+
+  const RowConstants<Real> constants(args);
+  if (sums_rows) {
+    summing.run(ceil_div(args.rows, summing.block.teams), call.queue,
+                norm_sum_gradient_parts<In, Grad, kAccess>, args, summing.parts, constants,
+                results.partials, call.layout);
+    results.merge(args.rows, call.queue, norm_merge_gradient_sums<Real>);
+  }
+  applying.run(walkers, call.queue, norm_apply_gradient<In, Grad, kAccess>, args, applying.parts,
+               constants, results.totals, grads, call.layout);
+  grads.add_partials(call.queue);
+  return 0;
+}
+
+}  // namespace
+
+int64_t run_streaming(const NormCall<NormBackward>& call) {
+  return dispatch_streaming(call, NormBackward::kGradOutput, [&](auto in, auto grad, auto access) {
+    return run_streaming_as<decltype(in), decltype(grad), access.value>(call);
+  });
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,24 @@
+// Shares dynamic fake quantization's groups out among threads.
+#include "core/cpu/launch.h"
+
+#include <vector>
+
+#include "core/cpu/kernels.h"
+
+namespace torch_ops::cpu {
+
+bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Pool pool) {
+  if (scheme.codec == Codec::kE4M3ThenInt) return false;
+  int64_t scratch_bytes = 0;
+  for (int role = 0; role < GroupLayout::kNumber; ++role) {
+    if (layout.steps[role] != 1) scratch_bytes += layout.members * element_bytes(pass.dtype);
+  }
+  const int64_t grain = ceil_div(kGrainElements, layout.members);
+  pool.parallel_for(layout.count, grain, [&](int64_t begin, int64_t end) {
+    std::vector<double> scratch(ceil_div(scratch_bytes, sizeof(double)));
+    kernels().scheme_pass(pass, scheme, layout, begin, end, scratch.data());
+  });
+  return true;
+}
+
+}  // namespace torch_ops::cpu

@@ -1,0 +1,180 @@
+// Dynamic fake quantization of groups that stay in registers, so that each is read once.
+#include "quant/dynamic/cuda/passes.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// blockDim.x lanes take a group's octets in turn, and a block holds blockDim.y groups. With kLoose
+// they take its elements in turn, which need no alignment, and an octet's elements are a team
+// apart.
+// kSkipsEmpty takes a branch for each octet, which pays only where no lane has the last ones.
+template <class T, int kOctets, bool kBackward, bool kLoose, bool kSkipsEmpty>
+class ResidentGroup {
+ public:
+  static constexpr bool kIsBackward = kBackward;
+
+  __device__ __forceinline__ explicit ResidentGroup(const SchemeCall<T>& call, int lookahead)
+      : pass_(call.pass), layout_(call.layout) {
+    const int64_t own = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+    start_ = layout_.start_of(smaller(own, layout_.count - 1));
+    members_ = own < layout_.count ? layout_.members : 0;
+    await_previous_kernel();
+#pragma unroll
+    for (int k = 0; k < kOctets; ++k) {
+      parts_[k].count = count(k);
+      parts_[k].x = load(pass_.input, GroupLayout::kInput, k);
+      if (kBackward) parts_[k].grad = load(pass_.grad, GroupLayout::kGrad, k);
+    }
+    const bool leads_block = threadIdx.x == 0 && threadIdx.y == 0;
+    if (!kBackward && leads_block && lookahead && own + lookahead + blockDim.y <= layout_.count) {
+      const int block_members = members_ * blockDim.y;
+      const int64_t ahead = start_[GroupLayout::kInput] + lookahead * members_;
+      prefetch_to_l2(static_cast<const T*>(pass_.input) + (ahead & -N),
+                     (block_members & -N) * sizeof(T));
+    }
+  }
+
+  __device__ __forceinline__ int64_t number() const { return start_[GroupLayout::kNumber]; }
+  __device__ __forceinline__ bool leads() const { return threadIdx.x == 0 && members_ > 0; }
+
+  template <class Value, class Merge>
+  __device__ __forceinline__ Value merge(Value own, Merge merge) const {
+    own = merge_in_warp(own, blockDim.x, merge);
+    if (blockDim.x <= kWarpSize) return own;
+    return merge_warps<kMaxResidentLanes / kWarpSize>(own, 0, 1, merge);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void visit(Visit visit) const {
+#pragma unroll
+    for (const Part<T>& part : parts_) visit(part);
+  }
+
+  template <class Make>
+  __device__ __forceinline__ void write(Make make) const {
+#pragma unroll
+    for (int k = 0; k < kOctets; ++k) {
+      if (kSkipsEmpty && pack_distance<kOctet>(k) >= layout_.members) break;
+      const Rounded<T> y = make(parts_[k]);
+      const int64_t offset = start_[GroupLayout::kWritten] + column(k);
+      T* written = static_cast<T*>(pass_.written) + offset;
+      if constexpr (kLoose) {
+#pragma unroll
+        for (int i = 0; i < kOctet; ++i) {
+          if (exists(k, i)) written[i * blockDim.x] = y.values.packs[i / N].element(i % N);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < Octet<T>::kPacks; ++i) {
+          store(written + i * N, y.values.packs[i], exists(k));
+        }
+        if (!kBackward && pass_.mask && exists(k)) pass_.mask[offset >> 3] = y.inside;
+      }
+    }
+  }
+
+ private:
+  static constexpr int N = Octet<T>::N;
+
+  __device__ __forceinline__ static int column(int k, int i = 0) {
+    return kLoose ? (k * kOctet + i) * blockDim.x + threadIdx.x : pack_column<kOctet>(k);
+  }
+  __device__ __forceinline__ bool exists(int k, int i = 0) const { return column(k, i) < members_; }
+
+  __device__ __forceinline__ int count(int k) const {
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) count += exists(k, i);
+    return count;
+  }
+
+  __device__ __forceinline__ Octet<T> load(const void* data, GroupLayout::Role role, int k) const {
+    const T* group = static_cast<const T*>(data) + start_[role];
+    const auto address = [&](int i) { return group + (exists(k, i) ? column(k, i) : 0); };
+    Octet<T> octet;
+#pragma unroll
+    for (int pack = 0; pack < Octet<T>::kPacks; ++pack) {
+      if constexpr (kLoose) {
+        T elements[N];
+#pragma unroll
+        for (int i = 0; i < N; ++i) elements[i] = *address(pack * N + i);
+        octet.packs[pack] = Pack<T, N>::of_elements(elements);
+      } else {
+        octet.packs[pack] = load_once<N>(address(0) + pack * N);
+      }
+    }
+    return octet;
+  }
+
+  const SchemePass& pass_;
+  const GroupLayout& layout_;
+  GroupLayout::Start start_;
+  int members_;
+  Part<T> parts_[kOctets];
+};
+
+template <class T, class Pass, int kOctets, bool kBackward, bool kLoose = false,
+          bool kSkipsEmpty = kLoose>
+__global__ void __launch_bounds__(kMaxResidentLanes)
+    dynamic_fake_quantize_resident(const __grid_constant__ SchemeCall<T> call, int lookahead) {
+  ResidentGroup<T, kOctets, kBackward, kLoose, kSkipsEmpty> group(call, lookahead);
+  Pass::run(call, group);
+}
+
+// Null for what is not built.
+template <class T, class Pass>
+auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCall<T>, int) {
+  constexpr int kFew = kFewOctets<T>, kMany = 2 * kFew;
+  if constexpr (std::is_same_v<Pass, Float8ThenIntPass>) {
+    // The others are bound by memory, and do not notice empty octets.
+    if (plan.has_empty_octets && !is_backward) {
+      return dynamic_fake_quantize_resident<T, Pass, kMany, false, false, true>;
+    }
+  } else if (plan.is_loose) {
+    return is_backward ? dynamic_fake_quantize_resident<T, Pass, kFew, true, true>
+                       : dynamic_fake_quantize_resident<T, Pass, kMany, false, true>;
+  }
+  if (!is_backward) {
+    return plan.holds_many ? dynamic_fake_quantize_resident<T, Pass, kMany, false>
+                           : dynamic_fake_quantize_resident<T, Pass, kFew, false>;
+  }
+  // The others have a mask on such a layout.
+  if constexpr (std::is_same_v<Pass, MinMaxPass> || std::is_same_v<Pass, GivenPass>) {
+    return dynamic_fake_quantize_resident<T, Pass, kFew, true>;
+  } else {
+    return nullptr;
+  }
+}
+
+template <class T, class Pass>
+bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                     Queue queue) {
+  const std::optional<ResidentPlan> plan = plan_resident<T>(pass, scheme.codec, layout);
+  if (!plan) return false;
+  const auto kernel = kernel_for<T, Pass>(*plan, pass.grad);
+  if (!kernel) return false;
+  const int teams = plan->threads / plan->lanes;
+  Launch(ceil_div(layout.count, teams), dim3(plan->lanes, teams), queue)
+      .early(device_facts(queue.device))
+      .run(kernel, SchemeCall<T>(pass, scheme, layout), plan->lookahead);
+  return true;
+}
+
+}  // namespace
+
+bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Queue queue) {
+  bool is_done = false;
+  dispatch_floating(pass.dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof(T) < 8) {
+      dispatch_pass(scheme.codec, [&](auto kind) {
+        is_done = launch_resident<T, decltype(kind)>(pass, scheme, layout, queue);
+      });
+    }
+  });
+  if (is_done || scheme.codec == Codec::kE4M3ThenInt) return is_done;
+  launch_streaming(pass, scheme, layout, queue);
+  return true;
+}
+
+}  // namespace torch_ops::cuda

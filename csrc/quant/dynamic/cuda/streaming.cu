@@ -1,0 +1,129 @@
+// Dynamic fake quantization of groups of any size and layout, which it reads once for each step.
+#include "quant/dynamic/cuda/passes.cuh"
+#include "quant/static/cuda/elementwise.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// `left` of the group's elements remain from `address` on. Out of line, since each pass has
+// several loops that would repeat these.
+template <class T>
+__device__ __noinline__ Octet<T> load_octet(const T* address, int64_t step, int left) {
+  Octet<T> octet;
+#pragma unroll
+  for (int i = 0; i < octet.kPacks; ++i) {
+    const int first = min(i * octet.N, left - 1);
+    octet.packs[i] = load_part(address + first * step, step, {0, left - first});
+  }
+  return octet;
+}
+
+template <class T>
+__device__ __noinline__ void store_octet(T* address, int64_t step, int left, Octet<T> octet) {
+#pragma unroll
+  for (int i = 0; i < octet.kPacks; ++i) {
+    store_part(address + i * octet.N * step, step, {0, left - i * octet.N}, octet.packs[i]);
+  }
+}
+
+template <class T, bool kBackward>
+class StreamedGroup {
+ public:
+  static constexpr bool kIsBackward = kBackward;
+
+  __device__ __forceinline__ StreamedGroup(const SchemeCall<T>& call, StreamingPlan plan)
+      : pass_(call.pass), layout_(call.layout), plan_(plan) {
+    lane_ = plan.across ? threadIdx.x / kWarpSize : threadIdx.x % plan.lanes;
+    const int team = plan.across ? threadIdx.x % kWarpSize : threadIdx.x / plan.lanes;
+    const int64_t own = int64_t{blockIdx.x} * (blockDim.x / plan.lanes) + team;
+    start_ = layout_.start_of(smaller(own, layout_.count - 1));
+    members_ = own < layout_.count ? layout_.members : 0;
+    await_previous_kernel();
+  }
+
+  __device__ __forceinline__ int64_t number() const { return start_[GroupLayout::kNumber]; }
+  __device__ __forceinline__ bool leads() const { return lane_ == 0 && members_ > 0; }
+
+  template <class Value, class Merge>
+  __device__ __forceinline__ Value merge(Value own, Merge merge) const {
+    if (!plan_.across) own = merge_in_warp(own, plan_.lanes, merge);
+    if (!plan_.across && plan_.lanes <= kWarpSize) return own;
+    const int columns = plan_.across ? kWarpSize : 1;
+    return merge_warps<kMaxStreamingThreads>(own, threadIdx.x & (columns - 1), columns, merge);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void visit(Visit visit) const {
+    walk([&](const Part<T>& part, int64_t) { visit(part); });
+  }
+
+  template <class Make>
+  __device__ __forceinline__ void write(Make make) const {
+    walk([&](const Part<T>& part, int64_t column) {
+      const Rounded<T> y = make(part);
+      const int64_t offset = offset_of(GroupLayout::kWritten, column);
+      store_octet(static_cast<T*>(pass_.written) + offset, layout_.steps[GroupLayout::kWritten],
+                  part.count, y.values);
+      if (!kBackward && pass_.mask) pass_.mask[offset >> 3] = y.inside;
+    });
+  }
+
+ private:
+  __device__ __forceinline__ int64_t offset_of(GroupLayout::Role role, int64_t column) const {
+    return start_[role] + column * layout_.steps[role];
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void walk(Body body) const {
+#pragma unroll 1
+    for (int64_t column = lane_ * kOctet; column < members_; column += plan_.lanes * kOctet) {
+      const int left = smaller(members_ - column, 2 * kOctet);
+      const auto load = [&](const void* data, GroupLayout::Role role) {
+        return load_octet(static_cast<const T*>(data) + offset_of(role, column),
+                          layout_.steps[role], left);
+      };
+      Part<T> part;
+      part.count = min(left, kOctet);
+      part.x = load(pass_.input, GroupLayout::kInput);
+      if (kBackward) part.grad = load(pass_.grad, GroupLayout::kGrad);
+      body(part, column);
+    }
+  }
+
+  const SchemePass& pass_;
+  const GroupLayout& layout_;
+  const StreamingPlan plan_;
+  GroupLayout::Start start_;
+  int64_t members_;
+  int lane_;
+};
+
+template <class T, class Pass, bool kBackward>
+__global__ void __launch_bounds__(kMaxStreamingThreads)
+    dynamic_fake_quantize_streaming(const __grid_constant__ SchemeCall<T> call,
+                                    const StreamingPlan plan) {
+  StreamedGroup<T, kBackward> group(call, plan);
+  Pass::run(call, group);
+}
+
+}  // namespace
+
+void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                      Queue queue) {
+  const StreamingPlan plan = plan_streaming(layout);
+  dispatch_floating(pass.dtype, [&](auto element) {
+    dispatch_pass(scheme.codec, [&](auto kind) {
+      using T = decltype(element);
+      using Pass = decltype(kind);
+      if constexpr (!std::is_same_v<Pass, Float8ThenIntPass>) {
+        Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, queue)
+            .early(device_facts(queue.device))
+            .run(pass.grad ? dynamic_fake_quantize_streaming<T, Pass, true>
+                           : dynamic_fake_quantize_streaming<T, Pass, false>,
+                 SchemeCall<T>(pass, scheme, layout), plan);
+      }
+    });
+  });
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,220 @@
+// Packs of tensors with any strides, for kernels that treat each element by itself.
+#pragma once
+
+#include "core/cuda/pack.cuh"
+#include "quant/static/args.h"
+
+namespace torch_ops::cuda {
+
+// The part of a pack that lies in a run of equally spaced elements. The run may go on past `end`.
+struct Extent {
+  int begin, end;
+
+  // For a pack that starts `column` elements into the run, or before it if that is negative.
+  template <int N>
+  __device__ __forceinline__ static Extent in_run(int64_t column, int64_t run) {
+    return {column < 0 ? static_cast<int>(-column) : 0,
+            static_cast<int>(smaller(run - column, 2 * N))};
+  }
+
+  __device__ __forceinline__ bool is_empty() const { return end <= begin; }
+  __device__ __forceinline__ bool covers(int count) const { return begin == 0 && end >= count; }
+};
+
+template <class T>
+__device__ __forceinline__ unsigned bytes_into_pack(const T* address) {
+  return reinterpret_cast<uintptr_t>(address) % kPackBytes;
+}
+
+// Keeps the compiler from preparing each element's address ahead of a loop that hardly needs them.
+__device__ __forceinline__ void derive_here(int64_t& stride, Extent& extent) {
+  asm volatile("" : "+l"(stride), "+r"(extent.begin), "+r"(extent.end));
+}
+
+// An element outside the extent, which must not be empty, repeats the nearest.
+template <class T, int N = kPackSize<T>>
+__device__ __forceinline__ Pack<T, N> load_part(const T* address, int64_t stride, Extent extent) {
+  using Window = PackWindow<T, N>;
+  if (stride == 1 && extent.covers(N)) {
+    if (bytes_into_pack(address) == 0) return load_once<N>(address);
+    if (extent.covers(N + Window::kSpareBytes / sizeof(T))) {
+      const unsigned skipped = bytes_into_pack(address) % Window::kSpareBytes;
+      return Window::at(reinterpret_cast<const uint2*>(address - skipped / sizeof(T)))
+          .pack(skipped);
+    }
+  }
+  derive_here(stride, extent);
+  address += extent.begin * stride;
+  T elements[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    elements[i] = *address;
+    if (i >= extent.begin && i + 1 < extent.end) address += stride;
+  }
+  return Pack<T, N>::of_elements(elements);
+}
+
+template <class T, int N>
+__device__ __forceinline__ void store_part(T* address, int64_t stride, Extent extent,
+                                           const Pack<T, N>& pack) {
+  if (stride == 1 && extent.covers(N) && bytes_into_pack(address) == 0) return store(address, pack);
+  derive_here(stride, extent);
+#pragma unroll
+  for (int i = 0; i < N; ++i, address += stride) {
+    if (i >= extent.begin && i < extent.end) *address = pack.element(i);
+  }
+}
+
+// Zeroes each element whose bit is clear.
+template <class T, int N>
+__device__ __forceinline__ Pack<T, N> keep_elements(const Pack<T, N>& pack, uint32_t bits) {
+  T selected[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) selected[i] = bits >> i & 1 ? pack.element(i) : T{};
+  return Pack<T, N>::of_elements(selected);
+}
+
+// These move the pack that starts at an element's number. `available` says how many of its
+// elements exist; the rest read as zero.
+
+template <class T>
+struct DenseTensor {
+  static constexpr int N = kPackSize<T>;
+  T* data;  // aligned to kPackBytes
+
+  static bool fits(const void* data, const QuantLayout& layout) {
+    return layout.has_step(0, 1) && is_pack_aligned(data);
+  }
+
+  static DenseTensor of(const void* data, const QuantLayout&) {
+    return {static_cast<T*>(const_cast<void*>(data))};
+  }
+
+  __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
+    if (available == N) return load_once<N>(data + index);
+    T elements[N] = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i < available) elements[i] = data[index + i];
+    }
+    return Pack<T, N>::of_elements(elements);
+  }
+
+  __device__ __forceinline__ void store(int64_t index, int available,
+                                        const Pack<T, N>& pack) const {
+    if (available == N) return cuda::store(data + index, pack);
+    store_part(data + index, 1, {0, available}, pack);
+  }
+};
+
+// Runs of whole, aligned packs, such as a slice of columns. It can only be read.
+template <class T>
+struct SlicedTensor {
+  static constexpr int N = kPackSize<T>;
+  static constexpr int kMaxDims = 3;
+  const T* data;
+  // From the innermost. The outermost dimension's size is not needed.
+  Divider sizes[kMaxDims - 1];
+  int64_t outer_strides[kMaxDims - 1];
+  bool has_third_dim;
+
+  static bool fits(const void* data, const QuantLayout& layout) {
+    return layout.rank() > 1 && layout.rank() <= kMaxDims && layout.strides(0)[0] == 1 &&
+           layout.size(0) % N == 0 && layout.has_multiples_of(0, N, 1) && is_pack_aligned(data);
+  }
+
+  static SlicedTensor of(const void* data, const QuantLayout& layout) {
+    return {static_cast<const T*>(data),
+            {Divider(layout.size(0)), Divider(layout.size(1))},
+            {layout.strides(1)[0], layout.strides(layout.rank() - 1)[0]},
+            layout.rank() == 3};
+  }
+
+  __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
+    if (available == 0) return {};
+    auto [row, offset] = sizes[0].divide(index);
+    if (has_third_dim) {
+      const Divider::Result split = sizes[1].divide(row);
+      row = split.remainder;
+      offset += split.quotient * outer_strides[1];
+    }
+    return load_once<N>(data + offset + row * outer_strides[0]);
+  }
+};
+
+template <class T>
+struct StridedTensor {
+  static constexpr int N = kPackSize<T>;
+  T* data;
+  bool is_dense;
+  QuantLayout layout;
+
+  static StridedTensor of(const void* data, const QuantLayout& layout) {
+    return {DenseTensor<T>::of(data, layout).data, DenseTensor<T>::fits(data, layout), layout};
+  }
+
+  __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
+    if (available == 0) return {};
+    const QuantLayout::Run run = layout.run_within(index);
+    if (run.length >= N) {
+      return load_part(data + run.offsets[0], layout.strides(0)[0],
+                       Extent::in_run<N>(0, run.length));
+    }
+    return gather(index, available);
+  }
+
+  __device__ __forceinline__ void store(int64_t index, int available,
+                                        const Pack<T, N>& pack) const {
+    if (is_dense) return DenseTensor<T>{data}.store(index, available, pack);
+    if (available == 0) return;
+    const QuantLayout::Run run = layout.run_within(index);
+    if (run.length >= N) {
+      return store_part(data + run.offsets[0], layout.strides(0)[0], {0, N}, pack);
+    }
+    scatter(index, available, pack);
+  }
+
+ private:
+  // For a pack that spans runs. That is rare, so these are short rather than fast.
+  __device__ __forceinline__ Pack<T, N> gather(int64_t index, int available) const {
+    T elements[N] = {};
+    walk(index, available, [&](int i, const T& element) { elements[i] = element; });
+    return Pack<T, N>::of_elements(elements);
+  }
+
+  __device__ __forceinline__ void scatter(int64_t index, int available, Pack<T, N> pack) const {
+    T elements[N];
+    memcpy(elements, &pack, sizeof(pack));
+    walk(index, available, [&](int i, T& element) { element = elements[i]; });
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void walk(int64_t index, int available, Visit visit) const {
+    QuantLayout::Run run{};
+#pragma unroll 1
+    for (int i = 0; i < available; ++i, --run.length) {
+      if (run.length == 0) run = layout.run_within(index + i);
+      visit(i, data[run.offsets[0]]);
+      run.offsets.advance(1, layout.strides(0));
+    }
+  }
+};
+
+template <int N>
+__device__ __forceinline__ int available_at(int64_t index, int64_t count) {
+  return max(int64_t{0}, smaller(N, count - index));
+}
+
+// Calls `body(index, available)` on this thread's pack. Whole warps make the call, with `available`
+// at zero past the end.
+template <int N, class Body>
+__device__ __forceinline__ void with_own_pack(int64_t count, Body body) {
+  const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
+  if (blockIdx.x + 1 < gridDim.x) {
+    body(index, N);  // a constant, so this copy of the body has no bounds checks
+  } else {
+    body(index, available_at<N>(index, count));
+  }
+}
+
+}  // namespace torch_ops::cuda

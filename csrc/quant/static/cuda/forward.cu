@@ -1,0 +1,223 @@
+// Fake quantization's forward kernels. They differ in how often a thread looks a grid up.
+#include "core/cuda/runtime.cuh"
+#include "quant/static/cuda/elementwise.cuh"
+#include "quant/static/cuda/plan.h"
+#include "quant/static/cuda/qparam_lookup.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+template <class T, template <class> class Tensor>
+struct Forward {
+  using Real = Compute<T>;
+  static constexpr int N = kPackSize<T>;
+  static constexpr bool kIsDense = std::is_same_v<Tensor<T>, DenseTensor<T>>;
+  static constexpr bool kIsStrided = std::is_same_v<Tensor<T>, StridedTensor<T>>;
+  using Output = std::conditional_t<kIsStrided, StridedTensor<T>, DenseTensor<T>>;
+
+  int64_t count;
+  uint8_t* mask;
+  CodeRange<Real> range;
+  Grids grids;
+  Tensor<T> input;
+  Output output;
+  GridMap map;
+
+  struct Rounded {
+    Pack<T, N> values;
+    uint32_t inside;  // the mask's bits
+  };
+
+  template <int kGrids>
+  __device__ __forceinline__ Rounded round(const Pack<T, N>& x,
+                                           const Quantizer<Real> (&to)[kGrids]) const {
+    const Codes<Real, N> codes(x, to, range);
+    Real y[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      y[i] = (codes.clamped[i] - to[i % kGrids].zero_point) * to[i % kGrids].scale;
+    }
+    return {Pack<T, N>::of(y), codes.inside_bits()};
+  }
+
+  // To the grid of the element at `index`. `sharing` is set to how many from there on have it.
+  __device__ __forceinline__ Rounded round_as(int64_t index, Pack<T, N> x, int& sharing) const {
+    const GridMap::Run run = map.run_at(index);
+    sharing = map.is_constant() ? smaller(run.length, N) : 1;
+    Quantizer<Real> quantizer[1];
+    look_up(grids, run.offsets, {}, 1, quantizer);
+    x.template forget_widened<false>();  // or the lookup would wait for the pack
+    return round(x, quantizer);
+  }
+
+  // Whole warps must call it: neighbouring lanes pool their bits where a pack fills less than a
+  // byte.
+  __device__ __forceinline__ void write(int64_t index, int available, const Rounded& y) const {
+    output.store(index, available, y.values);
+    if (!mask) return;
+    uint32_t bits = y.inside & ((1 << available) - 1);
+#pragma unroll
+    for (int filled = N; filled < 8; filled *= 2) {
+      bits |= __shfl_down_sync(kAllLanes, bits, filled / N) << filled;
+    }
+    if (available > 0 && threadIdx.x % (8 / N) == 0) mask[index >> 3] = bits;
+  }
+};
+
+// Asks the L2 cache for the part of a dense input that a later block will take.
+template <class T>
+__device__ __forceinline__ void look_ahead(const T* input, Lookahead lookahead) {
+  if (threadIdx.x < kWarpSize && blockIdx.x < lookahead.last_block) {
+    __syncwarp();  // keeps this a branch, which the other warps skip
+    const int64_t block = int64_t{blockIdx.x} + lookahead.blocks;
+    if (threadIdx.x == 0) {
+      prefetch_to_l2(input + block * kQuantThreads * kPackSize<T>, kQuantThreads * kPackBytes);
+    }
+  }
+}
+
+// Each pack has one grid.
+template <class T, template <class> class Tensor>
+__global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
+    fake_quantize_forward_packs(const __grid_constant__ Forward<T, Tensor> call,
+                                const Lookahead lookahead) {
+  await_previous_kernel();
+  with_own_pack<kPackSize<T>>(call.count, [&](int64_t index, int available) {
+    const auto x = call.input.load(index, available);
+    const LateSwitch enabled(call.grids.enabled);
+    if (Forward<T, Tensor>::kIsDense) look_ahead(call.input.data, lookahead);
+    int sharing;
+    auto y = call.round_as(available > 0 ? index : 0, x, sharing);
+    if (!enabled.is_on()) y = {x, ~0u};
+    call.write(index, available, y);
+  });
+}
+
+// Anything: a thread rounds its pack once for each grid in it.
+template <class T, template <class> class Tensor>
+__global__ void __launch_bounds__(kQuantThreads, kQuantBlocks * 5 / 8)
+    fake_quantize_forward_runs(const __grid_constant__ Forward<T, Tensor> call) {
+  constexpr int N = kPackSize<T>;
+  await_previous_kernel();
+  const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
+  const int available = available_at<N>(index, call.count);
+  const Pack<T, N> x = call.input.load(index, available);
+  const LateSwitch enabled(call.grids.enabled);
+  int done;
+  auto y = call.round_as(available > 0 ? index : 0, x, done);
+#pragma unroll 1
+  for (int sharing; done < available; done += sharing) {
+    const auto next = call.round_as(index + done, x, sharing);
+    const uint32_t kept = (1 << done) - 1;
+    y = {y.values.within(0, done) | next.values.within(done, N),
+         (y.inside & kept) | (next.inside & ~kept)};
+  }
+  if (!enabled.is_on()) y = {x, ~0u};
+  call.write(index, available, y);
+}
+
+template <class Real>
+__device__ __noinline__ Quantizer<Real> look_up_one(const Grids& grids, const GridMap& map,
+                                                    int64_t index) {
+  Quantizer<Real> quantizer[1];
+  look_up(grids, map.run_at(index).offsets, {}, 1, quantizer);
+  return quantizer[0];
+}
+
+// Each element of a pack has its own grid, but those come round again, and a thread keeps them.
+template <class T, template <class> class Tensor>
+__global__ void __launch_bounds__(kQuantThreads, kRepeatBlocks)
+    fake_quantize_forward_repeats(const __grid_constant__ Forward<T, Tensor> call,
+                                  const Repeats repeats) {
+  using Real = Compute<T>;
+  using Rounded = typename Forward<T, Tensor>::Rounded;
+  constexpr int N = kPackSize<T>;
+  // A strided tensor's loads take many instructions and registers.
+  constexpr int kBatch = Forward<T, Tensor>::kIsStrided ? 2 : kRepeatBatch;
+  await_previous_kernel();
+  const int64_t distance = repeats.distance.divisor();
+  const auto [band, column] =
+      repeats.distance.divide((int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N);
+  int64_t index = band * repeats.count * distance + column;
+
+  const LateSwitch enabled(call.grids.enabled);
+  Quantizer<Real> quantizers[N];
+  const GridMap::Run run = call.map.run_at(smaller(index, call.count - 1));
+  if (run.length >= N) {
+    look_up(call.grids, run.offsets, call.map.step(), N, quantizers);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      quantizers[i] = look_up_one<Real>(call.grids, call.map, smaller(index + i, call.count - 1));
+    }
+  }
+  const bool is_enabled = enabled.is_on();
+  const auto finish = [&](const Pack<T, N>& x, int available) {
+    call.write(index, available, is_enabled ? call.round(x, quantizers) : Rounded{x, ~0u});
+    index += distance;
+  };
+
+  const bool is_whole =
+      __all_sync(kAllLanes, index + (repeats.count - 1) * distance + N <= call.count);
+#pragma unroll 1
+  for (int done = 0; is_whole && done < repeats.count; done += kBatch) {
+    Pack<T, N> x[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) x[k] = call.input.load(index + k * distance, N);
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) finish(x[k], N);
+  }
+#pragma unroll 1
+  for (int done = 0; !is_whole && done < repeats.count; ++done) {
+    const int available = available_at<N>(index, call.count);
+    finish(call.input.load(index, available), available);
+  }
+}
+
+template <class T, template <class> class Tensor>
+void launch_on(const QuantForward& args, Queue queue) {
+  constexpr int N = kPackSize<T>;
+  const QuantPass& pass = args.pass;
+  const Forward<T, Tensor> call{
+      pass.count,
+      args.mask,
+      CodeRange<Compute<T>>(args.grids),
+      args.grids,
+      Tensor<T>::of(pass.source, pass.source_layout),
+      Forward<T, Tensor>::Output::of(pass.destination, pass.destination_layout),
+      args.map};
+  const Device& device = device_facts(queue.device);
+  const auto run = [&](int64_t elements, auto kernel, const auto&... more) {
+    Launch(ceil_div(elements, kQuantThreads * N), kQuantThreads, queue)
+        .early(device)
+        .run(kernel, call, more...);
+  };
+  if (args.map.is_constant_over(N)) {
+    run(pass.count, fake_quantize_forward_packs<T, Tensor>, plan_lookahead(pass.count / N, device));
+  } else if (const std::optional<Repeats> repeats = plan_repeats(args.map, pass.count, N, device)) {
+    const int64_t distance = repeats->distance.divisor();
+    run(ceil_div(pass.count, distance * repeats->count) * distance,
+        fake_quantize_forward_repeats<T, Tensor>, *repeats);
+  } else {
+    run(pass.count, fake_quantize_forward_runs<T, Tensor>);
+  }
+}
+
+}  // namespace
+
+void launch(const QuantForward& args, Queue queue) {
+  const QuantPass& pass = args.pass;
+  dispatch_floating(pass.dtype, [&](auto element) {
+    using T = decltype(element);
+    const bool writes_densely = DenseTensor<T>::fits(pass.destination, pass.destination_layout);
+    if (writes_densely && DenseTensor<T>::fits(pass.source, pass.source_layout)) {
+      launch_on<T, DenseTensor>(args, queue);
+    } else if (writes_densely && SlicedTensor<T>::fits(pass.source, pass.source_layout)) {
+      launch_on<T, SlicedTensor>(args, queue);
+    } else {
+      launch_on<T, StridedTensor>(args, queue);
+    }
+  });
+}
+
+}  // namespace torch_ops::cuda

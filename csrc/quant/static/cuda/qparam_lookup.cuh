@@ -1,0 +1,84 @@
+// Reads scales, zero points and flags. A thread that takes one pack lives only as long as its chain
+// of loads, so these start all of theirs before they wait for any.
+#pragma once
+
+#include "quant/static/cuda/quantizer.cuh"
+
+namespace torch_ops::cuda {
+
+// A Switch that is read where it is made, and waited for where it is asked.
+class LateSwitch {
+ public:
+  __device__ __forceinline__ explicit LateSwitch(Switch flag) {
+    asm volatile("{ .reg .pred given; setp.ne.b64 given, %1, 0; @given ld.global.u8 %0, [%1]; }"
+                 : "+r"(value_)
+                 : "l"(flag.low_byte));
+  }
+
+  __device__ __forceinline__ bool is_on() const {
+    uint32_t value = value_;
+    asm volatile("" : "+r"(value));
+    return value != 0;
+  }
+
+ private:
+  uint32_t value_ = 1;
+};
+
+// An element of 4 bytes or less, or the number, with no branch on the dtype.
+__device__ __forceinline__ float load_narrow(const QuantParameter& parameter, int64_t offset) {
+  const int bytes = parameter.bytes;
+  uint32_t four = 0, two = 0, one = 0;
+  asm volatile(
+      "{ .reg .pred is;"
+      "  setp.eq.s32 is, %4, 4; @is ld.global.u32 %0, [%3];"
+      "  setp.eq.s32 is, %4, 2; @is ld.global.u16 %1, [%3];"
+      "  setp.eq.s32 is, %4, 1; @is ld.global.u8 %2, [%3]; }"
+      : "+r"(four), "+r"(two), "+r"(one)
+      : "l"(static_cast<const char*>(parameter.data) + offset * bytes), "r"(bytes));
+  const int unused = parameter.dtype == DType::kUInt8 ? 0 : (32 - 8 * bytes) % 32;
+  const int raised = (four | two | one) << unused;  // which makes a float32 of a bfloat16
+  const float half = widen(Half{static_cast<uint16_t>(two)}), integer = raised >> unused;
+  const float floating = parameter.dtype == DType::kFloat16 ? half : __int_as_float(raised);
+  const float stored = parameter.dtype >= DType::kUInt8 ? integer : floating;
+  return bytes == 0 ? static_cast<float>(parameter.number) : stored;
+}
+
+// Out of line, because the switch over dtypes is long.
+template <class Real>
+__device__ __noinline__ Grid<Real> load_wide(const Grids& grids, GridOffsets offsets) {
+  return grids.at<Real>(offsets);
+}
+
+// The quantizers at `offsets` and on by `step`. From `count` on, they repeat the last.
+template <class Real, int kCount>
+__device__ __forceinline__ void look_up(const Grids& grids, GridOffsets offsets, GridOffsets step,
+                                        int count, Quantizer<Real> (&quantizers)[kCount]) {
+  Grid<Real> found[kCount];
+  const auto each = [&](auto load) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      found[i] = load();
+      if (i + 1 < count) offsets.advance(1, step);
+    }
+  };
+  const QuantParameter &scale = grids.scale, &zero_point = grids.zero_point;
+  if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kInt32) {  // torch's choice
+    each([&] {
+      return Grid<Real>{scale.stored<float>(offsets[0]),
+                        static_cast<Real>(zero_point.stored<int32_t>(offsets[1]))};
+    });
+  } else if (scale.bytes == 0 && zero_point.bytes == 0) {
+    each([&] { return grids.of<Real>(scale.number, zero_point.number); });
+  } else if (std::is_same_v<Real, float> && scale.bytes <= 4 && zero_point.bytes <= 4) {
+    each([&] {
+      return grids.of<Real>(load_narrow(scale, offsets[0]), load_narrow(zero_point, offsets[1]));
+    });
+  } else {
+    each([&] { return load_wide<Real>(grids, offsets); });
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) quantizers[i] = Quantizer<Real>::of(found[i]);
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,106 @@
+// Fake quantization's arithmetic on the elements that a thread holds.
+#pragma once
+
+#include "quant/static/qparams.h"
+
+namespace torch_ops::cuda {
+
+// What all grids of a launch share.
+template <class Real>
+struct CodeRange {
+  Real quant_min, quant_max;
+  Rounding rounding;
+
+  TORCH_OPS_HOST_DEVICE explicit CodeRange(const Grids& grids)
+      : quant_min(grids.quant_min), quant_max(grids.quant_max), rounding(grids.rounding) {}
+};
+
+template <class Real>
+struct Quantizer {
+  Real scale, inverse_scale, zero_point;
+
+  __device__ __forceinline__ static Quantizer of(Grid<Real> grid) {
+    return {grid.scale, 1 / grid.scale, grid.zero_point};
+  }
+
+  // Far enough from overflow and underflow that neither can change a code in `divide`.
+  __device__ __forceinline__ bool can_divide() const {
+    return std::is_same_v<Real, float> && fabs(scale) > 0x1p-60f && fabs(scale) < 0x1p60f;
+  }
+
+  // value / scale, correctly rounded: the steps of CUDA's own division, with the reciprocal kept.
+  __device__ __forceinline__ Real divide_finite(Real value) const {
+    const Real estimate = value * inverse_scale;
+    return fma(fma(estimate, -scale, value), inverse_scale, estimate);
+  }
+
+  // The same, where the quotient may be infinite.
+  __device__ __forceinline__ Real divide(Real value) const {
+    const Real corrected = divide_finite(value);
+    return corrected == corrected ? corrected : value * inverse_scale;
+  }
+};
+
+// Out of line: it is long, and only scales far from 1 need it.
+template <class Real>
+__device__ __noinline__ Real divide_slowly(Real value, Real scale) {
+  return value / scale;
+}
+
+// The codes of N values, before and after clipping. They differ where a value is NaN, too.
+template <class Real, int N>
+struct Codes {
+  Real free[N], clamped[N];
+
+  // With one quantizer for all values, or one for each.
+  template <class Values, int kGrids>
+  __device__ __forceinline__ Codes(const Values& x, const Quantizer<Real> (&grids)[kGrids],
+                                   const CodeRange<Real>& range) {
+    const auto each = [&](auto code) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) free[i] = code(x[i], grids[i % kGrids]);
+    };
+    using Grid = const Quantizer<Real>&;
+    if (range.rounding == Rounding::kTorch) {
+      each(
+          [](Real value, Grid grid) { return rint(value * grid.inverse_scale) + grid.zero_point; });
+    } else if (range.rounding == Rounding::kFractional) {
+      each([](Real value, Grid grid) {
+        return rint(fma(value, grid.inverse_scale, grid.zero_point));
+      });
+    } else {
+      bool can_divide = true;
+#pragma unroll
+      for (Grid grid : grids) can_divide &= grid.can_divide();
+      if (can_divide) {
+        each([](Real value, Grid grid) { return grid.divide(value); });
+      } else {
+        each([](Real value, Grid grid) { return divide_slowly(value, grid.scale); });
+      }
+      const bool ties_to_even = range.rounding == Rounding::kOnnx;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Real even = rint(free[i]), tie = copysign(Real{0.5}, free[i]);
+        free[i] = ties_to_even || free[i] - even != tie ? even : free[i] + tie;
+        free[i] += grids[i % kGrids].zero_point;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      clamped[i] = lower(higher(free[i], range.quant_min), range.quant_max);
+    }
+  }
+
+  __device__ __forceinline__ bool is_inside(int i) const { return clamped[i] == free[i]; }
+
+  __device__ __forceinline__ uint32_t inside_bits() const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (is_inside(i)) bits |= 1 << i;
+    }
+    return bits;
+  }
+};
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,151 @@
+// One step of a min/max observer: from a cell's range to its statistics, scale and zero point.
+//
+// It repeats torch.ao's arithmetic rounding by rounding, which differs between the CPU and CUDA.
+// torch_ops/quant/observer_reference.py says the same in torch primitives.
+#pragma once
+
+#include "quant/static/segments.h"
+
+namespace torch_ops {
+
+// How a range becomes a grid. torch_ops/quant/options.py has the same numbers.
+enum class GridRule { kAffine, kSymmetric, kFractional, kFusedAffine, kFusedSymmetric };
+
+#ifdef __CUDA_ARCH__
+constexpr bool kOnCuda = true;
+#else
+constexpr bool kOnCuda = false;
+#endif
+
+struct Observation {
+  DType dtype;
+  const void* input;  // through a CellLayout
+  Switch observing;   // whether the statistics move
+  Switch deriving;    // whether the grids are set from them
+  float* min_value;   // [cells], like the next three
+  float* max_value;
+  float* scale;
+  void* zero_point;
+  bool has_float_zero_point;  // or else int32
+  const float* eps;           // [1]: the smallest scale
+  bool averages;
+  float averaging_constant;
+  GridRule rule;
+  int64_t quant_min, quant_max, symmetric_zero_point;
+  // For a search of one cell with no observer: a Pair in the compute dtype, and all that is
+  // written.
+  void* bare_range;
+
+  TORCH_OPS_HOST_DEVICE bool reads_input() const { return observing.is_on(); }
+  TORCH_OPS_HOST_DEVICE bool has_results() const { return true; }
+
+  template <class Real>
+  TORCH_OPS_HOST_DEVICE static Pair<Real> nothing() {
+    return {INFINITY, -INFINITY};
+  }
+
+  template <class Real>
+  TORCH_OPS_HOST_DEVICE static Pair<Real> merge(Pair<Real> a, Pair<Real> b) {
+    return {lower(a.first, b.first), higher(a.second, b.second)};
+  }
+
+  // `range` is the cell's lowest and highest input. It is ignored while `observing` is off.
+  template <class Real>
+  TORCH_OPS_HOST_DEVICE void finish(const CellLayout::CellOffsets& cell, Pair<Real> range) const {
+    if (bare_range) {
+      *static_cast<Pair<Real>*>(bare_range) = range;
+      return;
+    }
+    const int64_t offset = cell[CellLayout::kResult];
+    float low = min_value[offset], high = max_value[offset];
+    if (observing.is_on()) {
+      const float new_low = range.first, new_high = range.second;
+      const bool is_first = low == INFINITY && high == -INFINITY;
+      min_value[offset] = low = averages ? averaged(low, new_low, is_first) : lower(low, new_low);
+      max_value[offset] = high =
+          averages ? averaged(high, new_high, is_first) : higher(high, new_high);
+    }
+    if (!deriving.is_on()) return;
+    const Grid<double> grid = is_fused() ? fused_grid(low, high) : observer_grid(low, high);
+    scale[offset] = grid.scale;
+    if (has_float_zero_point) {
+      static_cast<float*>(zero_point)[offset] = grid.zero_point;
+    } else {
+      static_cast<int32_t*>(zero_point)[offset] = clamped(grid.zero_point, INT32_MIN, INT32_MAX);
+    }
+  }
+
+ private:
+  TORCH_OPS_HOST_DEVICE bool is_fused() const { return rule >= GridRule::kFusedAffine; }
+
+  // A NaN gives `low`.
+  TORCH_OPS_HOST_DEVICE static double clamped(double value, double low, double high) {
+    return value > high ? high : value > low ? value : low;
+  }
+
+  // Torch's CUDA kernel divides by a Python number through its reciprocal.
+  TORCH_OPS_HOST_DEVICE static float divided(float value, float number) {
+    return kOnCuda ? value * (1 / number) : value / number;
+  }
+
+  TORCH_OPS_HOST_DEVICE float averaged(float old, float next, bool is_first) const {
+    if (is_fused() ? std::fabs(old) == INFINITY : is_first) return next;
+#ifdef __CUDA_ARCH__
+    if (!is_fused()) return old + __fmul_rn(averaging_constant, next - old);
+    return fmaf(averaging_constant, next - old, old);
+#else
+    return old + averaging_constant * (next - old);
+#endif
+  }
+
+  // What an observer's `calculate_qparams` gives.
+  TORCH_OPS_HOST_DEVICE Grid<double> observer_grid(float low, float high) const {
+    const float steps = quant_max - quant_min;
+    if (rule == GridRule::kFractional) {
+      const float step = divided(high - low, steps), kept = step > *eps ? step : 1;
+      return {kept, -low / kept};
+    }
+    low = lower(low, 0.0f);
+    high = higher(high, 0.0f);
+    if (rule == GridRule::kSymmetric) {
+      return {higher(divided(higher(-low, high), steps / 2), *eps),
+              static_cast<double>(symmetric_zero_point)};
+    }
+    const float step = higher(divided(high - low, steps), *eps);
+    return {step, clamped(quant_min - double{std::rint(low / step)}, quant_min, quant_max)};
+  }
+
+  // What `torch.fused_moving_avg_obs_fake_quant` gives.
+  TORCH_OPS_HOST_DEVICE Grid<double> fused_grid(float low, float high) const {
+    const int64_t steps = quant_max - quant_min;
+    const bool is_centered = rule == GridRule::kFusedSymmetric && low < 0 && high > 0;
+    if (is_centered) {
+      const float below = steps / 2 + 1, above = steps / 2;
+      const float widest = higher(-low / below, high / above);
+      low = -widest * below;
+      high = widest * above;
+    }
+    low = lower(low, 0.0f);
+    high = higher(high, 0.0f);
+    float step = (double{high} - low) / steps;
+    if (1 / step == INFINITY) step = 0.1f;
+    constexpr float kSmallestCpuScale = 6.1e-5f;
+    if (!kOnCuda && step < kSmallestCpuScale) {
+      const float full = kSmallestCpuScale * steps, growth = kSmallestCpuScale / step;
+      const bool from_zero = low == 0, to_zero = !from_zero && high == 0;
+      low = to_zero ? -full : low * growth;
+      high = from_zero ? full : high * growth;
+      step = kSmallestCpuScale;
+    }
+    // From whichever end the subtraction loses less.
+    const double lowest = quant_min, highest = quant_max;
+    const double below = low / double{step}, above = high / double{step};
+    const bool from_low = std::fabs(lowest) - below < std::fabs(highest) + above;
+    const double zero = is_centered ? (lowest + highest) / 2
+                        : from_low  ? lowest - below
+                                    : highest - above;
+    return {step, std::rint(clamped(zero, lowest, highest))};
+  }
+};
+
+}  // namespace torch_ops
