@@ -20,7 +20,8 @@ from benchmarks.measure import measure_case
 from benchmarks.models import measure_models
 from benchmarks.rnn import measure_flatten
 from benchmarks.timing import Clock
-from torch_ops import _native, list_devices
+from torch_ops import list_devices
+from torch_ops._core import native
 
 PEER_DISTRIBUTIONS = (
     "liger-kernel",
@@ -87,12 +88,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def describe_setup(device: torch.device) -> dict[str, Any]:
     setup: dict[str, Any] = {"date": datetime.date.today().isoformat(), "torch": torch.__version__}
     if device.type == "cuda":
-        setup |= {"device": torch.cuda.get_device_name(device), "nvcc": _native.CUDA_TOOLKIT}
+        setup |= {"device": torch.cuda.get_device_name(device), "nvcc": native.CUDA_TOOLKIT}
     else:
         setup |= {
             "device": list_devices()[0].name,
             "threads": torch.get_num_threads(),
-            "instruction_set": _native.CPU_INSTRUCTION_SET,
+            "instruction_set": native.CPU_INSTRUCTION_SET,
         }
     for name in PEER_DISTRIBUTIONS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -10,7 +10,7 @@ import torch_ops
 from benchmarks.cases import EPS, Case
 from benchmarks.contenders import Function
 from benchmarks.timing import Call, take_turns
-from torch_ops import _compat, _native
+from torch_ops._core import compat, native
 
 CASE = Case("layer_norm", (8, 1024))
 LAYERS = 24
@@ -38,11 +38,11 @@ def _parts(x: Tensor, weight: Tensor, bias: Tensor) -> dict[str, tuple[Call, Cal
     options = -1, 1, EPS, 0.0, True
 
     def forward(moments: Tensor | None = None) -> None:
-        _native.norm_into(x, None, weight, bias, *options, output, None, moments, None)
+        native.norm_into(x, None, weight, bias, *options, output, None, moments, None)
 
     def both_passes() -> None:
         forward(moments)
-        _native.norm_backward_into(
+        native.norm_backward_into(
             output, None, x, weight, moments, *options, grads[0], None, *grads[1:], None
         )
 
@@ -85,7 +85,7 @@ def measure_host_time(device: torch.device) -> dict[str, dict[str, float]]:
         "torch_ops": torch_ops.layer_norm,
         "torch": torch.nn.functional.layer_norm,
     }
-    idle, results = _compat.direct_apply(_Idle), [t.detach() for t in (x, *layers[0])]
+    idle, results = compat.direct_apply(_Idle), [t.detach() for t in (x, *layers[0])]
     times: dict[str, dict[str, float]] = {}
     for index, phase in enumerate((no_grad, step)):
         runs = {name: functools.partial(phase, function) for name, function in functions.items()}

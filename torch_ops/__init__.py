@@ -4,8 +4,8 @@ The public interface is what `__all__` lists here and in the five modules that i
 """
 
 from torch_ops import cudnn, lowlevel, nn, rnn, schemes
+from torch_ops._core.tensor_shape import TensorShape
 from torch_ops._introspection import list_devices, list_targets, settings
-from torch_ops._tensor_shape import TensorShape
 from torch_ops.dynamic.functional import dynamic_fake_quantize
 from torch_ops.integrations.models import accelerate, restore
 from torch_ops.integrations.reporting import report

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_ops._commands import info, rnn
-from torch_ops._demo import training
+from torch_ops._cli import info, rnn
+from torch_ops._cli.demo import training
 
 
 def _main(argv: Sequence[str] | None = None) -> int:

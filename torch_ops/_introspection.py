@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from torch_ops import _cudnn_library, _devices, _native
+from torch_ops._core import cudnn_library, devices, native
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,20 +30,18 @@ def _cpu_name() -> str:
 def list_devices() -> list[DeviceInfo]:
     """The CPU, and then each GPU that torch sees."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    devices = [DeviceInfo("cpu", _cpu_name(), None, memory, True)]
+    found = [DeviceInfo("cpu", _cpu_name(), None, memory, True)]
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         capability = gpu.major, gpu.minor
-        supported = _devices.has_kernels(torch.device("cuda", index))
-        devices.append(
-            DeviceInfo(f"cuda:{index}", gpu.name, capability, gpu.total_memory, supported)
-        )
-    return devices
+        supported = devices.has_kernels(torch.device("cuda", index))
+        found.append(DeviceInfo(f"cuda:{index}", gpu.name, capability, gpu.total_memory, supported))
+    return found
 
 
 def list_targets() -> dict[str, list[str]]:
     """What was built: "cuda" has architectures ("compute_90" is PTX), "cpu" instruction sets."""
-    return {"cuda": list(_native.CUDA_TARGETS), "cpu": list(_native.CPU_TARGETS)}
+    return {"cuda": list(native.CUDA_TARGETS), "cpu": list(native.CPU_TARGETS)}
 
 
 def _own_version() -> str | None:
@@ -59,7 +57,7 @@ def settings() -> dict[str, str | int | None]:
     """Versions, and the choices made at run time. None stands for what is absent."""
     cudnn, cudnn_problem = None, None
     try:
-        cudnn = _cudnn_library.version()
+        cudnn = cudnn_library.version()
     except RuntimeError as error:
         cudnn_problem = str(error)
     return {
@@ -67,10 +65,10 @@ def settings() -> dict[str, str | int | None]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "torch_cuda": torch.version.cuda,
-        "cuda_toolkit": _native.CUDA_TOOLKIT,
+        "cuda_toolkit": native.CUDA_TOOLKIT,
         "cudnn": cudnn,
         "cudnn_problem": cudnn_problem,
-        "cpu_instruction_set": _native.CPU_INSTRUCTION_SET,
+        "cpu_instruction_set": native.CPU_INSTRUCTION_SET,
         "cpu_threads": torch.get_num_threads(),
-        "library_folder": str(_native.FOLDER.resolve()),
+        "library_folder": str(native.FOLDER.resolve()),
     }

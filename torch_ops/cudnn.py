@@ -12,9 +12,9 @@ from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 
-from torch_ops import _checks
-from torch_ops import _cudnn_library as _library
-from torch_ops._tensor_shape import TensorShape, dense_strides
+from torch_ops._core import checks
+from torch_ops._core import cudnn_library as _library
+from torch_ops._core.tensor_shape import TensorShape, dense_strides
 from torch_ops.rnn.layout import num_weights
 from torch_ops.rnn.spec import RNNSpec, check_spec
 
@@ -49,13 +49,13 @@ def _count_weights(op: str, spec: RNNSpec) -> int:
     count, remainder = divmod(size.value, spec.dtype.itemsize)
     needed = num_weights(spec)
     if count != needed and needed * spec.dtype.itemsize >= 2**31:
-        _checks.reject(
+        checks.reject(
             f"cudnn.{op}",
             f"spec has {needed:,} weights, which overflows cuDNN {_library.version()}'s 32-bit "
             f"arithmetic: it reports {size.value:,} bytes",
         )
     if remainder:
-        _checks.reject(
+        checks.reject(
             f"cudnn.{op}", f"cuDNN reports {size.value} bytes, not a whole number of {spec.dtype}"
         )
     return count
@@ -68,10 +68,10 @@ def temp_space_sizes(
     op = "temp_space_sizes"
     check_spec(f"cudnn.{op}", spec)
     for name, value in (("seq_len", seq_len), ("batch_size", batch_size)):
-        if not _checks.is_integer(value):
-            _checks.reject_type(f"cudnn.{op}", name, "an integer", value)
+        if not checks.is_integer(value):
+            checks.reject_type(f"cudnn.{op}", name, "an integer", value)
     if not isinstance(training, bool):
-        _checks.reject_type(f"cudnn.{op}", "training", "a bool", training)
+        checks.reject_type(f"cudnn.{op}", "training", "a bool", training)
     batch = int(seq_len), int(batch_size)
     _library.call(op, "check_limits", spec, *batch)
     _count_weights(op, spec)
@@ -149,7 +149,7 @@ class TensorDescriptor:
 
 def _known_shape(op: str, tensor: Tensor | TensorShape) -> TensorShape:
     if not isinstance(tensor, Tensor | TensorShape):
-        _checks.reject_type(f"cudnn.{op}", "tensor", "a tensor or a TensorShape", tensor)
+        checks.reject_type(f"cudnn.{op}", "tensor", "a tensor or a TensorShape", tensor)
     shape = tensor if isinstance(tensor, TensorShape) else TensorShape.from_tensor(tensor)
     if None in shape.sizes or None in shape.strides:
         raise ValueError(f"torch_ops.cudnn.{op}: tensor has an unknown size or stride: {shape}")

@@ -12,7 +12,7 @@ from typing import Literal, NoReturn
 
 import torch
 
-from torch_ops._checks import is_integer
+from torch_ops._core.checks import is_integer
 
 __all__ = ["AsymmetricInt", "Float8", "Float8ThenInt4", "MinMaxInt", "Scheme", "SymmetricInt"]
 

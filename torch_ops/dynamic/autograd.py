@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _compat, _routing
+from torch_ops._core import compat, routing
 from torch_ops.dynamic import ops, reference
 from torch_ops.dynamic.recipe import MIN_MAX, Recipe
 from torch_ops.quant.autograd import select_by_mask
@@ -62,12 +62,12 @@ def _backward(ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
     if kept.dtype is torch.uint8:
         return select_by_mask(grad, kept, ctx.strides), None, None
     needs = ctx.needs_input_grad[:3]
-    if torch.is_grad_enabled() or _routing.is_batched(grad):
+    if torch.is_grad_enabled() or routing.is_batched(grad):
         return _through_reference(grad, (kept, scale, zero_point), needs, ctx.recipe)
     if scale is not None:  # a saved-tensor hook may hand back any strides
         scale, zero_point = scale.contiguous(), zero_point.contiguous()
     arguments = grad, kept, scale, zero_point, ctx.strides, needs[1:]
-    if _routing.runs_eagerly(grad, kept):
+    if routing.runs_eagerly(grad, kept):
         grads = ops.backward(*arguments, ctx.recipe)
     else:
         present = iter(ops.registered_backward(*arguments, *ctx.recipe))
@@ -95,7 +95,7 @@ class DynamicFunction(torch.autograd.Function):
         return *_backward(ctx, grad), None, None
 
 
-_apply = _compat.direct_apply(DynamicFunction)
+_apply = compat.direct_apply(DynamicFunction)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

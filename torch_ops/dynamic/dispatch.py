@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _nested, _routing
-from torch_ops._routing import Route
-from torch_ops._sharding import Shards
+from torch_ops._core import checks, nested, routing
+from torch_ops._core.routing import Route
+from torch_ops._core.sharding import Shards
 from torch_ops.dynamic import autograd, ops, reference
 from torch_ops.dynamic.recipe import OP, Recipe, check_input
 
@@ -15,7 +15,7 @@ from torch_ops.dynamic.recipe import OP, Recipe, check_input
 def runs_eagerly(
     input: Tensor, scale: Tensor | None = None, zero_point: Tensor | None = None
 ) -> bool:
-    return _routing.runs_eagerly(input, scale, zero_point) and input.layout is torch.strided
+    return routing.runs_eagerly(input, scale, zero_point) and input.layout is torch.strided
 
 
 def fake_quantize(
@@ -34,11 +34,11 @@ def fake_quantize(
         return autograd.on_kernels(input, recipe, found, scale, zero_point), found
 
     if input.is_nested:
-        if recipe.per_tensor and not _nested.is_one_block(input):
-            _checks.reject(OP, "per_tensor needs a nested input to be jagged, with no holes")
-        return _nested.map_components(lambda x: fake_quantize(x, recipe)[0], input), ops.NOT_WANTED
+        if recipe.per_tensor and not nested.is_one_block(input):
+            checks.reject(OP, "per_tensor needs a nested input to be jagged, with no holes")
+        return nested.map_components(lambda x: fake_quantize(x, recipe)[0], input), ops.NOT_WANTED
     check_input(input, recipe)
-    route = _routing.route(input, scale, zero_point)
+    route = routing.route(input, scale, zero_point)
     if route is Route.SHARDED:
         return _on_shards(input, recipe, scale, zero_point, with_found)
     if route is not Route.REGISTERED:  # torch has no op of its own for these

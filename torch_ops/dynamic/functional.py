@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_ops import _checks, _fx
+from torch_ops._core import checks, fx
 from torch_ops.dynamic import dispatch, recipe
 from torch_ops.schemes import Scheme
 
@@ -19,8 +19,8 @@ def dynamic_fake_quantize(input: Tensor, scheme: Scheme) -> Tensor:
     Returns:
         A tensor of the input's shape and dtype, and of its strides if it is dense.
     """
-    if _fx.has_proxy(input):
-        recorded: Tensor = _fx.record_call(recipe.OP, input, scheme)
+    if fx.has_proxy(input):
+        recorded: Tensor = fx.record_call(recipe.OP, input, scheme)
         return recorded
-    _checks.check_tensor(recipe.OP, "input", input)
+    checks.check_tensor(recipe.OP, "input", input)
     return dispatch.fake_quantize(input, recipe.of(scheme))[0]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _native, _workspace
-from torch_ops._checks import check_tensor, compute_dtype, reject
-from torch_ops._registration import define_private_op, inline_when_compiled, present
+from torch_ops._core import native, workspace
+from torch_ops._core.checks import check_tensor, compute_dtype, reject
+from torch_ops._core.registration import define_private_op, inline_when_compiled, present
 from torch_ops.dynamic.recipe import SCHEMA, Recipe, check_input
 from torch_ops.quant.ops import allocate_mask, allocate_strided, check_dense
 
@@ -25,7 +25,7 @@ def allocate_found(input: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
 
 def _find_range(input: Tensor) -> Tensor:
     found = input.new_empty(2, dtype=compute_dtype(input.dtype))
-    _workspace.run(_native.range_into, input, _workspace.for_reduction(input, 1), input, found)
+    workspace.run(native.range_into, input, workspace.for_reduction(input, 1), input, found)
     return found
 
 
@@ -39,7 +39,7 @@ def forward_into(
     found: Found,
 ) -> None:
     whole = _find_range(input) if recipe.per_tensor else None
-    _native.scheme_into(input, whole, scale, zero_point, *recipe[:7], output, mask, *found)
+    native.scheme_into(input, whole, scale, zero_point, *recipe[:7], output, mask, *found)
 
 
 def _allocate_grads(
@@ -67,7 +67,7 @@ def backward(
     """The input's gradient, and if `wanted` those of the scale and of the zero point."""
     grads = _allocate_grads(grad, input, scale, strides, wanted)
     whole = _find_range(input) if recipe.per_tensor else None
-    _native.scheme_backward_into(grad, input, whole, scale, zero_point, *recipe[:7], *grads)
+    native.scheme_backward_into(grad, input, whole, scale, zero_point, *recipe[:7], *grads)
     return grads
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, schemes
+from torch_ops import schemes
+from torch_ops._core import checks
 
 OP = "dynamic_fake_quantize"
 
@@ -84,19 +85,19 @@ def of(scheme: schemes.Scheme) -> Recipe:
         return min_max(scheme.bits, scheme.group_size)
     if isinstance(scheme, schemes.Float8ThenInt4):
         return float8_then_int4(scheme.group_size)
-    _checks.reject_type(OP, "scheme", "an instance of one of the five in torch_ops.schemes", scheme)
+    checks.reject_type(OP, "scheme", "an instance of one of the five in torch_ops.schemes", scheme)
 
 
 def check_input(input: Tensor, recipe: Recipe) -> None:
     """An eager call leaves this to the native op."""
-    _checks.check_strided(OP, input=input)
-    _checks.check_floating(OP, "input", input.dtype)
+    checks.check_strided(OP, input=input)
+    checks.check_floating(OP, "input", input.dtype)
     if recipe.scale_dtype not in (None, *range(len(SCALE_DTYPES))):
-        _checks.reject(OP, f"scale_dtype {recipe.scale_dtype} is unknown")
+        checks.reject(OP, f"scale_dtype {recipe.scale_dtype} is unknown")
     if recipe.group_size is not None and recipe.group_size < 1:
-        _checks.reject(OP, f"group_size must be positive, got {recipe.group_size}")
+        checks.reject(OP, f"group_size must be positive, got {recipe.group_size}")
     if recipe.group_size is not None and (input.shape[-1] if input.ndim else 1) % recipe.group_size:
-        _checks.reject(
+        checks.reject(
             OP,
             f"group_size {recipe.group_size} does not divide the last dimension of input, whose "
             f"shape is {list(input.shape)}",

@@ -7,7 +7,7 @@ group in their last dimension.
 import torch
 from torch import Tensor
 
-from torch_ops._checks import compute_dtype
+from torch_ops._core.checks import compute_dtype
 from torch_ops.dynamic import recipe as recipes
 from torch_ops.dynamic.recipe import Recipe
 from torch_ops.quant.reference import movement

@@ -1,1 +1,1 @@
-"""`accelerate`, and a file for each library whose modules it knows."""
+"""`accelerate`, `restore` and `report`."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from torch_ops import _compat
+from torch_ops._core import compat
 
 _QUANTIZER = re.compile(r"FakeQuantiz|^TensorQuantizer$")
 _NORM = re.compile(r"norm(alization)?(\dd)?(gated)?$", re.IGNORECASE)
@@ -14,7 +14,7 @@ _LEAF_NORM = re.compile(r"Norm(?!al)")
 
 
 def class_name(module: Module) -> str:
-    is_scripted = isinstance(module, _compat.SCRIPT_MODULES)
+    is_scripted = isinstance(module, compat.SCRIPT_MODULES)
     return getattr(module, "original_name", "") if is_scripted else type(module).__name__
 
 

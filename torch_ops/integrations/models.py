@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch.nn import Module
 
-from torch_ops import _checks
+from torch_ops._core import checks
 from torch_ops.integrations import nomination, takeover, trial
 from torch_ops.integrations.candidates import candidates, class_name, delegates
 from torch_ops.integrations.formula import Objection, defining_forward, qualified
@@ -30,7 +30,7 @@ def accelerate(model: Model, *, low_precision_norms: bool = False) -> Model:
     """
     check_model("accelerate", model)
     if not isinstance(low_precision_norms, bool):
-        _checks.reject_type("accelerate", "low_precision_norms", "a bool", low_precision_norms)
+        checks.reject_type("accelerate", "low_precision_norms", "a bool", low_precision_norms)
     trial.forget()
     outcomes: dict[tuple[str, Objection | None], list[str]] = collections.defaultdict(list)
     for name, module in candidates(model):
@@ -51,7 +51,7 @@ def restore(model: Model) -> Model:
 
 def check_model(op: str, model: object) -> None:
     if not isinstance(model, Module):
-        _checks.reject_type(op, "model", "a torch.nn.Module", model)
+        checks.reject_type(op, "model", "a torch.nn.Module", model)
 
 
 def is_our_own(module: Module) -> bool:

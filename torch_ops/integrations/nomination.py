@@ -5,7 +5,7 @@ import re
 
 from torch.nn import Module
 
-from torch_ops import _compat
+from torch_ops._core import compat
 from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula, Objection, qualified
 from torch_ops.integrations.slots import stock_class
@@ -14,7 +14,7 @@ from torch_ops.integrations.slots import stock_class
 # once a module of its library has turned up.
 _INTEGRATIONS = {
     "torch.nn": "torch_nn",
-    "torch.ao": "torch_ao",
+    "torch.ao": "ao_quantization",
     "torch_ops": "torch_nn",
     "torchao": "torchao",
     "timm": "timm",
@@ -29,7 +29,7 @@ _WITHOUT_KERNEL = re.compile(r"(Batch|Group|Instance|Response)Norm|Gated")
 
 def nominate(kind: type[Module]) -> Formula | Objection:
     """From the class alone."""
-    if issubclass(kind, _compat.SCRIPT_MODULES):
+    if issubclass(kind, compat.SCRIPT_MODULES):
         return Objection("it is compiled to TorchScript")
     kind = stock_class(kind)
     name, found = qualified(kind.forward), None
@@ -38,7 +38,8 @@ def nominate(kind: type[Module]) -> Formula | Objection:
     for package, integration in _INTEGRATIONS.items():
         if name.startswith(f"{package}."):
             try:
-                found = importlib.import_module(f"torch_ops.integrations.{integration}").find(kind)
+                library = importlib.import_module(f"torch_ops.integrations.libraries.{integration}")
+                found = library.find(kind)
             except ImportError as error:
                 return Objection(
                     f"this version of {package} is not known ({error})", Formula.advice

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from torch_ops import _routing
-from torch_ops._checks import FLOATING_DTYPES
-from torch_ops._routing import Route
+from torch_ops._core import routing
+from torch_ops._core.checks import FLOATING_DTYPES
+from torch_ops._core.routing import Route
 from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula, Objection
 from torch_ops.integrations.specimen import Specimen
@@ -53,10 +53,10 @@ class Norm(Formula):
     def _gains_outside_eager(self, module: Any, x: Tensor) -> bool:
         if self.gains_when_compiled or is_compiling():
             return self.gains_when_compiled
-        return _routing.route(x, self.weight(module)) in (Route.REGISTERED, Route.SHARDED)
+        return routing.route(x, self.weight(module)) in (Route.REGISTERED, Route.SHARDED)
 
     def run(self, module: Any, x: Tensor) -> Tensor:
-        if _routing.runs_eagerly(x):
+        if routing.runs_eagerly(x):
             gains = True
         elif isinstance(x, Tensor):
             gains = self._gains_outside_eager(module, x)

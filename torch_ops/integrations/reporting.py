@@ -5,7 +5,7 @@ import dataclasses
 
 from torch.nn import Module
 
-from torch_ops import _compat, _devices
+from torch_ops._core import compat, devices
 from torch_ops.integrations import nomination, takeover
 from torch_ops.integrations.candidates import candidates, class_name, delegates
 from torch_ops.integrations.formula import Objection
@@ -44,10 +44,7 @@ def report(model: Module) -> Report:
     """
     check_model("report", model)
     compiled = {
-        inner
-        for outer in model.modules()
-        if _compat.is_compiled(outer)
-        for inner in outer.modules()
+        inner for outer in model.modules() if compat.is_compiled(outer) for inner in outer.modules()
     }
     result = Report([], {}, {})
     for name, module in candidates(model):
@@ -83,6 +80,6 @@ def _find_objection(module: Module, is_compiled: bool) -> Objection | None:
 def _find_device_objection(module: Module) -> Objection | None:
     """Offloaded weights are on the meta device between their calls."""
     for tensor in (*module.parameters(), *module.buffers()):
-        if not tensor.is_meta and not _devices.has_kernels(tensor.device):
+        if not tensor.is_meta and not devices.has_kernels(tensor.device):
             return Objection(f"this build has no kernels for {tensor.device}")
     return None

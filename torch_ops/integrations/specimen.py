@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from torch_ops import _compat
+from torch_ops._core import compat
 
 ANY_WIDTH = 64
 _OF_EVERY_MODULE = frozenset(dir(Module()))
@@ -79,7 +79,7 @@ class Specimen:
             state[name] = (
                 values.to(dtype) if own.is_floating_point else values.ceil().sign().to(own)
             )
-        state[_compat.CALL] = module.forward  # which keeps global hooks out too
+        state[compat.CALL] = module.forward  # which keeps global hooks out too
         # Accelerate's `init_empty_weights` patches the method, to send them to the meta device.
         state["register_parameter"] = state.__setitem__
         return module

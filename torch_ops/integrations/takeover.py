@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
-from torch_ops._compat import CALL, REPLICATE
+from torch_ops._core.compat import CALL, REPLICATE
 from torch_ops.integrations import nomination, slots
 from torch_ops.integrations.candidates import delegates
 from torch_ops.integrations.formula import Formula, Objection

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _compat, _routing
+from torch_ops._core import compat, routing
 from torch_ops.norm import ops, reference
 from torch_ops.norm.options import Options
 
@@ -24,12 +24,12 @@ def _backward(ctx: Any, grad_output: Tensor | None, grad_summed: Tensor | None =
     # A saved-tensor hook may hand back any strides.
     tensors = (grad_output, grad_summed, input, weight, bias, moments.contiguous())
 
-    if _routing.backs_eagerly(grad_output, grad_summed):
+    if routing.backs_eagerly(grad_output, grad_summed):
         grads = ops.backward(*tensors, options, narrow_dtype, wanted)
     elif (
         torch.is_grad_enabled()
-        or _routing.is_batched(grad_output)
-        or (grad_summed is not None and _routing.is_batched(grad_summed))
+        or routing.is_batched(grad_output)
+        or (grad_summed is not None and routing.is_batched(grad_summed))
     ):
         grad, *parameter_grads = reference.norm_backward(
             grad_output, input, weight, options, wanted
@@ -106,7 +106,7 @@ class NormFunction(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-apply = _compat.direct_apply(NormFunction)
+apply = compat.direct_apply(NormFunction)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
+from torch_ops._core import checks
 from torch_ops.norm.options import Options
 
 Shape = Sequence[int] | int
@@ -16,12 +16,12 @@ _EMPTY_SHAPE = "Expected normalized_shape to be at least 1-dimensional"
 
 
 def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
-    if isinstance(normalized_shape, _checks.INTEGERS):
+    if isinstance(normalized_shape, checks.INTEGERS):
         return (normalized_shape,)
     if not isinstance(normalized_shape, Sequence):
-        _checks.reject_type(op, "normalized_shape", "a sequence of sizes", normalized_shape)
+        checks.reject_type(op, "normalized_shape", "a sequence of sizes", normalized_shape)
     if not normalized_shape:
-        _checks.reject(op, f"normalized_shape must name at least one dimension. {_EMPTY_SHAPE}")
+        checks.reject(op, f"normalized_shape must name at least one dimension. {_EMPTY_SHAPE}")
     return tuple(normalized_shape)
 
 
@@ -31,7 +31,7 @@ def locate(op: str, input: Tensor, normalized_shape: Shape, dim: int | None) -> 
     first = -len(shape) if dim is None else check_dim(op, input, dim)
     if tuple(input.shape[first:][: len(shape)]) != shape:
         place = "trailing dimensions" if dim is None else f"dimensions from {dim} on"
-        _checks.reject(
+        checks.reject(
             op,
             f"normalized_shape {list(shape)} does not match the {place} of input, "
             f"whose shape is {list(input.shape)}. Given normalized_shape={list(shape)}",
@@ -40,8 +40,8 @@ def locate(op: str, input: Tensor, normalized_shape: Shape, dim: int | None) -> 
 
 
 def check_dim(op: str, input: Tensor, dim: int) -> int:
-    if not isinstance(dim, _checks.INTEGERS):
-        _checks.reject_type(op, "dim", "an integer or None", dim)
+    if not isinstance(dim, checks.INTEGERS):
+        checks.reject_type(op, "dim", "an integer or None", dim)
     if not -input.ndim <= dim < input.ndim:
         raise IndexError(
             f"torch_ops.{op}: dim {dim} is out of range for an input of shape {list(input.shape)}"
@@ -51,34 +51,34 @@ def check_dim(op: str, input: Tensor, dim: int) -> int:
 
 def check_numbers(op: str, eps: float | None, weight_offset: float = 0.0) -> float:
     """Returns `eps`."""
-    if eps is None or not isinstance(eps, _checks.NUMBERS):
-        _checks.reject_type(op, "eps", "a number", eps)
-    if not isinstance(weight_offset, _checks.NUMBERS):
-        _checks.reject_type(op, "weight_offset", "a number", weight_offset)
+    if eps is None or not isinstance(eps, checks.NUMBERS):
+        checks.reject_type(op, "eps", "a number", eps)
+    if not isinstance(weight_offset, checks.NUMBERS):
+        checks.reject_type(op, "weight_offset", "a number", weight_offset)
     if not -math.inf < eps < math.inf:
-        _checks.reject(op, f"eps must be finite, got {eps}")
+        checks.reject(op, f"eps must be finite, got {eps}")
     if not -math.inf < weight_offset < math.inf:
-        _checks.reject(op, f"weight_offset must be finite, got {weight_offset}")
+        checks.reject(op, f"weight_offset must be finite, got {weight_offset}")
     return eps
 
 
 def check_tensors(op: str, input: Tensor, **optional: Tensor | None) -> None:
-    _checks.check_tensor(op, "input", input)
+    checks.check_tensor(op, "input", input)
     for name, tensor in optional.items():
         if tensor is not None:
-            _checks.check_tensor(op, name, tensor)
+            checks.check_tensor(op, name, tensor)
 
 
 def check_residual(op: str, input: Tensor, residual: Tensor) -> None:
-    _checks.check_strided(op, input=input, residual=residual)
-    _checks.check_floating(op, "input", input.dtype)
-    _checks.check_beside(op, "residual", residual, input)
-    _checks.check_shape(op, "residual", residual, tuple(input.shape))
+    checks.check_strided(op, input=input, residual=residual)
+    checks.check_floating(op, "input", input.dtype)
+    checks.check_beside(op, "residual", residual, input)
+    checks.check_shape(op, "residual", residual, tuple(input.shape))
     if residual.dtype is not input.dtype and {input.dtype, residual.dtype} not in (
         {torch.float32, torch.float16},
         {torch.float32, torch.bfloat16},
     ):
-        _checks.reject(
+        checks.reject(
             op,
             f"residual must have the input's dtype, {input.dtype}, unless one is torch.float32 and "
             f"the other has 16 bits, got {residual.dtype}",
@@ -91,7 +91,7 @@ def check_parameter_shapes(
     shape = list(input.shape[options.dim :][: options.dims])
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None and list(parameter.shape) != shape:
-            _checks.reject(
+            checks.reject(
                 op,
                 f"{name} must have shape {shape}, got {list(parameter.shape)}. "
                 f"Expected {name} to be of same shape as normalized_shape",
@@ -101,18 +101,18 @@ def check_parameter_shapes(
 def check_operands(
     op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
 ) -> None:
-    _checks.check_strided(op, input=input, weight=weight, bias=bias)
-    _checks.check_floating(op, "input", input.dtype)
+    checks.check_strided(op, input=input, weight=weight, bias=bias)
+    checks.check_floating(op, "input", input.dtype)
     check_parameter_shapes(op, input, weight, bias, options)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is None:
             continue
-        _checks.check_beside(op, name, parameter, input)
-        if parameter.dtype not in (input.dtype, _checks.compute_dtype(input.dtype)):
+        checks.check_beside(op, name, parameter, input)
+        if parameter.dtype not in (input.dtype, checks.compute_dtype(input.dtype)):
             also = ", or torch.float32" if input.dtype.itemsize == 2 else ""
-            _checks.reject(
+            checks.reject(
                 op,
                 f"{name} must have the input's dtype, {input.dtype}{also}, got {parameter.dtype}",
             )
     if weight is not None and bias is not None and bias.dtype != weight.dtype:
-        _checks.reject(op, f"bias must have dtype {weight.dtype}, got {bias.dtype}")
+        checks.reject(op, f"bias must have dtype {weight.dtype}, got {bias.dtype}")

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from torch_ops import _checks, _fx, _routing
-from torch_ops._compat import may_autocast
-from torch_ops._routing import Route, runs_eagerly
-from torch_ops._sharding import Shards
+from torch_ops._core import fx, routing
+from torch_ops._core.checks import check_allocated, check_strided, compute_dtype
+from torch_ops._core.compat import may_autocast
+from torch_ops._core.routing import Route, runs_eagerly
+from torch_ops._core.sharding import Shards
 from torch_ops.norm import autograd, checks, dtypes, ops, reference
 from torch_ops.norm.checks import Shape
 from torch_ops.norm.options import Options
@@ -63,7 +64,7 @@ def _stock(
     """ATen's op, which wants one dtype throughout and the normalized dimensions last."""
     offset = weight is not None and options.weight_offset != 0
     if offset or any(t is not None and t.dtype is not dtype for t in (input, weight, bias)):
-        dtype = _checks.compute_dtype(input.dtype)
+        dtype = compute_dtype(input.dtype)
         input, weight, bias = input.to(dtype), dtypes.cast(weight, dtype), dtypes.cast(bias, dtype)
     if offset and weight is not None:
         weight = weight + options.weight_offset
@@ -121,7 +122,7 @@ def normalize(
             return _eager(input, residual, weight, bias, options, dtype)
 
     if not eager:
-        if _fx.has_proxy(input, residual) or _fx.has_proxy(weight, bias):
+        if fx.has_proxy(input, residual) or fx.has_proxy(weight, bias):
             operands = [input] if residual is None else [input, residual]
             rest = (
                 [normalized_shape, weight, bias, eps]
@@ -129,10 +130,10 @@ def normalize(
                 else [normalized_shape, weight, eps]
             )
             keywords = {"dim": dim, "out_dtype": out_dtype, "weight_offset": weight_offset}
-            return _fx.record_call(op, *operands, *rest, **keywords)
+            return fx.record_call(op, *operands, *rest, **keywords)
         checks.check_tensors(op, input, residual=residual, weight=weight, bias=bias)
         if route is None:
-            route = _routing.route(input, residual, weight, bias)
+            route = routing.route(input, residual, weight, bias)
     eps = checks.check_numbers(op, eps, weight_offset)
     if eps < 0 and (eager or route is Route.REGISTERED):  # torch allows it; the kernels do not
         eager, route = False, Route.REFERENCE
@@ -162,8 +163,8 @@ def normalize(
         return shards.join(results) if residual is None else tuple(map(shards.join, results))
 
     if widens and eager:
-        _checks.check_strided(op, input=input, weight=weight, bias=bias)
-        _checks.check_allocated(op, input=input, residual=residual, weight=weight, bias=bias)
+        check_strided(op, input=input, weight=weight, bias=bias)
+        check_allocated(op, input=input, residual=residual, weight=weight, bias=bias)
     summed = None
     if residual is not None and (widens or route in (Route.STOCK, Route.REFERENCE)):
         summed = input + residual

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _compat
+from torch_ops._core import checks, compat
 
 
 def cast(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -21,11 +21,11 @@ def default_eps(dtype: torch.dtype) -> float:
 def result_dtype(
     op: str, input: Tensor, out_dtype: torch.dtype | None, centered: bool
 ) -> torch.dtype:
-    _checks.check_floating(op, "input", input.dtype)
+    checks.check_floating(op, "input", input.dtype)
     if out_dtype is not None:
         if not isinstance(out_dtype, torch.dtype):
-            _checks.reject_type(op, "out_dtype", "a torch.dtype or None", out_dtype)
-        _checks.check_floating(op, "out_dtype", out_dtype)
+            checks.reject_type(op, "out_dtype", "a torch.dtype or None", out_dtype)
+        checks.check_floating(op, "out_dtype", out_dtype)
         return out_dtype
     return torch.float32 if _autocasts(input, centered) else input.dtype
 
@@ -34,7 +34,7 @@ def _autocasts(input: Tensor, centered: bool) -> bool:
     return (
         input.is_cuda
         and input.dtype is not torch.float64
-        and (centered or _compat.AUTOCASTS_RMS_NORM)
+        and (centered or compat.AUTOCASTS_RMS_NORM)
         and torch.is_autocast_enabled("cuda")
     )
 
@@ -62,7 +62,7 @@ def settle_parameters(
         return weight, bias
     # Torch's rms_norm takes a weight of any floating dtype, and autocast any but float64.
     if not centered or (_autocasts(input, centered) and torch.float64 not in dtypes):
-        dtype = _checks.compute_dtype(input.dtype)
+        dtype = checks.compute_dtype(input.dtype)
         return cast(weight, dtype), cast(bias, dtype)
     return weight, bias
 
@@ -72,4 +72,4 @@ def kernel_dtype(input: Tensor, residual: Tensor | None, out_dtype: torch.dtype)
     narrowest = input.dtype if residual is None or input.itemsize == 2 else residual.dtype
     if narrowest in (out_dtype, torch.float32):
         return out_dtype
-    return _checks.compute_dtype(narrowest)
+    return checks.compute_dtype(narrowest)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _routing, _scripting
-from torch_ops._registration import define_public_op
+from torch_ops._core import checks, routing, scripting
+from torch_ops._core.registration import define_public_op
 from torch_ops.norm.dispatch import normalize
 
 
-@_scripting.scripted_as(_scripting.layer_norm)
+@scripting.scripted_as(scripting.layer_norm)
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int] | int,
@@ -53,7 +53,7 @@ def layer_norm(
     return output
 
 
-@_scripting.scripted_as(_scripting.rms_norm)
+@scripting.scripted_as(scripting.rms_norm)
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int] | int,
@@ -76,7 +76,7 @@ def rms_norm(
     return output
 
 
-@_scripting.scripted_as(_scripting.add_layer_norm)
+@scripting.scripted_as(scripting.add_layer_norm)
 def add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -100,14 +100,14 @@ def add_layer_norm(
     """
     op = "add_layer_norm"
     if residual is None:
-        _checks.reject_type(op, "residual", "a tensor", residual)
+        checks.reject_type(op, "residual", "a tensor", residual)
     results: tuple[Tensor, Tensor] = normalize(
         op, input, residual, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset
     )
     return results
 
 
-@_scripting.scripted_as(_scripting.add_rms_norm)
+@scripting.scripted_as(scripting.add_rms_norm)
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
@@ -122,7 +122,7 @@ def add_rms_norm(
     """Like `add_layer_norm`, with the norm and the arguments of `rms_norm`."""
     op = "add_rms_norm"
     if residual is None:
-        _checks.reject_type(op, "residual", "a tensor", residual)
+        checks.reject_type(op, "residual", "a tensor", residual)
     results: tuple[Tensor, Tensor] = normalize(
         op, input, residual, normalized_shape, weight, None, eps, dim, out_dtype, weight_offset
     )
@@ -133,12 +133,12 @@ def _define_op(function: Callable[..., Any]) -> None:
     op = function.__name__
     adds, centered = op.startswith("add_"), op.endswith("layer_norm")
 
-    def routed(*arguments: Any, route: _routing.Route, **keywords: Any) -> Any:
+    def routed(*arguments: Any, route: routing.Route, **keywords: Any) -> Any:
         bound = inspect.signature(function).bind(*arguments, **keywords)
         bound.apply_defaults()
         named: dict[str, Any] = {"residual": None, "bias": None, **bound.arguments}
         if adds:  # the dispatcher lets None pass for a tensor
-            _checks.check_tensor(op, "residual", named["residual"])
+            checks.check_tensor(op, "residual", named["residual"])
         return normalize(op, **named, route=route)
 
     residual = "Tensor residual, " if adds else ""

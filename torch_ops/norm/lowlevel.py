@@ -6,8 +6,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, contiguous_format, empty_like
 
-from torch_ops import _checks, _native, _workspace
-from torch_ops._buffers import mark_written, on_stream, single_pass, take_buffers
+from torch_ops._core import native, workspace
+from torch_ops._core.buffers import mark_written, on_stream, single_pass, take_buffers
+from torch_ops._core.checks import (
+    check_allocated,
+    check_strided,
+    check_tensor,
+    compute_dtype,
+    reject,
+)
 from torch_ops.norm import checks
 from torch_ops.norm.ops import packed
 
@@ -18,16 +25,16 @@ def _check(
     op: str, eps: float, weight: Tensor | None, bias: Tensor | None, **tensors: Tensor
 ) -> None:
     for name, tensor in tensors.items():
-        _checks.check_tensor(op, name, tensor)
+        check_tensor(op, name, tensor)
     checks.check_tensors(op, tensors["input"], weight=weight, bias=bias)
-    _checks.check_strided(op, weight=weight, bias=bias, **tensors)
+    check_strided(op, weight=weight, bias=bias, **tensors)
     checks.check_numbers(op, eps)
     if tensors["input"].ndim == 0:
-        _checks.reject(op, "input must have at least one dimension")
+        reject(op, "input must have at least one dimension")
 
 
 def _contiguous(op: str, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
-    _checks.check_allocated(op, mean=mean, var=var)
+    check_allocated(op, mean=mean, var=var)
     return mean.contiguous(), var.contiguous()
 
 
@@ -54,14 +61,14 @@ def layer_norm_forward(
     _check(op, eps, weight, bias, input=input)
 
     def moment() -> Tensor:
-        return input.new_empty((*input.shape[:-1], 1), dtype=_checks.compute_dtype(input.dtype))
+        return input.new_empty((*input.shape[:-1], 1), dtype=compute_dtype(input.dtype))
 
     with on_stream(op, input, stream):
         output, mean, var = results = take_buffers(
             op, out, output=_like(input), mean=moment, var=moment
         )
         operands = (input, packed(weight), packed(bias), eps)
-        _workspace.run(_native.layer_norm_forward_into, input, None, *operands, *results)
+        workspace.run(native.layer_norm_forward_into, input, None, *operands, *results)
         if input.shape[-1] == 0:
             mean.fill_(math.nan)
             var.fill_(math.nan)
@@ -99,8 +106,8 @@ def layer_norm_backward(
         if not (mean.is_contiguous() and var.is_contiguous()):
             mean, var = _contiguous(op, mean, var)
         operands = (grad, input, packed(weight), mean, var, eps)
-        scratch = _workspace.for_parameter_grads(input, input.shape[-1])
-        _workspace.run(_native.layer_norm_backward_into, input, scratch, *operands, *results)
+        scratch = workspace.for_parameter_grads(input, input.shape[-1])
+        workspace.run(native.layer_norm_backward_into, input, scratch, *operands, *results)
         if input.numel() == 0:
             grad_weight.zero_()
             grad_bias.zero_()
@@ -132,6 +139,6 @@ def layer_norm_inference(
         if not (mean.is_contiguous() and var.is_contiguous()):
             mean, var = _contiguous(op, mean, var)
         operands = (input, packed(weight), packed(bias), eps, output, mean, var)
-        _workspace.run(_native.layer_norm_inference_into, input, None, *operands)
+        workspace.run(native.layer_norm_inference_into, input, None, *operands)
     mark_written([output])
     return output

@@ -5,8 +5,8 @@ from torch import Tensor
 # Not from torch.nn, where Liger may have put its own classes.
 from torch.nn.modules import normalization
 
-from torch_ops import _checks, _fx
-from torch_ops._scripting import scripted_as
+from torch_ops._core import checks, fx
+from torch_ops._core.scripting import scripted_as
 from torch_ops.norm.functional import layer_norm, rms_norm
 
 
@@ -16,10 +16,10 @@ def _leave_unchecked(input: Tensor) -> None:
 
 @scripted_as(_leave_unchecked)
 def check_images(input: Tensor) -> None:
-    if not _fx.has_proxy(input):
-        _checks.check_tensor("LayerNorm2d", "input", input)
+    if not fx.has_proxy(input):
+        checks.check_tensor("LayerNorm2d", "input", input)
         if input.ndim != 4:
-            _checks.reject("LayerNorm2d", f"input must be (N, C, H, W), got {list(input.shape)}")
+            checks.reject("LayerNorm2d", f"input must be (N, C, H, W), got {list(input.shape)}")
 
 
 class LayerNorm(normalization.LayerNorm):

@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, contiguous_format, empty_like, preserve_format
 
-from torch_ops import _native, _workspace
-from torch_ops._checks import check_allocated, check_shape, check_strided, compute_dtype, reject
-from torch_ops._registration import check_wanted, define_private_op, present
+from torch_ops._core import native, workspace
+from torch_ops._core.checks import (
+    check_allocated,
+    check_shape,
+    check_strided,
+    compute_dtype,
+    reject,
+)
+from torch_ops._core.registration import check_wanted, define_private_op, present
 from torch_ops.norm import checks
 from torch_ops.norm.options import SCHEMA, Options
 
@@ -88,11 +94,11 @@ def forward(
         wider, addend, scratch = input, residual, None
         if residual is not None and residual.itemsize > input.itemsize:
             wider, addend = residual, input
-        while needed := _native.norm_into(
+        while needed := native.norm_into(
             wider, addend, packed(weight), packed(bias), dim, dims, eps, weight_offset, centered,
             output, summed, moments, scratch
         ):  # fmt: skip
-            scratch = _workspace.of_size(input, needed)
+            scratch = workspace.of_size(input, needed)
     except RuntimeError:
         # Torch refuses a sparse tensor before the native op can, which may swap the two terms.
         op = "layer_norm" if centered else "rms_norm"
@@ -127,12 +133,12 @@ def backward(
         check_shape("norm_backward", "grad_output", grad_output, tuple(input.shape))
         return [None if grad is None else grad.zero_() for grad in grads]
     scratch = None
-    if elements > _workspace.ONE_BLOCK_ELEMENTS and (wanted[1] or wanted[2]):
-        scratch = _workspace.for_parameter_grads(input, elements // moments.shape[1])
-    while needed := _native.norm_backward_into(
+    if elements > workspace.ONE_BLOCK_ELEMENTS and (wanted[1] or wanted[2]):
+        scratch = workspace.for_parameter_grads(input, elements // moments.shape[1])
+    while needed := native.norm_backward_into(
         grad_output, grad_summed, input, packed(weight), moments, *options[:5], *grads, scratch
     ):
-        scratch = _workspace.of_size(input, needed)
+        scratch = workspace.of_size(input, needed)
     return grads
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_ops import _compat
+from torch_ops._core import compat
 
 
 class Options(NamedTuple):
@@ -28,7 +28,7 @@ class Options(NamedTuple):
             not self.centered
             and input.ndim in (4, 5)
             and input.stride(-1) != 1
-            and _compat.is_channels_last(input)
+            and compat.is_channels_last(input)
         )
 
 

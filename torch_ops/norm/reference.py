@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ops._checks import compute_dtype
+from torch_ops._core.checks import compute_dtype
 from torch_ops.norm.options import Options
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _compat, _routing
+from torch_ops._core import compat, routing
 from torch_ops.quant import ops, reference
 from torch_ops.quant.options import Grids
 
@@ -14,9 +14,9 @@ from torch_ops.quant.options import Grids
 def select_by_mask(grad: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
     """`strides` are those of the output that `mask` goes with."""
     mask = mask.contiguous()  # a saved-tensor hook may hand back any strides
-    if _routing.backs_eagerly(grad):
+    if routing.backs_eagerly(grad):
         return ops.backward(grad, mask, strides)
-    if _routing.is_batched(grad):
+    if routing.is_batched(grad):
         ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
         return torch.where(ops.registered_backward(ones, mask, strides) != 0, grad, 0)
     selected: Tensor = ops.registered_backward(grad, mask, strides)
@@ -42,7 +42,7 @@ class FakeQuantizeFunction(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-apply_straight_through = _compat.direct_apply(FakeQuantizeFunction)
+apply_straight_through = compat.direct_apply(FakeQuantizeFunction)
 
 
 def _setup_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -71,10 +71,10 @@ def _learned_grads(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> list[Tenso
     input, scale, zero_point, enabled = ctx.saved_tensors
     grids = Grids._make((scale, zero_point, *ctx.numbers, enabled))
     arguments = (grad, input, ctx.strides, wanted, ctx.grad_factor)
-    if torch.is_grad_enabled() or _routing.is_batched(grad):
+    if torch.is_grad_enabled() or routing.is_batched(grad):
         every = reference.backward(grad, input, grids, ctx.grad_factor)
         return [result if w else None for result, w in zip(every, wanted, strict=True)]
-    if _routing.runs_eagerly(grad, input):
+    if routing.runs_eagerly(grad, input):
         grad_input, *sums = ops.learned_backward(*arguments, grids)
     else:
         results = iter(ops.registered_learned_backward(*arguments, *grids))
@@ -106,7 +106,7 @@ class LearnedFunction(torch.autograd.Function):
         return *_learned_grads(ctx, grad, ctx.needs_input_grad[:3]), None, None
 
 
-apply_learned = _compat.direct_apply(LearnedFunction)
+apply_learned = compat.direct_apply(LearnedFunction)
 
 
 def _setup_learned(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
+from torch_ops._core import checks
 from torch_ops.quant.options import CONVENTIONS, FRACTIONAL, TORCH, Grids, Observation
 
 OP = "fake_quantize"
@@ -15,8 +15,8 @@ _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int6
 
 def resolve_axis(input: Tensor, axis: int, name: str = "axis") -> int:
     """The non-negative form of `axis`."""
-    if not isinstance(axis, _checks.INTEGERS):
-        _checks.reject_type(OP, name, "an integer", axis)
+    if not isinstance(axis, checks.INTEGERS):
+        checks.reject_type(OP, name, "an integer", axis)
     if not -input.ndim <= axis < input.ndim:
         raise IndexError(
             f"torch_ops.{OP}: {name} {axis} is out of range for an input with {input.ndim} "
@@ -26,16 +26,16 @@ def resolve_axis(input: Tensor, axis: int, name: str = "axis") -> int:
 
 
 def check_input(input: Tensor) -> None:
-    _checks.check_tensor(OP, "input", input)
-    _checks.check_strided(OP, input=input)
-    _checks.check_floating(OP, "input", input.dtype)
+    checks.check_tensor(OP, "input", input)
+    checks.check_strided(OP, input=input)
+    checks.check_floating(OP, "input", input.dtype)
 
 
 def check_grad_factor(grad_factor: float) -> None:
-    if not isinstance(grad_factor, _checks.NUMBERS):
-        _checks.reject_type(OP, "grad_factor", "a number", grad_factor)
+    if not isinstance(grad_factor, checks.NUMBERS):
+        checks.reject_type(OP, "grad_factor", "a number", grad_factor)
     if not -math.inf < grad_factor < math.inf:
-        _checks.reject(OP, f"grad_factor must be finite, got {grad_factor}")
+        checks.reject(OP, f"grad_factor must be finite, got {grad_factor}")
 
 
 def general_grids(
@@ -47,19 +47,19 @@ def general_grids(
     group_size: int | None = None,
     convention: str = "torch",
 ) -> Grids:
-    _checks.check_tensor(OP, "input", input)
+    checks.check_tensor(OP, "input", input)
     _check_numbers(input, scale, zero_point, quant_min, quant_max)
     if not isinstance(convention, str):
-        _checks.reject_type(OP, "convention", "a string", convention)
+        checks.reject_type(OP, "convention", "a string", convention)
     if convention not in CONVENTIONS:
-        _checks.reject(OP, f"convention must be one of {list(CONVENTIONS)}, got {convention!r}")
+        checks.reject(OP, f"convention must be one of {list(CONVENTIONS)}, got {convention!r}")
     if group_size is not None:
-        if not isinstance(group_size, _checks.INTEGERS):
-            _checks.reject_type(OP, "group_size", "an integer or None", group_size)
+        if not isinstance(group_size, checks.INTEGERS):
+            checks.reject_type(OP, "group_size", "an integer or None", group_size)
         if not 0 < group_size < 2**63:
-            _checks.reject(OP, f"group_size must be positive and fit in 64 bits, got {group_size}")
+            checks.reject(OP, f"group_size must be positive and fit in 64 bits, got {group_size}")
         if input.ndim == 0:
-            _checks.reject(OP, "group_size needs an input with at least one dimension")
+            checks.reject(OP, "group_size needs an input with at least one dimension")
     scale_tensor, scale_number = _split(scale)
     zero_tensor, zero_number = _split(zero_point)
     return Grids(
@@ -87,9 +87,9 @@ def per_tensor_grids(
 def per_channel_grids(
     input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
 ) -> Grids:
-    _checks.check_tensor(OP, "input", input)
-    _checks.check_tensor(OP, "scale", scale)
-    _checks.check_tensor(OP, "zero_point", zero_point)
+    checks.check_tensor(OP, "input", input)
+    checks.check_tensor(OP, "scale", scale)
+    checks.check_tensor(OP, "zero_point", zero_point)
     axis = resolve_axis(input, axis)
     _check_numbers(input, scale, zero_point, quant_min, quant_max)
     rounding = torch_rounding(zero_point, axis)
@@ -107,7 +107,7 @@ def _split(parameter: Tensor | float) -> tuple[Tensor | None, float]:
 
 def check_one_element(name: str, tensor: Tensor | None) -> None:
     if tensor is not None and tensor.numel() != 1:
-        _checks.reject(OP, f"{name} must have one element, got shape {list(tensor.shape)}")
+        checks.reject(OP, f"{name} must have one element, got shape {list(tensor.shape)}")
 
 
 def _check_numbers(
@@ -115,24 +115,24 @@ def _check_numbers(
 ) -> None:
     """Checks what is known on the host. Reading a tensor's values would stall the GPU."""
     for name, bound in (("quant_min", quant_min), ("quant_max", quant_max)):
-        if not isinstance(bound, _checks.INTEGERS):
-            _checks.reject_type(OP, name, "an integer", bound)
+        if not isinstance(bound, checks.INTEGERS):
+            checks.reject_type(OP, name, "an integer", bound)
         if not -(2**63) <= bound < 2**63:
-            _checks.reject(OP, f"{name} ({bound}) must fit in 64 bits")
+            checks.reject(OP, f"{name} ({bound}) must fit in 64 bits")
     if quant_min > quant_max:
-        _checks.reject(OP, f"quant_min ({quant_min}) must not exceed quant_max ({quant_max})")
+        checks.reject(OP, f"quant_min ({quant_min}) must not exceed quant_max ({quant_max})")
     if not isinstance(scale, Tensor):
-        if not isinstance(scale, _checks.NUMBERS):
-            _checks.reject_type(OP, "scale", "a number or a tensor", scale)
-        dtype = _checks.compute_dtype(input.dtype)
+        if not isinstance(scale, checks.NUMBERS):
+            checks.reject_type(OP, "scale", "a number or a tensor", scale)
+        dtype = checks.compute_dtype(input.dtype)
         # Within these limits, a scale and its reciprocal are both finite.
         if not torch.finfo(dtype).tiny <= scale <= torch.finfo(dtype).max:
-            _checks.reject(OP, f"scale must be positive and finite (a normal {dtype}), got {scale}")
+            checks.reject(OP, f"scale must be positive and finite (a normal {dtype}), got {scale}")
     if not isinstance(zero_point, Tensor):
-        if not isinstance(zero_point, _checks.NUMBERS):
-            _checks.reject_type(OP, "zero_point", "a number or a tensor", zero_point)
+        if not isinstance(zero_point, checks.NUMBERS):
+            checks.reject_type(OP, "zero_point", "a number or a tensor", zero_point)
         if not quant_min <= zero_point <= quant_max:
-            _checks.reject(
+            checks.reject(
                 OP,
                 f"zero_point ({zero_point}) must lie between quant_min ({quant_min}) and "
                 f"quant_max ({quant_max})",
@@ -144,14 +144,14 @@ def check_operands(input: Tensor, grids: Grids) -> None:
     for name, parameter in (("scale", grids.scale), ("zero_point", grids.zero_point)):
         if parameter is None:
             continue
-        _checks.check_strided(OP, **{name: parameter})
-        _checks.check_beside(OP, name, parameter, input)
+        checks.check_strided(OP, **{name: parameter})
+        checks.check_beside(OP, name, parameter, input)
         if name == "scale":
-            _checks.check_floating(OP, name, parameter.dtype)
-        elif parameter.dtype not in _INTEGER_DTYPES + _checks.FLOATING_DTYPES:
-            _checks.reject(OP, f"{name} has an unsupported dtype, {parameter.dtype}")
+            checks.check_floating(OP, name, parameter.dtype)
+        elif parameter.dtype not in _INTEGER_DTYPES + checks.FLOATING_DTYPES:
+            checks.reject(OP, f"{name} has an unsupported dtype, {parameter.dtype}")
         if grids.axis is not None:
-            _checks.check_shape(OP, name, parameter, (input.shape[grids.axis],))
+            checks.check_shape(OP, name, parameter, (input.shape[grids.axis],))
         elif parameter.numel() != 1:
             _check_broadcast(name, parameter, input, grids.group_size)
 
@@ -165,18 +165,18 @@ def _check_broadcast(name: str, parameter: Tensor, input: Tensor, group_size: in
     if any(size != 1 and size != expected for size, expected in sizes):
         whose = "the input's" if group_size is None else "the input's groups"
         cause = f"which does not broadcast to {whose}, {cells}"
-        _checks.reject(OP, f"{name} has shape {list(parameter.shape)}, {cause}")
+        checks.reject(OP, f"{name} has shape {list(parameter.shape)}, {cause}")
 
 
 def check_observation(input: Tensor, step: Observation) -> None:
     for name in ("eps", "scale", "min_val", "max_val"):
-        _checks.check_floating(OP, name, getattr(step, name).dtype)
+        checks.check_floating(OP, name, getattr(step, name).dtype)
     if step.zero_point.dtype not in _INTEGER_DTYPES:
-        _checks.check_floating(OP, "a zero_point that is no integer", step.zero_point.dtype)
+        checks.check_floating(OP, "a zero_point that is no integer", step.zero_point.dtype)
     for name in ("scale", "zero_point", "min_val", "max_val"):
         state = getattr(step, name)
-        _checks.check_beside(OP, name, state, input)
+        checks.check_beside(OP, name, state, input)
         if step.axis is None:
             check_one_element(name, state)
         else:
-            _checks.check_shape(OP, name, state, (input.shape[step.axis],))
+            checks.check_shape(OP, name, state, (input.shape[step.axis],))

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _compat, _nested, _routing
-from torch_ops._routing import Route
-from torch_ops._sharding import Shards, unsharded
+from torch_ops._core import compat, nested, routing
+from torch_ops._core.checks import reject
+from torch_ops._core.routing import Route
+from torch_ops._core.sharding import Shards, unsharded
 from torch_ops.quant import checks, ops, reference
 from torch_ops.quant.autograd import apply_learned, apply_straight_through
 from torch_ops.quant.options import FRACTIONAL, TORCH, Grids
@@ -20,7 +21,7 @@ def fake_quantize(
     output: Tensor
 
     if route is None:
-        if _routing.runs_eagerly(input, scale, zero_point):
+        if routing.runs_eagerly(input, scale, zero_point):
             if learning_factor is not None:
                 output = apply_learned(input, scale, zero_point, grids, learning_factor)
             elif input.requires_grad and torch.is_grad_enabled():
@@ -28,7 +29,7 @@ def fake_quantize(
             else:
                 output, _ = ops.forward(input, grids, False)
             return output
-        route = _routing.route(input, scale, zero_point)
+        route = routing.route(input, scale, zero_point)
 
     if input.is_nested:
         return _on_components(input, grids, grad_factor)
@@ -39,7 +40,7 @@ def fake_quantize(
         return reference.fake_quantize(input, grids, grad_factor)
     if route is Route.STOCK:
         # A trace is checked against a second one without grad, and so must not depend on that.
-        factor = grad_factor if _compat.is_jit_tracing() else learning_factor
+        factor = grad_factor if compat.is_jit_tracing() else learning_factor
         if factor is not None or not _has_stock_op(input, grids):
             return reference.fake_quantize(input, grids, factor)
         return reference.if_enabled(grids, _stock(input, grids), input)
@@ -59,11 +60,11 @@ def _on_components(input: Tensor, grids: Grids, grad_factor: float | None) -> Te
         leading = (t.shape[: max(0, t.ndim - input.ndim + 2)] for t in grids[:2] if t is not None)
         spans_components = any(size != 1 for sizes in leading for size in sizes)
     if spans_components:
-        _checks.reject(
+        reject(
             checks.OP,
             "scale and zero_point must not vary along a nested input's first two dimensions",
         )
-    return _nested.map_components(lambda x: fake_quantize(x, grids, grad_factor), input)
+    return nested.map_components(lambda x: fake_quantize(x, grids, grad_factor), input)
 
 
 def _on_shards(input: Tensor, grids: Grids, grad_factor: float | None) -> Tensor:
@@ -83,7 +84,7 @@ def _detached(grids: Grids) -> Grids:
 
 
 def _has_stock_op(input: Tensor, grids: Grids) -> bool:
-    if _compat.is_exporting():  # torch's ops take no dynamic size
+    if compat.is_exporting():  # torch's ops take no dynamic size
         for size in input.shape:
             if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
                 return False

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _fx, _scripting
-from torch_ops._registration import define_public_op
-from torch_ops._routing import Route
+from torch_ops._core import fx, scripting
+from torch_ops._core.registration import define_public_op
+from torch_ops._core.routing import Route
 from torch_ops.quant import checks, dispatch
 
 _NARROW_DTYPES = (torch.float16, torch.bfloat16)
-_record: Callable[..., Tensor] = _fx.record_call
+_record: Callable[..., Tensor] = fx.record_call
 
 
 def fake_quantize(
@@ -46,7 +46,7 @@ def fake_quantize(
     Returns:
         A tensor of the input's shape and dtype, and of its strides if it is dense.
     """
-    if _fx.has_proxy(input, scale, zero_point):
+    if fx.has_proxy(input, scale, zero_point):
         keywords = {"group_size": group_size, "convention": convention, "grad_factor": grad_factor}
         return _record("fake_quantize", input, scale, zero_point, quant_min, quant_max, **keywords)
     return _general(
@@ -54,7 +54,7 @@ def fake_quantize(
     )
 
 
-@_scripting.scripted_as(_scripting.per_tensor)
+@scripting.scripted_as(scripting.per_tensor)
 def fake_quantize_per_tensor_affine(
     input: Tensor, scale: Tensor | float, zero_point: Tensor | int, quant_min: int, quant_max: int
 ) -> Tensor:
@@ -76,7 +76,7 @@ def fake_quantize_per_tensor_affine(
     return _per_tensor(input, scale, zero_point, quant_min, quant_max)
 
 
-@_scripting.scripted_as(_scripting.per_channel)
+@scripting.scripted_as(scripting.per_channel)
 def fake_quantize_per_channel_affine(
     input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
 ) -> Tensor:
@@ -115,7 +115,7 @@ def _general(
 
 
 def _per_tensor(*arguments: Any, route: Route | None = None) -> Tensor:
-    if _fx.has_proxy(*arguments[:3]):
+    if fx.has_proxy(*arguments[:3]):
         return _record("fake_quantize_per_tensor_affine", *arguments)
     input, grids = arguments[0], checks.per_tensor_grids(*arguments)
     # CPU autocast runs torch's op in float32, but only its form with two numbers.
@@ -125,7 +125,7 @@ def _per_tensor(*arguments: Any, route: Route | None = None) -> Tensor:
 
 
 def _per_channel(*arguments: Any, route: Route | None = None) -> Tensor:
-    if _fx.has_proxy(*arguments[:3]):
+    if fx.has_proxy(*arguments[:3]):
         return _record("fake_quantize_per_channel_affine", *arguments)
     return dispatch.fake_quantize(arguments[0], checks.per_channel_grids(*arguments), route=route)
 

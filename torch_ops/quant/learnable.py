@@ -9,7 +9,8 @@ from torch.ao.quantization import FakeQuantizeBase, MinMaxObserver
 from torch.nn import Parameter
 from torch.nn.utils import parametrize
 
-from torch_ops import _checks, _compat, _fx, _routing
+from torch_ops._core import compat, fx, routing
+from torch_ops._core.checks import check_shape, is_integer, reject, reject_type
 from torch_ops.quant import checks, dispatch, observer_step, observers, recomputation
 from torch_ops.quant.options import Grids
 from torch_ops.quant.parametrized import assign_parametrized
@@ -28,7 +29,7 @@ def _is_uncalibrated(scale: Tensor, lowest_seen: Tensor | None) -> bool:
 
 def _is_deferred(input: Tensor) -> bool:
     """Whether writes are only recorded. Tracing makes them too, and torch.compile right after."""
-    return _routing.is_replayed(input) and not _compat.is_jit_tracing()
+    return routing.is_replayed(input) and not compat.is_jit_tracing()
 
 
 class LearnableFakeQuantize(FakeQuantizeBase):
@@ -63,8 +64,8 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             raise ValueError(f"torch_ops.{_OP}: quant_min and quant_max must be given together")
         if quant_min is not None and quant_max is not None:
             for name, bound in (("quant_min", quant_min), ("quant_max", quant_max)):
-                if not _checks.is_integer(bound):
-                    _checks.reject_type(_OP, name, "an integer or None", bound)
+                if not is_integer(bound):
+                    reject_type(_OP, name, "an integer or None", bound)
             if quant_min >= quant_max:
                 raise ValueError(
                     f"torch_ops.{_OP}: quant_min ({quant_min}) must be below "
@@ -99,22 +100,22 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             problem = f"range [{self.quant_min}, {self.quant_max}] does not fit dtype {self.dtype}"
         elif channel_len is not None and not self.is_per_channel:
             problem = f"channel_len needs a per-channel qscheme, got {self.qscheme}"
-        elif channel_len is not None and not (_checks.is_integer(channel_len) and channel_len > 0):
+        elif channel_len is not None and not (is_integer(channel_len) and channel_len > 0):
             problem = f"channel_len must be a positive integer, got {channel_len!r}"
         if problem:
             raise ValueError(f"torch_ops.{_OP}: {problem}")
 
     def forward(self, X: Tensor) -> Tensor:
-        if _fx.has_proxy(X):
-            recorded: Tensor | None = _fx.record_module(self, X)
+        if fx.has_proxy(X):
+            recorded: Tensor | None = fx.record_module(self, X)
             if recorded is None:
-                _checks.reject(_OP, "torch.fx can trace it only inside another module")
+                reject(_OP, "torch.fx can trace it only inside another module")
             return recorded
         checks.check_input(X)
         axis = observers.channel_axis(self, X)
         if X.numel() == 0:
             return X
-        if not _routing.is_dry_run(X):
+        if not routing.is_dry_run(X):
             if self._may_need_initializing:
                 self._initialize(X, axis)
         elif axis is not None and self.scale.numel() != X.shape[axis]:
@@ -124,7 +125,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         scale, zero_point, enabled = self.scale, self.zero_point, self.fake_quant_enabled
         bounds = self.quant_min, self.quant_max
         # An optimizer's step may have left the scale negative or the zero point out of range.
-        if _routing.runs_eagerly(X, scale):
+        if routing.runs_eagerly(X, scale):
             scale.data.clamp_(min=_SMALLEST_SCALE)  # unseen by autograd, which may have saved it
             zero_point.data.clamp_(*bounds)
             if torch.is_grad_enabled():  # buffers may change before the backward pass reads them
@@ -136,17 +137,17 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             zero_point = values[1].clamp(*bounds) + movement(zero_point) * factor
             enabled, factor = enabled.clone(), 1.0
         grids = Grids(scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
-        is_deployed = not self.training and _routing.is_exporting()  # which gets torch's own op
+        is_deployed = not self.training and routing.is_exporting()  # which gets torch's own op
         return dispatch.fake_quantize(X, grids, None if is_deployed else factor)
 
-    @_routing.unwatched
+    @routing.unwatched
     @torch.no_grad()
     def _initialize(self, input: Tensor, axis: int | None) -> None:
         observer = self.activation_post_process
         flag = self.needs_initializing * self.observer_enabled
         if axis is not None:
             self._resize(input.shape[axis], input)
-            _checks.check_shape(checks.OP, "scale", self.scale, (input.shape[axis],))
+            check_shape(checks.OP, "scale", self.scale, (input.shape[axis],))
         state = {"scale": self.scale.detach(), "zero_point": self.zero_point.detach()}
         computed = [name for name in state if parametrize.is_parametrized(self, name)]
         state.update({name: state[name].clone() for name in computed})
@@ -164,19 +165,19 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             for name in computed:
                 assign_parametrized(_OP, self, name, state[name])
         self.needs_initializing.zero_()
-        if not (flag.is_meta or _routing.is_fake(flag) or _is_deferred(input)):
+        if not (flag.is_meta or routing.is_fake(flag) or _is_deferred(input)):
             self._may_need_initializing = False
 
     def _resize(self, size: int, input: Tensor | None = None) -> None:
         """Keeps the Parameter objects, which an optimizer may hold already."""
         if self.channel_len is not None or self.scale.numel() == size:
             return
-        if torch.compiler.is_compiling() or (input is not None and _routing.is_replayed(input)):
-            _checks.reject(
+        if torch.compiler.is_compiling() or (input is not None and routing.is_replayed(input)):
+            reject(
                 _OP, "a graph cannot resize parameters: pass channel_len, or run one batch first"
             )
         if parametrize.is_parametrized(self):
-            _checks.reject(_OP, "a parametrized scale cannot be resized: pass channel_len")
+            reject(_OP, "a parametrized scale cannot be resized: pass channel_len")
         with torch.inference_mode(False):
             self.scale.data = self.scale.new_ones(size)
             self.zero_point.data = self.zero_point.new_zeros(size)

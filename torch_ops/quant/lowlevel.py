@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _native
-from torch_ops._buffers import mark_written, on_stream, single_pass, take_buffers
+from torch_ops._core import native
+from torch_ops._core.buffers import mark_written, on_stream, single_pass, take_buffers
+from torch_ops._core.checks import check_strided, check_tensor
 from torch_ops.quant import checks
 
 
@@ -26,10 +27,10 @@ def fake_quantize_forward(
     grids = checks.general_grids(
         input, scale, zero_point, quant_min, quant_max, group_size, convention
     )
-    _checks.check_strided(op, input=input, scale=grids.scale, zero_point=grids.zero_point)
+    check_strided(op, input=input, scale=grids.scale, zero_point=grids.zero_point)
     with on_stream(op, input, stream):
         (output,) = take_buffers(op, [out], output=lambda: torch.empty_like(input))
-        _native.fake_quantize_into(input, *grids, output, None)
+        native.fake_quantize_into(input, *grids, output, None)
     mark_written([output])
     return output
 
@@ -53,15 +54,13 @@ def fake_quantize_backward(
     It needs nothing from the forward pass. `out` may be `grad` itself.
     """
     op = "fake_quantize_backward"
-    _checks.check_tensor(op, "grad", grad)
+    check_tensor(op, "grad", grad)
     grids = checks.general_grids(
         input, scale, zero_point, quant_min, quant_max, group_size, convention
     )
-    _checks.check_strided(
-        op, grad=grad, input=input, scale=grids.scale, zero_point=grids.zero_point
-    )
+    check_strided(op, grad=grad, input=input, scale=grids.scale, zero_point=grids.zero_point)
     with on_stream(op, input, stream):
         (grad_input,) = take_buffers(op, [out], grad_input=lambda: torch.empty_like(input))
-        _native.fake_quantize_grads_into(grad, input, *grids, 1.0, grad_input, None, None, None)
+        native.fake_quantize_grads_into(grad, input, *grids, 1.0, grad_input, None, None, None)
     mark_written([grad_input])
     return grad_input

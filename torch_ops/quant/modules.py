@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.ao import quantization as stock
 
-from torch_ops import _compat, _fx
-from torch_ops._scripting import scripted_like
+from torch_ops._core import compat, fx
+from torch_ops._core.scripting import scripted_like
 from torch_ops.quant import observing
 
 
 def _trace(module: torch.nn.Module, input: Tensor, stock_forward: Any) -> Any:
-    recorded = _fx.record_module(module, input)
+    recorded = fx.record_module(module, input)
     return stock_forward(input) if recorded is None else recorded
 
 
@@ -29,12 +29,12 @@ class FakeQuantize(stock.FakeQuantize):
 
     @scripted_like(stock.FakeQuantize.forward)
     def forward(self, X: Tensor) -> Any:
-        if _fx.has_proxy(X):
+        if fx.has_proxy(X):
             return _trace(self, X, super().forward)
         return observing.forward(self, X)
 
     # Tracing compiles it as TorchScript, which has no `super`.
-    @_compat.jit_export
+    @compat.jit_export
     def enable_observer(self, enabled: bool = True) -> None:
         self.observer_enabled[0] = int(enabled)
         self._was_observing = enabled
@@ -49,6 +49,6 @@ class FusedMovingAvgObsFakeQuantize(stock.FusedMovingAvgObsFakeQuantize):
 
     @scripted_like(stock.FusedMovingAvgObsFakeQuantize.forward)
     def forward(self, X: Tensor) -> Any:
-        if _fx.has_proxy(X):
+        if fx.has_proxy(X):
             return _trace(self, X, super().forward)
         return observing.fused_forward(self, X)

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _compat, _native, _routing, _workspace
-from torch_ops._buffers import mark_written
-from torch_ops._registration import define_private_op
-from torch_ops._routing import Route
-from torch_ops._sharding import unsharded
+from torch_ops._core import compat, native, routing, workspace
+from torch_ops._core.buffers import mark_written
+from torch_ops._core.registration import define_private_op
+from torch_ops._core.routing import Route
+from torch_ops._core.sharding import unsharded
 from torch_ops.quant import checks, observer_reference, recomputation
 from torch_ops.quant.options import Observation
 
-_observe_by_primitives = _routing.unwatched(observer_reference.observe)
+_observe_by_primitives = routing.unwatched(observer_reference.observe)
 
 
 def _advance(input: Tensor, step: Observation, records_grad: bool) -> None:
@@ -22,10 +22,10 @@ def _advance(input: Tensor, step: Observation, records_grad: bool) -> None:
     if (
         step.min_val.dtype is step.scale.dtype is step.eps.dtype is torch.float32
         and step.zero_point.dtype in (torch.int32, torch.float32)
-        and _routing.runs_eagerly(input, step.min_val, step.scale)
+        and routing.runs_eagerly(input, step.min_val, step.scale)
     ):
-        workspace = _workspace.for_reduction(input, step.scale.numel())
-        _workspace.run(_native.observe_into, input, workspace, input, *step)
+        scratch = workspace.for_reduction(input, step.scale.numel())
+        workspace.run(native.observe_into, input, scratch, input, *step)
         mark_written(step.state)
     else:
         checks.check_observation(input, step)
@@ -48,9 +48,9 @@ def _sparing_saved_state(input: Tensor, step: Observation) -> Observation:
 
     Reading the switch waits for the GPU, so that is left until something has saved the state.
     """
-    if torch.compiler.is_compiling() or max(map(_compat.count_owners, step.state)) == 1:
+    if torch.compiler.is_compiling() or max(map(compat.count_owners, step.state)) == 1:
         return step
-    if _routing.is_replayed(input) or _routing.unwatched(bool)(step.observing):
+    if routing.is_replayed(input) or routing.unwatched(bool)(step.observing):
         return step
     return Observation._make((*step[:3], *(tensor.data for tensor in step.state), *step[7:]))
 
@@ -67,16 +67,16 @@ def _observe_shards(input: Any, step: Observation) -> None:
 def observe(input: Tensor, step: Observation) -> None:
     """Updates the step's state from an input that is not empty."""
     records_grad = torch.is_grad_enabled()
-    if _routing.runs_eagerly(input, step.min_val, step.scale):
+    if routing.runs_eagerly(input, step.min_val, step.scale):
         _advance(input, _sparing_saved_state(input, step), records_grad)
         return
     checks.check_observation(input, step)
-    route = _routing.route(input, step.min_val, step.scale)
+    route = routing.route(input, step.min_val, step.scale)
     if route is Route.SHARDED:
         _observe_shards(input, step)
     elif route is Route.REGISTERED:
         _registered(input.detach(), *_sparing_saved_state(input, step), records_grad)
-    elif not _routing.is_transformed():
+    elif not routing.is_transformed():
         _advance(input, _sparing_saved_state(input, step), records_grad)
     elif step.observing or step.deriving:  # torch.func refuses the write, so only if it is needed
         observer_reference.observe(input, step)

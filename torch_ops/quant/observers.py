@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _checks, _compat, _routing
-from torch_ops._registration import define_copy
+from torch_ops._core import compat, routing
+from torch_ops._core.checks import reject
+from torch_ops._core.registration import define_copy
 from torch_ops.quant import checks, options
 from torch_ops.quant.options import Observation
 
@@ -22,7 +23,7 @@ def is_known(observer: torch.nn.Module) -> bool:
     """A subclass may compute something else, and hooks expect a call, so neither is."""
     kind = type(observer)
     is_stock = kind.__name__ in _KNOWN and kind.__module__ in _MODULES
-    return is_stock and not _compat.may_have_forward_hooks(observer)
+    return is_stock and not compat.may_have_forward_hooks(observer)
 
 
 def channel_axis(quantizer: Any, input: Tensor) -> int | None:
@@ -33,8 +34,8 @@ def channel_axis(quantizer: Any, input: Tensor) -> int | None:
 
 def check_can_resize(input: Tensor) -> None:
     """A graph would set the new state again each time that it runs."""
-    if _routing.is_replayed(input):
-        _checks.reject(
+    if routing.is_replayed(input):
+        reject(
             checks.OP,
             "a per-channel module must see one batch before it is exported, traced or captured in "
             "a CUDA graph: warm it up first",
@@ -45,7 +46,7 @@ def check_can_resize(input: Tensor) -> None:
 _outside_cuda_graphs = define_copy("_keep", torch.Tag.cudagraph_unsafe)
 
 
-@_routing.unwatched
+@routing.unwatched
 def resize(module: torch.nn.Module, size: int, **values: float) -> None:
     """Gives each named buffer `size` elements of its value."""
     for name, value in values.items():

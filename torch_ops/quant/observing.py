@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _compat, _routing
+from torch_ops._core import compat, routing
 from torch_ops.quant import (
     checks,
     dispatch,
@@ -51,7 +51,7 @@ def _quantize(
     return dispatch.fake_quantize(input, grids)
 
 
-@_routing.unwatched
+@routing.unwatched
 def read_observer_switch(module: Any) -> bool:
     """It waits for the GPU. A graph cannot, and goes by what the module remembers."""
     remembered: bool | None = getattr(module, "_was_observing", None)
@@ -66,12 +66,12 @@ def read_observer_switch(module: Any) -> bool:
 
 
 def _is_captured(input: Tensor) -> bool:
-    return not _routing.is_exporting() and _routing.is_replayed(input)
+    return not routing.is_exporting() and routing.is_replayed(input)
 
 
 def _skips_observer(module: Any, input: Tensor) -> bool:
     """A frozen observer stays out of exported graphs, and is not sized before it has run."""
-    if observers.has_channels(module.activation_post_process) and not _routing.is_exporting():
+    if observers.has_channels(module.activation_post_process) and not routing.is_exporting():
         return False
     # A graph cannot read the switch.
     if getattr(module, "_was_observing", torch.compiler.is_compiling() or _is_captured(input)):
@@ -83,7 +83,7 @@ def _is_frozen(module: Any) -> bool:
     return observers.has_channels(module.activation_post_process) and not module.observer_enabled
 
 
-@_routing.unwatched
+@routing.unwatched
 def _run_own_observer(module: Any, input: Tensor) -> None:
     module.activation_post_process(input.detach())
     buffers = module.scale, module.zero_point
@@ -98,7 +98,7 @@ def forward(module: Any, input: Tensor) -> Tensor:
     checks.check_input(input)
     axis = observers.channel_axis(module, input)
     observer = module.activation_post_process
-    if _routing.is_dry_run(input):
+    if routing.is_dry_run(input):
         pass
     elif not observers.is_known(observer):
         if read_observer_switch(module) and not recomputation.repeats(
@@ -116,10 +116,10 @@ def fused_forward(module: Any, input: Tensor) -> Tensor:
     axis = observers.channel_axis(module, input)
     rule = options.FUSED_SYMMETRIC if module.is_symmetric_quant else options.FUSED_AFFINE
     # Frozen, it still derives its grid. Torch.func and ONNX refuse the write to its buffers.
-    if (_routing.is_transformed() or _compat.is_jit_tracing()) and _is_frozen(module):
+    if (routing.is_transformed() or compat.is_jit_tracing()) and _is_frozen(module):
         step = _step_of(module, axis, rule, module.fake_quant_enabled)
         scale, zero_point = observer_reference.fused_grid(step.min_val, step.max_val, step)
         return _quantize(module, input, axis, scale, zero_point.int())
-    if input.numel() > 0 and not _routing.is_dry_run(input):
+    if input.numel() > 0 and not routing.is_dry_run(input):
         _observe(module, input, axis, rule, module.fake_quant_enabled)
     return _quantize(module, input, axis, module.scale, module.zero_point)

@@ -10,9 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _native, _workspace
-from torch_ops._checks import check_shape, check_strided, compute_dtype, reject
-from torch_ops._registration import check_wanted, define_private_op, inline_when_compiled, present
+from torch_ops._core import native, workspace
+from torch_ops._core.checks import check_shape, check_strided, compute_dtype, reject
+from torch_ops._core.registration import (
+    check_wanted,
+    define_private_op,
+    inline_when_compiled,
+    present,
+)
 from torch_ops.quant.checks import OP
 from torch_ops.quant.options import Grids
 
@@ -34,7 +39,7 @@ def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tenso
     try:
         output = torch.empty_like(input)
         mask = allocate_mask(input) if with_mask else None
-        _native.fake_quantize_into(input, *grids, output, mask)
+        native.fake_quantize_into(input, *grids, output, mask)
     except RuntimeError:
         # Torch refuses a sparse tensor before the native op can name it.
         check_strided(OP, input=input, scale=grids.scale, zero_point=grids.zero_point)
@@ -44,7 +49,7 @@ def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tenso
 
 def backward(grad_output: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
     grad_input = allocate_strided(grad_output, strides)
-    _native.fake_quantize_backward_into(grad_output, mask, grad_input)
+    native.fake_quantize_backward_into(grad_output, mask, grad_input)
     return grad_input
 
 
@@ -72,9 +77,9 @@ def learned_backward(
 ) -> list[Tensor | None]:
     """The gradients of the input, the scale and the zero point, or None where not `wanted`."""
     grads = _allocate_learned_grads(input, strides, wanted, grids)
-    workspace = _workspace.for_reduction(input, 0)
-    _workspace.run(
-        _native.fake_quantize_grads_into, input, workspace, grad, input, *grids, grad_factor, *grads
+    scratch = workspace.for_reduction(input, 0)
+    workspace.run(
+        native.fake_quantize_grads_into, input, scratch, grad, input, *grids, grad_factor, *grads
     )
     return grads
 
@@ -87,7 +92,7 @@ def _forward_with_strides(
     input: Tensor, strides: Sequence[int], *grids: Any
 ) -> tuple[Tensor, Tensor]:
     outputs = _allocate_forward(input, strides)
-    _native.fake_quantize_into(input, *grids, *outputs)
+    native.fake_quantize_into(input, *grids, *outputs)
     return outputs
 
 
@@ -135,7 +140,7 @@ inline_when_compiled(registered_backward, backward)
 
 def _learned_forward(input: Tensor, strides: Sequence[int], _: float, *grids: Any) -> Tensor:
     output = allocate_strided(input, strides)
-    _native.fake_quantize_into(input, *grids, output, None)
+    native.fake_quantize_into(input, *grids, output, None)
     return output
 
 

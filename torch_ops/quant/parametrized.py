@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
+from torch_ops._core import checks
 
 _NEWTON_STEPS = 100
 
@@ -42,7 +42,7 @@ def assign_parametrized(op: str, module: Any, name: str, value: Tensor) -> None:
     rounding = max(8 * torch.finfo(value.dtype).eps, 1e-3)
     if not torch.allclose(parametrizations(), value, rtol=rounding, atol=0):
         originals[0].copy_(before)
-        _checks.reject(
+        checks.reject(
             op,
             f"the parametrization of {name} does not reach the observer's value. Give it a "
             f"right_inverse, or set {name} yourself and call disable_observer",

@@ -15,9 +15,9 @@ from torch.compiler import is_compiling
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.module_tracker import ModuleTracker
 
-from torch_ops import _compat, _routing
-from torch_ops._native import LIBRARY
-from torch_ops._registration import define_copy
+from torch_ops._core import compat, routing
+from torch_ops._core.native import LIBRARY
+from torch_ops._core.registration import define_copy
 
 _TRACKER = ModuleTracker()
 # For the storage of each scale, its calls from the first with gradients until a recomputation.
@@ -33,7 +33,7 @@ def _is_inside_a_checkpoint() -> bool:
 
 def repeats(scale: Tensor, observing: Tensor, records_grad: bool) -> bool:
     """Whether this call recomputes an earlier one. An observer asks once for each call."""
-    if is_compiling() or _routing.is_transformed():
+    if is_compiling() or routing.is_transformed():
         return False
     key = scale.untyped_storage()
     if not _TRACKER.is_bw:
@@ -43,7 +43,7 @@ def repeats(scale: Tensor, observing: Tensor, records_grad: bool) -> bool:
     # A hook that quantizes gradients runs in the backward pass too, but records none.
     if not (records_grad or _is_inside_a_checkpoint()):
         return False
-    if _passes.pop(key, 0) > 1 and _routing.unwatched(bool)(observing):
+    if _passes.pop(key, 0) > 1 and routing.unwatched(bool)(observing):
         warnings.warn(
             "torch_ops: a fake quantizer observed several batches before one was recomputed for "
             "its backward pass, which now uses the latest scale. For exact gradients, give each "
@@ -59,7 +59,7 @@ _copy = define_copy("_copy")
 
 def _pin(input: Tensor) -> Tensor:
     copy: Tensor = _copy(input)
-    if (graph := _compat.graph_being_recorded()) is not None:
+    if (graph := compat.graph_being_recorded()) is not None:
         # As a policy of selective checkpointing would, but whatever the caller's says.
         for node in reversed(graph.nodes):
             if node.target is torch.ops.torch_ops._copy.default:
@@ -78,8 +78,8 @@ def pinned(*state: Tensor) -> Sequence[Tensor]:
 
     It would otherwise read the buffers themselves. A plain clone is optimized away.
     """
-    if not (is_compiling() and torch.is_grad_enabled()) or _routing.is_exporting():
+    if not (is_compiling() and torch.is_grad_enabled()) or routing.is_exporting():
         return state
-    if _routing.is_transformed() or any(map(_routing.is_sharded, state)):
+    if routing.is_transformed() or any(map(routing.is_sharded, state)):
         return state
     return [torch.ops.torch_ops._pin(tensor.detach()) for tensor in state]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops._checks import compute_dtype
+from torch_ops._core.checks import compute_dtype
 from torch_ops.quant.options import FRACTIONAL, MEGENGINE, ONNX, TORCH, Grids
 
 

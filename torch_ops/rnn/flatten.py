@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter, RNNBase
 from torch.nn.utils import parametrize
 
-from torch_ops import _checks
+from torch_ops._core import checks
 from torch_ops.rnn.layout import num_weights, weight_layout
 from torch_ops.rnn.packing import find_misfit, unpack
 from torch_ops.rnn.spec import RNNSpec
@@ -72,7 +72,7 @@ def _rnns_in(op: str, model: Module) -> dict[str, RNNBase]:
     rnns = {name and f"{name}.": rnn for name, rnn in modules if isinstance(rnn, RNNBase)}
     if not rnns:
         expected = "an nn.LSTM, nn.GRU or nn.RNN, or a model that has one"
-        _checks.reject_type(f"rnn.{op}", "module", expected, model)
+        checks.reject_type(f"rnn.{op}", "module", expected, model)
     return rnns
 
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from torch_ops import _checks
+from torch_ops._core import checks
 from torch_ops.rnn.layout import num_weights, weight_layout
 from torch_ops.rnn.spec import RNNSpec, check_spec
 
@@ -53,7 +53,7 @@ def pack(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> Tensor:
     op = "rnn.pack"
     check_spec(op, spec)
     if not isinstance(tensors, Mapping | torch.nn.ParameterDict):
-        _checks.reject_type(op, "tensors", "a mapping from names to tensors", tensors)
+        checks.reject_type(op, "tensors", "a mapping from names to tensors", tensors)
     layout = weight_layout(spec)
     missing = [name for name in layout if name not in tensors]
     extra = [name for name in tensors if name not in layout]
@@ -62,7 +62,7 @@ def pack(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> Tensor:
     if problems:
         _reject(op, "tensors " + ", and ".join(problems))
     for name in layout:
-        _checks.check_tensor(op, name, tensors[name])
+        checks.check_tensor(op, name, tensors[name])
     if problem := find_misfit(spec, tensors):
         _reject(op, problem)
     pieces = [tensors[name].reshape(-1) for name in layout]
@@ -74,7 +74,7 @@ def unpack(spec: RNNSpec, flat: Tensor, copy: bool = False) -> dict[str, Tensor]
     """The named tensors in the one-dimensional buffer `flat`: views, or with `copy` their own."""
     op = "rnn.unpack"
     check_spec(op, spec)
-    _checks.check_tensor(op, "flat", flat)
+    checks.check_tensor(op, "flat", flat)
     if problem := misfit("flat", flat, (num_weights(spec),), spec.dtype):
         _reject(op, problem)
     # Not `split`, whose views autograd forbids to change: torch's modules move their weights.

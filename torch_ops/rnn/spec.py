@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import torch
 
-from torch_ops import _checks
+from torch_ops._core import checks
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 BIASES = {
@@ -45,13 +45,13 @@ class RNNSpec:
         for field, choices in (
             ("cell", tuple(GATES)),
             ("bias_mode", tuple(BIASES)),
-            ("dtype", _checks.FLOATING_DTYPES),
+            ("dtype", checks.FLOATING_DTYPES),
         ):
             if getattr(self, field) not in choices:
                 self._reject(field, f"one of {', '.join(map(repr, choices))}")
         lowest = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}
         for field, low in lowest.items():
-            if not _checks.is_integer(value := getattr(self, field)) or value < low:
+            if not checks.is_integer(value := getattr(self, field)) or value < low:
                 self._reject(field, f"an integer of at least {low}")
             object.__setattr__(self, field, int(value))  # a NumPy integer would overflow
         if self.num_layers > MAX_LAYERS:
@@ -72,7 +72,7 @@ class RNNSpec:
         """The spec whose tensors are the weights of an `nn.LSTM`, `nn.GRU` or `nn.RNN`."""
         if not isinstance(module, torch.nn.RNNBase):
             expected = "an nn.LSTM, nn.GRU or nn.RNN"
-            _checks.reject_type("rnn.RNNSpec.from_module", "module", expected, module)
+            checks.reject_type("rnn.RNNSpec.from_module", "module", expected, module)
         return cls(
             module.mode.removeprefix("RNN_").lower(),
             module.input_size,
@@ -87,4 +87,4 @@ class RNNSpec:
 
 def check_spec(op: str, spec: object) -> None:
     if not isinstance(spec, RNNSpec):
-        _checks.reject_type(op, "spec", "an RNNSpec", spec)
+        checks.reject_type(op, "spec", "an RNNSpec", spec)

@@ -1,0 +1,101 @@
+"""Random calls against the references, between guard bands and with poisoned outputs.
+
+TORCH_OPS_FUZZ_SEEDS sets how long the run is.
+"""
+
+import math
+import os
+
+import pytest
+import torch
+from dynamic_helpers import check_dynamic
+from guards import POISONS, guard_native_ops
+from helpers import assert_same_bits
+from random_problems import Dice
+from torch.ao import quantization as ao
+
+import torch_ops
+from torch_ops._core import native
+from torch_ops.schemes import MinMaxInt
+
+each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("TORCH_OPS_FUZZ_SEEDS", 60))))
+
+
+@pytest.fixture
+def dice(device, seed, monkeypatch):
+    # Guard bands and poison would hide from compute-sanitizer what it looks for.
+    is_sanitized = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
+    calls = None if is_sanitized else guard_native_ops(monkeypatch)
+    yield Dice(seed, device, 6_000_000 if device == "cuda" else 200_000)
+    assert calls != []
+
+
+@each_seed
+def test_norms(dice):
+    norm = dice.norm()
+    clean = norm.check()
+    if 0 in norm.input.stride():
+        return
+    # One special value spoils its own row, and moves no bit of another.
+    place = tuple(dice.randrange(size) for size in norm.input.shape)
+    row = tuple(
+        slice(None) if d in norm.options.axes(norm.input) else i for d, i in enumerate(place)
+    )
+    norm.input[place] = dice.choice([math.nan, math.inf, -math.inf])
+    spoiled = norm.step()
+    for index in (0, len(norm.grads)):
+        clean[index][row] = math.nan
+        assert_same_bits(spoiled[index], clean[index])
+
+
+@each_seed
+def test_given_scales(dice):
+    dice.quantizer(special=True).check()
+
+
+@each_seed
+def test_learned_scales(dice):
+    dice.quantizer(special=False).check_learned()
+
+
+@each_seed
+def test_observers(dice):
+    x = dice.quantizer(special=False).input
+    axis = dice.choice([None, dice.randrange(x.ndim)])
+    per_channel = {"observer": ao.MovingAveragePerChannelMinMaxObserver, "ch_axis": axis}
+    module = torch_ops.nn.FakeQuantize(**({} if axis is None else per_channel)).to(dice.device)
+    module(x)
+    cells = x.reshape(-1) if axis is None else x.movedim(axis, 0).reshape(x.shape[axis], -1)
+    observer = module.activation_post_process
+    assert torch.equal(observer.min_val, cells.amin(-1).float())
+    assert torch.equal(observer.max_val, cells.amax(-1).float())
+
+
+@each_seed
+def test_dynamic_schemes(dice):
+    x, scheme, grad = dice.dynamic()
+    if isinstance(scheme, MinMaxInt) and grad.stride(-1) == 0:
+        grad = torch.randn_like(x)  # the bound on a group's sum counts on terms of either sign
+    check_dynamic(x, scheme, grad)
+
+
+@pytest.mark.parametrize("fault", ["past the end", "into the input", "one element short"])
+def test_the_guards_catch_a_faulty_kernel(monkeypatch, fault):
+    def faulty(grad, mask, grad_input):
+        grad_input[1:] = grad[1:]
+        if fault != "one element short":
+            victim = grad_input.as_strided((9,), (1,)) if fault == "past the end" else grad
+            grad_input[0], victim[-1] = grad[0], 0
+
+    monkeypatch.setattr(native, "fake_quantize_backward_into", faulty)
+    guard_native_ops(monkeypatch)
+    x = torch.zeros(8, requires_grad=True)
+    output = torch_ops.fake_quantize(x, 1.0, 0, -8, 7)
+    if fault == "one element short":  # which shows as poison, where fresh memory could be anything
+        output.backward(torch.ones(8))
+        assert x.grad[:1].view(torch.uint8).tolist() in ([poison] * 4 for poison in POISONS)
+        assert x.grad[1:].tolist() == [1] * 7
+    else:
+        spoiled = "grad_input" if fault == "past the end" else "grad_output"
+        with pytest.raises(AssertionError, match=f"spoiled {spoiled}"):
+            output.backward(torch.ones(8))

@@ -1,1 +1,0 @@
-"""The reports of `python -m torch_ops`."""

@@ -1,0 +1,1 @@
+"""What the families of ops share: the native libraries, routing, and torch's modes."""

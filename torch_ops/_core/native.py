@@ -1,0 +1,120 @@
+"""Finds and loads the native libraries, and hands out their ops."""
+
+import ctypes
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from torch_ops._core import compat
+from torch_ops._core.checks import check_strided
+
+LIBRARY = torch.library.Library("torch_ops", "FRAGMENT")
+
+REINSTALL = "reinstall torch_ops with `pip install --force-reinstall --no-deps --no-cache-dir`"
+FIND_NVCC = "Put nvcc on PATH or set CUDA_HOME, leave TORCH_OPS_BUILD_CUDA unset"
+# Without a kernel for these, torch would refuse the call and not say for which argument.
+_NOT_STRIDED = ("SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA")
+
+
+def _find_folder() -> Path:
+    # In a checkout, the bare sources hide the copy that `pip install .` put in place.
+    for folder in (Path(__file__).parents[1], *(Path(entry, "torch_ops") for entry in sys.path)):
+        if (folder / "_cpu.abi3.so").is_file():
+            return folder
+    raise ImportError(
+        "torch_ops's native library is not built: run `pip install .` or `make build`."
+    )
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    torch.ops.load_library(str(path))
+    return ctypes.CDLL(str(path.resolve()))
+
+
+def _text(function: Any) -> str:
+    function.restype = ctypes.c_char_p
+    return str(function().decode())
+
+
+def _load_cpu(path: Path) -> tuple[str, list[str]]:
+    """Returns the instruction set that the CPU kernels use, and all that were built."""
+    library = _load(path)
+    return _text(library.torch_ops_instruction_set), _text(library.torch_ops_targets).split()
+
+
+def _load_cuda(path: Path) -> tuple[str | None, list[str]]:
+    """Returns the version of the toolkit that built the CUDA kernels, and their architectures."""
+    if not path.is_file():
+        return None, []
+    library = _load(path)
+    major, minor = divmod(library.torch_ops_toolkit_version() // 10, 100)
+    wanted = torch.version.cuda
+    if wanted is not None and int(wanted.split(".")[0]) != major:
+        warnings.warn(
+            f"torch_ops was built with CUDA {major}.{minor}, but torch uses CUDA {wanted}. Its "
+            f"kernels need a driver for CUDA {major}. To match torch, set CUDA_HOME to a CUDA "
+            f"{wanted} toolkit and {REINSTALL}.",
+            stacklevel=2,
+        )
+    return f"{major}.{minor}", _text(library.torch_ops_targets).split(":")
+
+
+FOLDER = _find_folder()
+CPU_INSTRUCTION_SET, CPU_TARGETS = _load_cpu(FOLDER / "_cpu.abi3.so")
+CUDA_TOOLKIT, CUDA_TARGETS = _load_cuda(FOLDER / "_cuda.abi3.so")
+CUDNN_HELPER = FOLDER / "_cudnn.abi3.so"
+
+
+def _refuse_cuda(*_: object) -> NoReturn:
+    if torch.version.hip is not None:
+        raise RuntimeError("torch_ops has no kernels for ROCm, and `lowlevel` runs nothing else")
+    raise RuntimeError(
+        "torch_ops was handed a CUDA tensor, but it was built without its CUDA kernels. "
+        f"{FIND_NVCC}, and {REINSTALL}."
+    )
+
+
+def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., Any]:
+    overload = getattr(torch.ops.torch_ops, name).default
+
+    def tensors_in(values: tuple[Any, ...]) -> dict[str, torch.Tensor]:
+        named = zip(compat.argument_names(overload), values, strict=False)
+        return {key: value for key, value in named if isinstance(value, torch.Tensor)}
+
+    def refuse_meta(*values: Any) -> None:
+        if not takes_workspace and type(values[0]).__name__ == "FakeTensor":
+            return  # a compiler is tracing the call, and needs to know nothing but the schema
+        culprit = next(key for key, tensor in tensors_in(values).items() if tensor.is_meta)
+        raise RuntimeError(f"torch_ops: {culprit} is on the meta device, where it has no data")
+
+    def refuse_layout(*values: Any) -> None:
+        check_strided(name, **tensors_in(values))
+
+    LIBRARY.impl(name, refuse_meta, "Meta")
+    if fill_in_zeros := compat.zero_tensor_kernel(overload):
+        LIBRARY.impl(name, fill_in_zeros, "ZeroTensor")
+    for key in _NOT_STRIDED:
+        LIBRARY.impl(name, refuse_layout, key)
+    if CUDA_TOOLKIT is None:
+        LIBRARY.impl(name, _refuse_cuda, "CUDA")
+    # The callers record gradients themselves; the default autograd kernel would only cost time.
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return compat.unwrapped(overload)
+
+
+norm_into = _bind("_norm_into")
+norm_backward_into = _bind("_norm_backward_into")
+layer_norm_forward_into = _bind("_layer_norm_forward_into")
+layer_norm_inference_into = _bind("_layer_norm_inference_into")
+layer_norm_backward_into = _bind("_layer_norm_backward_into")
+fake_quantize_into = _bind("_fake_quantize_into", takes_workspace=False)
+fake_quantize_backward_into = _bind("_fake_quantize_backward_into", takes_workspace=False)
+fake_quantize_grads_into = _bind("_fake_quantize_grads_into")
+observe_into = _bind("_observe_into")
+range_into = _bind("_range_into")
+scheme_into = _bind("_scheme_into", takes_workspace=False)
+scheme_backward_into = _bind("_scheme_backward_into", takes_workspace=False)

@@ -1,0 +1,144 @@
+"""Decides what serves a call: the kernels, a registered op, torch's own op or the reference."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from torch_ops._core import compat
+from torch_ops._core.compat import (
+    count_dispatch_modes,
+    is_forward_ad_active,
+    is_functorch_active,
+    is_jit_tracing,
+    is_legacy_batched,
+)
+from torch_ops._core.devices import gpu_has_kernels, has_kernels
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+# A DTensor's shard, while it is on its way from another process.
+_PENDING_SHARD = "AsyncCollectiveTensor"
+
+
+class Route(enum.Enum):
+    """For calls that `runs_eagerly` turns away."""
+
+    REGISTERED = enum.auto()  # torch.compile and dispatch modes: a functional op over the kernels
+    SHARDED = enum.auto()  # a DTensor: another call, on this process's shard
+    STOCK = enum.auto()  # export, tracing and tensor subclasses, which know only ATen's ops
+    REFERENCE = enum.auto()  # torch.func, forward AD and devices with no kernel
+
+
+def runs_eagerly(
+    input: Tensor,
+    first: Tensor | None = None,
+    second: Tensor | None = None,
+    third: Tensor | None = None,
+) -> bool:
+    """Whether the kernels can be called directly. Every eager call pays for this test."""
+    return (
+        not is_dynamo_compiling()
+        and input is not None
+        and type(input) in _PLAIN_TYPES
+        and type(first) in _PLAIN_TYPES
+        and type(second) in _PLAIN_TYPES
+        and type(third) in _PLAIN_TYPES
+        and not (
+            input.is_nested
+            or is_forward_ad_active()
+            or is_functorch_active()
+            or count_dispatch_modes()
+            or is_jit_tracing()
+        )
+        and (gpu_has_kernels(input.get_device()) if input.is_cuda else input.is_cpu)
+    )
+
+
+def backs_eagerly(grad: Tensor, other: Tensor | None = None) -> bool:
+    """The same for a backward pass, which must be neither differentiated nor batched."""
+    return (
+        runs_eagerly(grad, other)
+        and not is_grad_enabled()
+        and not is_legacy_batched(grad)
+        and (other is None or not is_legacy_batched(other))
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward AD is at work. A registered op would lose their tangents."""
+    return is_functorch_active() or is_forward_ad_active()
+
+
+def is_exporting() -> bool:
+    """Whether a graph is being recorded for use without this package."""
+    return compat.is_exporting() or is_jit_tracing()
+
+
+def is_replayed(input: Tensor) -> bool:
+    """Whether a graph will repeat the ops of this call without its Python, and without guards."""
+    if is_exporting() or is_compiling():
+        return is_exporting()
+    return compat.graph_being_recorded() is not None or (
+        input.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode sees the ops of this call, and not in order to record a graph."""
+    return (
+        not is_compiling() and count_dispatch_modes() > 0 and compat.graph_being_recorded() is None
+    )
+
+
+def is_fake(tensor: object) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
+
+
+def is_dry_run(input: object) -> bool:
+    """Whether FakeTensorMode is only working out shapes, so that no state may change."""
+    return is_watched() and (is_fake(input) or is_fake(torch.empty(0)))
+
+
+def unwatched(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Hides work that a forward pass does and its recomputation does not.
+
+    Selective checkpointing pairs the ops of the two by counting, and would mix up their results.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not is_watched():
+            return function(*args, **kwargs)
+        return compat.without_dispatch_modes(lambda: function(*args, **kwargs))
+
+    return call
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor. That takes long to import, so it is known by its name."""
+    return type(tensor).__name__ == "DTensor"
+
+
+def route(input: Tensor, *others: Tensor | None) -> Route:
+    if is_sharded(input):
+        return Route.SHARDED
+    if is_transformed():
+        return Route.REFERENCE
+    if is_exporting() or input.is_nested:
+        return Route.STOCK
+    for tensor in (input, *others):
+        if type(tensor) not in _PLAIN_TYPES and type(tensor).__name__ != _PENDING_SHARD:
+            return Route.STOCK
+    return Route.REGISTERED if has_kernels(input.device) else Route.REFERENCE
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether a backward pass runs under vmap or forward AD, or with `is_grads_batched`."""
+    return is_transformed() or (not is_dynamo_compiling() and is_legacy_batched(grad))

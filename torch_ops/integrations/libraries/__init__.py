@@ -1,0 +1,1 @@
+"""The formulas for each library whose modules `accelerate` knows."""
