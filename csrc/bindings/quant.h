@@ -25,17 +25,17 @@ void fake_quantize_into(Tensor input_tensor, OptionalTensor scale_tensor,
   check_placement({&input, &scale, &zero_point, &enabled}, {&output, &mask});
 
   CheckedQuant quant(input, axis, group_size);
-  quant.add_like_input(CellLayout::kWritten, output);
+  quant.add_like_input(SegmentLayout::kWritten, output);
   quant.check_mask(mask);
-  const Grids grids = quant.add_grids(scale, zero_point, scale_number, zero_point_number, quant_min,
-                                      quant_max, rounding, enabled);
+  const QParamTable qparams = quant.add_qparams(scale, zero_point, scale_number, zero_point_number,
+                                                quant_min, quant_max, rounding, enabled);
   if (input.numel == 0) return;
 
   const QuantShape shape = quant.shape();
-  GridMap map;
+  QParamMap map;
   quant.require_room(shape.lay_out(map));
-  Backend::run(input.device_index,
-               QuantForward{quant.pass(shape, mask), grids, map, static_cast<uint8_t*>(mask.data)});
+  Backend::run(input.device_index, QuantForward{quant.pass(shape, mask), qparams, map,
+                                                static_cast<uint8_t*>(mask.data)});
 }
 
 template <class Backend>
@@ -46,7 +46,7 @@ void fake_quantize_backward_into(Tensor grad_tensor, Tensor mask_tensor, Tensor 
   check_placement({&grad, &mask}, {&grad_input});
 
   CheckedQuant quant(grad);
-  quant.add_like_input(CellLayout::kWritten, grad_input);
+  quant.add_like_input(SegmentLayout::kWritten, grad_input);
   quant.check_mask(mask);
   if (grad.numel == 0) return;
   Backend::run(grad.device_index, QuantBackward{quant.pass(quant.shape(), mask),
@@ -80,14 +80,14 @@ int64_t fake_quantize_grads_into(Tensor grad_tensor, Tensor input_tensor,
   if (!std::isfinite(grad_factor)) fail(kOp, "grad_factor must be finite, got ", grad_factor);
 
   CheckedQuant quant(input, axis, group_size);
-  quant.add_like_input(CellLayout::kGrad, grad);
-  quant.add_like_input(CellLayout::kWritten, grad_input);
-  const Grids grids = quant.add_grids(scale, zero_point, scale_number, zero_point_number, quant_min,
-                                      quant_max, rounding, enabled);
+  quant.add_like_input(SegmentLayout::kGrad, grad);
+  quant.add_like_input(SegmentLayout::kWritten, grad_input);
+  const QParamTable qparams = quant.add_qparams(scale, zero_point, scale_number, zero_point_number,
+                                                quant_min, quant_max, rounding, enabled);
   quant.add_result(grad_scale, compute_dtype(input.dtype));
   quant.add_result(grad_zero_point, compute_dtype(input.dtype));
-  return quant.run_on_cells<Backend>(
-      QuantGradients{input.dtype, input.data, grad.data, grad_input.data, grids, grad_factor,
+  return quant.run_on_segments<Backend>(
+      QuantGradients{input.dtype, input.data, grad.data, grad_input.data, qparams, grad_factor,
                      grad_scale.data, grad_zero_point.data},
       workspace);
 }
@@ -118,7 +118,7 @@ int64_t observe_into(Tensor input_tensor, Tensor observing_tensor, Tensor derivi
     }
     const bool is_integer = state == &zero_point && !has_float_zero_point;
     state->has_dtype(is_integer ? DType::kInt32 : DType::kFloat32).contiguous();
-    quant.add_per_cell(CellLayout::kResult, *state);
+    quant.add_per_segment(SegmentLayout::kResult, *state);
   }
   eps.has_dtype(DType::kFloat32).has_shape({1});
   quant.check_range(quant_min, quant_max);
@@ -128,15 +128,15 @@ int64_t observe_into(Tensor input_tensor, Tensor observing_tensor, Tensor derivi
   if (symmetric_zero_point < INT32_MIN || symmetric_zero_point > INT32_MAX) {
     fail(kOp, "symmetric_zero_point must fit in 32 bits, got ", symmetric_zero_point);
   }
-  if (rule < 0 || rule > static_cast<int>(GridRule::kFusedSymmetric)) {
+  if (rule < 0 || rule > static_cast<int>(QParamRule::kFusedSymmetric)) {
     fail(kOp, "rule ", rule, " is unknown");
   }
   const auto floats = [](const Operand& operand) { return static_cast<float*>(operand.data); };
-  return quant.run_on_cells<Backend>(
+  return quant.run_on_segments<Backend>(
       Observation{input.dtype, input.data, switch_of(observing), switch_of(deriving),
                   floats(min_value), floats(max_value), floats(scale), zero_point.data,
                   has_float_zero_point, floats(eps), averaging_constant.has_value(),
-                  static_cast<float>(averaging_constant.value_or(0)), static_cast<GridRule>(rule),
+                  static_cast<float>(averaging_constant.value_or(0)), static_cast<QParamRule>(rule),
                   quant_min, quant_max, symmetric_zero_point},
       workspace);
 }

@@ -17,11 +17,11 @@ inline Switch switch_of(const Operand& flag) {
   return {static_cast<const uint8_t*>(flag.data)};
 }
 
-// With `axis`, the per-cell tensors have one value for each index of that dimension. Without, they
-// broadcast against the input, and with `group_size` their last dimension counts groups.
+// With `axis`, the per-segment tensors have one value for each index of that dimension. Without,
+// they broadcast against the input, and with `group_size` their last dimension counts groups.
 class CheckedQuant {
  public:
-  using Role = CellLayout::Role;
+  using Role = SegmentLayout::Role;
 
   explicit CheckedQuant(const Operand& input, std::optional<int64_t> axis = std::nullopt,
                         std::optional<int64_t> group_size = std::nullopt)
@@ -41,24 +41,24 @@ class CheckedQuant {
     if (operand) operands_[tensor] = &operand;
   }
 
-  void add_per_cell(Role tensor, const Operand& operand) {
+  void add_per_segment(Role tensor, const Operand& operand) {
     if (!operand) return;
     if (axis_) operand.has_shape({input_.sizes[*axis_]});
     const int64_t rank = operand.sizes.size();
     for (int64_t own = 0; own < rank && !axis_; ++own) {
       const int64_t dim = own + rank_ - rank;
-      if (operand.sizes[own] != 1 && (dim < 0 || operand.sizes[own] != cells_along(dim))) {
+      if (operand.sizes[own] != 1 && (dim < 0 || operand.sizes[own] != segments_along(dim))) {
         operand.reject("has shape ", describe(operand.sizes), ", which does not broadcast to ",
-                       describe_cells());
+                       describe_segments());
       }
     }
     operands_[tensor] = &operand;
   }
 
   // Each number stands in for a tensor that is None.
-  Grids add_grids(const Operand& scale, const Operand& zero_point, double scale_number,
-                  double zero_point_number, int64_t quant_min, int64_t quant_max, int64_t rounding,
-                  const Operand& enabled) {
+  QParamTable add_qparams(const Operand& scale, const Operand& zero_point, double scale_number,
+                          double zero_point_number, int64_t quant_min, int64_t quant_max,
+                          int64_t rounding, const Operand& enabled) {
     const char* op = input_.op();
     check_range(quant_min, quant_max);
     if (!scale && !(scale_number > 0 && std::isfinite(scale_number))) {
@@ -70,8 +70,8 @@ class CheckedQuant {
     if (rounding < 0 || rounding > static_cast<int>(Rounding::kFractional)) {
       fail(op, "rounding ", rounding, " is unknown");
     }
-    add_per_cell(Role::kScale, scale.floating());
-    add_per_cell(Role::kZeroPoint, zero_point);
+    add_per_segment(Role::kScale, scale.floating());
+    add_per_segment(Role::kZeroPoint, zero_point);
     return {parameter(scale, scale_number),
             parameter(zero_point, zero_point_number),
             quant_min,
@@ -86,12 +86,12 @@ class CheckedQuant {
     }
   }
 
-  // Comes after the grids: each of them must have a result of its own.
+  // Comes after the qparams: each of them must have a result of its own.
   void add_result(const Operand& result, DType dtype) {
     if (!result) return;
     result.has_dtype(dtype).contiguous();
     if (const Operand* other = operands_[Role::kResult]) result.has_shape(other->sizes);
-    add_per_cell(Role::kResult, result);
+    add_per_segment(Role::kResult, result);
     for (int64_t dim = 0; dim < rank_ && input_.numel > 0; ++dim) {
       const bool varies = stride(Role::kScale, dim) || stride(Role::kZeroPoint, dim);
       if (varies && !stride(Role::kResult, dim)) {
@@ -140,11 +140,11 @@ class CheckedQuant {
 
   // Returns 0, or the size of the workspace with which the call must be repeated.
   template <class Backend, class Args>
-  int64_t run_on_cells(const Args& args, const Operand& workspace) const {
+  int64_t run_on_segments(const Args& args, const Operand& workspace) const {
     workspace.has_dtype(compute_dtype(input_.dtype)).contiguous().pack_aligned();
     if (input_.numel == 0) return 0;
     const auto run = [&](const QuantShape& part) {
-      CellLayout layout;
+      SegmentLayout layout;
       require_room(part.lay_out(layout, input_.dtype));
       return Backend::run(input_.device_index, args, layout,
                           Workspace{workspace.data, workspace.numel});
@@ -156,19 +156,19 @@ class CheckedQuant {
   }
 
  private:
-  static QuantParameter parameter(const Operand& tensor, double number) {
+  static QParamTensor parameter(const Operand& tensor, double number) {
     if (!tensor) return {nullptr, DType::kFloat64, 0, number};
     return {tensor.data, tensor.dtype, kDTypes[static_cast<int>(tensor.dtype)].bytes, 0};
   }
 
-  int64_t cells_along(int64_t dim) const {
+  int64_t segments_along(int64_t dim) const {
     const int64_t size = input_.sizes[dim];
     return dim == rank_ - 1 ? size / group_ + (size % group_ != 0) : size;
   }
 
-  std::string describe_cells() const {
+  std::string describe_segments() const {
     std::vector<int64_t> sizes;
-    for (int64_t dim = 0; dim < rank_; ++dim) sizes.push_back(cells_along(dim));
+    for (int64_t dim = 0; dim < rank_; ++dim) sizes.push_back(segments_along(dim));
     return (group_ > 1 ? "the input's groups, " : "the input's, ") + describe(Sizes(sizes));
   }
 

@@ -18,7 +18,7 @@ int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor work
   check_range_of(input, range);
   Observation search{input.dtype, input.data};
   search.bare_range = range.data;
-  return quant.run_on_cells<Backend>(search, workspace);
+  return quant.run_on_segments<Backend>(search, workspace);
 }
 
 // Without `group_size`, a group is a row. With `range`, it is the whole tensor.
@@ -42,7 +42,7 @@ void scheme_into(Tensor input_tensor, OptionalTensor range_tensor, OptionalTenso
   scheme.add_rules(codec, quant_min, quant_max, scale_dtype, floor, ceiling);
   scheme.add_sources(range, scale, zero_point);
   scheme.add_mask(mask);
-  scheme.add_found_grids(found_scale, found_zero_point);
+  scheme.add_found_qparams(found_scale, found_zero_point);
   scheme.run<Backend>();
 }
 

@@ -77,18 +77,18 @@ class CheckedScheme {
   void add_mask(const Operand& mask) {
     if (!mask) return;
     CheckedQuant quant(input_);
-    quant.add_like_input(CellLayout::kWritten, written_);
+    quant.add_like_input(SegmentLayout::kWritten, written_);
     quant.check_mask(mask);
     if (scheme_.codec == Codec::kMinMax) mask.reject("does not go with this codec");
     if (input_.numel == 0) return;
     if (members_ % 8 != 0) mask.reject("needs groups that fill whole bytes");
-    if (written_.strides.back() != 1 || !quant.shape().is_dense(CellLayout::kWritten)) {
+    if (written_.strides.back() != 1 || !quant.shape().is_dense(SegmentLayout::kWritten)) {
       written_.reject("must be dense, with its last dimension innermost");
     }
     pass_.mask = static_cast<uint8_t*>(mask.data);
   }
 
-  void add_found_grids(const Operand& scale, const Operand& zero_point) {
+  void add_found_qparams(const Operand& scale, const Operand& zero_point) {
     add_results(scale.has_dtype(scheme_.scale_dtype), zero_point.has_dtype(DType::kInt32),
                 scheme_.codec <= Codec::kSymmetric && !pass_.range);
     if (input_.numel == 0 && (scale.numel > 0 || zero_point.numel > 0)) {
@@ -139,7 +139,7 @@ class CheckedScheme {
     }
   }
 
-  QuantParameter given(const Operand& operand) const {
+  QParamTensor given(const Operand& operand) const {
     check_per_group(operand);
     if (operand.dtype == DType::kFloat64 && input_.dtype != DType::kFloat64) {
       operand.reject("may be float64 only beside a float64 input");

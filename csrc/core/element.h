@@ -126,7 +126,7 @@ TORCH_OPS_HOST_DEVICE Half narrow<Half>(float value) {
 
 // Unlike fmin and fmax, these keep a NaN.
 template <class Real>
-TORCH_OPS_HOST_DEVICE Real lower(Real a, Real b) {
+TORCH_OPS_HOST_DEVICE Real min_nan(Real a, Real b) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<Real, float>) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -137,7 +137,7 @@ TORCH_OPS_HOST_DEVICE Real lower(Real a, Real b) {
 }
 
 template <class Real>
-TORCH_OPS_HOST_DEVICE Real higher(Real a, Real b) {
+TORCH_OPS_HOST_DEVICE Real max_nan(Real a, Real b) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<Real, float>) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

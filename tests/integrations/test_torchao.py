@@ -85,7 +85,7 @@ def noise(dtype, device, rows=96):
     return (torch.randn(rows, 768) * 10 ** torch.linspace(-1.5, 1, rows)[:, None]).to(device, dtype)
 
 
-def assert_same_grids(ours, stock):
+def assert_same_qparams(ours, stock):
     for name in ("scale", "zero_point"):
         torch.testing.assert_close(
             getattr(ours, name, None), getattr(stock, name, None), rtol=0, atol=0
@@ -102,7 +102,7 @@ def test_forward_is_bit_equal(device, dtype, name, autocast):
         calls, output = native_calls(lambda: ours(x))
         assert_same_bits(output, stock(x))
     assert calls["scheme"] >= 1
-    assert_same_grids(ours, stock)
+    assert_same_qparams(ours, stock)
     if scheme is not None and not autocast:
         assert_same_bits(torch_ops.dynamic_fake_quantize(x, scheme), output)
 
@@ -118,7 +118,7 @@ def test_compiled_forward_is_bit_equal_to_eager_torchao(device, dtype):
         outputs = compiled(x)
     for (ours, stock), output in zip(pairs, outputs, strict=True):
         assert_same_bits(output, stock(x))
-        assert_same_grids(ours, stock)
+        assert_same_qparams(ours, stock)
 
 
 @compares_gradients
@@ -155,7 +155,7 @@ def test_static_scales_come_from_the_first_batch(
         x = noise(dtype, device) * factor
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
             assert_same_bits(ours(x), stock(x))
-        assert_same_grids(ours, stock)
+        assert_same_qparams(ours, stock)
     calls, (_, grad) = native_calls(lambda: with_grads(ours, [x], torch.ones_like(x)))
     assert calls == {"scheme": 1, "fake_quantize_backward": 1}
     assert 0 < (grad == 0).sum() < x.numel() / 4
@@ -187,7 +187,7 @@ def test_range_learning(device, arguments, transposed, dtype, of_scale, of_zero_
         for parameter in module.parameters():  # as after some training
             parameter.data *= 0.83
     assert ours.state_dict().keys() == stock.state_dict().keys()
-    assert_same_grids(ours, stock)
+    assert_same_qparams(ours, stock)
 
     grad = torch.randn_like(x)
     calls, (output, grad_input) = native_calls(lambda: with_grads(ours, [x], grad))

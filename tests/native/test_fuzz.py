@@ -65,10 +65,10 @@ def test_observers(dice):
     per_channel = {"observer": ao.MovingAveragePerChannelMinMaxObserver, "ch_axis": axis}
     module = torch_ops.nn.FakeQuantize(**({} if axis is None else per_channel)).to(dice.device)
     module(x)
-    cells = x.reshape(-1) if axis is None else x.movedim(axis, 0).reshape(x.shape[axis], -1)
+    segments = x.reshape(-1) if axis is None else x.movedim(axis, 0).reshape(x.shape[axis], -1)
     observer = module.activation_post_process
-    assert torch.equal(observer.min_val, cells.amin(-1).float())
-    assert torch.equal(observer.max_val, cells.amax(-1).float())
+    assert torch.equal(observer.min_val, segments.amin(-1).float())
+    assert torch.equal(observer.max_val, segments.amax(-1).float())
 
 
 @each_seed

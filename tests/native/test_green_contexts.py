@@ -1,4 +1,4 @@
-"""Every kernel family on a stream that has only a few of the GPU's multiprocessors."""
+"""Every kernel family on a stream that has only a few of the GPU's SMs."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.cuda
 def stream(request):
     green = pytest.importorskip("torch.cuda.green_contexts")
     if request.param > torch.cuda.get_device_properties(0).multi_processor_count:
-        pytest.skip("the GPU has too few multiprocessors")
+        pytest.skip("the GPU has too few SMs")
     torch.ones(1, device="cuda")  # a green context divides the primary one
     context = green.GreenContext.create(num_sms=request.param, device_id=0)
     yield context.Stream()

@@ -56,9 +56,9 @@ def dynamic(scheme):
 # A function of some rows and their place, the views of its input and of its incoming gradient, and
 # kernels that must take part.
 FAMILIES = [
-    (norm, dense(4096), None, ["DirectRow", "DirectWalk"]),
-    (norm, dense(4097), None, ["PeeledRow", "DirectWalk"]),
-    (norm, dense(17), None, ["StagedRow", "StagedWalk"]),
+    (norm, dense(4096), None, ["DirectRow", "DirectPipeline"]),
+    (norm, dense(4097), None, ["PeeledRow", "DirectPipeline"]),
+    (norm, dense(17), None, ["StagedRow", "StagedPipeline"]),
     (norm, transposed, None, ["norm_forward_crosswise", "norm_backward_crosswise"]),
     (norm, dense(1 << 20), None, ["SpreadForward", "SpreadBackward"]),
     (norm, dense(1_000_001), None, ["norm_apply_moments", "norm_apply_gradient"]),

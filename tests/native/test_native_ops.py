@@ -163,4 +163,4 @@ def test_a_workspace_that_is_too_small_is_reported_with_nothing_written(op):
         assert all((value == 1).all() for value in arguments.values() if torch.is_tensor(value))
         assert needed > sizes[-1]
         sizes.append(needed)
-    assert len(sizes) in (2, 3)  # for a mailbox, and then for the streaming kernels
+    assert len(sizes) in (2, 3)  # for the all-reduce, and then for the streaming kernels

@@ -44,15 +44,15 @@ def through_onnxruntime(x, scale, zero_point, **attributes):
 
 @pytest.mark.parametrize("code", RANGES)
 @pytest.mark.parametrize(
-    ("cells", "attributes"),
+    ("segments", "attributes"),
     [((), {}), ((48, 1), {"axis": 0}), ((48, 7), {"axis": 1, "block_size": 32})],
     ids=["tensor", "rows", "groups"],
 )
-def test_onnx_is_onnxruntimes(device, code, cells, attributes):
+def test_onnx_is_onnxruntimes(device, code, segments, attributes):
     low, high = RANGES[code]
     group_size = attributes.get("block_size")
-    scale = 0.01 + torch.rand(cells)
-    zero_point = torch.randint(low, high, cells)
+    scale = 0.01 + torch.rand(segments)
+    zero_point = torch.randint(low, high, segments)
     each = scale.repeat_interleave(group_size, 1)[:, :200] if group_size else scale
     x = near_ties(each, high - low, (48, 200))
     stored = [t.squeeze(-1).numpy() for t in (scale, zero_point)]
@@ -65,7 +65,7 @@ def test_onnx_is_onnxruntimes(device, code, cells, attributes):
     }
     assert_equal(results["onnx"].cpu(), expected)
     assert not torch.equal(results["megengine"], results["onnx"])
-    assert not cells or not torch.equal(results["torch"], results["onnx"])
+    assert not segments or not torch.equal(results["torch"], results["onnx"])
 
 
 @pytest.mark.parametrize("code", RANGES)

@@ -61,7 +61,7 @@ def test_random_problems(device, seed):
     [((3_000_001,), ()), ((3, 700_001), (0,)), ((70_001, 40), (1,)), ((600, 7, 520), (1,))],
     ids=str,
 )
-def test_cells_that_many_blocks_share(device, dtype, shape, dims):
+def test_segments_that_many_blocks_share(device, dtype, shape, dims):
     problem = Problem.random(shape, dims, dtype, device)
     problem.check()
     problem.check_learned()

@@ -52,8 +52,8 @@ def test_opcheck(problem, learned):
 
 
 def test_opcheck_the_private_ops(problem, device):
-    grids = problem.grids(problem.scale, problem.zero_point[0])
-    arguments = (problem.grad, problem.input, [1, 6], [True, False, True], 0.5, *grids)
+    qparams = problem.qparams(problem.scale, problem.zero_point[0])
+    arguments = (problem.grad, problem.input, [1, 6], [True, False, True], 0.5, *qparams)
     assert_opcheck(OPS._fake_quantize_learned_backward.default, *arguments)
     module = torch_ops.nn.FakeQuantize().to(device)
     state = module.observer_enabled, module.fake_quant_enabled, module.scale, module.zero_point

@@ -58,13 +58,13 @@ def dynamic_step(scheme, **options):
     return module_step("DynamicFakeQuantize", scheme, **options)
 
 
-DIRECT = ["DirectRow", "DirectWalk", "norm_add_partials"]
+DIRECT = ["DirectRow", "DirectPipeline", "norm_add_partials"]
 CROSSWISE = ["norm_forward_crosswise", "norm_backward_crosswise", "norm_add_partials"]
-STAGED = ["StagedRow", "StagedWalk", "norm_add_partials"]
+STAGED = ["StagedRow", "StagedPipeline", "norm_add_partials"]
 QUANT = ["fake_quantize_forward_packs", "fake_quantize_backward<"]
 OBSERVING = ["Range", "fake_quantize_finish", *QUANT]
 ROWS = {"observer": MovingAveragePerChannelMinMaxObserver}
-SPREAD = ["norm_clear_mailbox", "SpreadForward", "norm_clear_mailbox", "SpreadBackward"]
+SPREAD = ["norm_clear_all_reduce", "SpreadForward", "norm_clear_all_reduce", "SpreadBackward"]
 STEPS = {
     "small norm": (norm_step((8, 1024)), DIRECT[:2]),
     "norm": (norm_step((1000, 768)), DIRECT),

@@ -12,7 +12,7 @@ from torch_ops.norm.options import Options
 from torch_ops.quant import observer_reference
 from torch_ops.quant import reference as quant
 from torch_ops.quant.checks import torch_rounding
-from torch_ops.quant.options import Grids, Observation
+from torch_ops.quant.options import Observation, QParams
 
 
 def _norm(op, a):
@@ -52,13 +52,13 @@ def _quantize(op, a):
             fields |= {name: None, f"{name}_number": a[name]}
     if "rounding" not in a:
         fields["rounding"] = torch_rounding(fields["zero_point"], fields["axis"])
-    grids = Grids(**{name: fields[name] for name in Grids._fields if name in fields})
+    qparams = QParams(**{name: fields[name] for name in QParams._fields if name in fields})
     x = a["input"]
-    inside = quant.backward(torch.ones_like(x), x, grids, 1.0)[0]
-    results = {"output": quant.fake_quantize(x, grids), "mask": _mask(inside)}
+    inside = quant.backward(torch.ones_like(x), x, qparams, 1.0)[0]
+    results = {"output": quant.fake_quantize(x, qparams), "mask": _mask(inside)}
     if "grad" in a:
-        scale, zero_point = torch.broadcast_tensors(grids.scale, grids.zero_point)
-        pairs = grids._replace(scale=scale, zero_point=zero_point)
+        scale, zero_point = torch.broadcast_tensors(qparams.scale, qparams.zero_point)
+        pairs = qparams._replace(scale=scale, zero_point=zero_point)
         grads = quant.backward(a["grad"], x, pairs, a["grad_factor"])
         results |= zip(("grad_input", "grad_scale", "grad_zero_point"), grads, strict=True)
     return results
@@ -91,7 +91,7 @@ def _scheme(op, a):
     grads = torch.autograd.grad(output, [x, *learned], a.get("grad", torch.ones_like(x)))
     results = {"output": output, "mask": _mask(grads[0] != 0)}
     results |= zip(("grad_input", "grad_scale", "grad_zero_point"), grads, strict=False)
-    found = dynamic.find_grids(x, recipe) if x.numel() else [x.new_empty(0)] * 2
+    found = dynamic.find_qparams(x, recipe) if x.numel() else [x.new_empty(0)] * 2
     return results | {"found_scale": found[0], "found_zero_point": found[1]}
 
 

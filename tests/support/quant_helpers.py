@@ -35,11 +35,11 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def check_against_reference(function, grids, x, grad):
+def check_against_reference(function, qparams, x, grad):
     """Holds the output and the input's gradient to the reference exactly, and returns them."""
     before = x.clone()
     results = with_grads(function, [x], grad)
-    assert_equal(results, with_grads(lambda x: reference.fake_quantize(x, grids), [x], grad))
+    assert_equal(results, with_grads(lambda x: reference.fake_quantize(x, qparams), [x], grad))
     assert_same_bits(function(x), results[0])
     assert_same_bits(x, before)
     return results
@@ -48,12 +48,12 @@ def check_against_reference(function, grids, x, grad):
 def check_fake_quantize(x, scale, zero_point, axis, bounds=(-128, 127), grad=None):
     """For the functions with torch's signatures."""
     if axis is None:
-        grids = checks.per_tensor_grids(x, scale, zero_point, *bounds)
+        qparams = checks.per_tensor_qparams(x, scale, zero_point, *bounds)
     else:
-        grids = checks.per_channel_grids(x, scale, zero_point, axis, *bounds)
+        qparams = checks.per_channel_qparams(x, scale, zero_point, axis, *bounds)
     return check_against_reference(
         lambda x: fake_quantize(torch_ops, x, scale, zero_point, axis, *bounds),
-        grids,
+        qparams,
         x,
         torch.randn_like(x) if grad is None else grad,
     )
@@ -74,12 +74,15 @@ class Problem:
     @classmethod
     def random(cls, shape, dims, dtype, device, group_size=None, convention="torch"):
         """The scale and the zero point change along `dims`."""
-        cells = [size if dim in dims else 1 for dim, size in enumerate(shape)]
+        segments = [size if dim in dims else 1 for dim, size in enumerate(shape)]
         if group_size and shape:
-            cells[-1] = math.ceil(cells[-1] / group_size)
+            segments[-1] = math.ceil(segments[-1] / group_size)
         x, grad = (torch.randn(shape, dtype=dtype, device=device) for _ in range(2))
         real = {"dtype": torch.promote_types(dtype, torch.float32), "device": device}
-        scale, zero_point = 0.1 + 0.2 * torch.rand(cells, **real), 4 * torch.rand(cells, **real) - 2
+        scale, zero_point = (
+            0.1 + 0.2 * torch.rand(segments, **real),
+            4 * torch.rand(segments, **real) - 2,
+        )
         return cls(x, grad, scale, zero_point, group_size, convention)
 
     @property
@@ -95,8 +98,8 @@ class Problem:
             x, scale, zero_point, *self.bounds, **self.keywords, **keywords
         )
 
-    def grids(self, scale, zero_point):
-        return checks.general_grids(self.input, scale, zero_point, *self.bounds, **self.keywords)
+    def qparams(self, scale, zero_point):
+        return checks.general_qparams(self.input, scale, zero_point, *self.bounds, **self.keywords)
 
     def step(self):
         return with_grads(lambda x: self(x, self.scale, self.zero_point), [self.input], self.grad)
@@ -108,7 +111,7 @@ class Problem:
         """Through autograd's mask, and through the low-level passes."""
         parameters = self.scale, self.zero_point
         results = check_against_reference(
-            lambda x: self(x, *parameters), self.grids(*parameters), self.input, self.grad
+            lambda x: self(x, *parameters), self.qparams(*parameters), self.input, self.grad
         )
         arguments = (*self.operands, *self.bounds)
         passes = [
@@ -147,7 +150,7 @@ class Problem:
         scale, zero_point = scale.to(real), zero_point.to(real)
         if self.convention != "megengine":
             zero_point = zero_point.round()
-        rounding = self.grids(scale, zero_point).rounding
+        rounding = self.qparams(scale, zero_point).rounding
         codes = reference._codes(self.input.to(real), scale, zero_point, rounding)
         steps = (codes.clamp(*self.bounds) - zero_point).double()
         x, grad, scale = self.input.double(), self.grad.double(), scale.double()

@@ -82,8 +82,8 @@ def _in_groups(learns):
         return torch_ops.fake_quantize(x, scale, 1, -8, 7, group_size=8, convention="onnx")
 
     def stock(x, scale):
-        grids = options.Grids(scale, None, 0.0, 1.0, None, -8, 7, 8, options.ONNX)
-        return quant_reference.fake_quantize(x, grids, 1.0)
+        qparams = options.QParams(scale, None, 0.0, 1.0, None, -8, 7, 8, options.ONNX)
+        return quant_reference.fake_quantize(x, qparams, 1.0)
 
     return _calls(ours, stock, torch.tensor([0.17, 0.23], requires_grad=learns))
 
@@ -113,8 +113,8 @@ def _learnable():
     ours = _frozen(torch_ops.nn.LearnableFakeQuantize(use_grad_scaling=False))
 
     def stock(x, scale, zero_point):
-        grids = options.Grids(scale, zero_point, 0.0, 0.0, None, 0, 255)
-        return quant_reference.fake_quantize(x, grids, 1.0)
+        qparams = options.QParams(scale, zero_point, 0.0, 0.0, None, 0, 255)
+        return quant_reference.fake_quantize(x, qparams, 1.0)
 
     return nn.Sequential(ours), Call(stock, ours.scale, ours.zero_point)
 

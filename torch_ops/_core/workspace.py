@@ -35,7 +35,7 @@ def run(
 
 
 @functools.cache
-def _multiprocessors(device_index: int) -> int:
+def _sm_count(device_index: int) -> int:
     return int(torch.cuda.get_device_properties(device_index).multi_processor_count)
 
 
@@ -44,12 +44,12 @@ def for_parameter_grads(input: Tensor, width: int) -> Tensor | None:
     elements = input.numel()
     if elements <= ONE_BLOCK_ELEMENTS or not input.is_cuda:
         return None
-    multiprocessors = _multiprocessors(input.get_device())
-    columns = _COLUMNS_PER_MULTIPROCESSOR * multiprocessors
+    sm_count = _sm_count(input.get_device())
+    columns = _COLUMNS_PER_MULTIPROCESSOR * sm_count
     if width % 8:  # rows that start inside a pack may take two launches, and their sums are padded
         columns *= 2
         elements += 3 * elements // width
-    return of_size(input, 2 * min(elements, columns) + _MAILBOX * multiprocessors)
+    return of_size(input, 2 * min(elements, columns) + _MAILBOX * sm_count)
 
 
 def for_reduction(input: Tensor, scales: int) -> Tensor | None:

@@ -42,7 +42,7 @@ def fake_quantize(
     if route is Route.SHARDED:
         return _on_shards(input, recipe, scale, zero_point, with_found)
     if route is not Route.REGISTERED:  # torch has no op of its own for these
-        found = reference.find_grids(input, recipe) if with_found else ops.NOT_WANTED
+        found = reference.find_qparams(input, recipe) if with_found else ops.NOT_WANTED
         return reference.fake_quantize(input, recipe, scale, zero_point), found
     strides = torch.empty_like(input, device="meta").stride()
     learns = any(t is not None and t.requires_grad for t in (scale, zero_point))

@@ -29,7 +29,7 @@ def _passing(output: Tensor, x: Tensor, inside: Tensor | None) -> Tensor:
     return output - movement(-(x if inside is None else torch.where(inside, x, 0)))
 
 
-def _int_grids(x: Tensor, recipe: Recipe, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _int_qparams(x: Tensor, recipe: Recipe, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     low = x.detach().amin(-1, keepdim=True).clamp(max=0)
     high = x.detach().amax(-1, keepdim=True).clamp(min=0)
     floor = torch.finfo(x.dtype).tiny if recipe.floor is None else recipe.floor
@@ -85,16 +85,18 @@ def _to_float8(x: Tensor, recipe: Recipe) -> Tensor:
     return _passing(output, x, None if recipe.passes_every_gradient() else clamped == free)
 
 
-def find_grids(input: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+def find_qparams(input: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     """The scale and the zero point of each group, for an integer codec."""
-    scale, zero_point = _int_grids(_in_groups(input, recipe), recipe, recipe.dtype_of_scales(input))
+    scale, zero_point = _int_qparams(
+        _in_groups(input, recipe), recipe, recipe.dtype_of_scales(input)
+    )
     return scale.squeeze(-1), zero_point.squeeze(-1)
 
 
 def fake_quantize(
     input: Tensor, recipe: Recipe, scale: Tensor | None = None, zero_point: Tensor | None = None
 ) -> Tensor:
-    """A `scale` and a `zero_point` that are given have the shape that `find_grids` gives them."""
+    """A `scale` and a `zero_point` that are given have the shape that `find_qparams` gives them."""
     if input.numel() == 0:
         return input.clone()
     if recipe.codec == recipes.E4M3_THEN_INT:
@@ -105,7 +107,7 @@ def fake_quantize(
     elif recipe.codec in _FLOAT8_FORMATS:
         output = _to_float8(x, recipe)
     elif scale is None or zero_point is None:
-        output = _to_int(x, *_int_grids(x, recipe, recipe.dtype_of_scales(x)), recipe, False)
+        output = _to_int(x, *_int_qparams(x, recipe, recipe.dtype_of_scales(x)), recipe, False)
     else:
         output = _to_int(x, scale.unsqueeze(-1), zero_point.unsqueeze(-1), recipe, True)
     return output.reshape(input.shape)

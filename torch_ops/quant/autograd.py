@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ops._core import compat, routing
 from torch_ops.quant import ops, reference
-from torch_ops.quant.options import Grids
+from torch_ops.quant.options import QParams
 
 
 def select_by_mask(grad: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
@@ -33,8 +33,8 @@ class FakeQuantizeFunction(torch.autograd.Function):
     """For eager calls: `forward(ctx, ...)` costs far less host time than a registered op."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, grids: Grids) -> Tensor:
-        output, mask = ops.forward(input, grids, True)
+    def forward(ctx: Any, input: Tensor, qparams: QParams) -> Tensor:
+        output, mask = ops.forward(input, qparams, True)
         ctx.save_for_backward(mask)
         ctx.strides = output.stride()
         return output
@@ -60,24 +60,24 @@ ops.registered_backward.register_autograd(_backward, setup_context=_setup_backwa
 
 
 def _save_learned(
-    ctx: Any, input: Tensor, strides: Sequence[int], grad_factor: float, grids: Sequence[Any]
+    ctx: Any, input: Tensor, strides: Sequence[int], grad_factor: float, qparams: Sequence[Any]
 ) -> None:
-    scale, zero_point, *ctx.numbers, enabled = grids
+    scale, zero_point, *ctx.numbers, enabled = qparams
     ctx.save_for_backward(input, scale, zero_point, enabled)
     ctx.strides, ctx.grad_factor = strides, grad_factor
 
 
 def _learned_grads(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     input, scale, zero_point, enabled = ctx.saved_tensors
-    grids = Grids._make((scale, zero_point, *ctx.numbers, enabled))
+    qparams = QParams._make((scale, zero_point, *ctx.numbers, enabled))
     arguments = (grad, input, ctx.strides, wanted, ctx.grad_factor)
     if torch.is_grad_enabled() or routing.is_batched(grad):
-        every = reference.backward(grad, input, grids, ctx.grad_factor)
+        every = reference.backward(grad, input, qparams, ctx.grad_factor)
         return [result if w else None for result, w in zip(every, wanted, strict=True)]
     if routing.runs_eagerly(grad, input):
-        grad_input, *sums = ops.learned_backward(*arguments, grids)
+        grad_input, *sums = ops.learned_backward(*arguments, qparams)
     else:
-        results = iter(ops.registered_learned_backward(*arguments, *grids))
+        results = iter(ops.registered_learned_backward(*arguments, *qparams))
         grad_input, *sums = (next(results) if w else None for w in wanted)
     # Where the two parameters differ in shape, each still has to be summed over the other's.
     return [
@@ -94,11 +94,11 @@ class LearnedFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, scale: Any, zero_point: Any, grids: Grids, grad_factor: float
+        ctx: Any, input: Tensor, scale: Any, zero_point: Any, qparams: QParams, grad_factor: float
     ) -> Tensor:
-        """`scale` and `zero_point` are those of `grids`, where autograd would not find them."""
-        output, _ = ops.forward(input, grids, False)
-        _save_learned(ctx, input, output.stride(), grad_factor, grids)
+        """`scale` and `zero_point` are those of `qparams`, where autograd would not find them."""
+        output, _ = ops.forward(input, qparams, False)
+        _save_learned(ctx, input, output.stride(), grad_factor, qparams)
         return output
 
     @staticmethod
@@ -110,8 +110,8 @@ apply_learned = compat.direct_apply(LearnedFunction)
 
 
 def _setup_learned(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    input, strides, grad_factor, *grids = inputs
-    _save_learned(ctx, input, strides, grad_factor, grids)
+    input, strides, grad_factor, *qparams = inputs
+    _save_learned(ctx, input, strides, grad_factor, qparams)
 
 
 def _learned_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

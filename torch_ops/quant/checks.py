@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._core import checks
-from torch_ops.quant.options import CONVENTIONS, FRACTIONAL, TORCH, Grids, Observation
+from torch_ops.quant.options import CONVENTIONS, FRACTIONAL, TORCH, Observation, QParams
 
 OP = "fake_quantize"
 
@@ -38,7 +38,7 @@ def check_grad_factor(grad_factor: float) -> None:
         checks.reject(OP, f"grad_factor must be finite, got {grad_factor}")
 
 
-def general_grids(
+def general_qparams(
     input: Tensor,
     scale: Tensor | float,
     zero_point: Tensor | float,
@@ -46,7 +46,7 @@ def general_grids(
     quant_max: int,
     group_size: int | None = None,
     convention: str = "torch",
-) -> Grids:
+) -> QParams:
     checks.check_tensor(OP, "input", input)
     _check_numbers(input, scale, zero_point, quant_min, quant_max)
     if not isinstance(convention, str):
@@ -62,7 +62,7 @@ def general_grids(
             checks.reject(OP, "group_size needs an input with at least one dimension")
     scale_tensor, scale_number = _split(scale)
     zero_tensor, zero_number = _split(zero_point)
-    return Grids(
+    return QParams(
         scale_tensor,
         zero_tensor,
         scale_number,
@@ -75,25 +75,25 @@ def general_grids(
     )
 
 
-def per_tensor_grids(
+def per_tensor_qparams(
     input: Tensor, scale: Tensor | float, zero_point: Tensor | float, quant_min: int, quant_max: int
-) -> Grids:
-    grids = general_grids(input, scale, zero_point, quant_min, quant_max)
-    check_one_element("scale", grids.scale)
-    check_one_element("zero_point", grids.zero_point)
-    return grids
+) -> QParams:
+    qparams = general_qparams(input, scale, zero_point, quant_min, quant_max)
+    check_one_element("scale", qparams.scale)
+    check_one_element("zero_point", qparams.zero_point)
+    return qparams
 
 
-def per_channel_grids(
+def per_channel_qparams(
     input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
-) -> Grids:
+) -> QParams:
     checks.check_tensor(OP, "input", input)
     checks.check_tensor(OP, "scale", scale)
     checks.check_tensor(OP, "zero_point", zero_point)
     axis = resolve_axis(input, axis)
     _check_numbers(input, scale, zero_point, quant_min, quant_max)
     rounding = torch_rounding(zero_point, axis)
-    return Grids(scale, zero_point, 0.0, 0.0, axis, quant_min, quant_max, None, rounding)
+    return QParams(scale, zero_point, 0.0, 0.0, axis, quant_min, quant_max, None, rounding)
 
 
 def torch_rounding(zero_point: Tensor, axis: int | None) -> int:
@@ -139,9 +139,9 @@ def _check_numbers(
             )
 
 
-def check_operands(input: Tensor, grids: Grids) -> None:
+def check_operands(input: Tensor, qparams: QParams) -> None:
     check_input(input)
-    for name, parameter in (("scale", grids.scale), ("zero_point", grids.zero_point)):
+    for name, parameter in (("scale", qparams.scale), ("zero_point", qparams.zero_point)):
         if parameter is None:
             continue
         checks.check_strided(OP, **{name: parameter})
@@ -150,21 +150,21 @@ def check_operands(input: Tensor, grids: Grids) -> None:
             checks.check_floating(OP, name, parameter.dtype)
         elif parameter.dtype not in _INTEGER_DTYPES + checks.FLOATING_DTYPES:
             checks.reject(OP, f"{name} has an unsupported dtype, {parameter.dtype}")
-        if grids.axis is not None:
-            checks.check_shape(OP, name, parameter, (input.shape[grids.axis],))
+        if qparams.axis is not None:
+            checks.check_shape(OP, name, parameter, (input.shape[qparams.axis],))
         elif parameter.numel() != 1:
-            _check_broadcast(name, parameter, input, grids.group_size)
+            _check_broadcast(name, parameter, input, qparams.group_size)
 
 
 def _check_broadcast(name: str, parameter: Tensor, input: Tensor, group_size: int | None) -> None:
-    cells = list(input.shape)
+    segments = list(input.shape)
     if group_size is not None:
-        cells[-1] = (cells[-1] + group_size - 1) // group_size
-    padded = [1] * (parameter.ndim - input.ndim) + cells
+        segments[-1] = (segments[-1] + group_size - 1) // group_size
+    padded = [1] * (parameter.ndim - input.ndim) + segments
     sizes = zip(reversed(parameter.shape), reversed(padded), strict=False)
     if any(size != 1 and size != expected for size, expected in sizes):
         whose = "the input's" if group_size is None else "the input's groups"
-        cause = f"which does not broadcast to {whose}, {cells}"
+        cause = f"which does not broadcast to {whose}, {segments}"
         checks.reject(OP, f"{name} has shape {list(parameter.shape)}, {cause}")
 
 

@@ -107,27 +107,27 @@ def _general(
     grad_factor: float = 1.0,
     route: Route | None = None,
 ) -> Tensor:
-    grids = checks.general_grids(
+    qparams = checks.general_qparams(
         input, scale, zero_point, quant_min, quant_max, group_size, convention
     )
     checks.check_grad_factor(grad_factor)
-    return dispatch.fake_quantize(input, grids, grad_factor, route=route)
+    return dispatch.fake_quantize(input, qparams, grad_factor, route=route)
 
 
 def _per_tensor(*arguments: Any, route: Route | None = None) -> Tensor:
     if fx.has_proxy(*arguments[:3]):
         return _record("fake_quantize_per_tensor_affine", *arguments)
-    input, grids = arguments[0], checks.per_tensor_grids(*arguments)
+    input, qparams = arguments[0], checks.per_tensor_qparams(*arguments)
     # CPU autocast runs torch's op in float32, but only its form with two numbers.
-    if grids.scale is grids.zero_point is None and torch.is_autocast_enabled("cpu"):
+    if qparams.scale is qparams.zero_point is None and torch.is_autocast_enabled("cpu"):
         input = input.float() if input.is_cpu and input.dtype in _NARROW_DTYPES else input
-    return dispatch.fake_quantize(input, grids, route=route)
+    return dispatch.fake_quantize(input, qparams, route=route)
 
 
 def _per_channel(*arguments: Any, route: Route | None = None) -> Tensor:
     if fx.has_proxy(*arguments[:3]):
         return _record("fake_quantize_per_channel_affine", *arguments)
-    return dispatch.fake_quantize(arguments[0], checks.per_channel_grids(*arguments), route=route)
+    return dispatch.fake_quantize(arguments[0], checks.per_channel_qparams(*arguments), route=route)
 
 
 define_public_op(

@@ -24,13 +24,13 @@ def fake_quantize_forward(
 ) -> Tensor:
     """What `torch_ops.fake_quantize` returns. `out` may be `input` itself."""
     op = "fake_quantize_forward"
-    grids = checks.general_grids(
+    qparams = checks.general_qparams(
         input, scale, zero_point, quant_min, quant_max, group_size, convention
     )
-    check_strided(op, input=input, scale=grids.scale, zero_point=grids.zero_point)
+    check_strided(op, input=input, scale=qparams.scale, zero_point=qparams.zero_point)
     with on_stream(op, input, stream):
         (output,) = take_buffers(op, [out], output=lambda: torch.empty_like(input))
-        native.fake_quantize_into(input, *grids, output, None)
+        native.fake_quantize_into(input, *qparams, output, None)
     mark_written([output])
     return output
 
@@ -55,12 +55,12 @@ def fake_quantize_backward(
     """
     op = "fake_quantize_backward"
     check_tensor(op, "grad", grad)
-    grids = checks.general_grids(
+    qparams = checks.general_qparams(
         input, scale, zero_point, quant_min, quant_max, group_size, convention
     )
-    check_strided(op, grad=grad, input=input, scale=grids.scale, zero_point=grids.zero_point)
+    check_strided(op, grad=grad, input=input, scale=qparams.scale, zero_point=qparams.zero_point)
     with on_stream(op, input, stream):
         (grad_input,) = take_buffers(op, [out], grad_input=lambda: torch.empty_like(input))
-        native.fake_quantize_grads_into(grad, input, *grids, 1.0, grad_input, None, None, None)
+        native.fake_quantize_grads_into(grad, input, *qparams, 1.0, grad_input, None, None, None)
     mark_written([grad_input])
     return grad_input

@@ -20,7 +20,7 @@ def observe(input: Tensor, step: Observation) -> None:
     high = _moved(step.max_val, rows.amax(-1), is_first, step, lowest=False)
     _assign(step.min_val, low, step.observing)
     _assign(step.max_val, high, step.observing)
-    derive = fused_grid if step.rule >= options.FUSED_AFFINE else _observer_grid
+    derive = fused_qparams if step.rule >= options.FUSED_AFFINE else _observer_qparams
     scale, zero_point = derive(step.min_val, step.max_val, step)
     _assign(step.scale, scale, step.deriving)
     _assign(step.zero_point, zero_point, step.deriving)
@@ -42,7 +42,7 @@ def _moved(old: Tensor, new: Tensor, is_first: Tensor, step: Observation, lowest
     return torch.where(old.isinf() if is_fused else is_first, new, averaged)
 
 
-def _observer_grid(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
+def _observer_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
     """What an observer's `calculate_qparams` gives."""
     steps = step.quant_max - step.quant_min
     if step.rule == options.FLOAT_QPARAMS:
@@ -57,7 +57,7 @@ def _observer_grid(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor
     return scale, _in_range(step.quant_min - (low / scale).round().double(), step)
 
 
-def fused_grid(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
+def fused_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
     """What `torch.fused_moving_avg_obs_fake_quant` gives."""
     low, high = low.float(), high.float()
     # Tensors, since on CUDA torch would multiply by the reciprocal of a number.

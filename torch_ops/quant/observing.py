@@ -47,8 +47,8 @@ def _quantize(
     rounding = checks.torch_rounding(zero_point, axis)
     bounds, enabled = (observer.quant_min, observer.quant_max), module.fake_quant_enabled
     scale, zero_point, enabled = recomputation.pinned(scale, zero_point, enabled)
-    grids = options.Grids(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding, enabled)
-    return dispatch.fake_quantize(input, grids)
+    qparams = options.QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding, enabled)
+    return dispatch.fake_quantize(input, qparams)
 
 
 @routing.unwatched
@@ -115,10 +115,10 @@ def fused_forward(module: Any, input: Tensor) -> Tensor:
     checks.check_input(input)
     axis = observers.channel_axis(module, input)
     rule = options.FUSED_SYMMETRIC if module.is_symmetric_quant else options.FUSED_AFFINE
-    # Frozen, it still derives its grid. Torch.func and ONNX refuse the write to its buffers.
+    # Frozen, it still derives its qparams. Torch.func and ONNX refuse the write to its buffers.
     if (routing.is_transformed() or compat.is_jit_tracing()) and _is_frozen(module):
         step = _step_of(module, axis, rule, module.fake_quant_enabled)
-        scale, zero_point = observer_reference.fused_grid(step.min_val, step.max_val, step)
+        scale, zero_point = observer_reference.fused_qparams(step.min_val, step.max_val, step)
         return _quantize(module, input, axis, scale, zero_point.int())
     if input.numel() > 0 and not routing.is_dry_run(input):
         _observe(module, input, axis, rule, module.fake_quant_enabled)

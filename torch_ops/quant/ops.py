@@ -19,9 +19,9 @@ from torch_ops._core.registration import (
     present,
 )
 from torch_ops.quant.checks import OP
-from torch_ops.quant.options import Grids
+from torch_ops.quant.options import QParams
 
-_GRIDS_SCHEMA = (
+_QPARAMS_SCHEMA = (
     "Tensor? scale, Tensor? zero_point, float scale_number, float zero_point_number, int? axis, "
     "int quant_min, int quant_max, int? group_size, int rounding, Tensor? enabled"
 )
@@ -35,14 +35,14 @@ def allocate_strided(like: Tensor, strides: Sequence[int]) -> Tensor:
     return like.new_empty_strided(like.shape, strides)
 
 
-def forward(input: Tensor, grids: Grids, with_mask: bool) -> tuple[Tensor, Tensor | None]:
+def forward(input: Tensor, qparams: QParams, with_mask: bool) -> tuple[Tensor, Tensor | None]:
     try:
         output = torch.empty_like(input)
         mask = allocate_mask(input) if with_mask else None
-        native.fake_quantize_into(input, *grids, output, mask)
+        native.fake_quantize_into(input, *qparams, output, mask)
     except RuntimeError:
         # Torch refuses a sparse tensor before the native op can name it.
-        check_strided(OP, input=input, scale=grids.scale, zero_point=grids.zero_point)
+        check_strided(OP, input=input, scale=qparams.scale, zero_point=qparams.zero_point)
         raise
     return output, mask
 
@@ -54,10 +54,10 @@ def backward(grad_output: Tensor, mask: Tensor, strides: Sequence[int]) -> Tenso
 
 
 def _allocate_learned_grads(
-    input: Tensor, strides: Sequence[int], wanted: Sequence[bool], grids: Grids
+    input: Tensor, strides: Sequence[int], wanted: Sequence[bool], qparams: QParams
 ) -> list[Tensor | None]:
     """The parameters' gradients have an element for each pair of a scale and a zero point."""
-    first, *others = (t.shape for t in (grids.scale, grids.zero_point) if t is not None)
+    first, *others = (t.shape for t in (qparams.scale, qparams.zero_point) if t is not None)
     shape = torch.broadcast_shapes(first, *others) if others and others[0] != first else first
     # An empty input launches nothing, and its sums are zero.
     allocate = input.new_zeros if input.numel() == 0 else input.new_empty
@@ -73,13 +73,13 @@ def learned_backward(
     strides: Sequence[int],
     wanted: Sequence[bool],
     grad_factor: float,
-    grids: Grids,
+    qparams: QParams,
 ) -> list[Tensor | None]:
     """The gradients of the input, the scale and the zero point, or None where not `wanted`."""
-    grads = _allocate_learned_grads(input, strides, wanted, grids)
+    grads = _allocate_learned_grads(input, strides, wanted, qparams)
     scratch = workspace.for_reduction(input, 0)
     workspace.run(
-        native.fake_quantize_grads_into, input, scratch, grad, input, *grids, grad_factor, *grads
+        native.fake_quantize_grads_into, input, scratch, grad, input, *qparams, grad_factor, *grads
     )
     return grads
 
@@ -89,10 +89,10 @@ def _allocate_forward(input: Tensor, strides: Sequence[int], *_: Any) -> tuple[T
 
 
 def _forward_with_strides(
-    input: Tensor, strides: Sequence[int], *grids: Any
+    input: Tensor, strides: Sequence[int], *qparams: Any
 ) -> tuple[Tensor, Tensor]:
     outputs = _allocate_forward(input, strides)
-    native.fake_quantize_into(input, *grids, *outputs)
+    native.fake_quantize_into(input, *qparams, *outputs)
     return outputs
 
 
@@ -124,7 +124,7 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 # The output's strides are an argument: a compiler may lay the input out anew, but the mask's order
 # must stay the one that it traced the backward pass for.
 registered_forward = define_private_op(
-    f"_fake_quantize(Tensor input, SymInt[] strides, {_GRIDS_SCHEMA}) -> (Tensor, Tensor)",
+    f"_fake_quantize(Tensor input, SymInt[] strides, {_QPARAMS_SCHEMA}) -> (Tensor, Tensor)",
     _forward_with_strides,
     _allocate_forward,
     _explain,
@@ -138,15 +138,15 @@ registered_backward = define_private_op(
 inline_when_compiled(registered_backward, backward)
 
 
-def _learned_forward(input: Tensor, strides: Sequence[int], _: float, *grids: Any) -> Tensor:
+def _learned_forward(input: Tensor, strides: Sequence[int], _: float, *qparams: Any) -> Tensor:
     output = allocate_strided(input, strides)
-    native.fake_quantize_into(input, *grids, output, None)
+    native.fake_quantize_into(input, *qparams, output, None)
     return output
 
 
 registered_learned_forward = define_private_op(
     "_fake_quantize_learned(Tensor input, SymInt[] strides, float grad_factor, "
-    f"{_GRIDS_SCHEMA}) -> Tensor",
+    f"{_QPARAMS_SCHEMA}) -> Tensor",
     _learned_forward,
     lambda input, strides, *_: allocate_strided(input, strides),
     _explain,
@@ -159,21 +159,21 @@ def _wanted_grads(
     strides: Sequence[int],
     wanted: Sequence[bool],
     grad_factor: float,
-    *grids: Any,
+    *qparams: Any,
 ) -> list[Tensor]:
     op = "_fake_quantize_learned_backward"
     check_wanted(op, wanted)
-    if grids[0] is None and grids[1] is None:
+    if qparams[0] is None and qparams[1] is None:
         reject(op, "scale and zero_point must not both be None")
-    return present(learned_backward(grad, input, strides, wanted, grad_factor, Grids(*grids)))
+    return present(learned_backward(grad, input, strides, wanted, grad_factor, QParams(*qparams)))
 
 
 registered_learned_backward = define_private_op(
     "_fake_quantize_learned_backward(Tensor grad, Tensor input, SymInt[] strides, bool[] wanted, "
-    f"float grad_factor, {_GRIDS_SCHEMA}) -> Tensor[]",
+    f"float grad_factor, {_QPARAMS_SCHEMA}) -> Tensor[]",
     _wanted_grads,
-    lambda grad, input, strides, wanted, grad_factor, *grids: present(
-        _allocate_learned_grads(input, strides, wanted, Grids(*grids))
+    lambda grad, input, strides, wanted, grad_factor, *qparams: present(
+        _allocate_learned_grads(input, strides, wanted, QParams(*qparams))
     ),
     _explain,
 )

@@ -8,11 +8,11 @@ from torch import Tensor
 TORCH, ONNX, MEGENGINE, FRACTIONAL = range(4)
 CONVENTIONS = {"torch": TORCH, "onnx": ONNX, "megengine": MEGENGINE}
 
-# How an observed range becomes a grid, as in csrc/quant/static/observer.h.
+# How an observed range becomes qparams, as in csrc/quant/static/observer.h.
 AFFINE, SYMMETRIC, FLOAT_QPARAMS, FUSED_AFFINE, FUSED_SYMMETRIC = range(5)
 
 
-class Grids(NamedTuple):
+class QParams(NamedTuple):
     """With `axis`, the tensors have a value for each index of it. Without, they broadcast."""
 
     scale: Tensor | None

@@ -57,12 +57,12 @@ struct ParameterSums {
   void* recent;  // [2, the tile's columns], of scratch memory
 };
 
-// The most elements in a piece of a CellWalk.
-constexpr int kCellPiece = 256;
+// The most elements in a piece of a SegmentTiling.
+constexpr int kSegmentPiece = 256;
 
-// Some of a slot's items, and where their result for each of its cells goes.
-struct CellTask {
-  CellWalk::Slot slot;
+// Some of a slot's items, and where their result for each of its segments goes.
+struct SegmentTask {
+  SegmentTiling::Slot slot;
   int64_t first_item, end_item;
   Pair<double>* results;  // [slot.width]
 };
@@ -77,8 +77,10 @@ struct Kernels {
   // Over the elements [begin, end), where `begin` starts a mask byte.
   void (*quant_forward)(const QuantForward& args, int64_t begin, int64_t end);
   void (*quant_backward)(const QuantBackward& args, int64_t begin, int64_t end);
-  void (*quant_gradients)(const QuantGradients& args, const CellWalk& walk, const CellTask& task);
-  void (*quant_range)(const Observation& args, const CellWalk& walk, const CellTask& task);
+  void (*quant_gradients)(const QuantGradients& args, const SegmentTiling& tiling,
+                          const SegmentTask& task);
+  void (*quant_range)(const Observation& args, const SegmentTiling& tiling,
+                      const SegmentTask& task);
   // Over the groups [begin, end). `scratch` holds one group of each tensor whose step is not 1.
   void (*scheme_pass)(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       int64_t begin, int64_t end, void* scratch);

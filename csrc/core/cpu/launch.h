@@ -27,8 +27,8 @@ int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, W
                Pool pool);
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout, Workspace,
                Pool pool);
-int64_t launch(const QuantGradients& args, const CellLayout& layout, Workspace, Pool pool);
-int64_t launch(const Observation& args, const CellLayout& layout, Workspace, Pool pool);
+int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspace, Pool pool);
+int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace, Pool pool);
 
 void launch(const QuantForward& args, Pool pool);
 void launch(const QuantBackward& args, Pool pool);

@@ -17,13 +17,13 @@ struct BlockShape {
 };
 
 struct Device {
-  int multiprocessors;
+  int sm_count;
   int shared_bytes;  // the most that one block can opt in to
   // Clusters and dependent launches. An sm_90 card that runs older PTX has neither.
   bool runs_sm90_code;
   bool launches_cooperatively;
-  // How many clusters of each size run at once, when a block fills a multiprocessor. A cluster
-  // cannot span two groups of multiprocessors, so most sizes leave some idle.
+  // How many clusters of each size run at once, when a block fills an SM. A cluster
+  // cannot span two groups of SMs, so most sizes leave some idle.
   int resident_clusters[kMaxClusterBlocks + 1];
 };
 

@@ -6,13 +6,13 @@
 namespace torch_ops::cuda {
 
 template <class T>
-struct Twins {
+struct Half2 {
   uint32_t word;
 
-  __device__ __forceinline__ static Twins of(float both) { return {narrow_pair<T>(both, both)}; }
+  __device__ __forceinline__ static Half2 of(float both) { return {narrow_pair<T>(both, both)}; }
 
-#define TORCH_OPS_TWINS(name, instruction)                                   \
-  __device__ __forceinline__ Twins name(Twins other) const {                 \
+#define TORCH_OPS_HALF2(name, instruction)                                   \
+  __device__ __forceinline__ Half2 name(Half2 other) const {                 \
     if constexpr (std::is_same_v<T, Half>) {                                 \
       asm(instruction ".f16x2 %0, %1, %0;" : "+r"(other.word) : "r"(word));  \
     } else {                                                                 \
@@ -22,15 +22,15 @@ struct Twins {
   }
 
   // From sm_80 on.
-  TORCH_OPS_TWINS(at_most, "min.NaN")
-  TORCH_OPS_TWINS(at_least, "max.NaN")
+  TORCH_OPS_HALF2(at_most, "min.NaN")
+  TORCH_OPS_HALF2(at_least, "max.NaN")
   // From sm_90 on.
-  TORCH_OPS_TWINS(operator+, "add.rn")
-  TORCH_OPS_TWINS(operator-, "sub.rn")
-  TORCH_OPS_TWINS(operator*, "mul.rn")
-  TORCH_OPS_TWINS(ones_where_equal, "set.eq.u32")
+  TORCH_OPS_HALF2(operator+, "add.rn")
+  TORCH_OPS_HALF2(operator-, "sub.rn")
+  TORCH_OPS_HALF2(operator*, "mul.rn")
+  TORCH_OPS_HALF2(ones_where_equal, "set.eq.u32")
 
-#undef TORCH_OPS_TWINS
+#undef TORCH_OPS_HALF2
 };
 
 }  // namespace torch_ops::cuda

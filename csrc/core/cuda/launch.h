@@ -8,25 +8,26 @@
 
 namespace torch_ops::cuda {
 
-struct Queue {
+struct Stream {
   int device;
-  void* stream;
+  void* handle;
 };
 
 // These return 0, or launch nothing and return the size of the workspace that they need.
 int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace workspace,
-               Queue queue);
+               Stream stream);
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
-               Workspace workspace, Queue queue);
-int64_t launch(const QuantGradients& args, const CellLayout& layout, Workspace workspace,
-               Queue queue);
-int64_t launch(const Observation& args, const CellLayout& layout, Workspace workspace, Queue queue);
+               Workspace workspace, Stream stream);
+int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspace workspace,
+               Stream stream);
+int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace workspace,
+               Stream stream);
 
-void launch(const QuantForward& args, Queue queue);
-void launch(const QuantBackward& args, Queue queue);
+void launch(const QuantForward& args, Stream stream);
+void launch(const QuantBackward& args, Stream stream);
 
 // Returns false, having done nothing, if Codec::kE4M3ThenInt must be done in its two stages.
-bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Queue queue);
+bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Stream stream);
 
 // The version of the toolkit that compiled the kernels: 1000 * major + 10 * minor.
 int toolkit_version();

@@ -132,7 +132,7 @@ __device__ __forceinline__ int pack_column(int pack) {
 
 // Makes the compiler keep an address in registers, where it would derive it anew for each pack.
 template <class T>
-__device__ __forceinline__ T* pinned(T* global) {
+__device__ __forceinline__ T* in_registers(T* global) {
   asm("" : "+l"(global));
   __builtin_assume(__isGlobal(global));
   return global;

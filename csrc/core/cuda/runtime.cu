@@ -27,9 +27,9 @@ const char* remedy(cudaError_t status) {
   }
 }
 
-void count_clusters(Device& facts, Queue queue) {
+void count_clusters(Device& facts, Stream stream) {
   for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
-    facts.resident_clusters[blocks] = Launch(dim3(1, blocks), kWarpSize, queue, facts.shared_bytes)
+    facts.resident_clusters[blocks] = Launch(dim3(1, blocks), kWarpSize, stream, facts.shared_bytes)
                                           .as_clusters()
                                           .max_active_clusters(probe);
   }
@@ -48,7 +48,7 @@ bool is_green(void* stream) {
 
 Device query(int device) {
   Device facts{};
-  check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaDeviceGetAttribute(&facts.sm_count, cudaDevAttrMultiProcessorCount, device));
   check(
       cudaDeviceGetAttribute(&facts.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   int cooperative;
@@ -57,7 +57,7 @@ Device query(int device) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe));
   facts.runs_sm90_code = attributes.ptxVersion >= 90;
-  facts.resident_clusters[1] = facts.multiprocessors;
+  facts.resident_clusters[1] = facts.sm_count;
   if (!facts.runs_sm90_code) return facts;
 
   lift_limits(probe, facts.shared_bytes, facts);
@@ -78,7 +78,7 @@ const Device& device_facts(int device) {
   static std::mutex mutex;
   static Device facts[kMaxDevices];
   const std::lock_guard<std::mutex> lock(mutex);
-  if (facts[device].multiprocessors == 0) facts[device] = query(device);
+  if (facts[device].sm_count == 0) facts[device] = query(device);
   return facts[device];
 }
 

@@ -17,8 +17,8 @@ void check(cudaError_t status);
 class Launch {
  public:
   // A grid's y extent is the cluster size when `as_clusters` is called.
-  Launch(dim3 grid, dim3 block, Queue queue, size_t shared_bytes = 0)
-      : config_{grid,        block, shared_bytes, static_cast<cudaStream_t>(queue.stream),
+  Launch(dim3 grid, dim3 block, Stream stream, size_t shared_bytes = 0)
+      : config_{grid,        block, shared_bytes, static_cast<cudaStream_t>(stream.handle),
                 attributes_, 0} {}
   Launch(const Launch&) = delete;
 
@@ -29,8 +29,8 @@ class Launch {
     return *this;
   }
 
-  // Lets the kernel start before the one ahead of it ends. It must call `await_previous_kernel`.
-  Launch& early(const Device& device) {
+  // Lets the kernel start before the one ahead of it ends. It must call `pdl_wait`.
+  Launch& with_pdl(const Device& device) {
     if (device.runs_sm90_code) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
@@ -85,11 +85,11 @@ void lift_limits(Kernel kernel, int shared_bytes, const Device& device) {
 
 // The same, once for each device.
 template <auto kKernel>
-void lift_limits(int shared_bytes, Queue queue) {
+void lift_limits(int shared_bytes, Stream stream) {
   static std::atomic<bool> done[kMaxDevices];
-  if (done[queue.device]) return;
-  lift_limits(kKernel, shared_bytes, device_facts(queue.device));
-  done[queue.device] = true;
+  if (done[stream.device]) return;
+  lift_limits(kKernel, shared_bytes, device_facts(stream.device));
+  done[stream.device] = true;
 }
 
 // The dynamic shared memory that is left for a kernel whose static part is a `Static`.
@@ -108,13 +108,13 @@ void dispatch_constant(int value, Body body) {
 
 // Until then a kernel may touch global memory only to prefetch into the L2 cache, which stays
 // coherent.
-__device__ __forceinline__ void await_previous_kernel() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void let_next_kernel_start() {
+__device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -61,15 +61,15 @@ TensorUse use_of(const NormBackward&, NormSteps steps) {
 
 template <class Real>
 void run_forward(const NormForward& args, const NormLayout<NormForward>& layout, Pool pool) {
-  using Walker = TileWalker<NormForward>;
+  using Tiles = TileIterator<NormForward>;
   const RowParts parts(args.width);
   const bool measures_first = parts.count() > 1 && !args.moments_given;
   // [parts, rows], of which the first become those of the whole rows.
   std::vector<Moments<Real>> measured(measures_first ? parts.count() * args.rows : 0);
   if (measures_first) {
     parts.share(args.rows, pool, [&](int64_t part, Range rows) {
-      Walker(args, layout, use_of(args, kMeasure))
-          .walk(rows, parts[part], [&](const auto& tile, int64_t row) {
+      Tiles(args, layout, use_of(args, kMeasure))
+          .for_each(rows, parts[part], [&](const auto& tile, int64_t row) {
             kernels().norm_forward(args, tile, kMeasure, &measured[part * args.rows + row]);
           });
     });
@@ -86,9 +86,9 @@ void run_forward(const NormForward& args, const NormLayout<NormForward>& layout,
 
   const NormSteps steps = measures_first || args.moments_given ? kApply : kBothSteps;
   parts.share(args.rows, pool, [&](int64_t part, Range rows) {
-    Walker(args, layout, use_of(args, steps))
-        .walk(rows, parts[part], [&](const auto& tile, int64_t first) {
-          Moments<Real> own[Walker::kMaxRows];
+    Tiles(args, layout, use_of(args, steps))
+        .for_each(rows, parts[part], [&](const auto& tile, int64_t first) {
+          Moments<Real> own[Tiles::kMaxRows];
           Moments<Real>* moments = measures_first ? &measured[first] : own;
           for (int64_t row = 0; args.moments_given && row < tile.rows; ++row) {
             moments[row] = saved_moments<Real>(args, tile.moments_offset(row));
@@ -169,15 +169,15 @@ int64_t plan_row_groups(const NormBackward& args, int64_t parts, int64_t threads
 
 template <class Real>
 void run_backward(const NormBackward& args, const NormLayout<NormBackward>& layout, Pool pool) {
-  using Walker = TileWalker<NormBackward>;
+  using Tiles = TileIterator<NormBackward>;
   const RowParts parts(args.width);
   const bool measures_first = parts.count() > 1 && args.tensors[NormBackward::kGradInput];
   // As in the forward pass.
   std::vector<GradientSums> measured(measures_first ? parts.count() * args.rows : 0);
   if (measures_first) {
     parts.share(args.rows, pool, [&](int64_t part, Range rows) {
-      Walker(args, layout, use_of(args, kMeasure))
-          .walk(rows, parts[part], [&](const auto& tile, int64_t row) {
+      Tiles(args, layout, use_of(args, kMeasure))
+          .for_each(rows, parts[part], [&](const auto& tile, int64_t row) {
             kernels().norm_backward(args, tile, kMeasure, &measured[part * args.rows + row], {});
           });
     });
@@ -192,15 +192,15 @@ void run_backward(const NormBackward& args, const NormLayout<NormBackward>& layo
   const int64_t tasks = groups * parts.count();
   pool.parallel_for(
       tasks, kGrainElements * tasks / (args.rows * args.width), [&](int64_t begin, int64_t end) {
-        Walker walker(args, layout, use_of(args, steps));
+        Tiles tiles(args, layout, use_of(args, steps));
         const auto recent = allocate_sums<Real>(args, 2 * parts[0].size());
         for (int64_t task = begin; task < end; ++task) {
           const int64_t group = task % groups;
           const Range rows{args.rows * group / groups, args.rows * (group + 1) / groups};
           const Range columns = parts[task / groups];
           const ParameterSums sums{group_sums.start(group, columns), recent.get()};
-          walker.walk(rows, columns, [&](const auto& tile, int64_t first) {
-            GradientSums own[Walker::kMaxRows];
+          tiles.for_each(rows, columns, [&](const auto& tile, int64_t first) {
+            GradientSums own[Tiles::kMaxRows];
             kernels().norm_backward(args, tile, steps, measures_first ? &measured[first] : own,
                                     sums);
           });

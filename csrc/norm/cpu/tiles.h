@@ -20,16 +20,16 @@ struct TensorUse {
 };
 
 template <class Args>
-class TileWalker {
+class TileIterator {
  public:
   static constexpr int64_t kMaxRows = 64;
 
-  TileWalker(const Args& args, const NormLayout<Args>& layout, TensorUse use)
+  TileIterator(const Args& args, const NormLayout<Args>& layout, TensorUse use)
       : args_(args), layout_(layout), use_(use) {}
 
   // Calls `visit(tile, first_row)` for tiles of the given columns, which together cover `rows`.
   template <class Visit>
-  void walk(Range rows, Range columns, Visit visit) {
+  void for_each(Range rows, Range columns, Visit visit) {
     constexpr int64_t kBufferElements = 1 << 16;
     // Where a column's elements are the adjacent ones, fewer rows would waste most of a cache line.
     constexpr int64_t kLeastRows = 8;

@@ -17,13 +17,13 @@ template <class Args>
 int64_t run(NormCall<Args> call) {
   int64_t reserved = 0;
   if (may_spread(call.args)) {
-    const int bytes = Mailbox::word_count(call.device) * sizeof(uint64_t);
+    const int bytes = AllReduceBuffer::word_count(call.device) * sizeof(uint64_t);
     reserved = bytes / element_bytes(compute_dtype(call.args.tensors[Args::kInput].dtype));
     if (call.workspace.size < reserved) return reserved;
-    const Mailbox mailbox{static_cast<uint64_t*>(call.workspace.data)};
+    const AllReduceBuffer buffer{static_cast<uint64_t*>(call.workspace.data)};
     call.workspace = {static_cast<char*>(call.workspace.data) + bytes,
                       call.workspace.size - reserved};
-    if (try_spread(call, mailbox)) return 0;
+    if (try_spread(call, buffer)) return 0;
   }
   if (try_resident(call)) return 0;
   const int64_t needed = run_streaming(call);
@@ -33,15 +33,15 @@ int64_t run(NormCall<Args> call) {
 }  // namespace
 
 int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace workspace,
-               Queue queue) {
+               Stream stream) {
   return run<NormForward>(
-      {args, layout, workspace, queue, stream_facts(queue.device, queue.stream)});
+      {args, layout, workspace, stream, stream_facts(stream.device, stream.handle)});
 }
 
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
-               Workspace workspace, Queue queue) {
+               Workspace workspace, Stream stream) {
   return run<NormBackward>(
-      {args, layout, workspace, queue, stream_facts(queue.device, queue.stream)});
+      {args, layout, workspace, stream, stream_facts(stream.device, stream.handle)});
 }
 
 }  // namespace torch_ops::cuda

@@ -5,7 +5,7 @@ namespace torch_ops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-// The kernel's time is load latency. Eight batches cover a walker on each of 136 multiprocessors.
+// The kernel's time is load latency. Eight batches cover a split on each of 136 SMs.
 constexpr int kBatch = 17;
 
 // The sum of `term(first)` to `term(first + kCount - 1)` as a tree, which loses less than a chain.
@@ -19,27 +19,27 @@ __device__ __forceinline__ auto sum_pairwise(int first, Term term) {
   }
 }
 
-// A thread takes N columns along x, and one of kSlices slices of the walkers along y.
+// A thread takes N columns along x, and one of kSlices slices of the splits along y.
 template <class Real, int N, int kSlices>
 __global__ void __launch_bounds__(kThreads) norm_add_partials(ParameterGrads grads) {
   using Group = Sums<Real, N>;
   constexpr int kLanes = kThreads / kSlices;
   __shared__ Group slices[kSlices][kLanes];
-  await_previous_kernel();
-  let_next_kernel_start();
-  const int kind = blockIdx.y, walkers = grads.walkers();
+  pdl_wait();
+  pdl_launch_dependents();
+  const int kind = blockIdx.y, splits = grads.splits();
   if (!grads.total(kind)) return;
 
   const int64_t column = (int64_t{blockIdx.x} * kLanes + threadIdx.x) * N;
   const bool in_row = column < grads.width();
   Group sum{};
-  for (int first = threadIdx.y; in_row && first < walkers; first += kBatch * kSlices) {
+  for (int first = threadIdx.y; in_row && first < splits; first += kBatch * kSlices) {
     const Real* partials = grads.partial<Real>(first, kind, column);
-    const unsigned step = kSlices * grads.walker_pitch();
+    const unsigned step = kSlices * grads.split_pitch();
     Group batch[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kSlices < walkers)
+      if (first + i * kSlices < splits)
         batch[i] = *reinterpret_cast<const Group*>(partials + i * step);
     }
     sum = sum + sum_pairwise<kBatch>(0, [&](int i) { return batch[i]; });
@@ -58,28 +58,28 @@ __global__ void __launch_bounds__(kThreads) norm_add_partials(ParameterGrads gra
 }
 
 template <class Real>
-void launch_add_partials(const ParameterGrads& grads, Queue queue) {
+void launch_add_partials(const ParameterGrads& grads, Stream stream) {
   const auto run = [&](auto kernel, int columns, int slices) {
     const int lanes = kThreads / slices;
     Launch(dim3(ceil_div(grads.width(), lanes * columns), kParameterKinds), dim3(lanes, slices),
-           queue)
-        .early(device_facts(queue.device))
+           stream)
+        .with_pdl(device_facts(stream.device))
         .run(kernel, grads);
   };
-  // Wide rows have few walkers, and narrow ones many.
+  // Wide rows have few splits, and narrow ones many.
   constexpr int kWide = kPackBytes / sizeof(Real);
-  if (grads.walkers() <= kBatch) return run(norm_add_partials<Real, kWide, 1>, kWide, 1);
-  if (grads.walkers() <= 4 * kBatch) return run(norm_add_partials<Real, 2, 4>, 2, 4);
-  if (grads.walkers() <= 8 * kBatch) return run(norm_add_partials<Real, 1, 8>, 1, 8);
+  if (grads.splits() <= kBatch) return run(norm_add_partials<Real, kWide, 1>, kWide, 1);
+  if (grads.splits() <= 4 * kBatch) return run(norm_add_partials<Real, 2, 4>, 2, 4);
+  if (grads.splits() <= 8 * kBatch) return run(norm_add_partials<Real, 1, 8>, 1, 8);
   run(norm_add_partials<Real, 1, 32>, 1, 32);
 }
 
 }  // namespace
 
-void ParameterGrads::add_partials(Queue queue) const {
-  if (walkers_ == 1 || (!weight_ && !bias_)) return;
+void ParameterGrads::add_partials(Stream stream) const {
+  if (splits_ == 1 || (!weight_ && !bias_)) return;
   (dtype_ == DType::kFloat64 ? launch_add_partials<double> : launch_add_partials<float>)(*this,
-                                                                                         queue);
+                                                                                         stream);
 }
 
 }  // namespace torch_ops::cuda

@@ -1,7 +1,7 @@
 // The sums over rows that give the gradients of a norm's weight and bias.
 //
-// Each walker (the blocks that visit the same rows) sums its own rows, and a second kernel adds the
-// walkers' partial sums in a fixed order. Without atomics, results repeat bit for bit.
+// Each split (the blocks that visit the same rows) sums its own rows, and a second kernel adds the
+// splits' partial sums in a fixed order. Without atomics, results repeat bit for bit.
 #pragma once
 
 #include <algorithm>
@@ -15,35 +15,35 @@ enum ParameterKind { kWeight, kBias, kParameterKinds };
 
 class ParameterGrads {
  public:
-  ParameterGrads(const NormCall<NormBackward>& call, int walkers)
+  ParameterGrads(const NormCall<NormBackward>& call, int splits)
       : weight_(call.args.grad_weight),
         bias_(call.args.grad_bias),
         partials_(call.workspace.data),
         width_(call.args.width),
         pitch_(pitch_for(call.args)),
         dtype_(call.args.parameter),
-        walkers_(walkers) {}
+        splits_(splits) {}
 
-  // How many of the `wanted` walkers the workspace has room for. One needs no room.
-  static int affordable_walkers(const NormCall<NormBackward>& call, int wanted) {
+  // How many of the `wanted` splits the workspace has room for. One needs no room.
+  static int affordable_splits(const NormCall<NormBackward>& call, int wanted) {
     if (!call.args.wants_parameter_grads()) return wanted;
     return std::clamp<int64_t>(call.workspace.size / (kParameterKinds * pitch_for(call.args)), 1,
                                wanted);
   }
 
-  static int64_t workspace_size(const NormBackward& args, int64_t walkers) {
-    if (walkers == 1 || !args.wants_parameter_grads()) return 0;
-    return walkers * kParameterKinds * pitch_for(args);
+  static int64_t workspace_size(const NormBackward& args, int64_t splits) {
+    if (splits == 1 || !args.wants_parameter_grads()) return 0;
+    return splits * kParameterKinds * pitch_for(args);
   }
 
-  TORCH_OPS_HOST_DEVICE int walkers() const { return walkers_; }
+  TORCH_OPS_HOST_DEVICE int splits() const { return splits_; }
   TORCH_OPS_HOST_DEVICE int64_t width() const { return width_; }
-  TORCH_OPS_HOST_DEVICE int64_t walker_pitch() const { return kParameterKinds * pitch_; }
+  TORCH_OPS_HOST_DEVICE int64_t split_pitch() const { return kParameterKinds * pitch_; }
   TORCH_OPS_HOST_DEVICE void* total(int kind) const { return kind == kWeight ? weight_ : bias_; }
 
   template <class Real>
-  __device__ __forceinline__ Real* partial(int64_t walker, int kind, int64_t column) const {
-    return static_cast<Real*>(partials_) + (walker * kParameterKinds + kind) * pitch_ + column;
+  __device__ __forceinline__ Real* partial(int64_t split, int kind, int64_t column) const {
+    return static_cast<Real*>(partials_) + (split * kParameterKinds + kind) * pitch_ + column;
   }
 
   template <class Real, int N>
@@ -67,20 +67,20 @@ class ParameterGrads {
     });
   }
 
-  // Hands on a walker's sums for N columns. A lone walker's are already the totals.
+  // Hands on a split's sums for N columns. A lone split's are already the totals.
   template <class Real, int N>
-  __device__ __forceinline__ void write(int walker, int kind, int64_t column,
+  __device__ __forceinline__ void write(int split, int kind, int64_t column,
                                         Sums<Real, N> sums) const {
-    if (walkers_ == 1) return write_totals(kind, column, sums);
-    *reinterpret_cast<Sums<Real, N>*>(partial<Real>(walker, kind, column)) = sums;
+    if (splits_ == 1) return write_totals(kind, column, sums);
+    *reinterpret_cast<Sums<Real, N>*>(partial<Real>(split, kind, column)) = sums;
     if (N == 1 && column + 1 == width_) {  // the second kernel reads whole packs
 #pragma unroll 1
-      while (++column < pitch_) *partial<Real>(walker, kind, column) = 0;
+      while (++column < pitch_) *partial<Real>(split, kind, column) = 0;
     }
   }
 
-  // Launches the kernel that adds the walkers' sums.
-  void add_partials(Queue queue) const;
+  // Launches the kernel that adds the splits' sums.
+  void add_partials(Stream stream) const;
 
  private:
   // Rounded up, so that sums can be written a pack at a time.
@@ -91,7 +91,7 @@ class ParameterGrads {
   void *weight_, *bias_, *partials_;
   int64_t width_, pitch_;
   DType dtype_;
-  int walkers_;
+  int splits_;
 };
 
 }  // namespace torch_ops::cuda

@@ -14,7 +14,7 @@ struct NormCall {
   const Args& args;
   const NormLayout<Args>& layout;
   Workspace workspace;
-  Queue queue;
+  Stream stream;
   Device device;  // as much of it as the stream has
 
   // Whether the tensor's rows are whole, aligned packs of `size` elements. True if it is absent.
@@ -73,8 +73,8 @@ struct NormCall {
 
 // These read each tensor once. They return false, with no result written, where the rows do not
 // suit them.
-bool try_spread(const NormCall<NormForward>& call, Mailbox mailbox);
-bool try_spread(const NormCall<NormBackward>& call, Mailbox mailbox);
+bool try_spread(const NormCall<NormForward>& call, AllReduceBuffer buffer);
+bool try_spread(const NormCall<NormBackward>& call, AllReduceBuffer buffer);
 bool try_direct(const NormCall<NormForward>& call);
 bool try_direct(const NormCall<NormBackward>& call);
 bool try_peeled(const NormCall<NormForward>& call);

@@ -8,9 +8,9 @@
 namespace torch_ops::cuda {
 
 // What it is given must start at a pack.
-class Headstart {
+class PdlPrefetch {
  public:
-  explicit Headstart(int blocks) : blocks_(blocks) {}
+  explicit PdlPrefetch(int blocks) : blocks_(blocks) {}
 
   void add(const void* start, int64_t bytes) {
     if (start == nullptr) return;

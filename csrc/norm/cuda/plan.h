@@ -54,12 +54,12 @@ struct StagingNeeds {
   int read_bytes, written_bytes;  // for one element of each
   int column_element_bytes;       // the least of those whose lines are columns, or 0
   bool writes_columns;
-  int64_t segment_rows;
+  int64_t inner_rows;
 };
 
 // The cost of tiles of `teams` rows: for hanging over the end of a segment, and for short lines.
 inline float staging_cost(const StagingNeeds& needs, int teams) {
-  const float overhang = 100.0f * round_up(needs.segment_rows, teams) / needs.segment_rows;
+  const float overhang = 100.0f * round_up(needs.inner_rows, teams) / needs.inner_rows;
   if (needs.column_element_bytes == 0) return overhang;
   return overhang +
          (needs.writes_columns ? 2500.0f : 700.0f) / (teams * needs.column_element_bytes);
@@ -70,18 +70,18 @@ inline int without_padding(int shared_bytes) {
   return shared_bytes - shared_bytes / 8;
 }
 
-// How many of the `available` walkers should share `steps` steps.
-inline int64_t plan_walkers(int64_t steps, int64_t available) {
+// How many of the `available` splits should share `steps` steps.
+inline int64_t plan_splits(int64_t steps, int64_t available) {
   constexpr int kFewRounds = 24;
   const int64_t rounds = ceil_div(steps, available);
-  // Where a half-empty last round would show, take the fewest walkers that need no extra round.
+  // Where a half-empty last round would show, take the fewest splits that need no extra round.
   return rounds <= kFewRounds ? ceil_div(steps, rounds) : available;
 }
 
 // Crosswise kernels.
 
 constexpr int kCrosswiseColumns = 8;            // a thread's
-constexpr int kCrosswiseBackwardThreads = 512;  // these fill a multiprocessor's registers
+constexpr int kCrosswiseBackwardThreads = 512;  // these fill an SM's registers
 
 struct CrosswisePlan {
   int bands;           // of as many rows as a pack has elements, along x
@@ -90,7 +90,7 @@ struct CrosswisePlan {
 };
 
 // More bands make each column's stretch of memory longer, but leave fewer blocks on a
-// multiprocessor to cover for each other. `band_bytes` is what a band adds to that stretch.
+// SM to cover for each other. `band_bytes` is what a band adds to that stretch.
 inline std::optional<CrosswisePlan> plan_crosswise(int64_t width, int pack_size, int band_bytes,
                                                    bool backward, bool writes_columns) {
   constexpr float kThreadCost = 1.0 / 64;
@@ -118,15 +118,15 @@ inline std::optional<CrosswisePlan> plan_crosswise(int64_t width, int pack_size,
 constexpr int kStreamingThreads = 256;
 constexpr int kStreamingBatch = 4;  // the packs of each tensor that a thread has in flight
 // Of the backward pass's last step, whose threads also hold sums for the parameter gradients.
-constexpr int kStreamingBlocksPerMultiprocessor = 2;
+constexpr int kStreamingBlocksPerSm = 2;
 
 inline BlockShape plan_streaming_block(int64_t wanted_lanes) {
   return block_of_teams(std::min<int64_t>(wanted_lanes, kStreamingThreads), kStreamingThreads);
 }
 
-// How many walkers share the `batches` of rows, when each has a block for each of the `parts`.
-inline int64_t plan_streaming_walkers(int64_t batches, int64_t parts, const Device& device) {
-  const int blocks = kStreamingBlocksPerMultiprocessor * device.multiprocessors;
+// How many splits share the `batches` of rows, when each has a block for each of the `parts`.
+inline int64_t plan_streaming_splits(int64_t batches, int64_t parts, const Device& device) {
+  const int blocks = kStreamingBlocksPerSm * device.sm_count;
   return std::clamp<int64_t>(blocks / parts, 1, batches);
 }
 

@@ -72,7 +72,7 @@ TORCH_OPS_HOST_DEVICE Real rounded_to(DType dtype, Real value) {
 }
 
 template <class Real>
-struct IntGrid {
+struct IntQParams {
   Real scale, inverse_scale, zero_point;
 };
 
@@ -103,10 +103,10 @@ struct SchemeRules {
         is_symmetric(scheme.codec == Codec::kSymmetric),
         rounds_products(sizeof(T) == 2 && scheme.scale_dtype == dtype) {}
 
-  TORCH_OPS_HOST_DEVICE IntGrid<Real> int_grid(Pair<Real> range) const {
-    const Real low = lower(range.first, Real{0}), high = higher(range.second, Real{0});
-    const Real span = is_symmetric ? higher(-low, high) : rounded_to<T>(high - low);
-    const Real scale = higher(rounded_to<T>(over_steps(span)), floor);
+  TORCH_OPS_HOST_DEVICE IntQParams<Real> int_qparams(Pair<Real> range) const {
+    const Real low = min_nan(range.first, Real{0}), high = max_nan(range.second, Real{0});
+    const Real span = is_symmetric ? max_nan(-low, high) : rounded_to<T>(high - low);
+    const Real scale = max_nan(rounded_to<T>(over_steps(span)), floor);
     Real zero_point = 0;
     if (!is_symmetric) {
       // fmax drops the NaN of 0/0, where the scale has underflowed.
@@ -117,13 +117,13 @@ struct SchemeRules {
   }
 
   // The inverse stays finite, so that zeros stay zeros.
-  TORCH_OPS_HOST_DEVICE IntGrid<Real> with_inverse(Real scale, Real zero_point) const {
+  TORCH_OPS_HOST_DEVICE IntQParams<Real> with_inverse(Real scale, Real zero_point) const {
     constexpr Real kLargest = sizeof(Real) == 4 ? FLT_MAX : DBL_MAX;
-    return {scale, lower(rounded_to(scale_dtype, 1 / scale), kLargest), zero_point};
+    return {scale, min_nan(rounded_to(scale_dtype, 1 / scale), kLargest), zero_point};
   }
 
   TORCH_OPS_HOST_DEVICE Real min_max_scale(Pair<Real> range) const {
-    return over_steps(higher(range.second - range.first, floor));
+    return over_steps(max_nan(range.second - range.first, floor));
   }
 
   // The code whose value the others count from.
@@ -135,8 +135,8 @@ struct SchemeRules {
   }
 
   TORCH_OPS_HOST_DEVICE Real float8_scale(Pair<Real> range) const {
-    const Real largest = higher(-range.first, range.second);
-    return std::fabs(rounded_to<T>(over_steps(lower(higher(largest, floor), ceiling))));
+    const Real largest = max_nan(-range.first, range.second);
+    return std::fabs(rounded_to<T>(over_steps(min_nan(max_nan(largest, floor), ceiling))));
   }
 
  private:
@@ -178,7 +178,7 @@ struct SchemePass {
   // As in quant.h, or null. Each group's members are then adjacent, and fill whole bytes.
   uint8_t* mask;
   const void* range;  // a Pair in the compute dtype that stands for each group's own, or null
-  QuantParameter scale, zero_point;  // [groups], for Codec::kGiven
+  QParamTensor scale, zero_point;  // [groups], for Codec::kGiven
   // [groups] each, or null. A forward pass stores its scales in the scheme's dtype and its zero
   // points as int32. A backward pass stores the gradients of given ones in the compute dtype.
   void* scale_result;
@@ -186,15 +186,16 @@ struct SchemePass {
   int64_t inner_members;  // of the groups of kE4M3ThenInt, whose GroupLayout is that of the rows
 
   template <class Real>
-  TORCH_OPS_HOST_DEVICE void store_grid(int64_t number, IntGrid<Real> grid, DType as) const {
-    if (zero_point_result) static_cast<int32_t*>(zero_point_result)[number] = grid.zero_point;
+  TORCH_OPS_HOST_DEVICE void store_qparams(int64_t number, IntQParams<Real> qparams,
+                                           DType as) const {
+    if (zero_point_result) static_cast<int32_t*>(zero_point_result)[number] = qparams.zero_point;
     if (!scale_result) return;
     if (as == DType::kBFloat16) {
-      static_cast<BFloat16*>(scale_result)[number] = narrow<BFloat16>(grid.scale);
+      static_cast<BFloat16*>(scale_result)[number] = narrow<BFloat16>(qparams.scale);
     } else if (as == DType::kFloat16) {
-      static_cast<Half*>(scale_result)[number] = narrow<Half>(grid.scale);
+      static_cast<Half*>(scale_result)[number] = narrow<Half>(qparams.scale);
     } else {
-      static_cast<Real*>(scale_result)[number] = grid.scale;
+      static_cast<Real*>(scale_result)[number] = qparams.scale;
     }
   }
 

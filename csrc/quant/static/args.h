@@ -23,8 +23,8 @@ struct QuantPass {
 
 struct QuantForward {
   QuantPass pass;  // input to output
-  Grids grids;
-  GridMap map;
+  QParamTable qparams;
+  QParamMap map;
   uint8_t* mask;  // [ceil(count / 8)] or null
 };
 
@@ -36,12 +36,12 @@ struct QuantBackward {
 // The backward pass that works from the input, and so can give the LSQ gradients too.
 struct QuantGradients {
   DType dtype;
-  const void* input;  // all tensors through a CellLayout
+  const void* input;  // all tensors through a SegmentLayout
   const void* grad;
   void* grad_input;  // or null
-  Grids grids;
+  QParamTable qparams;
   double grad_factor;
-  void* grad_scale;       // one a cell in the compute dtype, or null
+  void* grad_scale;       // one a segment in the compute dtype, or null
   void* grad_zero_point;  // likewise
 
   TORCH_OPS_HOST_DEVICE bool reads_input() const { return true; }
@@ -57,15 +57,16 @@ struct QuantGradients {
     return {a.first + b.first, a.second + b.second};
   }
 
-  // From a cell's sums of the gradient times dy/ds, and of the gradient at clipped elements.
+  // From a segment's sums of the gradient times dy/ds, and of the gradient at clipped elements.
   template <class Real>
-  TORCH_OPS_HOST_DEVICE void finish(const CellLayout::CellOffsets& cell, Pair<Real> sums) const {
-    if (!grids.enabled.is_on()) sums = {0, 0};
+  TORCH_OPS_HOST_DEVICE void finish(const SegmentLayout::SegmentOffsets& segment,
+                                    Pair<Real> sums) const {
+    if (!qparams.enabled.is_on()) sums = {0, 0};
     const Real factor = grad_factor;
-    const int64_t offset = cell[CellLayout::kResult];
+    const int64_t offset = segment[SegmentLayout::kResult];
     if (grad_scale) static_cast<Real*>(grad_scale)[offset] = sums.first * factor;
     if (grad_zero_point) {
-      const Real scale = grids.scale.at<Real>(cell[CellLayout::kScale]);
+      const Real scale = qparams.scale.at<Real>(segment[SegmentLayout::kScale]);
       static_cast<Real*>(grad_zero_point)[offset] = 0 - sums.second * scale * factor;
     }
   }

@@ -1,4 +1,4 @@
-// One step of a min/max observer: from a cell's range to its statistics, scale and zero point.
+// One step of a min/max observer: from a segment's range to its statistics, scale and zero point.
 //
 // It repeats torch.ao's arithmetic rounding by rounding, which differs between the CPU and CUDA.
 // torch_ops/quant/observer_reference.py says the same in torch primitives.
@@ -8,8 +8,8 @@
 
 namespace torch_ops {
 
-// How a range becomes a grid. torch_ops/quant/options.py has the same numbers.
-enum class GridRule { kAffine, kSymmetric, kFractional, kFusedAffine, kFusedSymmetric };
+// How a range becomes qparams. torch_ops/quant/options.py has the same numbers.
+enum class QParamRule { kAffine, kSymmetric, kFractional, kFusedAffine, kFusedSymmetric };
 
 #ifdef __CUDA_ARCH__
 constexpr bool kOnCuda = true;
@@ -19,10 +19,10 @@ constexpr bool kOnCuda = false;
 
 struct Observation {
   DType dtype;
-  const void* input;  // through a CellLayout
+  const void* input;  // through a SegmentLayout
   Switch observing;   // whether the statistics move
-  Switch deriving;    // whether the grids are set from them
-  float* min_value;   // [cells], like the next three
+  Switch deriving;    // whether the qparams are set from them
+  float* min_value;   // [segments], like the next three
   float* max_value;
   float* scale;
   void* zero_point;
@@ -30,9 +30,9 @@ struct Observation {
   const float* eps;           // [1]: the smallest scale
   bool averages;
   float averaging_constant;
-  GridRule rule;
+  QParamRule rule;
   int64_t quant_min, quant_max, symmetric_zero_point;
-  // For a search of one cell with no observer: a Pair in the compute dtype, and all that is
+  // For a search of one segment with no observer: a Pair in the compute dtype, and all that is
   // written.
   void* bare_range;
 
@@ -46,37 +46,39 @@ struct Observation {
 
   template <class Real>
   TORCH_OPS_HOST_DEVICE static Pair<Real> merge(Pair<Real> a, Pair<Real> b) {
-    return {lower(a.first, b.first), higher(a.second, b.second)};
+    return {min_nan(a.first, b.first), max_nan(a.second, b.second)};
   }
 
-  // `range` is the cell's lowest and highest input. It is ignored while `observing` is off.
+  // `range` is the segment's lowest and highest input. It is ignored while `observing` is off.
   template <class Real>
-  TORCH_OPS_HOST_DEVICE void finish(const CellLayout::CellOffsets& cell, Pair<Real> range) const {
+  TORCH_OPS_HOST_DEVICE void finish(const SegmentLayout::SegmentOffsets& segment,
+                                    Pair<Real> range) const {
     if (bare_range) {
       *static_cast<Pair<Real>*>(bare_range) = range;
       return;
     }
-    const int64_t offset = cell[CellLayout::kResult];
+    const int64_t offset = segment[SegmentLayout::kResult];
     float low = min_value[offset], high = max_value[offset];
     if (observing.is_on()) {
       const float new_low = range.first, new_high = range.second;
       const bool is_first = low == INFINITY && high == -INFINITY;
-      min_value[offset] = low = averages ? averaged(low, new_low, is_first) : lower(low, new_low);
+      min_value[offset] = low = averages ? averaged(low, new_low, is_first) : min_nan(low, new_low);
       max_value[offset] = high =
-          averages ? averaged(high, new_high, is_first) : higher(high, new_high);
+          averages ? averaged(high, new_high, is_first) : max_nan(high, new_high);
     }
     if (!deriving.is_on()) return;
-    const Grid<double> grid = is_fused() ? fused_grid(low, high) : observer_grid(low, high);
-    scale[offset] = grid.scale;
+    const QParams<double> qparams =
+        is_fused() ? fused_qparams(low, high) : observer_qparams(low, high);
+    scale[offset] = qparams.scale;
     if (has_float_zero_point) {
-      static_cast<float*>(zero_point)[offset] = grid.zero_point;
+      static_cast<float*>(zero_point)[offset] = qparams.zero_point;
     } else {
-      static_cast<int32_t*>(zero_point)[offset] = clamped(grid.zero_point, INT32_MIN, INT32_MAX);
+      static_cast<int32_t*>(zero_point)[offset] = clamped(qparams.zero_point, INT32_MIN, INT32_MAX);
     }
   }
 
  private:
-  TORCH_OPS_HOST_DEVICE bool is_fused() const { return rule >= GridRule::kFusedAffine; }
+  TORCH_OPS_HOST_DEVICE bool is_fused() const { return rule >= QParamRule::kFusedAffine; }
 
   // A NaN gives `low`.
   TORCH_OPS_HOST_DEVICE static double clamped(double value, double low, double high) {
@@ -99,34 +101,34 @@ struct Observation {
   }
 
   // What an observer's `calculate_qparams` gives.
-  TORCH_OPS_HOST_DEVICE Grid<double> observer_grid(float low, float high) const {
+  TORCH_OPS_HOST_DEVICE QParams<double> observer_qparams(float low, float high) const {
     const float steps = quant_max - quant_min;
-    if (rule == GridRule::kFractional) {
+    if (rule == QParamRule::kFractional) {
       const float step = divided(high - low, steps), kept = step > *eps ? step : 1;
       return {kept, -low / kept};
     }
-    low = lower(low, 0.0f);
-    high = higher(high, 0.0f);
-    if (rule == GridRule::kSymmetric) {
-      return {higher(divided(higher(-low, high), steps / 2), *eps),
+    low = min_nan(low, 0.0f);
+    high = max_nan(high, 0.0f);
+    if (rule == QParamRule::kSymmetric) {
+      return {max_nan(divided(max_nan(-low, high), steps / 2), *eps),
               static_cast<double>(symmetric_zero_point)};
     }
-    const float step = higher(divided(high - low, steps), *eps);
+    const float step = max_nan(divided(high - low, steps), *eps);
     return {step, clamped(quant_min - double{std::rint(low / step)}, quant_min, quant_max)};
   }
 
   // What `torch.fused_moving_avg_obs_fake_quant` gives.
-  TORCH_OPS_HOST_DEVICE Grid<double> fused_grid(float low, float high) const {
+  TORCH_OPS_HOST_DEVICE QParams<double> fused_qparams(float low, float high) const {
     const int64_t steps = quant_max - quant_min;
-    const bool is_centered = rule == GridRule::kFusedSymmetric && low < 0 && high > 0;
+    const bool is_centered = rule == QParamRule::kFusedSymmetric && low < 0 && high > 0;
     if (is_centered) {
       const float below = steps / 2 + 1, above = steps / 2;
-      const float widest = higher(-low / below, high / above);
+      const float widest = max_nan(-low / below, high / above);
       low = -widest * below;
       high = widest * above;
     }
-    low = lower(low, 0.0f);
-    high = higher(high, 0.0f);
+    low = min_nan(low, 0.0f);
+    high = max_nan(high, 0.0f);
     float step = (double{high} - low) / steps;
     if (1 / step == INFINITY) step = 0.1f;
     constexpr float kSmallestCpuScale = 6.1e-5f;

@@ -1,4 +1,4 @@
-// The grids that fake quantization rounds to, and which one each element has.
+// Qparams (a scale and a zero point), and how each element finds its own.
 #pragma once
 
 #include "core/layout.h"
@@ -24,7 +24,7 @@ struct Switch {
 };
 
 // A scale or a zero point: a tensor of any dtype, or a number.
-struct QuantParameter {
+struct QParamTensor {
   const void* data;
   DType dtype;
   int bytes;  // of an element, or 0 for `number`
@@ -63,40 +63,40 @@ struct QuantParameter {
 
 // The values that an element can take: (q - zero_point) * scale for each code q in range.
 template <class Real>
-struct Grid {
+struct QParams {
   Real scale, zero_point;
 };
 
 // Of the scale, then of the zero point.
-using GridOffsets = Offsets<2>;
+using QParamOffsets = Offsets<2>;
 
-struct Grids {
-  QuantParameter scale, zero_point;
+struct QParamTable {
+  QParamTensor scale, zero_point;
   int64_t quant_min, quant_max;
   Rounding rounding;
   Switch enabled;  // off, values and gradients pass unchanged
 
   template <class Real>
-  TORCH_OPS_HOST_DEVICE Grid<Real> of(Real stored_scale, Real stored_zero_point) const {
+  TORCH_OPS_HOST_DEVICE QParams<Real> of(Real stored_scale, Real stored_zero_point) const {
     const bool is_whole = rounding == Rounding::kTorch || rounding == Rounding::kOnnx;
     return {stored_scale, is_whole ? std::rint(stored_zero_point) : stored_zero_point};
   }
 
   template <class Real>
-  TORCH_OPS_HOST_DEVICE Grid<Real> at(GridOffsets offsets) const {
+  TORCH_OPS_HOST_DEVICE QParams<Real> at(QParamOffsets offsets) const {
     return of(scale.at<Real>(offsets[0]), zero_point.at<Real>(offsets[1]));
   }
 };
 
-// Finds the grid of the element with a given number.
-struct GridMap {
+// Finds the qparams of the element with a given number.
+struct QParamMap {
   Layout<2, kMaxQuantDims> layout;
 
   // A dimension whose last group is short, which strides cannot express. `layout` has it with
   // strides of zero.
   struct Ragged {
     Divider inner, size, group;  // `inner` counts the elements of one index
-    GridOffsets strides;         // from group to group
+    QParamOffsets strides;       // from group to group
   };
   bool is_ragged = false;
   Ragged ragged;
@@ -104,7 +104,7 @@ struct GridMap {
   // Elements whose offsets go up by `step()`.
   using Run = Layout<2, kMaxQuantDims>::Run;
 
-  TORCH_OPS_HOST_DEVICE const GridOffsets& step() const { return layout.strides(0); }
+  TORCH_OPS_HOST_DEVICE const QParamOffsets& step() const { return layout.strides(0); }
   TORCH_OPS_HOST_DEVICE bool is_constant(int dim = 0) const {
     return layout.strides(dim)[0] == 0 && layout.strides(dim)[1] == 0;
   }
@@ -123,13 +123,13 @@ struct GridMap {
     return run;
   }
 
-  // After how many of `count` elements the grids start over.
+  // After how many of `count` elements the qparams start over.
   int64_t period(int64_t count) const {
     const int outermost = layout.rank() - 1;
     return !is_ragged && is_constant(outermost) ? count / layout.size(outermost) : count;
   }
 
-  // Whether each aligned set of `count` elements has one grid.
+  // Whether the qparams are the same within each aligned set of `count` elements.
   bool is_constant_over(int count) const {
     const auto fits = [&](const Divider& size) {
       return size.divisor() * ragged.inner.divisor() % count == 0;

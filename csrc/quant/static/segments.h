@@ -1,12 +1,12 @@
 // The layout of a reduction over the elements that share a scale.
 //
-// Those elements are a *cell*, and its *members*. The dimension that is innermost in memory is the
-// *run*. It lies along one cell (a row of a weight) or across many (channels-last), and kernels cut
-// it into *pieces*. A *slot* is what has sums of its own: a cell, or across cells a piece's worth
-// of them. Its *items* are the pieces that add to those sums.
+// Those elements are a *segment*, and its *members*. The dimension that is innermost in memory is
+// the *run*. It lies along one segment (a row of a weight) or across many (channels-last), and
+// kernels cut it into *pieces*. A *slot* is what has sums of its own: a segment, or across segments
+// a piece's worth of them. Its *items* are the pieces that add to those sums.
 //
 // A reduction's arguments say whether it `reads_input` and `has_results`, what `nothing` gives, how
-// to `merge` two results, and how to `finish` a cell.
+// to `merge` two results, and how to `finish` a segment.
 #pragma once
 
 #include "quant/static/qparams.h"
@@ -21,60 +21,63 @@ struct alignas(2 * sizeof(Real)) Pair {
 // How many packs of a run are walked together where the gradient is contiguous another way.
 constexpr int kCrossedPacks = 4;
 
-struct CellLayout {
-  // The first three have an element for each member, the others one for each cell.
+struct SegmentLayout {
+  // The first three have an element for each member, the others one for each segment.
   enum Role { kInput, kGrad, kWritten, kScale, kZeroPoint, kResult };
   using MemberOffsets = Offsets<3>;
-  using CellOffsets = Offsets<6>;
+  using SegmentOffsets = Offsets<6>;
 
-  CellOffsets origin{};
+  SegmentOffsets origin{};
   bool across = false;
   int64_t run = 1;
-  CellOffsets run_strides{};
+  SegmentOffsets run_strides{};
   // These leave out the run.
-  Layout<6, kMaxQuantDims> cells;
+  Layout<6, kMaxQuantDims> segments;
   Layout<3, kMaxQuantDims> members;
-  int64_t cell_count = 1, member_count = 1;
-  // Whether the gradient is contiguous across cells though the run lies along one, or the reverse.
+  int64_t segment_count = 1, member_count = 1;
+  // Whether the gradient is contiguous across segments though the run lies along one, or the
+  // reverse.
   bool is_crossed = false;
 
-  TORCH_OPS_HOST_DEVICE int64_t all_cells() const { return across ? run * cell_count : cell_count; }
+  TORCH_OPS_HOST_DEVICE int64_t all_segments() const {
+    return across ? run * segment_count : segment_count;
+  }
 
-  TORCH_OPS_HOST_DEVICE CellOffsets run_start(int64_t number) const {
-    CellOffsets offsets = cells.run_within(number).offsets;
+  TORCH_OPS_HOST_DEVICE SegmentOffsets run_start(int64_t number) const {
+    SegmentOffsets offsets = segments.run_within(number).offsets;
     offsets.advance(1, origin);
     return offsets;
   }
 
-  TORCH_OPS_HOST_DEVICE CellOffsets cell_at(int64_t number) const {
-    CellOffsets offsets = run_start(across ? number / run : number);
+  TORCH_OPS_HOST_DEVICE SegmentOffsets segment_at(int64_t number) const {
+    SegmentOffsets offsets = run_start(across ? number / run : number);
     if (across) offsets.advance(number % run, run_strides);
     return offsets;
   }
 };
 
-// A CellLayout whose run is cut into pieces.
-struct CellWalk : CellLayout {
+// A SegmentLayout whose run is cut into pieces.
+struct SegmentTiling : SegmentLayout {
   Divider pieces;  // of one run
   int piece_size;
   int64_t slots, items;
 
   // A run that may start up to `slack` elements into its first piece can need one more.
-  CellWalk(const CellLayout& layout, int piece_size, int slack = 0)
-      : CellLayout(layout),
+  SegmentTiling(const SegmentLayout& layout, int piece_size, int slack = 0)
+      : SegmentLayout(layout),
         pieces(ceil_div(run + slack, piece_size)),
         piece_size(piece_size),
-        slots(across ? cell_count * pieces.divisor() : cell_count),
+        slots(across ? segment_count * pieces.divisor() : segment_count),
         items(across ? member_count : member_count * pieces.divisor()) {}
 
   struct Slot {
-    CellOffsets offsets;  // at the start of the run
-    int64_t column;       // of its first cell within the run
-    int64_t first_cell;
-    int width;  // in cells
+    SegmentOffsets offsets;  // at the start of the run
+    int64_t column;          // of its first segment within the run
+    int64_t first_segment;
+    int width;  // in segments
 
-    TORCH_OPS_HOST_DEVICE CellOffsets cell(const CellLayout& layout, int index) const {
-      CellOffsets moved = offsets;
+    TORCH_OPS_HOST_DEVICE SegmentOffsets segment(const SegmentLayout& layout, int index) const {
+      SegmentOffsets moved = offsets;
       moved.advance(column + index, layout.run_strides);
       return moved;
     }
@@ -107,8 +110,8 @@ struct CellWalk : CellLayout {
   }
 };
 
-TORCH_OPS_HOST_DEVICE GridOffsets grid_offsets(const CellLayout::CellOffsets& cell) {
-  return {cell[CellLayout::kScale], cell[CellLayout::kZeroPoint]};
+TORCH_OPS_HOST_DEVICE QParamOffsets qparam_offsets(const SegmentLayout::SegmentOffsets& segment) {
+  return {segment[SegmentLayout::kScale], segment[SegmentLayout::kZeroPoint]};
 }
 
 }  // namespace torch_ops

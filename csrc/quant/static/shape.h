@@ -1,4 +1,4 @@
-// Turns the sizes and strides of a fake-quantization call into the layouts that its kernels walk.
+// Turns the sizes and strides of a fake-quantization call into the layouts that its kernels tiling.
 #pragma once
 
 #include <optional>
@@ -11,11 +11,11 @@ namespace torch_ops {
 // The functions that build a layout return false if it has no room for them.
 class QuantShape {
  public:
-  using Strides = CellLayout::CellOffsets;
+  using Strides = SegmentLayout::SegmentOffsets;
 
-  explicit QuantShape(CellLayout::Role leader) : leader_(leader) {}
+  explicit QuantShape(SegmentLayout::Role leader) : leader_(leader) {}
 
-  // With `group`, the strides of the per-cell tensors lead from one group to the next.
+  // With `group`, the strides of the per-segment tensors lead from one group to the next.
   void add(int64_t size, const Strides& strides, int64_t group = 1) {
     if (!varies(strides) || group == 1) return insert({size, strides, 1});
     if (size % group != 0) return insert({size, strides, group});
@@ -37,23 +37,23 @@ class QuantShape {
     return true;
   }
 
-  bool lay_out(GridMap& map) const {
+  bool lay_out(QParamMap& map) const {
     int64_t inner = 1;
     for (int i = 0; i < rank_; inner *= dims_[i++].size) {
       const Dim& dim = dims_[i];
-      const GridOffsets strides = grid_offsets(dim.strides);
+      const QParamOffsets strides = qparam_offsets(dim.strides);
       if (dim.ragged_group > 1) {
         map.is_ragged = true;
         map.ragged = {Divider(inner), Divider(dim.size), Divider(dim.ragged_group), strides};
       }
-      if (!map.layout.add_outer(dim.size, dim.ragged_group > 1 ? GridOffsets{} : strides)) {
+      if (!map.layout.add_outer(dim.size, dim.ragged_group > 1 ? QParamOffsets{} : strides)) {
         return false;
       }
     }
     return true;
   }
 
-  // Cells must be of one size. This takes the short last groups away, if there are any.
+  // Segments must be of one size. This takes the short last groups away, if there are any.
   std::optional<QuantShape> split_off_short_groups() {
     const Dim* ragged = dims_;
     while (ragged != dims_ + rank_ && ragged->ragged_group == 1) ++ragged;
@@ -71,7 +71,7 @@ class QuantShape {
     return rest;
   }
 
-  bool lay_out(CellLayout& layout, DType dtype) const {
+  bool lay_out(SegmentLayout& layout, DType dtype) const {
     Layout<6, kMaxQuantDims> merged;
     for (int i = 0; i < rank_; ++i) {
       if (!merged.add_outer(dims_[i].size, dims_[i].strides)) return false;
@@ -81,16 +81,16 @@ class QuantShape {
     layout.run_strides = merged.strides(0);
     layout.across = varies(layout.run_strides);
     const auto add = [&](int64_t size, const Strides& strides) {
-      (varies(strides) ? layout.cell_count : layout.member_count) *= size;
-      return varies(strides) ? layout.cells.add_outer(size, strides)
+      (varies(strides) ? layout.segment_count : layout.member_count) *= size;
+      return varies(strides) ? layout.segments.add_outer(size, strides)
                              : layout.members.add_outer(size, {strides[0], strides[1], strides[2]});
     };
 
     // A transposed gradient is read an element at a time. Short runs, and its own direction next,
     // let neighbours in the walk share its cache lines.
     int crossing = 0;
-    for (int dim = 1; dim < merged.rank() && layout.run_strides[CellLayout::kGrad] > 1; ++dim) {
-      if (merged.strides(dim)[CellLayout::kGrad] == 1) crossing = dim;
+    for (int dim = 1; dim < merged.rank() && layout.run_strides[SegmentLayout::kGrad] > 1; ++dim) {
+      if (merged.strides(dim)[SegmentLayout::kGrad] == 1) crossing = dim;
     }
     if (crossing) {
       add(merged.size(crossing), merged.strides(crossing));
@@ -117,12 +117,12 @@ class QuantShape {
   };
 
   static bool varies(const Strides& strides) {
-    return strides[CellLayout::kScale] || strides[CellLayout::kZeroPoint] ||
-           strides[CellLayout::kResult];
+    return strides[SegmentLayout::kScale] || strides[SegmentLayout::kZeroPoint] ||
+           strides[SegmentLayout::kResult];
   }
 
   static Strides between_groups(int64_t group, Strides strides) {
-    for (int tensor = 0; tensor < CellLayout::kScale; ++tensor) strides[tensor] *= group;
+    for (int tensor = 0; tensor < SegmentLayout::kScale; ++tensor) strides[tensor] *= group;
     return strides;
   }
 
@@ -140,7 +140,7 @@ class QuantShape {
     dims_[i] = dim;
   }
 
-  CellLayout::Role leader_;
+  SegmentLayout::Role leader_;
   Strides origin_{};
   int rank_ = 0;
   Dim dims_[64];  // sizes are 2 or more, and their product fits in 63 bits

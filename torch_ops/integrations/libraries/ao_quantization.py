@@ -11,7 +11,7 @@ from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula, Objection, qualified
 from torch_ops.integrations.specimen import Specimen
 from torch_ops.quant import checks, dispatch, observers, observing, recomputation
-from torch_ops.quant.options import Grids
+from torch_ops.quant.options import QParams
 
 
 def is_floating(x: Tensor) -> bool:
@@ -169,8 +169,8 @@ class LearnableFakeQuantize(Formula):
             axis = checks.resolve_axis(x, module.ch_axis, "ch_axis")
         rounding = checks.torch_rounding(whole, axis)
         factor = (x.numel() * module.quant_max) ** -0.5 if module.use_grad_scaling else 1.0
-        grids = Grids(scale, whole, 0.0, 0.0, axis, *bounds, None, rounding)
-        return dispatch.fake_quantize(x, grids, factor)
+        qparams = QParams(scale, whole, 0.0, 0.0, axis, *bounds, None, rounding)
+        return dispatch.fake_quantize(x, qparams, factor)
 
 
 OBSERVING: dict[str, type[Formula]] = {

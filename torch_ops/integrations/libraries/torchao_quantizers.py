@@ -192,7 +192,7 @@ class Intx(Quantizer):
         if x.is_nested and config.is_dynamic:  # whose scales no tensor could hold
             return dispatch.fake_quantize(x, recipe)[0]
         if config.is_dynamic:
-            return self._find_grids(module, x, recipe)
+            return self._find_qparams(module, x, recipe)
         if module.scale is None or module.zero_point is None:
             if config.range_learning and not module._initialized:
                 return self.stock(module, x)  # which says what to call first
@@ -214,10 +214,10 @@ class Intx(Quantizer):
                 recipes.OP,
                 "a static quantizer must see a batch before a graph is captured: warm it up first",
             )
-        self._find_grids(module, x.detach(), recipe)
+        self._find_qparams(module, x.detach(), recipe)
         module._maybe_update_qparams_for_range_learning()
 
-    def _find_grids(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
+    def _find_qparams(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
         """Sets `scale` and `zero_point` as torchao does, and returns the output."""
         config, scale_dtype = module.config, recipe.dtype_of_scales(x)
         widens = scale_dtype is not torch.float32 and _widens_reciprocals(x)

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
                             const __grid_constant__ CrosswiseMap<NormBackward> map) {
   constexpr int kColumns = kCrosswiseColumns;
   const Exchange<N> exchange;
-  await_previous_kernel();
+  pdl_wait();
   float weight[kColumns], sums[kParameterKinds][kColumns] = {};
   load_weight<In, N, kColumns / N>(
       args, constants.weight_offset, weight, [&](auto* data, int square) {
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
     place.store(NormBackward::kGradInput, gradient);
   }
 
-  let_next_kernel_start();
+  pdl_launch_dependents();
 #pragma unroll
   for (int kind = 0; kind < kParameterKinds; ++kind) {
     if (!grads.total(kind)) continue;
@@ -106,18 +106,18 @@ bool try_crosswise_as(const NormCall<NormBackward>& call) {
   if (!map) return false;
   const Device& device = call.device;
   constexpr auto kKernel = norm_backward_crosswise<In, Grad, N>;
-  lift_limits<kKernel>(device.shared_bytes, call.queue);
+  lift_limits<kKernel>(device.shared_bytes, call.stream);
 
   const int64_t tiles = ceil_div(map->bands, plan->bands);
   const int resident =
-      kCrosswiseBackwardThreads / (plan->bands * plan->sharer_threads) * device.multiprocessors;
-  const int affordable = ParameterGrads::affordable_walkers(call, resident);
-  const ParameterGrads grads(call, plan_walkers(tiles, affordable));
-  Launch(grads.walkers(), dim3(plan->bands, plan->sharer_threads), call.queue,
+      kCrosswiseBackwardThreads / (plan->bands * plan->sharer_threads) * device.sm_count;
+  const int affordable = ParameterGrads::affordable_splits(call, resident);
+  const ParameterGrads grads(call, plan_splits(tiles, affordable));
+  Launch(grads.splits(), dim3(plan->bands, plan->sharer_threads), call.stream,
          Exchange<N>::bytes(*plan))
-      .early(device)
+      .with_pdl(device)
       .run(kKernel, call.args, RowConstants<float>(call.args), tiles, grads, *map);
-  grads.add_partials(call.queue);
+  grads.add_partials(call.stream);
   return true;
 }
 

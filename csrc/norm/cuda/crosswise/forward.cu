@@ -11,15 +11,14 @@ enum { kMean, kScale, kShift, kVariance };
 template <class In, class Out, int N>
 __global__ void __launch_bounds__(kMaxBlockThreads, 1)
     norm_forward_crosswise(const __grid_constant__ NormForward args, RowConstants<float> constants,
-                           int multiprocessors,
-                           const __grid_constant__ CrosswiseMap<NormForward> map) {
+                           int sm_count, const __grid_constant__ CrosswiseMap<NormForward> map) {
   constexpr int kColumns = kCrosswiseColumns;
   const RowExchange<N, kShares> exchange;
   const CrosswisePlace<NormForward, N> place(args, map, blockIdx.x);
-  await_previous_kernel();
+  pdl_wait();
   Patch<In, N> x = place.template load<In>(NormForward::kInput);
   // As in the resident kernel.
-  if (threadIdx.x == 0 && blockIdx.x < multiprocessors) {
+  if (threadIdx.x == 0 && blockIdx.x < sm_count) {
     const int first = threadIdx.y * kColumns * element_bytes(args.parameter);
     for (const void* data : {args.weight, args.bias}) {
       if (data && threadIdx.y < map.sharers) prefetch(static_cast<const char*>(data) + first);
@@ -96,11 +95,11 @@ bool try_crosswise_as(const NormCall<NormForward>& call) {
   const int shared_bytes = RowExchange<N, kShares>::bytes(*plan);
   if (shared_bytes > device.shared_bytes) return false;
   constexpr auto kKernel = norm_forward_crosswise<In, Out, N>;
-  lift_limits<kKernel>(device.shared_bytes, call.queue);
-  Launch(ceil_div(map->bands, plan->bands), dim3(plan->bands, plan->sharer_threads), call.queue,
+  lift_limits<kKernel>(device.shared_bytes, call.stream);
+  Launch(ceil_div(map->bands, plan->bands), dim3(plan->bands, plan->sharer_threads), call.stream,
          shared_bytes)
-      .early(device)
-      .run(kKernel, call.args, RowConstants<float>(call.args), device.multiprocessors, *map);
+      .with_pdl(device)
+      .run(kKernel, call.args, RowConstants<float>(call.args), device.sm_count, *map);
   return true;
 }
 

@@ -151,7 +151,7 @@ class CrosswisePlace {
     for (int square = 0; square < patch.kSquares; ++square) {
       T* address = rows + (square * map_.sharers + threadIdx.y) * squares.square_stride;
 #pragma unroll
-      for (int line = 0; line < N; ++line, address = pinned(address + squares.pack_stride)) {
+      for (int line = 0; line < N; ++line, address = in_registers(address + squares.pack_stride)) {
         use(address, patch.packs[square][line]);
       }
     }

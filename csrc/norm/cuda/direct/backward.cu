@@ -10,7 +10,7 @@ namespace torch_ops::cuda {
 namespace {
 
 template <class In, class Grad, int kWords, bool kPeeled>
-class DirectWalk : public BackwardShare<In, Grad, kWords> {
+class DirectPipeline : public BackwardShare<In, Grad, kWords> {
   using Share = BackwardShare<In, Grad, kWords>;
 
  public:
@@ -22,16 +22,16 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
   static constexpr bool kShifts = kPeeled;
   using Stage = BackwardStage<In, Grad, kPacks>;
 
-  __device__ __forceinline__ DirectWalk(const NormBackward& args, const Map& map,
-                                        const Itinerary& itinerary)
+  __device__ __forceinline__ DirectPipeline(const NormBackward& args, const Map& map,
+                                            const TileSchedule& schedule)
       : args_(args),
         map_(map),
-        first_tile_(itinerary.first_tile()),
-        ring_(shared_memory() + thread() / kWarpSize * itinerary.stages * Stage::bytes(args),
-              Stage::bytes(args), itinerary.stages) {
-    const int first = blockIdx.y * itinerary.block_width - shift(threadIdx.y);
+        first_tile_(schedule.first_tile()),
+        ring_(shared_memory() + thread() / kWarpSize * schedule.stages * Stage::bytes(args),
+              Stage::bytes(args), schedule.stages) {
+    const int first = blockIdx.y * schedule.block_width - shift(threadIdx.y);
     column_ = first + pack_column<N>(0);
-    left_ = min(itinerary.block_width, static_cast<int>(args.width) - first) - pack_column<N>(0);
+    left_ = min(schedule.block_width, static_cast<int>(args.width) - first) - pack_column<N>(0);
   }
 
   // How many columns before its rows the packs of `team` start.
@@ -61,7 +61,7 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
         kPeeled && (args_.rows - 1 - row) * static_cast<unsigned>(args_.width) < N;
     const auto copy = [&](auto& packs, auto type, int tensor) {
       using T = decltype(type);
-      const T* from = pinned(args_.tensors[tensor].as<T>() + offsets[tensor] + column_);
+      const T* from = in_registers(args_.tensors[tensor].as<T>() + offsets[tensor] + column_);
       const auto copy_pack = [&](int pack, bool carefully) {
         const int rest = left - pack_distance<N>(pack);
         const int count = kPeeled ? min(max(rest, 0), N) : rest > 0 ? N : 0;
@@ -89,20 +89,20 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
   }
 
   struct Visit {
-    const DirectWalk& walk;
+    const DirectPipeline& pipeline;
     const Stage& stage;
     int64_t index;
 
     __device__ __forceinline__ Row read() const {
-      Row row{walk.exists(index), stage.mean[lane()], stage.variance[lane()]};
+      Row row{pipeline.exists(index), stage.mean[lane()], stage.variance[lane()]};
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
         row.x[pack] = stage.input[pack][lane()];
         row.grad[pack] = stage.grad[pack][lane()];
       }
       if constexpr (kPeeled) {
-        row.x[0] = row.x[0].within(-walk.column_, N);
-        row.grad[0] = row.grad[0].within(-walk.column_, N);
+        row.x[0] = row.x[0].within(-pipeline.column_, N);
+        row.grad[0] = row.grad[0].within(-pipeline.column_, N);
       }
       return row;
     }
@@ -117,13 +117,13 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
 
     template <class T>
     __device__ __forceinline__ void write(int tensor, const Real* values) const {
-      const int left = walk.exists(index) ? walk.left_ : 0;
-      T* to = pinned(walk.args_.tensors[tensor].template as<T>() +
-                     index * static_cast<unsigned>(walk.args_.width) + walk.column_);
+      const int left = pipeline.exists(index) ? pipeline.left_ : 0;
+      T* to = in_registers(pipeline.args_.tensors[tensor].template as<T>() +
+                           index * static_cast<unsigned>(pipeline.args_.width) + pipeline.column_);
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
         const auto packed = Pack<T, N>::of(values + pack * N);
-        const int begin = kPeeled && pack == 0 ? -walk.column_ : 0;
+        const int begin = kPeeled && pack == 0 ? -pipeline.column_ : 0;
         const int end = left - pack_distance<N>(pack);
         const bool whole = kPeeled ? begin <= 0 && end >= N : end > 0;
         store<Caching::kPastL1>(to + pack_distance<N>(pack), packed, whole);
@@ -163,7 +163,7 @@ class DirectWalk : public BackwardShare<In, Grad, kWords> {
 };
 
 template <class In, class Grad, bool kPeeled>
-bool try_direct_walk(const NormCall<NormBackward>& call) {
+bool try_direct_as(const NormCall<NormBackward>& call) {
   if (kPeeled ? !call.is_dense() : !call.are_all_packed(kPackSize<In, Grad>)) return false;
   const auto rows = call.direct_rows();
   if (!rows) return false;
@@ -180,20 +180,21 @@ bool try_direct_walk(const NormCall<NormBackward>& call) {
 
   bool launched = false;
   dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
-    using Walk = DirectWalk<In, Grad, words.value, kPeeled>;
+    using Pipeline = DirectPipeline<In, Grad, words.value, kPeeled>;
     const int warps = plan->block.threads() / kWarpSize;
-    launched = launch_backward<Walk>(call, *plan, ceil_div(call.args.rows, plan->block.teams),
-                                     *rows, warps * plan->stages * Walk::Stage::bytes(call.args),
-                                     problem.period(plan->block.teams));
+    launched =
+        launch_backward<Pipeline>(call, *plan, ceil_div(call.args.rows, plan->block.teams), *rows,
+                                  warps * plan->stages * Pipeline::Stage::bytes(call.args),
+                                  problem.period(plan->block.teams));
   });
   return launched;
 }
 
 template <bool kPeeled>
-bool try_direct_walk(const NormCall<NormBackward>& call) {
+bool try_direct_as(const NormCall<NormBackward>& call) {
   bool launched = false;
   dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
-    launched = try_direct_walk<decltype(in), decltype(grad), kPeeled>(call);
+    launched = try_direct_as<decltype(in), decltype(grad), kPeeled>(call);
   });
   return launched;
 }
@@ -201,11 +202,11 @@ bool try_direct_walk(const NormCall<NormBackward>& call) {
 }  // namespace
 
 bool try_direct(const NormCall<NormBackward>& call) {
-  return try_direct_walk<false>(call);
+  return try_direct_as<false>(call);
 }
 
 bool try_peeled(const NormCall<NormBackward>& call) {
-  return try_direct_walk<true>(call);
+  return try_direct_as<true>(call);
 }
 
 }  // namespace torch_ops::cuda

@@ -32,11 +32,12 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
     this->left = exists() ? columns.count - pack_column<N>(0) : 0;
     const auto offsets = map.rows.offsets_at(row());
     const auto source = [&](auto type, int tensor) {
-      return pinned(args.tensors[tensor].as<decltype(type)>() + offsets[tensor] + this->column);
+      return in_registers(args.tensors[tensor].as<decltype(type)>() + offsets[tensor] +
+                          this->column);
     };
     const In* input = source(In{}, NormForward::kInput);
     const auto* addend = source(AddendOrIn{}, NormForward::kAddend);
-    await_previous_kernel();
+    pdl_wait();
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       if (!this->has(pack)) continue;
@@ -80,8 +81,8 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
 
   template <class T>
   __device__ __forceinline__ T* destination(int tensor) const {
-    return pinned(args_.tensors[tensor].as<T>() + row() * static_cast<unsigned>(args_.width) +
-                  this->column);
+    return in_registers(args_.tensors[tensor].as<T>() + row() * static_cast<unsigned>(args_.width) +
+                        this->column);
   }
 
   const NormForward& args_;

@@ -28,8 +28,8 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
     this->column = head_ + first + pack_column<N>(0);
     this->left = exists() ? min(map.block_width, body_ - first) - pack_column<N>(0) : 0;
     const In* row = args.tensors[NormForward::kInput].as<In>() + start();
-    const In* input = pinned(row + this->column);
-    await_previous_kernel();
+    const In* input = in_registers(row + this->column);
+    pdl_wait();
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       if (this->has(pack)) this->x[pack] = load_once<N>(input + pack_distance<N>(pack));
@@ -57,7 +57,7 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
   }
 
   __device__ __forceinline__ auto writer() const {
-    return [output = pinned(output() + this->column)](int pack, Pack<Out, N> y, bool) {
+    return [output = in_registers(output() + this->column)](int pack, Pack<Out, N> y, bool) {
       store(output + pack_distance<N>(pack), y);
     };
   }

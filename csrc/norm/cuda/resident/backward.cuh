@@ -4,7 +4,7 @@
 // every row, so the weight and the sums for the parameter gradients stay in its registers. Columns
 // and rows past the end read as zeros, which add nothing to any sum.
 //
-// `Walk` brings the tiles in and out, through a ring of stages in shared memory.
+// `Pipeline` brings the tiles in and out, through a ring of stages in shared memory.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -41,48 +41,49 @@ struct BackwardShare {
 
 // The tiles that a launch covers: `taken` consecutive ones out of every `period`. Blocks walk from
 // the last down, because whatever ran before left its last rows in the L2 cache.
-struct Itinerary {
+struct TileSchedule {
   int64_t last_tile;
   int taken, period, step;
-  int first_walker;  // the number of those in an earlier launch
+  int first_split;  // the number of those in an earlier launch
   int block_width, stages;
   BlockSumsPlan block_sums;
 
-  __device__ __forceinline__ int walker() const { return first_walker + blockIdx.x; }
+  __device__ __forceinline__ int split() const { return first_split + blockIdx.x; }
   __device__ __forceinline__ int64_t first_tile() const {
     return last_tile - blockIdx.x - (taken < period ? blockIdx.x / taken * (period - taken) : 0);
   }
 };
 
-template <class Walk>
-__global__ void __launch_bounds__(Walk::kMaxThreads, 1)
+template <class Pipeline>
+__global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
     norm_backward_resident(const __grid_constant__ NormBackward args,
-                           RowConstants<typename Walk::Real> constants, Itinerary itinerary,
-                           Headstart headstart, const __grid_constant__ ParameterGrads grads,
-                           const __grid_constant__ typename Walk::Map map) {
-  using In = typename Walk::In;
-  using Real = typename Walk::Real;
-  constexpr int N = Walk::N, kPacks = Walk::kPacks, kColumns = Walk::kColumns;
+                           RowConstants<typename Pipeline::Real> constants, TileSchedule schedule,
+                           PdlPrefetch pdl_prefetch, const __grid_constant__ ParameterGrads grads,
+                           const __grid_constant__ typename Pipeline::Map map) {
+  using In = typename Pipeline::In;
+  using Real = typename Pipeline::Real;
+  constexpr int N = Pipeline::N, kPacks = Pipeline::kPacks, kColumns = Pipeline::kColumns;
   __shared__ typename BackwardTeam<Real>::Shared shared;
   BackwardTeam<Real> team(shared);
-  headstart.prefetch();
-  Walk walk(args, map, itinerary);
-  const int64_t start = itinerary.first_tile();
-  const int step = itinerary.step;
-  await_previous_kernel();
+  pdl_prefetch.prefetch();
+  Pipeline pipeline(args, map, schedule);
+  const int64_t start = schedule.first_tile();
+  const int step = schedule.step;
+  pdl_wait();
 
 #pragma unroll 1
-  for (int ahead = 0; ahead < itinerary.stages; ++ahead) walk.fetch(start - ahead * step);
+  for (int ahead = 0; ahead < schedule.stages; ++ahead) pipeline.fetch(start - ahead * step);
 
   Real weight[kColumns];
-  load_weight<In, N, kPacks>(args, constants.weight_offset, weight,
-                             [&](auto* data, int pack) { return walk.load_weight(data, pack); });
+  load_weight<In, N, kPacks>(args, constants.weight_offset, weight, [&](auto* data, int pack) {
+    return pipeline.load_weight(data, pack);
+  });
   team.assemble();
 
   Real totals[kParameterKinds][kColumns] = {};
   for (int64_t tile = start; tile >= 0; tile -= step) {
-    const auto visit = walk.visit(tile);
-    const typename Walk::Row row = visit.read();
+    const auto visit = pipeline.visit(tile);
+    const typename Pipeline::Row row = visit.read();
     const Real scale = inverse_sqrt(row.exists ? row.variance + constants.eps : 1);
     Real normal[kColumns], gradient[kColumns];
     Sums<Real, 2> sums{};
@@ -102,8 +103,8 @@ __global__ void __launch_bounds__(Walk::kMaxThreads, 1)
         for (int i = 0; i < N; ++i) gradient[pack * N + i] += grad_summed[i];
       });
     }
-    walk.release();
-    walk.fetch(tile - itinerary.stages * step);
+    pipeline.release();
+    pipeline.fetch(tile - schedule.stages * step);
     if (!args.tensors[NormBackward::kGradInput]) continue;
 
     const RowGradient<Real> row_gradient(team.sum(sums), constants, scale);
@@ -117,10 +118,10 @@ __global__ void __launch_bounds__(Walk::kMaxThreads, 1)
     visit.finish_writing();
   }
 
-  let_next_kernel_start();
-  const int first_column = blockIdx.y * itinerary.block_width;
-  BlockSums<Walk>::write(grads, walk, itinerary.block_sums,
-                         {itinerary.walker(), first_column, itinerary.block_width}, totals);
+  pdl_launch_dependents();
+  const int first_column = blockIdx.y * schedule.block_width;
+  BlockSums<Pipeline>::write(grads, pipeline, schedule.block_sums,
+                             {schedule.split(), first_column, schedule.block_width}, totals);
 }
 
 template <class Real>
@@ -129,44 +130,44 @@ int backward_shared_limit(const Device& device) {
 }
 
 // A block's tiles lie a multiple of `period` apart. Returns false, with nothing launched, if too
-// few walkers can run for that.
-template <class Walk>
+// few splits can run for that.
+template <class Pipeline>
 bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& plan, int64_t tiles,
-                     const typename Walk::Map& map, int walk_bytes, int period = 1) {
-  using Real = typename Walk::Real;
+                     const typename Pipeline::Map& map, int pipeline_bytes, int period = 1) {
+  using Real = typename Pipeline::Real;
   const Device& device = call.device;
-  const int resident = plan.resident_walkers(device);
-  const Crew crew =
-      plan_crew(tiles, period, resident, ParameterGrads::affordable_walkers(call, 2 * resident));
-  if (crew.walkers == 0) return false;
-  const ParameterGrads grads(call, crew.walkers * crew.launches);
+  const int resident = plan.resident_splits(device);
+  const SplitPlan split_plan = plan_periodic_splits(
+      tiles, period, resident, ParameterGrads::affordable_splits(call, 2 * resident));
+  if (split_plan.splits == 0) return false;
+  const ParameterGrads grads(call, split_plan.splits * split_plan.launches);
 
-  constexpr auto kKernel = norm_backward_resident<Walk>;
+  constexpr auto kKernel = norm_backward_resident<Pipeline>;
   const int shared_limit = backward_shared_limit<Real>(device);
-  lift_limits<kKernel>(shared_limit, call.queue);
-  const BlockSumsPlan block_sums = BlockSums<Walk>::plan(
-      call.args, plan.block, without_padding(shared_limit) / plan.blocks_per_multiprocessor);
-  Headstart headstart(crew.walkers * plan.cluster_blocks);
-  if (call.is_dense()) headstart.add_last_rows(call.args, kHeadstartBytes);
-  const auto run = [&](int64_t last_tile, int taken, int first_walker) {
-    const Itinerary itinerary{
-        last_tile,    taken,
-        period,       taken < period ? crew.walkers / taken * period : crew.walkers,
-        first_walker, plan.block_packs * Walk::N,
-        plan.stages,  block_sums};
-    Launch(dim3(crew.walkers, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams),
-           call.queue, std::max(walk_bytes, block_sums.shared_bytes))
-        .early(device)
+  lift_limits<kKernel>(shared_limit, call.stream);
+  const BlockSumsPlan block_sums = BlockSums<Pipeline>::plan(
+      call.args, plan.block, without_padding(shared_limit) / plan.blocks_per_sm);
+  PdlPrefetch pdl_prefetch(split_plan.splits * plan.cluster_blocks);
+  if (call.is_dense()) pdl_prefetch.add_last_rows(call.args, kPdlPrefetchBytes);
+  const auto run = [&](int64_t last_tile, int taken, int first_split) {
+    const TileSchedule schedule{
+        last_tile,   taken,
+        period,      taken < period ? split_plan.splits / taken * period : split_plan.splits,
+        first_split, plan.block_packs * Pipeline::N,
+        plan.stages, block_sums};
+    Launch(dim3(split_plan.splits, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams),
+           call.stream, std::max(pipeline_bytes, block_sums.shared_bytes))
+        .with_pdl(device)
         .as_clusters()
-        .run(kKernel, call.args, RowConstants<Real>(call.args), itinerary, headstart, grads, map);
+        .run(kKernel, call.args, RowConstants<Real>(call.args), schedule, pdl_prefetch, grads, map);
   };
-  if (crew.launches == 1) {
+  if (split_plan.launches == 1) {
     run(tiles - 1, period, 0);
   } else {
     run(tiles - 1, period - 1, 0);
-    run(tiles - period, 1, crew.walkers);
+    run(tiles - period, 1, split_plan.splits);
   }
-  grads.add_partials(call.queue);
+  grads.add_partials(call.stream);
   return true;
 }
 

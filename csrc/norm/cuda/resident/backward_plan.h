@@ -15,18 +15,18 @@ constexpr int backward_threads(int words) {
 }
 
 // Of each input, which the L2 cache is asked for before the kernel may read.
-constexpr int kHeadstartBytes = 2 << 20;
+constexpr int kPdlPrefetchBytes = 2 << 20;
 
 struct BackwardPlan {
   int words_per_thread;
   BlockShape block;
   int cluster_blocks;
   int block_packs;  // a block's share of a row
-  int blocks_per_multiprocessor;
+  int blocks_per_sm;
   int stages;  // rows in flight for each team
 
-  int resident_walkers(const Device& device) const {
-    return blocks_per_multiprocessor * device.resident_clusters[cluster_blocks];
+  int resident_splits(const Device& device) const {
+    return blocks_per_sm * device.resident_clusters[cluster_blocks];
   }
 };
 
@@ -45,42 +45,42 @@ struct BackwardProblem {
   }
 };
 
-// A walker's tiles must lie a multiple of the period apart, so the walkers come in periods. Where
+// A split's tiles must lie a multiple of the period apart, so the splits come in periods. Where
 // that leaves many idle, they take all but one tile of each period, and a second launch the rest.
-struct Crew {
-  int walkers, launches;
+struct SplitPlan {
+  int splits, launches;
 
-  // `affordable` counts the walkers of all launches.
-  static Crew largest(int period, int resident, int affordable) {
+  // `affordable` counts the splits of all launches.
+  static SplitPlan largest(int period, int resident, int affordable) {
     const auto whole = [](int count, int unit) { return count - count % unit; };
     const int once = whole(std::min(resident, affordable), period);
     const int twice = period > 2 ? whole(std::min(resident, affordable / 2), period - 1) : 0;
-    return 2 * twice >= 3 * once && twice > 0 ? Crew{twice, 2} : Crew{once, 1};
+    return 2 * twice >= 3 * once && twice > 0 ? SplitPlan{twice, 2} : SplitPlan{once, 1};
   }
 };
 
-inline Crew plan_crew(int64_t tiles, int period, int resident, int affordable) {
+inline SplitPlan plan_periodic_splits(int64_t tiles, int period, int resident, int affordable) {
   constexpr int kManyPeriods = 8;
   const int available = std::min(resident, affordable);
   if (period == 1 || tiles <= available)
-    return {static_cast<int>(plan_walkers(tiles, available)), 1};
-  Crew crew = Crew::largest(period, resident, affordable);
-  // With an even number of periods, some walkers would get only rows that split sectors, and lag.
-  if (crew.walkers >= kManyPeriods * period && crew.walkers % (2 * period) == 0)
-    crew.walkers -= period;
-  return crew;
+    return {static_cast<int>(plan_splits(tiles, available)), 1};
+  SplitPlan split_plan = SplitPlan::largest(period, resident, affordable);
+  // With an even number of periods, some splits would get only rows that split sectors, and lag.
+  if (split_plan.splits >= kManyPeriods * period && split_plan.splits % (2 * period) == 0)
+    split_plan.splits -= period;
+  return split_plan;
 }
 
 struct BackwardCosts {
   float tiles[3];      // of 16, 24 and 32 words
   float padding;       // for as many idle slots as busy ones
-  float round;         // for a multiprocessor that takes 8192 words at a time
+  float round;         // for an SM that takes 8192 words at a time
   float partial_sums;  // for a million words of them
-  float idle;          // for leaving all multiprocessors idle
+  float idle;          // for leaving all SMs idle
   float cluster;       // for each doubling
   float short_share;  // in a cluster, for each word fewer than 32 that a thread has for an exchange
   float padded_share;  // the same where packs have eight elements, for as many idle slots as busy
-  float extra_block;   // on a multiprocessor
+  float extra_block;   // on an SM
   float lone_team;     // for having no other to cover its waits
   NarrowCost narrow;
 };
@@ -98,8 +98,8 @@ inline bool wants_two_stages(const BackwardProblem& problem, BlockShape block) {
   return problem.input_bytes == 2 && (problem.kind == BackwardKind::kDirect || block.lanes > 8);
 }
 
-inline float backward_cost(const BackwardProblem& problem, const BackwardPlan& plan, Crew crew,
-                           const Device& device) {
+inline float backward_cost(const BackwardProblem& problem, const BackwardPlan& plan,
+                           SplitPlan split_plan, const Device& device) {
   // Tiles that are only read through shared memory plan as direct ones do, so that a gradient of
   // stride 0 gives the bits of its dense copy.
   const bool staged = problem.needs.written_bytes > 0 || problem.needs.column_element_bytes > 0;
@@ -108,17 +108,17 @@ inline float backward_cost(const BackwardProblem& problem, const BackwardPlan& p
                                                                      : kDirectBackwardCosts;
   constexpr float kLaunchCost = 10;
   const BlockShape block = plan.block;
-  const int blocks = plan.blocks_per_multiprocessor;
+  const int blocks = plan.blocks_per_sm;
   const float words = plan.block_packs * problem.pack_size * problem.real_bytes / 4;
-  const float busy = 1.0f * crew.walkers * plan.cluster_blocks / (blocks * device.multiprocessors);
+  const float busy = 1.0f * split_plan.splits * plan.cluster_blocks / (blocks * device.sm_count);
   const float slots = block.lanes * plan.words_per_thread / words;  // for each busy one
   const float short_share =
       costs.short_share + (problem.pack_size == 8 ? costs.padded_share * (slots - 1) : 0);
   return costs.tiles[plan.words_per_thread / 8 - 2] + costs.padding * slots +
          costs.round * 8192 / (words * block.teams * blocks) +
-         costs.partial_sums * crew.walkers * crew.launches * problem.width * problem.real_bytes /
-             4e6f +
-         kLaunchCost * (crew.launches - 1) + costs.idle * (1 - busy) +
+         costs.partial_sums * split_plan.splits * split_plan.launches * problem.width *
+             problem.real_bytes / 4e6f +
+         kLaunchCost * (split_plan.launches - 1) + costs.idle * (1 - busy) +
          costs.cluster * std::log2(static_cast<float>(plan.cluster_blocks)) +
          (plan.cluster_blocks > 1 ? short_share * (32 - plan.words_per_thread) : 0) +
          costs.extra_block * (blocks - 1) + (blocks * block.teams == 1 ? costs.lone_team : 0) +
@@ -157,9 +157,11 @@ inline std::optional<BackwardPlan> plan_backward(const BackwardProblem& problem,
       const bool has_room = blocks * block.threads() * (thread_bytes + stage_bytes) <= shared_bytes;
       const int stages = has_room && wants_two_stages(problem, block) ? 2 : 1;
       const BackwardPlan plan{words, block, cluster, static_cast<int>(packs), blocks, stages};
-      const int resident = plan.resident_walkers(device);
-      const Crew crew = Crew::largest(problem.period(block.teams), resident, 2 * resident);
-      if (crew.walkers > 0) cheapest.offer(plan, backward_cost(problem, plan, crew, device));
+      const int resident = plan.resident_splits(device);
+      const SplitPlan split_plan =
+          SplitPlan::largest(problem.period(block.teams), resident, 2 * resident);
+      if (split_plan.splits > 0)
+        cheapest.offer(plan, backward_cost(problem, plan, split_plan, device));
     }
   };
   for_each_cluster(row_packs, kLeastBlockWords / pack_words, device,

@@ -1,5 +1,5 @@
 // The end of the resident backward kernel: it adds up the sums that a block's teams hold for the
-// parameter gradients, and hands them on as one walker's.
+// parameter gradients, and hands them on as one split's.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -13,34 +13,34 @@ struct BlockSumsPlan {
   int shared_bytes;
 };
 
-// A block's columns, and its walker.
+// A block's columns, and its split.
 struct BlockPlace {
-  int walker, first, width;
+  int split, first, width;
 };
 
-template <class Walk>
+template <class Pipeline>
 class BlockSums {
-  using Real = typename Walk::Real;
+  using Real = typename Pipeline::Real;
   static constexpr int kGroup = kPackSize<Real>;  // the columns that a thread adds up at once
   using Group = Sums<Real, kGroup>;
 
  public:
-  using Held = Real[kParameterKinds][Walk::kColumns];
+  using Held = Real[kParameterKinds][Pipeline::kColumns];
 
   static BlockSumsPlan plan(const NormBackward& args, BlockShape block, int shared_bytes) {
     const int kind_bytes = block.teams * team_bytes(block.lanes);
     const bool has_room = 2 * kind_bytes + sizeof(Group) <= shared_bytes;
     const int kinds = args.grad_weight && args.grad_bias && has_room ? 2 : 1;
     // As for both kinds, or a gradient's bits would depend on whether the other is wanted.
-    const int thread_groups = kParameterKinds * Walk::kColumns / kGroup;
+    const int thread_groups = kParameterKinds * Pipeline::kColumns / kGroup;
     int lanes = 1;
     while (lanes < kWarpSize && 2 * lanes * thread_groups <= block.teams) lanes *= 2;
     return {kinds, lanes, static_cast<int>(kinds * kind_bytes + sizeof(Group))};
   }
 
-  __device__ __forceinline__ static void write(const ParameterGrads& grads, const Walk& walk,
-                                               const BlockSumsPlan& plan, BlockPlace place,
-                                               const Held& sums) {
+  __device__ __forceinline__ static void write(const ParameterGrads& grads,
+                                               const Pipeline& pipeline, const BlockSumsPlan& plan,
+                                               BlockPlace place, const Held& sums) {
 #pragma unroll 1
     for (int first_kind = 0; first_kind < kParameterKinds; first_kind += plan.kinds_at_once) {
       if (!grads.total(first_kind)) continue;
@@ -51,37 +51,39 @@ class BlockSums {
         if (slot < plan.kinds_at_once) share(slot * blockDim.y + threadIdx.y, sums[kind]);
       }
       __syncthreads();
-      add_teams(grads, walk, plan, place, first_kind);
+      add_teams(grads, pipeline, plan, place, first_kind);
     }
   }
 
  private:
   // A group of padding comes first, so that neighbouring teams start in different banks.
   TORCH_OPS_HOST_DEVICE static int team_bytes(int lanes) {
-    return (lanes * Walk::kColumns + kGroup) * sizeof(Real);
+    return (lanes * Pipeline::kColumns + kGroup) * sizeof(Real);
   }
 
   __device__ __forceinline__ static uint32_t address(int team, int column) {
     // Where a pack is two groups, they swap in every other line, to reach all the banks.
-    if constexpr (Walk::N > kGroup && !Walk::kShifts) column ^= column >> 3 & kGroup;
+    if constexpr (Pipeline::N > kGroup && !Pipeline::kShifts) column ^= column >> 3 & kGroup;
     return shared_memory() + team * team_bytes(blockDim.x) + (kGroup + column) * sizeof(Real);
   }
 
   __device__ __forceinline__ static void share(int team, const Real* sums) {
 #pragma unroll
-    for (int own = 0; own < Walk::kColumns; own += kGroup) {
+    for (int own = 0; own < Pipeline::kColumns; own += kGroup) {
       Group group;
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) group[i] = sums[own + i];
-      in_shared<Group>(address(team, pack_column<Walk::N>(own / Walk::N) + own % Walk::N)) = group;
+      in_shared<Group>(
+          address(team, pack_column<Pipeline::N>(own / Pipeline::N) + own % Pipeline::N)) = group;
     }
   }
 
-  __device__ __forceinline__ static void add_teams(const ParameterGrads& grads, const Walk& walk,
+  __device__ __forceinline__ static void add_teams(const ParameterGrads& grads,
+                                                   const Pipeline& pipeline,
                                                    const BlockSumsPlan& plan, BlockPlace place,
                                                    int first_kind) {
     // The teams of a cluster all have one shift, so that its blocks' columns do not overlap.
-    const int begin = place.first - walk.shift(0);
+    const int begin = place.first - pipeline.shift(0);
     const int end = min(static_cast<int>(grads.width()), begin + place.width);
     const int origin = max(begin, 0) & -kGroup, groups = (end - origin + kGroup - 1) / kGroup;
     const int thread = threadIdx.y * blockDim.x + threadIdx.x, lanes = plan.column_lanes;
@@ -94,8 +96,9 @@ class BlockSums {
       const auto sums_of = [&](int team) {
         Group group{};
         if (team >= teams) return group;
-        const uint32_t from = address(slot * teams + team, column - place.first + walk.shift(team));
-        if constexpr (Walk::kShifts) {
+        const uint32_t from =
+            address(slot * teams + team, column - place.first + pipeline.shift(team));
+        if constexpr (Pipeline::kShifts) {
 #pragma unroll
           for (int i = 0; i < kGroup; ++i) group[i] = in_shared<Real>(from + i * sizeof(Real));
         } else {
@@ -113,14 +116,14 @@ class BlockSums {
       if (lanes > 1) total = sum_lanes<kWarpSize>(total, lanes);
       if (lane != 0 || task >= tasks) continue;
       const int kind = first_kind + slot;
-      if (Walk::kShifts && (column < begin || column + kGroup > end)) {
+      if (Pipeline::kShifts && (column < begin || column + kGroup > end)) {
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) {
           if (column + i < begin || column + i >= end) continue;
-          grads.write<Real, 1>(place.walker, kind, column + i, {total[i]});
+          grads.write<Real, 1>(place.split, kind, column + i, {total[i]});
         }
       } else {
-        grads.write(place.walker, kind, column, total);
+        grads.write(place.split, kind, column, total);
       }
     }
   }

@@ -53,7 +53,7 @@ struct Affine {
   typename Row::LoadedParameter weight = Row::LoadedParameter::filled(1), bias = {};
 };
 
-// Memory idles while a multiprocessor's blocks all compute. So each block has the L2 cache fetch as
+// Memory idles while an SM's blocks all compute. So each block has the L2 cache fetch as
 // much of a dense input as it reads itself, a little further on.
 class Lookahead {
  public:
@@ -89,7 +89,7 @@ class Lookahead {
 template <class Row>
 __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
     norm_forward_resident(const __grid_constant__ NormForward args,
-                          RowConstants<typename Row::Real> constants, int multiprocessors,
+                          RowConstants<typename Row::Real> constants, int sm_count,
                           Lookahead lookahead, const __grid_constant__ typename Row::Map map) {
   using Real = typename Row::Real;
   using Parameter = typename Row::Parameter;
@@ -100,11 +100,11 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
 
   lookahead.prefetch_own();
   Row row(args, map);
-  let_next_kernel_start();
-  const auto* weight = pinned(static_cast<const Parameter*>(args.weight) + row.column);
-  const auto* bias = pinned(static_cast<const Parameter*>(args.bias) + row.column);
-  // Otherwise a multiprocessor's first rows wait for the parameters after waiting for the input.
-  if (blockIdx.x * (Row::kClustered ? gridDim.y : 1) < multiprocessors) {
+  pdl_launch_dependents();
+  const auto* weight = in_registers(static_cast<const Parameter*>(args.weight) + row.column);
+  const auto* bias = in_registers(static_cast<const Parameter*>(args.bias) + row.column);
+  // Otherwise an SM's first rows wait for the parameters after waiting for the input.
+  if (blockIdx.x * (Row::kClustered ? gridDim.y : 1) < sm_count) {
 #pragma unroll 1
     for (int pack = 0; row.has(pack); ++pack) {
       if (args.weight) prefetch(weight + pack_distance<N>(pack));
@@ -190,14 +190,14 @@ void launch_forward(const NormCall<NormForward>& call, const ForwardPlan& plan, 
   const Device& device = call.device;
   if (plan.cluster_blocks > kPortableClusterBlocks || shared_bytes > 0) {
     using Shared = typename ForwardTeam<typename Row::Real, Row::kClustered>::Shared;
-    lift_limits<norm_forward_resident<Row>>(dynamic_shared_limit<Shared>(device), call.queue);
+    lift_limits<norm_forward_resident<Row>>(dynamic_shared_limit<Shared>(device), call.stream);
   }
-  Launch(dim3(tiles, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams), call.queue,
+  Launch(dim3(tiles, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams), call.stream,
          shared_bytes)
-      .early(device)
+      .with_pdl(device)
       .as_clusters()
       .run(norm_forward_resident<Row>, call.args, RowConstants<typename Row::Real>(call.args),
-           device.multiprocessors, Lookahead(call, plan), map);
+           device.sm_count, Lookahead(call, plan), map);
 }
 
 }  // namespace torch_ops::cuda

@@ -22,7 +22,7 @@ constexpr bool forward_has_clusters(int packs) {
   return packs == 6 || packs == 8;
 }
 
-// Few blocks of long tiles fit a multiprocessor, so a warp has to hide its own latency: it takes no
+// Few blocks of long tiles fit an SM, so a warp has to hide its own latency: it takes no
 // branch between its packs. That needs registers which wider parameters do not leave.
 constexpr bool forward_is_branch_free(int packs, int input_bytes, int widest_bytes) {
   return input_bytes == widest_bytes &&
@@ -56,9 +56,9 @@ struct ForwardCosts {
   bool plain;     // whether only `forward_threads` and `forward_has_clusters` are built
   int least_threads;
   float padding;  // for as many idle slots as busy ones
-  // A block loads nothing while it adds up, and needs others on its multiprocessor to fill the gap.
+  // A block loads nothing while it adds up, and needs others on its SM to fill the gap.
   float lone_block;
-  float idle_threads;  // for leaving all of a multiprocessor's unused
+  float idle_threads;  // for leaving all of an SM's unused
   // A cluster's blocks must all find room at once: for having one, for each block, and for each 128
   // threads.
   float cluster, cluster_block, cluster_threads;

@@ -1,5 +1,5 @@
-// A warp that trades its block's sums with those of the other blocks along y, through a mailbox.
-// It waits for them, so the launch must be cooperative.
+// A warp that trades its block's sums with those of the other blocks along y, through the
+// all-reduce buffer. It waits for them, so the launch must be cooperative.
 #pragma once
 
 #include "core/cuda/team.cuh"
@@ -8,16 +8,17 @@
 namespace torch_ops::cuda {
 
 template <class Real>
-class Courier {
+class AllReduce {
  public:
-  using Letter = Sums<Real, 2>;
+  using Message = Sums<Real, 2>;
 
-  __device__ __forceinline__ explicit Courier(Mailbox mailbox) : mailbox_(mailbox) {}
+  __device__ __forceinline__ explicit AllReduce(AllReduceBuffer buffer) : buffer_(buffer) {}
 
-  // It takes the place of the letter of `round - Mailbox::kRounds`, which all must have collected.
-  __device__ __forceinline__ void post(unsigned round, Letter letter) const {
+  // It takes the place of the message of `round - AllReduceBuffer::kRounds`, which all must have
+  // collected.
+  __device__ __forceinline__ void send(unsigned round, Message message) const {
     const int lane = threadIdx.x % kWarpSize;
-    const auto parts = bits_as<Parts>(letter);
+    const auto parts = bits_as<Parts>(message);
     uint32_t part = 0;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) part = lane == i ? parts.values[i] : part;
@@ -26,44 +27,44 @@ class Courier {
                  "l"(uint64_t{round + 1} << 32 | part));
   }
 
-  // The sum of all blocks' letters, in a fixed order.
-  __device__ __forceinline__ Letter collect(unsigned round) const {
-    Letter total{};
+  // The sum of all blocks' messages, in a fixed order.
+  __device__ __forceinline__ Message receive(unsigned round) const {
+    Message total{};
 #pragma unroll 1
     for (unsigned first = 0; first < gridDim.y; first += kBatch * kWarpSize) {
       uint64_t words[kBatch][kWords] = {};
       // All lanes go on together: a warp that has diverged takes microseconds for its shuffles.
-      while (!__all_sync(kAllLanes, look(round, first + threadIdx.x % kWarpSize, words))) {
+      while (!__all_sync(kAllLanes, poll(round, first + threadIdx.x % kWarpSize, words))) {
       }
 #pragma unroll
-      for (const auto& letter : words) {
+      for (const auto& message : words) {
         Parts parts;
 #pragma unroll
-        for (int i = 0; i < kWords; ++i) parts.values[i] = static_cast<uint32_t>(letter[i]);
-        total = total + bits_as<Letter>(parts);
+        for (int i = 0; i < kWords; ++i) parts.values[i] = static_cast<uint32_t>(message[i]);
+        total = total + bits_as<Message>(parts);
       }
     }
     return sum_lanes<kWarpSize>(total);
   }
 
  private:
-  // Each word of a letter has 32 bits of the sums and the round's number. A word arrives whole, so
+  // Each word of a message has 32 bits of the sums and the round's number. A word arrives whole, so
   // the reader needs no fence.
-  static constexpr int kWords = sizeof(Letter) / 4;
-  static constexpr int kBatch = 5;  // letters that a lane has in flight: all of an H100's
+  static constexpr int kWords = sizeof(Message) / 4;
+  static constexpr int kBatch = 5;  // messages that a lane has in flight: all of an H100's
   struct Parts {
     uint32_t values[kWords];
   };
 
   __device__ __forceinline__ uint64_t* slot(unsigned round, unsigned block) const {
-    const unsigned walker = round % Mailbox::kRounds * gridDim.x + blockIdx.x;
-    return mailbox_.words + (walker * gridDim.y + block) * kWords;
+    const unsigned split = round % AllReduceBuffer::kRounds * gridDim.x + blockIdx.x;
+    return buffer_.words + (split * gridDim.y + block) * kWords;
   }
 
-  // Reads a batch of letters, and returns whether all have arrived.
-  __device__ __forceinline__ bool look(unsigned round, unsigned first,
+  // Reads a batch of messages, and returns whether all have arrived.
+  __device__ __forceinline__ bool poll(unsigned round, unsigned first,
                                        uint64_t (&words)[kBatch][kWords]) const {
-    const uint64_t* letters = slot(round, first);
+    const uint64_t* messages = slot(round, first);
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
 #pragma unroll
@@ -71,7 +72,7 @@ class Courier {
         if (first + k * kWarpSize >= gridDim.y) continue;
         asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
                      : "=l"(words[k][i]), "=l"(words[k][i + 1])
-                     : "l"(letters + k * kWarpSize * kWords + i));
+                     : "l"(messages + k * kWarpSize * kWords + i));
       }
     }
     bool has_all = true;
@@ -85,7 +86,7 @@ class Courier {
     return has_all;
   }
 
-  Mailbox mailbox_;
+  AllReduceBuffer buffer_;
 };
 
 }  // namespace torch_ops::cuda

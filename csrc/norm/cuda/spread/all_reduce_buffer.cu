@@ -5,19 +5,19 @@
 namespace torch_ops::cuda {
 namespace {
 
-__global__ void norm_clear_mailbox(Mailbox mailbox, Headstart headstart) {
-  headstart.prefetch();
-  await_previous_kernel();
-  mailbox.words[blockIdx.x * blockDim.x + threadIdx.x] = 0;
+__global__ void norm_clear_all_reduce(AllReduceBuffer buffer, PdlPrefetch pdl_prefetch) {
+  pdl_prefetch.prefetch();
+  pdl_wait();
+  buffer.words[blockIdx.x * blockDim.x + threadIdx.x] = 0;
 }
 
 }  // namespace
 
-void Mailbox::clear(const Headstart& headstart, Queue queue) const {
-  const Device& device = device_facts(queue.device);
-  Launch(device.multiprocessors, word_count(device) / device.multiprocessors, queue)
-      .early(device)
-      .run(norm_clear_mailbox, *this, headstart);
+void AllReduceBuffer::clear(const PdlPrefetch& pdl_prefetch, Stream stream) const {
+  const Device& device = device_facts(stream.device);
+  Launch(device.sm_count, word_count(device) / device.sm_count, stream)
+      .with_pdl(device)
+      .run(norm_clear_all_reduce, *this, pdl_prefetch);
 }
 
 }  // namespace torch_ops::cuda

@@ -6,21 +6,19 @@
 
 namespace torch_ops::cuda {
 
-class Headstart;
+class PdlPrefetch;
 
-struct Mailbox {
-  static constexpr int kLetterWords = 4;  // for two sums in float64
-  static constexpr int kRounds = 8;       // that it holds a letter of each block for
+struct AllReduceBuffer {
+  static constexpr int kMessageWords = 4;  // for two sums in float64
+  static constexpr int kRounds = 8;        // that it holds a message of each block for
 
   uint64_t* words;
 
-  static int word_count(const Device& device) {
-    return kRounds * device.multiprocessors * kLetterWords;
-  }
+  static int word_count(const Device& device) { return kRounds * device.sm_count * kMessageWords; }
 
   // Comes before each kernel that uses it, and takes the head start which that one cannot. It has a
-  // block for each multiprocessor.
-  void clear(const Headstart& headstart, Queue queue) const;
+  // block for each SM.
+  void clear(const PdlPrefetch& pdl_prefetch, Stream stream) const;
 };
 
 }  // namespace torch_ops::cuda

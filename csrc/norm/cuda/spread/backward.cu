@@ -82,7 +82,7 @@ class SpreadBackward {
 
   __device__ __forceinline__ void finish() const {
     constexpr int kGroup = kPackSize<Real>;
-    let_next_kernel_start();
+    pdl_launch_dependents();
 #pragma unroll
     for (int kind = 0; kind < kParameterKinds; ++kind) {
 #pragma unroll
@@ -122,25 +122,25 @@ class SpreadBackward {
 };
 
 template <class Work>
-bool try_spread_as(const NormCall<NormBackward>& call, Mailbox mailbox) {
+bool try_spread_as(const NormCall<NormBackward>& call, AllReduceBuffer buffer) {
   const NormBackward& args = call.args;
   const auto rows = call.are_all_packed(Work::N) ? call.direct_rows() : std::nullopt;
   auto plan = plan_spread_for<Work>(args.rows, args.width, Work::Stage::bytes(args), call.device);
   if (!rows || !plan) return false;
-  plan->walkers = ParameterGrads::affordable_walkers(call, plan->walkers);
-  const ParameterGrads grads(call, plan->walkers);
+  plan->splits = ParameterGrads::affordable_splits(call, plan->splits);
+  const ParameterGrads grads(call, plan->splits);
   const typename Work::Call work{args, RowConstants<typename Work::Total>(args), grads, *rows};
-  if (!launch_spread<Work>(call, work, *plan, mailbox)) return false;
-  grads.add_partials(call.queue);
+  if (!launch_spread<Work>(call, work, *plan, buffer)) return false;
+  grads.add_partials(call.stream);
   return true;
 }
 
 }  // namespace
 
-bool try_spread(const NormCall<NormBackward>& call, Mailbox mailbox) {
+bool try_spread(const NormCall<NormBackward>& call, AllReduceBuffer buffer) {
   bool launched = false;
   dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
-    launched = try_spread_as<SpreadBackward<decltype(in), decltype(grad)>>(call, mailbox);
+    launched = try_spread_as<SpreadBackward<decltype(in), decltype(grad)>>(call, buffer);
   });
   return launched;
 }

@@ -79,7 +79,7 @@ class SpreadForward {
     const double mean = offset + stage.row_start[lane()][0];
     const float variance = fma(totals[1], call_.inverse_width, -offset * offset), rounded = mean;
     const Moments<float> moments{rounded, static_cast<float>(mean - rounded),
-                                 higher(variance, 0.0f)};
+                                 max_nan(variance, 0.0f)};
     if (threadIdx.x == 0 && blockIdx.y == 0) save_moments(call_.args, row, moments);
 
     const Normalizer<float> normalize(moments, call_.constants.eps);
@@ -108,24 +108,24 @@ class SpreadForward {
 };
 
 template <class Work>
-bool try_spread_as(const NormCall<NormForward>& call, Mailbox mailbox) {
+bool try_spread_as(const NormCall<NormForward>& call, AllReduceBuffer buffer) {
   const NormForward& args = call.args;
   const auto rows = call.are_all_packed(Work::N) ? call.direct_rows() : std::nullopt;
   const auto plan =
       plan_spread_for<Work>(args.rows, args.width, sizeof(typename Work::Stage), call.device);
   return rows && plan &&
          launch_spread<Work>(call, {args, RowConstants<float>(args), 1.0 / args.width, *rows},
-                             *plan, mailbox);
+                             *plan, buffer);
 }
 
 }  // namespace
 
-bool try_spread(const NormCall<NormForward>& call, Mailbox mailbox) {
+bool try_spread(const NormCall<NormForward>& call, AllReduceBuffer buffer) {
   if (call.args.tensors[NormForward::kAddend] || call.args.moments_given) return false;
   bool launched = false;
   dispatch_norm(call.args, NormForward::kOutput, [&](auto in, auto out) {
     if constexpr (sizeof(in) < sizeof(double)) {
-      launched = try_spread_as<SpreadForward<decltype(in), decltype(out)>>(call, mailbox);
+      launched = try_spread_as<SpreadForward<decltype(in), decltype(out)>>(call, buffer);
     }
   });
   return launched;

@@ -1,8 +1,9 @@
 // The frame of the kernels that read rows once although no cluster holds them: a row is spread over
-// the blocks along y, each of which has a multiprocessor to itself.
+// the blocks along y, each of which has an SM to itself.
 //
 // Sums take microseconds to travel through busy memory. So a block measures each row as it arrives,
-// leaves it in shared memory, and applies the totals some rounds later. Its last warp is a Courier.
+// leaves it in shared memory, and applies the totals some rounds later. Its last warp is a
+// AllReduce.
 //
 // A thread's `Work` has a type for its sums, `Total`, and these steps:
 //   fetch(row, stage)           starts to copy the thread's share of a row, which it alone reads
@@ -43,7 +44,7 @@ struct SpreadColumns {
   // Absent packs read as zeros.
   template <class T>
   __device__ __forceinline__ void copy(const T* row, Pack<T, N> (&packs)[kPacks][kWarpSize]) const {
-    const T* from = pinned(row + column);
+    const T* from = in_registers(row + column);
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       copy_async<Pack<T, N>>(shared_address(&packs[pack][threadIdx.x % kWarpSize]),
@@ -63,26 +64,27 @@ struct SpreadShared {
   Sums<Total, 2> of_warps[2][kSpreadWarps], totals[2];
 };
 
-// Not __syncthreads, which the workers and the courier would have to reach in the same place.
-__device__ __forceinline__ void meet() {
+// Not __syncthreads, which the workers and the all-reduce warp would have to reach in the same
+// place.
+__device__ __forceinline__ void block_barrier() {
   asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
 }
 
 template <class Total>
-__device__ __forceinline__ void deliver_rounds(SpreadShared<Total>& shared, Mailbox mailbox,
-                                               int rounds, int lag) {
-  const Courier<Total> courier(mailbox);
+__device__ __forceinline__ void all_reduce_rounds(SpreadShared<Total>& shared,
+                                                  AllReduceBuffer buffer, int rounds, int lag) {
+  const AllReduce<Total> all_reduce(buffer);
   const int warps = threadIdx.x / kWarpSize, own = threadIdx.x % kSpreadWarps;
 #pragma unroll 1
   for (int round = 0; round < rounds + lag; ++round) {
     if (round >= lag) {
-      const Sums<Total, 2> totals = courier.collect(round - lag);
+      const Sums<Total, 2> totals = all_reduce.receive(round - lag);
       if (threadIdx.x % kWarpSize == 0) shared.totals[round % 2] = totals;
     }
-    meet();
+    block_barrier();
     if (round >= rounds) continue;
-    courier.post(round, sum_lanes<kSpreadWarps>(own < warps ? shared.of_warps[round % 2][own]
-                                                            : Sums<Total, 2>{}));
+    all_reduce.send(round, sum_lanes<kSpreadWarps>(own < warps ? shared.of_warps[round % 2][own]
+                                                               : Sums<Total, 2>{}));
   }
 }
 
@@ -107,14 +109,14 @@ __device__ __forceinline__ void work_rounds(SpreadShared<typename Work::Total>& 
   int newest = 0, oldest = plan.ahead;
 #pragma unroll 1
   for (int round = 0; round < rounds + lag; ++round) {
-    if (round == rounds + lag - kSpreadNoticeRounds) let_next_kernel_start();
+    if (round == rounds + lag - kSpreadNoticeRounds) pdl_launch_dependents();
     if (round < rounds) {
       if (plan.ahead == 1) await_copies_but<0>();
       await_copies_but<1>();
       const auto sums = sum_lanes<kWarpSize>(work.measure(stage(newest)));
       if (threadIdx.x % kWarpSize == 0) shared.of_warps[round % 2][warp] = sums;
     }
-    meet();
+    block_barrier();
     if (round >= lag) work.apply(row_of(round - lag), stage(oldest), shared.totals[round % 2]);
     fetch(round + plan.ahead, oldest);
     newest = next(newest);
@@ -126,14 +128,14 @@ __device__ __forceinline__ void work_rounds(SpreadShared<typename Work::Total>& 
 template <class Work>
 __global__ void __launch_bounds__((kSpreadWarps + 1) * kWarpSize, 1)
     norm_spread(const __grid_constant__ typename Work::Call call,
-                const __grid_constant__ SpreadPlan plan, Mailbox mailbox) {
+                const __grid_constant__ SpreadPlan plan, AllReduceBuffer buffer) {
   __shared__ SpreadShared<typename Work::Total> shared;
   const int rounds = (static_cast<unsigned>(call.args.rows) - 1 - blockIdx.x) / gridDim.x + 1;
   const int lag = plan.stages - plan.ahead;
   if (threadIdx.x < plan.workers) {
     work_rounds(shared, Work(call, plan), plan, rounds, lag);
   } else {
-    deliver_rounds(shared, mailbox, rounds, lag);
+    all_reduce_rounds(shared, buffer, rounds, lag);
   }
 }
 
@@ -145,31 +147,32 @@ std::optional<SpreadPlan> plan_spread_for(int64_t rows, int64_t width, int stage
 }
 
 template <class Args>
-Headstart spread_headstart(const NormCall<Args>& call) {
+PdlPrefetch spread_pdl_prefetch(const NormCall<Args>& call) {
   const Args& args = call.args;
   const int64_t parameter_bytes = args.width * element_bytes(args.parameter);
-  Headstart headstart(call.device.multiprocessors);
-  headstart.add(args.weight, parameter_bytes);
+  PdlPrefetch pdl_prefetch(call.device.sm_count);
+  pdl_prefetch.add(args.weight, parameter_bytes);
   if constexpr (std::is_same_v<Args, NormForward>) {
-    headstart.add(args.bias, parameter_bytes);
-    if (call.is_dense()) headstart.add_first_rows(args, kSpreadHeadstartBytes);
+    pdl_prefetch.add(args.bias, parameter_bytes);
+    if (call.is_dense()) pdl_prefetch.add_first_rows(args, kSpreadPdlPrefetchBytes);
   } else if (call.is_dense()) {
-    headstart.add_last_rows(args, kSpreadHeadstartBytes / 2);
+    pdl_prefetch.add_last_rows(args, kSpreadPdlPrefetchBytes / 2);
   }
-  return headstart;
+  return pdl_prefetch;
 }
 
-// Returns false, having written only to the mailbox, if the blocks cannot all run at once.
+// Returns false, having written only to the all-reduce buffer, if the blocks cannot all run at
+// once.
 template <class Work, class Args>
 bool launch_spread(const NormCall<Args>& call, const typename Work::Call& work,
-                   const SpreadPlan& plan, Mailbox mailbox) {
+                   const SpreadPlan& plan, AllReduceBuffer buffer) {
   using Shared = SpreadShared<typename Work::Total>;
-  const Queue queue = call.queue;
-  lift_limits<norm_spread<Work>>(dynamic_shared_limit<Shared>(call.device), queue);
-  mailbox.clear(spread_headstart(call), queue);
-  return Launch(dim3(plan.walkers, plan.blocks), plan.workers + kWarpSize, queue,
+  const Stream stream = call.stream;
+  lift_limits<norm_spread<Work>>(dynamic_shared_limit<Shared>(call.device), stream);
+  buffer.clear(spread_pdl_prefetch(call), stream);
+  return Launch(dim3(plan.splits, plan.blocks), plan.workers + kWarpSize, stream,
                 plan.workers / kWarpSize * plan.stages * plan.stage_bytes)
-      .run_cooperatively(norm_spread<Work>, work, plan, mailbox);
+      .run_cooperatively(norm_spread<Work>, work, plan, buffer);
 }
 
 }  // namespace torch_ops::cuda

@@ -1,4 +1,4 @@
-// Launch heuristics of the kernels that spread a row over many multiprocessors. See
+// Launch heuristics of the kernels that spread a row over many SMs. See
 // norm/cuda/plan.h.
 #pragma once
 
@@ -8,12 +8,12 @@
 
 namespace torch_ops::cuda {
 
-constexpr int kSpreadWarps = 16;  // that work, beside the courier
-// A block that is further ahead of the others would overwrite letters that they have yet to read.
-constexpr int kMaxSpreadLag = Mailbox::kRounds / 2;
+constexpr int kSpreadWarps = 16;  // that work, beside the all-reduce warp
+// A block that is further ahead of the others would overwrite messages that they have yet to read.
+constexpr int kMaxSpreadLag = AllReduceBuffer::kRounds / 2;
 
 // Of the inputs together, which the L2 cache is asked for beside the parameters.
-constexpr int kSpreadHeadstartBytes = 2 << 20;
+constexpr int kSpreadPdlPrefetchBytes = 2 << 20;
 // The next kernel may start this many rounds before the end.
 constexpr int kSpreadNoticeRounds = 2;
 
@@ -26,7 +26,7 @@ inline bool may_spread(const NormBackward& args) {
 }
 
 struct SpreadPlan {
-  int walkers, blocks;  // along x and y
+  int splits, blocks;  // along x and y
   int block_width;
   int workers;        // the threads that have columns
   int stage_bytes;    // for a warp
@@ -43,12 +43,12 @@ inline std::optional<SpreadPlan> plan_spread(int64_t rows, int64_t width, int co
   for (int ahead : {2, 1}) {
     const int most_warps =
         std::min<int>(kSpreadWarps, shared_bytes / (stage_bytes * (ahead + kLeastLag)));
-    const int walkers = device.multiprocessors / ceil_div(width, most_warps * kWarpSize * columns);
-    if (walkers == 0) continue;
+    const int splits = device.sm_count / ceil_div(width, most_warps * kWarpSize * columns);
+    if (splits == 0) continue;
 
     SpreadPlan plan;
-    plan.walkers = plan_walkers(rows, walkers);
-    plan.block_width = round_up(ceil_div(width, device.multiprocessors / walkers), kLineColumns);
+    plan.splits = plan_splits(rows, splits);
+    plan.block_width = round_up(ceil_div(width, device.sm_count / splits), kLineColumns);
     plan.blocks = ceil_div(width, plan.block_width);
     plan.workers = round_up(ceil_div(plan.block_width, columns), kWarpSize);
     plan.stage_bytes = stage_bytes;

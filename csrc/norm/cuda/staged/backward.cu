@@ -14,7 +14,7 @@ TORCH_OPS_HOST_DEVICE int stage_bytes(const Tiling<NormBackward>& tiling, int th
 }
 
 template <class In, class Grad, int kWords>
-class StagedWalk : public BackwardShare<In, Grad, kWords> {
+class StagedPipeline : public BackwardShare<In, Grad, kWords> {
   using Share = BackwardShare<In, Grad, kWords>;
 
  public:
@@ -26,13 +26,13 @@ class StagedWalk : public BackwardShare<In, Grad, kWords> {
 
   static constexpr bool kShifts = false;
 
-  __device__ __forceinline__ StagedWalk(const NormBackward& args, const Map& tiling,
-                                        const Itinerary& itinerary)
+  __device__ __forceinline__ StagedPipeline(const NormBackward& args, const Map& tiling,
+                                            const TileSchedule& schedule)
       : args_(args),
         tiling_(tiling),
-        columns_(BlockColumns::of<true>(args.width, itinerary.block_width)),
+        columns_(BlockColumns::of<true>(args.width, schedule.block_width)),
         ring_(shared_memory() + tiling.written_bytes,
-              stage_bytes<Real>(tiling, blockDim.x * blockDim.y), itinerary.stages) {}
+              stage_bytes<Real>(tiling, blockDim.x * blockDim.y), schedule.stages) {}
 
   __device__ __forceinline__ int shift(unsigned) const { return 0; }
 
@@ -134,17 +134,17 @@ bool try_staged_as(const NormCall<NormBackward>& call) {
 
   const int block_width = plan->block_packs * N;
   const auto tiling = tiler.tile(plan->block, block_width, block_width);
-  const auto walk_bytes = [&] {
+  const auto pipeline_bytes = [&] {
     return tiling.written_bytes + plan->stages * stage_bytes<Real>(tiling, plan->block.threads());
   };
   // The plan does not count the padding between lines.
-  if (walk_bytes() * plan->blocks_per_multiprocessor > problem.shared_bytes) plan->stages = 1;
-  if (walk_bytes() > problem.shared_bytes) return false;
+  if (pipeline_bytes() * plan->blocks_per_sm > problem.shared_bytes) plan->stages = 1;
+  if (pipeline_bytes() > problem.shared_bytes) return false;
 
   bool launched = false;
   dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
-    launched = launch_backward<StagedWalk<In, Grad, words.value>>(call, *plan, tiling.count, tiling,
-                                                                  walk_bytes());
+    launched = launch_backward<StagedPipeline<In, Grad, words.value>>(call, *plan, tiling.count,
+                                                                      tiling, pipeline_bytes());
   });
   return launched;
 }

@@ -22,7 +22,7 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
         tile_(tiling, blockIdx.x, columns_) {
     this->column = columns_.first + pack_column<N>(0);
     this->left = exists() ? body() - pack_column<N>(0) : 0;
-    await_previous_kernel();
+    pdl_wait();
     tile_.fetch(shared_memory());
   }
 

@@ -189,7 +189,7 @@ class StagedTile {
                                         BlockColumns columns)
       : tiling_(tiling),
         offsets_(tiling.tiles.offsets_at(index)),
-        rows_(min(int64_t{blockDim.y}, tiling.segment_rows - offsets_[tiling.kRowInSegment])),
+        rows_(min(int64_t{blockDim.y}, tiling.inner_rows - offsets_[tiling.kInnerRow])),
         columns_(columns) {}
 
   __device__ __forceinline__ StagedTensor<N> tensor(int tensor, uint32_t memory) const {

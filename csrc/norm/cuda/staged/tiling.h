@@ -45,10 +45,10 @@ struct Staging {
 template <class Args>
 struct Tiling {
   // A tile does not reach past its segment, the innermost dimension of the rows.
-  static constexpr int kMoments = Args::kTensors, kRowInSegment = Args::kTensors + 1;
+  static constexpr int kMoments = Args::kTensors, kInnerRow = Args::kTensors + 1;
   static constexpr int kMaxDims = 4;
 
-  int64_t count, segment_rows, moments_stride;
+  int64_t count, inner_rows, moments_stride;
   int block_width;
   int read_bytes, written_bytes;  // of shared memory; `Staging::offset` counts within each part
   Layout<Args::kTensors + 2, kMaxDims> tiles;  // the tensors' offsets are in bytes
@@ -84,9 +84,9 @@ class Tiler {
   Tiling<Args> tile(BlockShape block, int block_width, int columns) const {
     const auto& rows = call_.layout.rows;
     Tiling<Args> tiling;
-    tiling.segment_rows = rows.size(0);
-    const int64_t segment_tiles = ceil_div(tiling.segment_rows, block.teams);
-    tiling.count = call_.args.rows / tiling.segment_rows * segment_tiles;
+    tiling.inner_rows = rows.size(0);
+    const int64_t inner_tiles = ceil_div(tiling.inner_rows, block.teams);
+    tiling.count = call_.args.rows / tiling.inner_rows * inner_tiles;
     tiling.moments_stride = rows.strides(0)[tiling.kMoments];
     tiling.block_width = block_width;
     for (int dim = 0; dim < rows.rank(); ++dim) {
@@ -97,8 +97,8 @@ class Tiler {
             step * rows.strides(dim)[tensor] * element_bytes(call_.args.tensors[tensor].dtype);
       }
       strides[tiling.kMoments] = step * rows.strides(dim)[tiling.kMoments];
-      strides[tiling.kRowInSegment] = dim == 0 ? step : 0;
-      tiling.tiles.add_outer(dim == 0 ? segment_tiles : rows.size(dim), strides);
+      strides[tiling.kInnerRow] = dim == 0 ? step : 0;
+      tiling.tiles.add_outer(dim == 0 ? inner_tiles : rows.size(dim), strides);
     }
 
     const auto last_row = rows.offsets_at(call_.args.rows - 1);

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kStreamingThreads)
   const int64_t row = place.quotient * blockDim.y + threadIdx.y, part = place.remainder;
   const auto offsets = layout.rows.offsets_at(min(row, args.rows - 1));
   const Columns columns(args, layout, part);
-  await_previous_kernel();
+  pdl_wait();
 
   const auto x = columns.template load<In, NormBackward::kInput>(offsets);
   const auto grad = columns.template load<Grad, NormBackward::kGradOutput>(offsets);
@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(kStreamingThreads)
   __shared__ StreamingTeam<double>::Shared shared;
   StreamingTeam<double> team(shared);
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  await_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   Sums<Real, 2> totals;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -56,9 +56,9 @@ __global__ void __launch_bounds__(kStreamingThreads)
   if (threadIdx.x == 0 && row < rows) results.totals[row] = totals;
 }
 
-// Adds the sums of a block's teams, and hands them on as one walker's.
+// Adds the sums of a block's teams, and hands them on as one split's.
 template <class Real, class Columns, class Sum>
-__device__ __forceinline__ void write_block_sums(const ParameterGrads& grads, int walker, int kind,
+__device__ __forceinline__ void write_block_sums(const ParameterGrads& grads, int split, int kind,
                                                  const Columns& columns,
                                                  const Sum (&sums)[Columns::N]) {
   __shared__ Real slots[Columns::N][kStreamingThreads];
@@ -74,13 +74,13 @@ __device__ __forceinline__ void write_block_sums(const ParameterGrads& grads, in
     for (int team = 0; team < blockDim.y; ++team)
       total += slots[i][team * blockDim.x + threadIdx.x];
     if (columns.has(i))
-      grads.write<Real, 1>(walker, kind, columns.column(i), {static_cast<Real>(total)});
+      grads.write<Real, 1>(split, kind, columns.column(i), {static_cast<Real>(total)});
   }
 }
 
 // A thread keeps its columns, and walks over the rows a batch at a time.
 template <class In, class Grad, Access kAccess>
-__global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
     norm_apply_gradient(const __grid_constant__ NormBackward args, Divider parts,
                         RowConstants<Compute<In>> constants, const Sums<Compute<In>, 2>* totals,
                         const __grid_constant__ ParameterGrads grads,
@@ -89,10 +89,10 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerMultipro
   using Columns = PartColumns<NormBackward, In, Grad, kAccess, 1>;
   constexpr int N = Columns::N, kBatch = kStreamingBatch;
   const Divider::Result place = parts.divide(blockIdx.x);
-  const int walker = place.quotient;
+  const int split = place.quotient;
   const Columns columns(args, layout, place.remainder);
   const bool adds = bool(args.tensors[NormBackward::kGradSummed]);
-  await_previous_kernel();
+  pdl_wait();
 
   // These long chains of additions would show beside float32 inputs, and there is time to spare.
   using Sum = std::conditional_t<sizeof(In) == 2, float, double>;
@@ -100,8 +100,8 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerMultipro
   Real weight[N];
   load_weight<In, N, 1>(args, constants.weight_offset, weight,
                         [&](auto* data, int) { return columns.load_parameter(data, 0); });
-  const int step = grads.walkers() * blockDim.y;
-  for (int64_t first = args.rows - 1 - walker * blockDim.y - threadIdx.y; first >= 0;
+  const int step = grads.splits() * blockDim.y;
+  for (int64_t first = args.rows - 1 - split * blockDim.y - threadIdx.y; first >= 0;
        first -= kBatch * step) {
     typename Columns::template Elements<In> x[kBatch], grad_summed[kBatch] = {};
     typename Columns::template Elements<Grad> grad[kBatch];
@@ -139,8 +139,8 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerMultipro
       });
     }
   }
-  write_block_sums<Real>(grads, walker, kWeight, columns, weight_sums);
-  write_block_sums<Real>(grads, walker, kBias, columns, bias_sums);
+  write_block_sums<Real>(grads, split, kWeight, columns, weight_sums);
+  write_block_sums<Real>(grads, split, kBias, columns, bias_sums);
 }
 
 template <class In, class Grad, Access kAccess>
@@ -151,27 +151,27 @@ int64_t run_streaming_as(const NormCall<NormBackward>& call) {
   const NormBackward& args = call.args;
   const StreamingGrid summing(args.width, N * kStreamingBatch), applying(args.width, N);
   const int64_t parts = summing.parts.divisor();
-  const int64_t walkers =
-      plan_streaming_walkers(ceil_div(args.rows, applying.block.teams * kStreamingBatch),
-                             applying.parts.divisor(), call.device);
+  const int64_t splits =
+      plan_streaming_splits(ceil_div(args.rows, applying.block.teams * kStreamingBatch),
+                            applying.parts.divisor(), call.device);
 
-  const int64_t walker_size = ParameterGrads::workspace_size(args, walkers);
+  const int64_t split_size = ParameterGrads::workspace_size(args, splits);
   const bool sums_rows = bool(args.tensors[NormBackward::kGradInput]);
-  const int64_t needed = walker_size + (sums_rows ? 2 * Results::count(args.rows, parts) : 0);
+  const int64_t needed = split_size + (sums_rows ? 2 * Results::count(args.rows, parts) : 0);
   if (call.workspace.size < needed) return needed;
-  const ParameterGrads grads(call, walkers);
-  const Results results(static_cast<Real*>(call.workspace.data) + walker_size, args.rows, parts);
+  const ParameterGrads grads(call, splits);
+  const Results results(static_cast<Real*>(call.workspace.data) + split_size, args.rows, parts);
 
   const RowConstants<Real> constants(args);
   if (sums_rows) {
-    summing.run(ceil_div(args.rows, summing.block.teams), call.queue,
+    summing.run(ceil_div(args.rows, summing.block.teams), call.stream,
                 norm_sum_gradient_parts<In, Grad, kAccess>, args, summing.parts, constants,
                 results.partials, call.layout);
-    results.merge(args.rows, call.queue, norm_merge_gradient_sums<Real>);
+    results.merge(args.rows, call.stream, norm_merge_gradient_sums<Real>);
   }
-  applying.run(walkers, call.queue, norm_apply_gradient<In, Grad, kAccess>, args, applying.parts,
+  applying.run(splits, call.stream, norm_apply_gradient<In, Grad, kAccess>, args, applying.parts,
                constants, results.totals, grads, call.layout);
-  grads.add_partials(call.queue);
+  grads.add_partials(call.stream);
   return 0;
 }
 

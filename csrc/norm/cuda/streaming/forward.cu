@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kStreamingThreads)
   const int64_t row = place.quotient * blockDim.y + threadIdx.y, part = place.remainder;
   const auto offsets = layout.rows.offsets_at(row);
   const Columns columns(args, layout, part, row < args.rows);
-  await_previous_kernel();
+  pdl_wait();
 
   const auto input = columns.template load<In, NormForward::kInput>(offsets);
   Real x[Columns::kCount];
@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(kStreamingThreads)
   __shared__ StreamingTeam<double>::Shared shared;
   StreamingTeam<double> team(shared);
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  await_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   const Moments<Real> moments = merge_moments<Real>([&](auto term) {
     const auto weighted = [&](Moments<Real> part, int64_t index) {
       return term(part) * min(part_width, width - index * part_width);
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kStreamingThreads)
   const auto row_of = [&](int k) {
     return (place.quotient * kStreamingBatch + k) * blockDim.y + threadIdx.y;
   };
-  await_previous_kernel();
+  pdl_wait();
 
   typename Columns::template Elements<In> x[kStreamingBatch];
   Moments<Real> moments[kStreamingBatch];
@@ -131,12 +131,12 @@ int64_t run_streaming_as(const NormCall<NormForward>& call) {
     const int64_t part_width = measuring.block.lanes * N * kStreamingBatch;
     const PartConstants<Real> constants{{args, part_width},
                                         {args, args.width - (parts - 1) * part_width}};
-    measuring.run(ceil_div(args.rows, measuring.block.teams), call.queue,
+    measuring.run(ceil_div(args.rows, measuring.block.teams), call.stream,
                   norm_measure_parts<In, Out, kAccess>, args, measuring.parts, constants,
                   results.partials, call.layout);
-    results.merge(args.rows, call.queue, norm_merge_moments<Real>, args.width, part_width);
+    results.merge(args.rows, call.stream, norm_merge_moments<Real>, args.width, part_width);
   }
-  applying.run(ceil_div(args.rows, applying.block.teams * kStreamingBatch), call.queue,
+  applying.run(ceil_div(args.rows, applying.block.teams * kStreamingBatch), call.stream,
                norm_apply_moments<In, Out, kAccess>, args, applying.parts, RowConstants<Real>(args),
                results.totals, call.layout);
   return 0;

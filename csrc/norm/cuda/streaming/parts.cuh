@@ -27,7 +27,7 @@ __device__ __noinline__ int64_t indexed_offset(const Columns& columns, int64_t c
 
 // Elements in a register each. To pair them up in a Pack, a thread would have to wait for them.
 template <class T, int N>
-struct Loose {
+struct Scalars {
   T elements[N];
 
   __device__ __forceinline__ Compute<T> operator[](int i) const { return widen(elements[i]); }
@@ -48,7 +48,7 @@ class PartColumns {
 
   template <class T>
   struct Elements {
-    std::conditional_t<kPacked, Pack<T, N>, Loose<T, N>> groups[kGroups];
+    std::conditional_t<kPacked, Pack<T, N>, Scalars<T, N>> groups[kGroups];
 
     __device__ __forceinline__ Compute<T> operator[](int own) const {
       return groups[own / N][own % N];
@@ -128,7 +128,7 @@ class PartColumns {
         address = data + indexed_offset<kTensor>(layout_.columns, column(own));
       }
       if (has(own)) use(own, address);
-      address = pinned(address + distance(kStep) * stride);
+      address = in_registers(address + distance(kStep) * stride);
     }
   }
 
@@ -149,9 +149,9 @@ struct StreamingGrid {
         parts(ceil_div(width, block.lanes * columns)) {}
 
   template <class Kernel, class... Args>
-  void run(int64_t batches, Queue queue, Kernel kernel, const Args&... args) const {
-    Launch(batches * parts.divisor(), dim3(block.lanes, block.teams), queue)
-        .early(device_facts(queue.device))
+  void run(int64_t batches, Stream stream, Kernel kernel, const Args&... args) const {
+    Launch(batches * parts.divisor(), dim3(block.lanes, block.teams), stream)
+        .with_pdl(device_facts(stream.device))
         .run(kernel, args...);
   }
 };
@@ -182,11 +182,11 @@ struct RowResults {
 
   // Launches `kernel(*this, rows, args...)` with a team for each row, if there is more than a part.
   template <class Kernel, class... Args>
-  void merge(int64_t rows, Queue queue, Kernel kernel, const Args&... args) const {
+  void merge(int64_t rows, Stream stream, Kernel kernel, const Args&... args) const {
     if (parts == 1) return;
     const BlockShape block = plan_streaming_block(parts);
-    Launch(ceil_div(rows, block.teams), dim3(block.lanes, block.teams), queue)
-        .early(device_facts(queue.device))
+    Launch(ceil_div(rows, block.teams), dim3(block.lanes, block.teams), stream)
+        .with_pdl(device_facts(stream.device))
         .run(kernel, *this, rows, args...);
   }
 };

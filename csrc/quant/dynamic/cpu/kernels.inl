@@ -126,41 +126,42 @@ class SchemeSteps {
       : pass_(pass), rules_(scheme, pass.dtype) {}
 
   __attribute__((flatten)) void to_int(Group& group) const {
-    const IntGrid<Real> grid = rules_.int_grid(group.range());
-    const V lowest = broadcast(rules_.quant_min - grid.zero_point);
-    const V highest = broadcast(rules_.quant_max - grid.zero_point);
+    const IntQParams<Real> qparams = rules_.int_qparams(group.range());
+    const V lowest = broadcast(rules_.quant_min - qparams.zero_point);
+    const V highest = broadcast(rules_.quant_max - qparams.zero_point);
     group.write_through([&](V x) {
-      const V free = count_steps(x, grid), clamped = at_most(at_least(free, lowest), highest);
-      return Rounded{(clamped + 0) * grid.scale, equal_lanes(clamped, free)};
+      const V unclamped = count_steps(x, qparams),
+              clamped = at_most(at_least(unclamped, lowest), highest);
+      return Rounded{(clamped + 0) * qparams.scale, equal_lanes(clamped, unclamped)};
     });
-    if (!group.grad) pass_.store_grid(group.number(), grid, rules_.scale_dtype);
+    if (!group.grad) pass_.store_qparams(group.number(), qparams, rules_.scale_dtype);
   }
 
   __attribute__((flatten)) void to_given(Group& group) const {
-    const IntGrid<Real> grid = rules_.with_inverse(pass_.scale.at<Real>(group.number()),
-                                                   pass_.zero_point.at<Real>(group.number()));
+    const IntQParams<Real> qparams = rules_.with_inverse(pass_.scale.at<Real>(group.number()),
+                                                         pass_.zero_point.at<Real>(group.number()));
     const auto find_steps = [&](V x) {
-      V free = count_steps(x, grid) + grid.zero_point;
-      if (pass_.rounds_codes()) free = round_lanes_to<T>(free);
+      V unclamped = count_steps(x, qparams) + qparams.zero_point;
+      if (pass_.rounds_codes()) unclamped = round_lanes_to<T>(unclamped);
       const V clamped =
-          at_most(at_least(free, broadcast(rules_.quant_min)), broadcast(rules_.quant_max));
-      const V steps = round_lanes_to<T>(clamped) - rounded_to<T>(grid.zero_point);
-      return Rounded{round_lanes_to<T>(steps), equal_lanes(clamped, free)};
+          at_most(at_least(unclamped, broadcast(rules_.quant_min)), broadcast(rules_.quant_max));
+      const V steps = round_lanes_to<T>(clamped) - rounded_to<T>(qparams.zero_point);
+      return Rounded{round_lanes_to<T>(steps), equal_lanes(clamped, unclamped)};
     };
     group.write_through([&](V x) {
       const Rounded steps = find_steps(x);
-      return Rounded{steps.values * grid.scale, steps.inside};
+      return Rounded{steps.values * qparams.scale, steps.inside};
     });
     if (!pass_.scale_result && !pass_.zero_point_result) return;
     const auto sums = sum_vectors<Real, 2>(group.size(), [&](int64_t i, auto count, V* sums) {
       const V x = load(group.input + i, count), grad = load(group.grad + i, count);
       const auto [steps, inside] = find_steps(x);
       const uint32_t clipped = equal_lanes(steps, steps) & ~inside;
-      const V residual = multiply_add(steps, broadcast(grid.scale), -x) / grid.scale;
+      const V residual = multiply_add(steps, broadcast(qparams.scale), -x) / qparams.scale;
       sums[0] += keep_lanes(grad * residual, inside) + keep_lanes(grad * steps, clipped);
       sums[1] += keep_lanes(grad, clipped);
     });
-    pass_.store_grads<Real>(group.number(), sums[0], 0 - sums[1] * grid.scale);
+    pass_.store_grads<Real>(group.number(), sums[0], 0 - sums[1] * qparams.scale);
   }
 
   __attribute__((flatten)) void to_min_max(Group& group) const {
@@ -193,21 +194,21 @@ class SchemeSteps {
     const Bits sign = (Bits)broadcast<Real>(-0.0), exponent = (Bits)broadcast<Real>(INFINITY);
     const Real scale = rules_.float8_scale(group.range()), divisor = scale == 0 ? 1 : scale;
     group.write_through([&](V x) {
-      const V free = (V)((Bits)x & ~sign) / divisor;
-      const V clamped = at_most(free, broadcast(rules_.steps));
+      const V unclamped = (V)((Bits)x & ~sign) / divisor;
+      const V clamped = at_most(unclamped, broadcast(rules_.steps));
       const V power = (V)((Bits)clamped & exponent);
       const V shift =
           at_least(power, broadcast(rules_.float8_smallest_normal)) * rules_.float8_shift;
       const V magnitude = (clamped + shift - shift) * scale;
       return Rounded{
           (V)((Bits)magnitude | ((Bits)x & sign)),
-          rules_.ceiling == INFINITY ? ~0u >> (32 - kLanes<T>) : equal_lanes(clamped, free)};
+          rules_.ceiling == INFINITY ? ~0u >> (32 - kLanes<T>) : equal_lanes(clamped, unclamped)};
     });
   }
 
  private:
-  V count_steps(V x, const IntGrid<Real>& grid) const {
-    const V steps = x * grid.inverse_scale;
+  V count_steps(V x, const IntQParams<Real>& qparams) const {
+    const V steps = x * qparams.inverse_scale;
     return round_even(rules_.rounds_products ? round_lanes_to<T>(steps) : steps);
   }
 

@@ -10,60 +10,60 @@
 
 namespace torch_ops::cuda {
 
-constexpr int kOctet = 8;
+constexpr int kVecSize = 8;
 
 template <class Real>
 __device__ __forceinline__ Pair<Real> merge_ranges(Pair<Real> a, Pair<Real> b) {
-  return {lower(a.first, b.first), higher(a.second, b.second)};
+  return {min_nan(a.first, b.first), max_nan(a.second, b.second)};
 }
 
 template <class T>
-struct Octet {
+struct Vec8 {
   using Real = Compute<T>;
-  static constexpr int N = kPackSize<T>, kPacks = kOctet / N;
+  static constexpr int N = kPackSize<T>, kPacks = kVecSize / N;
   Pack<T, N> packs[kPacks];
 
-  __device__ __forceinline__ static Octet of(const Real (&values)[kOctet]) {
-    Octet octet;
+  __device__ __forceinline__ static Vec8 of(const Real (&values)[kVecSize]) {
+    Vec8 vec;
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) octet.packs[i] = Pack<T, N>::of(values + i * N);
-    return octet;
+    for (int i = 0; i < kPacks; ++i) vec.packs[i] = Pack<T, N>::of(values + i * N);
+    return vec;
   }
 
   __device__ __forceinline__ Real operator[](int i) const { return packs[i / N][i % N]; }
-  __device__ __forceinline__ Twins<T> twins(int i) const { return {packs[0].words[i]}; }
+  __device__ __forceinline__ Half2<T> half2(int i) const { return {packs[0].words[i]}; }
 
   __device__ __forceinline__ Pair<Real> range() const {
 #if __CUDA_ARCH__ >= 800
     if constexpr (sizeof(T) == 2) {
-      Twins<T> low = twins(0), high = low;
+      Half2<T> low = half2(0), high = low;
 #pragma unroll
-      for (int i = 1; i < kOctet / 2; ++i) {
-        low = low.at_most(twins(i));
-        high = high.at_least(twins(i));
+      for (int i = 1; i < kVecSize / 2; ++i) {
+        low = low.at_most(half2(i));
+        high = high.at_least(half2(i));
       }
       const Pack<T, 4> ends{low.word, high.word};
-      return {lower(ends[0], ends[1]), higher(ends[2], ends[3])};
+      return {min_nan(ends[0], ends[1]), max_nan(ends[2], ends[3])};
     }
 #endif
     Pair<Real> range{(*this)[0], (*this)[0]};
 #pragma unroll
-    for (int i = 1; i < kOctet; ++i) range = merge_ranges(range, {(*this)[i], (*this)[i]});
+    for (int i = 1; i < kVecSize; ++i) range = merge_ranges(range, {(*this)[i], (*this)[i]});
     return range;
   }
 };
 
 template <class T>
 struct Rounded {
-  Octet<T> values;
+  Vec8<T> values;
   uint32_t inside;
 };
 
 template <class T>
-__device__ __forceinline__ void round_each_to(Compute<T> (&values)[kOctet]) {
-  const Octet<T> rounded = Octet<T>::of(values);
+__device__ __forceinline__ void round_each_to(Compute<T> (&values)[kVecSize]) {
+  const Vec8<T> rounded = Vec8<T>::of(values);
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) values[i] = rounded[i];
+  for (int i = 0; i < kVecSize; ++i) values[i] = rounded[i];
 }
 
 // Not fused with an addition that follows.
@@ -83,7 +83,7 @@ class Divisor {
 
   // `kFinite` promises that no quotient is infinite where the divisor is finite.
   template <bool kFinite>
-  __device__ __forceinline__ void divide(Real (&values)[kOctet]) const {
+  __device__ __forceinline__ void divide(Real (&values)[kVecSize]) const {
     if (by_.can_divide()) {
 #pragma unroll
       for (Real& value : values) value = kFinite ? by_.divide_finite(value) : by_.divide(value);
@@ -99,10 +99,10 @@ class Divisor {
 
 // How many times a scale goes into each element, not yet rounded to a whole number.
 template <class T>
-__device__ __forceinline__ void count_steps(const Octet<T>& x, Compute<T> inverse_scale,
-                                            bool rounds_products, Compute<T> (&steps)[kOctet]) {
+__device__ __forceinline__ void count_steps(const Vec8<T>& x, Compute<T> inverse_scale,
+                                            bool rounds_products, Compute<T> (&steps)[kVecSize]) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) steps[i] = product(x[i], inverse_scale);
+  for (int i = 0; i < kVecSize; ++i) steps[i] = product(x[i], inverse_scale);
   if (sizeof(T) == 2 && rounds_products) round_each_to<T>(steps);
 }
 
@@ -117,45 +117,45 @@ template <class T>
 struct IntCodec {
   using Real = Compute<T>;
   const SchemeRules<T>& rules;
-  const IntGrid<Real> grid;
+  const IntQParams<Real> qparams;
 
   __device__ __forceinline__ IntCodec(const SchemeRules<T>& rules, Pair<Real> range)
-      : rules(rules), grid(rules.int_grid(range)) {}
+      : rules(rules), qparams(rules.int_qparams(range)) {}
 
   // The zero point is whole, so it can move the bounds instead of each code.
-  __device__ __forceinline__ Rounded<T> round(const Octet<T>& x) const {
-    const Real lowest = rules.quant_min - grid.zero_point;
-    const Real highest = rules.quant_max - grid.zero_point;
-    Real y[kOctet];
-    count_steps(x, grid.inverse_scale, rules.rounds_products, y);
+  __device__ __forceinline__ Rounded<T> round(const Vec8<T>& x) const {
+    const Real lowest = rules.quant_min - qparams.zero_point;
+    const Real highest = rules.quant_max - qparams.zero_point;
+    Real y[kVecSize];
+    count_steps(x, qparams.inverse_scale, rules.rounds_products, y);
     uint32_t inside = 0;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const Real steps = nearest_step(y[i]), clamped = lower(higher(steps, lowest), highest);
+    for (int i = 0; i < kVecSize; ++i) {
+      const Real steps = nearest_step(y[i]), clamped = min_nan(max_nan(steps, lowest), highest);
       if (clamped == steps) inside |= 1 << i;
-      y[i] = clamped * grid.scale;
+      y[i] = clamped * qparams.scale;
     }
-    return {Octet<T>::of(y), inside};
+    return {Vec8<T>::of(y), inside};
   }
 
   // The same bits in a third of the instructions, where the scale has the elements' 16-bit type.
-  __device__ __forceinline__ Rounded<T> round_in_twins(const Octet<T>& x) const {
+  __device__ __forceinline__ Rounded<T> round_in_half2(const Vec8<T>& x) const {
 #if __CUDA_ARCH__ >= 900
     if constexpr (sizeof(T) == 2) {
       // Adding it rounds to a whole number, within a third of its size.
       constexpr float kShift = std::is_same_v<T, Half> ? 0x1.8p10 : 0x1.8p7;
-      const float lowest = rules.quant_min - grid.zero_point;
-      const float highest = rules.quant_max - grid.zero_point;
+      const float lowest = rules.quant_min - qparams.zero_point;
+      const float highest = rules.quant_max - qparams.zero_point;
       if (rules.rounds_products && rules.quant_max - rules.quant_min < kShift / 3 &&
-          grid.inverse_scale < FLT_MAX) {
-        constexpr auto of = Twins<T>::of;
+          qparams.inverse_scale < FLT_MAX) {
+        constexpr auto of = Half2<T>::of;
         Rounded<T> y{};
 #pragma unroll
-        for (int i = 0; i < kOctet / 2; ++i) {
-          const Twins<T> steps = x.twins(i) * of(grid.inverse_scale) + of(kShift) - of(kShift);
-          const Twins<T> clamped = steps.at_least(of(lowest)).at_most(of(highest));
+        for (int i = 0; i < kVecSize / 2; ++i) {
+          const Half2<T> steps = x.half2(i) * of(qparams.inverse_scale) + of(kShift) - of(kShift);
+          const Half2<T> clamped = steps.at_least(of(lowest)).at_most(of(highest));
           y.inside |= clamped.ones_where_equal(steps).word & 0x20001 << 2 * i;
-          y.values.packs[0].words[i] = (clamped * of(grid.scale)).word;
+          y.values.packs[0].words[i] = (clamped * of(qparams.scale)).word;
         }
         y.inside = (y.inside | y.inside >> 16) & 0xff;
         return y;
@@ -170,41 +170,41 @@ template <class T>
 struct GivenCodec {
   using Real = Compute<T>;
   const SchemeRules<T>& rules;
-  const IntGrid<Real> grid;
+  const IntQParams<Real> qparams;
   const bool rounds_codes;
 
   __device__ __forceinline__ GivenCodec(const SchemeRules<T>& rules, const SchemePass& pass,
                                         int64_t number)
       : rules(rules),
-        grid(rules.with_inverse(pass.scale.at<Real>(number), pass.zero_point.at<Real>(number))),
+        qparams(rules.with_inverse(pass.scale.at<Real>(number), pass.zero_point.at<Real>(number))),
         rounds_codes(pass.rounds_codes()) {}
 
   // Each clipped code less the zero point. Returns the mask's bits.
-  __device__ __forceinline__ uint32_t find_steps(const Octet<T>& x, Real (&steps)[kOctet]) const {
-    count_steps(x, grid.inverse_scale, rules.rounds_products, steps);
+  __device__ __forceinline__ uint32_t find_steps(const Vec8<T>& x, Real (&steps)[kVecSize]) const {
+    count_steps(x, qparams.inverse_scale, rules.rounds_products, steps);
 #pragma unroll
-    for (Real& code : steps) code = rint(code) + grid.zero_point;
+    for (Real& code : steps) code = rint(code) + qparams.zero_point;
     if (sizeof(T) == 2 && rounds_codes) round_each_to<T>(steps);
     uint32_t inside = 0;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const Real clamped = lower(higher(steps[i], rules.quant_min), rules.quant_max);
+    for (int i = 0; i < kVecSize; ++i) {
+      const Real clamped = min_nan(max_nan(steps[i], rules.quant_min), rules.quant_max);
       if (clamped == steps[i]) inside |= 1 << i;
       steps[i] = clamped;
     }
     round_each_to<T>(steps);
 #pragma unroll
-    for (Real& code : steps) code -= rounded_to<T>(grid.zero_point);
+    for (Real& code : steps) code -= rounded_to<T>(qparams.zero_point);
     round_each_to<T>(steps);
     return inside;
   }
 
-  __device__ __forceinline__ Rounded<T> round(const Octet<T>& x) const {
-    Real y[kOctet];
+  __device__ __forceinline__ Rounded<T> round(const Vec8<T>& x) const {
+    Real y[kVecSize];
     const uint32_t inside = find_steps(x, y);
 #pragma unroll
-    for (Real& value : y) value *= grid.scale;
-    return {Octet<T>::of(y), inside};
+    for (Real& value : y) value *= qparams.scale;
+    return {Vec8<T>::of(y), inside};
   }
 };
 
@@ -220,19 +220,19 @@ struct MinMaxCodec {
       : rules(rules), range(range), scale(rules.min_max_scale(range)), by_scale(scale) {}
 
   // How far above the lowest element each one is. No code needs clipping.
-  __device__ __forceinline__ void find_steps(const Octet<T>& x, Real (&steps)[kOctet]) const {
+  __device__ __forceinline__ void find_steps(const Vec8<T>& x, Real (&steps)[kVecSize]) const {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) steps[i] = x[i] - range.first;
+    for (int i = 0; i < kVecSize; ++i) steps[i] = x[i] - range.first;
     by_scale.template divide<true>(steps);
   }
 
-  __device__ __forceinline__ Rounded<T> round(const Octet<T>& x) const {
+  __device__ __forceinline__ Rounded<T> round(const Vec8<T>& x) const {
     const Real middle = rules.middle_code(), offset = range.first + product(scale, middle);
-    Real y[kOctet];
+    Real y[kVecSize];
     find_steps(x, y);
 #pragma unroll
     for (Real& value : y) value = product(rint(value) - middle, scale) + offset;
-    return {Octet<T>::of(y), 0xff};
+    return {Vec8<T>::of(y), 0xff};
   }
 };
 
@@ -246,10 +246,10 @@ struct Float8Codec {
   __device__ __forceinline__ Float8Codec(const SchemeRules<T>& rules, Pair<Real> range)
       : rules(rules), scale(rules.float8_scale(range)), by_scale(scale == 0 ? 1 : scale) {}
 
-  __device__ __forceinline__ Rounded<T> round(const Octet<T>& x) const {
-    Real y[kOctet];
+  __device__ __forceinline__ Rounded<T> round(const Vec8<T>& x) const {
+    Real y[kVecSize];
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) y[i] = fabs(x[i]);
+    for (int i = 0; i < kVecSize; ++i) y[i] = fabs(x[i]);
     uint32_t inside = 0xff;
     // Only a ceiling lets a quotient overflow, and only then is there a mask.
     if (rules.ceiling == INFINITY) {
@@ -257,18 +257,18 @@ struct Float8Codec {
     } else {
       by_scale.template divide<false>(y);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
         if (!(y[i] <= rules.steps)) inside &= ~(1 << i);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const Real clamped = lower(y[i], rules.steps);
+    for (int i = 0; i < kVecSize; ++i) {
+      const Real clamped = min_nan(y[i], rules.steps);
       const Real power = fmax(power_of_two_below(clamped), rules.float8_smallest_normal);
       const Real code = fma(power, -rules.float8_shift, fma(power, rules.float8_shift, clamped));
       y[i] = copysign(code * scale, x[i]);
     }
-    return {Octet<T>::of(y), inside};
+    return {Vec8<T>::of(y), inside};
   }
 
  private:

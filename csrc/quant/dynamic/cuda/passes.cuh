@@ -13,7 +13,7 @@ namespace torch_ops::cuda {
 // Elements from `count` on repeat others of the group, and must not be added to anything.
 template <class T>
 struct Part {
-  Octet<T> x, grad;
+  Vec8<T> x, grad;
   int count;
 };
 
@@ -84,10 +84,10 @@ __device__ __forceinline__ Pair<Compute<T>> range_of(const SchemeCall<T>& call, 
 
 template <class T>
 __device__ __forceinline__ Rounded<T> select_grad(const Part<T>& part, uint32_t inside) {
-  Compute<T> grad[kOctet];
+  Compute<T> grad[kVecSize];
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) grad[i] = inside >> i & 1 ? part.grad[i] : 0;
-  return {Octet<T>::of(grad)};
+  for (int i = 0; i < kVecSize; ++i) grad[i] = inside >> i & 1 ? part.grad[i] : 0;
+  return {Vec8<T>::of(grad)};
 }
 
 // The output, or in a backward pass the gradient where the output was not clipped.
@@ -105,7 +105,7 @@ struct IntPass {
     const IntCodec<T> codec(call.rules, range_of(call, group));
     write_through<T>(group, codec);
     if (!Group::kIsBackward && group.leads()) {
-      call.pass.store_grid(group.number(), codec.grid, call.rules.scale_dtype);
+      call.pass.store_qparams(group.number(), codec.qparams, call.rules.scale_dtype);
     }
   }
 };
@@ -124,12 +124,12 @@ struct Float8ThenIntPass {
     static_assert(!Group::kIsBackward, "its backward pass works from a mask, or in two stages");
     using Real = Compute<T>;
     const Float8Codec<T> first(call.rules, range_of(call, group));
-    const int lanes = static_cast<unsigned>(call.pass.inner_members) / kOctet;
+    const int lanes = static_cast<unsigned>(call.pass.inner_members) / kVecSize;
     group.write([&](const Part<T>& part) {
-      const Octet<T> x = first.round(part.x).values;
+      const Vec8<T> x = first.round(part.x).values;
       const Pair<Real> own = x.range();
-      const Real largest = merge_in_warp(higher(-own.first, own.second), lanes, higher<Real>);
-      return IntCodec<T>(call.inner_rules, {0, largest}).round_in_twins(x);
+      const Real largest = merge_in_warp(max_nan(-own.first, own.second), lanes, max_nan<Real>);
+      return IntCodec<T>(call.inner_rules, {0, largest}).round_in_half2(x);
     });
   }
 };
@@ -152,10 +152,10 @@ struct MinMaxPass {
     const Real low = codec.range.first, high = codec.range.second;
     Totals<Real> own{};  // the scale's gradient, and the ties for the lowest and the highest
     group.visit([&](const Part<T>& part) {
-      Real steps[kOctet];
+      Real steps[kVecSize];
       codec.find_steps(part.x, steps);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
         if (i >= part.count) break;
         own.first += part.grad[i] * (rint(steps[i]) - steps[i]);
         own.second += part.x[i] == low;
@@ -167,14 +167,14 @@ struct MinMaxPass {
     const Real for_lowest = -by_range / totals.second, for_highest = by_range / totals.third;
     const bool is_finite = codec.scale < INFINITY;
     group.write([&](const Part<T>& part) {
-      Real grad[kOctet];
+      Real grad[kVecSize];
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
         grad[i] = part.grad[i];
         if (part.x[i] == low) grad[i] += for_lowest;
         if (part.x[i] == high) grad[i] += for_highest;
       }
-      return Rounded<T>{is_finite ? Octet<T>::of(grad) : Octet<T>{}};
+      return Rounded<T>{is_finite ? Vec8<T>::of(grad) : Vec8<T>{}};
     });
   }
 };
@@ -195,13 +195,13 @@ struct GivenPass {
   __device__ __forceinline__ static void differentiate(const GivenCodec<T>& codec,
                                                        const SchemePass& pass, Group& group) {
     using Real = Compute<T>;
-    const Real scale = codec.grid.scale, inverse_scale = 1 / scale;
+    const Real scale = codec.qparams.scale, inverse_scale = 1 / scale;
     Totals<Real> own{};  // the scale's gradient, and the incoming one at clipped elements
     group.write([&](const Part<T>& part) {
-      Real steps[kOctet];
+      Real steps[kVecSize];
       const uint32_t inside = codec.find_steps(part.x, steps);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
         if (i >= part.count || steps[i] != steps[i]) continue;
         const bool is_inside = inside >> i & 1;
         const Real residual = fma(steps[i], scale, -part.x[i]) * inverse_scale;
@@ -236,6 +236,6 @@ void dispatch_pass(Codec codec, Body body) {
 
 // For any layout, and any codec but kE4M3ThenInt.
 void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
-                      Queue queue);
+                      Stream stream);
 
 }  // namespace torch_ops::cuda

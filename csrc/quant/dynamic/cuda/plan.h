@@ -8,17 +8,17 @@ namespace torch_ops::cuda {
 
 constexpr int kMaxResidentLanes = 1024;
 
-// The octets of each tensor that a thread holds: 32 bytes of them, or 64.
+// The Vec8s of each tensor that a thread holds: 32 bytes of them, or 64.
 template <class T>
-constexpr int kFewOctets = 4 / sizeof(T);
+constexpr int kFewVecs = 4 / sizeof(T);
 
 // A team of `lanes` threads keeps a group in registers. One that is wider than a warp has a block
 // to itself.
 struct ResidentPlan {
   int lanes, threads;
   bool holds_many;
-  bool has_empty_octets;  // whether it holds many, and no lane needs them all
-  bool is_loose;          // whether it moves elements, for want of whole, aligned octets
+  bool has_empty_vecs;  // whether it holds many, and no lane needs them all
+  bool is_unaligned;    // whether it moves elements, for want of whole, aligned Vec8s
   // A block asks the L2 cache for the input that lies this many groups ahead, unless that is 0.
   int lookahead;
 };
@@ -29,26 +29,26 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
                                           const GroupLayout& layout) {
   const void* tensors[] = {pass.input, pass.grad, pass.written};
   ResidentPlan plan{};
-  plan.is_loose = layout.members % 8 != 0;
+  plan.is_unaligned = layout.members % 8 != 0;
   for (int role = 0; role < 3; ++role) {
     constexpr int kPack = kPackBytes / sizeof(T);
     if (layout.steps[role] != 1) return std::nullopt;
-    plan.is_loose |= layout.origin[role] % kPack != 0 ||
-                     !layout.starts.has_multiples_of(role, kPack) ||
-                     !is_pack_aligned(tensors[role]);
+    plan.is_unaligned |= layout.origin[role] % kPack != 0 ||
+                         !layout.starts.has_multiples_of(role, kPack) ||
+                         !is_pack_aligned(tensors[role]);
   }
   // A mask and inner groups need neighbours in one thread, and short groups are mostly padding.
-  constexpr int kLeastLooseMembers = 16, kLeastLooseLanes = 8;
-  if (plan.is_loose &&
-      (pass.mask || codec == Codec::kE4M3ThenInt || layout.members < kLeastLooseMembers)) {
+  constexpr int kLeastUnalignedMembers = 16, kLeastUnalignedLanes = 8;
+  if (plan.is_unaligned &&
+      (pass.mask || codec == Codec::kE4M3ThenInt || layout.members < kLeastUnalignedMembers)) {
     return std::nullopt;
   }
-  const int64_t octets = ceil_div(layout.members, 8);
+  const int64_t vecs = ceil_div(layout.members, 8);
 
-  // More octets spread the cost of the scale further, while the lanes still fill memory sectors.
-  plan.holds_many = !pass.grad && (octets >= 16 || plan.is_loose);
-  int64_t lanes = ceil_div(octets, kFewOctets<T> << plan.holds_many);
-  if (plan.is_loose) lanes = std::max<int64_t>(lanes, smaller(octets, kLeastLooseLanes));
+  // More Vec8s spread the cost of the scale further, while the lanes still fill memory sectors.
+  plan.holds_many = !pass.grad && (vecs >= 16 || plan.is_unaligned);
+  int64_t lanes = ceil_div(vecs, kFewVecs<T> << plan.holds_many);
+  if (plan.is_unaligned) lanes = std::max<int64_t>(lanes, smaller(vecs, kLeastUnalignedLanes));
   if (codec == Codec::kE4M3ThenInt) {
     const int64_t inner_lanes = pass.inner_members / 8;
     if (inner_lanes * 8 != pass.inner_members ||
@@ -59,7 +59,7 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
   }
   if (lanes > kMaxResidentLanes) return std::nullopt;
   plan.lanes = lanes > kWarpSize ? round_up(lanes, kWarpSize) : power_of_two(lanes, kWarpSize);
-  plan.has_empty_octets = plan.holds_many && octets <= plan.lanes * (2 * kFewOctets<T> - 1);
+  plan.has_empty_vecs = plan.holds_many && vecs <= plan.lanes * (2 * kFewVecs<T> - 1);
   plan.threads = plan.lanes > kWarpSize ? plan.lanes : 128;
   // A backward pass has two tensors in flight already, and a single lane is short of instructions.
   const bool is_dense =
@@ -80,9 +80,9 @@ struct StreamingPlan {
 };
 
 inline StreamingPlan plan_streaming(const GroupLayout& layout) {
-  constexpr int kRole = GroupLayout::kWritten, kOctetsPerThread = 4;
+  constexpr int kRole = GroupLayout::kWritten, kVecsPerThread = 4;
   const bool across = layout.count > 1 && layout.starts.strides(0)[kRole] < layout.steps[kRole];
-  const int64_t wanted = ceil_div(layout.members, 8 * kOctetsPerThread);
+  const int64_t wanted = ceil_div(layout.members, 8 * kVecsPerThread);
   const int lanes = power_of_two(wanted, kMaxStreamingThreads / (across ? kWarpSize : 1));
   return {lanes, across ? lanes * kWarpSize : lanes > kWarpSize ? lanes : kQuantThreads, across};
 }

@@ -4,11 +4,11 @@
 namespace torch_ops::cuda {
 namespace {
 
-// blockDim.x lanes take a group's octets in turn, and a block holds blockDim.y groups. With kLoose
-// they take its elements in turn, which need no alignment, and an octet's elements are a team
-// apart.
-// kSkipsEmpty takes a branch for each octet, which pays only where no lane has the last ones.
-template <class T, int kOctets, bool kBackward, bool kLoose, bool kSkipsEmpty>
+// blockDim.x lanes take a group's Vec8s in turn, and a block holds blockDim.y groups. With
+// kUnaligned they take its elements in turn, which need no alignment, and a Vec8's elements are a
+// team apart. kSkipsEmpty takes a branch for each Vec8, which pays only where no lane has the last
+// ones.
+template <class T, int kVecs, bool kBackward, bool kUnaligned, bool kSkipsEmpty>
 class ResidentGroup {
  public:
   static constexpr bool kIsBackward = kBackward;
@@ -18,9 +18,9 @@ class ResidentGroup {
     const int64_t own = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
     start_ = layout_.start_of(smaller(own, layout_.count - 1));
     members_ = own < layout_.count ? layout_.members : 0;
-    await_previous_kernel();
+    pdl_wait();
 #pragma unroll
-    for (int k = 0; k < kOctets; ++k) {
+    for (int k = 0; k < kVecs; ++k) {
       parts_[k].count = count(k);
       parts_[k].x = load(pass_.input, GroupLayout::kInput, k);
       if (kBackward) parts_[k].grad = load(pass_.grad, GroupLayout::kGrad, k);
@@ -53,19 +53,19 @@ class ResidentGroup {
   template <class Make>
   __device__ __forceinline__ void write(Make make) const {
 #pragma unroll
-    for (int k = 0; k < kOctets; ++k) {
-      if (kSkipsEmpty && pack_distance<kOctet>(k) >= layout_.members) break;
+    for (int k = 0; k < kVecs; ++k) {
+      if (kSkipsEmpty && pack_distance<kVecSize>(k) >= layout_.members) break;
       const Rounded<T> y = make(parts_[k]);
       const int64_t offset = start_[GroupLayout::kWritten] + column(k);
       T* written = static_cast<T*>(pass_.written) + offset;
-      if constexpr (kLoose) {
+      if constexpr (kUnaligned) {
 #pragma unroll
-        for (int i = 0; i < kOctet; ++i) {
+        for (int i = 0; i < kVecSize; ++i) {
           if (exists(k, i)) written[i * blockDim.x] = y.values.packs[i / N].element(i % N);
         }
       } else {
 #pragma unroll
-        for (int i = 0; i < Octet<T>::kPacks; ++i) {
+        for (int i = 0; i < Vec8<T>::kPacks; ++i) {
           store(written + i * N, y.values.packs[i], exists(k));
         }
         if (!kBackward && pass_.mask && exists(k)) pass_.mask[offset >> 3] = y.inside;
@@ -74,63 +74,63 @@ class ResidentGroup {
   }
 
  private:
-  static constexpr int N = Octet<T>::N;
+  static constexpr int N = Vec8<T>::N;
 
   __device__ __forceinline__ static int column(int k, int i = 0) {
-    return kLoose ? (k * kOctet + i) * blockDim.x + threadIdx.x : pack_column<kOctet>(k);
+    return kUnaligned ? (k * kVecSize + i) * blockDim.x + threadIdx.x : pack_column<kVecSize>(k);
   }
   __device__ __forceinline__ bool exists(int k, int i = 0) const { return column(k, i) < members_; }
 
   __device__ __forceinline__ int count(int k) const {
     int count = 0;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) count += exists(k, i);
+    for (int i = 0; i < kVecSize; ++i) count += exists(k, i);
     return count;
   }
 
-  __device__ __forceinline__ Octet<T> load(const void* data, GroupLayout::Role role, int k) const {
+  __device__ __forceinline__ Vec8<T> load(const void* data, GroupLayout::Role role, int k) const {
     const T* group = static_cast<const T*>(data) + start_[role];
     const auto address = [&](int i) { return group + (exists(k, i) ? column(k, i) : 0); };
-    Octet<T> octet;
+    Vec8<T> vec;
 #pragma unroll
-    for (int pack = 0; pack < Octet<T>::kPacks; ++pack) {
-      if constexpr (kLoose) {
+    for (int pack = 0; pack < Vec8<T>::kPacks; ++pack) {
+      if constexpr (kUnaligned) {
         T elements[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) elements[i] = *address(pack * N + i);
-        octet.packs[pack] = Pack<T, N>::of_elements(elements);
+        vec.packs[pack] = Pack<T, N>::of_elements(elements);
       } else {
-        octet.packs[pack] = load_once<N>(address(0) + pack * N);
+        vec.packs[pack] = load_once<N>(address(0) + pack * N);
       }
     }
-    return octet;
+    return vec;
   }
 
   const SchemePass& pass_;
   const GroupLayout& layout_;
   GroupLayout::Start start_;
   int members_;
-  Part<T> parts_[kOctets];
+  Part<T> parts_[kVecs];
 };
 
-template <class T, class Pass, int kOctets, bool kBackward, bool kLoose = false,
-          bool kSkipsEmpty = kLoose>
+template <class T, class Pass, int kVecs, bool kBackward, bool kUnaligned = false,
+          bool kSkipsEmpty = kUnaligned>
 __global__ void __launch_bounds__(kMaxResidentLanes)
     dynamic_fake_quantize_resident(const __grid_constant__ SchemeCall<T> call, int lookahead) {
-  ResidentGroup<T, kOctets, kBackward, kLoose, kSkipsEmpty> group(call, lookahead);
+  ResidentGroup<T, kVecs, kBackward, kUnaligned, kSkipsEmpty> group(call, lookahead);
   Pass::run(call, group);
 }
 
 // Null for what is not built.
 template <class T, class Pass>
 auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCall<T>, int) {
-  constexpr int kFew = kFewOctets<T>, kMany = 2 * kFew;
+  constexpr int kFew = kFewVecs<T>, kMany = 2 * kFew;
   if constexpr (std::is_same_v<Pass, Float8ThenIntPass>) {
-    // The others are bound by memory, and do not notice empty octets.
-    if (plan.has_empty_octets && !is_backward) {
+    // The others are bound by memory, and do not notice empty Vec8s.
+    if (plan.has_empty_vecs && !is_backward) {
       return dynamic_fake_quantize_resident<T, Pass, kMany, false, false, true>;
     }
-  } else if (plan.is_loose) {
+  } else if (plan.is_unaligned) {
     return is_backward ? dynamic_fake_quantize_resident<T, Pass, kFew, true, true>
                        : dynamic_fake_quantize_resident<T, Pass, kMany, false, true>;
   }
@@ -148,32 +148,33 @@ auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCa
 
 template <class T, class Pass>
 bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
-                     Queue queue) {
+                     Stream stream) {
   const std::optional<ResidentPlan> plan = plan_resident<T>(pass, scheme.codec, layout);
   if (!plan) return false;
   const auto kernel = kernel_for<T, Pass>(*plan, pass.grad);
   if (!kernel) return false;
   const int teams = plan->threads / plan->lanes;
-  Launch(ceil_div(layout.count, teams), dim3(plan->lanes, teams), queue)
-      .early(device_facts(queue.device))
+  Launch(ceil_div(layout.count, teams), dim3(plan->lanes, teams), stream)
+      .with_pdl(device_facts(stream.device))
       .run(kernel, SchemeCall<T>(pass, scheme, layout), plan->lookahead);
   return true;
 }
 
 }  // namespace
 
-bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Queue queue) {
+bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+            Stream stream) {
   bool is_done = false;
   dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) < 8) {
       dispatch_pass(scheme.codec, [&](auto kind) {
-        is_done = launch_resident<T, decltype(kind)>(pass, scheme, layout, queue);
+        is_done = launch_resident<T, decltype(kind)>(pass, scheme, layout, stream);
       });
     }
   });
   if (is_done || scheme.codec == Codec::kE4M3ThenInt) return is_done;
-  launch_streaming(pass, scheme, layout, queue);
+  launch_streaming(pass, scheme, layout, stream);
   return true;
 }
 

@@ -8,21 +8,21 @@ namespace {
 // `left` of the group's elements remain from `address` on. Out of line, since each pass has
 // several loops that would repeat these.
 template <class T>
-__device__ __noinline__ Octet<T> load_octet(const T* address, int64_t step, int left) {
-  Octet<T> octet;
+__device__ __noinline__ Vec8<T> load_vec(const T* address, int64_t step, int left) {
+  Vec8<T> vec;
 #pragma unroll
-  for (int i = 0; i < octet.kPacks; ++i) {
-    const int first = min(i * octet.N, left - 1);
-    octet.packs[i] = load_part(address + first * step, step, {0, left - first});
+  for (int i = 0; i < vec.kPacks; ++i) {
+    const int first = min(i * vec.N, left - 1);
+    vec.packs[i] = load_part(address + first * step, step, {0, left - first});
   }
-  return octet;
+  return vec;
 }
 
 template <class T>
-__device__ __noinline__ void store_octet(T* address, int64_t step, int left, Octet<T> octet) {
+__device__ __noinline__ void store_vec(T* address, int64_t step, int left, Vec8<T> vec) {
 #pragma unroll
-  for (int i = 0; i < octet.kPacks; ++i) {
-    store_part(address + i * octet.N * step, step, {0, left - i * octet.N}, octet.packs[i]);
+  for (int i = 0; i < vec.kPacks; ++i) {
+    store_part(address + i * vec.N * step, step, {0, left - i * vec.N}, vec.packs[i]);
   }
 }
 
@@ -38,7 +38,7 @@ class StreamedGroup {
     const int64_t own = int64_t{blockIdx.x} * (blockDim.x / plan.lanes) + team;
     start_ = layout_.start_of(smaller(own, layout_.count - 1));
     members_ = own < layout_.count ? layout_.members : 0;
-    await_previous_kernel();
+    pdl_wait();
   }
 
   __device__ __forceinline__ int64_t number() const { return start_[GroupLayout::kNumber]; }
@@ -54,16 +54,16 @@ class StreamedGroup {
 
   template <class Visit>
   __device__ __forceinline__ void visit(Visit visit) const {
-    walk([&](const Part<T>& part, int64_t) { visit(part); });
+    for_each([&](const Part<T>& part, int64_t) { visit(part); });
   }
 
   template <class Make>
   __device__ __forceinline__ void write(Make make) const {
-    walk([&](const Part<T>& part, int64_t column) {
+    for_each([&](const Part<T>& part, int64_t column) {
       const Rounded<T> y = make(part);
       const int64_t offset = offset_of(GroupLayout::kWritten, column);
-      store_octet(static_cast<T*>(pass_.written) + offset, layout_.steps[GroupLayout::kWritten],
-                  part.count, y.values);
+      store_vec(static_cast<T*>(pass_.written) + offset, layout_.steps[GroupLayout::kWritten],
+                part.count, y.values);
       if (!kBackward && pass_.mask) pass_.mask[offset >> 3] = y.inside;
     });
   }
@@ -74,16 +74,16 @@ class StreamedGroup {
   }
 
   template <class Body>
-  __device__ __forceinline__ void walk(Body body) const {
+  __device__ __forceinline__ void for_each(Body body) const {
 #pragma unroll 1
-    for (int64_t column = lane_ * kOctet; column < members_; column += plan_.lanes * kOctet) {
-      const int left = smaller(members_ - column, 2 * kOctet);
+    for (int64_t column = lane_ * kVecSize; column < members_; column += plan_.lanes * kVecSize) {
+      const int left = smaller(members_ - column, 2 * kVecSize);
       const auto load = [&](const void* data, GroupLayout::Role role) {
-        return load_octet(static_cast<const T*>(data) + offset_of(role, column),
-                          layout_.steps[role], left);
+        return load_vec(static_cast<const T*>(data) + offset_of(role, column), layout_.steps[role],
+                        left);
       };
       Part<T> part;
-      part.count = min(left, kOctet);
+      part.count = min(left, kVecSize);
       part.x = load(pass_.input, GroupLayout::kInput);
       if (kBackward) part.grad = load(pass_.grad, GroupLayout::kGrad);
       body(part, column);
@@ -109,15 +109,15 @@ __global__ void __launch_bounds__(kMaxStreamingThreads)
 }  // namespace
 
 void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
-                      Queue queue) {
+                      Stream stream) {
   const StreamingPlan plan = plan_streaming(layout);
   dispatch_floating(pass.dtype, [&](auto element) {
     dispatch_pass(scheme.codec, [&](auto kind) {
       using T = decltype(element);
       using Pass = decltype(kind);
       if constexpr (!std::is_same_v<Pass, Float8ThenIntPass>) {
-        Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, queue)
-            .early(device_facts(queue.device))
+        Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, stream)
+            .with_pdl(device_facts(stream.device))
             .run(pass.grad ? dynamic_fake_quantize_streaming<T, Pass, true>
                            : dynamic_fake_quantize_streaming<T, Pass, false>,
                  SchemeCall<T>(pass, scheme, layout), plan);

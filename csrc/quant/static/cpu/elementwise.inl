@@ -1,5 +1,5 @@
-// Fake quantization, a tile at a time. Strided tensors and the elements' grids are laid out densely
-// in small buffers, so that one vector loop serves every case.
+// Fake quantization, a tile at a time. Strided tensors and the elements' qparams are laid out
+// densely in small buffers, so that one vector loop serves every case.
 
 constexpr int kTile = 1024;
 
@@ -49,33 +49,33 @@ class DenseTile {
   T buffer_[kTile];
 };
 
-// The grid of each element of a tile.
+// The qparams of each element of a tile.
 template <class Real>
-class GridTile {
+class QParamTile {
  public:
   Real scale[kTile], zero_point[kTile];
 
-  GridTile(const Grids& grids, const GridMap& map, int64_t count)
-      : grids_(grids), map_(map), period_(map.period(count)) {}
+  QParamTile(const QParamTable& qparams, const QParamMap& map, int64_t count)
+      : qparams_(qparams), map_(map), period_(map.period(count)) {}
 
   void lay_out(int64_t begin, int size) {
-    // Within one grid, or where the period divides a tile, tiles repeat.
-    const GridMap::Run first = map_.run_at(begin);
-    const bool has_one_grid = map_.is_constant() && first.length >= size;
-    const int64_t key = has_one_grid ? -begin - first.length : begin % period_;
+    // The last layout can be reused inside one segment, and where the period divides a tile.
+    const QParamMap::Run first = map_.run_at(begin);
+    const bool has_one_qparams = map_.is_constant() && first.length >= size;
+    const int64_t key = has_one_qparams ? -begin - first.length : begin % period_;
     if (key == key_) return;
     key_ = key;
 
     int filled = 0;
     while (filled < size && filled < period_) {
-      GridMap::Run run = map_.run_at(begin + filled);
+      QParamMap::Run run = map_.run_at(begin + filled);
       const int end = std::min<int64_t>(filled + run.length, size);
       const int sharing = map_.is_constant() ? end - filled : 1;
       for (; filled < end; filled += sharing, run.offsets.advance(1, map_.step())) {
-        const Grid<Real> grid = grids_.at<Real>(run.offsets);
+        const QParams<Real> qparams = qparams_.at<Real>(run.offsets);
         for (int i = filled; i < filled + sharing; ++i) {
-          scale[i] = grid.scale;
-          zero_point[i] = grid.zero_point;
+          scale[i] = qparams.scale;
+          zero_point[i] = qparams.zero_point;
         }
       }
     }
@@ -86,8 +86,8 @@ class GridTile {
   }
 
  private:
-  const Grids& grids_;
-  const GridMap& map_;
+  const QParamTable& qparams_;
+  const QParamMap& map_;
   const int64_t period_;
   int64_t key_ = INT64_MIN;
 };
@@ -103,20 +103,20 @@ V round_half_away(V value) {
 template <class Real>
 struct Codes {
   using V = Lanes<Real>;
-  V free, clamped;
+  V unclamped, clamped;
 
   Codes(V x, V scale, V zero_point, Rounding rounding, V quant_min, V quant_max) {
     if (rounding == Rounding::kTorch) {
-      free = round_even(x * (1 / scale)) + zero_point;
+      unclamped = round_even(x * (1 / scale)) + zero_point;
     } else if (rounding == Rounding::kFractional) {
-      free = round_even(fused_multiply_add(x, 1 / scale, zero_point));
+      unclamped = round_even(fused_multiply_add(x, 1 / scale, zero_point));
     } else {
       const V steps = x / scale;
-      free =
+      unclamped =
           (rounding == Rounding::kOnnx ? round_even(steps) : round_half_away(steps)) + zero_point;
     }
     // In this order a NaN fails both comparisons and stays.
-    const V raised = free < quant_min ? quant_min : free;
+    const V raised = unclamped < quant_min ? quant_min : unclamped;
     clamped = raised > quant_max ? quant_max : raised;
   }
 };
@@ -152,24 +152,24 @@ __attribute__((flatten)) void quant_forward_range(const QuantForward& args, int6
                                                   int64_t end) {
   using Real = Compute<T>;
   using V = Lanes<T>;
-  const V quant_min = broadcast<Real>(args.grids.quant_min);
-  const V quant_max = broadcast<Real>(args.grids.quant_max);
-  const Rounding rounding = args.grids.rounding;
-  const bool is_enabled = args.grids.enabled.is_on();
+  const V quant_min = broadcast<Real>(args.qparams.quant_min);
+  const V quant_max = broadcast<Real>(args.qparams.quant_max);
+  const Rounding rounding = args.qparams.rounding;
+  const bool is_enabled = args.qparams.enabled.is_on();
   DenseTile<T> source(args.pass.source, args.pass.source_layout);
   DenseTile<T> destination(args.pass.destination, args.pass.destination_layout);
-  GridTile<Real> grids(args.grids, args.map, args.pass.count);
+  QParamTile<Real> qparams(args.qparams, args.map, args.pass.count);
   for (int64_t tile = begin; tile < end; tile += kTile) {
     const int size = std::min<int64_t>(kTile, end - tile);
     const T* input = source.read(tile, size);
     T* output = destination.place(tile, size);
     uint8_t* mask = args.mask ? args.mask + tile / 8 : nullptr;
-    if (is_enabled) grids.lay_out(tile, size);
+    if (is_enabled) qparams.lay_out(tile, size);
     for_each_vector<T>(size, [&](int64_t i, auto count) {
       uint32_t inside = ~0u;
       if (is_enabled) {
-        const V scale = load(grids.scale + i, count);
-        const V zero_point = load(grids.zero_point + i, count);
+        const V scale = load(qparams.scale + i, count);
+        const V zero_point = load(qparams.zero_point + i, count);
         const Codes<Real> q(load(input + i, count), scale, zero_point, rounding, quant_min,
                             quant_max);
         store(output + i,
@@ -177,7 +177,7 @@ __attribute__((flatten)) void quant_forward_range(const QuantForward& args, int6
                   ? dequantize_in_double<Real>(q.clamped, zero_point, scale)
                   : (q.clamped - zero_point) * scale,
               count);
-        inside = equal_lanes(q.clamped, q.free);
+        inside = equal_lanes(q.clamped, q.unclamped);
       } else {
         store_stored(output + i, load_stored(input + i, count), count);
       }

@@ -25,44 +25,45 @@ void launch_elementwise(const Args& args, Pool pool,
 constexpr int64_t kItemsPerTask = 256;
 
 template <class Args>
-void finish(const Args& args, const CellLayout::CellOffsets& cell, Pair<double> result) {
-  if (args.dtype == DType::kFloat64) return args.finish(cell, result);
-  args.finish(cell, Pair<float>{float(result.first), float(result.second)});
+void finish(const Args& args, const SegmentLayout::SegmentOffsets& segment, Pair<double> result) {
+  if (args.dtype == DType::kFloat64) return args.finish(segment, result);
+  args.finish(segment, Pair<float>{float(result.first), float(result.second)});
 }
 
 template <class Args>
-void launch_on_cells(const Args& args, const CellLayout& layout, Pool pool,
-                     void (*kernel)(const Args&, const CellWalk&, const CellTask&)) {
-  const CellWalk walk(layout, kCellPiece);
-  const int64_t parts = args.reads_input() ? ceil_div(walk.items, kItemsPerTask) : 0;
-  const int64_t cells = walk.all_cells();
+void launch_on_segments(const Args& args, const SegmentLayout& layout, Pool pool,
+                        void (*kernel)(const Args&, const SegmentTiling&, const SegmentTask&)) {
+  const SegmentTiling tiling(layout, kSegmentPiece);
+  const int64_t parts = args.reads_input() ? ceil_div(tiling.items, kItemsPerTask) : 0;
+  const int64_t segments = tiling.all_segments();
   const bool merges = args.has_results() && parts != 1;
-  std::vector<Pair<double>> partial(merges ? parts * cells : 0);
+  std::vector<Pair<double>> partial(merges ? parts * segments : 0);
 
-  const int64_t task_elements = smaller(walk.run, kCellPiece) * smaller(walk.items, kItemsPerTask);
+  const int64_t task_elements =
+      smaller(tiling.run, kSegmentPiece) * smaller(tiling.items, kItemsPerTask);
   const int64_t grain = ceil_div(kGrainElements, task_elements);
-  pool.parallel_for(parts * walk.slots, grain, [&](int64_t begin, int64_t end) {
-    Pair<double> results[kCellPiece];
+  pool.parallel_for(parts * tiling.slots, grain, [&](int64_t begin, int64_t end) {
+    Pair<double> results[kSegmentPiece];
     for (int64_t number = begin; number < end; ++number) {
-      const int64_t part = number / walk.slots, slot_number = number % walk.slots;
-      const CellWalk::Slot slot =
-          walk.across ? walk.slot_at<true>(slot_number) : walk.slot_at<false>(slot_number);
-      kernel(args, walk,
-             {slot, part * kItemsPerTask, smaller((part + 1) * kItemsPerTask, walk.items),
-              merges ? &partial[part * cells + slot.first_cell] : results});
+      const int64_t part = number / tiling.slots, slot_number = number % tiling.slots;
+      const SegmentTiling::Slot slot =
+          tiling.across ? tiling.slot_at<true>(slot_number) : tiling.slot_at<false>(slot_number);
+      kernel(args, tiling,
+             {slot, part * kItemsPerTask, smaller((part + 1) * kItemsPerTask, tiling.items),
+              merges ? &partial[part * segments + slot.first_segment] : results});
       for (int i = 0; args.has_results() && !merges && i < slot.width; ++i) {
-        finish(args, slot.cell(walk, i), results[i]);
+        finish(args, slot.segment(tiling, i), results[i]);
       }
     }
   });
   if (!merges) return;
-  pool.parallel_for(cells, ceil_div(kGrainElements, parts + 1), [&](int64_t begin, int64_t end) {
-    for (int64_t cell = begin; cell < end; ++cell) {
+  pool.parallel_for(segments, ceil_div(kGrainElements, parts + 1), [&](int64_t begin, int64_t end) {
+    for (int64_t segment = begin; segment < end; ++segment) {
       Pair<double> result = Args::template nothing<double>();
       for (int64_t part = 0; part < parts; ++part) {
-        result = Args::merge(result, partial[part * cells + cell]);
+        result = Args::merge(result, partial[part * segments + segment]);
       }
-      finish(args, walk.cell_at(cell), result);
+      finish(args, tiling.segment_at(segment), result);
     }
   });
 }
@@ -77,13 +78,13 @@ void launch(const QuantBackward& args, Pool pool) {
   launch_elementwise(args, pool, kernels().quant_backward);
 }
 
-int64_t launch(const QuantGradients& args, const CellLayout& layout, Workspace, Pool pool) {
-  launch_on_cells(args, layout, pool, kernels().quant_gradients);
+int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspace, Pool pool) {
+  launch_on_segments(args, layout, pool, kernels().quant_gradients);
   return 0;
 }
 
-int64_t launch(const Observation& args, const CellLayout& layout, Workspace, Pool pool) {
-  launch_on_cells(args, layout, pool, kernels().quant_range);
+int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace, Pool pool) {
+  launch_on_segments(args, layout, pool, kernels().quant_range);
   return 0;
 }
 

@@ -1,18 +1,18 @@
 // Reductions over the elements that share a scale. Each column of a piece has running results of
-// its own: across cells they are the task's results, and along one they are merged at the end.
+// its own: across segments they are the task's results, and along one they are merged at the end.
 
 // A task's pieces, and their running results.
 template <class T>
-class PieceWalk {
+class PieceIterator {
  public:
   using Real = Compute<T>;
-  alignas(kVectorBytes) Real first[kCellPiece];
-  alignas(kVectorBytes) Real second[kCellPiece];
+  alignas(kVectorBytes) Real first[kSegmentPiece];
+  alignas(kVectorBytes) Real second[kSegmentPiece];
   const int columns;
 
-  PieceWalk(const CellWalk& walk, const CellTask& task, Pair<Real> nothing)
-      : columns(walk.across ? task.slot.width : smaller(walk.run, kCellPiece)),
-        walk_(walk),
+  PieceIterator(const SegmentTiling& tiling, const SegmentTask& task, Pair<Real> nothing)
+      : columns(tiling.across ? task.slot.width : smaller(tiling.run, kSegmentPiece)),
+        tiling_(tiling),
         task_(task) {
     for (int i = 0; i < round_up(columns, kLanes<T>); ++i) {
       first[i] = nothing.first;
@@ -24,9 +24,9 @@ class PieceWalk {
   template <class Body>
   void for_each(Body body) {
     for (int64_t number = task_.first_item; number < task_.end_item; ++number) {
-      item_ = walk_.across ? walk_.item_at<true>(task_.slot, number)
-                           : walk_.item_at<false>(task_.slot, number);
-      size_ = smaller(walk_.run - item_.column, kCellPiece);
+      item_ = tiling_.across ? tiling_.item_at<true>(task_.slot, number)
+                             : tiling_.item_at<false>(task_.slot, number);
+      size_ = smaller(tiling_.run - item_.column, kSegmentPiece);
       body(size_);
     }
   }
@@ -34,7 +34,7 @@ class PieceWalk {
   // The piece's elements, in place if they are dense and in `buffer` if not.
   const T* read(int role, const void* tensor, T* buffer) const {
     const T* from = static_cast<const T*>(tensor) + offset(role);
-    const int64_t stride = walk_.run_strides[role];
+    const int64_t stride = tiling_.run_strides[role];
     if (stride == 1) return from;
     for (int i = 0; i < size_; ++i) buffer[i] = from[i * stride];
     return buffer;
@@ -43,9 +43,9 @@ class PieceWalk {
   // Lets `fill(elements)` write the piece, unless `tensor` is null.
   template <class Fill>
   void write(void* tensor, Fill fill) const {
-    T buffer[kCellPiece];
-    const int64_t stride = walk_.run_strides[CellLayout::kWritten];
-    T* to = tensor ? static_cast<T*>(tensor) + offset(CellLayout::kWritten) : buffer;
+    T buffer[kSegmentPiece];
+    const int64_t stride = tiling_.run_strides[SegmentLayout::kWritten];
+    T* to = tensor ? static_cast<T*>(tensor) + offset(SegmentLayout::kWritten) : buffer;
     fill(stride == 1 ? to : buffer);
     for (int i = 0; tensor && stride != 1 && i < size_; ++i) to[i * stride] = buffer[i];
   }
@@ -54,56 +54,58 @@ class PieceWalk {
   void hand_in() const {
     for (int i = 0; i < columns; ++i) {
       const Pair<double> column{first[i], second[i]};
-      Pair<double>& result = task_.results[walk_.across ? i : 0];
-      result = walk_.across || i == 0 ? column : Args::merge(result, column);
+      Pair<double>& result = task_.results[tiling_.across ? i : 0];
+      result = tiling_.across || i == 0 ? column : Args::merge(result, column);
     }
   }
 
  private:
   int64_t offset(int role) const {
-    return item_.offsets[role] + item_.column * walk_.run_strides[role];
+    return item_.offsets[role] + item_.column * tiling_.run_strides[role];
   }
 
-  const CellWalk& walk_;
-  const CellTask& task_;
-  CellWalk::Item item_;
+  const SegmentTiling& tiling_;
+  const SegmentTask& task_;
+  SegmentTiling::Item item_;
   int size_;
 };
 
 template <class T>
-__attribute__((flatten)) void quant_gradients_task(const QuantGradients& args, const CellWalk& walk,
-                                                   const CellTask& task) {
+__attribute__((flatten)) void quant_gradients_task(const QuantGradients& args,
+                                                   const SegmentTiling& tiling,
+                                                   const SegmentTask& task) {
   using Real = Compute<T>;
   using V = Lanes<T>;
-  PieceWalk<T> pieces(walk, task, QuantGradients::nothing<Real>());
-  Real scales[kCellPiece], zero_points[kCellPiece];
-  Grid<Real> grid{};
+  PieceIterator<T> pieces(tiling, task, QuantGradients::nothing<Real>());
+  Real scales[kSegmentPiece], zero_points[kSegmentPiece];
+  QParams<Real> qparams{};
   for (int i = 0; i < pieces.columns; ++i) {
-    if (i < task.slot.width) grid = args.grids.at<Real>(grid_offsets(task.slot.cell(walk, i)));
-    scales[i] = grid.scale;
-    zero_points[i] = grid.zero_point;
+    if (i < task.slot.width)
+      qparams = args.qparams.at<Real>(qparam_offsets(task.slot.segment(tiling, i)));
+    scales[i] = qparams.scale;
+    zero_points[i] = qparams.zero_point;
   }
-  const V quant_min = broadcast<Real>(args.grids.quant_min);
-  const V quant_max = broadcast<Real>(args.grids.quant_max);
-  const Rounding rounding = args.grids.rounding;
-  const uint32_t never_clipped = args.grids.enabled.is_on() ? 0 : ~0u;
-  T input_buffer[kCellPiece], grad_buffer[kCellPiece];
+  const V quant_min = broadcast<Real>(args.qparams.quant_min);
+  const V quant_max = broadcast<Real>(args.qparams.quant_max);
+  const Rounding rounding = args.qparams.rounding;
+  const uint32_t never_clipped = args.qparams.enabled.is_on() ? 0 : ~0u;
+  T input_buffer[kSegmentPiece], grad_buffer[kSegmentPiece];
   pieces.for_each([&](int size) {
-    const T* input = pieces.read(CellLayout::kInput, args.input, input_buffer);
-    const T* grad = pieces.read(CellLayout::kGrad, args.grad, grad_buffer);
+    const T* input = pieces.read(SegmentLayout::kInput, args.input, input_buffer);
+    const T* grad = pieces.read(SegmentLayout::kGrad, args.grad, grad_buffer);
     pieces.write(args.grad_input, [&](T* grad_input) {
       for_each_vector<T>(size, [&](int64_t i, auto count) {
         const V x = load(input + i, count), g = load(grad + i, count);
         const V scale = load(scales + i, count), zero_point = load(zero_points + i, count);
         const Codes<Real> q(x, scale, zero_point, rounding, quant_min, quant_max);
-        const uint32_t passing = equal_lanes(q.clamped, q.free) | never_clipped;
+        const uint32_t passing = equal_lanes(q.clamped, q.unclamped) | never_clipped;
         store_stored(grad_input + i, keep_lanes(load_stored(grad + i, count), passing), count);
         // Lanes past the end have a scale of zero, and so count as NaN.
         const V steps = q.clamped - zero_point;
         const V residual = fused_multiply_add(steps, scale, -x) * (1 / scale);
-        const V slope = q.clamped == q.free ? residual : steps;
-        const V counted = q.free == q.free ? g * slope : V{};
-        const V clipped = q.clamped < q.free || q.clamped > q.free ? g : V{};
+        const V slope = q.clamped == q.unclamped ? residual : steps;
+        const V counted = q.unclamped == q.unclamped ? g * slope : V{};
+        const V clipped = q.clamped < q.unclamped || q.clamped > q.unclamped ? g : V{};
         store(pieces.first + i, load(pieces.first + i, Full{}) + counted, Full{});
         store(pieces.second + i, load(pieces.second + i, Full{}) + clipped, Full{});
       });
@@ -113,13 +115,13 @@ __attribute__((flatten)) void quant_gradients_task(const QuantGradients& args, c
 }
 
 template <class T>
-__attribute__((flatten)) void quant_range_task(const Observation& args, const CellWalk& walk,
-                                               const CellTask& task) {
+__attribute__((flatten)) void quant_range_task(const Observation& args, const SegmentTiling& tiling,
+                                               const SegmentTask& task) {
   using V = Lanes<T>;
-  PieceWalk<T> pieces(walk, task, Observation::nothing<Compute<T>>());
-  T buffer[kCellPiece];
+  PieceIterator<T> pieces(tiling, task, Observation::nothing<Compute<T>>());
+  T buffer[kSegmentPiece];
   pieces.for_each([&](int size) {
-    const T* input = pieces.read(CellLayout::kInput, args.input, buffer);
+    const T* input = pieces.read(SegmentLayout::kInput, args.input, buffer);
     for_each_vector<T>(size, [&](int64_t i, auto count) {
       const V x = load(input + i, count);
       const V low = load(pieces.first + i, Full{}), high = load(pieces.second + i, Full{});
@@ -130,12 +132,14 @@ __attribute__((flatten)) void quant_range_task(const Observation& args, const Ce
   pieces.template hand_in<Observation>();
 }
 
-void quant_gradients(const QuantGradients& args, const CellWalk& walk, const CellTask& task) {
-  dispatch_floating(
-      args.dtype, [&](auto element) { quant_gradients_task<decltype(element)>(args, walk, task); });
+void quant_gradients(const QuantGradients& args, const SegmentTiling& tiling,
+                     const SegmentTask& task) {
+  dispatch_floating(args.dtype, [&](auto element) {
+    quant_gradients_task<decltype(element)>(args, tiling, task);
+  });
 }
 
-void quant_range(const Observation& args, const CellWalk& walk, const CellTask& task) {
+void quant_range(const Observation& args, const SegmentTiling& tiling, const SegmentTask& task) {
   dispatch_floating(args.dtype,
-                    [&](auto element) { quant_range_task<decltype(element)>(args, walk, task); });
+                    [&](auto element) { quant_range_task<decltype(element)>(args, tiling, task); });
 }

@@ -14,7 +14,7 @@ template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads)
     fake_quantize_backward(const __grid_constant__ Tensor<T> grad, const DenseTensor<T> grad_input,
                            int64_t count, const uint8_t* mask) {
-  await_previous_kernel();
+  pdl_wait();
   with_own_pack<kPackSize<T>>(count, [&](int64_t index, int available) {
     const uint32_t bits = available > 0 ? mask_bits(mask, index) : 0;
     grad_input.store(index, available, keep_elements(grad.load(index, available), bits));
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kQuantThreads)
     fake_quantize_backward_crosswise(const T* grad, T* grad_input, const uint8_t* mask,
                                      const __grid_constant__ Crossing crossing) {
   constexpr int N = kPackSize<T>;
-  await_previous_kernel();
+  pdl_wait();
   const int64_t number = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (number >= crossing.count) return;
   const Offsets<2> corner = crossing.squares.run_within(number).offsets;
@@ -88,12 +88,12 @@ std::optional<Crossing> find_crossing(const QuantPass& pass, int side) {
 }
 
 template <class T>
-void launch_on(const QuantBackward& args, Queue queue) {
+void launch_on(const QuantBackward& args, Stream stream) {
   constexpr int N = kPackSize<T>;
   const QuantPass& pass = args.pass;
   const auto run = [&](int64_t threads, auto kernel, const auto&... arguments) {
-    Launch(ceil_div(threads, kQuantThreads), kQuantThreads, queue)
-        .early(device_facts(queue.device))
+    Launch(ceil_div(threads, kQuantThreads), kQuantThreads, stream)
+        .with_pdl(device_facts(stream.device))
         .run(kernel, arguments...);
   };
   const auto grad_input = DenseTensor<T>::of(pass.destination, pass.destination_layout);
@@ -117,11 +117,11 @@ void launch_on(const QuantBackward& args, Queue queue) {
 
 }  // namespace
 
-void launch(const QuantBackward& args, Queue queue) {
+void launch(const QuantBackward& args, Stream stream) {
   dispatch_floating(args.pass.dtype, [&](auto element) {
     // Selecting does no arithmetic, so one 16-bit kernel serves both types.
     using T = decltype(element);
-    launch_on<std::conditional_t<sizeof(T) == 2, Half, T>>(args, queue);
+    launch_on<std::conditional_t<sizeof(T) == 2, Half, T>>(args, stream);
   });
 }
 

@@ -178,18 +178,18 @@ struct StridedTensor {
   // For a pack that spans runs. That is rare, so these are short rather than fast.
   __device__ __forceinline__ Pack<T, N> gather(int64_t index, int available) const {
     T elements[N] = {};
-    walk(index, available, [&](int i, const T& element) { elements[i] = element; });
+    for_each(index, available, [&](int i, const T& element) { elements[i] = element; });
     return Pack<T, N>::of_elements(elements);
   }
 
   __device__ __forceinline__ void scatter(int64_t index, int available, Pack<T, N> pack) const {
     T elements[N];
     memcpy(elements, &pack, sizeof(pack));
-    walk(index, available, [&](int i, T& element) { element = elements[i]; });
+    for_each(index, available, [&](int i, T& element) { element = elements[i]; });
   }
 
   template <class Visit>
-  __device__ __forceinline__ void walk(int64_t index, int available, Visit visit) const {
+  __device__ __forceinline__ void for_each(int64_t index, int available, Visit visit) const {
     QuantLayout::Run run{};
 #pragma unroll 1
     for (int i = 0; i < available; ++i, --run.length) {

@@ -1,4 +1,4 @@
-// Fake quantization's forward kernels. They differ in how often a thread looks a grid up.
+// Fake quantization's forward kernels. They differ in how often a thread looks up qparams.
 #include "core/cuda/runtime.cuh"
 #include "quant/static/cuda/elementwise.cuh"
 #include "quant/static/cuda/plan.h"
@@ -18,34 +18,35 @@ struct Forward {
   int64_t count;
   uint8_t* mask;
   CodeRange<Real> range;
-  Grids grids;
+  QParamTable qparams;
   Tensor<T> input;
   Output output;
-  GridMap map;
+  QParamMap map;
 
   struct Rounded {
     Pack<T, N> values;
     uint32_t inside;  // the mask's bits
   };
 
-  template <int kGrids>
+  template <int kQuantizers>
   __device__ __forceinline__ Rounded round(const Pack<T, N>& x,
-                                           const Quantizer<Real> (&to)[kGrids]) const {
+                                           const Quantizer<Real> (&to)[kQuantizers]) const {
     const Codes<Real, N> codes(x, to, range);
     Real y[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      y[i] = (codes.clamped[i] - to[i % kGrids].zero_point) * to[i % kGrids].scale;
+      y[i] = (codes.clamped[i] - to[i % kQuantizers].zero_point) * to[i % kQuantizers].scale;
     }
     return {Pack<T, N>::of(y), codes.inside_bits()};
   }
 
-  // To the grid of the element at `index`. `sharing` is set to how many from there on have it.
+  // Rounds with the qparams of the element at `index`. Sets `sharing` to how many elements use
+  // them.
   __device__ __forceinline__ Rounded round_as(int64_t index, Pack<T, N> x, int& sharing) const {
-    const GridMap::Run run = map.run_at(index);
+    const QParamMap::Run run = map.run_at(index);
     sharing = map.is_constant() ? smaller(run.length, N) : 1;
     Quantizer<Real> quantizer[1];
-    look_up(grids, run.offsets, {}, 1, quantizer);
+    look_up(qparams, run.offsets, {}, 1, quantizer);
     x.template forget_widened<false>();  // or the lookup would wait for the pack
     return round(x, quantizer);
   }
@@ -76,15 +77,15 @@ __device__ __forceinline__ void look_ahead(const T* input, Lookahead lookahead) 
   }
 }
 
-// Each pack has one grid.
+// For layouts in which all the elements of a pack have the same qparams.
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
     fake_quantize_forward_packs(const __grid_constant__ Forward<T, Tensor> call,
                                 const Lookahead lookahead) {
-  await_previous_kernel();
+  pdl_wait();
   with_own_pack<kPackSize<T>>(call.count, [&](int64_t index, int available) {
     const auto x = call.input.load(index, available);
-    const LateSwitch enabled(call.grids.enabled);
+    const LateSwitch enabled(call.qparams.enabled);
     if (Forward<T, Tensor>::kIsDense) look_ahead(call.input.data, lookahead);
     int sharing;
     auto y = call.round_as(available > 0 ? index : 0, x, sharing);
@@ -93,16 +94,16 @@ __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
   });
 }
 
-// Anything: a thread rounds its pack once for each grid in it.
+// For any layout: a thread rounds its pack once for each segment in it.
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks * 5 / 8)
     fake_quantize_forward_runs(const __grid_constant__ Forward<T, Tensor> call) {
   constexpr int N = kPackSize<T>;
-  await_previous_kernel();
+  pdl_wait();
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
   const int available = available_at<N>(index, call.count);
   const Pack<T, N> x = call.input.load(index, available);
-  const LateSwitch enabled(call.grids.enabled);
+  const LateSwitch enabled(call.qparams.enabled);
   int done;
   auto y = call.round_as(available > 0 ? index : 0, x, done);
 #pragma unroll 1
@@ -117,14 +118,14 @@ __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks * 5 / 8)
 }
 
 template <class Real>
-__device__ __noinline__ Quantizer<Real> look_up_one(const Grids& grids, const GridMap& map,
-                                                    int64_t index) {
+__device__ __noinline__ Quantizer<Real> look_up_one(const QParamTable& qparams,
+                                                    const QParamMap& map, int64_t index) {
   Quantizer<Real> quantizer[1];
-  look_up(grids, map.run_at(index).offsets, {}, 1, quantizer);
+  look_up(qparams, map.run_at(index).offsets, {}, 1, quantizer);
   return quantizer[0];
 }
 
-// Each element of a pack has its own grid, but those come round again, and a thread keeps them.
+// For qparams that change within a pack but repeat: a thread reuses them for several packs.
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kRepeatBlocks)
     fake_quantize_forward_repeats(const __grid_constant__ Forward<T, Tensor> call,
@@ -134,21 +135,21 @@ __global__ void __launch_bounds__(kQuantThreads, kRepeatBlocks)
   constexpr int N = kPackSize<T>;
   // A strided tensor's loads take many instructions and registers.
   constexpr int kBatch = Forward<T, Tensor>::kIsStrided ? 2 : kRepeatBatch;
-  await_previous_kernel();
+  pdl_wait();
   const int64_t distance = repeats.distance.divisor();
   const auto [band, column] =
       repeats.distance.divide((int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N);
   int64_t index = band * repeats.count * distance + column;
 
-  const LateSwitch enabled(call.grids.enabled);
+  const LateSwitch enabled(call.qparams.enabled);
   Quantizer<Real> quantizers[N];
-  const GridMap::Run run = call.map.run_at(smaller(index, call.count - 1));
+  const QParamMap::Run run = call.map.run_at(smaller(index, call.count - 1));
   if (run.length >= N) {
-    look_up(call.grids, run.offsets, call.map.step(), N, quantizers);
+    look_up(call.qparams, run.offsets, call.map.step(), N, quantizers);
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      quantizers[i] = look_up_one<Real>(call.grids, call.map, smaller(index + i, call.count - 1));
+      quantizers[i] = look_up_one<Real>(call.qparams, call.map, smaller(index + i, call.count - 1));
     }
   }
   const bool is_enabled = enabled.is_on();
@@ -175,21 +176,21 @@ __global__ void __launch_bounds__(kQuantThreads, kRepeatBlocks)
 }
 
 template <class T, template <class> class Tensor>
-void launch_on(const QuantForward& args, Queue queue) {
+void launch_on(const QuantForward& args, Stream stream) {
   constexpr int N = kPackSize<T>;
   const QuantPass& pass = args.pass;
   const Forward<T, Tensor> call{
       pass.count,
       args.mask,
-      CodeRange<Compute<T>>(args.grids),
-      args.grids,
+      CodeRange<Compute<T>>(args.qparams),
+      args.qparams,
       Tensor<T>::of(pass.source, pass.source_layout),
       Forward<T, Tensor>::Output::of(pass.destination, pass.destination_layout),
       args.map};
-  const Device& device = device_facts(queue.device);
+  const Device& device = device_facts(stream.device);
   const auto run = [&](int64_t elements, auto kernel, const auto&... more) {
-    Launch(ceil_div(elements, kQuantThreads * N), kQuantThreads, queue)
-        .early(device)
+    Launch(ceil_div(elements, kQuantThreads * N), kQuantThreads, stream)
+        .with_pdl(device)
         .run(kernel, call, more...);
   };
   if (args.map.is_constant_over(N)) {
@@ -205,17 +206,17 @@ void launch_on(const QuantForward& args, Queue queue) {
 
 }  // namespace
 
-void launch(const QuantForward& args, Queue queue) {
+void launch(const QuantForward& args, Stream stream) {
   const QuantPass& pass = args.pass;
   dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
     const bool writes_densely = DenseTensor<T>::fits(pass.destination, pass.destination_layout);
     if (writes_densely && DenseTensor<T>::fits(pass.source, pass.source_layout)) {
-      launch_on<T, DenseTensor>(args, queue);
+      launch_on<T, DenseTensor>(args, stream);
     } else if (writes_densely && SlicedTensor<T>::fits(pass.source, pass.source_layout)) {
-      launch_on<T, SlicedTensor>(args, queue);
+      launch_on<T, SlicedTensor>(args, stream);
     } else {
-      launch_on<T, StridedTensor>(args, queue);
+      launch_on<T, StridedTensor>(args, stream);
     }
   });
 }

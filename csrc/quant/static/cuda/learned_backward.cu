@@ -10,52 +10,52 @@ class GradientSums {
  public:
   using Args = QuantGradients;
   using Real = Compute<T>;
-  static constexpr int N = kPackSize<T>, kBatch = 2, kGrids = kAcross ? N : 1;
-  static constexpr int kBlocks = kAcross ? 2 : 3;  // on a multiprocessor
+  static constexpr int N = kPackSize<T>, kBatch = 2, kQuantizers = kAcross ? N : 1;
+  static constexpr int kBlocks = kAcross ? 2 : 3;  // on an SM
   static constexpr bool kFinishesInPlace = true;
 
   struct Loaded {
     Pack<T, N> x, grad;
   };
 
-  __device__ __forceinline__ GradientSums(const Args& args, const CellWalk& walk)
-      : args_(args), walk_(walk), range_(args.grids) {}
+  __device__ __forceinline__ GradientSums(const Args& args, const SegmentTiling& tiling)
+      : args_(args), tiling_(tiling), range_(args.qparams) {}
 
   __device__ __forceinline__ Loaded load(const Piece& piece) const {
     const auto from = [&](const void* tensor, int role) {
-      return load_part(static_cast<const T*>(tensor) + piece.offsets[role], walk_.run_strides[role],
-                       piece.extent);
+      return load_part(static_cast<const T*>(tensor) + piece.offsets[role],
+                       tiling_.run_strides[role], piece.extent);
     };
-    return {from(args_.input, CellLayout::kInput), from(args_.grad, CellLayout::kGrad)};
+    return {from(args_.input, SegmentLayout::kInput), from(args_.grad, SegmentLayout::kGrad)};
   }
 
-  __device__ __forceinline__ void open(const CellWalk::Slot& slot) {
-    const LateSwitch enabled(args_.grids.enabled);
-    look_up(args_.grids, grid_offsets(slot.cell(walk_, 0)), grid_offsets(walk_.run_strides),
-            slot.width, grids_);
+  __device__ __forceinline__ void open(const SegmentTiling::Slot& slot) {
+    const LateSwitch enabled(args_.qparams.enabled);
+    look_up(args_.qparams, qparam_offsets(slot.segment(tiling_, 0)),
+            qparam_offsets(tiling_.run_strides), slot.width, quantizers_);
     never_clipped_ = enabled.is_on() ? 0 : ~0u;
   }
 
   __device__ __forceinline__ void add(const Piece& piece, Loaded loaded,
-                                      Pair<Real> (&sums)[kGrids]) const {
+                                      Pair<Real> (&sums)[kQuantizers]) const {
     if (!piece.extent.covers(N)) {
       loaded.grad = loaded.grad.within(piece.extent.begin, piece.extent.end);
     }
-    const Codes<Real, N> codes(loaded.x, grids_, range_);
+    const Codes<Real, N> codes(loaded.x, quantizers_, range_);
     if (args_.grad_input) {
-      store_part(static_cast<T*>(args_.grad_input) + piece.offsets[CellLayout::kWritten],
-                 walk_.run_strides[CellLayout::kWritten], piece.extent,
+      store_part(static_cast<T*>(args_.grad_input) + piece.offsets[SegmentLayout::kWritten],
+                 tiling_.run_strides[SegmentLayout::kWritten], piece.extent,
                  keep_elements(loaded.grad, codes.inside_bits() | never_clipped_));
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Quantizer<Real>& grid = grids_[i % kGrids];
-      const Real steps = codes.clamped[i] - grid.zero_point;
-      const Real residual = fma(steps, grid.scale, -loaded.x[i]) * grid.inverse_scale;
-      Pair<Real>& sum = sums[i % kGrids];
+      const Quantizer<Real>& quantizer = quantizers_[i % kQuantizers];
+      const Real steps = codes.clamped[i] - quantizer.zero_point;
+      const Real residual = fma(steps, quantizer.scale, -loaded.x[i]) * quantizer.inverse_scale;
+      Pair<Real>& sum = sums[i % kQuantizers];
       if (codes.is_inside(i)) {
         sum.first += loaded.grad[i] * residual;
-      } else if (codes.free[i] == codes.free[i]) {
+      } else if (codes.unclamped[i] == codes.unclamped[i]) {
         sum = {sum.first + loaded.grad[i] * steps, sum.second + loaded.grad[i]};
       }
     }
@@ -63,21 +63,21 @@ class GradientSums {
 
  private:
   const Args& args_;
-  const CellWalk& walk_;
+  const SegmentTiling& tiling_;
   const CodeRange<Real> range_;
-  Quantizer<Real> grids_[kGrids];
+  Quantizer<Real> quantizers_[kQuantizers];
   uint32_t never_clipped_;
 };
 
 }  // namespace
 
-int64_t launch(const QuantGradients& args, const CellLayout& layout, Workspace workspace,
-               Queue queue) {
+int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspace workspace,
+               Stream stream) {
   int64_t needed;
   dispatch_floating(args.dtype, [&](auto element) {
-    needed = reduce_cells<GradientSums, decltype(element)>(
-        args, layout, args.grad_input ? CellLayout::kWritten : CellLayout::kInput,
-        args.grad_input ? args.grad_input : args.input, workspace, queue);
+    needed = reduce_segments<GradientSums, decltype(element)>(
+        args, layout, args.grad_input ? SegmentLayout::kWritten : SegmentLayout::kInput,
+        args.grad_input ? args.grad_input : args.input, workspace, stream);
   });
   return needed;
 }

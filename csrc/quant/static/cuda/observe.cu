@@ -1,4 +1,4 @@
-// Each cell's lowest and highest value, for an observer.
+// Each segment's lowest and highest value, for an observer.
 #include "quant/static/cuda/segmented_reduce.cuh"
 
 namespace torch_ops::cuda {
@@ -10,26 +10,27 @@ class Range {
   using Args = Observation;
   using Real = Compute<T>;
   static constexpr int N = kPackSize<T>, kBatch = 4;
-  static constexpr int kBlocks = 4;  // on a multiprocessor
+  static constexpr int kBlocks = 4;  // on an SM
   // The observer's arithmetic would cost every thread registers.
   static constexpr bool kFinishesInPlace = false;
   using Loaded = Pack<T, N>;
 
-  __device__ __forceinline__ Range(const Args& args, const CellWalk& walk)
-      : input_(static_cast<const T*>(args.input)), stride_(walk.run_strides[CellLayout::kInput]) {}
+  __device__ __forceinline__ Range(const Args& args, const SegmentTiling& tiling)
+      : input_(static_cast<const T*>(args.input)),
+        stride_(tiling.run_strides[SegmentLayout::kInput]) {}
 
   __device__ __forceinline__ Loaded load(const Piece& piece) const {
-    return load_part(input_ + piece.offsets[CellLayout::kInput], stride_, piece.extent);
+    return load_part(input_ + piece.offsets[SegmentLayout::kInput], stride_, piece.extent);
   }
 
-  __device__ __forceinline__ void open(const CellWalk::Slot&) {}
+  __device__ __forceinline__ void open(const SegmentTiling::Slot&) {}
 
-  template <int kCells>
+  template <int kSegments>
   __device__ __forceinline__ void add(const Piece&, const Loaded& x,
-                                      Pair<Real> (&ranges)[kCells]) const {
+                                      Pair<Real> (&ranges)[kSegments]) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      ranges[i % kCells] = Args::merge(ranges[i % kCells], Pair<Real>{x[i], x[i]});
+      ranges[i % kSegments] = Args::merge(ranges[i % kSegments], Pair<Real>{x[i], x[i]});
     }
   }
 
@@ -40,12 +41,12 @@ class Range {
 
 }  // namespace
 
-int64_t launch(const Observation& args, const CellLayout& layout, Workspace workspace,
-               Queue queue) {
+int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace workspace,
+               Stream stream) {
   int64_t needed;
   dispatch_floating(args.dtype, [&](auto element) {
-    needed = reduce_cells<Range, decltype(element)>(args, layout, CellLayout::kInput, args.input,
-                                                    workspace, queue);
+    needed = reduce_segments<Range, decltype(element)>(args, layout, SegmentLayout::kInput,
+                                                       args.input, workspace, stream);
   });
   return needed;
 }

@@ -10,7 +10,7 @@
 
 namespace torch_ops::cuda {
 
-// Each thread takes one pack: a full multiprocessor then has enough in flight, and more is slower.
+// Each thread takes one pack: a full SM then has enough in flight, and more is slower.
 constexpr int kQuantThreads = 256;
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
 constexpr int kQuantBlocks = 2048 / kQuantThreads;
@@ -26,21 +26,21 @@ struct Lookahead {
 
 inline Lookahead plan_lookahead(int64_t packs, const Device& device) {
   // About 3 MB. At 8 MB it is evicted unread.
-  const int64_t blocks = 6 * device.multiprocessors;
+  const int64_t blocks = 6 * device.sm_count;
   const int64_t last_block = packs / kQuantThreads - blocks;
   return {static_cast<unsigned>(blocks), static_cast<unsigned>(std::max<int64_t>(last_block, 0))};
 }
 
-// A thread takes `count` packs, `distance` elements apart, whose grids are the same.
+// A thread takes `count` packs, `distance` elements apart, whose qparams are the same.
 struct Repeats {
   Divider distance;
   int count;
 };
 
 constexpr int kRepeatBatch = 4;   // packs that a thread has in flight
-constexpr int kRepeatBlocks = 3;  // on a multiprocessor
+constexpr int kRepeatBlocks = 3;  // on an SM
 
-inline std::optional<Repeats> plan_repeats(const GridMap& map, int64_t count, int pack_size,
+inline std::optional<Repeats> plan_repeats(const QParamMap& map, int64_t count, int pack_size,
                                            const Device& device) {
   constexpr int kMaskByte = 8;  // elements
   // In longer runs, few warps have a pack that must be rounded twice.
@@ -50,7 +50,7 @@ inline std::optional<Repeats> plan_repeats(const GridMap& map, int64_t count, in
     return std::nullopt;
   }
   // More repeats save lookups, and leave fewer blocks to keep memory busy at the end.
-  const int64_t resident_threads = device.multiprocessors * kRepeatBlocks * kQuantThreads;
+  const int64_t resident_threads = device.sm_count * kRepeatBlocks * kQuantThreads;
   const auto affordable = [&](int repeats) {
     while (repeats > kRepeatBatch && count < 2 * resident_threads * repeats * pack_size)
       repeats /= 2;
@@ -83,9 +83,9 @@ inline int64_t tile_side(int64_t squares) {
   return squares;
 }
 
-// How a reduction over cells is shared out. `lanes` threads share a slot, and its items are cut
+// How a reduction over segments is shared out. `lanes` threads share a slot, and its items are cut
 // into `parts`, one a block.
-struct CellPlan {
+struct SegmentPlan {
   int lanes, slots_per_block;
   int64_t slot_blocks, parts, items_per_part;
 };
@@ -98,41 +98,42 @@ inline int power_of_two(int64_t value, int most) {
 }
 
 // `batch` is how many items a thread has in flight.
-inline CellPlan plan_cells(const CellWalk& walk, int batch, const Device& device) {
-  // A thread's items pay for its lookup and its sums. Across cells it has a pack's worth of those.
-  // A small tensor has too few to keep every multiprocessor busy that way.
+inline SegmentPlan plan_segments(const SegmentTiling& tiling, int batch, const Device& device) {
+  // A thread's items pay for its lookup and its sums. Across segments it has a pack's worth of
+  // those. A small tensor has too few to keep every SM busy that way.
   const int64_t batches =
-      walk.slots * walk.items / (2 * device.multiprocessors * kQuantThreads * batch);
-  const int items_per_thread = batch * power_of_two(batches, walk.across ? 8 : 4);
+      tiling.slots * tiling.items / (2 * device.sm_count * kQuantThreads * batch);
+  const int items_per_thread = batch * power_of_two(batches, tiling.across ? 8 : 4);
   // Enough for the last ones to end together.
-  const int64_t wanted_blocks = (walk.across ? 8 : 16) * device.multiprocessors;
+  const int64_t wanted_blocks = (tiling.across ? 8 : 16) * device.sm_count;
 
-  CellPlan plan;
-  const int most_along_run = walk.is_crossed ? kCrossedPacks : kQuantThreads;
-  if (walk.across) {
+  SegmentPlan plan;
+  const int most_along_run = tiling.is_crossed ? kCrossedPacks : kQuantThreads;
+  if (tiling.across) {
     const int few_items =
-        kQuantThreads / power_of_two(walk.items / items_per_thread, kQuantThreads);
+        kQuantThreads / power_of_two(tiling.items / items_per_thread, kQuantThreads);
     plan.slots_per_block =
-        power_of_two(walk.slots, std::min(most_along_run, std::max(kWarpSize, few_items)));
+        power_of_two(tiling.slots, std::min(most_along_run, std::max(kWarpSize, few_items)));
     plan.lanes = kQuantThreads / plan.slots_per_block;
   } else {
     // Two lanes fill a memory sector.
-    const int64_t wanted = std::max(smaller(walk.items, 2), walk.items / items_per_thread);
+    const int64_t wanted = std::max(smaller(tiling.items, 2), tiling.items / items_per_thread);
     plan.lanes = power_of_two(wanted, most_along_run);
     plan.slots_per_block = kQuantThreads / plan.lanes;
   }
-  plan.slot_blocks = ceil_div(walk.slots, plan.slots_per_block);
-  const int64_t parts = std::clamp<int64_t>(walk.items / (plan.lanes * items_per_thread), 1,
+  plan.slot_blocks = ceil_div(tiling.slots, plan.slots_per_block);
+  const int64_t parts = std::clamp<int64_t>(tiling.items / (plan.lanes * items_per_thread), 1,
                                             ceil_div(wanted_blocks, plan.slot_blocks));
-  plan.items_per_part = round_up(ceil_div(walk.items, parts), plan.lanes * batch);
-  plan.parts = ceil_div(walk.items, plan.items_per_part);
+  plan.items_per_part = round_up(ceil_div(tiling.items, parts), plan.lanes * batch);
+  plan.parts = ceil_div(tiling.items, plan.items_per_part);
   return plan;
 }
 
-// The threads that merge one cell's parts.
-inline int merging_lanes(int64_t cells, int64_t parts) {
-  constexpr int kPartsPerLane = 4, kCellsPerSector = 4;
-  return power_of_two(parts / kPartsPerLane, kQuantThreads / power_of_two(cells, kCellsPerSector));
+// The threads that merge one segment's parts.
+inline int merging_lanes(int64_t segments, int64_t parts) {
+  constexpr int kPartsPerLane = 4, kSegmentsPerSector = 4;
+  return power_of_two(parts / kPartsPerLane,
+                      kQuantThreads / power_of_two(segments, kSegmentsPerSector));
 }
 
 }  // namespace torch_ops::cuda

@@ -26,7 +26,7 @@ class LateSwitch {
 };
 
 // An element of 4 bytes or less, or the number, with no branch on the dtype.
-__device__ __forceinline__ float load_narrow(const QuantParameter& parameter, int64_t offset) {
+__device__ __forceinline__ float load_narrow(const QParamTensor& parameter, int64_t offset) {
   const int bytes = parameter.bytes;
   uint32_t four = 0, two = 0, one = 0;
   asm volatile(
@@ -46,15 +46,16 @@ __device__ __forceinline__ float load_narrow(const QuantParameter& parameter, in
 
 // Out of line, because the switch over dtypes is long.
 template <class Real>
-__device__ __noinline__ Grid<Real> load_wide(const Grids& grids, GridOffsets offsets) {
-  return grids.at<Real>(offsets);
+__device__ __noinline__ QParams<Real> load_wide(const QParamTable& qparams, QParamOffsets offsets) {
+  return qparams.at<Real>(offsets);
 }
 
 // The quantizers at `offsets` and on by `step`. From `count` on, they repeat the last.
 template <class Real, int kCount>
-__device__ __forceinline__ void look_up(const Grids& grids, GridOffsets offsets, GridOffsets step,
-                                        int count, Quantizer<Real> (&quantizers)[kCount]) {
-  Grid<Real> found[kCount];
+__device__ __forceinline__ void look_up(const QParamTable& qparams, QParamOffsets offsets,
+                                        QParamOffsets step, int count,
+                                        Quantizer<Real> (&quantizers)[kCount]) {
+  QParams<Real> found[kCount];
   const auto each = [&](auto load) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -62,20 +63,20 @@ __device__ __forceinline__ void look_up(const Grids& grids, GridOffsets offsets,
       if (i + 1 < count) offsets.advance(1, step);
     }
   };
-  const QuantParameter &scale = grids.scale, &zero_point = grids.zero_point;
+  const QParamTensor &scale = qparams.scale, &zero_point = qparams.zero_point;
   if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kInt32) {  // torch's choice
     each([&] {
-      return Grid<Real>{scale.stored<float>(offsets[0]),
-                        static_cast<Real>(zero_point.stored<int32_t>(offsets[1]))};
+      return QParams<Real>{scale.stored<float>(offsets[0]),
+                           static_cast<Real>(zero_point.stored<int32_t>(offsets[1]))};
     });
   } else if (scale.bytes == 0 && zero_point.bytes == 0) {
-    each([&] { return grids.of<Real>(scale.number, zero_point.number); });
+    each([&] { return qparams.of<Real>(scale.number, zero_point.number); });
   } else if (std::is_same_v<Real, float> && scale.bytes <= 4 && zero_point.bytes <= 4) {
     each([&] {
-      return grids.of<Real>(load_narrow(scale, offsets[0]), load_narrow(zero_point, offsets[1]));
+      return qparams.of<Real>(load_narrow(scale, offsets[0]), load_narrow(zero_point, offsets[1]));
     });
   } else {
-    each([&] { return load_wide<Real>(grids, offsets); });
+    each([&] { return load_wide<Real>(qparams, offsets); });
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) quantizers[i] = Quantizer<Real>::of(found[i]);

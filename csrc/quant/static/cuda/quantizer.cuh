@@ -5,22 +5,22 @@
 
 namespace torch_ops::cuda {
 
-// What all grids of a launch share.
+// What all qparams of a launch share.
 template <class Real>
 struct CodeRange {
   Real quant_min, quant_max;
   Rounding rounding;
 
-  TORCH_OPS_HOST_DEVICE explicit CodeRange(const Grids& grids)
-      : quant_min(grids.quant_min), quant_max(grids.quant_max), rounding(grids.rounding) {}
+  TORCH_OPS_HOST_DEVICE explicit CodeRange(const QParamTable& qparams)
+      : quant_min(qparams.quant_min), quant_max(qparams.quant_max), rounding(qparams.rounding) {}
 };
 
 template <class Real>
 struct Quantizer {
   Real scale, inverse_scale, zero_point;
 
-  __device__ __forceinline__ static Quantizer of(Grid<Real> grid) {
-    return {grid.scale, 1 / grid.scale, grid.zero_point};
+  __device__ __forceinline__ static Quantizer of(QParams<Real> qparams) {
+    return {qparams.scale, 1 / qparams.scale, qparams.zero_point};
   }
 
   // Far enough from overflow and underflow that neither can change a code in `divide`.
@@ -50,48 +50,46 @@ __device__ __noinline__ Real divide_slowly(Real value, Real scale) {
 // The codes of N values, before and after clipping. They differ where a value is NaN, too.
 template <class Real, int N>
 struct Codes {
-  Real free[N], clamped[N];
+  Real unclamped[N], clamped[N];
 
   // With one quantizer for all values, or one for each.
-  template <class Values, int kGrids>
-  __device__ __forceinline__ Codes(const Values& x, const Quantizer<Real> (&grids)[kGrids],
+  template <class Values, int kQuantizers>
+  __device__ __forceinline__ Codes(const Values& x,
+                                   const Quantizer<Real> (&quantizers)[kQuantizers],
                                    const CodeRange<Real>& range) {
     const auto each = [&](auto code) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) free[i] = code(x[i], grids[i % kGrids]);
+      for (int i = 0; i < N; ++i) unclamped[i] = code(x[i], quantizers[i % kQuantizers]);
     };
-    using Grid = const Quantizer<Real>&;
+    using By = const Quantizer<Real>&;
     if (range.rounding == Rounding::kTorch) {
-      each(
-          [](Real value, Grid grid) { return rint(value * grid.inverse_scale) + grid.zero_point; });
+      each([](Real value, By by) { return rint(value * by.inverse_scale) + by.zero_point; });
     } else if (range.rounding == Rounding::kFractional) {
-      each([](Real value, Grid grid) {
-        return rint(fma(value, grid.inverse_scale, grid.zero_point));
-      });
+      each([](Real value, By by) { return rint(fma(value, by.inverse_scale, by.zero_point)); });
     } else {
       bool can_divide = true;
 #pragma unroll
-      for (Grid grid : grids) can_divide &= grid.can_divide();
+      for (By by : quantizers) can_divide &= by.can_divide();
       if (can_divide) {
-        each([](Real value, Grid grid) { return grid.divide(value); });
+        each([](Real value, By by) { return by.divide(value); });
       } else {
-        each([](Real value, Grid grid) { return divide_slowly(value, grid.scale); });
+        each([](Real value, By by) { return divide_slowly(value, by.scale); });
       }
       const bool ties_to_even = range.rounding == Rounding::kOnnx;
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const Real even = rint(free[i]), tie = copysign(Real{0.5}, free[i]);
-        free[i] = ties_to_even || free[i] - even != tie ? even : free[i] + tie;
-        free[i] += grids[i % kGrids].zero_point;
+        const Real even = rint(unclamped[i]), tie = copysign(Real{0.5}, unclamped[i]);
+        unclamped[i] = ties_to_even || unclamped[i] - even != tie ? even : unclamped[i] + tie;
+        unclamped[i] += quantizers[i % kQuantizers].zero_point;
       }
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      clamped[i] = lower(higher(free[i], range.quant_min), range.quant_max);
+      clamped[i] = min_nan(max_nan(unclamped[i], range.quant_min), range.quant_max);
     }
   }
 
-  __device__ __forceinline__ bool is_inside(int i) const { return clamped[i] == free[i]; }
+  __device__ __forceinline__ bool is_inside(int i) const { return clamped[i] == unclamped[i]; }
 
   __device__ __forceinline__ uint32_t inside_bits() const {
     uint32_t bits = 0;

@@ -1,8 +1,8 @@
-// The frame of a reduction over cells (quant/static/segments.h), in a fixed order and without
+// The frame of a reduction over segments (quant/static/segments.h), in a fixed order and without
 // atomics.
 //
 // A `Reduction` is built by each thread from the arguments. It can `load` a piece, `open` a slot,
-// and `add` what it loaded to one result or, across cells, to one for each element of a pack.
+// and `add` what it loaded to one result or, across segments, to one for each element of a pack.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -13,7 +13,7 @@ namespace torch_ops::cuda {
 
 // A pack's place in the tensors that have an element for each member.
 struct Piece {
-  CellLayout::MemberOffsets offsets;
+  SegmentLayout::MemberOffsets offsets;
   Extent extent;
 };
 
@@ -44,19 +44,19 @@ __device__ __forceinline__ void merge_lanes(Pair<Real> (&results)[kCount], int l
 // Makes the pieces of a run start where the packs of one tensor do.
 struct Peeling {
   uintptr_t data;  // or 0, for pieces that start with the run
-  CellLayout::Role role;
+  SegmentLayout::Role role;
 };
 
-// Without `partial`, the launch has one part and finishes its cells itself.
+// Without `partial`, the launch has one part and finishes its segments itself.
 template <class Reduction, bool kAcross>
 __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
     fake_quantize_reduce(const __grid_constant__ typename Reduction::Args args,
-                         const __grid_constant__ CellWalk walk, const CellPlan plan,
+                         const __grid_constant__ SegmentTiling tiling, const SegmentPlan plan,
                          const Peeling peeling, Pair<typename Reduction::Real>* partial) {
   using Args = typename Reduction::Args;
   using Real = typename Reduction::Real;
   constexpr int N = Reduction::N, kBatch = Reduction::kBatch;
-  await_previous_kernel();
+  pdl_wait();
   if (!args.reads_input()) return;
 
   // From the end, which the pass before left in the L2 cache. The next pass then finds the start.
@@ -65,32 +65,32 @@ __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
   const int lane = kAcross ? threadIdx.y : threadIdx.x;
   const int64_t slot_number =
       int64_t{block % slot_blocks} * plan.slots_per_block + (kAcross ? threadIdx.x : threadIdx.y);
-  const bool has_slot = slot_number < walk.slots;
-  // Found anew where the per-cell offsets are needed, which would hold registers in the loop.
+  const bool has_slot = slot_number < tiling.slots;
+  // Found anew where the per-segment offsets are needed, which would hold registers in the loop.
   const auto own_slot = [&] {
     int64_t number = has_slot ? slot_number : 0;
     asm volatile("" : "+l"(number));
-    return walk.slot_at<kAcross>(number);
+    return tiling.slot_at<kAcross>(number);
   };
-  const CellWalk::Slot start = own_slot();
+  const SegmentTiling::Slot start = own_slot();
   const int64_t first = part * plan.items_per_part + lane;
-  const int64_t end = has_slot ? smaller((part + 1) * plan.items_per_part, walk.items) : 0;
+  const int64_t end = has_slot ? smaller((part + 1) * plan.items_per_part, tiling.items) : 0;
 
   const auto piece_at = [&](int64_t number) {
     if (number >= end) return Piece{};
-    CellWalk::Item item = walk.item_at<kAcross>(start, number);
+    SegmentTiling::Item item = tiling.item_at<kAcross>(start, number);
     if (!kAcross && peeling.data) {
-      const int64_t offset = peeling.role == CellLayout::kInput
-                                 ? item.offsets[CellLayout::kInput]
-                                 : item.offsets[CellLayout::kWritten];
+      const int64_t offset = peeling.role == SegmentLayout::kInput
+                                 ? item.offsets[SegmentLayout::kInput]
+                                 : item.offsets[SegmentLayout::kWritten];
       item.column -= (peeling.data / (kPackBytes / N) + offset) % N;
     }
-    const auto& strides = walk.run_strides;
+    const auto& strides = tiling.run_strides;
     item.offsets.advance(item.column, {strides[0], strides[1], strides[2]});
-    return Piece{item.offsets, Extent::in_run<N>(item.column, walk.run)};
+    return Piece{item.offsets, Extent::in_run<N>(item.column, tiling.run)};
   };
 
-  Reduction reduction(args, walk);
+  Reduction reduction(args, tiling);
   Pair<Real> results[kAcross ? N : 1];
 #pragma unroll
   for (Pair<Real>& result : results) result = Args::template nothing<Real>();
@@ -113,70 +113,71 @@ __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
   if (!args.has_results()) return;
   merge_lanes<Args>(results, plan.lanes, kAcross ? plan.slots_per_block : 1);
   if (!has_slot || lane != 0) return;
-  const CellWalk::Slot slot = own_slot();
+  const SegmentTiling::Slot slot = own_slot();
 #pragma unroll
   for (int i = 0; i < (kAcross ? N : 1); ++i) {
     if (i >= slot.width) break;
     if (Reduction::kFinishesInPlace && !partial) {
-      args.finish(slot.cell(walk, i), results[i]);
+      args.finish(slot.segment(tiling, i), results[i]);
     } else {
-      partial[part * walk.all_cells() + slot.first_cell + i] = results[i];
+      partial[part * tiling.all_segments() + slot.first_segment + i] = results[i];
     }
   }
 }
 
-// blockDim.y threads merge each cell's parts.
+// blockDim.y threads merge each segment's parts.
 template <class Args, class Real>
 __global__ void __launch_bounds__(kQuantThreads)
     fake_quantize_finish(const __grid_constant__ Args args,
-                         const __grid_constant__ CellLayout layout, const Pair<Real>* partial,
+                         const __grid_constant__ SegmentLayout layout, const Pair<Real>* partial,
                          int64_t parts) {
-  await_previous_kernel();
-  const int64_t cells = layout.all_cells(), cell = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  pdl_wait();
+  const int64_t segments = layout.all_segments(),
+                segment = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   Pair<Real> result[] = {Args::template nothing<Real>()};
-  if (cell < cells && args.reads_input()) {
+  if (segment < segments && args.reads_input()) {
 #pragma unroll 8
     for (int64_t part = threadIdx.y; part < parts; part += blockDim.y) {
-      result[0] = Args::merge(result[0], partial[part * cells + cell]);
+      result[0] = Args::merge(result[0], partial[part * segments + segment]);
     }
   }
   merge_lanes<Args>(result, blockDim.y, blockDim.x);
-  if (cell < cells && threadIdx.y == 0) args.finish(layout.cell_at(cell), result[0]);
+  if (segment < segments && threadIdx.y == 0) args.finish(layout.segment_at(segment), result[0]);
 }
 
 // `leader` is the tensor whose packs the pieces follow. Returns 0, or the workspace that it needs.
 template <template <class, bool> class Reduction, class T, class Args>
-int64_t reduce_cells(const Args& args, const CellLayout& layout, CellLayout::Role role,
-                     const void* leader, Workspace workspace, Queue queue) {
+int64_t reduce_segments(const Args& args, const SegmentLayout& layout, SegmentLayout::Role role,
+                        const void* leader, Workspace workspace, Stream stream) {
   using Real = Compute<T>;
   using Along = Reduction<T, false>;
   constexpr int N = kPackSize<T>;
   const bool is_aligned = is_pack_aligned(static_cast<const T*>(leader) + layout.origin[role]) &&
-                          layout.cells.has_multiples_of(role, N) &&
+                          layout.segments.has_multiples_of(role, N) &&
                           layout.members.has_multiples_of(role, N);
   const bool peels =
       !is_aligned && !layout.across && layout.run_strides[role] == 1 && layout.run >= 2 * N;
-  const CellWalk walk(layout, N, peels ? N - 1 : 0);
-  const Device& device = device_facts(queue.device);
-  const CellPlan plan = plan_cells(walk, Along::kBatch, device);
+  const SegmentTiling tiling(layout, N, peels ? N - 1 : 0);
+  const Device& device = device_facts(stream.device);
+  const SegmentPlan plan = plan_segments(tiling, Along::kBatch, device);
 
-  const int64_t cells = walk.all_cells();
+  const int64_t segments = tiling.all_segments();
   const bool merges = args.has_results() && (plan.parts > 1 || !Along::kFinishesInPlace);
-  if (merges && workspace.size < 2 * cells * plan.parts) return 2 * cells * plan.parts;
+  if (merges && workspace.size < 2 * segments * plan.parts) return 2 * segments * plan.parts;
   Pair<Real>* partial = merges ? static_cast<Pair<Real>*>(workspace.data) : nullptr;
 
-  const dim3 block =
-      walk.across ? dim3(plan.slots_per_block, plan.lanes) : dim3(plan.lanes, plan.slots_per_block);
-  Launch(plan.slot_blocks * plan.parts, block, queue)
-      .early(device)
-      .run(walk.across ? fake_quantize_reduce<Reduction<T, true>, true>
-                       : fake_quantize_reduce<Along, false>,
-           args, walk, plan, Peeling{peels ? reinterpret_cast<uintptr_t>(leader) : 0, role},
+  const dim3 block = tiling.across ? dim3(plan.slots_per_block, plan.lanes)
+                                   : dim3(plan.lanes, plan.slots_per_block);
+  Launch(plan.slot_blocks * plan.parts, block, stream)
+      .with_pdl(device)
+      .run(tiling.across ? fake_quantize_reduce<Reduction<T, true>, true>
+                         : fake_quantize_reduce<Along, false>,
+           args, tiling, plan, Peeling{peels ? reinterpret_cast<uintptr_t>(leader) : 0, role},
            partial);
   if (merges) {
-    const int lanes = merging_lanes(cells, plan.parts);
-    Launch(ceil_div(cells, kQuantThreads / lanes), dim3(kQuantThreads / lanes, lanes), queue)
-        .early(device)
+    const int lanes = merging_lanes(segments, plan.parts);
+    Launch(ceil_div(segments, kQuantThreads / lanes), dim3(kQuantThreads / lanes, lanes), stream)
+        .with_pdl(device)
         .run(fake_quantize_finish<Args, Real>, args, layout, partial, plan.parts);
   }
   return 0;
