@@ -39,6 +39,7 @@ NAMED_ARCHITECTURES = {
 COMMON_FLAGS = ["-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 # No contraction: fake quantization is specified rounding by rounding.
 CXX_FLAGS = [*COMMON_FLAGS, "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
+CXX_FLAGS += ["-Werror=switch"]  # a new enumerator must be handled wherever one is told apart
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import torch_ops
 from benchmarks.cases import GROUP_SIZE, INT4, OBSERVERS, QUANT_MAX, QUANT_MIN, SCALE, SCHEMES, Case
-from torch_ops.dynamic import recipe, reference
+from torch_ops.dynamic import reference
 
 Function = Callable[..., Any]
 
@@ -47,7 +47,7 @@ def _torchao(case: Case) -> Function:
 
 def defined(case: Case) -> Function:
     """What a dynamic case must give, without the gradient that torchao loses in fp8."""
-    return lambda x: reference.fake_quantize(x, recipe.of(SCHEMES[case.op]))
+    return lambda x: reference.fake_quantize(x, SCHEMES[case.op]._spec())
 
 
 def ours(case: Case) -> Function:

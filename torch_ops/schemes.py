@@ -12,14 +12,28 @@ from typing import Literal, NoReturn
 
 import torch
 
-from torch_ops._core.checks import is_integer
+from torch_ops._core import checks
+from torch_ops.dynamic import reference as rules
+from torch_ops.dynamic.spec import OP, Spec, number_of
 
 __all__ = ["AsymmetricInt", "Float8", "Float8ThenInt4", "MinMaxInt", "Scheme", "SymmetricInt"]
 
 
+def _reject_scheme(scheme: object) -> NoReturn:
+    checks.reject_type(OP, "scheme", "an instance of a subclass in torch_ops.schemes", scheme)
+
+
+def _spec_of(scheme: object) -> Spec:
+    return scheme._spec() if isinstance(scheme, Scheme) else _reject_scheme(scheme)
+
+
 @dataclass(frozen=True)
 class Scheme:
-    """The base class of the five schemes, for annotations and `isinstance`."""
+    """The base class of the schemes, for annotations and `isinstance`."""
+
+    def _spec(self) -> Spec:
+        """What the kernels and the reference are handed."""
+        _reject_scheme(self)
 
     def _reject(self, name: str, expected: str) -> NoReturn:
         raise ValueError(
@@ -28,11 +42,13 @@ class Scheme:
         )
 
     def _check_bits(self, bits: int) -> None:
-        if not (is_integer(bits) and 2 <= bits <= 8):
+        if not (checks.is_integer(bits) and 2 <= bits <= 8):
             self._reject("bits", "an integer from 2 to 8")
 
     def _check_groups(self, group_size: int | None, per_tensor: bool = False) -> None:
-        if group_size is not None and not (is_integer(group_size) and 0 < group_size < 2**63):
+        if group_size is not None and not (
+            checks.is_integer(group_size) and 0 < group_size < 2**63
+        ):
             self._reject("group_size", "a positive integer or None")
         if not isinstance(per_tensor, bool):
             self._reject("per_tensor", "True or False")
@@ -63,6 +79,13 @@ class _Int(Scheme):
         if self.scale_dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
             self._reject("scale_dtype", "torch.float16, torch.bfloat16, torch.float32 or None")
 
+    def _spec_with(self, scale_rule: int) -> Spec:
+        half = 2 ** (int(self.bits) - 1)
+        return Spec(
+            self.group_size, 0, 0, -half, half - 1, scale_rule, rules.RECIPROCAL,
+            number_of(self.scale_dtype), self.eps, per_tensor=self.per_tensor
+        )  # fmt: skip
+
 
 @dataclass(frozen=True)
 class AsymmetricInt(_Int):
@@ -77,10 +100,16 @@ class AsymmetricInt(_Int):
             The reciprocal of a float16 scale overflows below about 2e-5.
     """
 
+    def _spec(self) -> Spec:
+        return self._spec_with(rules.ASYMMETRIC)
+
 
 @dataclass(frozen=True)
 class SymmetricInt(_Int):
     """Signed integers around 0. The arguments are those of `AsymmetricInt`."""
+
+    def _spec(self) -> Spec:
+        return self._spec_with(rules.SYMMETRIC)
 
 
 @dataclass(frozen=True)
@@ -99,6 +128,10 @@ class MinMaxInt(Scheme):
     def __post_init__(self) -> None:
         self._check_bits(self.bits)
         self._check_groups(self.group_size)
+
+    def _spec(self) -> Spec:
+        top = 2 ** int(self.bits) - 1
+        return Spec(self.group_size, 0, 0, 0, top, rules.MIN_MAX, rules.DIVIDE, min_range=1e-6)
 
 
 @dataclass(frozen=True)
@@ -129,6 +162,14 @@ class Float8(Scheme):
         if (self.min_amax or 0) > (self.max_amax or math.inf):
             self._reject("min_amax", f"at most max_amax ({self.max_amax})")
 
+    def _spec(self) -> Spec:
+        exponent_bits, top = (4, 448) if self.format == "e4m3" else (5, 57344)
+        return Spec(
+            self.group_size, exponent_bits, 7 - exponent_bits, -top, top, rules.ABS_MAX,
+            rules.DIVIDE, min_range=self.min_amax or 0.0, max_range=self.max_amax or math.inf,
+            per_tensor=self.per_tensor
+        )  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Float8ThenInt4(Scheme):
@@ -143,3 +184,7 @@ class Float8ThenInt4(Scheme):
 
     def __post_init__(self) -> None:
         self._check_groups(self.group_size)
+
+    def _spec(self) -> Spec:
+        rule, scaling = rules.ABS_MAX, rules.RECIPROCAL
+        return Spec(self.group_size, 0, 0, -8, 7, rule, scaling, min_scale=1e-6, after_float8=True)

@@ -20,6 +20,11 @@ struct CpuBackend {
 
 }  // namespace
 
+#define TORCH_OPS_SCHEME                                                                   \
+  "Tensor? range, Tensor? scale, Tensor? zero_point, int? group_size, int exponent_bits, " \
+  "int mantissa_bits, int quant_min, int quant_max, int scale_rule, int scaling, "         \
+  "int? scale_dtype, float? min_scale, float min_range, float max_range, bool after_float8"
+
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   library.def(
       "_norm_into(Tensor input, Tensor? addend, Tensor? weight, Tensor? bias, int dim, int dims, "
@@ -57,16 +62,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       "float? averaging_constant, int rule, int quant_min, int quant_max, "
       "int symmetric_zero_point, Tensor(e!)? workspace) -> int");
   library.def("_range_into(Tensor input, Tensor(a!) range, Tensor(b!)? workspace) -> int");
+  library.def("_scheme_into(Tensor input, " TORCH_OPS_SCHEME
+              ", Tensor(a!) output, Tensor(b!)? mask, Tensor(c!)? found_scale, Tensor(d!)? "
+              "found_zero_point) -> ()");
   library.def(
-      "_scheme_into(Tensor input, Tensor? range, Tensor? scale, Tensor? zero_point, int codec, "
-      "int? group_size, int quant_min, int quant_max, int? scale_dtype, float? floor, "
-      "float ceiling, Tensor(a!) output, Tensor(b!)? mask, Tensor(c!)? found_scale, "
-      "Tensor(d!)? found_zero_point) -> ()");
-  library.def(
-      "_scheme_backward_into(Tensor grad, Tensor input, Tensor? range, Tensor? scale, "
-      "Tensor? zero_point, int codec, int? group_size, int quant_min, int quant_max, "
-      "int? scale_dtype, float? floor, float ceiling, Tensor(a!) grad_input, "
-      "Tensor(b!)? grad_scale, Tensor(c!)? grad_zero_point) -> ()");
+      "_scheme_backward_into(Tensor grad, Tensor input, " TORCH_OPS_SCHEME
+      ", Tensor(a!) grad_input, Tensor(b!)? grad_scale, Tensor(c!)? grad_zero_point) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <initializer_list>
 #include <optional>
 #include <sstream>
@@ -31,6 +32,16 @@ inline std::string describe(Sizes sizes) {
   return "[" + text + "]";
 }
 
+// The one of the `known` enumerators whose number an op was handed.
+template <class Enum>
+Enum enumerator(const char* op, const char* name, int64_t number,
+                std::initializer_list<Enum> known) {
+  for (Enum candidate : known) {
+    if (static_cast<int64_t>(candidate) == number) return candidate;
+  }
+  fail(op, name, " ", number, " is unknown");
+}
+
 struct DTypeEntry {
   DType dtype;
   int32_t code;
@@ -38,7 +49,6 @@ struct DTypeEntry {
   const char* name;
 };
 
-// In the order of DType.
 inline const DTypeEntry kDTypes[] = {
     {DType::kFloat16, aoti_torch_dtype_float16(), 2, "torch.float16"},
     {DType::kBFloat16, aoti_torch_dtype_bfloat16(), 2, "torch.bfloat16"},
@@ -52,7 +62,8 @@ inline const DTypeEntry kDTypes[] = {
 };
 
 inline const char* describe(DType dtype) {
-  return kDTypes[static_cast<int>(dtype)].name;
+  const auto matches = [&](const DTypeEntry& entry) { return entry.dtype == dtype; };
+  return std::find_if(std::begin(kDTypes), std::end(kDTypes), matches)->name;
 }
 
 // An absent operand has a null `data` and passes every check. The tensor must outlive it.
@@ -73,7 +84,7 @@ class Operand {
 
   void* data = nullptr;
   DType dtype = DType::kFloat32;
-  int32_t device_type = 0, device_index = 0;
+  int32_t element_bytes = 0, device_type = 0, device_index = 0;
   int64_t numel = 0;
   Sizes sizes, strides;
 
@@ -160,6 +171,7 @@ class Operand {
     while (entry != std::end(kDTypes) && entry->code != code) ++entry;
     if (entry == std::end(kDTypes)) reject("has a boolean, complex or otherwise unsupported dtype");
     dtype = entry->dtype;
+    element_bytes = entry->bytes;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle, &device_type));
     device_index = tensor.get_device_index();
     numel = tensor.numel();

@@ -128,16 +128,17 @@ int64_t observe_into(Tensor input_tensor, Tensor observing_tensor, Tensor derivi
   if (symmetric_zero_point < INT32_MIN || symmetric_zero_point > INT32_MAX) {
     fail(kOp, "symmetric_zero_point must fit in 32 bits, got ", symmetric_zero_point);
   }
-  if (rule < 0 || rule > static_cast<int>(QParamRule::kFusedSymmetric)) {
-    fail(kOp, "rule ", rule, " is unknown");
-  }
+  using Rule = QParamRule;
+  const Rule known = enumerator(kOp, "rule", rule,
+                                {Rule::kAffine, Rule::kSymmetric, Rule::kFractional,
+                                 Rule::kFusedAffine, Rule::kFusedSymmetric});
   const auto floats = [](const Operand& operand) { return static_cast<float*>(operand.data); };
   return quant.run_on_segments<Backend>(
       Observation{input.dtype, input.data, switch_of(observing), switch_of(deriving),
                   floats(min_value), floats(max_value), floats(scale), zero_point.data,
                   has_float_zero_point, floats(eps), averaging_constant.has_value(),
-                  static_cast<float>(averaging_constant.value_or(0)), static_cast<QParamRule>(rule),
-                  quant_min, quant_max, symmetric_zero_point},
+                  static_cast<float>(averaging_constant.value_or(0)), known, quant_min, quant_max,
+                  symmetric_zero_point},
       workspace);
 }
 

@@ -67,16 +67,16 @@ class CheckedQuant {
     if (!zero_point && !std::isfinite(zero_point_number)) {
       fail(op, "zero_point must be finite, got ", zero_point_number);
     }
-    if (rounding < 0 || rounding > static_cast<int>(Rounding::kFractional)) {
-      fail(op, "rounding ", rounding, " is unknown");
-    }
+    const Rounding known = enumerator(
+        op, "rounding", rounding,
+        {Rounding::kTorch, Rounding::kOnnx, Rounding::kMegEngine, Rounding::kFractional});
     add_per_segment(Role::kScale, scale.floating());
     add_per_segment(Role::kZeroPoint, zero_point);
     return {parameter(scale, scale_number),
             parameter(zero_point, zero_point_number),
             quant_min,
             quant_max,
-            static_cast<Rounding>(rounding),
+            known,
             switch_of(enabled)};
   }
 
@@ -158,7 +158,7 @@ class CheckedQuant {
  private:
   static QParamTensor parameter(const Operand& tensor, double number) {
     if (!tensor) return {nullptr, DType::kFloat64, 0, number};
-    return {tensor.data, tensor.dtype, kDTypes[static_cast<int>(tensor.dtype)].bytes, 0};
+    return {tensor.data, tensor.dtype, tensor.element_bytes, 0};
   }
 
   int64_t segments_along(int64_t dim) const {

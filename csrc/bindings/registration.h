@@ -22,8 +22,8 @@ void register_kernels(Library& library) {
   library.impl("_fake_quantize_grads_into", TORCH_BOX(&fake_quantize_grads_into<Backend>));
   library.impl("_observe_into", TORCH_BOX(&observe_into<Backend>));
   library.impl("_range_into", TORCH_BOX(&range_into<Backend>));
-  library.impl("_scheme_into", TORCH_BOX(&scheme_into<Backend>));
-  library.impl("_scheme_backward_into", TORCH_BOX(&scheme_backward_into<Backend>));
+  library.impl("_scheme_into", TORCH_BOX(&SchemeOps<Backend>::forward));
+  library.impl("_scheme_backward_into", TORCH_BOX(&SchemeOps<Backend>::backward));
 }
 
 }  // namespace torch_ops::bindings

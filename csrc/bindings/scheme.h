@@ -21,53 +21,55 @@ int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor work
   return quant.run_on_segments<Backend>(search, workspace);
 }
 
-// Without `group_size`, a group is a row. With `range`, it is the whole tensor.
+// `Fields` are the arguments of `CheckedScheme::add_scheme`. Without `group_size`, a group is a
+// row. With `range`, it is the whole tensor.
+template <class Backend, class... Fields>
+struct SchemeOpsOf {
+  static void forward(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor scale_tensor,
+                      OptionalTensor zero_point_tensor, OptionalInt group_size, Fields... fields,
+                      Tensor output_tensor, OptionalTensor mask_tensor,
+                      OptionalTensor found_scale_tensor, OptionalTensor found_zero_point_tensor) {
+    const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
+        scale(kSchemeOp, "scale", scale_tensor),
+        zero_point(kSchemeOp, "zero_point", zero_point_tensor);
+    Operand output(kSchemeOp, "output", output_tensor), mask(kSchemeOp, "mask", mask_tensor),
+        found_scale(kSchemeOp, "found_scale", found_scale_tensor),
+        found_zero_point(kSchemeOp, "found_zero_point", found_zero_point_tensor);
+    check_placement({&input, &range, &scale, &zero_point},
+                    {&output, &mask, &found_scale, &found_zero_point});
+
+    CheckedScheme scheme(input, output, group_size);
+    scheme.add_scheme(fields...);
+    scheme.add_sources(range, scale, zero_point);
+    scheme.add_mask(mask);
+    scheme.add_found_qparams(found_scale, found_zero_point);
+    scheme.run<Backend>();
+  }
+
+  // For an empty input, it writes nothing.
+  static void backward(Tensor grad_tensor, Tensor input_tensor, OptionalTensor range_tensor,
+                       OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
+                       OptionalInt group_size, Fields... fields, Tensor grad_input_tensor,
+                       OptionalTensor grad_scale_tensor, OptionalTensor grad_zero_point_tensor) {
+    const Operand grad(kSchemeOp, "grad", grad_tensor), input(kSchemeOp, "input", input_tensor),
+        range(kSchemeOp, "range", range_tensor), scale(kSchemeOp, "scale", scale_tensor),
+        zero_point(kSchemeOp, "zero_point", zero_point_tensor);
+    Operand grad_input(kSchemeOp, "grad_input", grad_input_tensor),
+        grad_scale(kSchemeOp, "grad_scale", grad_scale_tensor),
+        grad_zero_point(kSchemeOp, "grad_zero_point", grad_zero_point_tensor);
+    check_placement({&input, &grad, &range, &scale, &zero_point},
+                    {&grad_input, &grad_scale, &grad_zero_point});
+
+    CheckedScheme scheme(input, grad_input, group_size);
+    scheme.add_scheme(fields...);
+    scheme.add_sources(range, scale, zero_point);
+    scheme.add_grads(grad, grad_scale, grad_zero_point);
+    scheme.run<Backend>();
+  }
+};
+
 template <class Backend>
-void scheme_into(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor scale_tensor,
-                 OptionalTensor zero_point_tensor, int64_t codec, OptionalInt group_size,
-                 int64_t quant_min, int64_t quant_max, OptionalInt scale_dtype,
-                 std::optional<double> floor, double ceiling, Tensor output_tensor,
-                 OptionalTensor mask_tensor, OptionalTensor found_scale_tensor,
-                 OptionalTensor found_zero_point_tensor) {
-  const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
-      scale(kSchemeOp, "scale", scale_tensor),
-      zero_point(kSchemeOp, "zero_point", zero_point_tensor);
-  Operand output(kSchemeOp, "output", output_tensor), mask(kSchemeOp, "mask", mask_tensor),
-      found_scale(kSchemeOp, "found_scale", found_scale_tensor),
-      found_zero_point(kSchemeOp, "found_zero_point", found_zero_point_tensor);
-  check_placement({&input, &range, &scale, &zero_point},
-                  {&output, &mask, &found_scale, &found_zero_point});
-
-  CheckedScheme scheme(input, output, group_size);
-  scheme.add_rules(codec, quant_min, quant_max, scale_dtype, floor, ceiling);
-  scheme.add_sources(range, scale, zero_point);
-  scheme.add_mask(mask);
-  scheme.add_found_qparams(found_scale, found_zero_point);
-  scheme.run<Backend>();
-}
-
-// For an empty input, it writes nothing.
-template <class Backend>
-void scheme_backward_into(Tensor grad_tensor, Tensor input_tensor, OptionalTensor range_tensor,
-                          OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
-                          int64_t codec, OptionalInt group_size, int64_t quant_min,
-                          int64_t quant_max, OptionalInt scale_dtype, std::optional<double> floor,
-                          double ceiling, Tensor grad_input_tensor,
-                          OptionalTensor grad_scale_tensor, OptionalTensor grad_zero_point_tensor) {
-  const Operand grad(kSchemeOp, "grad", grad_tensor), input(kSchemeOp, "input", input_tensor),
-      range(kSchemeOp, "range", range_tensor), scale(kSchemeOp, "scale", scale_tensor),
-      zero_point(kSchemeOp, "zero_point", zero_point_tensor);
-  Operand grad_input(kSchemeOp, "grad_input", grad_input_tensor),
-      grad_scale(kSchemeOp, "grad_scale", grad_scale_tensor),
-      grad_zero_point(kSchemeOp, "grad_zero_point", grad_zero_point_tensor);
-  check_placement({&input, &grad, &range, &scale, &zero_point},
-                  {&grad_input, &grad_scale, &grad_zero_point});
-
-  CheckedScheme scheme(input, grad_input, group_size);
-  scheme.add_rules(codec, quant_min, quant_max, scale_dtype, floor, ceiling);
-  scheme.add_sources(range, scale, zero_point);
-  scheme.add_grads(grad, grad_scale, grad_zero_point);
-  scheme.run<Backend>();
-}
+using SchemeOps = SchemeOpsOf<Backend, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                              OptionalInt, std::optional<double>, double, double, bool>;
 
 }  // namespace torch_ops::bindings

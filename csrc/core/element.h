@@ -9,8 +9,10 @@
 
 #ifdef __CUDACC__
 #define TORCH_OPS_HOST_DEVICE __host__ __device__ __forceinline__
+#define TORCH_OPS_DEVICE __device__ __forceinline__
 #else
 #define TORCH_OPS_HOST_DEVICE inline
+#define TORCH_OPS_DEVICE inline
 #endif
 
 namespace torch_ops {
@@ -41,6 +43,10 @@ struct BFloat16 {
 // The type in which arithmetic on elements of type T is done.
 template <class T>
 using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// The unsigned integer of a compute type's size.
+template <class Real>
+using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
 
 constexpr DType compute_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
@@ -124,6 +130,38 @@ TORCH_OPS_HOST_DEVICE Half narrow<Half>(float value) {
   return {bits};
 }
 
+template <class T>
+TORCH_OPS_HOST_DEVICE Compute<T> rounded_to(Compute<T> value) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, BFloat16>) {  // the high half of a word is already widened
+    uint32_t word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(value), "f"(0.0f));
+    return __uint_as_float(word);
+  }
+#endif
+  return widen(narrow<T>(value));
+}
+
+// A float64 is left as it is.
+template <class Real>
+TORCH_OPS_HOST_DEVICE Real rounded_to(DType dtype, Real value) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (dtype == DType::kBFloat16) return rounded_to<BFloat16>(value);
+    if (dtype == DType::kFloat16) return rounded_to<Half>(value);
+  }
+  return value;
+}
+
+// A product that is never fused into a later addition. Host code is built without contraction.
+template <class Real>
+TORCH_OPS_HOST_DEVICE Real rounded_product(Real a, Real b) {
+#ifdef __CUDA_ARCH__
+  return sizeof(Real) == 4 ? Real(__fmul_rn(a, b)) : Real(__dmul_rn(a, b));
+#else
+  return a * b;
+#endif
+}
+
 // Unlike fmin and fmax, these keep a NaN.
 template <class Real>
 TORCH_OPS_HOST_DEVICE Real min_nan(Real a, Real b) {
@@ -149,7 +187,7 @@ TORCH_OPS_HOST_DEVICE Real max_nan(Real a, Real b) {
 
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <class Body>
-void dispatch_floating(DType dtype, Body&& body) {
+auto dispatch_floating(DType dtype, Body&& body) {
   switch (dtype) {
     case DType::kFloat16:
       return body(Half{});

@@ -96,17 +96,17 @@ constexpr bool has_norm_kernel(DType input, DType output) {
 #pragma nv_exec_check_disable  // `body` may be a host lambda
 #endif
 template <class In, class Body>
-TORCH_OPS_HOST_DEVICE void dispatch_beside(DType dtype, Body&& body) {
+TORCH_OPS_HOST_DEVICE auto dispatch_beside(DType dtype, Body&& body) {
   if constexpr (sizeof(In) == 8) {
-    body(double{});
+    return body(double{});
   } else if (dtype == DType::kFloat32) {
-    body(float{});
+    return body(float{});
   } else if constexpr (sizeof(In) == 2) {
-    body(In{});
+    return body(In{});
   } else if (dtype == DType::kFloat16) {
-    body(Half{});
+    return body(Half{});
   } else {
-    body(BFloat16{});
+    return body(BFloat16{});
   }
 }
 
@@ -134,18 +134,20 @@ TORCH_OPS_HOST_DEVICE void for_each_input_gradient(const NormBackward& args, Wri
 
 // Calls `body(In{}, Other{})` with the types of the input and of the tensor `other`.
 template <class Args, class Body>
-void dispatch_norm(const Args& args, int other, Body&& body) {
-  dispatch_floating(args.tensors[Args::kInput].dtype, [&](auto in) {
-    dispatch_beside<decltype(in)>(args.tensors[other].dtype, [&](auto type) { body(in, type); });
+auto dispatch_norm(const Args& args, int other, Body&& body) {
+  return dispatch_floating(args.tensors[Args::kInput].dtype, [&](auto in) {
+    const auto with_other = [&](auto type) { return body(in, type); };
+    return dispatch_beside<decltype(in)>(args.tensors[other].dtype, with_other);
   });
 }
 
 // Calls `body(In{}, Other{}, Parameter{})`. A problem never mixes the two 16-bit types.
 template <class Args, class Body>
-void dispatch_norm_with_parameter(const Args& args, int other, Body&& body) {
-  dispatch_norm(args, other, [&](auto in, auto type) {
+auto dispatch_norm_with_parameter(const Args& args, int other, Body&& body) {
+  return dispatch_norm(args, other, [&](auto in, auto type) {
     using Narrowest = std::conditional_t<sizeof(type) < sizeof(in), decltype(type), decltype(in)>;
-    dispatch_beside<Narrowest>(args.parameter, [&](auto parameter) { body(in, type, parameter); });
+    const auto with_parameter = [&](auto parameter) { return body(in, type, parameter); };
+    return dispatch_beside<Narrowest>(args.parameter, with_parameter);
   });
 }
 

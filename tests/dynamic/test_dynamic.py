@@ -13,7 +13,8 @@ from helpers import DTYPES, LAYOUTS, allocated_bytes, assert_same_bits, native_c
 
 import torch_ops
 from torch_ops import dynamic_fake_quantize
-from torch_ops.dynamic import autograd, recipe
+from torch_ops.dynamic import autograd, reference
+from torch_ops.dynamic.spec import Spec
 from torch_ops.schemes import AsymmetricInt, Float8, Float8ThenInt4, MinMaxInt, SymmetricInt
 
 ROW_SCHEMES = [
@@ -286,7 +287,7 @@ def test_bad_calls(where):
     with pytest.raises(TypeError, match="input must be a tensor, got list"):
         dynamic_fake_quantize([1.0], Float8())
     for scheme in ("int8", Float8, torch_ops.schemes.Scheme()):
-        with pytest.raises(TypeError, match="scheme must be an instance of one of the five"):
+        with pytest.raises(TypeError, match="scheme must be an instance of a subclass in"):
             dynamic_fake_quantize(x, scheme)
         with pytest.raises(TypeError, match="scheme must be"):
             torch_ops.nn.DynamicFakeQuantize(scheme)
@@ -295,7 +296,7 @@ def test_bad_calls(where):
 @each([GROUP_SCHEMES[0], GROUP_SCHEMES[2], TENSOR_SCHEMES[1], ROW_SCHEMES[3]])
 def test_opcheck(device, scheme):
     x = noise((3, 5, 32), torch.bfloat16, device).transpose(0, 1).requires_grad_()
-    ops, fields, strides = torch.ops.torch_ops, recipe.of(scheme), x.stride()
+    ops, fields, strides = torch.ops.torch_ops, scheme._spec(), x.stride()
     with_mask = autograd.uses_mask(x, strides, fields, False)
     for op, arguments in (
         (ops._dynamic_fake_quantize, (x, None, None, strides, with_mask, False)),
@@ -348,3 +349,26 @@ def test_the_paths_in_stored_pickles_resolve():
     stored = b"ctorch_ops.dynamic.modules\nDynamicFakeQuantize\n."
     assert pickle.loads(stored) is torch_ops.nn.DynamicFakeQuantize
     assert {type(scheme).__module__ for scheme in ROW_SCHEMES} == {"torch_ops.schemes"}
+
+
+@pytest.mark.parametrize(("exponent_bits", "mantissa_bits", "top"), [(2, 1, 6), (3, 2, 28)])
+def test_a_float_format_is_only_data(device, dtype, exponent_bits, mantissa_bits, top):
+    """Formats that no class names, against a table of their values."""
+
+    class Small(torch_ops.schemes.Scheme):
+        def _spec(self):
+            rule, scaling = reference.ABS_MAX, reference.DIVIDE
+            return Spec(32, exponent_bits, mantissa_bits, -top, top, rule, scaling)
+
+    steps, bias = 2**mantissa_bits, 2 ** (exponent_bits - 1) - 1
+    fields = [divmod(code, steps) for code in range(steps << exponent_bits)]
+    values = [((e > 0) + m / steps) * 2.0 ** (max(e, 1) - bias) for e, m in fields]
+    table = torch.tensor(values, dtype=torch.float64, device=device)
+    x = (top * torch.rand(9, 96, device=device) ** 3).to(dtype)
+    x[:, ::32] = top  # so that every scale is 1
+    distances = (x.double()[..., None] - table).abs()
+    distances[..., 1::2] += 1e-12  # a tie goes to the even code
+    signs = torch.randn_like(x).sign()
+    expected = table[distances.argmin(-1)].to(dtype) * signs
+    torch.testing.assert_close(dynamic_fake_quantize(x * signs, Small()), expected)
+    check_dynamic(torch.randn_like(x), Small())

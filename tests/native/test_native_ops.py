@@ -9,6 +9,9 @@ from torch.profiler import profile
 
 import torch_ops
 
+E2M1 = {"exponent_bits": 2, "mantissa_bits": 1, "quant_min": -6, "quant_max": 6}
+E2M1 |= {"scale_rule": 2, "scaling": 1}
+
 BAD_COMBINATIONS = {
     "_norm_into": [
         (
@@ -52,19 +55,25 @@ BAD_COMBINATIONS = {
         ),
     ],
     "_scheme_into": [
-        (lambda a: {"codec": 7}, "codec 7 is unknown"),
-        (lambda a: {"codec": 6}, "scale and zero_point must come with the codec"),
-        (lambda a: {"codec": 2}, "mask does not go with this codec"),
-        (lambda a: {"codec": 3}, "found_scale does not go with this codec"),
+        (lambda a: {"scale_rule": 70}, "scale_rule 70 is unknown"),
+        (lambda a: {"scaling": 2}, "scaling 2 is unknown"),
+        (lambda a: {"scale_rule": 4}, "scale and zero_point must come with the scale_rule"),
+        (lambda a: {"scale_rule": 3}, "no kernel is built for this scale_rule, scaling"),
+        (lambda a: {"scale_rule": 3, "scaling": 1}, "mask does not go with this scheme"),
+        (lambda a: E2M1, "found_scale does not go with this scheme"),
+        (lambda a: E2M1 | {"scale_rule": 0}, "no kernel is built"),
+        (lambda a: E2M1 | {"quant_min": 0}, "and its negative as quant_min"),
+        (lambda a: E2M1 | {"mantissa_bits": 0}, "mantissa_bits must both be 0, or"),
+        (lambda a: {"after_float8": True}, "after_float8 needs integers, and"),
         (lambda a: {"group_size": 0}, "group_size must be positive"),
         (lambda a: {"group_size": 4}, "mask needs groups that fill whole bytes"),
         (lambda a: {"group_size": 8}, "found_scale must have an element for each of"),
         (lambda a: {"quant_max": 256}, "quant_min and quant_max must hold 0"),
         (lambda a: {"scale_dtype": 3}, "scale_dtype 3 is unknown"),
-        (lambda a: {"floor": -1.0}, "floor must lie between 0 and ceiling"),
+        (lambda a: {"min_range": -1.0}, "min_range must be finite, and lie between 0 and max"),
         (lambda a: {"output": a["output"].mT.contiguous().mT}, "last dimension innermost"),
         (lambda a: {"range": a["input"].new_ones(3)}, r"range must have shape \[2\]"),
-        (lambda a: {"floor": math.inf}, "floor must be finite"),
+        (lambda a: {"min_scale": math.inf}, "min_scale must be finite"),
         (
             lambda a: {name: a[name][:, :0] for name in ("input", "output")} | {"mask": None},
             "input has rows without elements",

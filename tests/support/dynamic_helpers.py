@@ -6,14 +6,14 @@ import torch
 from helpers import assert_same_bits, with_grads
 
 from torch_ops import dynamic_fake_quantize
-from torch_ops.dynamic import recipe, reference
+from torch_ops.dynamic import reference
 from torch_ops.schemes import MinMaxInt
 
 
 def check_dynamic(x, scheme, grad=None):
     grad = torch.randn_like(x) if grad is None else grad
     output, grad_input = with_grads(lambda x: dynamic_fake_quantize(x, scheme), [x], grad)
-    expected = with_grads(lambda x: reference.fake_quantize(x, recipe.of(scheme)), [x], grad)
+    expected = with_grads(lambda x: reference.fake_quantize(x, scheme._spec()), [x], grad)
     assert_same_bits(output, expected[0])
     assert_same_bits(dynamic_fake_quantize(x, scheme), output)
     assert output.stride() == torch.empty_like(x).stride()

@@ -5,7 +5,7 @@ import math
 import torch
 
 import torch_ops.quant.observing  # noqa: F401 (it registers the ops that load on first use)
-from torch_ops.dynamic import recipe
+from torch_ops.dynamic import reference
 from torch_ops.quant import options
 
 REGISTERED = sorted(
@@ -56,15 +56,17 @@ def _table(shape, dtype):
     observer |= {"eps": ((1,), torch.float32), "averaging_constant": 0.5}
     observer |= {"rule": options.SYMMETRIC, "symmetric_zero_point": 0, "records_grad": True}
 
-    found = common | {"codec": recipe.ASYMMETRIC, "scale_dtype": 2, "floor": None}
-    found |= {"ceiling": math.inf, "per_tensor": False, "with_found": True}
+    found = common | {"scale_rule": reference.ASYMMETRIC, "scaling": reference.RECIPROCAL}
+    found |= {"exponent_bits": 0, "mantissa_bits": 0, "scale_dtype": 2, "min_scale": None}
+    found |= {"min_range": 0.0, "max_range": math.inf, "after_float8": False}
+    found |= {"per_tensor": False, "with_found": True}
     found |= dict.fromkeys(("range", "scale", "zero_point", "grad_scale", "grad_zero_point"))
     found |= {"with_mask": width % 8 == 0, "wanted": [False] * 2}
     found |= {"mask": None if width % 8 else mask}
     found |= {"found_scale": per_row, "found_zero_point": codes}
     none_found = found | {"found_scale": None, "found_zero_point": None, "with_found": False}
     ranged = none_found | {"range": ((2,), real)}
-    given = none_found | {"codec": recipe.GIVEN, "zero_point": codes, "wanted": [True] * 2}
+    given = none_found | {"scale_rule": reference.GIVEN, "zero_point": codes, "wanted": [True] * 2}
     given |= dict.fromkeys(("scale", "grad_scale", "grad_zero_point"), per_row)
 
     return {

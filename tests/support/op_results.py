@@ -6,7 +6,7 @@ import torch
 from op_arguments import call, tensors_of, written_by
 
 from torch_ops.dynamic import reference as dynamic
-from torch_ops.dynamic.recipe import Recipe
+from torch_ops.dynamic.spec import Spec
 from torch_ops.norm import reference as norm
 from torch_ops.norm.options import Options
 from torch_ops.quant import observer_reference
@@ -79,19 +79,19 @@ def _range(op, a):
 
 
 def _scheme(op, a):
-    fields = {name: a[name] for name in Recipe._fields[:-1]}
-    recipe = Recipe(**fields, per_tensor=a.get("range") is not None)
+    fields = {name: a[name] for name in Spec._fields[:-1]}
+    spec = Spec(**fields, per_tensor=a.get("range") is not None)
     x = a["input"].requires_grad_()
     given, learned = [], []
     if a["scale"] is not None:
-        shape = recipe.shape_of_scales(x)
+        shape = spec.shape_of_scales(x)
         given = [a[name].reshape(shape) for name in ("scale", "zero_point")]
         learned = given = [given[0].requires_grad_(), given[1].float().requires_grad_()]
-    output = dynamic.fake_quantize(x, recipe, *given)
+    output = dynamic.fake_quantize(x, spec, *given)
     grads = torch.autograd.grad(output, [x, *learned], a.get("grad", torch.ones_like(x)))
     results = {"output": output, "mask": _mask(grads[0] != 0)}
     results |= zip(("grad_input", "grad_scale", "grad_zero_point"), grads, strict=False)
-    found = dynamic.find_qparams(x, recipe) if x.numel() else [x.new_empty(0)] * 2
+    found = dynamic.find_qparams(x, spec) if x.numel() and not given else [x.new_empty(0)] * 2
     return results | {"found_scale": found[0], "found_zero_point": found[1]}
 
 

@@ -9,7 +9,6 @@ from torch.ao import quantization as ao
 
 import torch_ops
 from torch_ops import schemes
-from torch_ops.dynamic import recipe
 from torch_ops.dynamic import reference as dynamic_reference
 from torch_ops.quant import options
 from torch_ops.quant import reference as quant_reference
@@ -89,7 +88,7 @@ def _in_groups(learns):
 
 
 def _dynamic(scheme):
-    stock = Call(lambda x: dynamic_reference.fake_quantize(x, recipe.of(scheme)))
+    stock = Call(lambda x: dynamic_reference.fake_quantize(x, scheme._spec()))
     return torch_ops.nn.DynamicFakeQuantize(scheme), stock
 
 

@@ -11,42 +11,42 @@ from torch import Tensor
 
 from torch_ops._core import compat, routing
 from torch_ops.dynamic import ops, reference
-from torch_ops.dynamic.recipe import MIN_MAX, Recipe
+from torch_ops.dynamic.spec import Spec
 from torch_ops.quant.autograd import select_by_mask
 from torch_ops.quant.ops import allocate_mask
 
 Given = tuple[Tensor | None, Tensor | None]  # a scale and a zero point
 
 
-def uses_mask(input: Tensor, strides: Sequence[int], recipe: Recipe, learns: bool) -> bool:
+def uses_mask(input: Tensor, strides: Sequence[int], spec: Spec, learns: bool) -> bool:
     """Whether one bit an element serves the backward pass, for an output of these strides."""
     return (
-        not (learns or recipe.passes_every_gradient())
-        and recipe.codec != MIN_MAX
+        not (learns or spec.passes_every_gradient())
+        and spec.scale_rule != reference.MIN_MAX
         and strides[-1:] == (1,)
-        and (recipe.group_size or input.shape[-1]) % 8 == 0  # a group must fill whole bytes
+        and (spec.group_size or input.shape[-1]) % 8 == 0  # a group must fill whole bytes
     )
 
 
 def _save(
-    ctx: Any, input: Tensor, given: Given, mask: Tensor | None, strides: Any, recipe: Recipe
+    ctx: Any, input: Tensor, given: Given, mask: Tensor | None, strides: Any, spec: Spec
 ) -> None:
-    if mask is not None or recipe.passes_every_gradient():
+    if mask is not None or spec.passes_every_gradient():
         ctx.save_for_backward(mask, None, None)
     else:
         ctx.save_for_backward(input, *given)
-    ctx.strides, ctx.recipe = strides, recipe
+    ctx.strides, ctx.spec = strides, spec
 
 
 def _through_reference(
-    grad: Tensor, operands: Sequence[Tensor | None], needs: Sequence[bool], recipe: Recipe
+    grad: Tensor, operands: Sequence[Tensor | None], needs: Sequence[bool], spec: Spec
 ) -> list[Tensor | None]:
     """For a backward pass that is itself differentiated or batched."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that the operands' own hooks do not run twice.
         views: list[Any] = [t if t is None else t.view_as(t) for t in operands]
-        output = reference.fake_quantize(views[0], recipe, *views[1:])
+        output = reference.fake_quantize(views[0], spec, *views[1:])
     wanted = [view for view, need in zip(views, needs, strict=True) if need]
     grads = iter(
         torch.autograd.grad(output, wanted, grad, create_graph=create_graph, allow_unused=True)
@@ -63,14 +63,14 @@ def _backward(ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
         return select_by_mask(grad, kept, ctx.strides), None, None
     needs = ctx.needs_input_grad[:3]
     if torch.is_grad_enabled() or routing.is_batched(grad):
-        return _through_reference(grad, (kept, scale, zero_point), needs, ctx.recipe)
+        return _through_reference(grad, (kept, scale, zero_point), needs, ctx.spec)
     if scale is not None:  # a saved-tensor hook may hand back any strides
         scale, zero_point = scale.contiguous(), zero_point.contiguous()
     arguments = grad, kept, scale, zero_point, ctx.strides, needs[1:]
     if routing.runs_eagerly(grad, kept):
-        grads = ops.backward(*arguments, ctx.recipe)
+        grads = ops.backward(*arguments, ctx.spec)
     else:
-        present = iter(ops.registered_backward(*arguments, *ctx.recipe))
+        present = iter(ops.registered_backward(*arguments, *ctx.spec))
         grads = [next(present) if need else None for need in (True, *needs[1:])]
     return grads[0] if needs[0] else None, grads[1], grads[2]
 
@@ -80,14 +80,14 @@ class DynamicFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, scale: Any, zero_point: Any, recipe: Recipe, found: ops.Found
+        ctx: Any, input: Tensor, scale: Any, zero_point: Any, spec: Spec, found: ops.Found
     ) -> Tensor:
         learns = scale is not None and any(ctx.needs_input_grad[1:3])
         output = torch.empty_like(input)
         strides = output.stride()
-        mask = allocate_mask(input) if uses_mask(input, strides, recipe, learns) else None
-        ops.forward_into(input, scale, zero_point, recipe, output, mask, found)
-        _save(ctx, input, (scale, zero_point), mask, strides, recipe)
+        mask = allocate_mask(input) if uses_mask(input, strides, spec, learns) else None
+        ops.forward_into(input, scale, zero_point, spec, output, mask, found)
+        _save(ctx, input, (scale, zero_point), mask, strides, spec)
         return output
 
     @staticmethod
@@ -105,7 +105,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     # A graph may have been traced with parameters that did not learn yet.
     learns = any(t is not None and t.requires_grad for t in (scale, zero_point))
     mask = output[1] if with_mask and not learns else None
-    _save(ctx, input, (scale, zero_point), mask, strides, Recipe(*fields))
+    _save(ctx, input, (scale, zero_point), mask, strides, Spec(*fields))
 
 
 def _registered_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
@@ -117,14 +117,14 @@ ops.registered_forward.register_autograd(_registered_backward, setup_context=_se
 
 def on_kernels(
     input: Tensor,
-    recipe: Recipe,
+    spec: Spec,
     found: ops.Found = ops.NOT_WANTED,
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
 ) -> Tensor:
     if (input.requires_grad or scale is not None) and torch.is_grad_enabled():
-        output: Tensor = _apply(input, scale, zero_point, recipe, found)
+        output: Tensor = _apply(input, scale, zero_point, spec, found)
     else:
         output = torch.empty_like(input)
-        ops.forward_into(input, scale, zero_point, recipe, output, None, found)
+        ops.forward_into(input, scale, zero_point, spec, output, None, found)
     return output

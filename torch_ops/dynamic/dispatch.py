@@ -9,7 +9,7 @@ from torch_ops._core import checks, nested, routing
 from torch_ops._core.routing import Route
 from torch_ops._core.sharding import Shards
 from torch_ops.dynamic import autograd, ops, reference
-from torch_ops.dynamic.recipe import OP, Recipe, check_input
+from torch_ops.dynamic.spec import OP, Spec, check_input
 
 
 def runs_eagerly(
@@ -20,51 +20,51 @@ def runs_eagerly(
 
 def fake_quantize(
     input: Tensor,
-    recipe: Recipe,
+    spec: Spec,
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
     with_found: bool = False,
 ) -> tuple[Tensor, Any]:
-    """The output and, `with_found`, the scales and the zero points that an integer codec found.
+    """The output and, `with_found`, the scales and the zero points that an integer scheme found.
 
-    Those have the shape that the recipe says, as do a `scale` and a `zero_point` that are given.
+    Those have the shape that the spec says, as do a `scale` and a `zero_point` that are given.
     """
     if runs_eagerly(input, scale, zero_point):
-        found = ops.allocate_found(input, recipe) if with_found else ops.NOT_WANTED
-        return autograd.on_kernels(input, recipe, found, scale, zero_point), found
+        found = ops.allocate_found(input, spec) if with_found else ops.NOT_WANTED
+        return autograd.on_kernels(input, spec, found, scale, zero_point), found
 
     if input.is_nested:
-        if recipe.per_tensor and not nested.is_one_block(input):
+        if spec.per_tensor and not nested.is_one_block(input):
             checks.reject(OP, "per_tensor needs a nested input to be jagged, with no holes")
-        return nested.map_components(lambda x: fake_quantize(x, recipe)[0], input), ops.NOT_WANTED
-    check_input(input, recipe)
+        return nested.map_components(lambda x: fake_quantize(x, spec)[0], input), ops.NOT_WANTED
+    check_input(input, spec)
     route = routing.route(input, scale, zero_point)
     if route is Route.SHARDED:
-        return _on_shards(input, recipe, scale, zero_point, with_found)
+        return _on_shards(input, spec, scale, zero_point, with_found)
     if route is not Route.REGISTERED:  # torch has no op of its own for these
-        found = reference.find_qparams(input, recipe) if with_found else ops.NOT_WANTED
-        return reference.fake_quantize(input, recipe, scale, zero_point), found
+        found = reference.find_qparams(input, spec) if with_found else ops.NOT_WANTED
+        return reference.fake_quantize(input, spec, scale, zero_point), found
     strides = torch.empty_like(input, device="meta").stride()
     learns = any(t is not None and t.requires_grad for t in (scale, zero_point))
     has_grad = input.requires_grad and torch.is_grad_enabled()
-    with_mask = bool(has_grad and autograd.uses_mask(input, strides, recipe, learns))
+    with_mask = bool(has_grad and autograd.uses_mask(input, strides, spec, learns))
     results = ops.registered_forward(
-        input, scale, zero_point, strides, with_mask, with_found, *recipe
+        input, scale, zero_point, strides, with_mask, with_found, *spec
     )
     return results[0], results[-2:] if with_found else ops.NOT_WANTED
 
 
 def _on_shards(
-    input: Tensor, recipe: Recipe, scale: Tensor | None, zero_point: Tensor | None, with_found: bool
+    input: Tensor, spec: Spec, scale: Tensor | None, zero_point: Tensor | None, with_found: bool
 ) -> tuple[Tensor, Any]:
-    if recipe.per_tensor:
+    if spec.per_tensor:
         shards = Shards(input, range(input.ndim))
-    elif recipe.needs_whole_rows():
+    elif spec.needs_whole_rows():
         shards = Shards(input, [input.ndim - 1])
     else:
-        shards = Shards(input, group_size=recipe.group_size)
+        shards = Shards(input, group_size=spec.group_size)
     given = [t if t is None else t.contiguous() for t in map(shards.parameter, (scale, zero_point))]
-    output, found = fake_quantize(shards.local(input), recipe, given[0], given[1], with_found)
+    output, found = fake_quantize(shards.local(input), spec, given[0], given[1], with_found)
     if with_found:
-        found = [shards.join(tensor, recipe.shape_of_scales(input)) for tensor in found]
+        found = [shards.join(tensor, spec.shape_of_scales(input)) for tensor in found]
     return shards.join(output), found

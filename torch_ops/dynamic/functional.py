@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from torch_ops._core import checks, fx
-from torch_ops.dynamic import dispatch, recipe
-from torch_ops.schemes import Scheme
+from torch_ops.dynamic import dispatch
+from torch_ops.dynamic.spec import OP
+from torch_ops.schemes import Scheme, _spec_of
 
 
 def dynamic_fake_quantize(input: Tensor, scheme: Scheme) -> Tensor:
@@ -20,7 +21,7 @@ def dynamic_fake_quantize(input: Tensor, scheme: Scheme) -> Tensor:
         A tensor of the input's shape and dtype, and of its strides if it is dense.
     """
     if fx.has_proxy(input):
-        recorded: Tensor = fx.record_call(recipe.OP, input, scheme)
+        recorded: Tensor = fx.record_call(OP, input, scheme)
         return recorded
-    checks.check_tensor(recipe.OP, "input", input)
-    return dispatch.fake_quantize(input, recipe.of(scheme))[0]
+    checks.check_tensor(OP, "input", input)
+    return dispatch.fake_quantize(input, _spec_of(scheme))[0]

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_ops.dynamic import recipe
 from torch_ops.dynamic.functional import dynamic_fake_quantize
-from torch_ops.schemes import Scheme
+from torch_ops.schemes import Scheme, _spec_of
 
 
 class DynamicFakeQuantize(torch.nn.Module):
@@ -17,7 +16,7 @@ class DynamicFakeQuantize(torch.nn.Module):
 
     def __init__(self, scheme: Scheme) -> None:
         super().__init__()
-        recipe.of(scheme)  # refuses anything else now, and not in the first batch
+        _spec_of(scheme)  # refuses anything else now, and not in the first batch
         self.scheme, self.enabled = scheme, True
 
     def forward(self, input: Tensor) -> Tensor:

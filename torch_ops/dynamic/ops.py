@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_ops._core import native, workspace
 from torch_ops._core.checks import check_tensor, compute_dtype, reject
 from torch_ops._core.registration import define_private_op, inline_when_compiled, present
-from torch_ops.dynamic.recipe import SCHEMA, Recipe, check_input
+from torch_ops.dynamic.spec import SCHEMA, Spec, check_input
 from torch_ops.quant.ops import allocate_mask, allocate_strided, check_dense
 
 # Where a forward pass stores each group's scale and zero point.
@@ -17,9 +17,9 @@ Found = tuple[Tensor | None, Tensor | None]
 NOT_WANTED = None, None
 
 
-def allocate_found(input: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    shape = recipe.shape_of_scales(input)
-    scale = input.new_empty(shape, dtype=recipe.dtype_of_scales(input))
+def allocate_found(input: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
+    shape = spec.shape_of_scales(input)
+    scale = input.new_empty(shape, dtype=spec.dtype_of_scales(input))
     return scale, input.new_empty(shape, dtype=torch.int32)
 
 
@@ -33,13 +33,13 @@ def forward_into(
     input: Tensor,
     scale: Tensor | None,
     zero_point: Tensor | None,
-    recipe: Recipe,
+    spec: Spec,
     output: Tensor,
     mask: Tensor | None,
     found: Found,
 ) -> None:
-    whole = _find_range(input) if recipe.per_tensor else None
-    native.scheme_into(input, whole, scale, zero_point, *recipe[:7], output, mask, *found)
+    whole = _find_range(input) if spec.per_tensor else None
+    native.scheme_into(input, whole, scale, zero_point, *spec[:-1], output, mask, *found)
 
 
 def _allocate_grads(
@@ -62,34 +62,34 @@ def backward(
     zero_point: Tensor | None,
     strides: Sequence[int],
     wanted: Sequence[bool],
-    recipe: Recipe,
+    spec: Spec,
 ) -> list[Tensor | None]:
     """The input's gradient, and if `wanted` those of the scale and of the zero point."""
     grads = _allocate_grads(grad, input, scale, strides, wanted)
-    whole = _find_range(input) if recipe.per_tensor else None
-    native.scheme_backward_into(grad, input, whole, scale, zero_point, *recipe[:7], *grads)
+    whole = _find_range(input) if spec.per_tensor else None
+    native.scheme_backward_into(grad, input, whole, scale, zero_point, *spec[:-1], *grads)
     return grads
 
 
 def _allocate_forward(
-    input: Tensor, strides: Sequence[int], with_mask: bool, with_found: bool, recipe: Recipe
+    input: Tensor, strides: Sequence[int], with_mask: bool, with_found: bool, spec: Spec
 ) -> tuple[Tensor, Tensor | None, Found]:
-    found = allocate_found(input, recipe) if with_found else NOT_WANTED
+    found = allocate_found(input, spec) if with_found else NOT_WANTED
     return allocate_strided(input, strides), allocate_mask(input) if with_mask else None, found
 
 
 def _traced_forward(input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> list[Tensor]:
     strides, with_mask, with_found, *fields = rest
-    output, mask, found = _allocate_forward(input, strides, with_mask, with_found, Recipe(*fields))
+    output, mask, found = _allocate_forward(input, strides, with_mask, with_found, Spec(*fields))
     return present([output, mask, *found])
 
 
 def _forward(input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> list[Tensor]:
     strides, with_mask, with_found, *fields = rest
-    recipe = Recipe(*fields)
-    check_input(input, recipe)
-    output, mask, found = _allocate_forward(input, strides, with_mask, with_found, recipe)
-    forward_into(input, scale, zero_point, recipe, output, mask, found)
+    spec = Spec(*fields)
+    check_input(input, spec)
+    output, mask, found = _allocate_forward(input, strides, with_mask, with_found, spec)
+    forward_into(input, scale, zero_point, spec, output, mask, found)
     return present([output, mask, *found])
 
 
@@ -103,7 +103,7 @@ def _backward(grad: Tensor, input: Tensor, scale: Any, zero_point: Any, *rest: A
         reject(op, f"wanted must have a flag for each of 2 gradients, got {len(wanted)}")
     if any(wanted):
         check_tensor(op, "scale", scale)
-    return present(backward(grad, input, scale, zero_point, strides, wanted, Recipe(*fields)))
+    return present(backward(grad, input, scale, zero_point, strides, wanted, Spec(*fields)))
 
 
 # As for the static ops, the output's strides are an argument because they order the mask.
@@ -127,7 +127,7 @@ registered_backward = define_private_op(
 
 def _needs_no_workspace(*arguments: Any) -> bool:
     """A compiler cannot follow the search for one that is large enough."""
-    return not Recipe(*arguments[6:]).per_tensor
+    return not Spec(*arguments[6:]).per_tensor
 
 
 inline_when_compiled(registered_forward, _forward, _needs_no_workspace)

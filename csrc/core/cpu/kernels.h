@@ -9,7 +9,7 @@
 #include <array>
 
 #include "norm/args.h"
-#include "quant/dynamic/scheme.h"
+#include "quant/dynamic/args.h"
 #include "quant/static/args.h"
 #include "quant/static/observer.h"
 

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "norm/args.h"
-#include "quant/dynamic/scheme.h"
+#include "quant/dynamic/args.h"
 #include "quant/static/args.h"
 #include "quant/static/observer.h"
 
@@ -33,7 +33,7 @@ int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace, 
 void launch(const QuantForward& args, Pool pool);
 void launch(const QuantBackward& args, Pool pool);
 
-// Returns false, having done nothing, if Codec::kE4M3ThenInt must be done in its two stages.
+// Returns false, having done nothing, if `after_float8` must be done as two launches.
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Pool pool);
 
 #ifdef __x86_64__

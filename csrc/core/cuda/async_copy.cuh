@@ -2,17 +2,17 @@
 // Before sm_80 they are ordinary loads and stores.
 #pragma once
 
-#include <cstdint>
+#include "core/element.h"
 
 namespace torch_ops::cuda {
 
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+TORCH_OPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 // Addresses of shared memory are 32-bit numbers here: for a pointer into it, the compiler derives
 // the block's base address anew at every use.
-__device__ __forceinline__ uint32_t shared_memory() {
+TORCH_OPS_DEVICE uint32_t shared_memory() {
   extern __shared__ __align__(128) char dynamic_shared_memory[];
   uint32_t address = shared_address(dynamic_shared_memory);
   asm("" : "+r"(address));
@@ -20,13 +20,13 @@ __device__ __forceinline__ uint32_t shared_memory() {
 }
 
 template <class T>
-__device__ __forceinline__ T& in_shared(uint32_t address) {
+TORCH_OPS_DEVICE T& in_shared(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // Fills an aligned T with the first `bytes` at `global`, and zeros, and waits for them.
 template <class T>
-__device__ __forceinline__ void copy_now(uint32_t shared, const void* global, int bytes) {
+TORCH_OPS_DEVICE void copy_now(uint32_t shared, const void* global, int bytes) {
   if (bytes == sizeof(T) || bytes == 0) {
     in_shared<T>(shared) = bytes ? *static_cast<const T*>(global) : T{};
     return;
@@ -42,8 +42,7 @@ __device__ __forceinline__ void copy_now(uint32_t shared, const void* global, in
 
 // The same without waiting. Unless `bytes` is 0, the whole T must lie inside the tensor.
 template <class T>
-__device__ __forceinline__ void copy_async(uint32_t shared, const void* global,
-                                           int bytes = sizeof(T)) {
+TORCH_OPS_DEVICE void copy_async(uint32_t shared, const void* global, int bytes = sizeof(T)) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (sizeof(T) == 16) {  // only this size may bypass L1
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
@@ -60,14 +59,14 @@ __device__ __forceinline__ void copy_async(uint32_t shared, const void* global,
 }
 
 // Waits for this thread's copies.
-__device__ __forceinline__ void await_copies() {
+TORCH_OPS_DEVICE void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
 
 // Closes a group of copies.
-__device__ __forceinline__ void commit_copies() {
+TORCH_OPS_DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -75,7 +74,7 @@ __device__ __forceinline__ void commit_copies() {
 
 // Waits for all but the thread's newest groups.
 template <int kGroups>
-__device__ __forceinline__ void await_copies_but() {
+TORCH_OPS_DEVICE void await_copies_but() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
 #endif
@@ -84,24 +83,24 @@ __device__ __forceinline__ void await_copies_but() {
 // One or two stages of shared memory that are filled in turn.
 class Ring {
  public:
-  __device__ __forceinline__ Ring(uint32_t memory, int stage_bytes, int stages)
+  TORCH_OPS_DEVICE Ring(uint32_t memory, int stage_bytes, int stages)
       : first_(memory), last_(memory + (stages - 1) * stage_bytes), oldest_(memory) {}
 
   // Calls `start_copies(stage)` on the oldest stage, which becomes the newest.
   template <class StartCopies>
-  __device__ __forceinline__ void refill(StartCopies start_copies) {
+  TORCH_OPS_DEVICE void refill(StartCopies start_copies) {
     start_copies(oldest_);
     oldest_ = oldest_ == first_ ? last_ : first_;
     commit_copies();
   }
 
   // Waits for this thread's copies into the oldest stage.
-  __device__ __forceinline__ void await_oldest() const {
+  TORCH_OPS_DEVICE void await_oldest() const {
     if (first_ == last_) await_copies_but<0>();
     await_copies_but<1>();
   }
 
-  __device__ __forceinline__ uint32_t oldest() const { return oldest_; }
+  TORCH_OPS_DEVICE uint32_t oldest() const { return oldest_; }
 
  private:
   uint32_t first_, last_, oldest_;

@@ -5,32 +5,25 @@
 
 namespace torch_ops::cuda {
 
-template <class T>
-struct Half2 {
-  uint32_t word;
-
-  __device__ __forceinline__ static Half2 of(float both) { return {narrow_pair<T>(both, both)}; }
-
-#define TORCH_OPS_HALF2(name, instruction)                                   \
-  __device__ __forceinline__ Half2 name(Half2 other) const {                 \
-    if constexpr (std::is_same_v<T, Half>) {                                 \
-      asm(instruction ".f16x2 %0, %1, %0;" : "+r"(other.word) : "r"(word));  \
-    } else {                                                                 \
-      asm(instruction ".bf16x2 %0, %1, %0;" : "+r"(other.word) : "r"(word)); \
-    }                                                                        \
-    return other;                                                            \
+#define TORCH_OPS_HALF2(name, instruction)                       \
+  template <class T>                                             \
+  TORCH_OPS_DEVICE uint32_t name(uint32_t x, uint32_t y) {       \
+    if constexpr (std::is_same_v<T, Half>) {                     \
+      asm(instruction ".f16x2 %0, %1, %0;" : "+r"(y) : "r"(x));  \
+    } else {                                                     \
+      asm(instruction ".bf16x2 %0, %1, %0;" : "+r"(y) : "r"(x)); \
+    }                                                            \
+    return y;                                                    \
   }
 
-  // From sm_80 on.
-  TORCH_OPS_HALF2(at_most, "min.NaN")
-  TORCH_OPS_HALF2(at_least, "max.NaN")
-  // From sm_90 on.
-  TORCH_OPS_HALF2(operator+, "add.rn")
-  TORCH_OPS_HALF2(operator-, "sub.rn")
-  TORCH_OPS_HALF2(operator*, "mul.rn")
-  TORCH_OPS_HALF2(ones_where_equal, "set.eq.u32")
+// From sm_80 on.
+TORCH_OPS_HALF2(half2_min, "min.NaN")
+TORCH_OPS_HALF2(half2_max, "max.NaN")
+// From sm_90 on.
+TORCH_OPS_HALF2(half2_add, "add.rn")
+TORCH_OPS_HALF2(half2_mul, "mul.rn")
+TORCH_OPS_HALF2(half2_equal, "set.eq.u32")  // all ones in each half that is equal
 
 #undef TORCH_OPS_HALF2
-};
 
 }  // namespace torch_ops::cuda

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "norm/args.h"
-#include "quant/dynamic/scheme.h"
+#include "quant/dynamic/args.h"
 #include "quant/static/args.h"
 #include "quant/static/observer.h"
 
@@ -26,7 +26,7 @@ int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace w
 void launch(const QuantForward& args, Stream stream);
 void launch(const QuantBackward& args, Stream stream);
 
-// Returns false, having done nothing, if Codec::kE4M3ThenInt must be done in its two stages.
+// Returns false, having done nothing, if `after_float8` must be done as two launches.
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Stream stream);
 
 // The version of the toolkit that compiled the kernels: 1000 * major + 10 * minor.

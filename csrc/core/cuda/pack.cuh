@@ -10,7 +10,7 @@ template <class A, class B = A>
 constexpr int kPackSize = kPackBytes / (sizeof(A) > sizeof(B) ? sizeof(A) : sizeof(B));
 
 template <class T>
-__device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
+TORCH_OPS_DEVICE uint32_t narrow_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 800
   uint32_t word;
   if constexpr (std::is_same_v<T, Half>) {
@@ -31,7 +31,7 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
   static constexpr int kWords = sizeof(T) * N / 4;
   uint32_t words[kWords];
 
-  __device__ __forceinline__ static Pack of(const Compute<T>* values) {
+  TORCH_OPS_DEVICE static Pack of(const Compute<T>* values) {
     Pack pack;
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
@@ -44,20 +44,20 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
     return pack;
   }
 
-  __device__ __forceinline__ static Pack filled(Compute<T> value) {
+  TORCH_OPS_DEVICE static Pack filled(Compute<T> value) {
     Compute<T> values[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = value;
     return of(values);
   }
 
-  __device__ __forceinline__ static Pack of_elements(const T (&elements)[N]) {
+  TORCH_OPS_DEVICE static Pack of_elements(const T (&elements)[N]) {
     Pack pack;
     memcpy(pack.words, elements, sizeof(pack));
     return pack;
   }
 
-  __device__ __forceinline__ T element(int i) const {
+  TORCH_OPS_DEVICE T element(int i) const {
     if constexpr (sizeof(T) == 2) {
       return {static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16))};
     } else if constexpr (sizeof(T) == 4) {
@@ -67,7 +67,7 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
     }
   }
 
-  __device__ __forceinline__ Compute<T> operator[](int i) const {
+  TORCH_OPS_DEVICE Compute<T> operator[](int i) const {
     if constexpr (std::is_same_v<T, BFloat16>) {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     } else {
@@ -77,21 +77,21 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
 
   // Rounds each sum to T.
   template <class Other>
-  __device__ __forceinline__ Pack operator+(const Pack<Other, N>& other) const {
+  TORCH_OPS_DEVICE Pack operator+(const Pack<Other, N>& other) const {
     Compute<T> sums[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) sums[i] = (*this)[i] + other[i];
     return of(sums);
   }
 
-  __device__ __forceinline__ Pack operator|(Pack other) const {
+  TORCH_OPS_DEVICE Pack operator|(Pack other) const {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) other.words[i] |= words[i];
     return other;
   }
 
   // Zeroes the elements outside [begin, end).
-  __device__ __forceinline__ Pack within(int begin, int end) const {
+  TORCH_OPS_DEVICE Pack within(int begin, int end) const {
     const auto keeps = [&](int i) { return i >= begin && i < end; };
     Pack pack;
 #pragma unroll
@@ -105,7 +105,7 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
   // Stops the compiler from keeping widened copies of the elements, in twice the registers. With no
   // branch to stop it, ptxas needs a real instruction: it cannot know that no grid has a z extent.
   template <bool kBranchFree>
-  __device__ __forceinline__ void forget_widened() {
+  TORCH_OPS_DEVICE void forget_widened() {
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
@@ -121,18 +121,18 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
 
 // A block's lanes take the packs of a row in turn. This is how far apart a thread's packs start.
 template <int N>
-__device__ __forceinline__ int pack_distance(int packs) {
+TORCH_OPS_DEVICE int pack_distance(int packs) {
   return packs * (blockDim.x * N);
 }
 
 template <int N>
-__device__ __forceinline__ int pack_column(int pack) {
+TORCH_OPS_DEVICE int pack_column(int pack) {
   return threadIdx.x * N + pack_distance<N>(pack);
 }
 
 // Makes the compiler keep an address in registers, where it would derive it anew for each pack.
 template <class T>
-__device__ __forceinline__ T* in_registers(T* global) {
+TORCH_OPS_DEVICE T* in_registers(T* global) {
   asm("" : "+l"(global));
   __builtin_assume(__isGlobal(global));
   return global;
@@ -145,7 +145,7 @@ struct PackWindow {
   static constexpr int kSpareBytes = sizeof(uint2);
   uint32_t words[kWords + 2];
 
-  __device__ __forceinline__ static PackWindow at(const uint2* pairs) {
+  TORCH_OPS_DEVICE static PackWindow at(const uint2* pairs) {
     PackWindow window;
 #pragma unroll
     for (int i = 0; i < kWords + 2; i += 2) {
@@ -156,7 +156,7 @@ struct PackWindow {
     return window;
   }
 
-  __device__ __forceinline__ static PackWindow filled(Compute<T> value) {
+  TORCH_OPS_DEVICE static PackWindow filled(Compute<T> value) {
     PackWindow window;
 #pragma unroll
     for (int i = 0; i < kWords + 2; ++i) window.words[i] = Pack<T, N>::filled(value).words[i % 2];
@@ -164,7 +164,7 @@ struct PackWindow {
   }
 
   // The pack that starts `skipped` bytes in, which is less than kSpareBytes.
-  __device__ __forceinline__ Pack<T, N> pack(unsigned skipped) const {
+  TORCH_OPS_DEVICE Pack<T, N> pack(unsigned skipped) const {
     const auto word = [&](int i) {
       return sizeof(T) < 8 && skipped >= 4 ? words[i + 1] : words[i];
     };
@@ -179,25 +179,25 @@ struct PackWindow {
 
 // For data that is read again, such as a norm's parameters.
 template <int N, class T>
-__device__ __forceinline__ Pack<T, N> load_cached(const T* address) {
+TORCH_OPS_DEVICE Pack<T, N> load_cached(const T* address) {
   return *reinterpret_cast<const Pack<T, N>*>(address);
 }
 
 // From `column` on in an array of `width` elements. A column outside it repeats the nearest.
 template <int N, class T>
-__device__ __forceinline__ Pack<T, N> load_clamped(const T* array, int column, int width) {
+TORCH_OPS_DEVICE Pack<T, N> load_clamped(const T* array, int column, int width) {
   T elements[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) elements[i] = array[min(max(column + i, 0), width - 1)];
   return Pack<T, N>::of_elements(elements);
 }
 
-__device__ __forceinline__ void prefetch(const void* address) {
+TORCH_OPS_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Asks the L2 cache for whole, aligned packs. Before sm_90 it does nothing.
-__device__ __forceinline__ void prefetch_to_l2(const void* address, int bytes) {
+TORCH_OPS_DEVICE void prefetch_to_l2(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
@@ -213,7 +213,7 @@ enum class Caching {
 // For data that is read once. It is issued where it is written, ahead of the work that follows.
 // The L2 cache fetches the whole line, whose other parts a neighbour is about to ask for.
 template <int N, Caching kCaching = Caching::kUsual, class T>
-__device__ __forceinline__ Pack<T, N> load_once(const T* address) {
+TORCH_OPS_DEVICE Pack<T, N> load_once(const T* address) {
   Pack<T, N> pack;
   uint32_t* words = pack.words;
   if constexpr (sizeof(pack) == 8) {
@@ -240,7 +240,7 @@ __device__ __forceinline__ Pack<T, N> load_once(const T* address) {
 // The condition is a predicate: behind a branch, the compiler would also hold back the loads that
 // the pack depends on.
 template <Caching kCaching = Caching::kUsual, class T, int N>
-__device__ __forceinline__ void store(T* address, const Pack<T, N>& pack, bool condition = true) {
+TORCH_OPS_DEVICE void store(T* address, const Pack<T, N>& pack, bool condition = true) {
   const uint32_t* words = pack.words;
   if constexpr (sizeof(pack) == 8) {
     asm volatile(
@@ -260,8 +260,7 @@ __device__ __forceinline__ void store(T* address, const Pack<T, N>& pack, bool c
 
 // The elements [begin, end) of a pack, in whole words as far as they go.
 template <class T, int N>
-__device__ __forceinline__ void store_within(T* address, const Pack<T, N>& pack, int begin,
-                                             int end) {
+TORCH_OPS_DEVICE void store_within(T* address, const Pack<T, N>& pack, int begin, int end) {
   const auto keeps = [&](int i) { return i >= begin && i < end; };
 #pragma unroll
   for (int i = 0; i < N; ++i) {

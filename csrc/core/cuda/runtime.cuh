@@ -98,23 +98,25 @@ int dynamic_shared_limit(const Device& device) {
   return device.shared_bytes - round_up(sizeof(Static), 1024);
 }
 
-// Calls `body` with the one of kValues that equals `value`, as a compile-time constant.
-template <int... kValues, class Body>
-void dispatch_constant(int value, Body body) {
-  const bool found =
-      ((value == kValues && (body(std::integral_constant<int, kValues>{}), true)) || ...);
-  if (!found) throw std::logic_error("torch_ops: a launch plan names a kernel that was not built");
+// Calls `body` with the listed constant that equals `value`, and returns what it returns.
+template <int kFirst, int... kRest, class Body>
+auto dispatch_constant(int value, Body body) {
+  if constexpr (sizeof...(kRest) > 0) {
+    if (value != kFirst) return dispatch_constant<kRest...>(value, body);
+  }
+  if (value != kFirst) throw std::logic_error("torch_ops: a plan names a kernel that is not built");
+  return body(std::integral_constant<int, kFirst>{});
 }
 
 // Until then a kernel may touch global memory only to prefetch into the L2 cache, which stays
 // coherent.
-__device__ __forceinline__ void pdl_wait() {
+TORCH_OPS_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void pdl_launch_dependents() {
+TORCH_OPS_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

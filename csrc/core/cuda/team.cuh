@@ -13,9 +13,9 @@ template <class Real, int N>
 struct alignas(sizeof(Real) * N) Sums {
   Real values[N];
 
-  __device__ __forceinline__ Real& operator[](int i) { return values[i]; }
+  TORCH_OPS_DEVICE Real& operator[](int i) { return values[i]; }
 
-  __device__ __forceinline__ Sums operator+(Sums other) const {
+  TORCH_OPS_DEVICE Sums operator+(Sums other) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) other[i] += values[i];
     return other;
@@ -24,7 +24,7 @@ struct alignas(sizeof(Real) * N) Sums {
 
 // Adds over aligned groups of `lanes` lanes. Every lane of a group gets the same bits.
 template <int kMaxLanes, class Real, int N>
-__device__ __forceinline__ Sums<Real, N> sum_lanes(Sums<Real, N> sums, int lanes = kMaxLanes) {
+TORCH_OPS_DEVICE Sums<Real, N> sum_lanes(Sums<Real, N> sums, int lanes = kMaxLanes) {
 #pragma unroll
   for (int distance = 1; distance < kMaxLanes; distance *= 2) {
 #pragma unroll
@@ -48,12 +48,12 @@ class Team {
     uint64_t arrivals[2];
   };
 
-  __device__ __forceinline__ explicit Team(Shared& shared) : shared_(shared) {
+  TORCH_OPS_DEVICE explicit Team(Shared& shared) : shared_(shared) {
     if (blocks() > 1) open_cluster();
   }
 
   // Comes once before the first sum. The later it does, the less it waits for the other blocks.
-  __device__ __forceinline__ void assemble() {
+  TORCH_OPS_DEVICE void assemble() {
 #if __CUDA_ARCH__ >= 900
     if (blocks() > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
@@ -61,7 +61,7 @@ class Team {
 
   // Gives each member the team's totals, added in a fixed order.
   template <int N>
-  __device__ __forceinline__ Sums<Real, N> sum(Sums<Real, N> sums) {
+  TORCH_OPS_DEVICE Sums<Real, N> sum(Sums<Real, N> sums) {
     if (blockDim.x < kWarpSize) return sum_lanes<kWarpSize / 2>(sums, blockDim.x);
     sums = sum_lanes<kWarpSize>(sums);
     if (size() == kWarpSize) return sums;
@@ -91,17 +91,15 @@ class Team {
   }
 
  private:
-  __device__ __forceinline__ static int blocks() { return kClustered ? gridDim.y : 1; }
-  __device__ __forceinline__ static int size() { return blockDim.x * blocks(); }
-  __device__ __forceinline__ static int rank() {
+  TORCH_OPS_DEVICE static int blocks() { return kClustered ? gridDim.y : 1; }
+  TORCH_OPS_DEVICE static int size() { return blockDim.x * blocks(); }
+  TORCH_OPS_DEVICE static int rank() {
     return (kClustered ? blockIdx.y * blockDim.x : 0) + threadIdx.x;
   }
 
-  __device__ __forceinline__ static bool leads_block() {
-    return threadIdx.x == 0 && threadIdx.y == 0;
-  }
+  TORCH_OPS_DEVICE static bool leads_block() { return threadIdx.x == 0 && threadIdx.y == 0; }
 
-  __device__ __forceinline__ void open_cluster() {
+  TORCH_OPS_DEVICE void open_cluster() {
 #if __CUDA_ARCH__ >= 900
     if (leads_block()) {
       for (uint64_t& arrivals : shared_.arrivals) {
@@ -116,7 +114,7 @@ class Team {
 
   // Writes a warp's sums to its slot in every block, and waits for all of this block's slots.
   // A cluster barrier would also wait for the thread's earlier stores to reach global memory.
-  __device__ __forceinline__ void exchange_in_cluster(Sums<Real, 2>* slot, Sums<Real, 2> sums) {
+  TORCH_OPS_DEVICE void exchange_in_cluster(Sums<Real, 2>* slot, Sums<Real, 2> sums) {
 #if __CUDA_ARCH__ >= 900
     const uint32_t arrivals = shared_address(&shared_.arrivals[round_ % 2]);
     if (leads_block()) {
@@ -141,13 +139,13 @@ class Team {
   }
 
 #if __CUDA_ARCH__ >= 900
-  __device__ __forceinline__ static uint32_t in_block(uint32_t address, int block) {
+  TORCH_OPS_DEVICE static uint32_t in_block(uint32_t address, int block) {
     uint32_t mapped;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(block));
     return mapped;
   }
 
-  __device__ __forceinline__ static void send(uint32_t to, Sums<Real, 2> sums, uint32_t arrivals) {
+  TORCH_OPS_DEVICE static void send(uint32_t to, Sums<Real, 2> sums, uint32_t arrivals) {
     if constexpr (sizeof(Real) == 4) {
       asm volatile(
           "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::

@@ -10,8 +10,8 @@ namespace torch_ops::cuda {
 
 // What does not exist reads as zero.
 template <class Real>
-__device__ __forceinline__ void fetch_moments(const NormBackward& args, int64_t offset, bool exists,
-                                              uint32_t mean, uint32_t variance) {
+TORCH_OPS_DEVICE void fetch_moments(const NormBackward& args, int64_t offset, bool exists,
+                                    uint32_t mean, uint32_t variance) {
   const int bytes = exists ? sizeof(Real) : 0;
   copy_async<Real>(mean, static_cast<const Real*>(args.mean) + offset, args.centered ? bytes : 0);
   copy_async<Real>(variance, static_cast<const Real*>(args.variance) + offset, bytes);
@@ -33,8 +33,8 @@ struct BackwardStage {
     return sizeof(BackwardStage) - (adds ? 0 : sizeof(grad_summed));
   }
 
-  __device__ __forceinline__ void fetch_moments(const NormBackward& args, int64_t row, bool exists,
-                                                int lane) {
+  TORCH_OPS_DEVICE void fetch_moments(const NormBackward& args, int64_t row, bool exists,
+                                      int lane) {
     cuda::fetch_moments<Real>(args, row, exists, shared_address(&mean[lane]),
                               shared_address(&variance[lane]));
   }

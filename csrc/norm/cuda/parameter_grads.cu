@@ -10,7 +10,7 @@ constexpr int kBatch = 17;
 
 // The sum of `term(first)` to `term(first + kCount - 1)` as a tree, which loses less than a chain.
 template <int kCount, class Term>
-__device__ __forceinline__ auto sum_pairwise(int first, Term term) {
+TORCH_OPS_DEVICE auto sum_pairwise(int first, Term term) {
   if constexpr (kCount == 1) {
     return term(first);
   } else {

@@ -42,12 +42,12 @@ class ParameterGrads {
   TORCH_OPS_HOST_DEVICE void* total(int kind) const { return kind == kWeight ? weight_ : bias_; }
 
   template <class Real>
-  __device__ __forceinline__ Real* partial(int64_t split, int kind, int64_t column) const {
+  TORCH_OPS_DEVICE Real* partial(int64_t split, int kind, int64_t column) const {
     return static_cast<Real*>(partials_) + (split * kParameterKinds + kind) * pitch_ + column;
   }
 
   template <class Real, int N>
-  __device__ __forceinline__ void write_totals(int kind, int64_t column, Sums<Real, N> sums) const {
+  TORCH_OPS_DEVICE void write_totals(int kind, int64_t column, Sums<Real, N> sums) const {
     dispatch_beside<Real>(dtype_, [&](auto type) {
       using T = decltype(type);
       T* to = static_cast<T*>(total(kind)) + column;
@@ -69,8 +69,7 @@ class ParameterGrads {
 
   // Hands on a split's sums for N columns. A lone split's are already the totals.
   template <class Real, int N>
-  __device__ __forceinline__ void write(int split, int kind, int64_t column,
-                                        Sums<Real, N> sums) const {
+  TORCH_OPS_DEVICE void write(int split, int kind, int64_t column, Sums<Real, N> sums) const {
     if (splits_ == 1) return write_totals(kind, column, sums);
     *reinterpret_cast<Sums<Real, N>*>(partial<Real>(split, kind, column)) = sums;
     if (N == 1 && column + 1 == width_) {  // the second kernel reads whole packs

@@ -34,7 +34,7 @@ class PdlPrefetch {
     }
   }
 
-  __device__ __forceinline__ void prefetch() const {
+  TORCH_OPS_DEVICE void prefetch() const {
     if (threadIdx.x != 0 || threadIdx.y != 0) return;
     const int from_end = blockIdx.x * gridDim.y + blockIdx.y + 1;
 #pragma unroll

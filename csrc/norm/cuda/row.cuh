@@ -8,20 +8,12 @@
 namespace torch_ops::cuda {
 
 // With a Newton step: rsqrtf's two ulps would be the largest error in an fp32 output.
-__device__ __forceinline__ float inverse_sqrt(float value) {
+TORCH_OPS_DEVICE float inverse_sqrt(float value) {
   const float estimate = rsqrtf(value);
   return fmaf(fmaf(-value * estimate, estimate, 1), estimate / 2, estimate);
 }
-__device__ __forceinline__ double inverse_sqrt(double value) {
+TORCH_OPS_DEVICE double inverse_sqrt(double value) {
   return isinf(value) ? NAN : 1 / sqrt(value);  // as in fp32
-}
-
-// A product that is never fused into a later addition.
-__device__ __forceinline__ float rounded_product(float a, float b) {
-  return __fmul_rn(a, b);
-}
-__device__ __forceinline__ double rounded_product(double a, double b) {
-  return __dmul_rn(a, b);
 }
 
 // Converted on the host: a thread handles so few elements that its set-up shows in the time.
@@ -39,13 +31,13 @@ struct RowConstants {
   explicit RowConstants(const NormProblem& problem) : RowConstants(problem, problem.width) {}
 
   // sum / width, without the branches of a division.
-  __device__ __forceinline__ Real average(Real sum) const {
+  TORCH_OPS_DEVICE Real average(Real sum) const {
     const Real estimate = sum * inverse_width;
     return fma(fma(-estimate, width, sum), inverse_width, estimate);
   }
 
   // From the sums of the offsets from `pivot`, and of their squares.
-  __device__ __forceinline__ Moments<Real> moments(Real pivot, Sums<Real, 2> sums) const {
+  TORCH_OPS_DEVICE Moments<Real> moments(Real pivot, Sums<Real, 2> sums) const {
     return moments_about(pivot, centered ? average(sums[0]) : 0, average(sums[1]));
   }
 };
@@ -55,12 +47,12 @@ template <class Real>
 struct Normalizer {
   Real mean, scale, shift;
 
-  __device__ __forceinline__ Normalizer(Moments<Real> moments, Real eps)
+  TORCH_OPS_DEVICE Normalizer(Moments<Real> moments, Real eps)
       : mean(moments.mean),
         scale(inverse_sqrt(moments.variance + eps)),
         shift(-moments.mean_residual * scale) {}
 
-  __device__ __forceinline__ Real operator()(Real x) const { return fma(x - mean, scale, shift); }
+  TORCH_OPS_DEVICE Real operator()(Real x) const { return fma(x - mean, scale, shift); }
 };
 
 // The mean of any eighth of a row lies within sqrt(7) deviations of the row's own. As a pivot it
@@ -71,9 +63,9 @@ constexpr bool kSamplesPivot = sizeof(In) == 2 && sizeof(Out) == 2;
 // `for_each(visit)` calls `visit(x, present)` on this thread's elements of the row, and may add
 // zeros that are not `present`. `estimate(visit)` does so for those whose mean is the pivot.
 template <class Real, class RowTeam, class Estimate, class ForEach>
-__device__ __forceinline__ Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row,
-                                                     Real inverse_count, Estimate estimate,
-                                                     ForEach for_each) {
+TORCH_OPS_DEVICE Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row,
+                                           Real inverse_count, Estimate estimate,
+                                           ForEach for_each) {
   Real pivot = 0;
   if (row.centered) {
     Sums<Real, 1> total{};
@@ -95,18 +87,18 @@ __device__ __forceinline__ Moments<Real> row_moments(RowTeam& team, RowConstants
 template <class Real>
 class RowGradient {
  public:
-  __device__ __forceinline__ static void add(Sums<Real, 2>& sums, Real scaled, Real normal) {
+  TORCH_OPS_DEVICE static void add(Sums<Real, 2>& sums, Real scaled, Real normal) {
     sums[0] += scaled;
     sums[1] = fma(scaled, normal, sums[1]);
   }
 
   // From the sums over the whole row.
-  __device__ __forceinline__ RowGradient(Sums<Real, 2> sums, RowConstants<Real> row, Real scale)
+  TORCH_OPS_DEVICE RowGradient(Sums<Real, 2> sums, RowConstants<Real> row, Real scale)
       : offset_(row.centered ? rounded_product(row.average(sums[0]), scale) : 0),
         slope_(row.average(sums[1]) * scale) {}
 
   // `own` is what reaches the element by itself: scaled * scale, plus the gradient of `summed`.
-  __device__ __forceinline__ Real at(Real own, Real normal) const {
+  TORCH_OPS_DEVICE Real at(Real own, Real normal) const {
     return fma(-normal, slope_, own - offset_);
   }
 
@@ -116,8 +108,8 @@ class RowGradient {
 
 // Widens kPacks packs of the weight. `load(data, pack)` reads one from a pointer of its type.
 template <class In, int N, int kPacks, class Load>
-__device__ __forceinline__ void load_weight(const NormProblem& problem, Compute<In> offset,
-                                            Compute<In>* weight, Load load) {
+TORCH_OPS_DEVICE void load_weight(const NormProblem& problem, Compute<In> offset,
+                                  Compute<In>* weight, Load load) {
 #pragma unroll
   for (int own = 0; own < kPacks * N; ++own) weight[own] = 1;
   if (!problem.weight) return;
@@ -134,8 +126,8 @@ __device__ __forceinline__ void load_weight(const NormProblem& problem, Compute<
 
 // The same for the weight and the bias, with the loads of both in flight together.
 template <class In, int N, int kPacks, class Load>
-__device__ __forceinline__ void load_affine(const NormForward& args, Compute<In> offset,
-                                            Compute<In>* weight, Compute<In>* bias, Load load) {
+TORCH_OPS_DEVICE void load_affine(const NormForward& args, Compute<In> offset, Compute<In>* weight,
+                                  Compute<In>* bias, Load load) {
   dispatch_beside<In>(args.parameter, [&](auto type) {
     using T = decltype(type);
     Pack<T, N> weights[kPacks], biases[kPacks] = {};
@@ -158,7 +150,7 @@ struct BlockColumns {
   int first, count;
 
   template <bool kClustered>
-  __device__ __forceinline__ static BlockColumns of(int width, int block_width) {
+  TORCH_OPS_DEVICE static BlockColumns of(int width, int block_width) {
     if constexpr (!kClustered) return {0, width};
     const int first = blockIdx.y * block_width;
     return {first, blockIdx.y + 1 == gridDim.y ? width - first : block_width};

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "quant/dynamic/scheme.h"
+#include "quant/dynamic/args.h"
 
 namespace torch_ops {
 

@@ -9,7 +9,13 @@
 namespace torch_ops {
 
 // How a range becomes qparams. torch_ops/quant/options.py has the same numbers.
-enum class QParamRule { kAffine, kSymmetric, kFractional, kFusedAffine, kFusedSymmetric };
+enum class QParamRule {
+  kAffine = 0,
+  kSymmetric = 1,
+  kFractional = 2,
+  kFusedAffine = 3,
+  kFusedSymmetric = 4
+};
 
 #ifdef __CUDA_ARCH__
 constexpr bool kOnCuda = true;
@@ -78,7 +84,9 @@ struct Observation {
   }
 
  private:
-  TORCH_OPS_HOST_DEVICE bool is_fused() const { return rule >= QParamRule::kFusedAffine; }
+  TORCH_OPS_HOST_DEVICE bool is_fused() const {
+    return rule == QParamRule::kFusedAffine || rule == QParamRule::kFusedSymmetric;
+  }
 
   // A NaN gives `low`.
   TORCH_OPS_HOST_DEVICE static double clamped(double value, double low, double high) {

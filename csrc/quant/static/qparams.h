@@ -10,10 +10,10 @@ constexpr int kMaxQuantDims = 25;
 
 // How a value becomes a code. torch_ops/quant/options.py has the same numbers.
 enum class Rounding {
-  kTorch,       // rne(x * (1/s)) + rne(z)
-  kOnnx,        // rne(x / s) + rne(z)
-  kMegEngine,   // round_half_away(x / s) + z
-  kFractional,  // rne(fma(x, 1/s, z))
+  kTorch = 0,       // rne(x * (1/s)) + rne(z)
+  kOnnx = 1,        // rne(x / s) + rne(z)
+  kMegEngine = 2,   // round_half_away(x / s) + z
+  kFractional = 3,  // rne(fma(x, 1/s, z))
 };
 
 // A flag that stays on the device, so that nothing has to wait for its value.
@@ -55,9 +55,10 @@ struct QParamTensor {
         return stored<int16_t>(offset);
       case DType::kInt32:
         return stored<int32_t>(offset);
-      default:
-        return stored<int64_t>(offset);
+      case DType::kInt64:
+        break;
     }
+    return stored<int64_t>(offset);
   }
 };
 

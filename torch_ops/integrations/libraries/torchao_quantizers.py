@@ -11,17 +11,20 @@ from torch import Tensor
 from torchao.quantization import granularity
 from torchao.quantization.quant_primitives import ZeroPointDomain
 
+from torch_ops import schemes
 from torch_ops._core import checks, routing
 from torch_ops.dynamic import dispatch
-from torch_ops.dynamic import recipe as recipes
+from torch_ops.dynamic import reference as rules
 from torch_ops.dynamic.autograd import on_kernels
 from torch_ops.dynamic.ops import NOT_WANTED, Found
-from torch_ops.dynamic.recipe import SCALE_DTYPES, Recipe
+from torch_ops.dynamic.spec import OP, SCALE_DTYPES, Spec, number_of
 from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula, Objection, defining_forward
 from torch_ops.integrations.libraries import torchao_trial
 from torch_ops.integrations.specimen import Specimen
 
+_E4M3, _E5M2 = schemes.Float8("e4m3")._spec(), schemes.Float8("e5m2")._spec()
+_MIN_MAX, _AFTER_FLOAT8 = schemes.MinMaxInt(4)._spec(), schemes.Float8ThenInt4()._spec()
 # Each holds every zero point.
 _ZERO_POINT_DTYPES = (torch.int32, None, *SCALE_DTYPES, torch.int16, torch.int64)
 
@@ -49,51 +52,51 @@ class Quantizer(Formula):
     advice = "install torchao 0.18, or update torch_ops"
     # The config's fields when it was last read, and what they came to.
     _fields: dict[str, Any] | None = None
-    _recipe: Recipe | Objection
+    _spec: Spec | Objection
 
     @classmethod
-    def recipe_of(cls, config: Any) -> Recipe | str:
+    def spec_of(cls, config: Any) -> Spec | str:
         """Or why there is none."""
         raise NotImplementedError
 
-    def _read_config(self, module: Any) -> Recipe | Objection:
+    def _read_config(self, module: Any) -> Spec | Objection:
         """A change after the first reading needs a trial of its own."""
         fields = module.config.__dict__
         if fields != self._fields:
             try:
-                recipe = self.recipe_of(module.config)
+                spec = self.spec_of(module.config)
             except (AttributeError, ValueError) as error:
-                self._recipe = Objection(f"its config is not known ({error!r})", self.advice)
+                self._spec = Objection(f"its config is not known ({error!r})", self.advice)
             else:
-                self._recipe = Objection(recipe) if isinstance(recipe, str) else recipe
-            if self._fields is not None and isinstance(self._recipe, Recipe):
-                self._recipe = trial.verdict(self, module) or self._recipe
+                self._spec = Objection(spec) if isinstance(spec, str) else spec
+            if self._fields is not None and isinstance(self._spec, Spec):
+                self._spec = trial.verdict(self, module) or self._spec
             self._fields = dict(fields)
-        return self._recipe
+        return self._spec
 
     def objection(self, module: Any) -> Objection | None:
         kind = type(module)
         for name, method in vars(defining_forward(kind)).items():
             if callable(method) and name != "__init__" and getattr(kind, name) is not method:
                 return Objection(f"its {name} is not one that torch_ops knows")
-        recipe = self._read_config(module)
-        return recipe if isinstance(recipe, Objection) else None
+        spec = self._read_config(module)
+        return spec if isinstance(spec, Objection) else None
 
     def compare(self, specimen: Specimen) -> None:
         module = specimen.build()
-        recipe = self._read_config(module)
-        if isinstance(recipe, Recipe) and not self.corrects(module.config):
-            torchao_trial.compare(self, specimen, recipe)
+        spec = self._read_config(module)
+        if isinstance(spec, Spec) and not self.corrects(module.config):
+            torchao_trial.compare(self, specimen, spec)
 
     @classmethod
     def corrects(cls, config: Any) -> bool:
         """Whether torchao's own result is wrong."""
         return False
 
-    def quantize(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
-        return dispatch.fake_quantize(x, recipe)[0]
+    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
+        return dispatch.fake_quantize(x, spec)[0]
 
-    def make_room(self, module: Any, x: Tensor, recipe: Recipe) -> Found | None:
+    def make_room(self, module: Any, x: Tensor, spec: Spec) -> Found | None:
         """For the scales that the module shows. None if it takes more than one kernel."""
         return NOT_WANTED
 
@@ -101,19 +104,19 @@ class Quantizer(Formula):
         if not _is_enabled(module):
             return x
         is_eager = dispatch.runs_eagerly(x)
-        recipe = self._read_config(module) if is_eager else self.recipe_of(module.config)
-        if not isinstance(recipe, Recipe) or not isinstance(x, Tensor):
+        spec = self._read_config(module) if is_eager else self.spec_of(module.config)
+        if not isinstance(spec, Spec) or not isinstance(x, Tensor):
             return self.stock(module, x)
         if x.dtype not in SCALE_DTYPES:
             return self.stock(module, x)
-        if is_eager and (found := self.make_room(module, x, recipe)) is not None:
-            return on_kernels(x, recipe, found)
-        return self.quantize(module, x, recipe)
+        if is_eager and (found := self.make_room(module, x, spec)) is not None:
+            return on_kernels(x, spec, found)
+        return self.quantize(module, x, spec)
 
 
 class Float8(Quantizer):
     @classmethod
-    def recipe_of(cls, config: Any) -> Recipe | str:
+    def spec_of(cls, config: Any) -> Spec | str:
         spread = config.granularity
         per_tensor = isinstance(spread, granularity.PerTensor)
         if config.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
@@ -123,32 +126,32 @@ class Float8(Quantizer):
         least, most = config.hp_value_lb, config.hp_value_ub
         if not 0 <= (least or 0) <= (math.inf if most is None else most):
             return "hp_value_lb must lie between 0 and hp_value_ub"
-        codec = recipes.E4M3 if config.dtype is torch.float8_e4m3fn else recipes.E5M2
-        return recipes.float8(codec, None, per_tensor, least, most)
+        spec = _E4M3 if config.dtype is torch.float8_e4m3fn else _E5M2
+        most = math.inf if most is None else most
+        return spec._replace(min_range=least or 0.0, max_range=most, per_tensor=per_tensor)
 
 
 class Int4Weight(Quantizer):
     @classmethod
-    def recipe_of(cls, config: Any) -> Recipe | str:
+    def spec_of(cls, config: Any) -> Spec | str:
         if config.activation_dtype is torch.bfloat16:
-            return recipes.min_max(4, config.group_size)
+            return _MIN_MAX._replace(group_size=config.group_size)
         if config.activation_dtype is torch.float8_e4m3fn:
-            return recipes.float8_then_int4(config.group_size)
+            return _AFTER_FLOAT8._replace(group_size=config.group_size)
         return f"there is no kernel for activations of {config.activation_dtype}"
 
-    def make_room(self, module: Any, x: Tensor, recipe: Recipe) -> Found | None:
-        widens = recipe.codec == recipes.E4M3_THEN_INT and _widens_reciprocals(x)
-        return None if widens else NOT_WANTED
+    def make_room(self, module: Any, x: Tensor, spec: Spec) -> Found | None:
+        return None if spec.after_float8 and _widens_reciprocals(x) else NOT_WANTED
 
-    def quantize(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
-        if recipe.codec == recipes.E4M3_THEN_INT and _widens_reciprocals(x):
-            recipe = recipes.float8_then_int4(recipe.group_size, torch.float32)
-        return super().quantize(module, x, recipe)
+    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
+        if spec.after_float8 and _widens_reciprocals(x):
+            spec = spec._replace(scale_dtype=number_of(torch.float32))
+        return super().quantize(module, x, spec)
 
 
 class Intx(Quantizer):
     @classmethod
-    def recipe_of(cls, config: Any) -> Recipe | str:
+    def spec_of(cls, config: Any) -> Spec | str:
         spread, is_symmetric = config.granularity, config.is_symmetric
         quant_min, quant_max = _bounds_of(config.dtype)
         per_token = isinstance(spread, granularity.PerToken)
@@ -160,72 +163,69 @@ class Intx(Quantizer):
             return f"there is no kernel for scales of {config.scale_precision}"
         if not is_symmetric and config.zero_point_precision not in _ZERO_POINT_DTYPES:
             return f"there is no kernel for zero points of {config.zero_point_precision}"
-        return Recipe(
-            recipes.SYMMETRIC if is_symmetric else recipes.ASYMMETRIC,
-            spread.group_size if isinstance(spread, granularity.PerGroup) else None,
-            quant_min,
-            quant_max,
-            recipes.number_of(config.scale_precision),
-            config.eps,
+        size = spread.group_size if isinstance(spread, granularity.PerGroup) else None
+        rule, dtype = rules.SYMMETRIC if is_symmetric else rules.ASYMMETRIC, config.scale_precision
+        return Spec(
+            size, 0, 0, quant_min, quant_max, rule, rules.RECIPROCAL, number_of(dtype), config.eps
         )
 
     @classmethod
     def corrects(cls, config: Any) -> bool:
         return not config.is_symmetric and not isinstance(config.granularity, granularity.PerToken)
 
-    def make_room(self, module: Any, x: Tensor, recipe: Recipe) -> Found | None:
-        config, dtype = module.config, recipe.dtype_of_scales(x)
+    def make_room(self, module: Any, x: Tensor, spec: Spec) -> Found | None:
+        config, dtype = module.config, spec.dtype_of_scales(x)
         if not (config.is_dynamic and config.zero_point_precision is torch.int32 and x.ndim > 1):
             return None
         if dtype is not torch.float32 and _widens_reciprocals(x):
             return None
         *sizes, width = x.shape
         if type(config.granularity) is not granularity.PerToken:
-            sizes.append(width // recipe.group_size if recipe.group_size else 1)
+            sizes.append(width // spec.group_size if spec.group_size else 1)
         state = module.__dict__  # Module.__setattr__ takes as long as the kernel's launch
         state["scale"] = scale = x.new_empty(*sizes, dtype=dtype)
         state["zero_point"] = zero_point = torch.empty_like(scale, dtype=torch.int32)
         return scale, zero_point
 
-    def quantize(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
+    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
         config = module.config
         if x.is_nested and config.is_dynamic:  # whose scales no tensor could hold
-            return dispatch.fake_quantize(x, recipe)[0]
+            return dispatch.fake_quantize(x, spec)[0]
         if config.is_dynamic:
-            return self._find_qparams(module, x, recipe)
+            return self._find_qparams(module, x, spec)
         if module.scale is None or module.zero_point is None:
             if config.range_learning and not module._initialized:
                 return self.stock(module, x)  # which says what to call first
             if routing.is_dry_run(x):
-                return dispatch.fake_quantize(x, recipe)[0]
-            self._calibrate(module, x, recipe)
+                return dispatch.fake_quantize(x, spec)[0]
+            self._calibrate(module, x, spec)
         scale, zero_point = module.scale, module.zero_point
-        shape = recipe.shape_of_scales(x)
+        shape = spec.shape_of_scales(x)
         if torch.float64 in (scale.dtype, zero_point.dtype) or scale.numel() != math.prod(shape):
             return self.stock(module, x)
         scale = scale.float() if _widens_reciprocals(x) else scale
         given = [tensor.contiguous().view(shape) for tensor in (scale, zero_point)]
-        return dispatch.fake_quantize(x, Recipe(recipes.GIVEN, *recipe[1:]), *given)[0]
+        return dispatch.fake_quantize(x, spec._replace(scale_rule=rules.GIVEN), *given)[0]
 
     @routing.unwatched
-    def _calibrate(self, module: Any, x: Tensor, recipe: Recipe) -> None:
+    def _calibrate(self, module: Any, x: Tensor, spec: Spec) -> None:
         if routing.is_replayed(x) and not routing.is_exporting():
             checks.reject(
-                recipes.OP,
+                OP,
                 "a static quantizer must see a batch before a graph is captured: warm it up first",
             )
-        self._find_qparams(module, x.detach(), recipe)
+        self._find_qparams(module, x.detach(), spec)
         module._maybe_update_qparams_for_range_learning()
 
-    def _find_qparams(self, module: Any, x: Tensor, recipe: Recipe) -> Tensor:
+    def _find_qparams(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
         """Sets `scale` and `zero_point` as torchao does, and returns the output."""
-        config, scale_dtype = module.config, recipe.dtype_of_scales(x)
+        config, scale_dtype = module.config, spec.dtype_of_scales(x)
         widens = scale_dtype is not torch.float32 and _widens_reciprocals(x)
         if widens and scale_dtype is x.dtype:  # a scale that float32 holds unchanged
-            recipe = recipe._replace(scale_dtype=recipes.number_of(torch.float32))
-        output, (scale, zero_point) = dispatch.fake_quantize(x, recipe, with_found=True)
+            spec = spec._replace(scale_dtype=number_of(torch.float32))
+        output, (scale, zero_point) = dispatch.fake_quantize(x, spec, with_found=True)
         if widens and scale_dtype is not x.dtype:
-            given = Recipe(recipes.GIVEN, *recipe[1:])
+            given = spec._replace(scale_rule=rules.GIVEN)
             output = dispatch.fake_quantize(x, given, scale.float(), zero_point)[0]
         if config.is_dynamic and (routing.is_exporting() or routing.is_transformed()):
             return output  # their tensors must not outlive them

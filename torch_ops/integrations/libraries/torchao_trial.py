@@ -6,19 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_ops.dynamic import recipe as recipes
-from torch_ops.dynamic.recipe import SCALE_DTYPES, Recipe
+from torch_ops.dynamic.spec import SCALE_DTYPES, Spec
 from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula
 from torch_ops.integrations.specimen import ANY_WIDTH, Specimen
 
-_INTEGER_CODECS = (recipes.ASYMMETRIC, recipes.SYMMETRIC, recipes.MIN_MAX)
 
-
-def compare(formula: Formula, specimen: Specimen, recipe: Recipe) -> None:
+def compare(formula: Formula, specimen: Specimen, spec: Spec) -> None:
     for dtype in SCALE_DTYPES:
-        width = 4 * (recipe.group_size or ANY_WIDTH)
-        largest = trial.decades(recipe.dtype_of_scales(torch.empty(0, dtype=dtype)))[-1]
+        width = 4 * (spec.group_size or ANY_WIDTH)
+        largest = trial.decades(spec.dtype_of_scales(torch.empty(0, dtype=dtype)))[-1]
         sizes = [size for size in trial.decades(dtype) if size <= largest]
         # A scale for the whole tensor sees the tiny rows only if they come alone.
         for rows in (sizes, sizes[:2]):
@@ -26,7 +23,7 @@ def compare(formula: Formula, specimen: Specimen, recipe: Recipe) -> None:
             first, second = (trial.noise(rows, [width], dtype, seed) for seed in (1, 3))
             second[:, 1] *= 8  # which a static scale clips
             for x in (first, second):
-                _compare_step(formula, modules, x, recipe)
+                _compare_step(formula, modules, x, spec)
 
 
 def _uncalibrated(specimen: Specimen) -> Any:
@@ -35,30 +32,30 @@ def _uncalibrated(specimen: Specimen) -> Any:
     return module
 
 
-def _compare_step(formula: Formula, modules: tuple[Any, Any], x: Tensor, recipe: Recipe) -> None:
+def _compare_step(formula: Formula, modules: tuple[Any, Any], x: Tensor, spec: Spec) -> None:
     leaves = [x.clone().requires_grad_() for _ in modules]
     stock, ours = formula.stock(modules[0], leaves[0]), formula.run(modules[1], leaves[1])
     trial.check("output", ours, stock)
     # Torchao rounds the gradient to fp8, or multiplies it by scales that 16 bits cannot hold.
-    if recipe.codec not in _INTEGER_CODECS or x.dtype is not torch.float32:
+    if spec.exponent_bits or spec.after_float8 or x.dtype is not torch.float32:
         return
-    grad = trial.like(stock) * ~_may_round_to_a_bound(x, stock.detach(), recipe)
+    grad = trial.like(stock) * ~_may_round_to_a_bound(x, stock.detach(), spec)
     learned = [name for name, value in vars(modules[0]).items() if isinstance(value, Parameter)]
     expected, actual = (
         trial.gradients(output, grad, [leaf, *(getattr(module, name) for name in learned)])
         for output, leaf, module in zip((stock, ours), leaves, modules, strict=True)
     )
-    share = trial.rounding(recipe.dtype_of_scales(x))
+    share = trial.rounding(spec.dtype_of_scales(x))
     trial.check("gradient", actual[0], expected[0], share * trial.largest_in_rows(expected[0]))
     # A term is the difference between a code and the value that was rounded to it.
-    share *= recipe.quant_max - recipe.quant_min
+    share *= spec.quant_max - spec.quant_min
     for name, *grads in zip(learned, actual[1:], expected[1:], strict=True):
         trial.check_sums(name, grads[0], grads[1], share)
 
 
-def _may_round_to_a_bound(x: Tensor, output: Tensor, recipe: Recipe) -> Tensor:
+def _may_round_to_a_bound(x: Tensor, output: Tensor, spec: Spec) -> Tensor:
     """There torchao's gradient depends on torch's version. Far beyond it, both clip."""
-    groups = output.view(len(x), -1, recipe.group_size or x.shape[-1])
+    groups = output.view(len(x), -1, spec.group_size or x.shape[-1])
     lowest, highest = groups.aminmax(dim=-1, keepdim=True)
     is_far = ((x.view_as(groups) - groups).abs() > highest - lowest) & (highest > lowest)
     return (((groups == lowest) | (groups == highest)) & ~is_far).view_as(x)

@@ -65,18 +65,18 @@ struct Patch {
   Pack<T, N> packs[kSquares][N] = {};
 
   // `at` and `set_row` are for a patch that is `oriented`, which makes each pack a row.
-  __device__ __forceinline__ Compute<T> at(int row, int column) const {
+  TORCH_OPS_DEVICE Compute<T> at(int row, int column) const {
     return packs[column / N][row][column % N];
   }
 
-  __device__ __forceinline__ void set_row(int row, const Compute<T>* values) {
+  TORCH_OPS_DEVICE void set_row(int row, const Compute<T>* values) {
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
       packs[square][row] = Pack<T, N>::of(values + square * N);
     }
   }
 
-  __device__ __forceinline__ void forget_widened() {
+  TORCH_OPS_DEVICE void forget_widened() {
 #pragma unroll
     for (int pack = 0; pack < kSquares * N; ++pack) {
       packs[pack / N][pack % N].template forget_widened<false>();
@@ -84,7 +84,7 @@ struct Patch {
   }
 
   // From the tensor's direction to rows, or back.
-  __device__ __forceinline__ void orient(const Squares& squares) {
+  TORCH_OPS_DEVICE void orient(const Squares& squares) {
     if (!squares.transposed) return;
     const Patch old = *this;
 #pragma unroll
@@ -107,24 +107,21 @@ struct Patch {
 template <class Args, int N>
 class CrosswisePlace {
  public:
-  __device__ __forceinline__ CrosswisePlace(const Args& args, const CrosswiseMap<Args>& map,
-                                            int64_t tile)
+  TORCH_OPS_DEVICE CrosswisePlace(const Args& args, const CrosswiseMap<Args>& map, int64_t tile)
       : args_(args),
         map_(map),
         band_(tile * blockDim.x + threadIdx.x),
         offsets_(map.offsets.offsets_at(band_)) {}
 
-  __device__ __forceinline__ bool has_rows() const { return band_ < map_.bands; }
-  __device__ __forceinline__ bool has_patch() const {
-    return has_rows() && threadIdx.y < map_.sharers;
-  }
+  TORCH_OPS_DEVICE bool has_rows() const { return band_ < map_.bands; }
+  TORCH_OPS_DEVICE bool has_patch() const { return has_rows() && threadIdx.y < map_.sharers; }
 
-  __device__ __forceinline__ int64_t moments_offset(int row) const {
+  TORCH_OPS_DEVICE int64_t moments_offset(int row) const {
     return offsets_[map_.kMoments] + row * map_.moments_stride;
   }
 
   template <class T>
-  __device__ __forceinline__ Patch<T, N> load(int tensor) const {
+  TORCH_OPS_DEVICE Patch<T, N> load(int tensor) const {
     Patch<T, N> patch;
     if (has_patch()) {
       for_each_pack(tensor, patch,
@@ -134,7 +131,7 @@ class CrosswisePlace {
   }
 
   template <class T>
-  __device__ __forceinline__ void store(int tensor, Patch<T, N> patch) const {
+  TORCH_OPS_DEVICE void store(int tensor, Patch<T, N> patch) const {
     if (!has_patch()) return;
     patch.orient(map_.tensors[tensor]);
     for_each_pack(tensor, patch, [](T* address, Pack<T, N>& pack) {
@@ -144,7 +141,7 @@ class CrosswisePlace {
 
  private:
   template <class T, class Use>
-  __device__ __forceinline__ void for_each_pack(int tensor, Patch<T, N>& patch, Use use) const {
+  TORCH_OPS_DEVICE void for_each_pack(int tensor, Patch<T, N>& patch, Use use) const {
     const Squares& squares = map_.tensors[tensor];
     T* rows = args_.tensors[tensor].template as<T>() + offsets_[tensor];
 #pragma unroll
@@ -165,7 +162,7 @@ class CrosswisePlace {
 
 // Where a thread's square starts. A thread without columns repeats those of the last one.
 template <int N>
-__device__ __forceinline__ int square_column(int square, int sharers) {
+TORCH_OPS_DEVICE int square_column(int square, int sharers) {
   return (square * sharers + min(static_cast<int>(threadIdx.y), sharers - 1)) * N;
 }
 
@@ -182,11 +179,11 @@ class RowExchange {
     return results_bytes(plan.bands) + kShares * plan.sharer_threads * pitch(plan.bands);
   }
 
-  __device__ __forceinline__ RowExchange() : memory_(shared_memory()) {}
+  TORCH_OPS_DEVICE RowExchange() : memory_(shared_memory()) {}
 
   // `measure(row, shares)` fills this thread's `shares[kShares]`.
   template <class Measure>
-  __device__ __forceinline__ void share(Measure measure) const {
+  TORCH_OPS_DEVICE void share(Measure measure) const {
 #pragma unroll
     for (int first = 0; first < N; first += kGroup) {
       float shares[kGroup][kShares];
@@ -203,7 +200,7 @@ class RowExchange {
   // `combine(sum)` returns one row's Result. `sum(term)` adds up `term(share)` over the row's
   // sharers, where `share(kind)` is one sharer's number.
   template <class Combine>
-  __device__ __forceinline__ void combine(int sharers, int row_lanes, Combine combine) const {
+  TORCH_OPS_DEVICE void combine(int sharers, int row_lanes, Combine combine) const {
     __syncthreads();
     const int thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread & (row_lanes - 1);
     const int rows = blockDim.x * N, shift = __ffs(row_lanes) - 1;
@@ -226,7 +223,7 @@ class RowExchange {
     __syncthreads();
   }
 
-  __device__ __forceinline__ Result result(int row) const {
+  TORCH_OPS_DEVICE Result result(int row) const {
     return in_shared<Result>(result_address(threadIdx.x, row));
   }
 
@@ -237,11 +234,11 @@ class RowExchange {
   }
   TORCH_OPS_HOST_DEVICE static int pitch(int bands) { return (bands * N + kGroup) * sizeof(float); }
 
-  __device__ __forceinline__ uint32_t result_address(int band, int row) const {
+  TORCH_OPS_DEVICE uint32_t result_address(int band, int row) const {
     return memory_ + results_bytes(band) + row * sizeof(Result);
   }
 
-  __device__ __forceinline__ uint32_t share_address(int kind, int sharer, int row) const {
+  TORCH_OPS_DEVICE uint32_t share_address(int kind, int sharer, int row) const {
     return memory_ + results_bytes(blockDim.x) + (kind * blockDim.y + sharer) * pitch(blockDim.x) +
            row * sizeof(float);
   }

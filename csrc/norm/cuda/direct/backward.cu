@@ -22,8 +22,8 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords> {
   static constexpr bool kShifts = kPeeled;
   using Stage = BackwardStage<In, Grad, kPacks>;
 
-  __device__ __forceinline__ DirectPipeline(const NormBackward& args, const Map& map,
-                                            const TileSchedule& schedule)
+  TORCH_OPS_DEVICE DirectPipeline(const NormBackward& args, const Map& map,
+                                  const TileSchedule& schedule)
       : args_(args),
         map_(map),
         first_tile_(schedule.first_tile()),
@@ -35,26 +35,26 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords> {
   }
 
   // How many columns before its rows the packs of `team` start.
-  __device__ __forceinline__ int shift(unsigned team) const {
+  TORCH_OPS_DEVICE int shift(unsigned team) const {
     if constexpr (!kPeeled) return 0;
     return (static_cast<unsigned>(first_tile_) * blockDim.y + team) *
            static_cast<unsigned>(args_.width) % N;
   }
 
   template <class T>
-  __device__ __forceinline__ Pack<T, N> load_weight(const T* weight, int pack) const {
+  TORCH_OPS_DEVICE Pack<T, N> load_weight(const T* weight, int pack) const {
     const int column = column_ + pack_distance<N>(pack), width = args_.width;
     return kPeeled ? load_clamped<N>(weight, column, width)
                    : load_cached<N>(weight + min(column, width - N));
   }
 
-  __device__ __forceinline__ void fetch(int64_t tile) {
+  TORCH_OPS_DEVICE void fetch(int64_t tile) {
     ring_.refill([&](uint32_t memory) {
       if (tile >= 0) fetch_row(row_in(tile), in_shared<Stage>(memory));
     });
   }
 
-  __device__ __forceinline__ void fetch_row(int64_t row, Stage& stage) const {
+  TORCH_OPS_DEVICE void fetch_row(int64_t row, Stage& stage) const {
     const int left = exists(row) ? left_ : 0;
     const auto offsets = map_.offsets_at(row);
     const bool may_pass_end =
@@ -93,7 +93,7 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords> {
     const Stage& stage;
     int64_t index;
 
-    __device__ __forceinline__ Row read() const {
+    TORCH_OPS_DEVICE Row read() const {
       Row row{pipeline.exists(index), stage.mean[lane()], stage.variance[lane()]};
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
@@ -108,7 +108,7 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords> {
     }
 
     template <class Use>
-    __device__ __forceinline__ void read_grad_summed(Use use) const {
+    TORCH_OPS_DEVICE void read_grad_summed(Use use) const {
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
         use(pack, Pack<In, N>(stage.grad_summed[pack][lane()]));
@@ -116,7 +116,7 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords> {
     }
 
     template <class T>
-    __device__ __forceinline__ void write(int tensor, const Real* values) const {
+    TORCH_OPS_DEVICE void write(int tensor, const Real* values) const {
       const int left = pipeline.exists(index) ? pipeline.left_ : 0;
       T* to = in_registers(pipeline.args_.tensors[tensor].template as<T>() +
                            index * static_cast<unsigned>(pipeline.args_.width) + pipeline.column_);
@@ -132,25 +132,21 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords> {
       }
     }
 
-    __device__ __forceinline__ void finish_writing() const {}
+    TORCH_OPS_DEVICE void finish_writing() const {}
   };
 
-  __device__ __forceinline__ Visit visit(int64_t tile) const {
+  TORCH_OPS_DEVICE Visit visit(int64_t tile) const {
     ring_.await_oldest();
     return {*this, in_shared<Stage>(ring_.oldest()), row_in(tile)};
   }
 
-  __device__ __forceinline__ void release() const {}
+  TORCH_OPS_DEVICE void release() const {}
 
  private:
-  __device__ __forceinline__ static unsigned thread() {
-    return threadIdx.y * blockDim.x + threadIdx.x;
-  }
-  __device__ __forceinline__ static unsigned lane() { return thread() % kWarpSize; }
-  __device__ __forceinline__ static int64_t row_in(int64_t tile) {
-    return tile * blockDim.y + threadIdx.y;
-  }
-  __device__ __forceinline__ bool exists(int64_t row) const {
+  TORCH_OPS_DEVICE static unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+  TORCH_OPS_DEVICE static unsigned lane() { return thread() % kWarpSize; }
+  TORCH_OPS_DEVICE static int64_t row_in(int64_t tile) { return tile * blockDim.y + threadIdx.y; }
+  TORCH_OPS_DEVICE bool exists(int64_t row) const {
     return static_cast<uint64_t>(row) < args_.rows;
   }
 
@@ -178,25 +174,21 @@ bool try_direct_as(const NormCall<NormBackward>& call) {
   const auto plan = plan_backward(problem, call.device);
   if (!plan) return false;
 
-  bool launched = false;
-  dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
+  return dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
     using Pipeline = DirectPipeline<In, Grad, words.value, kPeeled>;
     const int warps = plan->block.threads() / kWarpSize;
-    launched =
-        launch_backward<Pipeline>(call, *plan, ceil_div(call.args.rows, plan->block.teams), *rows,
-                                  warps * plan->stages * Pipeline::Stage::bytes(call.args),
-                                  problem.period(plan->block.teams));
+    return launch_backward<Pipeline>(call, *plan, ceil_div(call.args.rows, plan->block.teams),
+                                     *rows,
+                                     warps * plan->stages * Pipeline::Stage::bytes(call.args),
+                                     problem.period(plan->block.teams));
   });
-  return launched;
 }
 
 template <bool kPeeled>
 bool try_direct_as(const NormCall<NormBackward>& call) {
-  bool launched = false;
-  dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
-    launched = try_direct_as<decltype(in), decltype(grad), kPeeled>(call);
+  return dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
+    return try_direct_as<decltype(in), decltype(grad), kPeeled>(call);
   });
-  return launched;
 }
 
 }  // namespace

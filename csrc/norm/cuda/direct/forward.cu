@@ -26,7 +26,7 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
     NormCall<NormForward>::RowMap rows;
   };
 
-  __device__ __forceinline__ DirectRow(const NormForward& args, const Map& map) : args_(args) {
+  TORCH_OPS_DEVICE DirectRow(const NormForward& args, const Map& map) : args_(args) {
     const BlockColumns columns = BlockColumns::of<kClustered>(args.width, map.block_width);
     this->column = columns.first + pack_column<N>(0);
     this->left = exists() ? columns.count - pack_column<N>(0) : 0;
@@ -46,11 +46,11 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
     }
   }
 
-  __device__ __forceinline__ bool exists() const { return row() < args_.rows; }
-  __device__ __forceinline__ int64_t moments_offset() const { return row(); }
-  __device__ __forceinline__ int samples() const { return static_cast<unsigned>(args_.width) / N; }
+  TORCH_OPS_DEVICE bool exists() const { return row() < args_.rows; }
+  TORCH_OPS_DEVICE int64_t moments_offset() const { return row(); }
+  TORCH_OPS_DEVICE int samples() const { return static_cast<unsigned>(args_.width) / N; }
 
-  __device__ __forceinline__ void finish_loading() {
+  TORCH_OPS_DEVICE void finish_loading() {
     if constexpr (kAdds) {
       In* summed = destination<In>(NormForward::kSummed);
 #pragma unroll
@@ -63,9 +63,9 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
   }
 
   template <class Use>
-  __device__ __forceinline__ void for_each_edge(Use) {}
+  TORCH_OPS_DEVICE void for_each_edge(Use) {}
 
-  __device__ __forceinline__ auto writer() const {
+  TORCH_OPS_DEVICE auto writer() const {
     return
         [output = destination<Out>(NormForward::kOutput)](int pack, Pack<Out, N> y, bool present) {
           store<kCaching>(output + pack_distance<N>(pack), y, present);
@@ -75,12 +75,10 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
  private:
   using AddendOrIn = std::conditional_t<kAdds, Addend, In>;
 
-  __device__ __forceinline__ static int64_t row() {
-    return int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  }
+  TORCH_OPS_DEVICE static int64_t row() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
 
   template <class T>
-  __device__ __forceinline__ T* destination(int tensor) const {
+  TORCH_OPS_DEVICE T* destination(int tensor) const {
     return in_registers(args_.tensors[tensor].as<T>() + row() * static_cast<unsigned>(args_.width) +
                         this->column);
   }

@@ -21,7 +21,7 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
     int block_width;
   };
 
-  __device__ __forceinline__ PeeledRow(const NormForward& args, const Map& map) : args_(args) {
+  TORCH_OPS_DEVICE PeeledRow(const NormForward& args, const Map& map) : args_(args) {
     const int width = args.width, first = blockIdx.y * map.block_width;
     head_ = -static_cast<unsigned>(start()) % N;
     body_ = (width - head_ - kMargin<Parameter>)&-N;
@@ -37,49 +37,45 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
     for_each_slot([&](In& x, int column) { x = row[column]; });
   }
 
-  __device__ __forceinline__ bool exists() const { return row() < args_.rows; }
-  __device__ __forceinline__ int64_t moments_offset() const { return row(); }
-  __device__ __forceinline__ int samples() const { return body_ / N + edges(); }
+  TORCH_OPS_DEVICE bool exists() const { return row() < args_.rows; }
+  TORCH_OPS_DEVICE int64_t moments_offset() const { return row(); }
+  TORCH_OPS_DEVICE int samples() const { return body_ / N + edges(); }
 
   using LoadedParameter = PackWindow<Parameter, N>;
-  __device__ __forceinline__ LoadedParameter load_parameter(const Parameter* address) const {
+  TORCH_OPS_DEVICE LoadedParameter load_parameter(const Parameter* address) const {
     return LoadedParameter::at(
         reinterpret_cast<const uint2*>(address - skipped() / sizeof(Parameter)));
   }
-  __device__ __forceinline__ Pack<Parameter, N> parameter(const LoadedParameter& loaded) const {
+  TORCH_OPS_DEVICE Pack<Parameter, N> parameter(const LoadedParameter& loaded) const {
     return loaded.pack(skipped());
   }
 
   template <class Use>
-  __device__ __forceinline__ void for_each_edge(Use use) {
+  TORCH_OPS_DEVICE void for_each_edge(Use use) {
     for_each_slot(
         [&](In x, int column) { use(column, widen(x), [&](Out y) { output()[column] = y; }); });
   }
 
-  __device__ __forceinline__ auto writer() const {
+  TORCH_OPS_DEVICE auto writer() const {
     return [output = in_registers(output() + this->column)](int pack, Pack<Out, N> y, bool) {
       store(output + pack_distance<N>(pack), y);
     };
   }
 
  private:
-  __device__ __forceinline__ static int64_t row() {
-    return int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  }
-  __device__ __forceinline__ int64_t start() const {
-    return row() * static_cast<unsigned>(args_.width);
-  }
-  __device__ __forceinline__ unsigned skipped() const {
+  TORCH_OPS_DEVICE static int64_t row() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
+  TORCH_OPS_DEVICE int64_t start() const { return row() * static_cast<unsigned>(args_.width); }
+  TORCH_OPS_DEVICE unsigned skipped() const {
     return head_ * sizeof(Parameter) % LoadedParameter::kSpareBytes;
   }
-  __device__ __forceinline__ int edges() const { return static_cast<int>(args_.width) - body_; }
-  __device__ __forceinline__ Out* output() const {
+  TORCH_OPS_DEVICE int edges() const { return static_cast<int>(args_.width) - body_; }
+  TORCH_OPS_DEVICE Out* output() const {
     return args_.tensors[NormForward::kOutput].as<Out>() + start();
   }
 
   // The lanes of the team's first block take the edges in turn.
   template <class Use>
-  __device__ __forceinline__ void for_each_slot(Use use) {
+  TORCH_OPS_DEVICE void for_each_slot(Use use) {
     const int count = exists() && blockIdx.y == 0 ? edges() : 0;
 #pragma unroll
     for (int slot = 0; slot < kPeeledEdgeSlots; ++slot) {

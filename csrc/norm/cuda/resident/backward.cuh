@@ -48,8 +48,8 @@ struct TileSchedule {
   int block_width, stages;
   BlockSumsPlan block_sums;
 
-  __device__ __forceinline__ int split() const { return first_split + blockIdx.x; }
-  __device__ __forceinline__ int64_t first_tile() const {
+  TORCH_OPS_DEVICE int split() const { return first_split + blockIdx.x; }
+  TORCH_OPS_DEVICE int64_t first_tile() const {
     return last_tile - blockIdx.x - (taken < period ? blockIdx.x / taken * (period - taken) : 0);
   }
 };

@@ -38,9 +38,9 @@ class BlockSums {
     return {kinds, lanes, static_cast<int>(kinds * kind_bytes + sizeof(Group))};
   }
 
-  __device__ __forceinline__ static void write(const ParameterGrads& grads,
-                                               const Pipeline& pipeline, const BlockSumsPlan& plan,
-                                               BlockPlace place, const Held& sums) {
+  TORCH_OPS_DEVICE static void write(const ParameterGrads& grads, const Pipeline& pipeline,
+                                     const BlockSumsPlan& plan, BlockPlace place,
+                                     const Held& sums) {
 #pragma unroll 1
     for (int first_kind = 0; first_kind < kParameterKinds; first_kind += plan.kinds_at_once) {
       if (!grads.total(first_kind)) continue;
@@ -61,13 +61,13 @@ class BlockSums {
     return (lanes * Pipeline::kColumns + kGroup) * sizeof(Real);
   }
 
-  __device__ __forceinline__ static uint32_t address(int team, int column) {
+  TORCH_OPS_DEVICE static uint32_t address(int team, int column) {
     // Where a pack is two groups, they swap in every other line, to reach all the banks.
     if constexpr (Pipeline::N > kGroup && !Pipeline::kShifts) column ^= column >> 3 & kGroup;
     return shared_memory() + team * team_bytes(blockDim.x) + (kGroup + column) * sizeof(Real);
   }
 
-  __device__ __forceinline__ static void share(int team, const Real* sums) {
+  TORCH_OPS_DEVICE static void share(int team, const Real* sums) {
 #pragma unroll
     for (int own = 0; own < Pipeline::kColumns; own += kGroup) {
       Group group;
@@ -78,10 +78,9 @@ class BlockSums {
     }
   }
 
-  __device__ __forceinline__ static void add_teams(const ParameterGrads& grads,
-                                                   const Pipeline& pipeline,
-                                                   const BlockSumsPlan& plan, BlockPlace place,
-                                                   int first_kind) {
+  TORCH_OPS_DEVICE static void add_teams(const ParameterGrads& grads, const Pipeline& pipeline,
+                                         const BlockSumsPlan& plan, BlockPlace place,
+                                         int first_kind) {
     // The teams of a cluster all have one shift, so that its blocks' columns do not overlap.
     const int begin = place.first - pipeline.shift(0);
     const int end = min(static_cast<int>(grads.width()), begin + place.width);

@@ -32,19 +32,17 @@ struct RowShare {
   int column;
   int left;  // the columns from there to the end of the block's packs
 
-  __device__ __forceinline__ bool has(int pack) const { return pack_distance<N>(pack) < left; }
+  TORCH_OPS_DEVICE bool has(int pack) const { return pack_distance<N>(pack) < left; }
 
   // Two steps, so that the loads of the weight and the bias are in flight together.
   using LoadedParameter = Pack<Parameter, N>;
-  __device__ __forceinline__ static LoadedParameter load_parameter(const Parameter* address) {
+  TORCH_OPS_DEVICE static LoadedParameter load_parameter(const Parameter* address) {
     return load_cached<N>(address);
   }
-  __device__ __forceinline__ static Pack<Parameter, N> parameter(LoadedParameter loaded) {
-    return loaded;
-  }
+  TORCH_OPS_DEVICE static Pack<Parameter, N> parameter(LoadedParameter loaded) { return loaded; }
 
-  __device__ __forceinline__ void finish_loading() {}
-  __device__ __forceinline__ void finish_writing() {}
+  TORCH_OPS_DEVICE void finish_loading() {}
+  TORCH_OPS_DEVICE void finish_writing() {}
 };
 
 // One pack each of the weight and the bias.
@@ -71,11 +69,11 @@ class Lookahead {
   }
 
   // The first blocks have none before them, but may start before the kernel ahead has ended.
-  __device__ __forceinline__ void prefetch_own() const { prefetch(first_tiles_, 0); }
-  __device__ __forceinline__ void prefetch() const { prefetch(tiles_, distance_); }
+  TORCH_OPS_DEVICE void prefetch_own() const { prefetch(first_tiles_, 0); }
+  TORCH_OPS_DEVICE void prefetch() const { prefetch(tiles_, distance_); }
 
  private:
-  __device__ __forceinline__ void prefetch(unsigned tiles, int distance) const {
+  TORCH_OPS_DEVICE void prefetch(unsigned tiles, int distance) const {
     if (blockIdx.x >= tiles || threadIdx.x != 0 || threadIdx.y != 0) return;
     const int64_t offset = int64_t{blockIdx.x} * tile_bytes_ + blockIdx.y * share_bytes_;
     prefetch_to_l2(start_ + distance + (offset & -kPackBytes), share_bytes_);

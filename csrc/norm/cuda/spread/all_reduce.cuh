@@ -12,11 +12,11 @@ class AllReduce {
  public:
   using Message = Sums<Real, 2>;
 
-  __device__ __forceinline__ explicit AllReduce(AllReduceBuffer buffer) : buffer_(buffer) {}
+  TORCH_OPS_DEVICE explicit AllReduce(AllReduceBuffer buffer) : buffer_(buffer) {}
 
   // It takes the place of the message of `round - AllReduceBuffer::kRounds`, which all must have
   // collected.
-  __device__ __forceinline__ void send(unsigned round, Message message) const {
+  TORCH_OPS_DEVICE void send(unsigned round, Message message) const {
     const int lane = threadIdx.x % kWarpSize;
     const auto parts = bits_as<Parts>(message);
     uint32_t part = 0;
@@ -28,7 +28,7 @@ class AllReduce {
   }
 
   // The sum of all blocks' messages, in a fixed order.
-  __device__ __forceinline__ Message receive(unsigned round) const {
+  TORCH_OPS_DEVICE Message receive(unsigned round) const {
     Message total{};
 #pragma unroll 1
     for (unsigned first = 0; first < gridDim.y; first += kBatch * kWarpSize) {
@@ -56,14 +56,14 @@ class AllReduce {
     uint32_t values[kWords];
   };
 
-  __device__ __forceinline__ uint64_t* slot(unsigned round, unsigned block) const {
+  TORCH_OPS_DEVICE uint64_t* slot(unsigned round, unsigned block) const {
     const unsigned split = round % AllReduceBuffer::kRounds * gridDim.x + blockIdx.x;
     return buffer_.words + (split * gridDim.y + block) * kWords;
   }
 
   // Reads a batch of messages, and returns whether all have arrived.
-  __device__ __forceinline__ bool poll(unsigned round, unsigned first,
-                                       uint64_t (&words)[kBatch][kWords]) const {
+  TORCH_OPS_DEVICE bool poll(unsigned round, unsigned first,
+                             uint64_t (&words)[kBatch][kWords]) const {
     const uint64_t* messages = slot(round, first);
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {

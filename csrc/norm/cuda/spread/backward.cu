@@ -24,16 +24,16 @@ class SpreadBackward {
 
   using Stage = BackwardStage<In, Grad, kPacks>;
 
-  __device__ __forceinline__ SpreadBackward(const Call& call, const SpreadPlan& plan)
+  TORCH_OPS_DEVICE SpreadBackward(const Call& call, const SpreadPlan& plan)
       : call_(call), columns_(call.args.width, plan) {}
 
-  __device__ __forceinline__ void load_parameters() {
+  TORCH_OPS_DEVICE void load_parameters() {
     load_weight<In, N, kPacks>(
         call_.args, call_.constants.weight_offset, weight_,
         [&](auto* data, int pack) { return columns_.load_parameter(data, pack); });
   }
 
-  __device__ __forceinline__ void fetch(int64_t from_last, Stage& stage) const {
+  TORCH_OPS_DEVICE void fetch(int64_t from_last, Stage& stage) const {
     const NormBackward& args = call_.args;
     const int64_t row = args.rows - 1 - from_last;
     const auto offsets = call_.rows.offsets_at(row);
@@ -46,7 +46,7 @@ class SpreadBackward {
     if (adds()) columns_.copy(start(In{}, NormBackward::kGradSummed), stage.grad_summed);
   }
 
-  __device__ __forceinline__ Sums<Real, 2> measure(const Stage& stage) {
+  TORCH_OPS_DEVICE Sums<Real, 2> measure(const Stage& stage) {
     Sums<Real, 2> sums{};
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
@@ -59,8 +59,7 @@ class SpreadBackward {
     return sums;
   }
 
-  __device__ __forceinline__ void apply(int64_t from_last, const Stage& stage,
-                                        Sums<Real, 2> totals) const {
+  TORCH_OPS_DEVICE void apply(int64_t from_last, const Stage& stage, Sums<Real, 2> totals) const {
     const NormBackward& args = call_.args;
     const Real scale = scale_in(stage);
     const RowGradient<Real> row_gradient(totals, call_.constants, scale);
@@ -80,7 +79,7 @@ class SpreadBackward {
     }
   }
 
-  __device__ __forceinline__ void finish() const {
+  TORCH_OPS_DEVICE void finish() const {
     constexpr int kGroup = kPackSize<Real>;
     pdl_launch_dependents();
 #pragma unroll
@@ -98,17 +97,15 @@ class SpreadBackward {
   }
 
  private:
-  __device__ __forceinline__ static unsigned lane() { return threadIdx.x % kWarpSize; }
-  __device__ __forceinline__ bool adds() const {
-    return bool(call_.args.tensors[NormBackward::kGradSummed]);
-  }
-  __device__ __forceinline__ Real scale_in(const Stage& stage) const {
+  TORCH_OPS_DEVICE static unsigned lane() { return threadIdx.x % kWarpSize; }
+  TORCH_OPS_DEVICE bool adds() const { return bool(call_.args.tensors[NormBackward::kGradSummed]); }
+  TORCH_OPS_DEVICE Real scale_in(const Stage& stage) const {
     return inverse_sqrt(stage.variance[lane()] + call_.constants.eps);
   }
 
   // Calls `use(own, grad, normal)`.
   template <class Use>
-  __device__ __forceinline__ void for_each_element(const Stage& stage, int pack, Use use) const {
+  TORCH_OPS_DEVICE void for_each_element(const Stage& stage, int pack, Use use) const {
     const Real mean = stage.mean[lane()], scale = scale_in(stage);
     const Pack<In, N> x = stage.input[pack][lane()];
     const Pack<Grad, N> grad = stage.grad[pack][lane()];
@@ -138,11 +135,9 @@ bool try_spread_as(const NormCall<NormBackward>& call, AllReduceBuffer buffer) {
 }  // namespace
 
 bool try_spread(const NormCall<NormBackward>& call, AllReduceBuffer buffer) {
-  bool launched = false;
-  dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
-    launched = try_spread_as<SpreadBackward<decltype(in), decltype(grad)>>(call, buffer);
+  return dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
+    return try_spread_as<SpreadBackward<decltype(in), decltype(grad)>>(call, buffer);
   });
-  return launched;
 }
 
 }  // namespace torch_ops::cuda

@@ -25,19 +25,19 @@ class SpreadForward {
     Pack<In, 4 / sizeof(In)> row_start[kWarpSize];
   };
 
-  __device__ __forceinline__ SpreadForward(const Call& call, const SpreadPlan& plan)
+  TORCH_OPS_DEVICE SpreadForward(const Call& call, const SpreadPlan& plan)
       : call_(call), columns_(call.args.width, plan) {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) count_ += columns_.has(pack) ? N : 0;
   }
 
-  __device__ __forceinline__ void load_parameters() {
+  TORCH_OPS_DEVICE void load_parameters() {
     load_affine<In, N, kPacks>(
         call_.args, call_.constants.weight_offset, weight_, bias_,
         [&](auto* data, int pack) { return columns_.load_parameter(data, pack); });
   }
 
-  __device__ __forceinline__ void fetch(int64_t row, Stage& stage) const {
+  TORCH_OPS_DEVICE void fetch(int64_t row, Stage& stage) const {
     const In* input = call_.args.tensors[NormForward::kInput].template as<In>() +
                       call_.rows.offsets_at(row)[NormForward::kInput];
     columns_.copy(input, stage.x);
@@ -45,7 +45,7 @@ class SpreadForward {
                          call_.constants.centered ? sizeof(uint32_t) : 0);
   }
 
-  __device__ __forceinline__ Sums<double, 2> measure(const Stage& stage) const {
+  TORCH_OPS_DEVICE Sums<double, 2> measure(const Stage& stage) const {
     constexpr int kSamples = kSamplesPivot<In, Out> ? 1 : N;
     Pack<In, N> x[kPacks];
     float pivot = 0;
@@ -73,8 +73,7 @@ class SpreadForward {
     return {moved, fma(distance, moved + offsets, double{squares})};
   }
 
-  __device__ __forceinline__ void apply(int64_t row, const Stage& stage,
-                                        Sums<double, 2> totals) const {
+  TORCH_OPS_DEVICE void apply(int64_t row, const Stage& stage, Sums<double, 2> totals) const {
     const double offset = call_.constants.centered ? totals[0] * call_.inverse_width : 0;
     const double mean = offset + stage.row_start[lane()][0];
     const float variance = fma(totals[1], call_.inverse_width, -offset * offset), rounded = mean;
@@ -97,10 +96,10 @@ class SpreadForward {
     }
   }
 
-  __device__ __forceinline__ void finish() const {}
+  TORCH_OPS_DEVICE void finish() const {}
 
  private:
-  __device__ __forceinline__ static unsigned lane() { return threadIdx.x % kWarpSize; }
+  TORCH_OPS_DEVICE static unsigned lane() { return threadIdx.x % kWarpSize; }
 
   const Call& call_;
   const SpreadColumns<N, kPacks> columns_;

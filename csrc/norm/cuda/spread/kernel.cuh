@@ -29,21 +29,21 @@ struct SpreadColumns {
   int left;    // the columns from there to the end of the block's
   int distance;
 
-  __device__ __forceinline__ SpreadColumns(int width, const SpreadPlan& plan)
+  TORCH_OPS_DEVICE SpreadColumns(int width, const SpreadPlan& plan)
       : column(blockIdx.y * plan.block_width + threadIdx.x * N),
         left(min(width, static_cast<int>(blockIdx.y + 1) * plan.block_width) - column),
         distance(plan.workers * N) {}
 
-  __device__ __forceinline__ bool has(int pack) const { return pack * distance < left; }
+  TORCH_OPS_DEVICE bool has(int pack) const { return pack * distance < left; }
 
   template <class T>
-  __device__ __forceinline__ Pack<T, N> load_parameter(const T* parameter, int pack) const {
+  TORCH_OPS_DEVICE Pack<T, N> load_parameter(const T* parameter, int pack) const {
     return load_cached<N>(parameter + (has(pack) ? column + pack * distance : 0));
   }
 
   // Absent packs read as zeros.
   template <class T>
-  __device__ __forceinline__ void copy(const T* row, Pack<T, N> (&packs)[kPacks][kWarpSize]) const {
+  TORCH_OPS_DEVICE void copy(const T* row, Pack<T, N> (&packs)[kPacks][kWarpSize]) const {
     const T* from = in_registers(row + column);
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
@@ -53,7 +53,7 @@ struct SpreadColumns {
   }
 
   template <class T>
-  __device__ __forceinline__ void write(T* row, int pack, const Compute<T>* values) const {
+  TORCH_OPS_DEVICE void write(T* row, int pack, const Compute<T>* values) const {
     store<Caching::kPastL1>(row + column + pack * distance, Pack<T, N>::of(values), has(pack));
   }
 };
@@ -66,13 +66,13 @@ struct SpreadShared {
 
 // Not __syncthreads, which the workers and the all-reduce warp would have to reach in the same
 // place.
-__device__ __forceinline__ void block_barrier() {
+TORCH_OPS_DEVICE void block_barrier() {
   asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
 }
 
 template <class Total>
-__device__ __forceinline__ void all_reduce_rounds(SpreadShared<Total>& shared,
-                                                  AllReduceBuffer buffer, int rounds, int lag) {
+TORCH_OPS_DEVICE void all_reduce_rounds(SpreadShared<Total>& shared, AllReduceBuffer buffer,
+                                        int rounds, int lag) {
   const AllReduce<Total> all_reduce(buffer);
   const int warps = threadIdx.x / kWarpSize, own = threadIdx.x % kSpreadWarps;
 #pragma unroll 1
@@ -89,8 +89,8 @@ __device__ __forceinline__ void all_reduce_rounds(SpreadShared<Total>& shared,
 }
 
 template <class Work>
-__device__ __forceinline__ void work_rounds(SpreadShared<typename Work::Total>& shared, Work work,
-                                            const SpreadPlan& plan, int rounds, int lag) {
+TORCH_OPS_DEVICE void work_rounds(SpreadShared<typename Work::Total>& shared, Work work,
+                                  const SpreadPlan& plan, int rounds, int lag) {
   const int warp = threadIdx.x / kWarpSize;
   const auto row_of = [&](int round) { return round * gridDim.x + blockIdx.x; };
   const uint32_t ring = shared_memory() + warp * plan.stages * plan.stage_bytes;

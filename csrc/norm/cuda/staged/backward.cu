@@ -26,22 +26,22 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
 
   static constexpr bool kShifts = false;
 
-  __device__ __forceinline__ StagedPipeline(const NormBackward& args, const Map& tiling,
-                                            const TileSchedule& schedule)
+  TORCH_OPS_DEVICE StagedPipeline(const NormBackward& args, const Map& tiling,
+                                  const TileSchedule& schedule)
       : args_(args),
         tiling_(tiling),
         columns_(BlockColumns::of<true>(args.width, schedule.block_width)),
         ring_(shared_memory() + tiling.written_bytes,
               stage_bytes<Real>(tiling, blockDim.x * blockDim.y), schedule.stages) {}
 
-  __device__ __forceinline__ int shift(unsigned) const { return 0; }
+  TORCH_OPS_DEVICE int shift(unsigned) const { return 0; }
 
   template <class T>
-  __device__ __forceinline__ Pack<T, N> load_weight(const T* weight, int pack) const {
+  TORCH_OPS_DEVICE Pack<T, N> load_weight(const T* weight, int pack) const {
     return load_clamped<N>(weight, columns_.first + pack_column<N>(pack), args_.width);
   }
 
-  __device__ __forceinline__ void fetch(int64_t index) {
+  TORCH_OPS_DEVICE void fetch(int64_t index) {
     ring_.refill([&](uint32_t stage) {
       if (index < 0) return;
       const StagedTile<NormBackward, N> tile(tiling_, index, columns_);
@@ -57,7 +57,7 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
     Sums<Real, 2> moments;
     int left;  // the columns from this thread's first to the end of the block's
 
-    __device__ __forceinline__ Row read() const {
+    TORCH_OPS_DEVICE Row read() const {
       Row row{tile.has_row(), moments.values[0], moments.values[1]};
       read_whole_packs(NormBackward::kInput, row.x);
       read_whole_packs(NormBackward::kGradOutput, row.grad);
@@ -65,12 +65,12 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
     }
 
     template <class Use>
-    __device__ __forceinline__ void read_grad_summed(Use use) const {
+    TORCH_OPS_DEVICE void read_grad_summed(Use use) const {
       tile.tensor(NormBackward::kGradSummed, stage).template read<In, kPacks>(left, use);
     }
 
     template <class T>
-    __device__ __forceinline__ void write(int tensor, const Real* values) const {
+    TORCH_OPS_DEVICE void write(int tensor, const Real* values) const {
       const auto write = tile.tensor(tensor, shared_memory()).writer();
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
@@ -80,12 +80,11 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
       }
     }
 
-    __device__ __forceinline__ void finish_writing() const { tile.flush(shared_memory()); }
+    TORCH_OPS_DEVICE void finish_writing() const { tile.flush(shared_memory()); }
 
     // What lies past the row's end becomes zeros.
     template <class T>
-    __device__ __forceinline__ void read_whole_packs(int tensor,
-                                                     Pack<T, N> (&packs)[kPacks]) const {
+    TORCH_OPS_DEVICE void read_whole_packs(int tensor, Pack<T, N> (&packs)[kPacks]) const {
       tile.tensor(tensor, stage).template read<T, kPacks>(left, [&](int pack, Pack<T, N> read) {
         packs[pack] = read;
       });
@@ -99,7 +98,7 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
   };
 
   // Its barrier also ends the flush of the tile before.
-  __device__ __forceinline__ Visit visit(int64_t index) const {
+  TORCH_OPS_DEVICE Visit visit(int64_t index) const {
     const StagedTile<NormBackward, N> tile(tiling_, index, columns_);
     ring_.await_oldest();
     __syncthreads();
@@ -107,10 +106,10 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
             tile.has_row() ? columns_.count - pack_column<N>(0) : 0};
   }
 
-  __device__ __forceinline__ void release() const { __syncthreads(); }
+  TORCH_OPS_DEVICE void release() const { __syncthreads(); }
 
  private:
-  __device__ __forceinline__ uint32_t moments_in(uint32_t stage) const {
+  TORCH_OPS_DEVICE uint32_t moments_in(uint32_t stage) const {
     const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
     return stage + tiling_.read_bytes + thread * 2 * sizeof(Real);
   }
@@ -141,22 +140,18 @@ bool try_staged_as(const NormCall<NormBackward>& call) {
   if (pipeline_bytes() * plan->blocks_per_sm > problem.shared_bytes) plan->stages = 1;
   if (pipeline_bytes() > problem.shared_bytes) return false;
 
-  bool launched = false;
-  dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
-    launched = launch_backward<StagedPipeline<In, Grad, words.value>>(call, *plan, tiling.count,
-                                                                      tiling, pipeline_bytes());
+  return dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
+    return launch_backward<StagedPipeline<In, Grad, words.value>>(call, *plan, tiling.count, tiling,
+                                                                  pipeline_bytes());
   });
-  return launched;
 }
 
 }  // namespace
 
 bool try_staged(const NormCall<NormBackward>& call) {
-  bool launched = false;
-  dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
-    launched = try_staged_as<decltype(in), decltype(grad)>(call);
+  return dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
+    return try_staged_as<decltype(in), decltype(grad)>(call);
   });
-  return launched;
 }
 
 }  // namespace torch_ops::cuda

@@ -15,7 +15,7 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
   static constexpr bool kClustered = true, kBranchFree = false;
   static constexpr int kMaxThreads = kMaxBlockThreads, kMinBlocks = 1;
 
-  __device__ __forceinline__ StagedRow(const NormForward& args, const Map& tiling)
+  TORCH_OPS_DEVICE StagedRow(const NormForward& args, const Map& tiling)
       : args_(args),
         tiling_(tiling),
         columns_(BlockColumns::of<kClustered>(args.width, tiling.block_width)),
@@ -26,14 +26,14 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
     tile_.fetch(shared_memory());
   }
 
-  __device__ __forceinline__ bool exists() const { return tile_.has_row(); }
-  __device__ __forceinline__ int64_t moments_offset() const { return tile_.moments_offset(); }
-  __device__ __forceinline__ int samples() const {
+  TORCH_OPS_DEVICE bool exists() const { return tile_.has_row(); }
+  TORCH_OPS_DEVICE int64_t moments_offset() const { return tile_.moments_offset(); }
+  TORCH_OPS_DEVICE int samples() const {
     const unsigned width = args_.width;
     return width / N + width % N;
   }
 
-  __device__ __forceinline__ void finish_loading() {
+  TORCH_OPS_DEVICE void finish_loading() {
     await_copies();
     __syncthreads();
     const StagedTensor<N> input = tensor(NormForward::kInput);
@@ -49,32 +49,32 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
   }
 
   template <class Use>
-  __device__ __forceinline__ void for_each_edge(Use use) {
+  TORCH_OPS_DEVICE void for_each_edge(Use use) {
     const StagedTensor<N> output = tensor(NormForward::kOutput);
     for_each_slot([&](Real x, int index) {
       use(columns_.first + body() + index, x, [&](Out y) { output.write(body(), index, y); });
     });
   }
 
-  __device__ __forceinline__ auto writer() const {
+  TORCH_OPS_DEVICE auto writer() const {
     return [write = tensor(NormForward::kOutput).writer()](int pack, Pack<Out, N> y, bool) {
       write(pack, y);
     };
   }
 
-  __device__ __forceinline__ void finish_writing() { tile_.flush(shared_memory()); }
+  TORCH_OPS_DEVICE void finish_writing() { tile_.flush(shared_memory()); }
 
  private:
   // The block's columns that lie in whole packs.
-  __device__ __forceinline__ int body() const { return columns_.count & -N; }
+  TORCH_OPS_DEVICE int body() const { return columns_.count & -N; }
 
-  __device__ __forceinline__ StagedTensor<N> tensor(int tensor) const {
+  TORCH_OPS_DEVICE StagedTensor<N> tensor(int tensor) const {
     return tile_.tensor(tensor, shared_memory());
   }
 
   // The team's lanes take the elements past the last whole pack in turn.
   template <class Use>
-  __device__ __forceinline__ void for_each_slot(Use use) {
+  TORCH_OPS_DEVICE void for_each_slot(Use use) {
     const int count = exists() ? columns_.count - body() : 0;
 #pragma unroll
     for (int slot = 0; slot < N - 1; ++slot) {
@@ -85,7 +85,7 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
   }
 
   template <class Addend>
-  __device__ __forceinline__ void add() {
+  TORCH_OPS_DEVICE void add() {
     const StagedTensor<N> addend = tensor(NormForward::kAddend);
     addend.template read<Addend, kPacks>(
         this->left, [&](int pack, Pack<Addend, N> read) { this->x[pack] = this->x[pack] + read; });
@@ -94,7 +94,7 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
     });
   }
 
-  __device__ __forceinline__ void write_summed() {
+  TORCH_OPS_DEVICE void write_summed() {
     const StagedTensor<N> summed = tensor(NormForward::kSummed);
     const auto write = summed.writer();
 #pragma unroll
@@ -137,11 +137,10 @@ bool try_staged_as(const NormCall<NormForward>& call) {
 }  // namespace
 
 bool try_staged(const NormCall<NormForward>& call) {
-  bool launched = false;
-  dispatch_norm_with_parameter(call.args, NormForward::kOutput, [&](auto in, auto out, auto param) {
-    launched = try_staged_as<decltype(in), decltype(out), decltype(param)>(call);
-  });
-  return launched;
+  return dispatch_norm_with_parameter(
+      call.args, NormForward::kOutput, [&](auto in, auto out, auto param) {
+        return try_staged_as<decltype(in), decltype(out), decltype(param)>(call);
+      });
 }
 
 }  // namespace torch_ops::cuda

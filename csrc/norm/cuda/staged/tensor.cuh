@@ -9,7 +9,7 @@ namespace torch_ops::cuda {
 
 // 16-bit elements to any address, in whole words as far as they go.
 template <class T, int N>
-__device__ __forceinline__ void write_unaligned(uint32_t address, const Pack<T, N>& pack) {
+TORCH_OPS_DEVICE void write_unaligned(uint32_t address, const Pack<T, N>& pack) {
   constexpr int kWords = Pack<T, N>::kWords;
   const uint32_t odd_bytes = address % 4;
   if (odd_bytes) {
@@ -30,8 +30,8 @@ __device__ __forceinline__ void write_unaligned(uint32_t address, const Pack<T, 
 template <int N>
 class StagedTensor {
  public:
-  __device__ __forceinline__ StagedTensor(const Staging& staging, int64_t offset, int rows,
-                                          BlockColumns columns, uint32_t memory)
+  TORCH_OPS_DEVICE StagedTensor(const Staging& staging, int64_t offset, int rows,
+                                BlockColumns columns, uint32_t memory)
       : staging_(staging),
         global_(staging.data + offset + blockIdx.y * staging.block_stride),
         shared_(memory + staging.offset + phase(global_)),
@@ -40,7 +40,7 @@ class StagedTensor {
 
   // These two are for a tensor that has lines. A line's packs may hold bytes from either side of
   // it.
-  __device__ __forceinline__ void fetch() const {
+  TORCH_OPS_DEVICE void fetch() const {
     for_each_line([&](uint32_t shared, char* global, int bytes, int rank, int ranks) {
       // The tensor may end inside the line's last pack.
       const int safe_bytes = min(staging_.end - global - (kPackBytes - 1), int64_t{bytes});
@@ -51,7 +51,7 @@ class StagedTensor {
     });
   }
 
-  __device__ __forceinline__ void flush() const {
+  TORCH_OPS_DEVICE void flush() const {
     for_each_line([](uint32_t shared, char* global, int bytes, int rank, int ranks) {
       const int head = min(bytes, -phase(global) & (kPackBytes - 1));
       const int body = (bytes - head) & -kPackBytes;
@@ -71,7 +71,7 @@ class StagedTensor {
 
   // Calls `use(pack, elements)` for this thread's packs within `left` columns of its first.
   template <class T, int kPacks, class Use>
-  __device__ __forceinline__ void read(int left, Use use) const {
+  TORCH_OPS_DEVICE void read(int left, Use use) const {
     const uint32_t first = own_address(), step = blockDim.x * staging_.pack_pitch;
     const auto read_each = [&](auto read_pack) {
 #pragma unroll
@@ -103,7 +103,7 @@ class StagedTensor {
 
     // The first `count` elements of one of this thread's packs, where 0 < count.
     template <class T>
-    __device__ __forceinline__ void operator()(int pack, Pack<T, N> elements, int count = N) const {
+    TORCH_OPS_DEVICE void operator()(int pack, Pack<T, N> elements, int count = N) const {
       if (staging.lines == Lines::kNone) {
         return store<Caching::kPastL1>(reinterpret_cast<T*>(global) + pack_column<N>(pack),
                                        elements);
@@ -119,7 +119,7 @@ class StagedTensor {
     }
   };
 
-  __device__ __forceinline__ Writer writer() const {
+  TORCH_OPS_DEVICE Writer writer() const {
     uint32_t shared = own_address();
     asm("" : "+r"(shared));
     return {staging_, global_ + threadIdx.y * staging_.row_stride, shared};
@@ -127,30 +127,30 @@ class StagedTensor {
 
   // Element `index` of the pack that starts at `column` in this team's row.
   template <class T>
-  __device__ __forceinline__ T read(unsigned column, int index) const {
+  TORCH_OPS_DEVICE T read(unsigned column, int index) const {
     return in_shared<T>(address(column / N, index));
   }
 
   template <class T>
-  __device__ __forceinline__ void write(unsigned column, int index, T element) const {
+  TORCH_OPS_DEVICE void write(unsigned column, int index, T element) const {
     in_shared<T>(address(column / N, index)) = element;
   }
 
  private:
-  __device__ __forceinline__ static int phase(const char* address) {
+  TORCH_OPS_DEVICE static int phase(const char* address) {
     return reinterpret_cast<uintptr_t>(address) % kPackBytes;
   }
 
-  __device__ __forceinline__ uint32_t address(int pack, int index) const {
+  TORCH_OPS_DEVICE uint32_t address(int pack, int index) const {
     return shared_ + threadIdx.y * staging_.row_pitch + pack * staging_.pack_pitch +
            index * staging_.column_pitch;
   }
 
-  __device__ __forceinline__ uint32_t own_address() const { return address(threadIdx.x, 0); }
+  TORCH_OPS_DEVICE uint32_t own_address() const { return address(threadIdx.x, 0); }
 
   // Calls `move(shared, global, bytes, rank, ranks)` on each line that this thread helps to move.
   template <class Move>
-  __device__ __forceinline__ void for_each_line(Move move) const {
+  TORCH_OPS_DEVICE void for_each_line(Move move) const {
     const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
     if (staging_.lines == Lines::kWhole) {
       return move(shared_, global_, rows_ * staging_.row_pitch, thread, blockDim.x * blockDim.y);
@@ -185,18 +185,17 @@ class StagedTensor {
 template <class Args, int N>
 class StagedTile {
  public:
-  __device__ __forceinline__ StagedTile(const Tiling<Args>& tiling, int64_t index,
-                                        BlockColumns columns)
+  TORCH_OPS_DEVICE StagedTile(const Tiling<Args>& tiling, int64_t index, BlockColumns columns)
       : tiling_(tiling),
         offsets_(tiling.tiles.offsets_at(index)),
         rows_(min(int64_t{blockDim.y}, tiling.inner_rows - offsets_[tiling.kInnerRow])),
         columns_(columns) {}
 
-  __device__ __forceinline__ StagedTensor<N> tensor(int tensor, uint32_t memory) const {
+  TORCH_OPS_DEVICE StagedTensor<N> tensor(int tensor, uint32_t memory) const {
     return {tiling_.tensors[tensor], offsets_[tensor], rows_, columns_, memory};
   }
 
-  __device__ __forceinline__ void fetch(uint32_t memory) const {
+  TORCH_OPS_DEVICE void fetch(uint32_t memory) const {
 #pragma unroll
     for (int read = 0; read < Args::kFirstWritten; ++read) {
       if (tiling_.tensors[read].lines != Lines::kNone) tensor(read, memory).fetch();
@@ -204,7 +203,7 @@ class StagedTile {
   }
 
   // Includes the barrier after the writes.
-  __device__ __forceinline__ void flush(uint32_t memory) const {
+  TORCH_OPS_DEVICE void flush(uint32_t memory) const {
     if (tiling_.written_bytes == 0) return;
     __syncthreads();
 #pragma unroll
@@ -214,8 +213,8 @@ class StagedTile {
   }
 
   // Of this thread's team.
-  __device__ __forceinline__ bool has_row() const { return threadIdx.y < rows_; }
-  __device__ __forceinline__ int64_t moments_offset() const {
+  TORCH_OPS_DEVICE bool has_row() const { return threadIdx.y < rows_; }
+  TORCH_OPS_DEVICE int64_t moments_offset() const {
     return offsets_[tiling_.kMoments] + threadIdx.y * tiling_.moments_stride;
   }
 

@@ -58,9 +58,8 @@ __global__ void __launch_bounds__(kStreamingThreads)
 
 // Adds the sums of a block's teams, and hands them on as one split's.
 template <class Real, class Columns, class Sum>
-__device__ __forceinline__ void write_block_sums(const ParameterGrads& grads, int split, int kind,
-                                                 const Columns& columns,
-                                                 const Sum (&sums)[Columns::N]) {
+TORCH_OPS_DEVICE void write_block_sums(const ParameterGrads& grads, int split, int kind,
+                                       const Columns& columns, const Sum (&sums)[Columns::N]) {
   __shared__ Real slots[Columns::N][kStreamingThreads];
   if (!grads.total(kind)) return;
   __syncthreads();

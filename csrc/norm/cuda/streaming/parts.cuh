@@ -30,7 +30,7 @@ template <class T, int N>
 struct Scalars {
   T elements[N];
 
-  __device__ __forceinline__ Compute<T> operator[](int i) const { return widen(elements[i]); }
+  TORCH_OPS_DEVICE Compute<T> operator[](int i) const { return widen(elements[i]); }
 };
 
 // A thread's columns in one of the parts into which a row is cut: kGroups groups of N. A group is a
@@ -50,14 +50,12 @@ class PartColumns {
   struct Elements {
     std::conditional_t<kPacked, Pack<T, N>, Scalars<T, N>> groups[kGroups];
 
-    __device__ __forceinline__ Compute<T> operator[](int own) const {
-      return groups[own / N][own % N];
-    }
+    TORCH_OPS_DEVICE Compute<T> operator[](int own) const { return groups[own / N][own % N]; }
   };
 
   // Without a row, the thread has no columns.
-  __device__ __forceinline__ PartColumns(const Args& args, const NormLayout<Args>& layout,
-                                         int64_t part, bool has_row = true)
+  TORCH_OPS_DEVICE PartColumns(const Args& args, const NormLayout<Args>& layout, int64_t part,
+                               bool has_row = true)
       : args_(args),
         layout_(layout),
         first_(part * (blockDim.x * kCount) + threadIdx.x * (kPacked ? N : 1)),
@@ -65,14 +63,14 @@ class PartColumns {
     asm("" : "+r"(left_));  // or the compiler derives it anew for each element
   }
 
-  __device__ __forceinline__ int64_t column(int own) const { return first_ + distance(own); }
-  __device__ __forceinline__ bool has(int own) const {
+  TORCH_OPS_DEVICE int64_t column(int own) const { return first_ + distance(own); }
+  TORCH_OPS_DEVICE bool has(int own) const {
     return distance(kPacked ? own - own % N : own) < left_;
   }
 
   // Absent columns read as zeros.
   template <class T, int kTensor>
-  __device__ __forceinline__ Elements<T> load(const RowOffsets& row) const {
+  TORCH_OPS_DEVICE Elements<T> load(const RowOffsets& row) const {
     Elements<T> loaded{};
     for_each_address<T, kTensor>(row, [&](int own, const T* address) {
       if constexpr (kPacked) {
@@ -85,7 +83,7 @@ class PartColumns {
   }
 
   template <class T, int kTensor>
-  __device__ __forceinline__ void store(const RowOffsets& row, const Compute<In>* values) const {
+  TORCH_OPS_DEVICE void store(const RowOffsets& row, const Compute<In>* values) const {
     for_each_address<T, kTensor>(row, [&](int own, T* address) {
       const auto pack = Pack<T, N>::of(values + own - own % N);
       if constexpr (kPacked) {
@@ -98,7 +96,7 @@ class PartColumns {
 
   // An absent column reads as the first of the row.
   template <class T>
-  __device__ __forceinline__ Pack<T, N> load_parameter(const T* data, int group) const {
+  TORCH_OPS_DEVICE Pack<T, N> load_parameter(const T* data, int group) const {
     const auto address = [&](int own) { return has(own) ? data + first_ + distance(own) : data; };
     if constexpr (kPacked) {
       return load_cached<N>(address(group * N));
@@ -111,13 +109,13 @@ class PartColumns {
   }
 
  private:
-  __device__ __forceinline__ static int distance(int own) {
+  TORCH_OPS_DEVICE static int distance(int own) {
     return kPacked ? pack_distance<N>(own / N) + own % N : own * blockDim.x;
   }
 
   // Of each pack or element that is present.
   template <class T, int kTensor, class Use>
-  __device__ __forceinline__ void for_each_address(const RowOffsets& row, Use use) const {
+  TORCH_OPS_DEVICE void for_each_address(const RowOffsets& row, Use use) const {
     constexpr int kStep = kPacked ? N : 1;
     T* data = args_.tensors[kTensor].template as<T>() + row[kTensor];
     const int64_t stride = kPacked ? 1 : layout_.columns.strides(0)[kTensor];
@@ -171,8 +169,8 @@ struct RowResults {
 
   // For the team of `row`: the sum of `term(part)` over its parts.
   template <class Term>
-  __device__ __forceinline__ double sum(StreamingTeam<double>& team, int64_t row, bool exists,
-                                        Term term) const {
+  TORCH_OPS_DEVICE double sum(StreamingTeam<double>& team, int64_t row, bool exists,
+                              Term term) const {
     Sums<double, 1> total{};
     for (int64_t part = threadIdx.x; exists && part < parts; part += blockDim.x) {
       total[0] += term(partials[row * parts + part], part);
@@ -194,18 +192,15 @@ struct RowResults {
 // Returns `run(In{}, Other{}, access)`, where the type of `access` holds its value.
 template <class Args, class Run>
 int64_t dispatch_streaming(const NormCall<Args>& call, int other, Run run) {
-  int64_t result = 0;
-  dispatch_norm(call.args, other, [&](auto in, auto type) {
+  return dispatch_norm(call.args, other, [&](auto in, auto type) {
     if (call.has_aligned_parameters() &&
         call.are_all_packed(kPackSize<decltype(in), decltype(type)>)) {
-      result = run(in, type, std::integral_constant<Access, Access::kPacked>{});
+      return run(in, type, std::integral_constant<Access, Access::kPacked>{});
     } else if (call.layout.columns.rank() == 1) {
-      result = run(in, type, std::integral_constant<Access, Access::kStrided>{});
-    } else {
-      result = run(in, type, std::integral_constant<Access, Access::kIndexed>{});
+      return run(in, type, std::integral_constant<Access, Access::kStrided>{});
     }
+    return run(in, type, std::integral_constant<Access, Access::kIndexed>{});
   });
-  return result;
 }
 
 }  // namespace torch_ops::cuda

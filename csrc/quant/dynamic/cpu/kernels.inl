@@ -1,16 +1,60 @@
-// Dynamic fake quantization, a group at a time. csrc/quant/dynamic/cuda/codec.cuh has the same
-// steps.
+// Dynamic fake quantization, a group at a time, after the vector functions that the codec needs.
 
-// These keep a NaN in `value`.
-template <class V>
-V at_least(V value, V bound) {
-  return value < bound ? bound : value;
+// These keep a NaN in `x`. The bound is a number or a vector.
+template <class V, class Bound>
+V at_least(V x, Bound bound) {
+  return x < bound ? bound : x;
+}
+
+template <class V, class Bound>
+V at_most(V x, Bound bound) {
+  return x > bound ? bound : x;
 }
 
 template <class V>
-V at_most(V value, V bound) {
-  return value > bound ? bound : value;
+V round_to_level(V x) {
+  return round_even(x) + 0;  // never -0
 }
+
+template <class V, class Real>
+V add_exact_product(V x, V y, Real z) {
+  return x + y * z;
+}
+
+// The bits of `x` that are set in `pattern`, and those of `rest` elsewhere.
+template <class V>
+V select_bits(double pattern, V x, V rest) {
+  using Real = std::decay_t<decltype(x[0])>;
+  using Integers = Vector<Bits<Real>, kLanes<Real>>;
+  const Bits<Real> mask = bits_as<Bits<Real>>(static_cast<Real>(pattern));
+  return (V)(((Integers)x & mask) | ((Integers)rest & ~mask));
+}
+
+template <class V>
+V with_sign_of(V x, V sign) {
+  return select_bits(-0.0, sign, x);
+}
+
+template <class V>
+V magnitude(V x) {
+  return with_sign_of(x, V{});
+}
+
+template <class V>
+V power_of_two_below(V x) {
+  return select_bits(INFINITY, x, V{});
+}
+
+template <class Real>
+struct Divisor {
+  Real value;
+
+  explicit Divisor(Real value) : value(value) {}
+  template <bool kFinite>
+  Lanes<Real> divide(Lanes<Real> x) const {
+    return x / value;
+  }
+};
 
 template <class T>
 Lanes<T> round_lanes_to(Lanes<T> values) {
@@ -18,6 +62,8 @@ Lanes<T> round_lanes_to(Lanes<T> values) {
   store(stored, values, Full{});
   return load(stored, Full{});
 }
+
+#include "quant/dynamic/codec.inl"
 
 template <class Real, int kCount>
 Pair<Real> merge_lane_ranges(Vector<Real, kCount> lows, Vector<Real, kCount> highs) {
@@ -40,7 +86,7 @@ class DenseGroup {
 
   struct Rounded {
     V values;
-    uint32_t inside;
+    uint32_t unclipped;
   };
 
   // `scratch` has room for a group of each tensor whose members are apart.
@@ -83,19 +129,10 @@ class DenseGroup {
       const Rounded y = make(i, count);
       store(dense + i, y.values, count);
       if (!mask) return;
-      bits |= y.inside << filled;
+      bits |= y.unclipped << filled;
       for (filled += lanes_in<T>(count); filled >= 8; filled -= 8, bits >>= 8) *mask++ = bits;
     });
     for (int64_t i = 0; step != 1 && i < size(); ++i) place[i * step] = dense[i];
-  }
-
-  // The output, or in a backward pass the gradient where the output was not clipped.
-  template <class Round>
-  void write_through(Round round) {
-    write([&](int64_t i, auto count) {
-      const Rounded y = round(load(input + i, count));
-      return grad ? Rounded{keep_lanes(load(grad + i, count), y.inside)} : y;
-    });
   }
 
  private:
@@ -114,121 +151,71 @@ class DenseGroup {
   T* scratch_;
 };
 
-template <class T>
-class SchemeSteps {
- public:
-  using Real = Compute<T>;
-  using V = Lanes<T>;
-  using Group = DenseGroup<T>;
-  using Rounded = typename Group::Rounded;
+// kMinMax's backward pass. Elements that tie for an end of the range share its gradient.
+template <class T, class Variant, class Real = Compute<T>, class V = Lanes<T>>
+void differentiate_range(const Codec<T, Variant>& codec, Pair<Real> range, DenseGroup<T>& group) {
+  const Real low = range.first, high = range.second;
+  const auto sums = sum_vectors<Real, 3>(group.size(), [&](int64_t i, auto count, V* sums) {
+    const V x = load(group.input + i, count), units = codec.scaled(x);
+    const V one = keep_first(broadcast<Real>(1), count);
+    sums[0] += keep_first(load(group.grad + i, count) * (round_even(units) - units), count);
+    sums[1] += x == low ? one : V{};
+    sums[2] += x == high ? one : V{};
+  });
+  const Real by_range = codec.rules.through_range(range, sums[0]);
+  const V for_lowest = broadcast<Real>(-by_range / sums[1]);
+  const V for_highest = broadcast<Real>(by_range / sums[2]);
+  group.write([&](int64_t i, auto count) -> typename DenseGroup<T>::Rounded {
+    const V x = load(group.input + i, count), grad = load(group.grad + i, count);
+    const V moved = grad + (x == low ? for_lowest : x == high ? for_highest : V{});
+    return {codec.qparams.scale < INFINITY ? moved : V{}};
+  });
+}
 
-  SchemeSteps(const SchemePass& pass, const Scheme& scheme)
-      : pass_(pass), rules_(scheme, pass.dtype) {}
+// LSQ's gradients for given qparams.
+template <class T, class Variant, class Real = Compute<T>, class V = Lanes<T>>
+void differentiate_given(const Codec<T, Variant>& codec, const SchemePass& pass,
+                         const DenseGroup<T>& group) {
+  const Real scale = codec.qparams.scale;
+  const auto sums = sum_vectors<Real, 2>(group.size(), [&](int64_t i, auto count, V* sums) {
+    const V x = load(group.input + i, count), grad = load(group.grad + i, count);
+    const auto [levels, unclipped] = codec.encode(x);
+    const uint32_t clipped = equal_lanes(levels, levels) & ~unclipped;
+    const V residual = multiply_add(levels, broadcast(scale), -x) / scale;
+    sums[0] += keep_lanes(grad * residual, unclipped) + keep_lanes(grad * levels, clipped);
+    sums[1] += keep_lanes(grad, clipped);
+  });
+  pass.store_grads<Real>(group.number(), sums[0], 0 - sums[1] * scale);
+}
 
-  __attribute__((flatten)) void to_int(Group& group) const {
-    const IntQParams<Real> qparams = rules_.int_qparams(group.range());
-    const V lowest = broadcast(rules_.quant_min - qparams.zero_point);
-    const V highest = broadcast(rules_.quant_max - qparams.zero_point);
-    group.write_through([&](V x) {
-      const V unclamped = count_steps(x, qparams),
-              clamped = at_most(at_least(unclamped, lowest), highest);
-      return Rounded{(clamped + 0) * qparams.scale, equal_lanes(clamped, unclamped)};
-    });
-    if (!group.grad) pass_.store_qparams(group.number(), qparams, rules_.scale_dtype);
-  }
-
-  __attribute__((flatten)) void to_given(Group& group) const {
-    const IntQParams<Real> qparams = rules_.with_inverse(pass_.scale.at<Real>(group.number()),
-                                                         pass_.zero_point.at<Real>(group.number()));
-    const auto find_steps = [&](V x) {
-      V unclamped = count_steps(x, qparams) + qparams.zero_point;
-      if (pass_.rounds_codes()) unclamped = round_lanes_to<T>(unclamped);
-      const V clamped =
-          at_most(at_least(unclamped, broadcast(rules_.quant_min)), broadcast(rules_.quant_max));
-      const V steps = round_lanes_to<T>(clamped) - rounded_to<T>(qparams.zero_point);
-      return Rounded{round_lanes_to<T>(steps), equal_lanes(clamped, unclamped)};
-    };
-    group.write_through([&](V x) {
-      const Rounded steps = find_steps(x);
-      return Rounded{steps.values * qparams.scale, steps.inside};
-    });
-    if (!pass_.scale_result && !pass_.zero_point_result) return;
-    const auto sums = sum_vectors<Real, 2>(group.size(), [&](int64_t i, auto count, V* sums) {
-      const V x = load(group.input + i, count), grad = load(group.grad + i, count);
-      const auto [steps, inside] = find_steps(x);
-      const uint32_t clipped = equal_lanes(steps, steps) & ~inside;
-      const V residual = multiply_add(steps, broadcast(qparams.scale), -x) / qparams.scale;
-      sums[0] += keep_lanes(grad * residual, inside) + keep_lanes(grad * steps, clipped);
-      sums[1] += keep_lanes(grad, clipped);
-    });
-    pass_.store_grads<Real>(group.number(), sums[0], 0 - sums[1] * qparams.scale);
-  }
-
-  __attribute__((flatten)) void to_min_max(Group& group) const {
-    const Pair<Real> range = group.range();
-    const Real low = range.first, high = range.second, scale = rules_.min_max_scale(range);
-    if (!group.grad) {
-      const Real middle = rules_.middle_code(), offset = low + scale * middle;
-      return group.write_through(
-          [&](V x) { return Rounded{(round_even((x - low) / scale) - middle) * scale + offset}; });
-    }
-    const auto sums = sum_vectors<Real, 3>(group.size(), [&](int64_t i, auto count, V* sums) {
-      const V x = load(group.input + i, count), steps = (x - low) / scale;
-      const V one = keep_first(broadcast<Real>(1), count);
-      sums[0] += keep_first(load(group.grad + i, count) * (round_even(steps) - steps), count);
-      sums[1] += x == low ? one : V{};
-      sums[2] += x == high ? one : V{};
-    });
-    const Real by_range = rules_.through_range(range, sums[0]);
-    const V for_lowest = broadcast<Real>(-by_range / sums[1]);
-    const V for_highest = broadcast<Real>(by_range / sums[2]);
-    group.write([&](int64_t i, auto count) {
-      const V x = load(group.input + i, count), grad = load(group.grad + i, count);
-      const V moved = grad + (x == low ? for_lowest : x == high ? for_highest : V{});
-      return Rounded{scale < INFINITY ? moved : V{}};
-    });
-  }
-
-  __attribute__((flatten)) void to_float8(Group& group) const {
-    using Bits = Vector<std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>, kLanes<T>>;
-    const Bits sign = (Bits)broadcast<Real>(-0.0), exponent = (Bits)broadcast<Real>(INFINITY);
-    const Real scale = rules_.float8_scale(group.range()), divisor = scale == 0 ? 1 : scale;
-    group.write_through([&](V x) {
-      const V unclamped = (V)((Bits)x & ~sign) / divisor;
-      const V clamped = at_most(unclamped, broadcast(rules_.steps));
-      const V power = (V)((Bits)clamped & exponent);
-      const V shift =
-          at_least(power, broadcast(rules_.float8_smallest_normal)) * rules_.float8_shift;
-      const V magnitude = (clamped + shift - shift) * scale;
-      return Rounded{
-          (V)((Bits)magnitude | ((Bits)x & sign)),
-          rules_.ceiling == INFINITY ? ~0u >> (32 - kLanes<T>) : equal_lanes(clamped, unclamped)};
-    });
-  }
-
- private:
-  V count_steps(V x, const IntQParams<Real>& qparams) const {
-    const V steps = x * qparams.inverse_scale;
-    return round_even(rules_.rounds_products ? round_lanes_to<T>(steps) : steps);
-  }
-
-  const SchemePass& pass_;
-  const SchemeRules<T> rules_;
-};
+template <class Variant, class T>
+__attribute__((flatten)) void pass_group(const SchemePass& pass, const SchemeRules<T> rules,
+                                         DenseGroup<T>& group) {
+  constexpr Origin kOrigin = Variant::kOrigin;
+  const auto range = kOrigin == Origin::kGivenZeroPoint ? Pair<Compute<T>>{} : group.range();
+  const Codec<T, Variant> codec(rules, pass.qparams<kOrigin>(rules, group.number(), range));
+  if (kOrigin == Origin::kMinimum && group.grad) return differentiate_range(codec, range, group);
+  group.write([&](int64_t i, auto count) -> typename DenseGroup<T>::Rounded {
+    const auto [levels, unclipped] = codec.encode(load(group.input + i, count));
+    if (group.grad) return {keep_lanes(load(group.grad + i, count), unclipped)};
+    return {codec.decode(levels), unclipped};
+  });
+  if (!pass.scale_result && !pass.zero_point_result) return;
+  if (kOrigin == Origin::kGivenZeroPoint) return differentiate_given(codec, pass, group);
+  pass.store_qparams(group.number(), codec.qparams, rules.scale_dtype);
+}
 
 void scheme_pass(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                  int64_t begin, int64_t end, void* scratch) {
   dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
-    using Steps = SchemeSteps<T>;
-    const Steps steps(pass, scheme);
-    const auto step = scheme.codec <= Codec::kSymmetric ? &Steps::to_int
-                      : scheme.codec == Codec::kMinMax  ? &Steps::to_min_max
-                      : scheme.codec == Codec::kGiven   ? &Steps::to_given
-                                                        : &Steps::to_float8;
-    for (int64_t number = begin; number < end; ++number) {
-      DenseGroup<T> group(pass, layout, number, static_cast<T*>(scratch));
-      (steps.*step)(group);
-    }
+    const SchemeRules<T> rules(scheme, pass.dtype);
+    dispatch_variant(scheme, [&](auto variant) {
+      for (int64_t number = begin; number < end; ++number) {
+        DenseGroup<T> group(pass, layout, number, static_cast<T*>(scratch));
+        pass_group<decltype(variant)>(pass, rules, group);
+      }
+      return true;
+    });
   });
 }

@@ -8,7 +8,7 @@
 namespace torch_ops::cpu {
 
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Pool pool) {
-  if (scheme.codec == Codec::kE4M3ThenInt) return false;
+  if (scheme.after_float8) return false;
   int64_t scratch_bytes = 0;
   for (int role = 0; role < GroupLayout::kNumber; ++role) {
     if (layout.steps[role] != 1) scratch_bytes += layout.members * element_bytes(pass.dtype);

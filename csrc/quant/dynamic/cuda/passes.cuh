@@ -5,8 +5,8 @@
 #pragma once
 
 #include "core/cuda/runtime.cuh"
-#include "quant/dynamic/cuda/codec.cuh"
 #include "quant/dynamic/cuda/plan.h"
+#include "quant/dynamic/cuda/vectors.cuh"
 
 namespace torch_ops::cuda {
 
@@ -17,21 +17,28 @@ struct Part {
   int count;
 };
 
+// What a pass writes for a Part, and the mask's bits.
+template <class T>
+struct Rounded {
+  Vec8<T> values;
+  uint32_t unclipped;
+};
+
 template <class T>
 struct SchemeCall {
   SchemePass pass;
-  SchemeRules<T> rules, inner_rules;
+  SchemeRules<T> rules, float8_rules;
   GroupLayout layout;
 
   SchemeCall(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout)
       : pass(pass),
-        rules(scheme.codec == Codec::kE4M3ThenInt ? scheme.float8_stage() : scheme, pass.dtype),
-        inner_rules(scheme.int_stage(), pass.dtype),
+        rules(scheme, pass.dtype),
+        float8_rules(Scheme::float8_stage(pass.dtype), pass.dtype),
         layout(layout) {}
 };
 
 template <class Value, class Merge>
-__device__ __forceinline__ Value merge_in_warp(Value own, int lanes, Merge merge) {
+TORCH_OPS_DEVICE Value merge_in_warp(Value own, int lanes, Merge merge) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     if (distance >= lanes) break;
@@ -49,7 +56,7 @@ __device__ __forceinline__ Value merge_in_warp(Value own, int lanes, Merge merge
 // Over the warps of a block, in a fixed order. A thread's value goes with that of the same `column`
 // in each warp. A kernel may call it once for each type of value.
 template <int kSlots, class Value, class Merge>
-__device__ __forceinline__ Value merge_warps(Value own, int column, int columns, Merge merge) {
+TORCH_OPS_DEVICE Value merge_warps(Value own, int column, int columns, Merge merge) {
   __shared__ Value slots[kSlots];
   if (threadIdx.x % kWarpSize == column) slots[threadIdx.x / kWarpSize * columns + column] = own;
   __syncthreads();
@@ -67,174 +74,175 @@ struct Totals {
 };
 
 template <class Real, class Group>
-__device__ __forceinline__ Totals<Real> add_up(Group& group, Totals<Real> own) {
+TORCH_OPS_DEVICE Totals<Real> add_up(Group& group, Totals<Real> own) {
   return group.merge(own, [](Totals<Real> a, Totals<Real> b) {
     return Totals<Real>{a.first + b.first, a.second + b.second, a.third + b.third};
   });
 }
 
-template <class T, class Group>
-__device__ __forceinline__ Pair<Compute<T>> range_of(const SchemeCall<T>& call, Group& group) {
-  using Range = Pair<Compute<T>>;
-  if (call.pass.range) return *static_cast<const Range*>(call.pass.range);
-  Range range{INFINITY, -INFINITY};
-  group.visit([&](const Part<T>& part) { range = merge_ranges(range, part.x.range()); });
-  return group.merge(range, merge_ranges<Compute<T>>);
+template <class Real>
+TORCH_OPS_DEVICE Pair<Real> merge_ranges(Pair<Real> a, Pair<Real> b) {
+  return {min_nan(a.first, b.first), max_nan(a.second, b.second)};
 }
 
 template <class T>
-__device__ __forceinline__ Rounded<T> select_grad(const Part<T>& part, uint32_t inside) {
-  Compute<T> grad[kVecSize];
+TORCH_OPS_DEVICE Pair<Compute<T>> range_of(const Vec8<T>& x) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2) {
+    uint32_t low = x.packs[0].words[0], high = low;
 #pragma unroll
-  for (int i = 0; i < kVecSize; ++i) grad[i] = inside >> i & 1 ? part.grad[i] : 0;
-  return {Vec8<T>::of(grad)};
+    for (int i = 1; i < kVecSize / 2; ++i) {
+      low = half2_min<T>(low, x.packs[0].words[i]);
+      high = half2_max<T>(high, x.packs[0].words[i]);
+    }
+    const Pack<T, 4> ends{low, high};
+    return {min_nan(ends[0], ends[1]), max_nan(ends[2], ends[3])};
+  }
+#endif
+  Pair<Compute<T>> range{x[0], x[0]};
+#pragma unroll
+  for (int i = 1; i < kVecSize; ++i) range = merge_ranges(range, {x[i], x[i]});
+  return range;
 }
 
-// The output, or in a backward pass the gradient where the output was not clipped.
-template <class T, class Group, class Codec>
-__device__ __forceinline__ void write_through(Group& group, const Codec& codec) {
+template <class T, class Group>
+TORCH_OPS_DEVICE Pair<Compute<T>> range_of(const SchemeCall<T>& call, Group& group) {
+  using Range = Pair<Compute<T>>;
+  if (call.pass.range) return *static_cast<const Range*>(call.pass.range);
+  Range range{INFINITY, -INFINITY};
+  group.visit([&](const Part<T>& part) { range = merge_ranges(range, range_of(part.x)); });
+  return group.merge(range, merge_ranges<Compute<T>>);
+}
+
+template <class T, class Variant>
+TORCH_OPS_DEVICE Rounded<T> fake_quantize(const Codec<T, Variant>& codec, const Vec8<T>& x) {
+  const auto encoded = codec.encode(x.widened());
+  return {Vec8<T>::of(codec.decode(encoded.levels)), encoded.unclipped};
+}
+
+template <class T>
+TORCH_OPS_DEVICE Rounded<T> select_grad(const Part<T>& part, uint32_t unclipped) {
+  return {Vec8<T>::of(from_lanes([&](int i) { return unclipped >> i & 1 ? part.grad[i] : 0; }))};
+}
+
+// kMinMax's backward pass. Elements that tie for an end of the range share its gradient.
+template <class T, class Variant, class Group>
+TORCH_OPS_DEVICE void differentiate_range(const Codec<T, Variant>& codec, Pair<Compute<T>> range,
+                                          Group& group) {
+  using Real = Compute<T>;
+  Totals<Real> own{};  // the scale's gradient, and the ties for the lowest and the highest
+  group.visit([&](const Part<T>& part) {
+    const Wide8<Real> units = codec.template scaled<true>(part.x.widened());
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) {
+      if (i >= part.count) break;
+      own.first += part.grad[i] * (rint(units[i]) - units[i]);
+      own.second += part.x[i] == range.first;
+      own.third += part.x[i] == range.second;
+    }
+  });
+  const Totals<Real> totals = add_up(group, own);
+  const Real by_range = codec.rules.through_range(range, totals.first);
+  const Real for_lowest = -by_range / totals.second, for_highest = by_range / totals.third;
+  const bool is_finite = codec.qparams.scale < INFINITY;
   group.write([&](const Part<T>& part) {
-    const Rounded<T> y = codec.round(part.x);
-    return Group::kIsBackward ? select_grad(part, y.inside) : y;
+    const Wide8<Real> grad = from_lanes([&](int i) {
+      Real sum = part.grad[i];
+      if (part.x[i] == range.first) sum += for_lowest;
+      if (part.x[i] == range.second) sum += for_highest;
+      return sum;
+    });
+    return Rounded<T>{is_finite ? Vec8<T>::of(grad) : Vec8<T>{}};
   });
 }
 
-struct IntPass {
+// kGiven's backward pass, with LSQ's gradients for the qparams.
+template <class T, class Variant, class Group>
+TORCH_OPS_DEVICE void differentiate_given(const Codec<T, Variant>& codec, const SchemePass& pass,
+                                          Group& group) {
+  using Real = Compute<T>;
+  const Real scale = codec.qparams.scale, inverse_scale = 1 / scale;
+  Totals<Real> own{};  // the scale's gradient, and the incoming one at clipped elements
+  group.write([&](const Part<T>& part) {
+    const auto [levels, unclipped] = codec.encode(part.x.widened());
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) {
+      if (i >= part.count || levels[i] != levels[i]) continue;
+      const bool passes = unclipped >> i & 1;
+      const Real residual = fma(levels[i], scale, -part.x[i]) * inverse_scale;
+      own.first += part.grad[i] * (passes ? residual : levels[i]);
+      own.second += passes ? 0 : part.grad[i];
+    }
+    return select_grad(part, unclipped);
+  });
+  const Totals<Real> totals = add_up(group, own);
+  if (group.leads()) pass.store_grads(group.number(), totals.first, 0 - totals.second * scale);
+}
+
+// The forward or the backward pass of any scheme without `after_float8`.
+template <class Variant>
+struct GroupPass {
+  static constexpr Origin kOrigin = Variant::kOrigin;
+  // Whether the backward pass needs the input even where a mask could be kept.
+  static constexpr bool kNeedsInput =
+      kOrigin == Origin::kMinimum || kOrigin == Origin::kGivenZeroPoint;
+
   template <class T, class Group>
-  __device__ __forceinline__ static void run(const SchemeCall<T>& call, Group& group) {
-    const IntCodec<T> codec(call.rules, range_of(call, group));
-    write_through<T>(group, codec);
-    if (!Group::kIsBackward && group.leads()) {
+  TORCH_OPS_DEVICE static void run(const SchemeCall<T>& call, Group& group) {
+    Pair<Compute<T>> range{};
+    if constexpr (kOrigin != Origin::kGivenZeroPoint) range = range_of(call, group);
+    const Codec<T, Variant> codec(
+        call.rules, call.pass.template qparams<kOrigin>(call.rules, group.number(), range));
+    if constexpr (Group::kIsBackward && kOrigin == Origin::kMinimum) {
+      differentiate_range(codec, range, group);
+    } else if constexpr (Group::kIsBackward && kOrigin == Origin::kGivenZeroPoint) {
+      differentiate_given(codec, call.pass, group);
+    } else {
+      group.write([&](const Part<T>& part) {
+        const Rounded<T> y = fake_quantize(codec, part.x);
+        return Group::kIsBackward ? select_grad(part, y.unclipped) : y;
+      });
+    }
+    if (kOrigin == Origin::kZeroPoint && !Group::kIsBackward && group.leads()) {
       call.pass.store_qparams(group.number(), codec.qparams, call.rules.scale_dtype);
     }
   }
 };
 
-struct Float8Pass {
-  template <class T, class Group>
-  __device__ __forceinline__ static void run(const SchemeCall<T>& call, Group& group) {
-    write_through<T>(group, Float8Codec<T>(call.rules, range_of(call, group)));
-  }
-};
+// Both stages of `after_float8` in one forward pass. The team holds a row, and each of the row's
+// groups lies in neighbouring lanes of one warp.
+struct AfterFloat8Pass {
+  static constexpr bool kNeedsInput = false;
 
-// The group is a row, whose inner groups each lie in neighbouring lanes of one warp.
-struct Float8ThenIntPass {
   template <class T, class Group>
-  __device__ __forceinline__ static void run(const SchemeCall<T>& call, Group& group) {
+  TORCH_OPS_DEVICE static void run(const SchemeCall<T>& call, Group& group) {
     static_assert(!Group::kIsBackward, "its backward pass works from a mask, or in two stages");
     using Real = Compute<T>;
-    const Float8Codec<T> first(call.rules, range_of(call, group));
+    const SchemeRules<T>&rules = call.rules, &float8 = call.float8_rules;
+    const Pair<Real> row = range_of(call, group);
+    const Codec<T, FloatVariant> first(float8, {float8.scale_for(max_nan(-row.first, row.second))});
     const int lanes = static_cast<unsigned>(call.pass.inner_members) / kVecSize;
-    group.write([&](const Part<T>& part) {
-      const Vec8<T> x = first.round(part.x).values;
-      const Pair<Real> own = x.range();
+    group.write([&](const Part<T>& part) -> Rounded<T> {
+      const Vec8<T> x = fake_quantize(first, part.x).values;
+      const Pair<Real> own = range_of(x);
       const Real largest = merge_in_warp(max_nan(-own.first, own.second), lanes, max_nan<Real>);
-      return IntCodec<T>(call.inner_rules, {0, largest}).round_in_half2(x);
+      const Codec<T, IntVariant> second(rules, rules.qparams_of(rules.scale_for(largest), 0));
+#if __CUDA_ARCH__ >= 900
+      // Half2 gives the same bits in a third of the instructions, if the scale has type T too.
+      if constexpr (sizeof(T) == 2) {
+        if (rules.rounds_products && rules.quant_max - rules.quant_min < Narrow8<T>::kShift / 3 &&
+            second.qparams.inverse_scale < FLT_MAX) {
+          const auto encoded = second.encode(Narrow8<T>{x.packs[0]});
+          return {{second.decode(encoded.levels).pack}, encoded.unclipped};
+        }
+      }
+#endif
+      return fake_quantize(second, x);
     });
   }
 };
 
-struct MinMaxPass {
-  template <class T, class Group>
-  __device__ __forceinline__ static void run(const SchemeCall<T>& call, Group& group) {
-    const MinMaxCodec<T> codec(call.rules, range_of(call, group));
-    if constexpr (Group::kIsBackward) {
-      differentiate(codec, group);
-    } else {
-      write_through<T>(group, codec);
-    }
-  }
-
-  // Elements that tie for an end of the range share its gradient.
-  template <class T, class Group>
-  __device__ __forceinline__ static void differentiate(const MinMaxCodec<T>& codec, Group& group) {
-    using Real = Compute<T>;
-    const Real low = codec.range.first, high = codec.range.second;
-    Totals<Real> own{};  // the scale's gradient, and the ties for the lowest and the highest
-    group.visit([&](const Part<T>& part) {
-      Real steps[kVecSize];
-      codec.find_steps(part.x, steps);
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) {
-        if (i >= part.count) break;
-        own.first += part.grad[i] * (rint(steps[i]) - steps[i]);
-        own.second += part.x[i] == low;
-        own.third += part.x[i] == high;
-      }
-    });
-    const Totals<Real> totals = add_up(group, own);
-    const Real by_range = codec.rules.through_range(codec.range, totals.first);
-    const Real for_lowest = -by_range / totals.second, for_highest = by_range / totals.third;
-    const bool is_finite = codec.scale < INFINITY;
-    group.write([&](const Part<T>& part) {
-      Real grad[kVecSize];
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) {
-        grad[i] = part.grad[i];
-        if (part.x[i] == low) grad[i] += for_lowest;
-        if (part.x[i] == high) grad[i] += for_highest;
-      }
-      return Rounded<T>{is_finite ? Vec8<T>::of(grad) : Vec8<T>{}};
-    });
-  }
-};
-
-struct GivenPass {
-  template <class T, class Group>
-  __device__ __forceinline__ static void run(const SchemeCall<T>& call, Group& group) {
-    const GivenCodec<T> codec(call.rules, call.pass, group.number());
-    if constexpr (Group::kIsBackward) {
-      differentiate(codec, call.pass, group);
-    } else {
-      write_through<T>(group, codec);
-    }
-  }
-
-  // LSQ's gradients.
-  template <class T, class Group>
-  __device__ __forceinline__ static void differentiate(const GivenCodec<T>& codec,
-                                                       const SchemePass& pass, Group& group) {
-    using Real = Compute<T>;
-    const Real scale = codec.qparams.scale, inverse_scale = 1 / scale;
-    Totals<Real> own{};  // the scale's gradient, and the incoming one at clipped elements
-    group.write([&](const Part<T>& part) {
-      Real steps[kVecSize];
-      const uint32_t inside = codec.find_steps(part.x, steps);
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) {
-        if (i >= part.count || steps[i] != steps[i]) continue;
-        const bool is_inside = inside >> i & 1;
-        const Real residual = fma(steps[i], scale, -part.x[i]) * inverse_scale;
-        own.first += part.grad[i] * (is_inside ? residual : steps[i]);
-        own.second += is_inside ? 0 : part.grad[i];
-      }
-      return select_grad(part, inside);
-    });
-    const Totals<Real> totals = add_up(group, own);
-    if (group.leads()) pass.store_grads(group.number(), totals.first, 0 - totals.second * scale);
-  }
-};
-
-// Calls `body` with the pass for `codec`.
-template <class Body>
-void dispatch_pass(Codec codec, Body body) {
-  switch (codec) {
-    case Codec::kAsymmetric:
-    case Codec::kSymmetric:
-      return body(IntPass{});
-    case Codec::kMinMax:
-      return body(MinMaxPass{});
-    case Codec::kE4M3:
-    case Codec::kE5M2:
-      return body(Float8Pass{});
-    case Codec::kE4M3ThenInt:
-      return body(Float8ThenIntPass{});
-    case Codec::kGiven:
-      return body(GivenPass{});
-  }
-}
-
-// For any layout, and any codec but kE4M3ThenInt.
+// For any layout, and any scheme without `after_float8`.
 void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       Stream stream);
 

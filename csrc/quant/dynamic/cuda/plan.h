@@ -1,7 +1,7 @@
 // Launch heuristics of the dynamic fake-quantization kernels, measured on an H100.
 #pragma once
 
-#include "quant/dynamic/scheme.h"
+#include "quant/dynamic/args.h"
 #include "quant/static/cuda/plan.h"
 
 namespace torch_ops::cuda {
@@ -25,7 +25,7 @@ struct ResidentPlan {
 
 // Empty for groups whose elements are apart, or do not fit.
 template <class T>
-std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
+std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_float8,
                                           const GroupLayout& layout) {
   const void* tensors[] = {pass.input, pass.grad, pass.written};
   ResidentPlan plan{};
@@ -39,8 +39,7 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
   }
   // A mask and inner groups need neighbours in one thread, and short groups are mostly padding.
   constexpr int kLeastUnalignedMembers = 16, kLeastUnalignedLanes = 8;
-  if (plan.is_unaligned &&
-      (pass.mask || codec == Codec::kE4M3ThenInt || layout.members < kLeastUnalignedMembers)) {
+  if (plan.is_unaligned && (pass.mask || after_float8 || layout.members < kLeastUnalignedMembers)) {
     return std::nullopt;
   }
   const int64_t vecs = ceil_div(layout.members, 8);
@@ -49,7 +48,7 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, Codec codec,
   plan.holds_many = !pass.grad && (vecs >= 16 || plan.is_unaligned);
   int64_t lanes = ceil_div(vecs, kFewVecs<T> << plan.holds_many);
   if (plan.is_unaligned) lanes = std::max<int64_t>(lanes, smaller(vecs, kLeastUnalignedLanes));
-  if (codec == Codec::kE4M3ThenInt) {
+  if (after_float8) {
     const int64_t inner_lanes = pass.inner_members / 8;
     if (inner_lanes * 8 != pass.inner_members ||
         power_of_two(inner_lanes, kWarpSize) != inner_lanes) {

@@ -13,7 +13,7 @@ class ResidentGroup {
  public:
   static constexpr bool kIsBackward = kBackward;
 
-  __device__ __forceinline__ explicit ResidentGroup(const SchemeCall<T>& call, int lookahead)
+  TORCH_OPS_DEVICE explicit ResidentGroup(const SchemeCall<T>& call, int lookahead)
       : pass_(call.pass), layout_(call.layout) {
     const int64_t own = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
     start_ = layout_.start_of(smaller(own, layout_.count - 1));
@@ -34,24 +34,24 @@ class ResidentGroup {
     }
   }
 
-  __device__ __forceinline__ int64_t number() const { return start_[GroupLayout::kNumber]; }
-  __device__ __forceinline__ bool leads() const { return threadIdx.x == 0 && members_ > 0; }
+  TORCH_OPS_DEVICE int64_t number() const { return start_[GroupLayout::kNumber]; }
+  TORCH_OPS_DEVICE bool leads() const { return threadIdx.x == 0 && members_ > 0; }
 
   template <class Value, class Merge>
-  __device__ __forceinline__ Value merge(Value own, Merge merge) const {
+  TORCH_OPS_DEVICE Value merge(Value own, Merge merge) const {
     own = merge_in_warp(own, blockDim.x, merge);
     if (blockDim.x <= kWarpSize) return own;
     return merge_warps<kMaxResidentLanes / kWarpSize>(own, 0, 1, merge);
   }
 
   template <class Visit>
-  __device__ __forceinline__ void visit(Visit visit) const {
+  TORCH_OPS_DEVICE void visit(Visit visit) const {
 #pragma unroll
     for (const Part<T>& part : parts_) visit(part);
   }
 
   template <class Make>
-  __device__ __forceinline__ void write(Make make) const {
+  TORCH_OPS_DEVICE void write(Make make) const {
 #pragma unroll
     for (int k = 0; k < kVecs; ++k) {
       if (kSkipsEmpty && pack_distance<kVecSize>(k) >= layout_.members) break;
@@ -68,7 +68,7 @@ class ResidentGroup {
         for (int i = 0; i < Vec8<T>::kPacks; ++i) {
           store(written + i * N, y.values.packs[i], exists(k));
         }
-        if (!kBackward && pass_.mask && exists(k)) pass_.mask[offset >> 3] = y.inside;
+        if (!kBackward && pass_.mask && exists(k)) pass_.mask[offset >> 3] = y.unclipped;
       }
     }
   }
@@ -76,19 +76,19 @@ class ResidentGroup {
  private:
   static constexpr int N = Vec8<T>::N;
 
-  __device__ __forceinline__ static int column(int k, int i = 0) {
+  TORCH_OPS_DEVICE static int column(int k, int i = 0) {
     return kUnaligned ? (k * kVecSize + i) * blockDim.x + threadIdx.x : pack_column<kVecSize>(k);
   }
-  __device__ __forceinline__ bool exists(int k, int i = 0) const { return column(k, i) < members_; }
+  TORCH_OPS_DEVICE bool exists(int k, int i = 0) const { return column(k, i) < members_; }
 
-  __device__ __forceinline__ int count(int k) const {
+  TORCH_OPS_DEVICE int count(int k) const {
     int count = 0;
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) count += exists(k, i);
     return count;
   }
 
-  __device__ __forceinline__ Vec8<T> load(const void* data, GroupLayout::Role role, int k) const {
+  TORCH_OPS_DEVICE Vec8<T> load(const void* data, GroupLayout::Role role, int k) const {
     const T* group = static_cast<const T*>(data) + start_[role];
     const auto address = [&](int i) { return group + (exists(k, i) ? column(k, i) : 0); };
     Vec8<T> vec;
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kMaxResidentLanes)
 template <class T, class Pass>
 auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCall<T>, int) {
   constexpr int kFew = kFewVecs<T>, kMany = 2 * kFew;
-  if constexpr (std::is_same_v<Pass, Float8ThenIntPass>) {
+  if constexpr (std::is_same_v<Pass, AfterFloat8Pass>) {
     // The others are bound by memory, and do not notice empty Vec8s.
     if (plan.has_empty_vecs && !is_backward) {
       return dynamic_fake_quantize_resident<T, Pass, kMany, false, false, true>;
@@ -138,8 +138,7 @@ auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCa
     return plan.holds_many ? dynamic_fake_quantize_resident<T, Pass, kMany, false>
                            : dynamic_fake_quantize_resident<T, Pass, kFew, false>;
   }
-  // The others have a mask on such a layout.
-  if constexpr (std::is_same_v<Pass, MinMaxPass> || std::is_same_v<Pass, GivenPass>) {
+  if constexpr (Pass::kNeedsInput) {
     return dynamic_fake_quantize_resident<T, Pass, kFew, true>;
   } else {
     return nullptr;
@@ -149,7 +148,7 @@ auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCa
 template <class T, class Pass>
 bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                      Stream stream) {
-  const std::optional<ResidentPlan> plan = plan_resident<T>(pass, scheme.codec, layout);
+  const std::optional<ResidentPlan> plan = plan_resident<T>(pass, scheme.after_float8, layout);
   if (!plan) return false;
   const auto kernel = kernel_for<T, Pass>(*plan, pass.grad);
   if (!kernel) return false;
@@ -164,16 +163,18 @@ bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLa
 
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
             Stream stream) {
-  bool is_done = false;
-  dispatch_floating(pass.dtype, [&](auto element) {
+  const bool is_done = dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) < 8) {
-      dispatch_pass(scheme.codec, [&](auto kind) {
-        is_done = launch_resident<T, decltype(kind)>(pass, scheme, layout, stream);
+      if (scheme.after_float8)
+        return launch_resident<T, AfterFloat8Pass>(pass, scheme, layout, stream);
+      return dispatch_variant(scheme, [&](auto variant) {
+        return launch_resident<T, GroupPass<decltype(variant)>>(pass, scheme, layout, stream);
       });
     }
+    return false;
   });
-  if (is_done || scheme.codec == Codec::kE4M3ThenInt) return is_done;
+  if (is_done || scheme.after_float8) return is_done;
   launch_streaming(pass, scheme, layout, stream);
   return true;
 }

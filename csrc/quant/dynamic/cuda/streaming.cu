@@ -31,7 +31,7 @@ class StreamedGroup {
  public:
   static constexpr bool kIsBackward = kBackward;
 
-  __device__ __forceinline__ StreamedGroup(const SchemeCall<T>& call, StreamingPlan plan)
+  TORCH_OPS_DEVICE StreamedGroup(const SchemeCall<T>& call, StreamingPlan plan)
       : pass_(call.pass), layout_(call.layout), plan_(plan) {
     lane_ = plan.across ? threadIdx.x / kWarpSize : threadIdx.x % plan.lanes;
     const int team = plan.across ? threadIdx.x % kWarpSize : threadIdx.x / plan.lanes;
@@ -41,11 +41,11 @@ class StreamedGroup {
     pdl_wait();
   }
 
-  __device__ __forceinline__ int64_t number() const { return start_[GroupLayout::kNumber]; }
-  __device__ __forceinline__ bool leads() const { return lane_ == 0 && members_ > 0; }
+  TORCH_OPS_DEVICE int64_t number() const { return start_[GroupLayout::kNumber]; }
+  TORCH_OPS_DEVICE bool leads() const { return lane_ == 0 && members_ > 0; }
 
   template <class Value, class Merge>
-  __device__ __forceinline__ Value merge(Value own, Merge merge) const {
+  TORCH_OPS_DEVICE Value merge(Value own, Merge merge) const {
     if (!plan_.across) own = merge_in_warp(own, plan_.lanes, merge);
     if (!plan_.across && plan_.lanes <= kWarpSize) return own;
     const int columns = plan_.across ? kWarpSize : 1;
@@ -53,28 +53,28 @@ class StreamedGroup {
   }
 
   template <class Visit>
-  __device__ __forceinline__ void visit(Visit visit) const {
+  TORCH_OPS_DEVICE void visit(Visit visit) const {
     for_each([&](const Part<T>& part, int64_t) { visit(part); });
   }
 
   template <class Make>
-  __device__ __forceinline__ void write(Make make) const {
+  TORCH_OPS_DEVICE void write(Make make) const {
     for_each([&](const Part<T>& part, int64_t column) {
       const Rounded<T> y = make(part);
       const int64_t offset = offset_of(GroupLayout::kWritten, column);
       store_vec(static_cast<T*>(pass_.written) + offset, layout_.steps[GroupLayout::kWritten],
                 part.count, y.values);
-      if (!kBackward && pass_.mask) pass_.mask[offset >> 3] = y.inside;
+      if (!kBackward && pass_.mask) pass_.mask[offset >> 3] = y.unclipped;
     });
   }
 
  private:
-  __device__ __forceinline__ int64_t offset_of(GroupLayout::Role role, int64_t column) const {
+  TORCH_OPS_DEVICE int64_t offset_of(GroupLayout::Role role, int64_t column) const {
     return start_[role] + column * layout_.steps[role];
   }
 
   template <class Body>
-  __device__ __forceinline__ void for_each(Body body) const {
+  TORCH_OPS_DEVICE void for_each(Body body) const {
 #pragma unroll 1
     for (int64_t column = lane_ * kVecSize; column < members_; column += plan_.lanes * kVecSize) {
       const int left = smaller(members_ - column, 2 * kVecSize);
@@ -112,16 +112,15 @@ void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupL
                       Stream stream) {
   const StreamingPlan plan = plan_streaming(layout);
   dispatch_floating(pass.dtype, [&](auto element) {
-    dispatch_pass(scheme.codec, [&](auto kind) {
+    dispatch_variant(scheme, [&](auto variant) {
       using T = decltype(element);
-      using Pass = decltype(kind);
-      if constexpr (!std::is_same_v<Pass, Float8ThenIntPass>) {
-        Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, stream)
-            .with_pdl(device_facts(stream.device))
-            .run(pass.grad ? dynamic_fake_quantize_streaming<T, Pass, true>
-                           : dynamic_fake_quantize_streaming<T, Pass, false>,
-                 SchemeCall<T>(pass, scheme, layout), plan);
-      }
+      using Pass = GroupPass<decltype(variant)>;
+      Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, stream)
+          .with_pdl(device_facts(stream.device))
+          .run(pass.grad ? dynamic_fake_quantize_streaming<T, Pass, true>
+                         : dynamic_fake_quantize_streaming<T, Pass, false>,
+               SchemeCall<T>(pass, scheme, layout), plan);
+      return true;
     });
   });
 }

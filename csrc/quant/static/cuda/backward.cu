@@ -6,7 +6,7 @@
 namespace torch_ops::cuda {
 namespace {
 
-__device__ __forceinline__ uint32_t mask_bits(const uint8_t* mask, int64_t index) {
+TORCH_OPS_DEVICE uint32_t mask_bits(const uint8_t* mask, int64_t index) {
   return mask[index >> 3] >> (index & 7);
 }
 

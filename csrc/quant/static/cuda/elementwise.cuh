@@ -12,28 +12,28 @@ struct Extent {
 
   // For a pack that starts `column` elements into the run, or before it if that is negative.
   template <int N>
-  __device__ __forceinline__ static Extent in_run(int64_t column, int64_t run) {
+  TORCH_OPS_DEVICE static Extent in_run(int64_t column, int64_t run) {
     return {column < 0 ? static_cast<int>(-column) : 0,
             static_cast<int>(smaller(run - column, 2 * N))};
   }
 
-  __device__ __forceinline__ bool is_empty() const { return end <= begin; }
-  __device__ __forceinline__ bool covers(int count) const { return begin == 0 && end >= count; }
+  TORCH_OPS_DEVICE bool is_empty() const { return end <= begin; }
+  TORCH_OPS_DEVICE bool covers(int count) const { return begin == 0 && end >= count; }
 };
 
 template <class T>
-__device__ __forceinline__ unsigned bytes_into_pack(const T* address) {
+TORCH_OPS_DEVICE unsigned bytes_into_pack(const T* address) {
   return reinterpret_cast<uintptr_t>(address) % kPackBytes;
 }
 
 // Keeps the compiler from preparing each element's address ahead of a loop that hardly needs them.
-__device__ __forceinline__ void derive_here(int64_t& stride, Extent& extent) {
+TORCH_OPS_DEVICE void derive_here(int64_t& stride, Extent& extent) {
   asm volatile("" : "+l"(stride), "+r"(extent.begin), "+r"(extent.end));
 }
 
 // An element outside the extent, which must not be empty, repeats the nearest.
 template <class T, int N = kPackSize<T>>
-__device__ __forceinline__ Pack<T, N> load_part(const T* address, int64_t stride, Extent extent) {
+TORCH_OPS_DEVICE Pack<T, N> load_part(const T* address, int64_t stride, Extent extent) {
   using Window = PackWindow<T, N>;
   if (stride == 1 && extent.covers(N)) {
     if (bytes_into_pack(address) == 0) return load_once<N>(address);
@@ -55,8 +55,8 @@ __device__ __forceinline__ Pack<T, N> load_part(const T* address, int64_t stride
 }
 
 template <class T, int N>
-__device__ __forceinline__ void store_part(T* address, int64_t stride, Extent extent,
-                                           const Pack<T, N>& pack) {
+TORCH_OPS_DEVICE void store_part(T* address, int64_t stride, Extent extent,
+                                 const Pack<T, N>& pack) {
   if (stride == 1 && extent.covers(N) && bytes_into_pack(address) == 0) return store(address, pack);
   derive_here(stride, extent);
 #pragma unroll
@@ -67,7 +67,7 @@ __device__ __forceinline__ void store_part(T* address, int64_t stride, Extent ex
 
 // Zeroes each element whose bit is clear.
 template <class T, int N>
-__device__ __forceinline__ Pack<T, N> keep_elements(const Pack<T, N>& pack, uint32_t bits) {
+TORCH_OPS_DEVICE Pack<T, N> keep_elements(const Pack<T, N>& pack, uint32_t bits) {
   T selected[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) selected[i] = bits >> i & 1 ? pack.element(i) : T{};
@@ -90,7 +90,7 @@ struct DenseTensor {
     return {static_cast<T*>(const_cast<void*>(data))};
   }
 
-  __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
+  TORCH_OPS_DEVICE Pack<T, N> load(int64_t index, int available) const {
     if (available == N) return load_once<N>(data + index);
     T elements[N] = {};
 #pragma unroll
@@ -100,8 +100,7 @@ struct DenseTensor {
     return Pack<T, N>::of_elements(elements);
   }
 
-  __device__ __forceinline__ void store(int64_t index, int available,
-                                        const Pack<T, N>& pack) const {
+  TORCH_OPS_DEVICE void store(int64_t index, int available, const Pack<T, N>& pack) const {
     if (available == N) return cuda::store(data + index, pack);
     store_part(data + index, 1, {0, available}, pack);
   }
@@ -130,7 +129,7 @@ struct SlicedTensor {
             layout.rank() == 3};
   }
 
-  __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
+  TORCH_OPS_DEVICE Pack<T, N> load(int64_t index, int available) const {
     if (available == 0) return {};
     auto [row, offset] = sizes[0].divide(index);
     if (has_third_dim) {
@@ -153,7 +152,7 @@ struct StridedTensor {
     return {DenseTensor<T>::of(data, layout).data, DenseTensor<T>::fits(data, layout), layout};
   }
 
-  __device__ __forceinline__ Pack<T, N> load(int64_t index, int available) const {
+  TORCH_OPS_DEVICE Pack<T, N> load(int64_t index, int available) const {
     if (available == 0) return {};
     const QuantLayout::Run run = layout.run_within(index);
     if (run.length >= N) {
@@ -163,8 +162,7 @@ struct StridedTensor {
     return gather(index, available);
   }
 
-  __device__ __forceinline__ void store(int64_t index, int available,
-                                        const Pack<T, N>& pack) const {
+  TORCH_OPS_DEVICE void store(int64_t index, int available, const Pack<T, N>& pack) const {
     if (is_dense) return DenseTensor<T>{data}.store(index, available, pack);
     if (available == 0) return;
     const QuantLayout::Run run = layout.run_within(index);
@@ -176,20 +174,20 @@ struct StridedTensor {
 
  private:
   // For a pack that spans runs. That is rare, so these are short rather than fast.
-  __device__ __forceinline__ Pack<T, N> gather(int64_t index, int available) const {
+  TORCH_OPS_DEVICE Pack<T, N> gather(int64_t index, int available) const {
     T elements[N] = {};
     for_each(index, available, [&](int i, const T& element) { elements[i] = element; });
     return Pack<T, N>::of_elements(elements);
   }
 
-  __device__ __forceinline__ void scatter(int64_t index, int available, Pack<T, N> pack) const {
+  TORCH_OPS_DEVICE void scatter(int64_t index, int available, Pack<T, N> pack) const {
     T elements[N];
     memcpy(elements, &pack, sizeof(pack));
     for_each(index, available, [&](int i, T& element) { element = elements[i]; });
   }
 
   template <class Visit>
-  __device__ __forceinline__ void for_each(int64_t index, int available, Visit visit) const {
+  TORCH_OPS_DEVICE void for_each(int64_t index, int available, Visit visit) const {
     QuantLayout::Run run{};
 #pragma unroll 1
     for (int i = 0; i < available; ++i, --run.length) {
@@ -201,14 +199,14 @@ struct StridedTensor {
 };
 
 template <int N>
-__device__ __forceinline__ int available_at(int64_t index, int64_t count) {
+TORCH_OPS_DEVICE int available_at(int64_t index, int64_t count) {
   return max(int64_t{0}, smaller(N, count - index));
 }
 
 // Calls `body(index, available)` on this thread's pack. Whole warps make the call, with `available`
 // at zero past the end.
 template <int N, class Body>
-__device__ __forceinline__ void with_own_pack(int64_t count, Body body) {
+TORCH_OPS_DEVICE void with_own_pack(int64_t count, Body body) {
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
   if (blockIdx.x + 1 < gridDim.x) {
     body(index, N);  // a constant, so this copy of the body has no bounds checks

@@ -29,8 +29,8 @@ struct Forward {
   };
 
   template <int kQuantizers>
-  __device__ __forceinline__ Rounded round(const Pack<T, N>& x,
-                                           const Quantizer<Real> (&to)[kQuantizers]) const {
+  TORCH_OPS_DEVICE Rounded round(const Pack<T, N>& x,
+                                 const Quantizer<Real> (&to)[kQuantizers]) const {
     const Codes<Real, N> codes(x, to, range);
     Real y[N];
 #pragma unroll
@@ -42,7 +42,7 @@ struct Forward {
 
   // Rounds with the qparams of the element at `index`. Sets `sharing` to how many elements use
   // them.
-  __device__ __forceinline__ Rounded round_as(int64_t index, Pack<T, N> x, int& sharing) const {
+  TORCH_OPS_DEVICE Rounded round_as(int64_t index, Pack<T, N> x, int& sharing) const {
     const QParamMap::Run run = map.run_at(index);
     sharing = map.is_constant() ? smaller(run.length, N) : 1;
     Quantizer<Real> quantizer[1];
@@ -53,7 +53,7 @@ struct Forward {
 
   // Whole warps must call it: neighbouring lanes pool their bits where a pack fills less than a
   // byte.
-  __device__ __forceinline__ void write(int64_t index, int available, const Rounded& y) const {
+  TORCH_OPS_DEVICE void write(int64_t index, int available, const Rounded& y) const {
     output.store(index, available, y.values);
     if (!mask) return;
     uint32_t bits = y.inside & ((1 << available) - 1);
@@ -67,7 +67,7 @@ struct Forward {
 
 // Asks the L2 cache for the part of a dense input that a later block will take.
 template <class T>
-__device__ __forceinline__ void look_ahead(const T* input, Lookahead lookahead) {
+TORCH_OPS_DEVICE void look_ahead(const T* input, Lookahead lookahead) {
   if (threadIdx.x < kWarpSize && blockIdx.x < lookahead.last_block) {
     __syncwarp();  // keeps this a branch, which the other warps skip
     const int64_t block = int64_t{blockIdx.x} + lookahead.blocks;

@@ -18,10 +18,10 @@ class GradientSums {
     Pack<T, N> x, grad;
   };
 
-  __device__ __forceinline__ GradientSums(const Args& args, const SegmentTiling& tiling)
+  TORCH_OPS_DEVICE GradientSums(const Args& args, const SegmentTiling& tiling)
       : args_(args), tiling_(tiling), range_(args.qparams) {}
 
-  __device__ __forceinline__ Loaded load(const Piece& piece) const {
+  TORCH_OPS_DEVICE Loaded load(const Piece& piece) const {
     const auto from = [&](const void* tensor, int role) {
       return load_part(static_cast<const T*>(tensor) + piece.offsets[role],
                        tiling_.run_strides[role], piece.extent);
@@ -29,15 +29,15 @@ class GradientSums {
     return {from(args_.input, SegmentLayout::kInput), from(args_.grad, SegmentLayout::kGrad)};
   }
 
-  __device__ __forceinline__ void open(const SegmentTiling::Slot& slot) {
+  TORCH_OPS_DEVICE void open(const SegmentTiling::Slot& slot) {
     const LateSwitch enabled(args_.qparams.enabled);
     look_up(args_.qparams, qparam_offsets(slot.segment(tiling_, 0)),
             qparam_offsets(tiling_.run_strides), slot.width, quantizers_);
     never_clipped_ = enabled.is_on() ? 0 : ~0u;
   }
 
-  __device__ __forceinline__ void add(const Piece& piece, Loaded loaded,
-                                      Pair<Real> (&sums)[kQuantizers]) const {
+  TORCH_OPS_DEVICE void add(const Piece& piece, Loaded loaded,
+                            Pair<Real> (&sums)[kQuantizers]) const {
     if (!piece.extent.covers(N)) {
       loaded.grad = loaded.grad.within(piece.extent.begin, piece.extent.end);
     }
@@ -73,13 +73,11 @@ class GradientSums {
 
 int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspace workspace,
                Stream stream) {
-  int64_t needed;
-  dispatch_floating(args.dtype, [&](auto element) {
-    needed = reduce_segments<GradientSums, decltype(element)>(
+  return dispatch_floating(args.dtype, [&](auto element) {
+    return reduce_segments<GradientSums, decltype(element)>(
         args, layout, args.grad_input ? SegmentLayout::kWritten : SegmentLayout::kInput,
         args.grad_input ? args.grad_input : args.input, workspace, stream);
   });
-  return needed;
 }
 
 }  // namespace torch_ops::cuda

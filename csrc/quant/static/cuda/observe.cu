@@ -15,19 +15,18 @@ class Range {
   static constexpr bool kFinishesInPlace = false;
   using Loaded = Pack<T, N>;
 
-  __device__ __forceinline__ Range(const Args& args, const SegmentTiling& tiling)
+  TORCH_OPS_DEVICE Range(const Args& args, const SegmentTiling& tiling)
       : input_(static_cast<const T*>(args.input)),
         stride_(tiling.run_strides[SegmentLayout::kInput]) {}
 
-  __device__ __forceinline__ Loaded load(const Piece& piece) const {
+  TORCH_OPS_DEVICE Loaded load(const Piece& piece) const {
     return load_part(input_ + piece.offsets[SegmentLayout::kInput], stride_, piece.extent);
   }
 
-  __device__ __forceinline__ void open(const SegmentTiling::Slot&) {}
+  TORCH_OPS_DEVICE void open(const SegmentTiling::Slot&) {}
 
   template <int kSegments>
-  __device__ __forceinline__ void add(const Piece&, const Loaded& x,
-                                      Pair<Real> (&ranges)[kSegments]) const {
+  TORCH_OPS_DEVICE void add(const Piece&, const Loaded& x, Pair<Real> (&ranges)[kSegments]) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       ranges[i % kSegments] = Args::merge(ranges[i % kSegments], Pair<Real>{x[i], x[i]});
@@ -43,12 +42,10 @@ class Range {
 
 int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace workspace,
                Stream stream) {
-  int64_t needed;
-  dispatch_floating(args.dtype, [&](auto element) {
-    needed = reduce_segments<Range, decltype(element)>(args, layout, SegmentLayout::kInput,
-                                                       args.input, workspace, stream);
+  return dispatch_floating(args.dtype, [&](auto element) {
+    return reduce_segments<Range, decltype(element)>(args, layout, SegmentLayout::kInput,
+                                                     args.input, workspace, stream);
   });
-  return needed;
 }
 
 }  // namespace torch_ops::cuda

@@ -9,13 +9,13 @@ namespace torch_ops::cuda {
 // A Switch that is read where it is made, and waited for where it is asked.
 class LateSwitch {
  public:
-  __device__ __forceinline__ explicit LateSwitch(Switch flag) {
+  TORCH_OPS_DEVICE explicit LateSwitch(Switch flag) {
     asm volatile("{ .reg .pred given; setp.ne.b64 given, %1, 0; @given ld.global.u8 %0, [%1]; }"
                  : "+r"(value_)
                  : "l"(flag.low_byte));
   }
 
-  __device__ __forceinline__ bool is_on() const {
+  TORCH_OPS_DEVICE bool is_on() const {
     uint32_t value = value_;
     asm volatile("" : "+r"(value));
     return value != 0;
@@ -26,7 +26,7 @@ class LateSwitch {
 };
 
 // An element of 4 bytes or less, or the number, with no branch on the dtype.
-__device__ __forceinline__ float load_narrow(const QParamTensor& parameter, int64_t offset) {
+TORCH_OPS_DEVICE float load_narrow(const QParamTensor& parameter, int64_t offset) {
   const int bytes = parameter.bytes;
   uint32_t four = 0, two = 0, one = 0;
   asm volatile(
@@ -40,7 +40,7 @@ __device__ __forceinline__ float load_narrow(const QParamTensor& parameter, int6
   const int raised = (four | two | one) << unused;  // which makes a float32 of a bfloat16
   const float half = widen(Half{static_cast<uint16_t>(two)}), integer = raised >> unused;
   const float floating = parameter.dtype == DType::kFloat16 ? half : __int_as_float(raised);
-  const float stored = parameter.dtype >= DType::kUInt8 ? integer : floating;
+  const float stored = is_floating(parameter.dtype) ? floating : integer;
   return bytes == 0 ? static_cast<float>(parameter.number) : stored;
 }
 
@@ -52,9 +52,8 @@ __device__ __noinline__ QParams<Real> load_wide(const QParamTable& qparams, QPar
 
 // The quantizers at `offsets` and on by `step`. From `count` on, they repeat the last.
 template <class Real, int kCount>
-__device__ __forceinline__ void look_up(const QParamTable& qparams, QParamOffsets offsets,
-                                        QParamOffsets step, int count,
-                                        Quantizer<Real> (&quantizers)[kCount]) {
+TORCH_OPS_DEVICE void look_up(const QParamTable& qparams, QParamOffsets offsets, QParamOffsets step,
+                              int count, Quantizer<Real> (&quantizers)[kCount]) {
   QParams<Real> found[kCount];
   const auto each = [&](auto load) {
 #pragma unroll

@@ -19,23 +19,23 @@ template <class Real>
 struct Quantizer {
   Real scale, inverse_scale, zero_point;
 
-  __device__ __forceinline__ static Quantizer of(QParams<Real> qparams) {
+  TORCH_OPS_DEVICE static Quantizer of(QParams<Real> qparams) {
     return {qparams.scale, 1 / qparams.scale, qparams.zero_point};
   }
 
   // Far enough from overflow and underflow that neither can change a code in `divide`.
-  __device__ __forceinline__ bool can_divide() const {
+  TORCH_OPS_DEVICE bool can_divide() const {
     return std::is_same_v<Real, float> && fabs(scale) > 0x1p-60f && fabs(scale) < 0x1p60f;
   }
 
   // value / scale, correctly rounded: the steps of CUDA's own division, with the reciprocal kept.
-  __device__ __forceinline__ Real divide_finite(Real value) const {
+  TORCH_OPS_DEVICE Real divide_finite(Real value) const {
     const Real estimate = value * inverse_scale;
     return fma(fma(estimate, -scale, value), inverse_scale, estimate);
   }
 
   // The same, where the quotient may be infinite.
-  __device__ __forceinline__ Real divide(Real value) const {
+  TORCH_OPS_DEVICE Real divide(Real value) const {
     const Real corrected = divide_finite(value);
     return corrected == corrected ? corrected : value * inverse_scale;
   }
@@ -54,9 +54,8 @@ struct Codes {
 
   // With one quantizer for all values, or one for each.
   template <class Values, int kQuantizers>
-  __device__ __forceinline__ Codes(const Values& x,
-                                   const Quantizer<Real> (&quantizers)[kQuantizers],
-                                   const CodeRange<Real>& range) {
+  TORCH_OPS_DEVICE Codes(const Values& x, const Quantizer<Real> (&quantizers)[kQuantizers],
+                         const CodeRange<Real>& range) {
     const auto each = [&](auto code) {
 #pragma unroll
       for (int i = 0; i < N; ++i) unclamped[i] = code(x[i], quantizers[i % kQuantizers]);
@@ -89,9 +88,9 @@ struct Codes {
     }
   }
 
-  __device__ __forceinline__ bool is_inside(int i) const { return clamped[i] == unclamped[i]; }
+  TORCH_OPS_DEVICE bool is_inside(int i) const { return clamped[i] == unclamped[i]; }
 
-  __device__ __forceinline__ uint32_t inside_bits() const {
+  TORCH_OPS_DEVICE uint32_t inside_bits() const {
     uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) {

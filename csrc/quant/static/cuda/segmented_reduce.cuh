@@ -19,7 +19,7 @@ struct Piece {
 
 // Merges the results of `lanes` threads that are `stride` apart, into those of the first.
 template <class Args, class Real, int kCount>
-__device__ __forceinline__ void merge_lanes(Pair<Real> (&results)[kCount], int lanes, int stride) {
+TORCH_OPS_DEVICE void merge_lanes(Pair<Real> (&results)[kCount], int lanes, int stride) {
   __shared__ Pair<Real> shared[kCount][kQuantThreads];
   const int span = lanes * stride;
   for (int distance = stride; distance < min(span, kWarpSize); distance *= 2) {
