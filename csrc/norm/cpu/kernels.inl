@@ -1,6 +1,8 @@
 // The norms on a tile, a row at a time. Later passes over a row find it in the cache, and would
 // leave the memory bus idle: the last one prefetches the next row.
 
+#include "norm/arithmetic.inl"
+
 template <class In>
 Moments<Compute<In>> row_moments(const In* input, int64_t width, bool centered) {
   using Real = Compute<In>;
@@ -16,15 +18,13 @@ Moments<Compute<In>> row_moments(const In* input, int64_t width, bool centered) 
   const Real pivot = total / width;
   const auto [offsets, squares] =
       sum_vectors<Real, 2>(width, [&](int64_t i, auto count, auto& sums) {
-        const Lanes<Real> offset = keep_first(load(input + i, count) - pivot, count);
-        sums[0] += offset;
-        sums[1] = multiply_add(offset, offset, sums[1]);
+        add_offset(sums, keep_first(load(input + i, count) - pivot, count));
       });
   return moments_about(pivot, offsets / width, squares / width);
 }
 
 template <class Real>
-Real inverse_deviation(Real variance, double eps) {
+Real rstd_of(Real variance, double eps) {
   // An overflowed variance would pass for a constant row.
   return std::isinf(variance) ? NAN : 1 / std::sqrt(variance + eps);
 }
@@ -78,15 +78,14 @@ __attribute__((flatten)) void norm_forward_tile(const NormForward& args,
     if (steps.measure) moments[row] = row_moments(input, width, args.centered);
     if (!steps.apply) continue;
 
-    const Real mean = moments[row].mean;
-    const Lanes<Real> scale = broadcast(inverse_deviation(moments[row].variance, args.eps));
-    const Lanes<Real> shift = -moments[row].mean_residual * scale;
+    const auto normalize =
+        Normalizer<Real>::of(moments[row], rstd_of(moments[row].variance, args.eps));
     const In* next = tile.row<In>(steps.measure ? NormForward::kInput : source, row + 1);
     Out* output = tile.row<Out>(NormForward::kOutput, row);
     for_each_vector<Real>(width, [&](int64_t i, auto count) {
       __builtin_prefetch(next + i);
-      const Lanes<Real> normal = multiply_add(load(input + i, count) - mean, scale, shift);
-      store(output + i, multiply_add(normal, weight.at(i, count), bias.at(i, count)), count);
+      const Lanes<Real> normal = normalize(load(input + i, count));
+      store(output + i, affine(normal, weight.at(i, count), bias.at(i, count)), count);
     });
   }
 }
@@ -134,16 +133,14 @@ __attribute__((flatten)) void norm_backward_tile(const NormBackward& args,
     const In* input = tile.row<In>(NormBackward::kInput, row);
     const Grad* grad = tile.row<Grad>(NormBackward::kGradOutput, row);
     const Moments<Real> moments = saved_moments<Real>(args, tile.moments_offset(row));
-    const Real scale = inverse_deviation(moments.variance, args.eps);
+    const Real rstd = rstd_of(moments.variance, args.eps);
     const auto normalize = [&](int64_t i, auto count) {
-      return keep_first((load(input + i, count) - moments.mean) * scale, count);
+      return keep_first(renormalize(load(input + i, count), moments.mean, rstd), count);
     };
 
     if (steps.measure && writes) {
       row_sums[row] = sum_vectors<Real, 2>(width, [&](int64_t i, auto count, auto& lanes) {
-        const Lanes<Real> scaled = load(grad + i, count) * weight.at(i, count);
-        lanes[0] += scaled;
-        lanes[1] = multiply_add(scaled, normalize(i, count), lanes[1]);
+        add_gradient_terms(lanes, load(grad + i, count) * weight.at(i, count), normalize(i, count));
       });
     }
     if (!steps.apply) continue;
@@ -151,8 +148,8 @@ __attribute__((flatten)) void norm_backward_tile(const NormBackward& args,
     weight_sums.start_row(row, tile.rows);
     bias_sums.start_row(row, tile.rows);
     const GradientSums row_totals = writes ? row_sums[row] : GradientSums{};
-    const Real offset = args.centered ? row_totals[0] / args.width : 0;
-    const Lanes<Real> slope = broadcast<Real>(-row_totals[1] / args.width);
+    const RowGradient<Real> row_gradient{Real(args.centered ? row_totals[0] / args.width : 0),
+                                         Real(row_totals[1] / args.width)};
     const In* next_input = tile.row<In>(NormBackward::kInput, row + 1);
     const Grad* next_grad = tile.row<Grad>(NormBackward::kGradOutput, row + 1);
     const In* grad_summed = tile.row<In>(NormBackward::kGradSummed, row);
@@ -162,8 +159,7 @@ __attribute__((flatten)) void norm_backward_tile(const NormBackward& args,
       __builtin_prefetch(next_grad + i);
       const Lanes<Real> g = load(grad + i, count), normal = normalize(i, count);
       if (writes) {
-        Lanes<Real> gradient =
-            multiply_add(normal, slope, g * weight.at(i, count) - offset) * scale;
+        Lanes<Real> gradient = row_gradient(g * weight.at(i, count), normal) * rstd;
         if (adds) gradient += load(grad_summed + i, count);
         store(grad_input + i, gradient, count);
       }

@@ -6,12 +6,29 @@
 
 #include <algorithm>
 
-#include "core/cuda/team.cuh"
 #include "norm/cuda/paths.h"
+#include "norm/cuda/row.cuh"
 
 namespace torch_ops::cuda {
 
 enum ParameterKind { kWeight, kBias, kParameterKinds };
+
+// The backward pass of `affine`, for a thread that has the same kColumns columns in every row.
+template <class Real, int kColumns, class Sum = Real>
+struct AffineBackward {
+  Real weight[kColumns];
+  Sum sums[kParameterKinds][kColumns] = {};
+
+  // From the output's gradient to that of the normalized input.
+  TORCH_OPS_DEVICE Real operator()(int own, Real grad) const {
+    return rounded_product(grad, weight[own]);
+  }
+
+  TORCH_OPS_DEVICE void accumulate(int own, Real grad, Real normal) {
+    sums[kWeight][own] = fma(Sum{grad}, Sum{normal}, sums[kWeight][own]);
+    sums[kBias][own] += grad;
+  }
+};
 
 class ParameterGrads {
  public:

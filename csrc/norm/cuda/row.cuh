@@ -1,4 +1,5 @@
-// The per-row arithmetic that the resident and the streaming norm kernels share.
+// What every CUDA path needs beside the shared arithmetic: a row's constants, its statistics, and
+// the loading of its parameters.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -6,6 +7,17 @@
 #include "norm/args.h"
 
 namespace torch_ops::cuda {
+
+template <class Real>
+TORCH_OPS_DEVICE Real multiply_add(Real a, Real b, Real c) {
+  return fma(a, b, c);
+}
+template <class Real>
+TORCH_OPS_DEVICE Real broadcast(Real value) {
+  return value;
+}
+
+#include "norm/arithmetic.inl"
 
 // With a Newton step: rsqrtf's two ulps would be the largest error in an fp32 output.
 TORCH_OPS_DEVICE float inverse_sqrt(float value) {
@@ -40,19 +52,18 @@ struct RowConstants {
   TORCH_OPS_DEVICE Moments<Real> moments(Real pivot, Sums<Real, 2> sums) const {
     return moments_about(pivot, centered ? average(sums[0]) : 0, average(sums[1]));
   }
-};
 
-// Takes x to (x - mean) / sqrt(variance + eps).
-template <class Real>
-struct Normalizer {
-  Real mean, scale, shift;
+  TORCH_OPS_DEVICE Real rstd(Real variance) const { return inverse_sqrt(variance + eps); }
+  TORCH_OPS_DEVICE Normalizer<Real> normalizer(Moments<Real> moments) const {
+    return Normalizer<Real>::of(moments, rstd(moments.variance));
+  }
 
-  TORCH_OPS_DEVICE Normalizer(Moments<Real> moments, Real eps)
-      : mean(moments.mean),
-        scale(inverse_sqrt(moments.variance + eps)),
-        shift(-moments.mean_residual * scale) {}
+  // From the sums of `add_gradient_terms` over the whole row.
+  TORCH_OPS_DEVICE RowGradient<Real> gradient(Sums<Real, 2> sums) const {
+    return {centered ? average(sums[0]) : 0, average(sums[1])};
+  }
 
-  TORCH_OPS_DEVICE Real operator()(Real x) const { return fma(x - mean, scale, shift); }
+  TORCH_OPS_DEVICE Real weight(Real stored) const { return stored + weight_offset; }
 };
 
 // The mean of any eighth of a row lies within sqrt(7) deviations of the row's own. As a pivot it
@@ -74,41 +85,13 @@ TORCH_OPS_DEVICE Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row
   }
 
   Sums<Real, 2> sums{};
-  for_each([&](Real x, bool present) {
-    const Real offset = fma(-pivot, static_cast<Real>(present), x);
-    sums[0] += offset;
-    sums[1] = fma(offset, offset, sums[1]);
-  });
+  for_each([&](Real x, bool present) { add_offset(sums, fma(-pivot, Real(present), x)); });
   return row.moments(pivot, team.sum(sums));
 }
 
-// The input's gradient in one row. `scaled` is the incoming gradient times the weight, and
-// `normal` is the normalized input.
-template <class Real>
-class RowGradient {
- public:
-  TORCH_OPS_DEVICE static void add(Sums<Real, 2>& sums, Real scaled, Real normal) {
-    sums[0] += scaled;
-    sums[1] = fma(scaled, normal, sums[1]);
-  }
-
-  // From the sums over the whole row.
-  TORCH_OPS_DEVICE RowGradient(Sums<Real, 2> sums, RowConstants<Real> row, Real scale)
-      : offset_(row.centered ? rounded_product(row.average(sums[0]), scale) : 0),
-        slope_(row.average(sums[1]) * scale) {}
-
-  // `own` is what reaches the element by itself: scaled * scale, plus the gradient of `summed`.
-  TORCH_OPS_DEVICE Real at(Real own, Real normal) const {
-    return fma(-normal, slope_, own - offset_);
-  }
-
- private:
-  Real offset_, slope_;
-};
-
 // Widens kPacks packs of the weight. `load(data, pack)` reads one from a pointer of its type.
 template <class In, int N, int kPacks, class Load>
-TORCH_OPS_DEVICE void load_weight(const NormProblem& problem, Compute<In> offset,
+TORCH_OPS_DEVICE void load_weight(const NormProblem& problem, const RowConstants<Compute<In>>& row,
                                   Compute<In>* weight, Load load) {
 #pragma unroll
   for (int own = 0; own < kPacks * N; ++own) weight[own] = 1;
@@ -120,14 +103,14 @@ TORCH_OPS_DEVICE void load_weight(const NormProblem& problem, Compute<In> offset
       packs[pack] = load(static_cast<const decltype(type)*>(problem.weight), pack);
     }
 #pragma unroll
-    for (int own = 0; own < kPacks * N; ++own) weight[own] = packs[own / N][own % N] + offset;
+    for (int own = 0; own < kPacks * N; ++own) weight[own] = row.weight(packs[own / N][own % N]);
   });
 }
 
 // The same for the weight and the bias, with the loads of both in flight together.
 template <class In, int N, int kPacks, class Load>
-TORCH_OPS_DEVICE void load_affine(const NormForward& args, Compute<In> offset, Compute<In>* weight,
-                                  Compute<In>* bias, Load load) {
+TORCH_OPS_DEVICE void load_affine(const NormForward& args, const RowConstants<Compute<In>>& row,
+                                  Compute<In>* weight, Compute<In>* bias, Load load) {
   dispatch_beside<In>(args.parameter, [&](auto type) {
     using T = decltype(type);
     Pack<T, N> weights[kPacks], biases[kPacks] = {};
@@ -139,7 +122,7 @@ TORCH_OPS_DEVICE void load_affine(const NormForward& args, Compute<In> offset, C
     }
 #pragma unroll
     for (int own = 0; own < kPacks * N; ++own) {
-      weight[own] = weights[own / N][own % N] + offset;
+      weight[own] = row.weight(weights[own / N][own % N]);
       bias[own] = biases[own / N][own % N];
     }
   });

@@ -17,65 +17,57 @@ __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
   constexpr int kColumns = kCrosswiseColumns;
   const Exchange<N> exchange;
   pdl_wait();
-  float weight[kColumns], sums[kParameterKinds][kColumns] = {};
-  load_weight<In, N, kColumns / N>(
-      args, constants.weight_offset, weight, [&](auto* data, int square) {
-        return load_cached<N>(data + square_column<N>(square, map.sharers));
-      });
+  AffineBackward<float, kColumns> parameters;
+  load_weight<In, N, kColumns / N>(args, constants, parameters.weight, [&](auto* data, int square) {
+    return load_cached<N>(data + square_column<N>(square, map.sharers));
+  });
 
   for (int64_t tile = tiles - 1 - blockIdx.x; tile >= 0; tile -= gridDim.x) {
     const CrosswisePlace<NormBackward, N> place(args, map, tile);
     Patch<In, N> x = place.template load<In>(NormBackward::kInput);
     Patch<Grad, N> grad = place.template load<Grad>(NormBackward::kGradOutput);
-    float mean[N], scale[N];
+    float mean[N], rstd[N];
 #pragma unroll
     for (int row = 0; row < N; ++row) {
       const Moments<float> moments = place.has_rows()
                                          ? saved_moments<float>(args, place.moments_offset(row))
                                          : Moments<float>{0, 0, 1};
       mean[row] = moments.mean;
-      scale[row] = moments.variance;
+      rstd[row] = moments.variance;  // converted below, once the loads are under way
     }
     x.orient(map.tensors[NormBackward::kInput]);
     grad.orient(map.tensors[NormBackward::kGradOutput]);
     const auto normal = [&](int row, int column) {
-      return (x.at(row, column) - mean[row]) * scale[row];
+      return renormalize(x.at(row, column), mean[row], rstd[row]);
     };
-    const auto scaled = [&](int row, int column) {
-      return rounded_product(grad.at(row, column), weight[column]);
-    };
+    const auto g = [&](int row, int column) { return parameters(column, grad.at(row, column)); };
 
     exchange.share([&](int row, float* shares) {
-      scale[row] = inverse_sqrt(scale[row] + constants.eps);
-      Sums<float, 2> row_sums{};
+      rstd[row] = constants.rstd(rstd[row]);
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) {
-        RowGradient<float>::add(row_sums, scaled(row, column), normal(row, column));
-        sums[kWeight][column] =
-            fma(grad.at(row, column), normal(row, column), sums[kWeight][column]);
-        sums[kBias][column] += grad.at(row, column);
+        add_gradient_terms(shares, g(row, column), normal(row, column));
+        parameters.accumulate(column, grad.at(row, column), normal(row, column));
       }
-      shares[0] = row_sums[0];
-      shares[1] = row_sums[1];
     });
     if (!args.tensors[NormBackward::kGradInput]) continue;
     x.forget_widened();
     grad.forget_widened();
 
     exchange.combine(map.sharers, map.row_lanes, [&](auto sum) {
-      auto totals = sum([](auto share) { return Sums<float, 2>{share(0), share(1)}; });
-      return Sums<float, 4>{constants.centered ? constants.average(totals[0]) : 0,
-                            constants.average(totals[1])};
+      const RowGradient<float> means =
+          constants.gradient(sum([](auto share) { return Sums<float, 2>{share(0), share(1)}; }));
+      return Sums<float, 4>{means.mean_g, means.mean_g_normal};
     });
     Patch<In, N> gradient;
 #pragma unroll
     for (int row = 0; row < N; ++row) {
-      auto averages = exchange.result(row);
+      auto means = exchange.result(row);
+      const RowGradient<float> row_gradient{means[0], means[1]};
       float values[kColumns];
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) {
-        values[column] =
-            fma(-normal(row, column), averages[1], scaled(row, column) - averages[0]) * scale[row];
+        values[column] = row_gradient(g(row, column), normal(row, column)) * rstd[row];
       }
       gradient.set_row(row, values);
     }
@@ -88,7 +80,7 @@ __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
     if (!grads.total(kind)) continue;
 #pragma unroll
     for (int own = 0; own < kColumns; own += 4) {
-      const float* part = sums[kind] + own;
+      const float* part = parameters.sums[kind] + own;
       const auto total =
           sum_lanes<kWarpSize>(Sums<float, 4>{part[0], part[1], part[2], part[3]}, blockDim.x);
       if (threadIdx.x == 0 && threadIdx.y < map.sharers) {

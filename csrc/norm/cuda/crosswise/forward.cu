@@ -6,7 +6,7 @@ namespace {
 // A thread sums each row's offsets from a pivot of its own, so one exchange serves both passes.
 enum { kPivot, kOffsets, kSquares, kShares };
 // A row's result.
-enum { kMean, kScale, kShift, kVariance };
+enum { kMean, kRstd, kShift, kVariance };
 
 template <class In, class Out, int N>
 __global__ void __launch_bounds__(kMaxBlockThreads, 1)
@@ -27,36 +27,30 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   x.orient(map.tensors[NormForward::kInput]);
 
   exchange.share([&](int row, float* shares) {
-    float pivot = x.at(row, 0), offsets = 0, squares = 0;
+    float pivot = x.at(row, 0);
     if constexpr (!kSamplesPivot<In, Out>) {
 #pragma unroll
       for (int column = 1; column < kColumns; ++column) pivot += x.at(row, column);
       pivot /= kColumns;
     }
     if (!constants.centered) pivot = 0;
-#pragma unroll
-    for (int column = 0; column < kColumns; ++column) {
-      const float offset = x.at(row, column) - pivot;
-      offsets += offset;
-      squares = fma(offset, offset, squares);
-    }
     shares[kPivot] = pivot;
-    shares[kOffsets] = offsets;
-    shares[kSquares] = squares;
+    float* sums = shares + kOffsets;
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) add_offset(sums, x.at(row, column) - pivot);
   });
   x.forget_widened();
 
   exchange.combine(map.sharers, map.row_lanes, [&](auto sum) {
     const float pivots = sum([](auto share) { return Sums<float, 1>{share(kPivot)}; })[0];
     const float pivot = rounded_product(pivots * kColumns, constants.inverse_width);
-    const Moments<float> moments = constants.moments(
-        pivot, sum([&](auto share) {
-          const float distance = share(kPivot) - pivot, offsets = share(kOffsets);
-          const float moved = fma(distance, float{kColumns}, offsets);
-          return Sums<float, 2>{moved, fma(distance, moved + offsets, share(kSquares))};
-        }));
-    const Normalizer<float> normalize(moments, constants.eps);
-    return Sums<float, 4>{normalize.mean, normalize.scale, normalize.shift, moments.variance};
+    const Moments<float> moments =
+        constants.moments(pivot, sum([&](auto share) {
+                            const Sums<float, 2> own{share(kOffsets), share(kSquares)};
+                            return move_pivot(own, float{kColumns}, share(kPivot) - pivot);
+                          }));
+    const Normalizer<float> normalize = constants.normalizer(moments);
+    return Sums<float, 4>{normalize.mean, normalize.rstd, normalize.shift, moments.variance};
   });
 
   if (place.has_rows()) {
@@ -66,19 +60,18 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
     }
   }
   float weight[kColumns], bias[kColumns];
-  load_affine<In, N, kColumns / N>(
-      args, constants.weight_offset, weight, bias, [&](auto* data, int square) {
-        return load_cached<N>(data + square_column<N>(square, map.sharers));
-      });
+  load_affine<In, N, kColumns / N>(args, constants, weight, bias, [&](auto* data, int square) {
+    return load_cached<N>(data + square_column<N>(square, map.sharers));
+  });
   Patch<Out, N> y;
 #pragma unroll
   for (int row = 0; row < N; ++row) {
     auto result = exchange.result(row);
+    const Normalizer<float> normalize{result[kMean], result[kRstd], result[kShift]};
     float values[kColumns];
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
-      const float normal = fma(x.at(row, column) - result[kMean], result[kScale], result[kShift]);
-      values[column] = fma(normal, weight[column], bias[column]);
+      values[column] = affine(normalize(x.at(row, column)), weight[column], bias[column]);
     }
     y.set_row(row, values);
   }

@@ -181,12 +181,12 @@ class RowExchange {
 
   TORCH_OPS_DEVICE RowExchange() : memory_(shared_memory()) {}
 
-  // `measure(row, shares)` fills this thread's `shares[kShares]`.
+  // `measure(row, shares)` adds to this thread's `shares[kShares]`, which start at zero.
   template <class Measure>
   TORCH_OPS_DEVICE void share(Measure measure) const {
 #pragma unroll
     for (int first = 0; first < N; first += kGroup) {
-      float shares[kGroup][kShares];
+      float shares[kGroup][kShares] = {};
 #pragma unroll
       for (int row = 0; row < kGroup; ++row) measure(first + row, shares[row]);
 #pragma unroll

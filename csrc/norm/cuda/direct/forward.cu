@@ -4,10 +4,9 @@
 namespace torch_ops::cuda {
 namespace {
 
-// `Addend` is void without one.
-template <class In, class Addend, class Out, class Parameter, int kPacks, bool kInClusters>
+// `kFused` is for a prologue that holds another tensor, and so needs more registers.
+template <class In, class Out, class Parameter, int kPacks, bool kInClusters, bool kFused = false>
 class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
-  static constexpr bool kAdds = !std::is_void_v<Addend>;
   static constexpr Caching kCaching =
       forward_bypasses_l1(kPacks, sizeof(In)) ? Caching::kPastL1 : Caching::kUsual;
 
@@ -15,11 +14,11 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
   static constexpr int N = kPackSize<In, Out>;
   static constexpr bool kClustered = kInClusters;
   static constexpr bool kBranchFree =
-      !kAdds &&
+      !kFused &&
       forward_is_branch_free(kPacks, sizeof(In), std::max(sizeof(Out), sizeof(Parameter)));
-  static constexpr int kMaxThreads = kAdds ? kMaxBlockThreads : forward_threads(kPacks);
+  static constexpr int kMaxThreads = kFused ? kMaxBlockThreads : forward_threads(kPacks);
   static constexpr int kMinBlocks =
-      kAdds ? 1 : forward_blocks(kPacks, sizeof(Parameter) > sizeof(Out) || sizeof(In) == 8);
+      kFused ? 1 : forward_blocks(kPacks, sizeof(Parameter) > sizeof(Out) || sizeof(In) == 8);
 
   struct Map {
     int block_width;
@@ -30,19 +29,18 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
     const BlockColumns columns = BlockColumns::of<kClustered>(args.width, map.block_width);
     this->column = columns.first + pack_column<N>(0);
     this->left = exists() ? columns.count - pack_column<N>(0) : 0;
-    const auto offsets = map.rows.offsets_at(row());
-    const auto source = [&](auto type, int tensor) {
-      return in_registers(args.tensors[tensor].as<decltype(type)>() + offsets[tensor] +
-                          this->column);
-    };
-    const In* input = source(In{}, NormForward::kInput);
-    const auto* addend = source(AddendOrIn{}, NormForward::kAddend);
-    pdl_wait();
+    offsets_ = map.rows.offsets_at(row());
+    read<true>(NormForward::kInput, this->x);
+  }
+
+  // Starts to load the thread's packs of a tensor. The kernel's first load has to wait for PDL.
+  template <bool kIsFirst = false, class T>
+  TORCH_OPS_DEVICE void read(int tensor, Pack<T, N> (&packs)[kPacks]) const {
+    const T* from = in_registers(args_.tensors[tensor].as<T>() + offsets_[tensor] + this->column);
+    if (kIsFirst) pdl_wait();
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      if (!this->has(pack)) continue;
-      this->x[pack] = load_once<N, kCaching>(input + pack_distance<N>(pack));
-      if constexpr (kAdds) addend_[pack] = load_once<N>(addend + pack_distance<N>(pack));
+      if (this->has(pack)) packs[pack] = load_once<N, kCaching>(from + pack_distance<N>(pack));
     }
   }
 
@@ -50,43 +48,23 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
   TORCH_OPS_DEVICE int64_t moments_offset() const { return row(); }
   TORCH_OPS_DEVICE int samples() const { return static_cast<unsigned>(args_.width) / N; }
 
-  TORCH_OPS_DEVICE void finish_loading() {
-    if constexpr (kAdds) {
-      In* summed = destination<In>(NormForward::kSummed);
-#pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
-        if (!this->has(pack)) break;
-        this->x[pack] = this->x[pack] + addend_[pack];
-        store(summed + pack_distance<N>(pack), this->x[pack]);
-      }
-    }
-  }
-
-  template <class Use>
-  TORCH_OPS_DEVICE void for_each_edge(Use) {}
-
-  TORCH_OPS_DEVICE auto writer() const {
-    return
-        [output = destination<Out>(NormForward::kOutput)](int pack, Pack<Out, N> y, bool present) {
-          store<kCaching>(output + pack_distance<N>(pack), y, present);
-        };
+  template <class T>
+  TORCH_OPS_DEVICE auto writer(int tensor) const {
+    const int64_t start = row() * static_cast<unsigned>(args_.width);
+    T* to = in_registers(args_.tensors[tensor].as<T>() + start + this->column);
+    return [to](int pack, Pack<T, N> y, bool present) {
+      store<kCaching>(to + pack_distance<N>(pack), y, present);
+    };
   }
 
  private:
-  using AddendOrIn = std::conditional_t<kAdds, Addend, In>;
-
   TORCH_OPS_DEVICE static int64_t row() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
 
-  template <class T>
-  TORCH_OPS_DEVICE T* destination(int tensor) const {
-    return in_registers(args_.tensors[tensor].as<T>() + row() * static_cast<unsigned>(args_.width) +
-                        this->column);
-  }
-
   const NormForward& args_;
-  Pack<AddendOrIn, N> addend_[kPacks] = {};
+  Offsets<NormForward::kFirstWritten> offsets_;
 };
 
+// `Addend` is void without one.
 template <class In, class Addend, class Out, class Parameter>
 bool try_direct_as(const NormCall<NormForward>& call) {
   constexpr int N = kPackSize<In, Out>;
@@ -96,15 +74,20 @@ bool try_direct_as(const NormCall<NormForward>& call) {
                                         !std::is_void_v<Addend>, call.device);
   if (!plan) return false;
 
+  const int64_t tiles = ceil_div(call.args.rows, plan->block.teams);
   const auto run = [&](auto packs, auto clustered) {
-    launch_forward<DirectRow<In, Addend, Out, Parameter, packs.value, clustered.value>>(
-        call, *plan, ceil_div(call.args.rows, plan->block.teams), {plan->block_packs * N, *rows});
+    launch_forward<DirectRow<In, Out, Parameter, packs.value, clustered.value>>(
+        call, *plan, tiles, {plan->block_packs * N, *rows});
   };
-  const auto run_clustered = [&](auto packs) { run(packs, std::true_type{}); };
   if constexpr (!std::is_void_v<Addend>) {
-    dispatch_constant<2, 3, 4>(plan->packs_per_thread, run_clustered);
+    dispatch_constant<2, 3, 4>(plan->packs_per_thread, [&](auto packs) {
+      using Row = DirectRow<In, Out, Parameter, packs.value, true, true>;
+      launch_forward<Row, AddResidual<Row, Addend>>(call, *plan, tiles,
+                                                    {plan->block_packs * N, *rows});
+    });
   } else if (plan->cluster_blocks > 1) {
-    dispatch_constant<6, 8>(plan->packs_per_thread, run_clustered);
+    dispatch_constant<6, 8>(plan->packs_per_thread,
+                            [&](auto packs) { run(packs, std::true_type{}); });
   } else {
     dispatch_constant<2, 3, 4, 5, 6, 7, 8>(plan->packs_per_thread,
                                            [&](auto packs) { run(packs, std::false_type{}); });

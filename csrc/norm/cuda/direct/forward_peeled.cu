@@ -56,7 +56,8 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
         [&](In x, int column) { use(column, widen(x), [&](Out y) { output()[column] = y; }); });
   }
 
-  TORCH_OPS_DEVICE auto writer() const {
+  template <class>
+  TORCH_OPS_DEVICE auto writer(int /*the output*/) const {
     return [output = in_registers(output() + this->column)](int pack, Pack<Out, N> y, bool) {
       store(output + pack_distance<N>(pack), y);
     };

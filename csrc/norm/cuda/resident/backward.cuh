@@ -4,7 +4,8 @@
 // every row, so the weight and the sums for the parameter gradients stay in its registers. Columns
 // and rows past the end read as zeros, which add nothing to any sum.
 //
-// `Pipeline` brings the tiles in and out, through a ring of stages in shared memory.
+// `Pipeline` brings the tiles in and out, through a ring of stages in shared memory. fusions.cuh
+// explains the prologue and the epilogue.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -12,7 +13,7 @@
 #include "norm/cuda/pdl_prefetch.cuh"
 #include "norm/cuda/resident/backward_plan.h"
 #include "norm/cuda/resident/block_sums.cuh"
-#include "norm/cuda/row.cuh"
+#include "norm/cuda/resident/fusions.cuh"
 
 namespace torch_ops::cuda {
 
@@ -54,7 +55,7 @@ struct TileSchedule {
   }
 };
 
-template <class Pipeline>
+template <class Pipeline, class Prologue, class Epilogue>
 __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
     norm_backward_resident(const __grid_constant__ NormBackward args,
                            RowConstants<typename Pipeline::Real> constants, TileSchedule schedule,
@@ -74,54 +75,45 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
 #pragma unroll 1
   for (int ahead = 0; ahead < schedule.stages; ++ahead) pipeline.fetch(start - ahead * step);
 
-  Real weight[kColumns];
-  load_weight<In, N, kPacks>(args, constants.weight_offset, weight, [&](auto* data, int pack) {
+  Prologue prologue;
+  load_weight<In, N, kPacks>(args, constants, prologue.weight, [&](auto* data, int pack) {
     return pipeline.load_weight(data, pack);
   });
   team.assemble();
 
-  Real totals[kParameterKinds][kColumns] = {};
   for (int64_t tile = start; tile >= 0; tile -= step) {
     const auto visit = pipeline.visit(tile);
     const typename Pipeline::Row row = visit.read();
-    const Real scale = inverse_sqrt(row.exists ? row.variance + constants.eps : 1);
+    const Real rstd = inverse_sqrt(row.exists ? row.variance + constants.eps : 1);
     Real normal[kColumns], gradient[kColumns];
     Sums<Real, 2> sums{};
 #pragma unroll
     for (int own = 0; own < kColumns; ++own) {
       const Real grad = row.grad[own / N][own % N];
-      normal[own] = (row.x[own / N][own % N] - row.mean) * scale;
-      gradient[own] = rounded_product(grad, weight[own]);
-      RowGradient<Real>::add(sums, gradient[own], normal[own]);
-      gradient[own] = rounded_product(gradient[own], scale);
-      totals[kWeight][own] = fma(grad, normal[own], totals[kWeight][own]);
-      totals[kBias][own] += grad;
+      normal[own] = renormalize(row.x[own / N][own % N], row.mean, rstd);
+      gradient[own] = prologue(own, grad);
+      add_gradient_terms(sums, gradient[own], normal[own]);
+      gradient[own] = rounded_product(gradient[own], rstd);
+      prologue.accumulate(own, grad, normal[own]);
     }
-    if (args.tensors[NormBackward::kGradSummed]) {
-      visit.read_grad_summed([&](int pack, Pack<In, N> grad_summed) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) gradient[pack * N + i] += grad_summed[i];
-      });
-    }
+    Epilogue::read(args, visit, gradient);
     pipeline.release();
     pipeline.fetch(tile - schedule.stages * step);
     if (!args.tensors[NormBackward::kGradInput]) continue;
 
-    const RowGradient<Real> row_gradient(team.sum(sums), constants, scale);
+    const RowGradient<Real> row_gradient = constants.gradient(team.sum(sums)).times(rstd);
 #pragma unroll
     for (int own = 0; own < kColumns; ++own) {
-      gradient[own] = row_gradient.at(gradient[own], normal[own]);
+      gradient[own] = row_gradient(gradient[own], normal[own]);
     }
-    for_each_input_gradient<In>(args, [&](auto type, int tensor) {
-      visit.template write<decltype(type)>(tensor, gradient);
-    });
+    Epilogue::template write<In>(args, visit, gradient);
     visit.finish_writing();
   }
 
   pdl_launch_dependents();
   const int first_column = blockIdx.y * schedule.block_width;
   BlockSums<Pipeline>::write(grads, pipeline, schedule.block_sums,
-                             {schedule.split(), first_column, schedule.block_width}, totals);
+                             {schedule.split(), first_column, schedule.block_width}, prologue.sums);
 }
 
 template <class Real>
@@ -131,7 +123,9 @@ int backward_shared_limit(const Device& device) {
 
 // A block's tiles lie a multiple of `period` apart. Returns false, with nothing launched, if too
 // few splits can run for that.
-template <class Pipeline>
+template <class Pipeline,
+          class Prologue = AffineBackward<typename Pipeline::Real, Pipeline::kColumns>,
+          class Epilogue = AddResidualBackward>
 bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& plan, int64_t tiles,
                      const typename Pipeline::Map& map, int pipeline_bytes, int period = 1) {
   using Real = typename Pipeline::Real;
@@ -142,7 +136,7 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
   if (split_plan.splits == 0) return false;
   const ParameterGrads grads(call, split_plan.splits * split_plan.launches);
 
-  constexpr auto kKernel = norm_backward_resident<Pipeline>;
+  constexpr auto kKernel = norm_backward_resident<Pipeline, Prologue, Epilogue>;
   const int shared_limit = backward_shared_limit<Real>(device);
   lift_limits<kKernel>(shared_limit, call.stream);
   const BlockSumsPlan block_sums = BlockSums<Pipeline>::plan(

@@ -6,13 +6,13 @@
 //   column          the row's column at which the first of them starts
 //   samples()       how many packs and edge elements the whole row has
 //   for_each_edge   calls `use(column, x, write)` for the thread's elements outside whole packs
-// and the steps that the kernel calls below.
+// and the steps that the kernel calls below. fusions.cuh has the prologues and the epilogues.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
 #include "norm/cuda/paths.h"
 #include "norm/cuda/resident/forward_plan.h"
-#include "norm/cuda/row.cuh"
+#include "norm/cuda/resident/fusions.cuh"
 
 namespace torch_ops::cuda {
 
@@ -41,14 +41,10 @@ struct RowShare {
   }
   TORCH_OPS_DEVICE static Pack<Parameter, N> parameter(LoadedParameter loaded) { return loaded; }
 
+  template <class Use>
+  TORCH_OPS_DEVICE void for_each_edge(Use) {}
   TORCH_OPS_DEVICE void finish_loading() {}
   TORCH_OPS_DEVICE void finish_writing() {}
-};
-
-// One pack each of the weight and the bias.
-template <class Row>
-struct Affine {
-  typename Row::LoadedParameter weight = Row::LoadedParameter::filled(1), bias = {};
 };
 
 // Memory idles while an SM's blocks all compute. So each block has the L2 cache fetch as
@@ -84,13 +80,12 @@ class Lookahead {
   int distance_ = 0, tile_bytes_ = 0, share_bytes_ = 0;
 };
 
-template <class Row>
+template <class Row, class Prologue, class Epilogue>
 __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
     norm_forward_resident(const __grid_constant__ NormForward args,
                           RowConstants<typename Row::Real> constants, int sm_count,
                           Lookahead lookahead, const __grid_constant__ typename Row::Map map) {
   using Real = typename Row::Real;
-  using Parameter = typename Row::Parameter;
   constexpr int N = Row::N, kPacks = Row::kPacks;
   constexpr bool kBranchFree = Row::kBranchFree;
   __shared__ typename ForwardTeam<Real, Row::kClustered>::Shared shared;
@@ -98,20 +93,18 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
 
   lookahead.prefetch_own();
   Row row(args, map);
+  const Prologue prologue(row);
   pdl_launch_dependents();
-  const auto* weight = in_registers(static_cast<const Parameter*>(args.weight) + row.column);
-  const auto* bias = in_registers(static_cast<const Parameter*>(args.bias) + row.column);
+  const Epilogue epilogue{args, constants, row};
   // Otherwise an SM's first rows wait for the parameters after waiting for the input.
   if (blockIdx.x * (Row::kClustered ? gridDim.y : 1) < sm_count) {
 #pragma unroll 1
-    for (int pack = 0; row.has(pack); ++pack) {
-      if (args.weight) prefetch(weight + pack_distance<N>(pack));
-      if (args.bias) prefetch(bias + pack_distance<N>(pack));
-    }
+    for (int pack = 0; row.has(pack); ++pack) epilogue.prefetch(pack);
   }
   lookahead.prefetch();
   team.assemble();
   row.finish_loading();
+  prologue.apply(row);
 
   // Visits the first `count` elements of each pack, and the edges.
   const auto elements = [&](int count) {
@@ -138,64 +131,54 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
     if (leads_team && row.exists()) save_moments(args, row.moments_offset(), moments);
   };
 
-  const Normalizer<Real> normalize(moments, constants.eps);
-  const auto result = [&](Real x, Real weight, Real bias) {
-    return fma(normalize(x), weight + constants.weight_offset, bias);
-  };
-  const auto load = [&](Affine<Row>& affine, int pack, bool present) {
-    if (present && args.weight) affine.weight = row.load_parameter(weight + pack_distance<N>(pack));
-    if (present && args.bias) affine.bias = row.load_parameter(bias + pack_distance<N>(pack));
-  };
-  const auto writer = row.writer();
-  const auto write = [&](const Affine<Row>& affine, int pack, bool present) {
-    const auto weights = row.parameter(affine.weight), biases = row.parameter(affine.bias);
+  const Normalizer<Real> normalize = constants.normalizer(moments);
+  const auto writer = row.template writer<typename Row::Out>(NormForward::kOutput);
+  const auto write = [&](const typename Epilogue::Loaded& loaded, int pack, bool present) {
     Real y[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) y[i] = result(row.x[pack][i], weights[i], biases[i]);
+    for (int i = 0; i < N; ++i) y[i] = epilogue.apply(loaded, i, normalize(row.x[pack][i]));
     writer(pack, Pack<typename Row::Out, N>::of(y), present);
   };
   if constexpr (kBranchFree) {
-    Affine<Row> affines[2];
-    load(affines[0], 0, row.has(0));
+    typename Epilogue::Loaded loaded[2];
+    epilogue.load(loaded[0], 0, row.has(0));
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      if (pack + 1 < kPacks) load(affines[(pack + 1) % 2], pack + 1, row.has(pack + 1));
-      write(affines[pack % 2], pack, row.has(pack));
+      if (pack + 1 < kPacks) epilogue.load(loaded[(pack + 1) % 2], pack + 1, row.has(pack + 1));
+      write(loaded[pack % 2], pack, row.has(pack));
     }
     save();
   } else {
     save();
-    Affine<Row> affine;
+    typename Epilogue::Loaded loaded;
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       if (!row.has(pack)) break;
-      load(affine, pack, true);
-      write(affine, pack, true);
+      epilogue.load(loaded, pack, true);
+      write(loaded, pack, true);
     }
   }
   row.for_each_edge([&](int column, Real x, auto write_element) {
-    const auto at = [&](const void* parameter, Real absent) -> Real {
-      return parameter ? widen(static_cast<const Parameter*>(parameter)[column]) : absent;
-    };
-    write_element(narrow<typename Row::Out>(result(x, at(args.weight, 1), at(args.bias, 0))));
+    write_element(narrow<typename Row::Out>(epilogue.apply_at(column, normalize(x))));
   });
   row.finish_writing();
 }
 
-template <class Row>
+template <class Row, class Prologue = NoPrologue<Row>, class Epilogue = Affine<Row>>
 void launch_forward(const NormCall<NormForward>& call, const ForwardPlan& plan, int64_t tiles,
                     const typename Row::Map& map, int shared_bytes = 0) {
+  constexpr auto kKernel = norm_forward_resident<Row, Prologue, Epilogue>;
   const Device& device = call.device;
   if (plan.cluster_blocks > kPortableClusterBlocks || shared_bytes > 0) {
     using Shared = typename ForwardTeam<typename Row::Real, Row::kClustered>::Shared;
-    lift_limits<norm_forward_resident<Row>>(dynamic_shared_limit<Shared>(device), call.stream);
+    lift_limits<kKernel>(dynamic_shared_limit<Shared>(device), call.stream);
   }
   Launch(dim3(tiles, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams), call.stream,
          shared_bytes)
       .with_pdl(device)
       .as_clusters()
-      .run(norm_forward_resident<Row>, call.args, RowConstants<typename Row::Real>(call.args),
-           device.sm_count, Lookahead(call, plan), map);
+      .run(kKernel, call.args, RowConstants<typename Row::Real>(call.args), device.sm_count,
+           Lookahead(call, plan), map);
 }
 
 }  // namespace torch_ops::cuda

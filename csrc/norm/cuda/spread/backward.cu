@@ -29,7 +29,7 @@ class SpreadBackward {
 
   TORCH_OPS_DEVICE void load_parameters() {
     load_weight<In, N, kPacks>(
-        call_.args, call_.constants.weight_offset, weight_,
+        call_.args, call_.constants, parameters_.weight,
         [&](auto* data, int pack) { return columns_.load_parameter(data, pack); });
   }
 
@@ -51,9 +51,8 @@ class SpreadBackward {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       for_each_element(stage, pack, [&](int own, Real grad, Real normal) {
-        RowGradient<Real>::add(sums, rounded_product(grad, weight_[own]), normal);
-        sums_[kWeight][own] = fma(grad, normal, sums_[kWeight][own]);
-        sums_[kBias][own] += grad;
+        add_gradient_terms(sums, parameters_(own, grad), normal);
+        parameters_.accumulate(own, grad, normal);
       });
     }
     return sums;
@@ -61,17 +60,16 @@ class SpreadBackward {
 
   TORCH_OPS_DEVICE void apply(int64_t from_last, const Stage& stage, Sums<Real, 2> totals) const {
     const NormBackward& args = call_.args;
-    const Real scale = scale_in(stage);
-    const RowGradient<Real> row_gradient(totals, call_.constants, scale);
+    const Real rstd = call_.constants.rstd(stage.variance[lane()]);
+    const RowGradient<Real> row_gradient = call_.constants.gradient(totals).times(rstd);
     const int64_t start = (args.rows - 1 - from_last) * static_cast<unsigned>(args.width);
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       const Pack<In, N> grad_summed = adds() ? stage.grad_summed[pack][lane()] : Pack<In, N>{};
       Real gradient[N];
       for_each_element(stage, pack, [&](int own, Real grad, Real normal) {
-        const Real scaled = rounded_product(grad, weight_[own]);
-        gradient[own % N] =
-            row_gradient.at(rounded_product(scaled, scale) + grad_summed[own % N], normal);
+        const Real g = rounded_product(parameters_(own, grad), rstd);
+        gradient[own % N] = row_gradient(g + grad_summed[own % N], normal);
       });
       for_each_input_gradient<In>(args, [&](auto type, int tensor) {
         columns_.write(args.tensors[tensor].as<decltype(type)>() + start, pack, gradient);
@@ -89,7 +87,7 @@ class SpreadBackward {
         if (!call_.grads.total(kind) || !columns_.has(own / N)) continue;
         Sums<Real, kGroup> group;
 #pragma unroll
-        for (int i = 0; i < kGroup; ++i) group[i] = sums_[kind][own + i];
+        for (int i = 0; i < kGroup; ++i) group[i] = parameters_.sums[kind][own + i];
         call_.grads.write(blockIdx.x, kind, columns_.column + own / N * columns_.distance + own % N,
                           group);
       }
@@ -99,23 +97,20 @@ class SpreadBackward {
  private:
   TORCH_OPS_DEVICE static unsigned lane() { return threadIdx.x % kWarpSize; }
   TORCH_OPS_DEVICE bool adds() const { return bool(call_.args.tensors[NormBackward::kGradSummed]); }
-  TORCH_OPS_DEVICE Real scale_in(const Stage& stage) const {
-    return inverse_sqrt(stage.variance[lane()] + call_.constants.eps);
-  }
 
   // Calls `use(own, grad, normal)`.
   template <class Use>
   TORCH_OPS_DEVICE void for_each_element(const Stage& stage, int pack, Use use) const {
-    const Real mean = stage.mean[lane()], scale = scale_in(stage);
+    const Real mean = stage.mean[lane()], rstd = call_.constants.rstd(stage.variance[lane()]);
     const Pack<In, N> x = stage.input[pack][lane()];
     const Pack<Grad, N> grad = stage.grad[pack][lane()];
 #pragma unroll
-    for (int i = 0; i < N; ++i) use(pack * N + i, grad[i], (x[i] - mean) * scale);
+    for (int i = 0; i < N; ++i) use(pack * N + i, grad[i], renormalize(x[i], mean, rstd));
   }
 
   const Call& call_;
   const SpreadColumns<N, kPacks> columns_;
-  Real weight_[kColumns], sums_[kParameterKinds][kColumns] = {};
+  AffineBackward<Real, kColumns> parameters_;
 };
 
 template <class Work>

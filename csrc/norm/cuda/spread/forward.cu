@@ -33,7 +33,7 @@ class SpreadForward {
 
   TORCH_OPS_DEVICE void load_parameters() {
     load_affine<In, N, kPacks>(
-        call_.args, call_.constants.weight_offset, weight_, bias_,
+        call_.args, call_.constants, weight_, bias_,
         [&](auto* data, int pack) { return columns_.load_parameter(data, pack); });
   }
 
@@ -57,20 +57,15 @@ class SpreadForward {
     }
     pivot = call_.constants.centered ? __fdividef(pivot, fmaxf(count_ * kSamples / N, 1)) : 0;
 
-    float offsets = 0, squares = 0;
+    Sums<float, 2> sums{};
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       const float center = columns_.has(pack) ? pivot : 0;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const float offset = x[pack][i] - center;
-        offsets += offset;
-        squares = fma(offset, offset, squares);
-      }
+      for (int i = 0; i < N; ++i) add_offset(sums, x[pack][i] - center);
     }
     const double distance = double{pivot} - stage.row_start[lane()][0];
-    const double moved = fma(distance, double{count_}, double{offsets});
-    return {moved, fma(distance, moved + offsets, double{squares})};
+    return move_pivot(Sums<double, 2>{sums[0], sums[1]}, double{count_}, distance);
   }
 
   TORCH_OPS_DEVICE void apply(int64_t row, const Stage& stage, Sums<double, 2> totals) const {
@@ -81,7 +76,7 @@ class SpreadForward {
                                  max_nan(variance, 0.0f)};
     if (threadIdx.x == 0 && blockIdx.y == 0) save_moments(call_.args, row, moments);
 
-    const Normalizer<float> normalize(moments, call_.constants.eps);
+    const Normalizer<float> normalize = call_.constants.normalizer(moments);
     Out* output = call_.args.tensors[NormForward::kOutput].template as<Out>() +
                   row * static_cast<unsigned>(call_.args.width);
 #pragma unroll
@@ -90,7 +85,7 @@ class SpreadForward {
       float y[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        y[i] = fma(normalize(x[i]), weight_[pack * N + i], bias_[pack * N + i]);
+        y[i] = affine(normalize(x[i]), weight_[pack * N + i], bias_[pack * N + i]);
       }
       columns_.write(output, pack, y);
     }

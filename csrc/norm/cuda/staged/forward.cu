@@ -56,10 +56,9 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
     });
   }
 
-  TORCH_OPS_DEVICE auto writer() const {
-    return [write = tensor(NormForward::kOutput).writer()](int pack, Pack<Out, N> y, bool) {
-      write(pack, y);
-    };
+  template <class T>
+  TORCH_OPS_DEVICE auto writer(int written) const {
+    return [write = tensor(written).writer()](int pack, Pack<T, N> y, bool) { write(pack, y); };
   }
 
   TORCH_OPS_DEVICE void finish_writing() { tile_.flush(shared_memory()); }

@@ -25,15 +25,15 @@ __global__ void __launch_bounds__(kStreamingThreads)
   const auto x = columns.template load<In, NormBackward::kInput>(offsets);
   const auto grad = columns.template load<Grad, NormBackward::kGradOutput>(offsets);
   const Moments<Real> moments = saved_moments<Real>(args, offsets[layout.kMoments]);
-  Real weight[Columns::kCount];
+  AffineBackward<Real, Columns::kCount> parameters;
   load_weight<In, Columns::N, kStreamingBatch>(
-      args, constants.weight_offset, weight,
+      args, constants, parameters.weight,
       [&](auto* data, int group) { return columns.load_parameter(data, group); });
-  const Normalizer<Real> normalize(moments, constants.eps);
+  const Normalizer<Real> normalize = constants.normalizer(moments);
   Sums<Real, 2> sums{};
 #pragma unroll
   for (int own = 0; own < Columns::kCount; ++own) {
-    RowGradient<Real>::add(sums, rounded_product(grad[own], weight[own]), normalize(x[own]));
+    add_gradient_terms(sums, parameters(own, grad[own]), normalize(x[own]));
   }
   sums = team.sum(sums);
   if (threadIdx.x == 0 && row < args.rows) partials[row * parts.divisor() + part] = sums;
@@ -94,10 +94,8 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
   pdl_wait();
 
   // These long chains of additions would show beside float32 inputs, and there is time to spare.
-  using Sum = std::conditional_t<sizeof(In) == 2, float, double>;
-  Sum weight_sums[N] = {}, bias_sums[N] = {};
-  Real weight[N];
-  load_weight<In, N, 1>(args, constants.weight_offset, weight,
+  AffineBackward<Real, N, std::conditional_t<sizeof(In) == 2, float, double>> parameters;
+  load_weight<In, N, 1>(args, constants, parameters.weight,
                         [&](auto* data, int) { return columns.load_parameter(data, 0); });
   const int step = grads.splits() * blockDim.y;
   for (int64_t first = args.rows - 1 - split * blockDim.y - threadIdx.y; first >= 0;
@@ -121,16 +119,15 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
     for (int k = 0; k < kBatch; ++k) {
       const int64_t row = first - k * step;
       if (row < 0) break;
-      const Normalizer<Real> normalize(moments[k], constants.eps);
-      const RowGradient<Real> row_gradient(sums[k], constants, normalize.scale);
+      const Normalizer<Real> normalize = constants.normalizer(moments[k]);
+      const RowGradient<Real> row_gradient = constants.gradient(sums[k]).times(normalize.rstd);
       Real gradient[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const Real normal = normalize(x[k][i]), scaled = rounded_product(grad[k][i], weight[i]);
-        gradient[i] =
-            row_gradient.at(rounded_product(scaled, normalize.scale) + grad_summed[k][i], normal);
-        weight_sums[i] = fma(Sum{grad[k][i]}, Sum{normal}, weight_sums[i]);
-        bias_sums[i] += grad[k][i];
+        const Real normal = normalize(x[k][i]);
+        const Real g = rounded_product(parameters(i, grad[k][i]), normalize.rstd);
+        gradient[i] = row_gradient(g + grad_summed[k][i], normal);
+        parameters.accumulate(i, grad[k][i], normal);
       }
       const auto offsets = layout.rows.offsets_at(row);
       for_each_input_gradient<In>(args, [&](auto type, auto tensor) {
@@ -138,8 +135,8 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
       });
     }
   }
-  write_block_sums<Real>(grads, split, kWeight, columns, weight_sums);
-  write_block_sums<Real>(grads, split, kBias, columns, bias_sums);
+  write_block_sums<Real>(grads, split, kWeight, columns, parameters.sums[kWeight]);
+  write_block_sums<Real>(grads, split, kBias, columns, parameters.sums[kBias]);
 }
 
 template <class In, class Grad, Access kAccess>

@@ -97,17 +97,17 @@ __global__ void __launch_bounds__(kStreamingThreads)
         args.moments_given ? saved_moments<Real>(args, offsets[layout.kMoments]) : totals[row];
   }
   Real weight[N], bias[N];
-  load_affine<In, N, 1>(args, constants.weight_offset, weight, bias,
+  load_affine<In, N, 1>(args, constants, weight, bias,
                         [&](auto* data, int) { return columns.load_parameter(data, 0); });
 
 #pragma unroll
   for (int k = 0; k < kStreamingBatch; ++k) {
     if (row_of(k) >= args.rows) break;
     const auto offsets = layout.rows.offsets_at(row_of(k));
-    const Normalizer<Real> normalize(moments[k], constants.eps);
+    const Normalizer<Real> normalize = constants.normalizer(moments[k]);
     Real y[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) y[i] = fma(normalize(x[k][i]), weight[i], bias[i]);
+    for (int i = 0; i < N; ++i) y[i] = affine(normalize(x[k][i]), weight[i], bias[i]);
     columns.template store<Out, NormForward::kOutput>(offsets, y);
     if (columns.column(0) == 0 && !args.moments_given) {
       save_moments(args, offsets[layout.kMoments], moments[k]);
