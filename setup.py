@@ -190,7 +190,7 @@ def find_cudnn_headers() -> Path | None:
     folders += [Path("/usr/include"), *Path("/usr/include").glob("*-linux-gnu")]
     compiler = [*shlex.split(cpp_extension.get_cxx_compiler()), "-std=c++17", "-fsyntax-only"]
     for folder in (folder.resolve() for folder in folders if (folder / "cudnn.h").is_file()):
-        trial = [*compiler, f"-I{SOURCES}", *cudnn_flags(folder), *files("cudnn/*.cpp")]
+        trial = [*compiler, f"-I{SOURCES}", *cudnn_flags(folder), *files("bindings/cudnn.cpp")]
         if subprocess.run(trial, capture_output=True, check=False).returncode == 0:
             return folder
     return None
@@ -207,8 +207,7 @@ def libraries() -> list[Extension]:
     if headers is None:
         print("torch_ops: building no cuDNN helper, without cuDNN 9's headers", file=sys.stderr)
     else:
-        sources = files("bindings/cudnn.cpp", "cudnn/*.cpp")
-        built.append(library("_cudnn", sources, cudnn_flags(headers), ["-ldl"]))
+        built.append(library("_cudnn", files("bindings/cudnn.cpp"), cudnn_flags(headers), ["-ldl"]))
     return built
 
 

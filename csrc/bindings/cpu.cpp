@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "bindings/registration.h"
+#include "core/cpu/kernels.h"
 #include "core/cpu/launch.h"
 
 namespace torch_ops::bindings {
@@ -76,10 +77,10 @@ STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {
 
 }  // namespace torch_ops::bindings
 
-extern "C" __attribute__((visibility("default"))) const char* torch_ops_instruction_set() {
-  return torch_ops::cpu::instruction_set();
+TORCH_OPS_EXPORT const char* torch_ops_instruction_set() {
+  return torch_ops::cpu::kernels().name;
 }
 
-extern "C" __attribute__((visibility("default"))) const char* torch_ops_targets() {
+TORCH_OPS_EXPORT const char* torch_ops_targets() {
   return torch_ops::cpu::kInstructionSets;
 }

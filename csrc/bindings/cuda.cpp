@@ -4,6 +4,7 @@
 
 #include "bindings/registration.h"
 #include "core/cuda/launch.h"
+#include "core/cuda/plan_choice.h"
 
 namespace torch_ops::bindings {
 namespace {
@@ -37,14 +38,23 @@ STABLE_TORCH_LIBRARY_IMPL(torch_ops, CUDA, library) {
 
 }  // namespace torch_ops::bindings
 
-extern "C" __attribute__((visibility("default"))) int torch_ops_toolkit_version() {
+TORCH_OPS_EXPORT int torch_ops_toolkit_version() {
   return torch_ops::cuda::toolkit_version();
+}
+
+TORCH_OPS_EXPORT int64_t torch_ops_norm_backward_workspace(int64_t elements, int64_t width,
+                                                           int sm_count) {
+  return torch_ops::cuda::norm_backward_workspace(elements, width, sm_count);
+}
+
+TORCH_OPS_EXPORT void torch_ops_set_plan_filter(torch_ops::cuda::PlanFilter filter) {
+  torch_ops::cuda::plan_filter = filter;
 }
 
 #define TORCH_OPS_QUOTE(words) #words
 #define TORCH_OPS_TEXT_OF(macro) TORCH_OPS_QUOTE(macro)
 
 // setup.py defines the macro, as in sm_80:sm_90:compute_90.
-extern "C" __attribute__((visibility("default"))) const char* torch_ops_targets() {
+TORCH_OPS_EXPORT const char* torch_ops_targets() {
   return TORCH_OPS_TEXT_OF(TORCH_OPS_CUDA_TARGETS);
 }

@@ -1,4 +1,4 @@
-// The cuDNN library's C interface, which torch_ops/_cudnn_library.py calls. No tensor crosses it.
+// The cuDNN library's C interface, which _core/cudnn_library.py calls. No tensor crosses it.
 #include "cudnn/rnn.h"
 #include "cudnn/tensor_descriptor.h"
 

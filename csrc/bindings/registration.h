@@ -7,6 +7,9 @@
 #include "bindings/quant.h"
 #include "bindings/scheme.h"
 
+// For the functions that Python calls through ctypes.
+#define TORCH_OPS_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace torch_ops::bindings {
 
 // `Backend::run(device_index, args...)` launches the kernel that takes `args`.

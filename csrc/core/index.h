@@ -22,6 +22,13 @@ TORCH_OPS_HOST_DEVICE constexpr int64_t smaller(int64_t a, int64_t b) {
   return a < b ? a : b;
 }
 
+// The least power of two from `value` on, but no more than `most`.
+inline int power_of_two(int64_t value, int most) {
+  int power = 1;
+  while (power < value && power < most) power *= 2;
+  return power;
+}
+
 // Scratch memory in the compute dtype, aligned to a pack.
 struct Workspace {
   void* data;

@@ -74,40 +74,29 @@ class Layout {
     int64_t length;
   };
 
+  template <bool kExists = false>
   TORCH_OPS_HOST_DEVICE Run run_at(int64_t index) const {
     Run run{{}, size(0) - index};
-    if (rank_ == 1) {
+    if (!kExists && rank_ == 1) {
       run.offsets.advance(index, strides(0));
       return run;
     }
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
-    for (int dim = 0; dim < rank_; ++dim) {
-      const Divider::Result split = dims_[dim].size.divide(index);
-      if (dim == 0) run.length = size(0) - split.remainder;
-      run.offsets.advance(split.remainder, strides(dim));
-      index = split.quotient;
-    }
-    return run;
-  }
-
-  // The same with one division less, for an index that is known to exist.
-  TORCH_OPS_HOST_DEVICE Run run_within(int64_t index) const {
-    Run run{{}, size(0) - index};
     int dim = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
-    for (; dim + 1 < rank_; ++dim) {
+    for (; dim + kExists < rank_; ++dim) {
       const Divider::Result split = dims_[dim].size.divide(index);
       if (dim == 0) run.length = size(0) - split.remainder;
       run.offsets.advance(split.remainder, strides(dim));
       index = split.quotient;
     }
-    run.offsets.advance(index, strides(dim));
+    if (kExists) run.offsets.advance(index, strides(dim));
     return run;
   }
+
+  // The same with one division less, for an index that is known to exist.
+  TORCH_OPS_HOST_DEVICE Run run_within(int64_t index) const { return run_at<true>(index); }
 
   TORCH_OPS_HOST_DEVICE Offsets<kTensors> offsets_at(int64_t index) const {
     return run_at(index).offsets;

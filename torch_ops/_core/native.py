@@ -46,11 +46,17 @@ def _load_cpu(path: Path) -> tuple[str, list[str]]:
     return _text(library.torch_ops_instruction_set), _text(library.torch_ops_targets).split()
 
 
-def _load_cuda(path: Path) -> tuple[str | None, list[str]]:
-    """Returns the version of the toolkit that built the CUDA kernels, and their architectures."""
+def _load_cuda(path: Path) -> tuple[Any, str | None, list[str]]:
+    """Returns the library, the version of the toolkit that built it, and its architectures."""
     if not path.is_file():
-        return None, []
+        return None, None, []
     library = _load(path)
+    library.torch_ops_norm_backward_workspace.argtypes = (
+        ctypes.c_int64,
+        ctypes.c_int64,
+        ctypes.c_int,
+    )
+    library.torch_ops_norm_backward_workspace.restype = ctypes.c_int64
     major, minor = divmod(library.torch_ops_toolkit_version() // 10, 100)
     wanted = torch.version.cuda
     if wanted is not None and int(wanted.split(".")[0]) != major:
@@ -60,12 +66,12 @@ def _load_cuda(path: Path) -> tuple[str | None, list[str]]:
             f"{wanted} toolkit and {REINSTALL}.",
             stacklevel=2,
         )
-    return f"{major}.{minor}", _text(library.torch_ops_targets).split(":")
+    return library, f"{major}.{minor}", _text(library.torch_ops_targets).split(":")
 
 
 FOLDER = _find_folder()
 CPU_INSTRUCTION_SET, CPU_TARGETS = _load_cpu(FOLDER / "_cpu.abi3.so")
-CUDA_TOOLKIT, CUDA_TARGETS = _load_cuda(FOLDER / "_cuda.abi3.so")
+CUDA_LIBRARY, CUDA_TOOLKIT, CUDA_TARGETS = _load_cuda(FOLDER / "_cuda.abi3.so")
 CUDNN_HELPER = FOLDER / "_cudnn.abi3.so"
 
 

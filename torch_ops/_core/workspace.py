@@ -11,13 +11,8 @@ import torch
 from torch import Tensor
 
 from torch_ops._core.checks import compute_dtype
+from torch_ops._core.native import CUDA_LIBRARY
 
-# Up to this size, one block adds up the parameter gradients sooner than a second kernel starts.
-ONE_BLOCK_ELEMENTS = 32768
-# The most columns whose partial sums one multiprocessor holds.
-_COLUMNS_PER_MULTIPROCESSOR = 9216
-# What the widest rows take for each multiprocessor.
-_MAILBOX = 64
 # Beyond two numbers a scale, this much spares most reductions a second call.
 _SPARE = 16384
 
@@ -34,22 +29,16 @@ def run(
         workspace = of_size(input, needed)
 
 
-@functools.cache
-def _sm_count(device_index: int) -> int:
-    return int(torch.cuda.get_device_properties(device_index).multi_processor_count)
+@functools.lru_cache(maxsize=4096)
+def _planned(elements: int, width: int, device_index: int) -> int:
+    sms = torch.cuda.get_device_properties(device_index).multi_processor_count
+    return int(CUDA_LIBRARY.torch_ops_norm_backward_workspace(elements, width, sms))
 
 
-def for_parameter_grads(input: Tensor, width: int) -> Tensor | None:
-    """Room for partial sums of a norm's parameter gradients. Its size is bounded by the GPU's."""
-    elements = input.numel()
-    if elements <= ONE_BLOCK_ELEMENTS or not input.is_cuda:
-        return None
-    sm_count = _sm_count(input.get_device())
-    columns = _COLUMNS_PER_MULTIPROCESSOR * sm_count
-    if width % 8:  # rows that start inside a pack may take two launches, and their sums are padded
-        columns *= 2
-        elements += 3 * elements // width
-    return of_size(input, 2 * min(elements, columns) + _MAILBOX * sm_count)
+def for_parameter_grads(input: Tensor, elements: int, width: int) -> Tensor | None:
+    """Room for partial sums of a norm's parameter gradients."""
+    size = input.is_cuda and CUDA_LIBRARY and _planned(elements, width, input.get_device())
+    return of_size(input, size) if size else None
 
 
 def for_reduction(input: Tensor, scales: int) -> Tensor | None:

@@ -71,25 +71,13 @@ def backward(
     return grads
 
 
-def _allocate_forward(
-    input: Tensor, strides: Sequence[int], with_mask: bool, with_found: bool, spec: Spec
-) -> tuple[Tensor, Tensor | None, Found]:
-    found = allocate_found(input, spec) if with_found else NOT_WANTED
-    return allocate_strided(input, strides), allocate_mask(input) if with_mask else None, found
-
-
-def _traced_forward(input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> list[Tensor]:
-    strides, with_mask, with_found, *fields = rest
-    output, mask, found = _allocate_forward(input, strides, with_mask, with_found, Spec(*fields))
-    return present([output, mask, *found])
-
-
-def _forward(input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> list[Tensor]:
-    strides, with_mask, with_found, *fields = rest
-    spec = Spec(*fields)
+def _forward(input: Tensor, scale: Any, zero_point: Any, *rest: Any, runs: bool = True) -> Any:
+    (strides, with_mask, with_found), spec = rest[:3], Spec(*rest[3:])
     check_input(input, spec)
-    output, mask, found = _allocate_forward(input, strides, with_mask, with_found, spec)
-    forward_into(input, scale, zero_point, spec, output, mask, found)
+    found = allocate_found(input, spec) if with_found else NOT_WANTED
+    output, mask = allocate_strided(input, strides), allocate_mask(input) if with_mask else None
+    if runs:
+        forward_into(input, scale, zero_point, spec, output, mask, found)
     return present([output, mask, *found])
 
 
@@ -111,7 +99,7 @@ registered_forward = define_private_op(
     "_dynamic_fake_quantize(Tensor input, Tensor? scale, Tensor? zero_point, SymInt[] strides, "
     f"bool with_mask, bool with_found, {SCHEMA}) -> Tensor[]",
     _forward,
-    _traced_forward,
+    lambda *arguments: _forward(*arguments, runs=False),
     _explain,
 )
 registered_backward = define_private_op(

@@ -106,7 +106,7 @@ def layer_norm_backward(
         if not (mean.is_contiguous() and var.is_contiguous()):
             mean, var = _contiguous(op, mean, var)
         operands = (grad, input, packed(weight), mean, var, eps)
-        scratch = workspace.for_parameter_grads(input, input.shape[-1])
+        scratch = workspace.for_parameter_grads(input, input.numel(), input.shape[-1])
         workspace.run(native.layer_norm_backward_into, input, scratch, *operands, *results)
         if input.numel() == 0:
             grad_weight.zero_()

@@ -133,8 +133,8 @@ def backward(
         check_shape("norm_backward", "grad_output", grad_output, tuple(input.shape))
         return [None if grad is None else grad.zero_() for grad in grads]
     scratch = None
-    if elements > workspace.ONE_BLOCK_ELEMENTS and (wanted[1] or wanted[2]):
-        scratch = workspace.for_parameter_grads(input, elements // moments.shape[1])
+    if wanted[1] or wanted[2]:
+        scratch = workspace.for_parameter_grads(input, elements, elements // moments.shape[1])
     while needed := native.norm_backward_into(
         grad_output, grad_summed, input, packed(weight), moments, *options[:5], *grads, scratch
     ):

@@ -1,6 +1,4 @@
 // Picks an instruction set.
-#include "core/cpu/launch.h"
-
 #include <cstdlib>
 #include <string_view>
 
@@ -30,10 +28,6 @@ const Kernels& choose_kernels() {
 const Kernels& kernels() {
   static const Kernels& chosen = choose_kernels();
   return chosen;
-}
-
-const char* instruction_set() {
-  return kernels().name;
 }
 
 }  // namespace torch_ops::cpu

@@ -42,7 +42,4 @@ constexpr char kInstructionSets[] = "portable avx2 avx512";
 constexpr char kInstructionSets[] = "portable";
 #endif
 
-// The one of those that is in use.
-const char* instruction_set();
-
 }  // namespace torch_ops::cpu

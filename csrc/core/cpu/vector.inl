@@ -6,14 +6,10 @@ struct Partial {
   int lanes;
 };
 
-template <class T>
-constexpr int lanes_in(Full) {
+template <class T, class Count>
+int lanes_in(Count count) {
+  if constexpr (std::is_same_v<Count, Partial>) return count.lanes;
   return kLanes<T>;
-}
-
-template <class T>
-int lanes_in(Partial count) {
-  return count.lanes;
 }
 
 template <class Real>
@@ -26,6 +22,10 @@ template <class V>
 V multiply_add(V a, V b, V c) {
   return kHasFusedMultiplyAdd ? fused_multiply_add(a, b, c) : a * b + c;
 }
+
+// These two keep a NaN in `x`. The bound is a number or a vector.
+constexpr auto at_least = [](auto x, auto bound) { return x < bound ? bound : x; };
+constexpr auto at_most = [](auto x, auto bound) { return x > bound ? bound : x; };
 
 // A vector's elements as they lie in memory.
 template <class T>
@@ -85,8 +85,7 @@ void store(T* to, Lanes<T> values, Count count) {
 // Zeroes each lane whose bit is clear.
 template <class V>
 V keep_lanes(V values, uint32_t bits) {
-  using Bit = std::conditional_t<sizeof(values[0]) == 2, uint16_t,
-                                 std::conditional_t<sizeof(values[0]) == 4, uint32_t, uint64_t>>;
+  using Bit = std::conditional_t<sizeof(values[0]) == 2, uint16_t, Bits<decltype(values[0])>>;
   static constexpr Bit kBits[] = {1 << 0,  1 << 1,  1 << 2,  1 << 3, 1 << 4,  1 << 5,
                                   1 << 6,  1 << 7,  1 << 8,  1 << 9, 1 << 10, 1 << 11,
                                   1 << 12, 1 << 13, 1 << 14, 1 << 15};
@@ -95,14 +94,10 @@ V keep_lanes(V values, uint32_t bits) {
   return (lane_bits & static_cast<Bit>(bits)) != 0 ? values : V{};
 }
 
-template <class V>
-V keep_first(V values, Full) {
+template <class V, class Count>
+V keep_first(V values, Count count) {
+  if constexpr (std::is_same_v<Count, Partial>) return keep_lanes(values, (1u << count.lanes) - 1);
   return values;
-}
-
-template <class V>
-V keep_first(V values, Partial count) {
-  return keep_lanes(values, (1u << count.lanes) - 1);
 }
 
 // Calls `body(index, count)` for each vector of `size` elements.

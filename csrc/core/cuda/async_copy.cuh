@@ -58,13 +58,6 @@ TORCH_OPS_DEVICE void copy_async(uint32_t shared, const void* global, int bytes 
 #endif
 }
 
-// Waits for this thread's copies.
-TORCH_OPS_DEVICE void await_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
 // Closes a group of copies.
 TORCH_OPS_DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800

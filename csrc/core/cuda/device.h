@@ -16,6 +16,11 @@ struct BlockShape {
   int threads() const { return lanes * teams; }
 };
 
+struct Stream {
+  int device;
+  void* handle;
+};
+
 struct Device {
   int sm_count;
   int shared_bytes;  // the most that one block can opt in to
@@ -32,6 +37,6 @@ const Device& device_facts(int device);
 
 // The same, less the clusters and cooperative launches that a green context's stream has no room
 // for. Trying a launch would not tell: a graph's capture accepts any, and then fails or hangs.
-Device stream_facts(int device, void* stream);
+Device stream_facts(Stream stream);
 
 }  // namespace torch_ops::cuda

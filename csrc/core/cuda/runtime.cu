@@ -82,11 +82,11 @@ const Device& device_facts(int device) {
   return facts[device];
 }
 
-Device stream_facts(int device, void* stream) {
-  Device facts = device_facts(device);
-  if (!is_green(stream)) return facts;
+Device stream_facts(Stream stream) {
+  Device facts = device_facts(stream.device);
+  if (!is_green(stream.handle)) return facts;
   facts.launches_cooperatively = false;
-  if (facts.runs_sm90_code) count_clusters(facts, {device, stream});
+  if (facts.runs_sm90_code) count_clusters(facts, stream);
   return facts;
 }
 

@@ -6,7 +6,6 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "core/cuda/device.h"
 #include "core/cuda/launch.h"
 
 namespace torch_ops::cuda {
@@ -19,21 +18,13 @@ class Launch {
   // A grid's y extent is the cluster size when `as_clusters` is called.
   Launch(dim3 grid, dim3 block, Stream stream, size_t shared_bytes = 0)
       : config_{grid,        block, shared_bytes, static_cast<cudaStream_t>(stream.handle),
-                attributes_, 0} {}
+                attributes_, 0},
+        device_(stream.device) {}
   Launch(const Launch&) = delete;
 
   Launch& as_clusters() {
     if (config_.gridDim.y > 1) {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {1, config_.gridDim.y, 1};
-    }
-    return *this;
-  }
-
-  // Lets the kernel start before the one ahead of it ends. It must call `pdl_wait`.
-  Launch& with_pdl(const Device& device) {
-    if (device.runs_sm90_code) {
-      add(cudaLaunchAttributeProgrammaticStreamSerialization)
-          .programmaticStreamSerializationAllowed = 1;
     }
     return *this;
   }
@@ -46,8 +37,13 @@ class Launch {
                                                                                       : 0;
   }
 
+  // From sm_90 on, the kernel may start before the one ahead of it ends. It must call `pdl_wait`.
   template <class Kernel, class... Args>
-  void run(Kernel kernel, const Args&... args) const {
+  void run(Kernel kernel, const Args&... args) {
+    if (device_facts(device_).runs_sm90_code) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
     check(cudaLaunchKernelEx(&config_, kernel, args...));
   }
 
@@ -71,6 +67,7 @@ class Launch {
 
   cudaLaunchAttribute attributes_[2];
   cudaLaunchConfig_t config_;
+  int device_;
 };
 
 // Lets a kernel have more dynamic shared memory than the default 48 KB, and larger clusters than

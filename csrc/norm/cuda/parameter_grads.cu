@@ -63,7 +63,6 @@ void launch_add_partials(const ParameterGrads& grads, Stream stream) {
     const int lanes = kThreads / slices;
     Launch(dim3(ceil_div(grads.width(), lanes * columns), kParameterKinds), dim3(lanes, slices),
            stream)
-        .with_pdl(device_facts(stream.device))
         .run(kernel, grads);
   };
   // Wide rows have few splits, and narrow ones many.

@@ -3,9 +3,8 @@
 
 #include <optional>
 
-#include "core/cuda/device.h"
 #include "core/cuda/launch.h"
-#include "norm/cuda/spread/all_reduce_buffer.h"
+#include "norm/cuda/spread/plan.h"
 
 namespace torch_ops::cuda {
 
@@ -28,7 +27,7 @@ struct NormCall {
     for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
       if (!is_packed(tensor, size)) return false;
     }
-    return true;
+    return has_aligned_parameters();
   }
 
   bool has_aligned_parameters() const {
@@ -41,21 +40,18 @@ struct NormCall {
   // Whether every tensor is contiguous, and starts at a pack.
   bool is_dense() const {
     for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
-      if (!args.tensors[tensor]) continue;
-      if (!is_pack_aligned(args.tensors[tensor].data) || !layout.columns.has_step(tensor, 1) ||
-          !layout.rows.has_step(tensor, args.width)) {
-        return false;
-      }
+      if (args.tensors[tensor] && !layout.rows.has_step(tensor, args.width)) return false;
     }
-    return has_aligned_parameters() && layout.rows.has_step(layout.kMoments, 1);
+    return are_all_packed(1) && layout.rows.has_step(layout.kMoments, 1);
   }
 
   // Where the rows of the tensors that are read begin.
   using RowMap = Layout<Args::kFirstWritten, 3>;
 
   // For the direct kernels, which write the rows and their moments in order.
-  std::optional<RowMap> direct_rows() const {
-    if (!has_aligned_parameters() || !layout.rows.has_step(layout.kMoments, 1)) return std::nullopt;
+  std::optional<RowMap> direct_rows(int pack_size) const {
+    if (!are_all_packed(pack_size) || !layout.rows.has_step(layout.kMoments, 1))
+      return std::nullopt;
     for (int tensor = Args::kFirstWritten; tensor < Args::kTensors; ++tensor) {
       if (args.tensors[tensor] && !layout.rows.has_step(tensor, args.width)) return std::nullopt;
     }

@@ -1,9 +1,6 @@
-// Launch heuristics of the norm kernels, fitted on an H100. Further ones are in
-// norm/cuda/resident/forward_plan.h, norm/cuda/resident/backward_plan.h and
-// norm/cuda/spread/plan.h.
+// What the launch plans of the norm's paths share. Their tables were fitted on an H100.
 //
-// A plan is the cheapest of a few candidates. Costs are roughly percent of the kernel's time. None
-// depends on the number of rows, so a batch split into chunks gives the same bits.
+// No cost depends on the number of rows, so a batch that is split into chunks gives the same bits.
 #pragma once
 
 #include <algorithm>
@@ -19,9 +16,8 @@ constexpr int kSectorBytes = 32;  // the unit in which the L2 cache is read and 
 
 // The smallest team of at least `wanted` threads, as many times as fit in `block_threads`.
 inline BlockShape block_of_teams(int wanted, int block_threads) {
-  int lanes = 1;
-  while (lanes < wanted && lanes < kWarpSize) lanes *= 2;
-  if (wanted > kWarpSize) lanes = round_up(wanted, kWarpSize);
+  const int lanes =
+      wanted > kWarpSize ? round_up(wanted, kWarpSize) : power_of_two(wanted, kWarpSize);
   return {lanes, std::max(1, block_threads / lanes)};
 }
 
@@ -39,16 +35,6 @@ void for_each_cluster(int64_t row_packs, int least_packs, const Device& device, 
   }
 }
 
-// A warp's accesses fall apart into one stretch for each of its teams. Short stretches cost more,
-// and more again where they split sectors.
-struct NarrowCost {
-  float aligned, unaligned;
-
-  float of(BlockShape block, bool splits_sectors) const {
-    return block.lanes < kWarpSize ? (splits_sectors ? unaligned : aligned) / block.lanes : 0;
-  }
-};
-
 // What a plan has to know about the tensors that go through shared memory (see tiling.h).
 struct StagingNeeds {
   int read_bytes, written_bytes;  // for one element of each
@@ -57,12 +43,19 @@ struct StagingNeeds {
   int64_t inner_rows;
 };
 
-// The cost of tiles of `teams` rows: for hanging over the end of a segment, and for short lines.
-inline float staging_cost(const StagingNeeds& needs, int teams) {
-  const float overhang = 100.0f * round_up(needs.inner_rows, teams) / needs.inner_rows;
-  if (needs.column_element_bytes == 0) return overhang;
-  return overhang +
-         (needs.writes_columns ? 2500.0f : 700.0f) / (teams * needs.column_element_bytes);
+// Fills in the terms that the forward and the backward tables have in common.
+template <class Terms>
+void add_access_terms(Terms& terms, BlockShape block, bool splits_sectors,
+                      const StagingNeeds* needs) {
+  // Teams that are narrower than a warp break its accesses into short stretches.
+  if (block.lanes < kWarpSize)
+    (splits_sectors ? terms.narrow_unaligned : terms.narrow) = 1.0f / block.lanes;
+  if (!needs) return;
+  // A tile may reach past the innermost dimension of the rows, and its columns are short lines.
+  terms.overhang = 1.0f * round_up(needs->inner_rows, block.teams) / needs->inner_rows;
+  if (needs->column_element_bytes == 0) return;
+  (needs->writes_columns ? terms.short_writes : terms.short_reads) =
+      1.0f / (block.teams * needs->column_element_bytes);
 }
 
 // The shared memory that a plan may count on, before lines and teams are padded.
@@ -76,58 +69,6 @@ inline int64_t plan_splits(int64_t steps, int64_t available) {
   const int64_t rounds = ceil_div(steps, available);
   // Where a half-empty last round would show, take the fewest splits that need no extra round.
   return rounds <= kFewRounds ? ceil_div(steps, rounds) : available;
-}
-
-// Crosswise kernels.
-
-constexpr int kCrosswiseColumns = 8;            // a thread's
-constexpr int kCrosswiseBackwardThreads = 512;  // these fill an SM's registers
-
-struct CrosswisePlan {
-  int bands;           // of as many rows as a pack has elements, along x
-  int sharer_threads;  // along y
-  int row_lanes;       // the threads that add up one row's shares
-};
-
-// More bands make each column's stretch of memory longer, but leave fewer blocks on a
-// SM to cover for each other. `band_bytes` is what a band adds to that stretch.
-inline std::optional<CrosswisePlan> plan_crosswise(int64_t width, int pack_size, int band_bytes,
-                                                   bool backward, bool writes_columns) {
-  constexpr float kThreadCost = 1.0 / 64;
-  constexpr float kPaddingCost = 20;  // for as many idle threads as busy ones
-  const float stretch_cost = writes_columns ? 640 : backward ? 192 : 384;
-  // Beyond this, a warp would write less than a line of each row.
-  const int max_bands = writes_columns ? kWarpSize : 8;
-  const int max_threads = backward ? kCrosswiseBackwardThreads : kMaxBlockThreads;
-
-  const int64_t sharers = width / kCrosswiseColumns;
-  Cheapest<CrosswisePlan> cheapest;
-  for (int bands = 1; bands <= max_bands && bands * sharers <= max_threads; bands *= 2) {
-    const int threads = round_up(bands * sharers, kWarpSize);
-    int row_lanes = 1;
-    while (row_lanes < kWarpSize && 2 * row_lanes * bands * pack_size <= threads) row_lanes *= 2;
-    cheapest.offer({bands, threads / bands, row_lanes},
-                   kThreadCost * threads + stretch_cost / (bands * band_bytes) +
-                       kPaddingCost * threads / (bands * sharers));
-  }
-  return cheapest.plan();
-}
-
-// Streaming kernels.
-
-constexpr int kStreamingThreads = 256;
-constexpr int kStreamingBatch = 4;  // the packs of each tensor that a thread has in flight
-// Of the backward pass's last step, whose threads also hold sums for the parameter gradients.
-constexpr int kStreamingBlocksPerSm = 2;
-
-inline BlockShape plan_streaming_block(int64_t wanted_lanes) {
-  return block_of_teams(std::min<int64_t>(wanted_lanes, kStreamingThreads), kStreamingThreads);
-}
-
-// How many splits share the `batches` of rows, when each has a block for each of the `parts`.
-inline int64_t plan_streaming_splits(int64_t batches, int64_t parts, const Device& device) {
-  const int blocks = kStreamingBlocksPerSm * device.sm_count;
-  return std::clamp<int64_t>(blocks / parts, 1, batches);
 }
 
 }  // namespace torch_ops::cuda

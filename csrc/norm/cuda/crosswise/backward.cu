@@ -4,8 +4,7 @@
 namespace torch_ops::cuda {
 namespace {
 
-template <int N>
-using Exchange = RowExchange<N, 2>;
+constexpr int kShares = 2;  // the sums of `add_gradient_terms`
 
 // A block walks over the tiles, from the last. Its threads keep their columns, and so their sums.
 template <class In, class Grad, int N>
@@ -15,7 +14,7 @@ __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
                             const __grid_constant__ ParameterGrads grads,
                             const __grid_constant__ CrosswiseMap<NormBackward> map) {
   constexpr int kColumns = kCrosswiseColumns;
-  const Exchange<N> exchange;
+  const RowExchange<N, kShares> exchange;
   pdl_wait();
   AffineBackward<float, kColumns> parameters;
   load_weight<In, N, kColumns / N>(args, constants, parameters.weight, [&](auto* data, int square) {
@@ -92,22 +91,19 @@ __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
 
 template <class In, class Grad, int N>
 bool try_crosswise_as(const NormCall<NormBackward>& call) {
-  const auto plan = plan_crosswise(call.args.width, N, N * sizeof(In), true,
-                                   !call.is_packed(NormBackward::kGradInput, N));
+  const auto plan = plan_crosswise(call.args.width, N, sizeof(In), kShares, true,
+                                   !call.is_packed(NormBackward::kGradInput, N), call.device);
   const auto map = plan ? CrosswiseMap<NormBackward>::of(call, N, *plan) : std::nullopt;
   if (!map) return false;
-  const Device& device = call.device;
   constexpr auto kKernel = norm_backward_crosswise<In, Grad, N>;
-  lift_limits<kKernel>(device.shared_bytes, call.stream);
+  lift_limits<kKernel>(call.device.shared_bytes, call.stream);
 
   const int64_t tiles = ceil_div(map->bands, plan->bands);
   const int resident =
-      kCrosswiseBackwardThreads / (plan->bands * plan->sharer_threads) * device.sm_count;
+      kCrosswiseBackwardThreads / (plan->bands * plan->sharer_threads) * call.device.sm_count;
   const int affordable = ParameterGrads::affordable_splits(call, resident);
   const ParameterGrads grads(call, plan_splits(tiles, affordable));
-  Launch(grads.splits(), dim3(plan->bands, plan->sharer_threads), call.stream,
-         Exchange<N>::bytes(*plan))
-      .with_pdl(device)
+  Launch(grads.splits(), dim3(plan->bands, plan->sharer_threads), call.stream, plan->shared_bytes)
       .run(kKernel, call.args, RowConstants<float>(call.args), tiles, grads, *map);
   grads.add_partials(call.stream);
   return true;

@@ -80,19 +80,15 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
 
 template <class In, class Out, int N>
 bool try_crosswise_as(const NormCall<NormForward>& call) {
-  const auto plan = plan_crosswise(call.args.width, N, N * sizeof(In), false,
-                                   !call.is_packed(NormForward::kOutput, N));
+  const auto plan = plan_crosswise(call.args.width, N, sizeof(In), kShares, false,
+                                   !call.is_packed(NormForward::kOutput, N), call.device);
   const auto map = plan ? CrosswiseMap<NormForward>::of(call, N, *plan) : std::nullopt;
   if (!map) return false;
-  const Device& device = call.device;
-  const int shared_bytes = RowExchange<N, kShares>::bytes(*plan);
-  if (shared_bytes > device.shared_bytes) return false;
   constexpr auto kKernel = norm_forward_crosswise<In, Out, N>;
-  lift_limits<kKernel>(device.shared_bytes, call.stream);
+  lift_limits<kKernel>(call.device.shared_bytes, call.stream);
   Launch(ceil_div(map->bands, plan->bands), dim3(plan->bands, plan->sharer_threads), call.stream,
-         shared_bytes)
-      .with_pdl(device)
-      .run(kKernel, call.args, RowConstants<float>(call.args), device.sm_count, *map);
+         plan->shared_bytes)
+      .run(kKernel, call.args, RowConstants<float>(call.args), call.device.sm_count, *map);
   return true;
 }
 

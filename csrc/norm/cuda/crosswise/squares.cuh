@@ -6,8 +6,8 @@
 #pragma once
 
 #include "core/cuda/runtime.cuh"
+#include "norm/cuda/crosswise/plan.h"
 #include "norm/cuda/paths.h"
-#include "norm/cuda/plan.h"
 #include "norm/cuda/row.cuh"
 
 namespace torch_ops::cuda {
@@ -175,10 +175,6 @@ class RowExchange {
  public:
   using Result = Sums<float, kGroup>;
 
-  static int bytes(const CrosswisePlan& plan) {
-    return results_bytes(plan.bands) + kShares * plan.sharer_threads * pitch(plan.bands);
-  }
-
   TORCH_OPS_DEVICE RowExchange() : memory_(shared_memory()) {}
 
   // `measure(row, shares)` adds to this thread's `shares[kShares]`, which start at zero.
@@ -228,19 +224,13 @@ class RowExchange {
   }
 
  private:
-  // Both are padded by a pack, which spreads neighbours over the banks.
-  TORCH_OPS_HOST_DEVICE static int results_bytes(int bands) {
-    return bands * (N + 1) * sizeof(Result);
-  }
-  TORCH_OPS_HOST_DEVICE static int pitch(int bands) { return (bands * N + kGroup) * sizeof(float); }
-
   TORCH_OPS_DEVICE uint32_t result_address(int band, int row) const {
-    return memory_ + results_bytes(band) + row * sizeof(Result);
+    return memory_ + exchange_results_bytes(band, N) + row * sizeof(Result);
   }
 
   TORCH_OPS_DEVICE uint32_t share_address(int kind, int sharer, int row) const {
-    return memory_ + results_bytes(blockDim.x) + (kind * blockDim.y + sharer) * pitch(blockDim.x) +
-           row * sizeof(float);
+    return memory_ + exchange_results_bytes(blockDim.x, N) +
+           (kind * blockDim.y + sharer) * exchange_pitch(blockDim.x, N) + row * sizeof(float);
   }
 
   uint32_t memory_;

@@ -158,11 +158,10 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords> {
   Ring ring_;
 };
 
-template <class In, class Grad, bool kPeeled>
-bool try_direct_as(const NormCall<NormBackward>& call) {
-  if (kPeeled ? !call.is_dense() : !call.are_all_packed(kPackSize<In, Grad>)) return false;
-  const auto rows = call.direct_rows();
-  if (!rows) return false;
+template <bool kPeeled, class In, class Grad>
+bool try_direct_as(const NormCall<NormBackward>& call, In, Grad) {
+  const auto rows = call.direct_rows(kPeeled ? 1 : kPackSize<In, Grad>);
+  if (!rows || (kPeeled && !call.is_dense())) return false;
 
   StagingNeeds needs{};
   for (int tensor = 0; tensor < NormBackward::kFirstWritten; ++tensor) {
@@ -184,21 +183,16 @@ bool try_direct_as(const NormCall<NormBackward>& call) {
   });
 }
 
-template <bool kPeeled>
-bool try_direct_as(const NormCall<NormBackward>& call) {
-  return dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
-    return try_direct_as<decltype(in), decltype(grad), kPeeled>(call);
-  });
-}
-
 }  // namespace
 
 bool try_direct(const NormCall<NormBackward>& call) {
-  return try_direct_as<false>(call);
+  return dispatch_norm(call.args, NormBackward::kGradOutput,
+                       [&](auto... types) { return try_direct_as<false>(call, types...); });
 }
 
 bool try_peeled(const NormCall<NormBackward>& call) {
-  return try_direct_as<true>(call);
+  return dispatch_norm(call.args, NormBackward::kGradOutput,
+                       [&](auto... types) { return try_direct_as<true>(call, types...); });
 }
 
 }  // namespace torch_ops::cuda

@@ -68,7 +68,7 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
 template <class In, class Addend, class Out, class Parameter>
 bool try_direct_as(const NormCall<NormForward>& call) {
   constexpr int N = kPackSize<In, Out>;
-  const auto rows = call.are_all_packed(N) ? call.direct_rows() : std::nullopt;
+  const auto rows = call.direct_rows(N);
   if (!rows) return false;
   const auto plan = plan_direct_forward(call.args.width / N, N, sizeof(Parameter),
                                         !std::is_void_v<Addend>, call.device);
@@ -95,8 +95,12 @@ bool try_direct_as(const NormCall<NormForward>& call) {
   return true;
 }
 
-template <class T>
-constexpr bool kIs16Bit = sizeof(T) == 2;
+// Beside a float32 input, only a 16-bit addend brings 16-bit parameters, and all have one type.
+template <class In, class Addend, class Out, class Parameter>
+constexpr bool kIsBuilt =
+    sizeof(Addend) == sizeof(In) ? sizeof(Parameter) >= sizeof(In)
+                                 : (sizeof(Out) > 2 || std::is_same_v<Out, Addend>) &&
+                                       (sizeof(Parameter) > 2 || std::is_same_v<Parameter, Addend>);
 
 }  // namespace
 
@@ -107,20 +111,14 @@ bool try_direct(const NormCall<NormForward>& call) {
     using In = decltype(in);
     using Out = decltype(out);
     using Parameter = decltype(param);
-    // Only a 16-bit addend brings 16-bit parameters to a float32 input.
-    if constexpr (sizeof(Parameter) >= sizeof(In)) {
+    dispatch_addend<In>(addend.dtype, [&](auto type) {
+      if constexpr (kIsBuilt<In, decltype(type), Out, Parameter>) {
+        if (addend) launched = try_direct_as<In, decltype(type), Out, Parameter>(call);
+      }
+    });
+    if constexpr (kIsBuilt<In, In, Out, Parameter>) {
       if (!addend) launched = try_direct_as<In, void, Out, Parameter>(call);
     }
-    if (!addend) return;
-    dispatch_beside<In>(addend.dtype, [&](auto type) {
-      using Addend = decltype(type);
-      constexpr bool kMatches =
-          sizeof(Addend) == sizeof(In)
-              ? sizeof(Parameter) >= sizeof(In)
-              : kIs16Bit<Addend> && (!kIs16Bit<Out> || std::is_same_v<Out, Addend>) &&
-                    (!kIs16Bit<Parameter> || std::is_same_v<Parameter, Addend>);
-      if constexpr (kMatches) launched = try_direct_as<In, Addend, Out, Parameter>(call);
-    });
   });
   return launched;
 }

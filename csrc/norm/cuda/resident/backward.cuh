@@ -129,15 +129,14 @@ template <class Pipeline,
 bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& plan, int64_t tiles,
                      const typename Pipeline::Map& map, int pipeline_bytes, int period = 1) {
   using Real = typename Pipeline::Real;
-  const Device& device = call.device;
-  const int resident = plan.resident_splits(device);
+  const int resident = plan.resident_splits(call.device);
   const SplitPlan split_plan = plan_periodic_splits(
       tiles, period, resident, ParameterGrads::affordable_splits(call, 2 * resident));
   if (split_plan.splits == 0) return false;
   const ParameterGrads grads(call, split_plan.splits * split_plan.launches);
 
   constexpr auto kKernel = norm_backward_resident<Pipeline, Prologue, Epilogue>;
-  const int shared_limit = backward_shared_limit<Real>(device);
+  const int shared_limit = backward_shared_limit<Real>(call.device);
   lift_limits<kKernel>(shared_limit, call.stream);
   const BlockSumsPlan block_sums = BlockSums<Pipeline>::plan(
       call.args, plan.block, without_padding(shared_limit) / plan.blocks_per_sm);
@@ -151,7 +150,6 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
         plan.stages, block_sums};
     Launch(dim3(split_plan.splits, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams),
            call.stream, std::max(pipeline_bytes, block_sums.shared_bytes))
-        .with_pdl(device)
         .as_clusters()
         .run(kKernel, call.args, RowConstants<Real>(call.args), schedule, pdl_prefetch, grads, map);
   };

@@ -1,4 +1,4 @@
-// Launch heuristics of the resident backward kernel. See norm/cuda/plan.h.
+// Launch plans of the resident backward kernel.
 #pragma once
 
 #include <cmath>
@@ -25,6 +25,11 @@ struct BackwardPlan {
   int blocks_per_sm;
   int stages;  // rows in flight for each team
 
+  std::string describe() const {
+    return field("words", words_per_thread) + field("lanes", block.lanes) +
+           field("teams", block.teams) + field("cluster", cluster_blocks) +
+           field("blocks_per_sm", blocks_per_sm);
+  }
   int resident_splits(const Device& device) const {
     return blocks_per_sm * device.resident_clusters[cluster_blocks];
   }
@@ -71,24 +76,33 @@ inline SplitPlan plan_periodic_splits(int64_t tiles, int period, int resident, i
   return split_plan;
 }
 
-struct BackwardCosts {
-  float tiles[3];      // of 16, 24 and 32 words
-  float padding;       // for as many idle slots as busy ones
-  float round;         // for an SM that takes 8192 words at a time
-  float partial_sums;  // for a million words of them
-  float idle;          // for leaving all SMs idle
-  float cluster;       // for each doubling
-  float short_share;  // in a cluster, for each word fewer than 32 that a thread has for an exchange
-  float padded_share;  // the same where packs have eight elements, for as many idle slots as busy
-  float extra_block;   // on an SM
-  float lone_team;     // for having no other to cover its waits
-  NarrowCost narrow;
+struct BackwardTerms {
+  TORCH_OPS_COST_TERMS(
+      words16, words24, words32,  // 1 for the words of a row that a thread has
+      padding,                    // the slots for words, over the words
+      round,                      // 8192 / the words that an SM takes at a time
+      partial_sums,               // millions of words of them
+      launch,                     // 1 for a second launch
+      idle,                       // the share of the SMs
+      cluster,                    // log2 of its blocks
+      short_share,   // in a cluster, 32 less a thread's words: it exchanges sums more often
+      padded_share,  // that times the idle slots for each busy one, if a pack has eight elements
+      extra_block,   // those on an SM after the first
+      lone_team,     // 1 if an SM has no other team to cover its waits
+      narrow, narrow_unaligned, overhang, short_reads, short_writes);  // see `add_access_terms`
 };
 
 // clang-format off
-constexpr BackwardCosts kDirectBackwardCosts{{3, 2.5, 0},  1, 16,  8,  16, 1,   0,   0.625,  0.7,  0, {70, 130}};
-constexpr BackwardCosts kPeeledBackwardCosts{{0, 0,   0},  6, 20, 14, 110, 1.5, 0.4, 0,      0.8, 14, {74, 120}};
-constexpr BackwardCosts kStagedBackwardCosts{{2, 0,   3}, 15, 18,  2,  48, 2.5, 0,   0,     -0.3,  0, {20,  20}};
+constexpr CostTable<BackwardTerms> kDirectBackward{"kDirectBackward", {
+    .words16 = 3, .words24 = 2.5, .padding = 1, .round = 16, .partial_sums = 8, .idle = 16,
+    .cluster = 1, .padded_share = 0.625, .extra_block = 0.7, .narrow = 70, .narrow_unaligned = 130}};
+constexpr CostTable<BackwardTerms> kPeeledBackward{"kPeeledBackward", {
+    .padding = 6, .round = 20, .partial_sums = 14, .launch = 10, .idle = 110, .cluster = 1.5,
+    .short_share = 0.4, .extra_block = 0.8, .lone_team = 14, .narrow = 74, .narrow_unaligned = 120}};
+constexpr CostTable<BackwardTerms> kStagedBackward{"kStagedBackward", {
+    .words16 = 2, .words32 = 3, .padding = 15, .round = 18, .partial_sums = 2, .idle = 48,
+    .cluster = 2.5, .extra_block = -0.3, .narrow = 20, .narrow_unaligned = 20, .overhang = 100,
+    .short_reads = 700, .short_writes = 2500}};
 // clang-format on
 
 // A second stage keeps memory busy while a thread computes, which takes longest on 16-bit rows.
@@ -98,32 +112,33 @@ inline bool wants_two_stages(const BackwardProblem& problem, BlockShape block) {
   return problem.input_bytes == 2 && (problem.kind == BackwardKind::kDirect || block.lanes > 8);
 }
 
-inline float backward_cost(const BackwardProblem& problem, const BackwardPlan& plan,
-                           SplitPlan split_plan, const Device& device) {
+inline void offer_backward(Cheapest<BackwardPlan>& cheapest, const BackwardProblem& problem,
+                           const BackwardPlan& plan, SplitPlan splits, const Device& device) {
+  const BlockShape block = plan.block;
+  const int blocks = plan.blocks_per_sm, own = plan.words_per_thread;
+  const float words = plan.block_packs * problem.pack_size * problem.real_bytes / 4;
+  BackwardTerms terms{float(own == 16), float(own == 24), float(own == 32)};
+  terms.padding = block.lanes * own / words;
+  terms.round = 8192 / (words * block.teams * blocks);
+  terms.partial_sums = splits.splits * splits.launches * problem.width * problem.real_bytes / 4e6f;
+  terms.launch = splits.launches - 1;
+  terms.idle = 1 - 1.0f * splits.splits * plan.cluster_blocks / (blocks * device.sm_count);
+  terms.cluster = std::log2(static_cast<float>(plan.cluster_blocks));
+  terms.short_share = plan.cluster_blocks > 1 ? 32 - own : 0;
+  terms.padded_share = problem.pack_size == 8 ? terms.short_share * (terms.padding - 1) : 0;
+  terms.extra_block = blocks - 1;
+  terms.lone_team = blocks * block.teams == 1;
   // Tiles that are only read through shared memory plan as direct ones do, so that a gradient of
   // stride 0 gives the bits of its dense copy.
   const bool staged = problem.needs.written_bytes > 0 || problem.needs.column_element_bytes > 0;
-  const BackwardCosts& costs = problem.kind == BackwardKind::kPeeled ? kPeeledBackwardCosts
-                               : staged                              ? kStagedBackwardCosts
-                                                                     : kDirectBackwardCosts;
-  constexpr float kLaunchCost = 10;
-  const BlockShape block = plan.block;
-  const int blocks = plan.blocks_per_sm;
-  const float words = plan.block_packs * problem.pack_size * problem.real_bytes / 4;
-  const float busy = 1.0f * split_plan.splits * plan.cluster_blocks / (blocks * device.sm_count);
-  const float slots = block.lanes * plan.words_per_thread / words;  // for each busy one
-  const float short_share =
-      costs.short_share + (problem.pack_size == 8 ? costs.padded_share * (slots - 1) : 0);
-  return costs.tiles[plan.words_per_thread / 8 - 2] + costs.padding * slots +
-         costs.round * 8192 / (words * block.teams * blocks) +
-         costs.partial_sums * split_plan.splits * split_plan.launches * problem.width *
-             problem.real_bytes / 4e6f +
-         kLaunchCost * (split_plan.launches - 1) + costs.idle * (1 - busy) +
-         costs.cluster * std::log2(static_cast<float>(plan.cluster_blocks)) +
-         (plan.cluster_blocks > 1 ? short_share * (32 - plan.words_per_thread) : 0) +
-         costs.extra_block * (blocks - 1) + (blocks * block.teams == 1 ? costs.lone_team : 0) +
-         costs.narrow.of(block, problem.width * problem.input_bytes % kSectorBytes != 0) +
-         (staged ? staging_cost(problem.needs, block.teams) : 0);
+  add_access_terms(terms, block, problem.width * problem.input_bytes % kSectorBytes != 0,
+                   staged ? &problem.needs : nullptr);
+  const bool peeled = problem.kind == BackwardKind::kPeeled;
+  cheapest.offer(plan,
+                 peeled   ? kPeeledBackward
+                 : staged ? kStagedBackward
+                          : kDirectBackward,
+                 terms);
 }
 
 inline std::optional<BackwardPlan> plan_backward(const BackwardProblem& problem,
@@ -160,15 +175,26 @@ inline std::optional<BackwardPlan> plan_backward(const BackwardProblem& problem,
       const int resident = plan.resident_splits(device);
       const SplitPlan split_plan =
           SplitPlan::largest(problem.period(block.teams), resident, 2 * resident);
-      if (split_plan.splits > 0)
-        cheapest.offer(plan, backward_cost(problem, plan, split_plan, device));
+      if (split_plan.splits > 0) offer_backward(cheapest, problem, plan, split_plan, device);
     }
   };
   for_each_cluster(row_packs, kLeastBlockWords / pack_words, device,
                    [&](int blocks, int64_t packs) {
                      for (int words : {16, 24, 32}) consider(blocks, packs, words);
                    });
-  return cheapest.plan();
+  return cheapest.plan;
+}
+
+// Room for the splits' partial sums, in numbers of the compute dtype. The GPU's size bounds it.
+inline int64_t plan_partial_sums(int64_t elements, int64_t width, int sm_count) {
+  // Up to this size, one block adds up the parameter gradients sooner than a second kernel starts.
+  if (elements <= 32768) return 0;
+  int64_t columns = int64_t{backward_threads(24)} * 24 * sm_count;  // the most that an SM holds
+  if (width % 8 != 0) {  // peeled rows may take two launches, and their sums are padded
+    columns *= 2;
+    elements += 3 * elements / width;
+  }
+  return 2 * std::min(elements, columns);
 }
 
 }  // namespace torch_ops::cuda

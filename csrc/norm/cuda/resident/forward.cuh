@@ -168,16 +168,14 @@ template <class Row, class Prologue = NoPrologue<Row>, class Epilogue = Affine<R
 void launch_forward(const NormCall<NormForward>& call, const ForwardPlan& plan, int64_t tiles,
                     const typename Row::Map& map, int shared_bytes = 0) {
   constexpr auto kKernel = norm_forward_resident<Row, Prologue, Epilogue>;
-  const Device& device = call.device;
   if (plan.cluster_blocks > kPortableClusterBlocks || shared_bytes > 0) {
     using Shared = typename ForwardTeam<typename Row::Real, Row::kClustered>::Shared;
-    lift_limits<kKernel>(dynamic_shared_limit<Shared>(device), call.stream);
+    lift_limits<kKernel>(dynamic_shared_limit<Shared>(call.device), call.stream);
   }
   Launch(dim3(tiles, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams), call.stream,
          shared_bytes)
-      .with_pdl(device)
       .as_clusters()
-      .run(kKernel, call.args, RowConstants<typename Row::Real>(call.args), device.sm_count,
+      .run(kKernel, call.args, RowConstants<typename Row::Real>(call.args), call.device.sm_count,
            Lookahead(call, plan), map);
 }
 

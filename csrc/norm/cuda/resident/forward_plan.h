@@ -1,4 +1,4 @@
-// Launch heuristics of the resident forward kernel. See norm/cuda/plan.h.
+// Launch plans of the resident forward kernel.
 #pragma once
 
 #include "norm/cuda/plan.h"
@@ -44,105 +44,120 @@ struct ForwardPlan {
   BlockShape block;
   int cluster_blocks;
   int block_packs;  // a block's share of a row
-};
 
-struct ForwardCosts {
-  struct Tile {
-    int packs;
-    float cost;
-  };
-
-  Tile tiles[7];  // up to the first with no packs
-  bool plain;     // whether only `forward_threads` and `forward_has_clusters` are built
-  int least_threads;
-  float padding;  // for as many idle slots as busy ones
-  // A block loads nothing while it adds up, and needs others on its SM to fill the gap.
-  float lone_block;
-  float idle_threads;  // for leaving all of an SM's unused
-  // A cluster's blocks must all find room at once: for having one, for each block, and for each 128
-  // threads.
-  float cluster, cluster_block, cluster_threads;
-  NarrowCost narrow;
-
-  // Calls `consider(plan, cost)` for each way to hold a row, with as few teams as make a block.
-  // The cost leaves out `crowding`.
-  template <class Consider>
-  void for_each_plan(int64_t row_packs, bool splits_sectors, int least_lanes, const Device& device,
-                     Consider consider) const {
-    constexpr int kLeastBlockPacks = 256;
-    for_each_cluster(row_packs, kLeastBlockPacks, device, [&](int blocks, int64_t block_packs) {
-      for (const Tile& tile : tiles) {
-        if (tile.packs == 0) break;
-        const int max_threads = std::min(plain ? forward_threads(tile.packs) : kMaxBlockThreads,
-                                         kForwardClusterThreads / blocks / kWarpSize * kWarpSize);
-        if (block_packs > tile.packs * max_threads) continue;
-        if (plain && blocks > 1 && !forward_has_clusters(tile.packs)) continue;
-        const int lanes = std::max<int>(ceil_div(block_packs, tile.packs), least_lanes);
-        const BlockShape block = block_of_teams(lanes, least_threads);
-        consider(ForwardPlan{tile.packs, block, blocks, static_cast<int>(block_packs)},
-                 tile.cost + padding * block.lanes * tile.packs / std::max<int>(block_packs, 1) +
-                     (blocks > 1 ? cluster + blocks * (cluster_block +
-                                                       cluster_threads * block.threads() / 128)
-                                 : 0) +
-                     narrow.of(block, splits_sectors));
-      }
-    });
-  }
-
-  float crowding(BlockShape block) const {
-    const int neighbours = kMaxBlockThreads / block.threads();
-    return lone_block / (neighbours * neighbours) +
-           idle_threads * (kMaxBlockThreads - neighbours * block.threads()) / kMaxBlockThreads;
-  }
-
-  std::optional<ForwardPlan> plan(int64_t row_packs, bool splits_sectors, int least_lanes,
-                                  const Device& device) const {
-    Cheapest<ForwardPlan> cheapest;
-    for_each_plan(
-        row_packs, splits_sectors, least_lanes, device,
-        [&](ForwardPlan plan, float cost) { cheapest.offer(plan, cost + crowding(plan.block)); });
-    return cheapest.plan();
+  std::string describe() const {
+    return field("packs", packs_per_thread) + field("lanes", block.lanes) +
+           field("teams", block.teams) + field("cluster", cluster_blocks);
   }
 };
+
+struct ForwardTerms {
+  TORCH_OPS_COST_TERMS(
+      packs2, packs3, packs4, packs5, packs6, packs7, packs8,  // 1 for the packs that a thread has
+      padding,       // the slots for packs, over the packs
+      lone_block,    // 1 / (blocks on an SM)^2: a block loads nothing while it adds up
+      idle_threads,  // the share of an SM's threads that no block uses
+      cluster, cluster_block, cluster_threads,  // 1, and its blocks, and its threads / 128
+      threads,  // of a block, which all wait at a staged tile's barriers
+      narrow, narrow_unaligned, overhang, short_reads, short_writes);  // see `add_access_terms`
+};
+using ForwardTable = CostTable<ForwardTerms>;
 
 // Packs of eight elements take more arithmetic than shorter ones, which favours other tiles.
 // Float32 parameters beside them crowd the registers of the longest. Rows that one block cannot
 // hold gain from long tiles all the same, since those keep the blocks of a cluster small.
 // clang-format off
-//   plain  threads padding lone idle  cluster           narrow
-constexpr ForwardCosts kDirectLongPackCosts{
-    {{2, 3.5}, {3, 0}, {4, 0.2}, {5, 3.7}, {6, 3.9}, {7, 4.6}, {8, 7}},
-     true,  128,    12,     20,  4,    2.2, 0.2,  0.1,   {20, 130}};
-constexpr ForwardCosts kDirectWideParameterCosts{
-    {{2, 3.5}, {3, 0}, {4, 0.2}, {5, 3.7}, {6, 5.9}, {7, 10.6}, {8, 10}},
-     true,  128,    12,     20,  4,    2.2, 0.2,  0.1,   {20, 130}};
-constexpr ForwardCosts kDirectShortPackCosts{
-    {{2, 4.2}, {3, 1.9}, {4, 1.6}, {5, 0}, {6, 4.6}, {7, 6}, {8, 6.4}},
-     true,  128,    0.3,    8,   0,    2.2, 0.1,  0,     {16, 85}};
-constexpr ForwardCosts kDirectShortPackClusterCosts{
-    {{6, 3.6}, {8, 3.4}},
-     true,  128,    0.3,    20,  0,    2.2, 0.01, 0,     {16, 85}};
-constexpr ForwardCosts kAddCosts{
-    {{2, 0}, {3, 0.8}, {4, 1.3}},
-     false, 128,    6,      4,   0.5,  0.7, 0.1,  0.1,   {1, 78}};
-constexpr ForwardCosts kPeeledCosts{
-    {{4, 0}, {6, 0.9}, {8, 8}},
-     false, 128,    2,      26,  1.7,  0.3, 0.3,  0.3,   {0, 160}};
-constexpr ForwardCosts kStagedCosts{
-    {{4, 0}, {6, 4}},
-     false, 64,     13,     28,  20,   6,   0.4,  1.3,   {0, 100}};
+constexpr ForwardTable kLongPackForward{"kLongPackForward", {
+    .packs2 = 3.5, .packs4 = 0.2, .packs5 = 3.7, .packs6 = 3.9, .packs7 = 4.6, .packs8 = 7,
+    .padding = 12, .lone_block = 20, .idle_threads = 4, .cluster = 2.2, .cluster_block = 0.2,
+    .cluster_threads = 0.1, .narrow = 20, .narrow_unaligned = 130}};
+constexpr ForwardTable kWideParameterForward{"kWideParameterForward", {
+    .packs2 = 3.5, .packs4 = 0.2, .packs5 = 3.7, .packs6 = 5.9, .packs7 = 10.6, .packs8 = 10,
+    .padding = 12, .lone_block = 20, .idle_threads = 4, .cluster = 2.2, .cluster_block = 0.2,
+    .cluster_threads = 0.1, .narrow = 20, .narrow_unaligned = 130}};
+constexpr ForwardTable kShortPackForward{"kShortPackForward", {
+    .packs2 = 4.2, .packs3 = 1.9, .packs4 = 1.6, .packs6 = 4.6, .packs7 = 6, .packs8 = 6.4,
+    .padding = 0.3, .lone_block = 8, .cluster = 2.2, .cluster_block = 0.1, .narrow = 16,
+    .narrow_unaligned = 85}};
+constexpr ForwardTable kShortPackClusterForward{"kShortPackClusterForward", {
+    .packs6 = 3.6, .packs8 = 3.4, .padding = 0.3, .lone_block = 20, .cluster = 2.2,
+    .cluster_block = 0.01}};
+constexpr ForwardTable kAddForward{"kAddForward", {
+    .packs3 = 0.8, .packs4 = 1.3, .padding = 6, .lone_block = 4, .idle_threads = 0.5,
+    .cluster = 0.7, .cluster_block = 0.1, .cluster_threads = 0.1, .narrow = 1,
+    .narrow_unaligned = 78}};
+constexpr ForwardTable kPeeledForward{"kPeeledForward", {
+    .packs6 = 0.9, .packs8 = 8, .padding = 2, .lone_block = 26, .idle_threads = 1.7, .cluster = 0.3,
+    .cluster_block = 0.3, .cluster_threads = 0.3, .narrow_unaligned = 160}};
+constexpr ForwardTable kStagedForward{"kStagedForward", {
+    .packs6 = 4, .padding = 13, .lone_block = 28, .idle_threads = 20, .cluster = 6,
+    .cluster_block = 0.4, .cluster_threads = 1.3, .threads = 0.015625, .narrow_unaligned = 100,
+    .overhang = 100, .short_reads = 700, .short_writes = 2500}};
 // clang-format on
+
+struct ForwardProblem {
+  int64_t row_packs;
+  bool splits_sectors;
+  bool is_plain = false;  // whether `forward_threads` and `forward_has_clusters` limit its kernels
+  int least_lanes = 1;
+  const StagingNeeds* needs = nullptr;
+  int shared_packs = 0;  // with `needs`, how many packs of each tensor shared memory holds
+};
+
+// `built` lists the packs for each thread that the path has kernels for.
+inline std::optional<ForwardPlan> plan_forward(const ForwardProblem& problem,
+                                               std::initializer_list<int> built,
+                                               const ForwardTable& table, const Device& device) {
+  Cheapest<ForwardPlan> cheapest;
+  const auto offer = [&](int packs, BlockShape block, int blocks, int block_packs) {
+    const int threads = block.threads(), neighbours = kMaxBlockThreads / threads;
+    const auto is = [&](int count) -> float { return packs == count; };
+    const float in_cluster = blocks > 1;
+    ForwardTerms terms{is(2), is(3), is(4), is(5), is(6), is(7), is(8)};
+    terms.padding = 1.0f * block.lanes * packs / std::max(block_packs, 1);
+    terms.lone_block = 1.0f / (neighbours * neighbours);
+    terms.idle_threads = 1 - 1.0f * neighbours * threads / kMaxBlockThreads;
+    terms.cluster = in_cluster;
+    terms.cluster_block = in_cluster * blocks;
+    terms.cluster_threads = in_cluster * blocks * threads / 128;
+    terms.threads = problem.needs ? threads : 0;
+    add_access_terms(terms, block, problem.splits_sectors, problem.needs);
+    cheapest.offer({packs, block, blocks, block_packs}, table, terms);
+  };
+  constexpr int kLeastBlockPacks = 256;
+  for_each_cluster(
+      problem.row_packs, kLeastBlockPacks, device, [&](int blocks, int64_t block_packs) {
+        for (int packs : built) {
+          const int max_threads =
+              std::min(problem.is_plain ? forward_threads(packs) : kMaxBlockThreads,
+                       kForwardClusterThreads / blocks / kWarpSize * kWarpSize);
+          if (block_packs > packs * max_threads) continue;
+          if (problem.is_plain && blocks > 1 && !forward_has_clusters(packs)) continue;
+          const int lanes = std::max<int>(ceil_div(block_packs, packs), problem.least_lanes);
+          BlockShape block = block_of_teams(lanes, problem.needs ? 64 : 128);
+          if (!problem.needs) offer(packs, block, blocks, block_packs);
+          // Only a staged tile gains from more teams: they make its lines longer.
+          for (; block.threads() <= max_threads &&
+                 block.teams * (block_packs + 1) <= problem.shared_packs;
+               block.teams *= 2) {
+            offer(packs, block, blocks, block_packs);
+          }
+        }
+      });
+  return cheapest.plan;
+}
 
 inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pack_size,
                                                       int parameter_bytes, bool adds,
                                                       const Device& device) {
+  const ForwardProblem problem{row_packs, row_packs * kPackBytes % kSectorBytes != 0, !adds};
+  if (adds) return plan_forward(problem, {2, 3, 4}, kAddForward, device);
   const bool fits_block = row_packs <= 8 * kMaxBlockThreads;
-  const ForwardCosts& short_packs =
-      fits_block ? kDirectShortPackCosts : kDirectShortPackClusterCosts;
-  const ForwardCosts& long_packs =
-      fits_block && parameter_bytes > 2 ? kDirectWideParameterCosts : kDirectLongPackCosts;
-  const ForwardCosts& costs = adds ? kAddCosts : pack_size == 8 ? long_packs : short_packs;
-  return costs.plan(row_packs, row_packs * kPackBytes % kSectorBytes != 0, 1, device);
+  const ForwardTable& short_packs = fits_block ? kShortPackForward : kShortPackClusterForward;
+  const ForwardTable& long_packs =
+      fits_block && parameter_bytes > 2 ? kWideParameterForward : kLongPackForward;
+  return plan_forward(problem, {2, 3, 4, 5, 6, 7, 8}, pack_size == 8 ? long_packs : short_packs,
+                      device);
 }
 
 constexpr int kPeeledEdgeSlots = 3;  // a thread's registers for elements outside the packs
@@ -151,27 +166,22 @@ inline std::optional<ForwardPlan> plan_peeled_forward(int64_t row_packs, int mos
                                                       const Device& device) {
   constexpr int kLeastPacks = 19;  // shorter rows are mostly edges, and do better staged
   if (row_packs < kLeastPacks) return std::nullopt;
-  return kPeeledCosts.plan(row_packs, true, ceil_div(most_edges, kPeeledEdgeSlots), device);
+  const int least_lanes = ceil_div(most_edges, kPeeledEdgeSlots);
+  return plan_forward({row_packs, true, false, least_lanes}, {4, 6, 8}, kPeeledForward, device);
 }
 
 inline std::optional<ForwardPlan> plan_staged_forward(int64_t width, int pack_size,
                                                       const StagingNeeds& needs, int shared_bytes,
                                                       const Device& device) {
-  constexpr float kThreadCost = 1.0 / 64;  // all of a block waits at its barriers
   const int pack_bytes = pack_size * std::max(needs.read_bytes, needs.written_bytes);
   const bool splits_sectors = needs.written_bytes == 0 && width * 2 % kSectorBytes != 0;
-  Cheapest<ForwardPlan> cheapest;
-  const auto consider = [&](ForwardPlan plan, float cost) {
-    const int max_threads =
-        std::min(kMaxBlockThreads, kForwardClusterThreads / plan.cluster_blocks);
-    for (BlockShape& block = plan.block; block.threads() <= max_threads; block.teams *= 2) {
-      if (block.teams * (plan.block_packs + 1) * pack_bytes > without_padding(shared_bytes)) break;
-      cheapest.offer(plan, cost + kStagedCosts.crowding(block) + kThreadCost * block.threads() +
-                               staging_cost(needs, block.teams));
-    }
-  };
-  kStagedCosts.for_each_plan(width / pack_size, splits_sectors, 1, device, consider);
-  return cheapest.plan();
+  const ForwardProblem problem{width / pack_size,
+                               splits_sectors,
+                               false,
+                               1,
+                               &needs,
+                               without_padding(shared_bytes) / pack_bytes};
+  return plan_forward(problem, {4, 6}, kStagedForward, device);
 }
 
 }  // namespace torch_ops::cuda

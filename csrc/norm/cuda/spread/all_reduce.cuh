@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/cuda/team.cuh"
-#include "norm/cuda/spread/all_reduce_buffer.h"
+#include "norm/cuda/spread/plan.h"
 
 namespace torch_ops::cuda {
 

@@ -113,25 +113,21 @@ class SpreadBackward {
   AffineBackward<Real, kColumns> parameters_;
 };
 
-template <class Work>
-bool try_spread_as(const NormCall<NormBackward>& call, AllReduceBuffer buffer) {
-  const NormBackward& args = call.args;
-  const auto rows = call.are_all_packed(Work::N) ? call.direct_rows() : std::nullopt;
-  auto plan = plan_spread_for<Work>(args.rows, args.width, Work::Stage::bytes(args), call.device);
-  if (!rows || !plan) return false;
-  plan->splits = ParameterGrads::affordable_splits(call, plan->splits);
-  const ParameterGrads grads(call, plan->splits);
-  const typename Work::Call work{args, RowConstants<typename Work::Total>(args), grads, *rows};
-  if (!launch_spread<Work>(call, work, *plan, buffer)) return false;
-  grads.add_partials(call.stream);
-  return true;
-}
-
 }  // namespace
 
 bool try_spread(const NormCall<NormBackward>& call, AllReduceBuffer buffer) {
   return dispatch_norm(call.args, NormBackward::kGradOutput, [&](auto in, auto grad) {
-    return try_spread_as<SpreadBackward<decltype(in), decltype(grad)>>(call, buffer);
+    using Work = SpreadBackward<decltype(in), decltype(grad)>;
+    const NormBackward& args = call.args;
+    const auto rows = call.direct_rows(Work::N);
+    auto plan = plan_spread_for<Work>(args, Work::Stage::bytes(args), call.device);
+    if (!rows || !plan) return false;
+    plan->splits = ParameterGrads::affordable_splits(call, plan->splits);
+    const ParameterGrads grads(call, plan->splits);
+    const typename Work::Call work{args, RowConstants<typename Work::Total>(args), grads, *rows};
+    if (!launch_spread<Work>(call, work, *plan, buffer)) return false;
+    grads.add_partials(call.stream);
+    return true;
   });
 }
 

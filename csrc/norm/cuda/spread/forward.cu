@@ -101,28 +101,22 @@ class SpreadForward {
   float count_ = 0, weight_[kColumns], bias_[kColumns];
 };
 
-template <class Work>
-bool try_spread_as(const NormCall<NormForward>& call, AllReduceBuffer buffer) {
-  const NormForward& args = call.args;
-  const auto rows = call.are_all_packed(Work::N) ? call.direct_rows() : std::nullopt;
-  const auto plan =
-      plan_spread_for<Work>(args.rows, args.width, sizeof(typename Work::Stage), call.device);
-  return rows && plan &&
-         launch_spread<Work>(call, {args, RowConstants<float>(args), 1.0 / args.width, *rows},
-                             *plan, buffer);
-}
-
 }  // namespace
 
 bool try_spread(const NormCall<NormForward>& call, AllReduceBuffer buffer) {
-  if (call.args.tensors[NormForward::kAddend] || call.args.moments_given) return false;
-  bool launched = false;
-  dispatch_norm(call.args, NormForward::kOutput, [&](auto in, auto out) {
+  const NormForward& args = call.args;
+  if (args.tensors[NormForward::kAddend]) return false;
+  return dispatch_norm(args, NormForward::kOutput, [&](auto in, auto out) {
     if constexpr (sizeof(in) < sizeof(double)) {
-      launched = try_spread_as<SpreadForward<decltype(in), decltype(out)>>(call, buffer);
+      using Work = SpreadForward<decltype(in), decltype(out)>;
+      const auto rows = call.direct_rows(Work::N);
+      const auto plan = plan_spread_for<Work>(args, sizeof(typename Work::Stage), call.device);
+      return rows && plan &&
+             launch_spread<Work>(call, {args, RowConstants<float>(args), 1.0 / args.width, *rows},
+                                 *plan, buffer);
     }
+    return false;
   });
-  return launched;
 }
 
 }  // namespace torch_ops::cuda

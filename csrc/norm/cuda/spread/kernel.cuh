@@ -139,10 +139,17 @@ __global__ void __launch_bounds__((kSpreadWarps + 1) * kWarpSize, 1)
   }
 }
 
+// It also does the PDL prefetch, which a cooperative launch cannot.
+static __global__ void norm_clear_all_reduce(AllReduceBuffer buffer, PdlPrefetch pdl_prefetch) {
+  pdl_prefetch.prefetch();
+  pdl_wait();
+  buffer.words[blockIdx.x * blockDim.x + threadIdx.x] = 0;
+}
+
 template <class Work>
-std::optional<SpreadPlan> plan_spread_for(int64_t rows, int64_t width, int stage_bytes,
+std::optional<SpreadPlan> plan_spread_for(const NormProblem& args, int stage_bytes,
                                           const Device& device) {
-  return plan_spread(rows, width, Work::kColumns, stage_bytes,
+  return plan_spread(args.rows, args.width, Work::kColumns, stage_bytes,
                      dynamic_shared_limit<SpreadShared<typename Work::Total>>(device), device);
 }
 
@@ -169,7 +176,8 @@ bool launch_spread(const NormCall<Args>& call, const typename Work::Call& work,
   using Shared = SpreadShared<typename Work::Total>;
   const Stream stream = call.stream;
   lift_limits<norm_spread<Work>>(dynamic_shared_limit<Shared>(call.device), stream);
-  buffer.clear(spread_pdl_prefetch(call), stream);
+  Launch(call.device.sm_count, buffer.kWordsPerSm, stream)
+      .run(norm_clear_all_reduce, buffer, spread_pdl_prefetch(call));
   return Launch(dim3(plan.splits, plan.blocks), plan.workers + kWarpSize, stream,
                 plan.workers / kWarpSize * plan.stages * plan.stage_bytes)
       .run_cooperatively(norm_spread<Work>, work, plan, buffer);

@@ -1,12 +1,17 @@
-// Launch heuristics of the kernels that spread a row over many SMs. See
-// norm/cuda/plan.h.
+// Launch plans of the kernels that spread a row over many SMs.
 #pragma once
 
 #include "norm/args.h"
 #include "norm/cuda/plan.h"
-#include "norm/cuda/spread/all_reduce_buffer.h"
 
 namespace torch_ops::cuda {
+
+// The global memory through which the blocks exchange their sums: a message for each SM and round.
+struct AllReduceBuffer {
+  static constexpr int kRounds = 8, kMessageWords = 4;  // two sums in float64
+  static constexpr int kWordsPerSm = kRounds * kMessageWords;
+  uint64_t* words;
+};
 
 constexpr int kSpreadWarps = 16;  // that work, beside the all-reduce warp
 // A block that is further ahead of the others would overwrite messages that they have yet to read.

@@ -34,7 +34,8 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
   }
 
   TORCH_OPS_DEVICE void finish_loading() {
-    await_copies();
+    commit_copies();
+    await_copies_but<0>();
     __syncthreads();
     const StagedTensor<N> input = tensor(NormForward::kInput);
     input.template read<In, kPacks>(this->left,
@@ -111,34 +112,31 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
   Real tail_[N - 1];
 };
 
-template <class In, class Out, class Parameter>
-bool try_staged_as(const NormCall<NormForward>& call) {
-  constexpr int N = kPackSize<In, Out>;
-  const Tiler<NormForward> tiler(call, N);
-  const auto needs = tiler.needs();
-  if (!needs) return false;
-  const Device& device = call.device;
-  const int limit = dynamic_shared_limit<typename ForwardTeam<Compute<In>, true>::Shared>(device);
-  const auto plan = plan_staged_forward(call.args.width, N, *needs, limit, device);
-  if (!plan) return false;
-
-  const int block_width = plan->block_packs * N;
-  const auto tiling = tiler.tile(plan->block, block_width, block_width + call.args.width % N);
-  const int shared_bytes = std::max(tiling.read_bytes, tiling.written_bytes);
-  if (shared_bytes > limit || tiling.count > INT32_MAX) return false;
-  dispatch_constant<4, 6>(plan->packs_per_thread, [&](auto packs) {
-    launch_forward<StagedRow<In, Out, Parameter, packs.value>>(call, *plan, tiling.count, tiling,
-                                                               shared_bytes);
-  });
-  return true;
-}
-
 }  // namespace
 
 bool try_staged(const NormCall<NormForward>& call) {
   return dispatch_norm_with_parameter(
       call.args, NormForward::kOutput, [&](auto in, auto out, auto param) {
-        return try_staged_as<decltype(in), decltype(out), decltype(param)>(call);
+        using In = decltype(in);
+        using Out = decltype(out);
+        constexpr int N = kPackSize<In, Out>;
+        const Tiler<NormForward> tiler(call, N);
+        const auto needs = tiler.needs();
+        if (!needs) return false;
+        const int limit =
+            dynamic_shared_limit<typename ForwardTeam<Compute<In>, true>::Shared>(call.device);
+        const auto plan = plan_staged_forward(call.args.width, N, *needs, limit, call.device);
+        if (!plan) return false;
+
+        const int block_width = plan->block_packs * N;
+        const auto tiling = tiler.tile(plan->block, block_width, block_width + call.args.width % N);
+        const int shared_bytes = std::max(tiling.read_bytes, tiling.written_bytes);
+        if (shared_bytes > limit || tiling.count > INT32_MAX) return false;
+        dispatch_constant<4, 6>(plan->packs_per_thread, [&](auto packs) {
+          launch_forward<StagedRow<In, Out, decltype(param), packs.value>>(
+              call, *plan, tiling.count, tiling, shared_bytes);
+        });
+        return true;
       });
 }
 

@@ -5,8 +5,8 @@
 
 #include "core/cuda/runtime.cuh"
 #include "norm/cuda/paths.h"
-#include "norm/cuda/plan.h"
 #include "norm/cuda/row.cuh"
+#include "norm/cuda/streaming/plan.h"
 
 namespace torch_ops::cuda {
 
@@ -148,9 +148,7 @@ struct StreamingGrid {
 
   template <class Kernel, class... Args>
   void run(int64_t batches, Stream stream, Kernel kernel, const Args&... args) const {
-    Launch(batches * parts.divisor(), dim3(block.lanes, block.teams), stream)
-        .with_pdl(device_facts(stream.device))
-        .run(kernel, args...);
+    Launch(batches * parts.divisor(), dim3(block.lanes, block.teams), stream).run(kernel, args...);
   }
 };
 
@@ -184,7 +182,6 @@ struct RowResults {
     if (parts == 1) return;
     const BlockShape block = plan_streaming_block(parts);
     Launch(ceil_div(rows, block.teams), dim3(block.lanes, block.teams), stream)
-        .with_pdl(device_facts(stream.device))
         .run(kernel, *this, rows, args...);
   }
 };
@@ -193,8 +190,7 @@ struct RowResults {
 template <class Args, class Run>
 int64_t dispatch_streaming(const NormCall<Args>& call, int other, Run run) {
   return dispatch_norm(call.args, other, [&](auto in, auto type) {
-    if (call.has_aligned_parameters() &&
-        call.are_all_packed(kPackSize<decltype(in), decltype(type)>)) {
+    if (call.are_all_packed(kPackSize<decltype(in), decltype(type)>)) {
       return run(in, type, std::integral_constant<Access, Access::kPacked>{});
     } else if (call.layout.columns.rank() == 1) {
       return run(in, type, std::integral_constant<Access, Access::kStrided>{});

@@ -1,25 +1,7 @@
 // Dynamic fake quantization, a group at a time, after the vector functions that the codec needs.
 
-// These keep a NaN in `x`. The bound is a number or a vector.
-template <class V, class Bound>
-V at_least(V x, Bound bound) {
-  return x < bound ? bound : x;
-}
-
-template <class V, class Bound>
-V at_most(V x, Bound bound) {
-  return x > bound ? bound : x;
-}
-
-template <class V>
-V round_to_level(V x) {
-  return round_even(x) + 0;  // never -0
-}
-
-template <class V, class Real>
-V add_exact_product(V x, V y, Real z) {
-  return x + y * z;
-}
+constexpr auto round_to_level = [](auto x) { return round_even(x) + 0; };  // never -0
+constexpr auto add_exact_product = [](auto x, auto y, auto z) { return x + y * z; };
 
 // The bits of `x` that are set in `pattern`, and those of `rest` elsewhere.
 template <class V>
@@ -30,20 +12,9 @@ V select_bits(double pattern, V x, V rest) {
   return (V)(((Integers)x & mask) | ((Integers)rest & ~mask));
 }
 
-template <class V>
-V with_sign_of(V x, V sign) {
-  return select_bits(-0.0, sign, x);
-}
-
-template <class V>
-V magnitude(V x) {
-  return with_sign_of(x, V{});
-}
-
-template <class V>
-V power_of_two_below(V x) {
-  return select_bits(INFINITY, x, V{});
-}
+constexpr auto with_sign_of = [](auto x, auto sign) { return select_bits(-0.0, sign, x); };
+constexpr auto magnitude = [](auto x) { return with_sign_of(x, decltype(x){}); };
+constexpr auto power_of_two_below = [](auto x) { return select_bits(INFINITY, x, decltype(x){}); };
 
 template <class Real>
 struct Divisor {

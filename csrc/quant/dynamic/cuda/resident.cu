@@ -154,7 +154,6 @@ bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLa
   if (!kernel) return false;
   const int teams = plan->threads / plan->lanes;
   Launch(ceil_div(layout.count, teams), dim3(plan->lanes, teams), stream)
-      .with_pdl(device_facts(stream.device))
       .run(kernel, SchemeCall<T>(pass, scheme, layout), plan->lookahead);
   return true;
 }

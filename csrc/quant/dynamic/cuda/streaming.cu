@@ -116,7 +116,6 @@ void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupL
       using T = decltype(element);
       using Pass = GroupPass<decltype(variant)>;
       Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, stream)
-          .with_pdl(device_facts(stream.device))
           .run(pass.grad ? dynamic_fake_quantize_streaming<T, Pass, true>
                          : dynamic_fake_quantize_streaming<T, Pass, false>,
                SchemeCall<T>(pass, scheme, layout), plan);

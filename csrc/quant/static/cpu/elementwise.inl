@@ -115,9 +115,7 @@ struct Codes {
       unclamped =
           (rounding == Rounding::kOnnx ? round_even(steps) : round_half_away(steps)) + zero_point;
     }
-    // In this order a NaN fails both comparisons and stays.
-    const V raised = unclamped < quant_min ? quant_min : unclamped;
-    clamped = raised > quant_max ? quant_max : raised;
+    clamped = at_most(at_least(unclamped, quant_min), quant_max);
   }
 };
 
@@ -147,70 +145,61 @@ Lanes<Real> dequantize_in_double(Lanes<Real> q, Lanes<Real> zero_point, Lanes<Re
   return __builtin_convertvector(steps * __builtin_convertvector(scale, Wide), Lanes<Real>);
 }
 
-template <class T>
-__attribute__((flatten)) void quant_forward_range(const QuantForward& args, int64_t begin,
-                                                  int64_t end) {
-  using Real = Compute<T>;
-  using V = Lanes<T>;
-  const V quant_min = broadcast<Real>(args.qparams.quant_min);
-  const V quant_max = broadcast<Real>(args.qparams.quant_max);
-  const Rounding rounding = args.qparams.rounding;
-  const bool is_enabled = args.qparams.enabled.is_on();
-  DenseTile<T> source(args.pass.source, args.pass.source_layout);
-  DenseTile<T> destination(args.pass.destination, args.pass.destination_layout);
-  QParamTile<Real> qparams(args.qparams, args.map, args.pass.count);
-  for (int64_t tile = begin; tile < end; tile += kTile) {
-    const int size = std::min<int64_t>(kTile, end - tile);
-    const T* input = source.read(tile, size);
-    T* output = destination.place(tile, size);
-    uint8_t* mask = args.mask ? args.mask + tile / 8 : nullptr;
-    if (is_enabled) qparams.lay_out(tile, size);
-    for_each_vector<T>(size, [&](int64_t i, auto count) {
-      uint32_t inside = ~0u;
-      if (is_enabled) {
-        const V scale = load(qparams.scale + i, count);
-        const V zero_point = load(qparams.zero_point + i, count);
-        const Codes<Real> q(load(input + i, count), scale, zero_point, rounding, quant_min,
-                            quant_max);
-        store(output + i,
-              rounding == Rounding::kFractional
-                  ? dequantize_in_double<Real>(q.clamped, zero_point, scale)
-                  : (q.clamped - zero_point) * scale,
-              count);
-        inside = equal_lanes(q.clamped, q.unclamped);
-      } else {
-        store_stored(output + i, load_stored(input + i, count), count);
-      }
-      if (mask) write_mask_bits<T>(mask, i, inside, lanes_in<T>(count));
-    });
-    destination.write();
-  }
-}
-
-template <class T>
-__attribute__((flatten)) void quant_backward_range(const QuantBackward& args, int64_t begin,
-                                                   int64_t end) {
-  DenseTile<T> source(args.pass.source, args.pass.source_layout);
-  for (int64_t tile = begin; tile < end; tile += kTile) {
-    const int size = std::min<int64_t>(kTile, end - tile);
-    const T* grad = source.read(tile, size);
-    T* grad_input = static_cast<T*>(args.pass.destination) + tile;
-    const uint8_t* mask = args.mask + tile / 8;
-    for_each_vector<T>(size, [&](int64_t i, auto count) {
-      const uint32_t bits = read_mask_bits(mask, i, lanes_in<T>(count));
-      store_stored(grad_input + i, keep_lanes(load_stored(grad + i, count), bits), count);
-    });
-  }
-}
-
-void quant_forward(const QuantForward& args, int64_t begin, int64_t end) {
+__attribute__((flatten)) void quant_forward(const QuantForward& args, int64_t begin, int64_t end) {
   dispatch_floating(args.pass.dtype, [&](auto element) {
-    quant_forward_range<decltype(element)>(args, begin, end);
+    using T = decltype(element);
+    using Real = Compute<T>;
+    using V = Lanes<T>;
+    const V quant_min = broadcast<Real>(args.qparams.quant_min);
+    const V quant_max = broadcast<Real>(args.qparams.quant_max);
+    const Rounding rounding = args.qparams.rounding;
+    const bool is_enabled = args.qparams.enabled.is_on();
+    DenseTile<T> source(args.pass.source, args.pass.source_layout);
+    DenseTile<T> destination(args.pass.destination, args.pass.destination_layout);
+    QParamTile<Real> qparams(args.qparams, args.map, args.pass.count);
+    for (int64_t tile = begin; tile < end; tile += kTile) {
+      const int size = std::min<int64_t>(kTile, end - tile);
+      const T* input = source.read(tile, size);
+      T* output = destination.place(tile, size);
+      uint8_t* mask = args.mask ? args.mask + tile / 8 : nullptr;
+      if (is_enabled) qparams.lay_out(tile, size);
+      for_each_vector<T>(size, [&](int64_t i, auto count) {
+        uint32_t inside = ~0u;
+        if (is_enabled) {
+          const V scale = load(qparams.scale + i, count);
+          const V zero_point = load(qparams.zero_point + i, count);
+          const Codes<Real> q(load(input + i, count), scale, zero_point, rounding, quant_min,
+                              quant_max);
+          store(output + i,
+                rounding == Rounding::kFractional
+                    ? dequantize_in_double<Real>(q.clamped, zero_point, scale)
+                    : (q.clamped - zero_point) * scale,
+                count);
+          inside = equal_lanes(q.clamped, q.unclamped);
+        } else {
+          store_stored(output + i, load_stored(input + i, count), count);
+        }
+        if (mask) write_mask_bits<T>(mask, i, inside, lanes_in<T>(count));
+      });
+      destination.write();
+    }
   });
 }
 
-void quant_backward(const QuantBackward& args, int64_t begin, int64_t end) {
+__attribute__((flatten)) void quant_backward(const QuantBackward& args, int64_t begin,
+                                             int64_t end) {
   dispatch_floating(args.pass.dtype, [&](auto element) {
-    quant_backward_range<decltype(element)>(args, begin, end);
+    using T = decltype(element);
+    DenseTile<T> source(args.pass.source, args.pass.source_layout);
+    for (int64_t tile = begin; tile < end; tile += kTile) {
+      const int size = std::min<int64_t>(kTile, end - tile);
+      const T* grad = source.read(tile, size);
+      T* grad_input = static_cast<T*>(args.pass.destination) + tile;
+      const uint8_t* mask = args.mask + tile / 8;
+      for_each_vector<T>(size, [&](int64_t i, auto count) {
+        const uint32_t bits = read_mask_bits(mask, i, lanes_in<T>(count));
+        store_stored(grad_input + i, keep_lanes(load_stored(grad + i, count), bits), count);
+      });
+    }
   });
 }

@@ -70,76 +70,68 @@ class PieceIterator {
   int size_;
 };
 
-template <class T>
-__attribute__((flatten)) void quant_gradients_task(const QuantGradients& args,
-                                                   const SegmentTiling& tiling,
-                                                   const SegmentTask& task) {
-  using Real = Compute<T>;
-  using V = Lanes<T>;
-  PieceIterator<T> pieces(tiling, task, QuantGradients::nothing<Real>());
-  Real scales[kSegmentPiece], zero_points[kSegmentPiece];
-  QParams<Real> qparams{};
-  for (int i = 0; i < pieces.columns; ++i) {
-    if (i < task.slot.width)
-      qparams = args.qparams.at<Real>(qparam_offsets(task.slot.segment(tiling, i)));
-    scales[i] = qparams.scale;
-    zero_points[i] = qparams.zero_point;
-  }
-  const V quant_min = broadcast<Real>(args.qparams.quant_min);
-  const V quant_max = broadcast<Real>(args.qparams.quant_max);
-  const Rounding rounding = args.qparams.rounding;
-  const uint32_t never_clipped = args.qparams.enabled.is_on() ? 0 : ~0u;
-  T input_buffer[kSegmentPiece], grad_buffer[kSegmentPiece];
-  pieces.for_each([&](int size) {
-    const T* input = pieces.read(SegmentLayout::kInput, args.input, input_buffer);
-    const T* grad = pieces.read(SegmentLayout::kGrad, args.grad, grad_buffer);
-    pieces.write(args.grad_input, [&](T* grad_input) {
-      for_each_vector<T>(size, [&](int64_t i, auto count) {
-        const V x = load(input + i, count), g = load(grad + i, count);
-        const V scale = load(scales + i, count), zero_point = load(zero_points + i, count);
-        const Codes<Real> q(x, scale, zero_point, rounding, quant_min, quant_max);
-        const uint32_t passing = equal_lanes(q.clamped, q.unclamped) | never_clipped;
-        store_stored(grad_input + i, keep_lanes(load_stored(grad + i, count), passing), count);
-        // Lanes past the end have a scale of zero, and so count as NaN.
-        const V steps = q.clamped - zero_point;
-        const V residual = fused_multiply_add(steps, scale, -x) * (1 / scale);
-        const V slope = q.clamped == q.unclamped ? residual : steps;
-        const V counted = q.unclamped == q.unclamped ? g * slope : V{};
-        const V clipped = q.clamped < q.unclamped || q.clamped > q.unclamped ? g : V{};
-        store(pieces.first + i, load(pieces.first + i, Full{}) + counted, Full{});
-        store(pieces.second + i, load(pieces.second + i, Full{}) + clipped, Full{});
+__attribute__((flatten)) void quant_gradients(const QuantGradients& args,
+                                              const SegmentTiling& tiling,
+                                              const SegmentTask& task) {
+  dispatch_floating(args.dtype, [&](auto element) {
+    using T = decltype(element);
+    using Real = Compute<T>;
+    using V = Lanes<T>;
+    PieceIterator<T> pieces(tiling, task, QuantGradients::nothing<Real>());
+    Real scales[kSegmentPiece], zero_points[kSegmentPiece];
+    QParams<Real> qparams{};
+    for (int i = 0; i < pieces.columns; ++i) {
+      if (i < task.slot.width)
+        qparams = args.qparams.at<Real>(qparam_offsets(task.slot.segment(tiling, i)));
+      scales[i] = qparams.scale;
+      zero_points[i] = qparams.zero_point;
+    }
+    const V quant_min = broadcast<Real>(args.qparams.quant_min);
+    const V quant_max = broadcast<Real>(args.qparams.quant_max);
+    const Rounding rounding = args.qparams.rounding;
+    const uint32_t never_clipped = args.qparams.enabled.is_on() ? 0 : ~0u;
+    T input_buffer[kSegmentPiece], grad_buffer[kSegmentPiece];
+    pieces.for_each([&](int size) {
+      const T* input = pieces.read(SegmentLayout::kInput, args.input, input_buffer);
+      const T* grad = pieces.read(SegmentLayout::kGrad, args.grad, grad_buffer);
+      pieces.write(args.grad_input, [&](T* grad_input) {
+        for_each_vector<T>(size, [&](int64_t i, auto count) {
+          const V x = load(input + i, count), g = load(grad + i, count);
+          const V scale = load(scales + i, count), zero_point = load(zero_points + i, count);
+          const Codes<Real> q(x, scale, zero_point, rounding, quant_min, quant_max);
+          const uint32_t passing = equal_lanes(q.clamped, q.unclamped) | never_clipped;
+          store_stored(grad_input + i, keep_lanes(load_stored(grad + i, count), passing), count);
+          // Lanes past the end have a scale of zero, and so count as NaN.
+          const V steps = q.clamped - zero_point;
+          const V residual = fused_multiply_add(steps, scale, -x) * (1 / scale);
+          const V slope = q.clamped == q.unclamped ? residual : steps;
+          const V counted = q.unclamped == q.unclamped ? g * slope : V{};
+          const V clipped = q.clamped < q.unclamped || q.clamped > q.unclamped ? g : V{};
+          store(pieces.first + i, load(pieces.first + i, Full{}) + counted, Full{});
+          store(pieces.second + i, load(pieces.second + i, Full{}) + clipped, Full{});
+        });
       });
     });
+    if (args.has_results()) pieces.template hand_in<QuantGradients>();
   });
-  if (args.has_results()) pieces.template hand_in<QuantGradients>();
 }
 
-template <class T>
-__attribute__((flatten)) void quant_range_task(const Observation& args, const SegmentTiling& tiling,
-                                               const SegmentTask& task) {
-  using V = Lanes<T>;
-  PieceIterator<T> pieces(tiling, task, Observation::nothing<Compute<T>>());
-  T buffer[kSegmentPiece];
-  pieces.for_each([&](int size) {
-    const T* input = pieces.read(SegmentLayout::kInput, args.input, buffer);
-    for_each_vector<T>(size, [&](int64_t i, auto count) {
-      const V x = load(input + i, count);
-      const V low = load(pieces.first + i, Full{}), high = load(pieces.second + i, Full{});
-      store(pieces.first + i, x < low || x != x ? x : low, count);
-      store(pieces.second + i, x > high || x != x ? x : high, count);
-    });
-  });
-  pieces.template hand_in<Observation>();
-}
-
-void quant_gradients(const QuantGradients& args, const SegmentTiling& tiling,
-                     const SegmentTask& task) {
+__attribute__((flatten)) void quant_range(const Observation& args, const SegmentTiling& tiling,
+                                          const SegmentTask& task) {
   dispatch_floating(args.dtype, [&](auto element) {
-    quant_gradients_task<decltype(element)>(args, tiling, task);
+    using T = decltype(element);
+    using V = Lanes<T>;
+    PieceIterator<T> pieces(tiling, task, Observation::nothing<Compute<T>>());
+    T buffer[kSegmentPiece];
+    pieces.for_each([&](int size) {
+      const T* input = pieces.read(SegmentLayout::kInput, args.input, buffer);
+      for_each_vector<T>(size, [&](int64_t i, auto count) {
+        const V x = load(input + i, count);
+        const V low = load(pieces.first + i, Full{}), high = load(pieces.second + i, Full{});
+        store(pieces.first + i, x < low || x != x ? x : low, count);
+        store(pieces.second + i, x > high || x != x ? x : high, count);
+      });
+    });
+    pieces.template hand_in<Observation>();
   });
-}
-
-void quant_range(const Observation& args, const SegmentTiling& tiling, const SegmentTask& task) {
-  dispatch_floating(args.dtype,
-                    [&](auto element) { quant_range_task<decltype(element)>(args, tiling, task); });
 }

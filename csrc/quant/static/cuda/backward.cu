@@ -92,9 +92,7 @@ void launch_on(const QuantBackward& args, Stream stream) {
   constexpr int N = kPackSize<T>;
   const QuantPass& pass = args.pass;
   const auto run = [&](int64_t threads, auto kernel, const auto&... arguments) {
-    Launch(ceil_div(threads, kQuantThreads), kQuantThreads, stream)
-        .with_pdl(device_facts(stream.device))
-        .run(kernel, arguments...);
+    Launch(ceil_div(threads, kQuantThreads), kQuantThreads, stream).run(kernel, arguments...);
   };
   const auto grad_input = DenseTensor<T>::of(pass.destination, pass.destination_layout);
   const auto run_packs = [&](auto kernel, const auto& grad) {

@@ -67,7 +67,7 @@ struct Forward {
 
 // Asks the L2 cache for the part of a dense input that a later block will take.
 template <class T>
-TORCH_OPS_DEVICE void look_ahead(const T* input, Lookahead lookahead) {
+TORCH_OPS_DEVICE void look_ahead(const T* input, BlocksAhead lookahead) {
   if (threadIdx.x < kWarpSize && blockIdx.x < lookahead.last_block) {
     __syncwarp();  // keeps this a branch, which the other warps skip
     const int64_t block = int64_t{blockIdx.x} + lookahead.blocks;
@@ -81,7 +81,7 @@ TORCH_OPS_DEVICE void look_ahead(const T* input, Lookahead lookahead) {
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
     fake_quantize_forward_packs(const __grid_constant__ Forward<T, Tensor> call,
-                                const Lookahead lookahead) {
+                                const BlocksAhead lookahead) {
   pdl_wait();
   with_own_pack<kPackSize<T>>(call.count, [&](int64_t index, int available) {
     const auto x = call.input.load(index, available);
@@ -189,9 +189,7 @@ void launch_on(const QuantForward& args, Stream stream) {
       args.map};
   const Device& device = device_facts(stream.device);
   const auto run = [&](int64_t elements, auto kernel, const auto&... more) {
-    Launch(ceil_div(elements, kQuantThreads * N), kQuantThreads, stream)
-        .with_pdl(device)
-        .run(kernel, call, more...);
+    Launch(ceil_div(elements, kQuantThreads * N), kQuantThreads, stream).run(kernel, call, more...);
   };
   if (args.map.is_constant_over(N)) {
     run(pass.count, fake_quantize_forward_packs<T, Tensor>, plan_lookahead(pass.count / N, device));

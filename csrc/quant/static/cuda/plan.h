@@ -20,11 +20,11 @@ constexpr int kQuantBlocks = 1024 / kQuantThreads;
 
 // A block before `last_block` asks the L2 cache for the input of the one `blocks` further on. That
 // keeps memory busy while threads wait for their scales.
-struct Lookahead {
+struct BlocksAhead {
   unsigned blocks, last_block;
 };
 
-inline Lookahead plan_lookahead(int64_t packs, const Device& device) {
+inline BlocksAhead plan_lookahead(int64_t packs, const Device& device) {
   // About 3 MB. At 8 MB it is evicted unread.
   const int64_t blocks = 6 * device.sm_count;
   const int64_t last_block = packs / kQuantThreads - blocks;
@@ -89,13 +89,6 @@ struct SegmentPlan {
   int lanes, slots_per_block;
   int64_t slot_blocks, parts, items_per_part;
 };
-
-// At least `value`, but from 1 to `most`.
-inline int power_of_two(int64_t value, int most) {
-  int power = 1;
-  while (power < value && power < most) power *= 2;
-  return power;
-}
 
 // `batch` is how many items a thread has in flight.
 inline SegmentPlan plan_segments(const SegmentTiling& tiling, int batch, const Device& device) {

@@ -158,8 +158,7 @@ int64_t reduce_segments(const Args& args, const SegmentLayout& layout, SegmentLa
   const bool peels =
       !is_aligned && !layout.across && layout.run_strides[role] == 1 && layout.run >= 2 * N;
   const SegmentTiling tiling(layout, N, peels ? N - 1 : 0);
-  const Device& device = device_facts(stream.device);
-  const SegmentPlan plan = plan_segments(tiling, Along::kBatch, device);
+  const SegmentPlan plan = plan_segments(tiling, Along::kBatch, device_facts(stream.device));
 
   const int64_t segments = tiling.all_segments();
   const bool merges = args.has_results() && (plan.parts > 1 || !Along::kFinishesInPlace);
@@ -169,7 +168,6 @@ int64_t reduce_segments(const Args& args, const SegmentLayout& layout, SegmentLa
   const dim3 block = tiling.across ? dim3(plan.slots_per_block, plan.lanes)
                                    : dim3(plan.lanes, plan.slots_per_block);
   Launch(plan.slot_blocks * plan.parts, block, stream)
-      .with_pdl(device)
       .run(tiling.across ? fake_quantize_reduce<Reduction<T, true>, true>
                          : fake_quantize_reduce<Along, false>,
            args, tiling, plan, Peeling{peels ? reinterpret_cast<uintptr_t>(leader) : 0, role},
@@ -177,7 +175,6 @@ int64_t reduce_segments(const Args& args, const SegmentLayout& layout, SegmentLa
   if (merges) {
     const int lanes = merging_lanes(segments, plan.parts);
     Launch(ceil_div(segments, kQuantThreads / lanes), dim3(kQuantThreads / lanes, lanes), stream)
-        .with_pdl(device)
         .run(fake_quantize_finish<Args, Real>, args, layout, partial, plan.parts);
   }
   return 0;
