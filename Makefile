@@ -13,7 +13,7 @@ ARGS ?=
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
-NATIVE_SOURCES := $(shell find csrc -type f)
+NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cpp)
 
 .PHONY: build dist env demo test pytest lint format bench clean
 

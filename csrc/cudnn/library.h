@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cudnn.h>
+#include <dlfcn.h>
 
 #include <cstdint>
 #include <initializer_list>
@@ -11,8 +12,6 @@
 #include <utility>
 
 static_assert(CUDNN_MAJOR == 9, "the helper is written for cuDNN 9");
-
-#include <dlfcn.h>
 
 namespace torch_ops::cudnn {
 

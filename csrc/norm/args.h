@@ -85,7 +85,7 @@ struct NormLayout {
   Layout<Args::kTensors, kMaxDims> columns;
 };
 
-// Other pairs are rare, and are reached by a cast in Python.
+// The dtype pairs that have kernels. Python casts for the others, which are rare.
 constexpr bool has_norm_kernel(DType input, DType output) {
   return input == output || (is_16_bit_float(input) && output == DType::kFloat32) ||
          (input == DType::kFloat32 && is_16_bit_float(output));
@@ -110,7 +110,7 @@ TORCH_OPS_HOST_DEVICE auto dispatch_beside(DType dtype, Body&& body) {
   }
 }
 
-// The same for an addend, which is never the wider one.
+// Calls `body(T{})` with the type of an addend, which is never wider than the input.
 template <class In, class Body>
 TORCH_OPS_HOST_DEVICE void dispatch_addend(DType dtype, Body&& body) {
   if constexpr (std::is_same_v<In, float>) {

@@ -5,9 +5,8 @@
 
 namespace torch_ops {
 
-// The true mean is `mean + mean_residual`: where it dwarfs the spread, its rounding error alone
-// would be the largest error in the output. An RMS norm has a mean of zero, so that its
-// `variance` is the mean square.
+// The exact mean is `mean + mean_residual`. The residual matters when the mean is much larger than
+// the spread. An RMS norm has a mean of zero, so its `variance` is the mean square.
 template <class Real>
 struct Moments {
   Real mean, mean_residual, variance;

@@ -42,13 +42,12 @@ struct NormTile {
   int64_t moments_offset(int64_t index) const { return first_moments + index * moments_stride; }
 };
 
-// To measure gives a result for each of a tile's rows. To apply writes the tile's outputs from the
-// results for the whole rows.
+// `measure` computes the statistics or sums of each row of a tile. `apply` writes the outputs.
 struct NormSteps {
   bool measure, apply;
 };
 
-// Of the incoming gradient times the weight, and of that times the normalized input.
+// A row's two sums of `add_gradient_terms`.
 using GradientSums = std::array<double, 2>;
 
 // In the compute dtype, the weight's and then the bias's. Null unless a parameter wants a gradient.
@@ -86,7 +85,7 @@ struct Kernels {
                       int64_t begin, int64_t end, void* scratch);
 };
 
-// Those of the best instruction set that this processor has.
+// The kernels of the best instruction set that this processor has.
 const Kernels& kernels();
 
 namespace portable {

@@ -10,8 +10,8 @@ TORCH_OPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Addresses of shared memory are 32-bit numbers here: for a pointer into it, the compiler derives
-// the block's base address anew at every use.
+// Shared memory is addressed by 32-bit numbers. With a pointer, the compiler would recompute the
+// base address at every use.
 TORCH_OPS_DEVICE uint32_t shared_memory() {
   extern __shared__ __align__(128) char dynamic_shared_memory[];
   uint32_t address = shared_address(dynamic_shared_memory);
@@ -40,7 +40,7 @@ TORCH_OPS_DEVICE void copy_now(uint32_t shared, const void* global, int bytes) {
   for (int i = 0; i < sizeof(T) / 2; ++i) in_shared<uint16_t>(shared + 2 * i) = halves[i];
 }
 
-// The same without waiting. Unless `bytes` is 0, the whole T must lie inside the tensor.
+// The same copy, asynchronous. Unless `bytes` is 0, the whole T must lie inside the tensor.
 template <class T>
 TORCH_OPS_DEVICE void copy_async(uint32_t shared, const void* global, int bytes = sizeof(T)) {
 #if __CUDA_ARCH__ >= 800

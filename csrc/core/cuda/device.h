@@ -35,8 +35,8 @@ struct Device {
 // Queried once for each device, which must be current.
 const Device& device_facts(int device);
 
-// The same, less the clusters and cooperative launches that a green context's stream has no room
-// for. Trying a launch would not tell: a graph's capture accepts any, and then fails or hangs.
+// What a stream can use of the device: a green context has fewer SMs. A trial launch would not
+// tell, because graph capture accepts any launch, which later fails or hangs.
 Device stream_facts(Stream stream);
 
 }  // namespace torch_ops::cuda

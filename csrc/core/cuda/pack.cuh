@@ -5,7 +5,7 @@
 
 namespace torch_ops::cuda {
 
-// The wider type sets the count, so that a warp's accesses to both are free of gaps.
+// The elements in a pack. The wider type sets the count, so a warp reads both without gaps.
 template <class A, class B = A>
 constexpr int kPackSize = kPackBytes / (sizeof(A) > sizeof(B) ? sizeof(A) : sizeof(B));
 
@@ -102,8 +102,8 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
     return pack;
   }
 
-  // Stops the compiler from keeping widened copies of the elements, in twice the registers. With no
-  // branch to stop it, ptxas needs a real instruction: it cannot know that no grid has a z extent.
+  // Stops the compiler from keeping float32 copies of the elements, which take twice the registers.
+  // Branch-free code needs a real instruction for that, so it adds blockIdx.z, which is always 0.
   template <bool kBranchFree>
   TORCH_OPS_DEVICE void forget_widened() {
     if constexpr (sizeof(T) == 2) {
@@ -210,8 +210,8 @@ enum class Caching {
   kEvictFirst,  // for stores that should not push the data that is read next out of L2
 };
 
-// For data that is read once. It is issued where it is written, ahead of the work that follows.
-// The L2 cache fetches the whole line, whose other parts a neighbour is about to ask for.
+// For data that is read once. The load is volatile, so the compiler does not delay it. The L2 cache
+// fetches the whole line, because neighbouring threads need the rest.
 template <int N, Caching kCaching = Caching::kUsual, class T>
 TORCH_OPS_DEVICE Pack<T, N> load_once(const T* address) {
   Pack<T, N> pack;
@@ -237,8 +237,7 @@ TORCH_OPS_DEVICE Pack<T, N> load_once(const T* address) {
                ".v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),                      \
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int{condition}))
 
-// The condition is a predicate: behind a branch, the compiler would also hold back the loads that
-// the pack depends on.
+// The condition becomes a predicate, since a branch would also delay the loads that feed the pack.
 template <Caching kCaching = Caching::kUsual, class T, int N>
 TORCH_OPS_DEVICE void store(T* address, const Pack<T, N>& pack, bool condition = true) {
   const uint32_t* words = pack.words;

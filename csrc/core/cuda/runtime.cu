@@ -35,7 +35,7 @@ void count_clusters(Device& facts, Stream stream) {
   }
 }
 
-// The runtime cannot tell, and drivers before CUDA 12.4 have no green contexts.
+// Whether the stream belongs to a green context. Only the driver knows, from CUDA 12.4 on.
 bool is_green(void* stream) {
   static const auto get_context = [] {
     void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);

@@ -80,7 +80,7 @@ void lift_limits(Kernel kernel, int shared_bytes, const Device& device) {
   }
 }
 
-// The same, once for each device.
+// Does that once for each device.
 template <auto kKernel>
 void lift_limits(int shared_bytes, Stream stream) {
   static std::atomic<bool> done[kMaxDevices];
@@ -105,8 +105,7 @@ auto dispatch_constant(int value, Body body) {
   return body(std::integral_constant<int, kFirst>{});
 }
 
-// Until then a kernel may touch global memory only to prefetch into the L2 cache, which stays
-// coherent.
+// Waits for the previous kernel (PDL). Before it, global memory may only be prefetched into L2.
 TORCH_OPS_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

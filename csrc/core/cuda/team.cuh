@@ -37,8 +37,7 @@ TORCH_OPS_DEVICE Sums<Real, N> sum_lanes(Sums<Real, N> sums, int lanes = kMaxLan
   return sums;
 }
 
-// Every thread of the block, or of the cluster, must make the same calls. They number kMaxThreads
-// at most.
+// All threads of the block or cluster, at most kMaxThreads, must make the same calls.
 template <class Real, int kMaxThreads, bool kClustered = false>
 class Team {
  public:
@@ -52,7 +51,7 @@ class Team {
     if (blocks() > 1) open_cluster();
   }
 
-  // Comes once before the first sum. The later it does, the less it waits for the other blocks.
+  // Call it once before the first sum, as late as possible: it waits for the whole cluster.
   TORCH_OPS_DEVICE void assemble() {
 #if __CUDA_ARCH__ >= 900
     if (blocks() > 1) asm volatile("barrier.cluster.wait;" ::: "memory");

@@ -1,5 +1,5 @@
-// The norms on a tile, a row at a time. Later passes over a row find it in the cache, and would
-// leave the memory bus idle: the last one prefetches the next row.
+// The norms on a tile, a row at a time. Only the first pass over a row reads memory, so the last
+// one prefetches the next row.
 
 #include "norm/arithmetic.inl"
 
@@ -25,7 +25,7 @@ Moments<Compute<In>> row_moments(const In* input, int64_t width, bool centered) 
 
 template <class Real>
 Real rstd_of(Real variance, double eps) {
-  // An overflowed variance would pass for a constant row.
+  // An infinite variance would give zeros, which look like a valid result.
   return std::isinf(variance) ? NAN : 1 / std::sqrt(variance + eps);
 }
 
@@ -90,8 +90,7 @@ __attribute__((flatten)) void norm_forward_tile(const NormForward& args,
   }
 }
 
-// Adds a tile's rows into the sums for a parameter's gradient. A few rows at a time are added up
-// by themselves first, which loses less than one long chain.
+// Adds a tile's rows into a parameter's gradient, 8 rows at a time to limit rounding error.
 template <class Real>
 class ColumnSums {
  public:

@@ -101,8 +101,7 @@ void run_forward(const NormForward& args, const NormLayout<NormForward>& layout,
   });
 }
 
-// Aligned, or every vector of sums would straddle two cache lines. Null unless a gradient is
-// wanted.
+// Aligned to a cache line. Null unless a parameter wants a gradient.
 template <class Real>
 auto allocate_sums(const NormBackward& args, int64_t count) {
   constexpr int64_t kLine = 64;
@@ -159,7 +158,7 @@ class GroupSums {
   std::unique_ptr<Real, void (*)(void*)> sums_;
 };
 
-// Short runs of rows keep the fp32 sums accurate; an equal number a thread keeps all threads busy.
+// Small groups keep the fp32 sums accurate, and an equal number for each thread balances the load.
 int64_t plan_row_groups(const NormBackward& args, int64_t parts, int64_t threads) {
   constexpr int64_t kRowsPerSum = 64, kMaxSums = 64;
   const int64_t busy_threads = std::min(threads, ceil_div(args.rows * args.width, kGrainElements));

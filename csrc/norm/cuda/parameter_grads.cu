@@ -5,7 +5,7 @@ namespace torch_ops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-// The kernel's time is load latency. Eight batches cover a split on each of 136 SMs.
+// Loads in flight for a thread. With 8 slices, one batch covers a split on each of 136 SMs.
 constexpr int kBatch = 17;
 
 // The sum of `term(first)` to `term(first + kCount - 1)` as a tree, which loses less than a chain.

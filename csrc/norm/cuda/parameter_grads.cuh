@@ -84,7 +84,7 @@ class ParameterGrads {
     });
   }
 
-  // Hands on a split's sums for N columns. A lone split's are already the totals.
+  // Writes a split's partial sums for N columns. With one split, they are the totals.
   template <class Real, int N>
   TORCH_OPS_DEVICE void write(int split, int kind, int64_t column, Sums<Real, N> sums) const {
     if (splits_ == 1) return write_totals(kind, column, sums);

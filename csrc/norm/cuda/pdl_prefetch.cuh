@@ -1,5 +1,5 @@
-// A kernel may start before the one ahead of it has ended. Meanwhile its blocks have the L2 cache
-// fetch what is read first, a share of it each.
+// Under PDL a kernel starts before the previous one ends. While its blocks wait, each prefetches a
+// share of the first inputs into the L2 cache.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -7,7 +7,7 @@
 
 namespace torch_ops::cuda {
 
-// What it is given must start at a pack.
+// Every span must start at a multiple of kPackBytes.
 class PdlPrefetch {
  public:
   explicit PdlPrefetch(int blocks) : blocks_(blocks) {}
@@ -18,13 +18,13 @@ class PdlPrefetch {
     ends_[spans_++] = static_cast<const char*>(start) + (bytes & -kPackBytes);
   }
 
-  // Of a contiguous input, where a forward pass begins.
+  // A forward pass starts with the first rows of a contiguous input.
   void add_first_rows(const NormForward& args, int most_bytes) {
     const NormTensor& input = args.tensors[NormForward::kInput];
     add(input.data, smaller(args.rows * args.width * element_bytes(input.dtype), most_bytes));
   }
 
-  // Of a contiguous input and gradient, where a backward pass begins.
+  // A backward pass starts with the last rows of a contiguous input and gradient.
   void add_last_rows(const NormBackward& args, int most_bytes) {
     for (int tensor : {NormBackward::kInput, NormBackward::kGradOutput}) {
       const NormTensor& read = args.tensors[tensor];

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "core/cuda/device.h"
 #include "core/cuda/plan_choice.h"
 #include "core/index.h"
 
@@ -67,7 +66,7 @@ inline int without_padding(int shared_bytes) {
 inline int64_t plan_splits(int64_t steps, int64_t available) {
   constexpr int kFewRounds = 24;
   const int64_t rounds = ceil_div(steps, available);
-  // Where a half-empty last round would show, take the fewest splits that need no extra round.
+  // With few rounds, take the fewest splits that need no extra round, so that all are equally busy.
   return rounds <= kFewRounds ? ceil_div(steps, rounds) : available;
 }
 

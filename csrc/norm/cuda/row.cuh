@@ -19,16 +19,16 @@ TORCH_OPS_DEVICE Real broadcast(Real value) {
 
 #include "norm/arithmetic.inl"
 
-// With a Newton step: rsqrtf's two ulps would be the largest error in an fp32 output.
+// rsqrtf and a Newton step. Without it, rsqrtf's two ulps would dominate an fp32 output's error.
 TORCH_OPS_DEVICE float inverse_sqrt(float value) {
   const float estimate = rsqrtf(value);
   return fmaf(fmaf(-value * estimate, estimate, 1), estimate / 2, estimate);
 }
 TORCH_OPS_DEVICE double inverse_sqrt(double value) {
-  return isinf(value) ? NAN : 1 / sqrt(value);  // as in fp32
+  return isinf(value) ? NAN : 1 / sqrt(value);  // an overflow gives NaN, as in fp32
 }
 
-// Converted on the host: a thread handles so few elements that its set-up shows in the time.
+// Converted on the host, because a thread has too few elements to hide the conversions.
 template <class Real>
 struct RowConstants {
   Real width, inverse_width, eps, weight_offset;
@@ -66,8 +66,8 @@ struct RowConstants {
   TORCH_OPS_DEVICE Real weight(Real stored) const { return stored + weight_offset; }
 };
 
-// The mean of any eighth of a row lies within sqrt(7) deviations of the row's own. As a pivot it
-// costs at most three bits of the variance, which a 16-bit output does not miss.
+// Whether the pivot is the mean of one element from each pack. That lies within sqrt(7) deviations
+// of the mean, and so costs three bits of the variance at most, which a 16-bit output cannot show.
 template <class In, class Out>
 constexpr bool kSamplesPivot = sizeof(In) == 2 && sizeof(Out) == 2;
 
@@ -89,28 +89,12 @@ TORCH_OPS_DEVICE Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row
   return row.moments(pivot, team.sum(sums));
 }
 
-// Widens kPacks packs of the weight. `load(data, pack)` reads one from a pointer of its type.
-template <class In, int N, int kPacks, class Load>
-TORCH_OPS_DEVICE void load_weight(const NormProblem& problem, const RowConstants<Compute<In>>& row,
-                                  Compute<In>* weight, Load load) {
-#pragma unroll
-  for (int own = 0; own < kPacks * N; ++own) weight[own] = 1;
-  if (!problem.weight) return;
-  dispatch_beside<In>(problem.parameter, [&](auto type) {
-    Pack<decltype(type), N> packs[kPacks];
-#pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) {
-      packs[pack] = load(static_cast<const decltype(type)*>(problem.weight), pack);
-    }
-#pragma unroll
-    for (int own = 0; own < kPacks * N; ++own) weight[own] = row.weight(packs[own / N][own % N]);
-  });
-}
-
-// The same for the weight and the bias, with the loads of both in flight together.
-template <class In, int N, int kPacks, class Load>
-TORCH_OPS_DEVICE void load_affine(const NormForward& args, const RowConstants<Compute<In>>& row,
+// Widens kPacks packs of the weight, and of the bias in a forward pass, with all the loads in
+// flight together. `load(data, pack)` reads one pack from a pointer of its type.
+template <class In, int N, int kPacks, class Args, class Load>
+TORCH_OPS_DEVICE void load_affine(const Args& args, const RowConstants<Compute<In>>& row,
                                   Compute<In>* weight, Compute<In>* bias, Load load) {
+  constexpr bool kHasBias = std::is_same_v<Args, NormForward>;
   dispatch_beside<In>(args.parameter, [&](auto type) {
     using T = decltype(type);
     Pack<T, N> weights[kPacks], biases[kPacks] = {};
@@ -118,12 +102,14 @@ TORCH_OPS_DEVICE void load_affine(const NormForward& args, const RowConstants<Co
     for (int pack = 0; pack < kPacks; ++pack) {
       weights[pack] = Pack<T, N>::filled(1);
       if (args.weight) weights[pack] = load(static_cast<const T*>(args.weight), pack);
-      if (args.bias) biases[pack] = load(static_cast<const T*>(args.bias), pack);
+      if constexpr (kHasBias) {
+        if (args.bias) biases[pack] = load(static_cast<const T*>(args.bias), pack);
+      }
     }
 #pragma unroll
     for (int own = 0; own < kPacks * N; ++own) {
       weight[own] = row.weight(weights[own / N][own % N]);
-      bias[own] = biases[own / N][own % N];
+      if (kHasBias) bias[own] = biases[own / N][own % N];
     }
   });
 }

@@ -38,8 +38,7 @@ struct Observation {
   float averaging_constant;
   QParamRule rule;
   int64_t quant_min, quant_max, symmetric_zero_point;
-  // For a search of one segment with no observer: a Pair in the compute dtype, and all that is
-  // written.
+  // If not null, only the range of the one segment is written here, as a Pair in the compute dtype.
   void* bare_range;
 
   TORCH_OPS_HOST_DEVICE bool reads_input() const { return observing.is_on(); }

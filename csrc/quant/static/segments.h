@@ -35,8 +35,7 @@ struct SegmentLayout {
   Layout<6, kMaxQuantDims> segments;
   Layout<3, kMaxQuantDims> members;
   int64_t segment_count = 1, member_count = 1;
-  // Whether the gradient is contiguous across segments though the run lies along one, or the
-  // reverse.
+  // Whether the gradient's contiguous direction and the run differ in crossing segments.
   bool is_crossed = false;
 
   TORCH_OPS_HOST_DEVICE int64_t all_segments() const {

@@ -17,9 +17,10 @@ __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
   const RowExchange<N, kShares> exchange;
   pdl_wait();
   AffineBackward<float, kColumns> parameters;
-  load_weight<In, N, kColumns / N>(args, constants, parameters.weight, [&](auto* data, int square) {
-    return load_cached<N>(data + square_column<N>(square, map.sharers));
-  });
+  load_affine<In, N, kColumns / N>(
+      args, constants, parameters.weight, nullptr, [&](auto* data, int square) {
+        return load_cached<N>(data + square_column<N>(square, map.sharers));
+      });
 
   for (int64_t tile = tiles - 1 - blockIdx.x; tile >= 0; tile -= gridDim.x) {
     const CrosswisePlace<NormBackward, N> place(args, map, tile);

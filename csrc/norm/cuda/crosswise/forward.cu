@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   const CrosswisePlace<NormForward, N> place(args, map, blockIdx.x);
   pdl_wait();
   Patch<In, N> x = place.template load<In>(NormForward::kInput);
-  // As in the resident kernel.
+  // An SM's first block prefetches the parameters, so that they arrive with the input.
   if (threadIdx.x == 0 && blockIdx.x < sm_count) {
     const int first = threadIdx.y * kColumns * element_bytes(args.parameter);
     for (const void* data : {args.weight, args.bias}) {

@@ -170,7 +170,8 @@ bool try_direct_as(const NormCall<NormBackward>& call, In, Grad) {
   }
   const auto problem = backward_problem<In, Grad>(
       call, kPeeled ? BackwardKind::kPeeled : BackwardKind::kDirect, needs);
-  const auto plan = plan_backward(problem, call.device);
+  const auto plan = memoized(problem.width * 32 + needs.read_bytes, call.device,
+                             [&] { return plan_backward(problem, call.device); });
   if (!plan) return false;
 
   return dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {

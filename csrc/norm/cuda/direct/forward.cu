@@ -68,10 +68,12 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
 template <class In, class Addend, class Out, class Parameter>
 bool try_direct_as(const NormCall<NormForward>& call) {
   constexpr int N = kPackSize<In, Out>;
+  constexpr bool kAdds = !std::is_void_v<Addend>;
   const auto rows = call.direct_rows(N);
   if (!rows) return false;
-  const auto plan = plan_direct_forward(call.args.width / N, N, sizeof(Parameter),
-                                        !std::is_void_v<Addend>, call.device);
+  const auto plan = memoized(call.args.width, call.device, [&] {
+    return plan_direct_forward(call.args.width / N, N, sizeof(Parameter), kAdds, call.device);
+  });
   if (!plan) return false;
 
   const int64_t tiles = ceil_div(call.args.rows, plan->block.teams);
@@ -79,7 +81,7 @@ bool try_direct_as(const NormCall<NormForward>& call) {
     launch_forward<DirectRow<In, Out, Parameter, packs.value, clustered.value>>(
         call, *plan, tiles, {plan->block_packs * N, *rows});
   };
-  if constexpr (!std::is_void_v<Addend>) {
+  if constexpr (kAdds) {
     dispatch_constant<2, 3, 4>(plan->packs_per_thread, [&](auto packs) {
       using Row = DirectRow<In, Out, Parameter, packs.value, true, true>;
       launch_forward<Row, AddResidual<Row, Addend>>(call, *plan, tiles,

@@ -40,12 +40,12 @@ struct BackwardShare {
   };
 };
 
-// The tiles that a launch covers: `taken` consecutive ones out of every `period`. Blocks walk from
-// the last down, because whatever ran before left its last rows in the L2 cache.
+// The tiles that a launch covers: `taken` consecutive ones out of every `period`. Blocks start at
+// the last tile, because the previous kernel left its last rows in the L2 cache.
 struct TileSchedule {
   int64_t last_tile;
   int taken, period, step;
-  int first_split;  // the number of those in an earlier launch
+  int first_split;  // the splits of an earlier launch come first
   int block_width, stages;
   BlockSumsPlan block_sums;
 
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
   for (int ahead = 0; ahead < schedule.stages; ++ahead) pipeline.fetch(start - ahead * step);
 
   Prologue prologue;
-  load_weight<In, N, kPacks>(args, constants, prologue.weight, [&](auto* data, int pack) {
+  load_affine<In, N, kPacks>(args, constants, prologue.weight, nullptr, [&](auto* data, int pack) {
     return pipeline.load_weight(data, pack);
   });
   team.assemble();

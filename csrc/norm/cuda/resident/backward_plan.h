@@ -14,7 +14,7 @@ constexpr int backward_threads(int words) {
   return words == 16 ? 512 : words == 24 ? 384 : 256;
 }
 
-// Of each input, which the L2 cache is asked for before the kernel may read.
+// The bytes of each input that are prefetched during the PDL wait.
 constexpr int kPdlPrefetchBytes = 2 << 20;
 
 struct BackwardPlan {
@@ -50,8 +50,8 @@ struct BackwardProblem {
   }
 };
 
-// A split's tiles must lie a multiple of the period apart, so the splits come in periods. Where
-// that leaves many idle, they take all but one tile of each period, and a second launch the rest.
+// A split's tiles must lie a multiple of the period apart, so the number of splits is such a
+// multiple. If that leaves many SMs idle, a second launch takes one tile of each period.
 struct SplitPlan {
   int splits, launches;
 
@@ -70,7 +70,7 @@ inline SplitPlan plan_periodic_splits(int64_t tiles, int period, int resident, i
   if (period == 1 || tiles <= available)
     return {static_cast<int>(plan_splits(tiles, available)), 1};
   SplitPlan split_plan = SplitPlan::largest(period, resident, affordable);
-  // With an even number of periods, some splits would get only rows that split sectors, and lag.
+  // With an even number of periods, some splits would get only misaligned rows, and lag.
   if (split_plan.splits >= kManyPeriods * period && split_plan.splits % (2 * period) == 0)
     split_plan.splits -= period;
   return split_plan;

@@ -31,7 +31,7 @@ class BlockSums {
     const int kind_bytes = block.teams * team_bytes(block.lanes);
     const bool has_room = 2 * kind_bytes + sizeof(Group) <= shared_bytes;
     const int kinds = args.grad_weight && args.grad_bias && has_room ? 2 : 1;
-    // As for both kinds, or a gradient's bits would depend on whether the other is wanted.
+    // Count both kinds, so that a gradient's bits do not depend on whether the other is wanted.
     const int thread_groups = kParameterKinds * Pipeline::kColumns / kGroup;
     int lanes = 1;
     while (lanes < kWarpSize && 2 * lanes * thread_groups <= block.teams) lanes *= 2;
@@ -106,7 +106,7 @@ class BlockSums {
         return group;
       };
       Group total{};
-      // As trees, which lose less than one chain.
+      // Pairwise sums have less rounding error than a chain.
 #pragma unroll 1
       for (int team = lane; task < tasks && team < teams; team += 4 * lanes) {
         total = total + ((sums_of(team) + sums_of(team + lanes)) +

@@ -47,8 +47,8 @@ struct RowShare {
   TORCH_OPS_DEVICE void finish_writing() {}
 };
 
-// Memory idles while an SM's blocks all compute. So each block has the L2 cache fetch as
-// much of a dense input as it reads itself, a little further on.
+// Memory would idle while all of an SM's blocks compute. So each block prefetches into the L2 cache
+// the part of a dense input that a later block will read.
 class Lookahead {
  public:
   Lookahead(const NormCall<NormForward>& call, const ForwardPlan& plan) {
@@ -64,7 +64,7 @@ class Lookahead {
     share_bytes_ = tile_bytes_ / plan.cluster_blocks & -kPackBytes;
   }
 
-  // The first blocks have none before them, but may start before the kernel ahead has ended.
+  // No block prefetches for the first ones, so they do it themselves during the PDL wait.
   TORCH_OPS_DEVICE void prefetch_own() const { prefetch(first_tiles_, 0); }
   TORCH_OPS_DEVICE void prefetch() const { prefetch(tiles_, distance_); }
 
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
   const Prologue prologue(row);
   pdl_launch_dependents();
   const Epilogue epilogue{args, constants, row};
-  // Otherwise an SM's first rows wait for the parameters after waiting for the input.
+  // An SM's first block prefetches the parameters, so that they arrive with the input.
   if (blockIdx.x * (Row::kClustered ? gridDim.y : 1) < sm_count) {
 #pragma unroll 1
     for (int pack = 0; row.has(pack); ++pack) epilogue.prefetch(pack);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
   // Visits the first `count` elements of each pack, and the edges.
   const auto elements = [&](int count) {
     return [&row, count](auto visit) {
-    // Last first, or the compiler slips additions between the loads and they wait for each other.
+    // In reverse, or the compiler puts additions between the loads and so serializes them.
 #pragma unroll
       for (int pack = kPacks - 1; pack >= 0; --pack) {
         const bool skips = !kBranchFree && count == N;

@@ -22,8 +22,8 @@ constexpr bool forward_has_clusters(int packs) {
   return packs == 6 || packs == 8;
 }
 
-// Few blocks of long tiles fit an SM, so a warp has to hide its own latency: it takes no
-// branch between its packs. That needs registers which wider parameters do not leave.
+// With many packs a thread, few blocks fit an SM and a warp must hide its own latency. So it takes
+// no branch between its packs, unless wider parameters leave too few registers for that.
 constexpr bool forward_is_branch_free(int packs, int input_bytes, int widest_bytes) {
   return input_bytes == widest_bytes &&
          (input_bytes == 2 ? packs > 4 : input_bytes == 4 && packs == 8);
@@ -109,41 +109,35 @@ inline std::optional<ForwardPlan> plan_forward(const ForwardProblem& problem,
                                                std::initializer_list<int> built,
                                                const ForwardTable& table, const Device& device) {
   Cheapest<ForwardPlan> cheapest;
-  const auto offer = [&](int packs, BlockShape block, int blocks, int block_packs) {
-    const int threads = block.threads(), neighbours = kMaxBlockThreads / threads;
+  const auto consider = [&](int packs, int blocks, int64_t block_packs) {
+    const int max_threads = std::min(problem.is_plain ? forward_threads(packs) : kMaxBlockThreads,
+                                     kForwardClusterThreads / blocks / kWarpSize * kWarpSize);
+    if (block_packs > packs * max_threads) return;
+    if (problem.is_plain && blocks > 1 && !forward_has_clusters(packs)) return;
+    const int lanes = std::max<int>(ceil_div(block_packs, packs), problem.least_lanes);
+    BlockShape block = block_of_teams(lanes, problem.needs ? 64 : 128);
     const auto is = [&](int count) -> float { return packs == count; };
-    const float in_cluster = blocks > 1;
     ForwardTerms terms{is(2), is(3), is(4), is(5), is(6), is(7), is(8)};
-    terms.padding = 1.0f * block.lanes * packs / std::max(block_packs, 1);
-    terms.lone_block = 1.0f / (neighbours * neighbours);
-    terms.idle_threads = 1 - 1.0f * neighbours * threads / kMaxBlockThreads;
-    terms.cluster = in_cluster;
-    terms.cluster_block = in_cluster * blocks;
-    terms.cluster_threads = in_cluster * blocks * threads / 128;
-    terms.threads = problem.needs ? threads : 0;
-    add_access_terms(terms, block, problem.splits_sectors, problem.needs);
-    cheapest.offer({packs, block, blocks, block_packs}, table, terms);
+    terms.padding = 1.0f * block.lanes * packs / std::max<int>(block_packs, 1);
+    terms.cluster = blocks > 1;
+    terms.cluster_block = terms.cluster * blocks;
+    terms.cluster_threads = terms.cluster_block * block.threads() / 128;
+    // A staged tile also tries more teams, which make its lines longer.
+    for (; block.threads() <= max_threads; block.teams *= 2) {
+      if (problem.needs && block.teams * (block_packs + 1) > problem.shared_packs) break;
+      const int threads = block.threads(), neighbours = kMaxBlockThreads / threads;
+      terms.lone_block = 1.0f / (neighbours * neighbours);
+      terms.idle_threads = 1 - 1.0f * neighbours * threads / kMaxBlockThreads;
+      terms.threads = problem.needs ? threads : 0;
+      add_access_terms(terms, block, problem.splits_sectors, problem.needs);
+      cheapest.offer({packs, block, blocks, static_cast<int>(block_packs)}, table, terms);
+      if (!problem.needs) break;
+    }
   };
   constexpr int kLeastBlockPacks = 256;
-  for_each_cluster(
-      problem.row_packs, kLeastBlockPacks, device, [&](int blocks, int64_t block_packs) {
-        for (int packs : built) {
-          const int max_threads =
-              std::min(problem.is_plain ? forward_threads(packs) : kMaxBlockThreads,
-                       kForwardClusterThreads / blocks / kWarpSize * kWarpSize);
-          if (block_packs > packs * max_threads) continue;
-          if (problem.is_plain && blocks > 1 && !forward_has_clusters(packs)) continue;
-          const int lanes = std::max<int>(ceil_div(block_packs, packs), problem.least_lanes);
-          BlockShape block = block_of_teams(lanes, problem.needs ? 64 : 128);
-          if (!problem.needs) offer(packs, block, blocks, block_packs);
-          // Only a staged tile gains from more teams: they make its lines longer.
-          for (; block.threads() <= max_threads &&
-                 block.teams * (block_packs + 1) <= problem.shared_packs;
-               block.teams *= 2) {
-            offer(packs, block, blocks, block_packs);
-          }
-        }
-      });
+  for_each_cluster(problem.row_packs, kLeastBlockPacks, device, [&](int blocks, int64_t share) {
+    for (int packs : built) consider(packs, blocks, share);
+  });
   return cheapest.plan;
 }
 

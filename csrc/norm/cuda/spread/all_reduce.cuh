@@ -1,5 +1,5 @@
-// A warp that trades its block's sums with those of the other blocks along y, through the
-// all-reduce buffer. It waits for them, so the launch must be cooperative.
+// One warp of each block runs this all-reduce of the blocks' sums along y, through global memory.
+// It waits for the other blocks, so the launch must be cooperative.
 #pragma once
 
 #include "core/cuda/team.cuh"
@@ -14,8 +14,7 @@ class AllReduce {
 
   TORCH_OPS_DEVICE explicit AllReduce(AllReduceBuffer buffer) : buffer_(buffer) {}
 
-  // It takes the place of the message of `round - AllReduceBuffer::kRounds`, which all must have
-  // collected.
+  // Overwrites the message of `round - kRounds`, which every block must have received.
   TORCH_OPS_DEVICE void send(unsigned round, Message message) const {
     const int lane = threadIdx.x % kWarpSize;
     const auto parts = bits_as<Parts>(message);
@@ -33,7 +32,7 @@ class AllReduce {
 #pragma unroll 1
     for (unsigned first = 0; first < gridDim.y; first += kBatch * kWarpSize) {
       uint64_t words[kBatch][kWords] = {};
-      // All lanes go on together: a warp that has diverged takes microseconds for its shuffles.
+      // The lanes leave the loop together, because shuffles in a diverged warp take microseconds.
       while (!__all_sync(kAllLanes, poll(round, first + threadIdx.x % kWarpSize, words))) {
       }
 #pragma unroll

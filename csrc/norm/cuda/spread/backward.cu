@@ -28,8 +28,8 @@ class SpreadBackward {
       : call_(call), columns_(call.args.width, plan) {}
 
   TORCH_OPS_DEVICE void load_parameters() {
-    load_weight<In, N, kPacks>(
-        call_.args, call_.constants, parameters_.weight,
+    load_affine<In, N, kPacks>(
+        call_.args, call_.constants, parameters_.weight, nullptr,
         [&](auto* data, int pack) { return columns_.load_parameter(data, pack); });
   }
 

@@ -4,9 +4,9 @@
 namespace torch_ops::cuda {
 namespace {
 
-// A row has one exchange, so its sums cannot wait for a good pivot. A thread sums the offsets from
-// a pivot of its own, and moves those sums to the row's first element in float64. That element is
-// within sqrt(width) deviations of the mean, which leaves the variance 30 bits or more.
+// A row has one all-reduce, so no shared pivot can be found first. Each thread sums about its own
+// pivot, and moves the sums to the row's first element in float64. That element is within
+// sqrt(width) deviations of the mean, which leaves the variance 30 bits or more.
 template <class In, class Out>
 class SpreadForward {
  public:

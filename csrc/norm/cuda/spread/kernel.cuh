@@ -1,9 +1,8 @@
 // The frame of the kernels that read rows once although no cluster holds them: a row is spread over
 // the blocks along y, each of which has an SM to itself.
 //
-// Sums take microseconds to travel through busy memory. So a block measures each row as it arrives,
-// leaves it in shared memory, and applies the totals some rounds later. Its last warp is a
-// AllReduce.
+// The all-reduce takes microseconds. So a block measures each row as it arrives, keeps it in shared
+// memory, and applies the totals some rounds later. Its last warp runs the all-reduce.
 //
 // A thread's `Work` has a type for its sums, `Total`, and these steps:
 //   fetch(row, stage)           starts to copy the thread's share of a row, which it alone reads
@@ -60,12 +59,11 @@ struct SpreadColumns {
 
 template <class Total>
 struct SpreadShared {
-  // Rounds take turns, so that one meeting each is enough.
+  // Even and odd rounds have their own slots, so one barrier a round is enough.
   Sums<Total, 2> of_warps[2][kSpreadWarps], totals[2];
 };
 
-// Not __syncthreads, which the workers and the all-reduce warp would have to reach in the same
-// place.
+// Unlike __syncthreads, different warps may reach this barrier at different places in the code.
 TORCH_OPS_DEVICE void block_barrier() {
   asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
 }
@@ -168,8 +166,7 @@ PdlPrefetch spread_pdl_prefetch(const NormCall<Args>& call) {
   return pdl_prefetch;
 }
 
-// Returns false, having written only to the all-reduce buffer, if the blocks cannot all run at
-// once.
+// Returns false, with no result written, if the blocks cannot all run at once.
 template <class Work, class Args>
 bool launch_spread(const NormCall<Args>& call, const typename Work::Call& work,
                    const SpreadPlan& plan, AllReduceBuffer buffer) {

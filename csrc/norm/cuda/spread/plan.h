@@ -13,11 +13,11 @@ struct AllReduceBuffer {
   uint64_t* words;
 };
 
-constexpr int kSpreadWarps = 16;  // that work, beside the all-reduce warp
+constexpr int kSpreadWarps = 16;  // beside the all-reduce warp
 // A block that is further ahead of the others would overwrite messages that they have yet to read.
 constexpr int kMaxSpreadLag = AllReduceBuffer::kRounds / 2;
 
-// Of the inputs together, which the L2 cache is asked for beside the parameters.
+// The bytes of the inputs that are prefetched during the PDL wait, beside the parameters.
 constexpr int kSpreadPdlPrefetchBytes = 2 << 20;
 // The next kernel may start this many rounds before the end.
 constexpr int kSpreadNoticeRounds = 2;
@@ -43,7 +43,7 @@ inline std::optional<SpreadPlan> plan_spread(int64_t rows, int64_t width, int co
                                              int stage_bytes, int shared_bytes,
                                              const Device& device) {
   constexpr int kLineColumns = 64;
-  constexpr int kLeastLag = 2;  // or the totals come late
+  constexpr int kLeastLag = 2;  // rounds that the all-reduce needs
   if (!device.launches_cooperatively || rows > INT32_MAX / 2) return std::nullopt;
   for (int ahead : {2, 1}) {
     const int most_warps =

@@ -38,8 +38,7 @@ class StagedTensor {
         rows_(rows),
         columns_(columns.count) {}
 
-  // These two are for a tensor that has lines. A line's packs may hold bytes from either side of
-  // it.
+  // For a tensor that has lines. The packs at the ends of a line may hold bytes outside it.
   TORCH_OPS_DEVICE void fetch() const {
     for_each_line([&](uint32_t shared, char* global, int bytes, int rank, int ranks) {
       // The tensor may end inside the line's last pack.

@@ -1,5 +1,4 @@
-// Lays a block's tile of each tensor out in shared memory. norm/cuda/staged/tensor.cuh moves the
-// tiles.
+// Lays a block's tile of each tensor out in shared memory. tensor.cuh moves the tiles.
 //
 // A tile is one row for each team, over the block's columns. It is copied as lines: the stretches
 // that are contiguous in global memory. Each line keeps its offset within a pack, so whole aligned
@@ -44,7 +43,7 @@ struct Staging {
 
 template <class Args>
 struct Tiling {
-  // A tile does not reach past its segment, the innermost dimension of the rows.
+  // A tile stays within the innermost dimension of the rows, which has `inner_rows`.
   static constexpr int kMoments = Args::kTensors, kInnerRow = Args::kTensors + 1;
   static constexpr int kMaxDims = 4;
 

@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(kStreamingThreads)
   const auto grad = columns.template load<Grad, NormBackward::kGradOutput>(offsets);
   const Moments<Real> moments = saved_moments<Real>(args, offsets[layout.kMoments]);
   AffineBackward<Real, Columns::kCount> parameters;
-  load_weight<In, Columns::N, kStreamingBatch>(
-      args, constants, parameters.weight,
+  load_affine<In, Columns::N, kStreamingBatch>(
+      args, constants, parameters.weight, nullptr,
       [&](auto* data, int group) { return columns.load_parameter(data, group); });
   const Normalizer<Real> normalize = constants.normalizer(moments);
   Sums<Real, 2> sums{};
@@ -93,9 +93,9 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
   const bool adds = bool(args.tensors[NormBackward::kGradSummed]);
   pdl_wait();
 
-  // These long chains of additions would show beside float32 inputs, and there is time to spare.
+  // Long sums need float64 beside a float32 input, and this kernel is bound by memory anyway.
   AffineBackward<Real, N, std::conditional_t<sizeof(In) == 2, float, double>> parameters;
-  load_weight<In, N, 1>(args, constants, parameters.weight,
+  load_affine<In, N, 1>(args, constants, parameters.weight, nullptr,
                         [&](auto* data, int) { return columns.load_parameter(data, 0); });
   const int step = grads.splits() * blockDim.y;
   for (int64_t first = args.rows - 1 - split * blockDim.y - threadIdx.y; first >= 0;

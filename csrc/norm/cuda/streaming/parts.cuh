@@ -25,7 +25,7 @@ __device__ __noinline__ int64_t indexed_offset(const Columns& columns, int64_t c
   return columns.offsets_at(column)[kTensor];
 }
 
-// Elements in a register each. To pair them up in a Pack, a thread would have to wait for them.
+// One element in each register, since packing two together would wait for both loads.
 template <class T, int N>
 struct Scalars {
   T elements[N];

@@ -44,7 +44,7 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
   }
   const int64_t vecs = ceil_div(layout.members, 8);
 
-  // More Vec8s spread the cost of the scale further, while the lanes still fill memory sectors.
+  // More Vec8s a thread spread the cost of the scale, as long as the lanes still fill sectors.
   plan.holds_many = !pass.grad && (vecs >= 16 || plan.is_unaligned);
   int64_t lanes = ceil_div(vecs, kFewVecs<T> << plan.holds_many);
   if (plan.is_unaligned) lanes = std::max<int64_t>(lanes, smaller(vecs, kLeastUnalignedLanes));
@@ -60,7 +60,7 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
   plan.lanes = lanes > kWarpSize ? round_up(lanes, kWarpSize) : power_of_two(lanes, kWarpSize);
   plan.has_empty_vecs = plan.holds_many && vecs <= plan.lanes * (2 * kFewVecs<T> - 1);
   plan.threads = plan.lanes > kWarpSize ? plan.lanes : 128;
-  // A backward pass has two tensors in flight already, and a single lane is short of instructions.
+  // No prefetch in a backward pass, which has enough in flight, or for one lane, which has no time.
   const bool is_dense =
       layout.starts.has_step(GroupLayout::kInput, layout.members) && is_pack_aligned(pass.input);
   constexpr int kLookaheadBytes = 3 << 20;

@@ -4,10 +4,8 @@
 namespace torch_ops::cuda {
 namespace {
 
-// blockDim.x lanes take a group's Vec8s in turn, and a block holds blockDim.y groups. With
-// kUnaligned they take its elements in turn, which need no alignment, and a Vec8's elements are a
-// team apart. kSkipsEmpty takes a branch for each Vec8, which pays only where no lane has the last
-// ones.
+// blockDim.x lanes take a group's Vec8s in turn, or with kUnaligned its single elements. A block
+// holds blockDim.y groups. kSkipsEmpty branches around a Vec8 that no lane has.
 template <class T, int kVecs, bool kBackward, bool kUnaligned, bool kSkipsEmpty>
 class ResidentGroup {
  public:

@@ -10,7 +10,7 @@
 
 namespace torch_ops::cuda {
 
-// Each thread takes one pack: a full SM then has enough in flight, and more is slower.
+// Each thread takes one pack. That is enough to keep memory busy, and more is slower.
 constexpr int kQuantThreads = 256;
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
 constexpr int kQuantBlocks = 2048 / kQuantThreads;
@@ -92,12 +92,12 @@ struct SegmentPlan {
 
 // `batch` is how many items a thread has in flight.
 inline SegmentPlan plan_segments(const SegmentTiling& tiling, int batch, const Device& device) {
-  // A thread's items pay for its lookup and its sums. Across segments it has a pack's worth of
-  // those. A small tensor has too few to keep every SM busy that way.
+  // More items a thread spread the cost of its lookup and its sums, of which it has a pack's worth
+  // across segments. A small tensor gets fewer, so that every SM has work.
   const int64_t batches =
       tiling.slots * tiling.items / (2 * device.sm_count * kQuantThreads * batch);
   const int items_per_thread = batch * power_of_two(batches, tiling.across ? 8 : 4);
-  // Enough for the last ones to end together.
+  // Enough blocks that the SMs finish at about the same time.
   const int64_t wanted_blocks = (tiling.across ? 8 : 16) * device.sm_count;
 
   SegmentPlan plan;

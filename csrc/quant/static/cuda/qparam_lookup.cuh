@@ -1,12 +1,11 @@
-// Reads scales, zero points and flags. A thread that takes one pack lives only as long as its chain
-// of loads, so these start all of theirs before they wait for any.
+// Reads qparams and flags. A thread's time is its chain of loads, so all start before any is used.
 #pragma once
 
 #include "quant/static/cuda/quantizer.cuh"
 
 namespace torch_ops::cuda {
 
-// A Switch that is read where it is made, and waited for where it is asked.
+// A Switch whose load starts in the constructor, and is waited for only in `is_on`.
 class LateSwitch {
  public:
   TORCH_OPS_DEVICE explicit LateSwitch(Switch flag) {

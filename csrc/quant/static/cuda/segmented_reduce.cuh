@@ -1,5 +1,4 @@
-// The frame of a reduction over segments (quant/static/segments.h), in a fixed order and without
-// atomics.
+// A reduction over segments (see segments.h), in a fixed order and without atomics.
 //
 // A `Reduction` is built by each thread from the arguments. It can `load` a piece, `open` a slot,
 // and `add` what it loaded to one result or, across segments, to one for each element of a pack.
@@ -59,14 +58,14 @@ __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
   pdl_wait();
   if (!args.reads_input()) return;
 
-  // From the end, which the pass before left in the L2 cache. The next pass then finds the start.
+  // Start at the end, which the previous kernel left in L2, and leave the start there for the next.
   const unsigned block = gridDim.x - 1 - blockIdx.x, slot_blocks = plan.slot_blocks;
   const int64_t part = block / slot_blocks;
   const int lane = kAcross ? threadIdx.y : threadIdx.x;
   const int64_t slot_number =
       int64_t{block % slot_blocks} * plan.slots_per_block + (kAcross ? threadIdx.x : threadIdx.y);
   const bool has_slot = slot_number < tiling.slots;
-  // Found anew where the per-segment offsets are needed, which would hold registers in the loop.
+  // Recomputed at each use, because keeping the offsets would hold registers through the loop.
   const auto own_slot = [&] {
     int64_t number = has_slot ? slot_number : 0;
     asm volatile("" : "+l"(number));
