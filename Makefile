@@ -59,7 +59,7 @@ bench: build
 	$(RUN) -m benchmarks $(ARGS)
 
 clean:
-	rm -rf build dist torch_ops/*.so *.egg-info
+	rm -rf build dist torch_ops/*.so torch_ops/_eager *.egg-info
 
 # Where $(PYTHON) already has torch, the environment borrows it and saves a download of gigabytes.
 $(VENV)/.build:

@@ -136,9 +136,8 @@ def library(
 ) -> Extension:
     headers = files("**/*.h", "**/*.cuh", "**/*.inl")
     # Beside a CPU-only torch, ninja tracks no header for nvcc. A changed flag makes it rebuild.
-    for_nvcc = [
-        header for header in headers if not {"cpu", "bindings", "cudnn"} & {*Path(header).parts}
-    ]
+    host_only = {"cpu", "bindings", "cudnn", "eager"}
+    for_nvcc = [header for header in headers if not host_only & {*Path(header).parts}]
     digest = hashlib.sha256(b"".join(Path(header).read_bytes() for header in for_nvcc)).hexdigest()
     nvcc = [
         *nvcc,
@@ -220,6 +219,13 @@ class BuildLibraries(cpp_extension.BuildExtension):
     def get_ext_filename(self, ext_name: str) -> str:
         """The same under every Python, since the package loads them by path."""
         return os.path.join(*ext_name.split(".")) + ".abi3.so"
+
+    def run(self) -> None:
+        """The eager layer goes along as source, to be compiled for the torch that runs it."""
+        super().run()
+        folder = Path(self.get_ext_fullpath("torch_ops._cpu")).with_name("_eager")
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(SOURCES / "eager", folder)
 
 
 if __name__ == "__main__":

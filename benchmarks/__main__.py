@@ -15,13 +15,14 @@ import torch
 from benchmarks import cases, report, sweeps
 from benchmarks.blocks import measure_blocks
 from benchmarks.contenders import PEERS, TORCH, Contender
+from benchmarks.everyday import measure_everyday
 from benchmarks.host import measure_host_time
 from benchmarks.measure import measure_case
 from benchmarks.models import measure_models
 from benchmarks.rnn import measure_flatten
 from benchmarks.timing import Clock
 from torch_ops import list_devices
-from torch_ops._core import native
+from torch_ops._core import eager, native
 
 PEER_DISTRIBUTIONS = (
     "liger-kernel",
@@ -95,6 +96,8 @@ def describe_setup(device: torch.device) -> dict[str, Any]:
             "threads": torch.get_num_threads(),
             "instruction_set": native.CPU_INSTRUCTION_SET,
         }
+    eager.load()
+    setup["eager_layer"] = eager.problem is None
     for name in PEER_DISTRIBUTIONS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             setup[name] = importlib.metadata.version(name)
@@ -133,6 +136,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         tables.append(report.flatten_table(record("flatten", measure_flatten(device))))
     compiles = not {"all", "compile"} & set(arguments.skip)
     if arguments.models:
+        if section := record("everyday", measure_everyday(device, arguments.filter)):
+            tables.append(report.everyday_table(section))
         if section := record("models", measure_models(device, arguments.filter, compiles)):
             tables.append(report.model_table(section))
         if compiles and (section := record("blocks", measure_blocks(device, arguments.filter))):

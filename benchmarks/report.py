@@ -77,12 +77,18 @@ def rows_table(section: Section, groups: dict[str, list[Case]]) -> str:
 
 
 def host_table(times: dict[str, dict[str, float]]) -> str:
-    parts = list(times)[2:]
-    rows = [["Host time of a layer norm, µs", "torch_ops", "torch", "ratio", *parts, "the rest"]]
+    rows = [["Host time of a layer norm, µs", "torch_ops", "torch", "ratio"]]
     for phase, ours in times["torch_ops"].items():
-        stock, shares = times["torch"][phase], [times[part].get(phase, 0) for part in parts]
-        cells = (f"{time:.1f}" for time in (*shares, ours - sum(shares)))
-        rows.append([phase, f"{ours:.1f}", f"{stock:.1f}", f"{ours / stock:.2f}", *cells])
+        stock = times["torch"][phase]
+        rows.append([phase, f"{ours:.1f}", f"{stock:.1f}", f"{ours / stock:.2f}"])
+    return _markdown(rows)
+
+
+def everyday_table(section: dict[str, dict[str, float]]) -> str:
+    rows = [["Eager job, ms", "stock", "accelerated", "ratio"]]
+    for name, times in section.items():
+        stock, ours = times["stock"] / 1e3, times["torch_ops"] / 1e3
+        rows.append([name, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.3f}"])
     return _markdown(rows)
 
 

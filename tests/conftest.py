@@ -11,6 +11,7 @@ import torch
 VERSIONED = {
     *("modes", "quant_modes", "graphs", "recomputation", "compile", "compatibility"),
     *("accelerate", "accelerate_holds", "accelerate_trial", "report", "torchao"),
+    "eager_layer",
 }
 
 
@@ -73,3 +74,20 @@ def seeded():
 def without_leftover_hooks():
     """An export that fails under torch 2.11 leaves one, which Dynamo cannot trace."""
     torch.nn.modules.module._global_buffer_registration_hooks.clear()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def eager_layer():
+    """In use from the first call, unless TORCH_OPS_EAGER_LAYER=0 asks for a run without it."""
+    from torch_ops._core import eager
+
+    eager.load()
+    assert eager.problem in (None, f"{eager.SWITCH} is 0")
+
+
+@pytest.fixture
+def without_layer(monkeypatch):
+    """For a test that watches or replaces parts of the Python path."""
+    from torch_ops._core import eager
+
+    monkeypatch.setattr(eager, "layer", eager.ABSENT)

@@ -1,4 +1,4 @@
-"""The command line: `python -m torch_ops {demo, info, rnn}`."""
+"""The command line: `python -m torch_ops {build, demo, info, rnn}`."""
 
 import argparse
 import signal
@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_ops._cli import info, rnn
+from torch_ops._cli import build, info, rnn
 from torch_ops._cli.demo import training
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_ops")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("build", help="compile the eager layer now, and not in the first call")
     demo_parser = commands.add_parser(
         "demo", help="train a small quantized transformer on torch's ops and on ours, and compare"
     )
@@ -31,6 +32,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
         report.add_argument("--json", action="store_true", help="print JSON in place of text")
 
     arguments = parser.parse_args(argv)
+    if arguments.command == "build":
+        return build.run()
     if arguments.command == "info":
         return info.report(arguments.json)
     if arguments.command == "rnn":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from torch_ops._core import cudnn_library, devices, native
+from torch_ops._core import cudnn_library, devices, eager, native
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,5 +70,7 @@ def settings() -> dict[str, str | int | None]:
         "cudnn_problem": cudnn_problem,
         "cpu_instruction_set": native.CPU_INSTRUCTION_SET,
         "cpu_threads": torch.get_num_threads(),
+        "eager_layer": getattr(eager.layer, "__file__", None),
+        "eager_layer_problem": eager.problem,
         "library_folder": str(native.FOLDER.resolve()),
     }

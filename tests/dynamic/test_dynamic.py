@@ -13,7 +13,7 @@ from helpers import DTYPES, LAYOUTS, allocated_bytes, assert_same_bits, native_c
 
 import torch_ops
 from torch_ops import dynamic_fake_quantize
-from torch_ops.dynamic import autograd, reference
+from torch_ops.dynamic import reference
 from torch_ops.dynamic.spec import Spec
 from torch_ops.schemes import AsymmetricInt, Float8, Float8ThenInt4, MinMaxInt, SymmetricInt
 
@@ -297,7 +297,7 @@ def test_bad_calls(where):
 def test_opcheck(device, scheme):
     x = noise((3, 5, 32), torch.bfloat16, device).transpose(0, 1).requires_grad_()
     ops, fields, strides = torch.ops.torch_ops, scheme._spec(), x.stride()
-    with_mask = autograd.uses_mask(x, strides, fields, False)
+    with_mask = scheme is GROUP_SCHEMES[0] or scheme is TENSOR_SCHEMES[1]
     for op, arguments in (
         (ops._dynamic_fake_quantize, (x, None, None, strides, with_mask, False)),
         (

@@ -10,7 +10,11 @@ from helpers import ROOT, run_python
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch was built without it")
 def test_two_processes(tmp_path):
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    environment = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tests",
+    }
 
     def run(rank):
         return run_python("tests/support/distributed_worker.py", rank, tmp_path, **environment)

@@ -157,7 +157,7 @@ def test_a_device_without_kernels(name):
     assert [(t.is_meta, t.shape) for t in (output, grad)] == [(True, SHAPE)] * 2
 
 
-def test_the_path_of_other_devices_gives_the_same_values(pair, x, monkeypatch):
+def test_the_path_of_other_devices_gives_the_same_values(pair, x, monkeypatch, without_layer):
     routing = torch_ops._core.routing
     monkeypatch.setattr(routing, "count_dispatch_modes", lambda: 1)
     monkeypatch.setattr(routing, "route", lambda *_: routing.Route.REFERENCE)

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+from helpers import native_calls
 
 import torch_ops
 
@@ -36,7 +37,7 @@ def test_drop_ins(device, name, shape, options):
         output = module(x)
         results.append([output, *torch.autograd.grad(output, [x, *module.parameters()], x.cos())])
     torch.testing.assert_close(*results)
-    assert "NormFunction" in results[0][0].grad_fn.name()
+    assert native_calls(lambda: ours(x))[0] == {"norm": 1}
 
 
 @pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)

@@ -10,7 +10,6 @@ from norm_helpers import OPS, Norm, check_layer_norm, norm_operands
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_ops
-from torch_ops._core import native
 
 
 @pytest.mark.parametrize("library", [torch_ops, torch.ops.torch_ops], ids=["eager", "op"])
@@ -65,21 +64,18 @@ def test_gradient_penalty(device):
 @pytest.mark.parametrize(
     "shape", [(5, 64), (700, 256), (700, 255), (40, 16384), (3, 400_008)], ids=str
 )
-def test_only_wanted_gradients_are_computed(device, shape, wanted, monkeypatch):
+def test_only_wanted_gradients_are_computed(device, shape, wanted):
     operands = norm_operands(shape, 1, torch.float32, device)
     grad = torch.randn(shape, device=device)
     expected = check_layer_norm(operands[0], 1, *operands[1:], grad)[1:]
 
-    buffers, op = [], native.norm_backward_into
-
-    def spy(*arguments):
-        buffers[:] = arguments[10], *arguments[12:14]
-        return op(*arguments)
-
-    monkeypatch.setattr(native, "norm_backward_into", spy)
     x, weight, bias = map(torch.Tensor.requires_grad_, operands, wanted)
-    torch_ops.layer_norm(x, shape[-1:], weight, bias).backward(grad)
-    assert tuple(buffer is not None for buffer in buffers) == wanted
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profiler:
+        torch_ops.layer_norm(x, shape[-1:], weight, bias).backward(grad)
+    *_, call = (event for event in profiler.events() if event.name.endswith("backward_into"))
+    assert tuple(bool(call.input_shapes[place]) for place in (10, 12, 13)) == wanted
     for operand, want, full in zip(operands, wanted, expected, strict=True):
         assert torch.equal(operand.grad, full) if want else operand.grad is None
 

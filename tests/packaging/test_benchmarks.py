@@ -6,7 +6,18 @@ import torch
 from helpers import ROOT, native_calls, run_python
 
 from benchmarks import __main__ as command
-from benchmarks import blocks, cases, chart, contenders, host, measure, models, report, sweeps
+from benchmarks import (
+    blocks,
+    cases,
+    chart,
+    contenders,
+    everyday,
+    host,
+    measure,
+    models,
+    report,
+    sweeps,
+)
 from benchmarks.cases import Case
 from benchmarks.timing import Clock
 
@@ -80,6 +91,18 @@ def test_a_small_form_of_the_llama_steps(monkeypatch, recipe):
     )
     quantizers = {"no QAT": 0, "int4": 7}.get(recipe, 14)
     assert (ours["norm"], ours["norm_backward"], ours["scheme"], stock) == (3, 3, quantizers, {})
+
+
+@pytest.mark.parametrize("name", everyday.JOBS)
+def test_a_small_form_of_each_everyday_job(name):
+    pytest.importorskip("timm")
+    job = everyday.JOBS[name]
+    small = {"vit": {"depth": 1}, "swi": {"depths": (1, 1, 1, 1)}}.get(job.model[:3])
+    small = small or (job.config or {}) | {"num_hidden_layers": 1, "vocab_size": 9}
+    job = job._replace(shape=(1, *job.shape[1:]), config=small)
+    steps = everyday.steps_of(job, torch.device("cpu"))
+    ours, stock = (native_calls(steps[who])[0] for who in ("torch_ops", "stock"))
+    assert ours["norm"] >= 3 and ours["norm_backward"] == job.trains * ours["norm"] and not stock
 
 
 def test_a_small_form_of_a_vision_step(monkeypatch):

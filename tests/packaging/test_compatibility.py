@@ -68,7 +68,8 @@ def test_nothing_is_public_without_being_in_the_manual():
 
 def test_every_module_and_scheme_is_stored():
     assert {name.partition("-")[0] for name in make.MODULES} >= set(torch_ops.nn.__all__)
-    stored = {type(scheme).__name__ for scheme in load("schemes")}
+    modules = [load(f"{name}.module") for name in make.MODULES if name.startswith("Dynamic")]
+    stored = {type(module.scheme).__name__ for module in modules}
     assert stored == set(torch_ops.schemes.__all__) - {"Scheme"}
 
 

@@ -59,7 +59,7 @@ def test_info(device):
     assert ops < set(results)
 
 
-def test_info_reports_a_kernel_that_is_wrong(monkeypatch, capsys):
+def test_info_reports_a_kernel_that_is_wrong(monkeypatch, capsys, without_layer):
     monkeypatch.setattr(native, "fake_quantize_backward_into", lambda *args: args[-1].fill_(9))
     assert _main(["info"]) == 1
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]

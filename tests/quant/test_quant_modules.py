@@ -72,8 +72,9 @@ def assert_same_step(ours, stock, x, stock_input=None):
 
 @pytest.mark.parametrize("configuration", CONFIGURATIONS)
 @pytest.mark.parametrize("path", ["kernels", "primitives"])
-def test_every_step_is_torchs(device, configuration, path, monkeypatch):
+def test_every_step_is_torchs(device, configuration, path, monkeypatch, request):
     if path == "primitives":
+        request.getfixturevalue("without_layer")
         monkeypatch.setattr(routing, "runs_eagerly", lambda *_: False)
         monkeypatch.setattr(routing, "route", lambda *_: routing.Route.REFERENCE)
     name, options = CONFIGURATIONS[configuration]

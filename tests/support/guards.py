@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from torch_ops._core import native
+from torch_ops._core import eager, native
 
 BAND = 1024  # bytes; a multiple of every alignment that a kernel could ask about
 # As a float of any width, the first is a NaN and the second is huge.
@@ -72,6 +72,7 @@ def _guarded(name, op, poisons, calls):
 
 def guard_native_ops(monkeypatch):
     """Returns a list that grows by the name of each op that ran. The poison changes every call."""
+    monkeypatch.setattr(eager, "layer", eager.ABSENT)  # which calls the native ops by itself
     poisons, calls = itertools.cycle(POISONS), []
     for name, op in list(vars(native).items()):
         if name.endswith("_into"):

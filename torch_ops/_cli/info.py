@@ -6,10 +6,12 @@ from typing import Any
 
 import torch_ops
 from torch_ops._cli import self_check
+from torch_ops._core import eager
 
 
 def report(as_json: bool) -> int:
     """Returns the exit status: 1 if a check failed."""
+    eager.load()
     settings, devices = torch_ops.settings(), torch_ops.list_devices()
     checks = {
         entry.device: self_check.run(entry.device, settings["cudnn"] is not None)

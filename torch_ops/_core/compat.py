@@ -72,8 +72,6 @@ count_dispatch_modes: Callable[[], int] = _find("torch._C:_len_torch_dispatch_st
 # What a compiler traces under once autograd, checkpointing and every other mode have had their say.
 FUNCTIONALIZATION: Any = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")
 
-may_autocast: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled") or (lambda: True)
-
 # How many owners it has in C++, where Python counts as one and so does each autograd node.
 count_owners: Callable[[Tensor], int] = _find("torch:Tensor._use_count") or (lambda _: 2)
 

@@ -7,9 +7,9 @@ import torch
 from torch.fx import Proxy
 
 
-def has_proxy(input: object, first: object = None, second: object = None) -> bool:
+def has_proxy(*values: object) -> bool:
     """Whether torch.fx is tracing the call."""
-    return isinstance(input, Proxy) or isinstance(first, Proxy) or isinstance(second, Proxy)
+    return any(isinstance(value, Proxy) for value in values)
 
 
 def record_call(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Offers Python functions as ops under `torch.ops.torch_ops`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,11 @@ def define_public_op(schema: str, routed: Callable[..., Any]) -> None:
     LIBRARY.impl(schema.partition("(")[0], decompose, "CompositeImplicitAutograd")
 
 
+def argument_types(schema: str) -> dict[str, str]:
+    arguments = schema.partition("(")[2].partition(" ->")[0].removesuffix(")")
+    return {name: kind for kind, name in map(str.split, arguments.split(", "))}
+
+
 def define_private_op(
     schema: str,
     real: Callable[..., Any],
@@ -39,9 +44,7 @@ def define_private_op(
     A call that works pays for no checks but the native op's. After a failure, `explain` gets the
     op's name and its arguments by name, to raise a message that names one of those.
     """
-    name, _, rest = schema.partition("(")
-    declarations = (text.split() for text in rest.partition(") ->")[0].split(", "))
-    types = {argument: kind for kind, argument in declarations}
+    name, types = schema.partition("(")[0], argument_types(schema)
 
     def by_name(values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(types, values, strict=True))
@@ -80,9 +83,7 @@ def define_private_op(
 
 
 def inline_when_compiled(
-    op: torch.library.CustomOpDef,
-    real: Callable[..., Any],
-    applies: Callable[..., bool] = lambda *_: True,
+    op: torch.library.CustomOpDef, real: Callable[..., Any], applies: Callable[..., bool]
 ) -> None:
     """Has a compiler trace `real` down to its allocations and its native op, if it `applies`.
 
@@ -113,8 +114,3 @@ def define_copy(name: str, *tags: torch.Tag) -> torch.library.CustomOpDef:
 def check_wanted(op: str, wanted: Sequence[bool]) -> None:
     if len(wanted) != 3:
         checks.reject(op, f"wanted must have a flag for each of 3 gradients, got {len(wanted)}")
-
-
-def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """A schema cannot return an absent tensor, so the registered ops leave those out."""
-    return [tensor for tensor in tensors if tensor is not None]

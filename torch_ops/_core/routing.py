@@ -28,28 +28,19 @@ _PENDING_SHARD = "AsyncCollectiveTensor"
 
 
 class Route(enum.Enum):
-    """For calls that `runs_eagerly` turns away."""
-
+    EAGER = enum.auto()  # the kernels, called directly
     REGISTERED = enum.auto()  # torch.compile and dispatch modes: a functional op over the kernels
     SHARDED = enum.auto()  # a DTensor: another call, on this process's shard
     STOCK = enum.auto()  # export, tracing and tensor subclasses, which know only ATen's ops
     REFERENCE = enum.auto()  # torch.func, forward AD and devices with no kernel
 
 
-def runs_eagerly(
-    input: Tensor,
-    first: Tensor | None = None,
-    second: Tensor | None = None,
-    third: Tensor | None = None,
-) -> bool:
-    """Whether the kernels can be called directly. Every eager call pays for this test."""
+def runs_eagerly(input: Tensor, *others: Tensor | None) -> bool:
+    """Whether the kernels can be called directly."""
     return (
         not is_dynamo_compiling()
         and input is not None
-        and type(input) in _PLAIN_TYPES
-        and type(first) in _PLAIN_TYPES
-        and type(second) in _PLAIN_TYPES
-        and type(third) in _PLAIN_TYPES
+        and _PLAIN_TYPES.issuperset(map(type, (input, *others)))
         and not (
             input.is_nested
             or is_forward_ad_active()
@@ -58,16 +49,6 @@ def runs_eagerly(
             or is_jit_tracing()
         )
         and (gpu_has_kernels(input.get_device()) if input.is_cuda else input.is_cpu)
-    )
-
-
-def backs_eagerly(grad: Tensor, other: Tensor | None = None) -> bool:
-    """The same for a backward pass, which must be neither differentiated nor batched."""
-    return (
-        runs_eagerly(grad, other)
-        and not is_grad_enabled()
-        and not is_legacy_batched(grad)
-        and (other is None or not is_legacy_batched(other))
     )
 
 
@@ -127,6 +108,8 @@ def is_sharded(tensor: object) -> bool:
 
 
 def route(input: Tensor, *others: Tensor | None) -> Route:
+    if runs_eagerly(input, *others):
+        return Route.EAGER
     if is_sharded(input):
         return Route.SHARDED
     if is_transformed():
@@ -142,3 +125,10 @@ def route(input: Tensor, *others: Tensor | None) -> Route:
 def is_batched(grad: Tensor) -> bool:
     """Whether a backward pass runs under vmap or forward AD, or with `is_grads_batched`."""
     return is_transformed() or (not is_dynamo_compiling() and is_legacy_batched(grad))
+
+
+def route_backward(grad: Tensor, other: Tensor | None) -> Route:
+    """The kernels serve a backward pass unless it is itself differentiated, or batched."""
+    if is_grad_enabled() or is_batched(grad) or (other is not None and is_batched(other)):
+        return Route.REFERENCE
+    return Route.EAGER if runs_eagerly(grad, other) else Route.REGISTERED

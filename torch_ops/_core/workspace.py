@@ -3,7 +3,6 @@
 A native op that is handed too little writes nothing, and returns the size that it needs.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch_ops._core.checks import compute_dtype
 from torch_ops._core.native import CUDA_LIBRARY
 
 # Beyond two numbers a scale, this much spares most reductions a second call.
-_SPARE = 16384
+SPARE = 16384
 
 
 def of_size(input: Tensor, size: int) -> Tensor:
@@ -29,15 +28,12 @@ def run(
         workspace = of_size(input, needed)
 
 
-@functools.lru_cache(maxsize=4096)
-def _planned(elements: int, width: int, device_index: int) -> int:
-    sms = torch.cuda.get_device_properties(device_index).multi_processor_count
-    return int(CUDA_LIBRARY.torch_ops_norm_backward_workspace(elements, width, sms))
-
-
-def for_parameter_grads(input: Tensor, elements: int, width: int) -> Tensor | None:
+def for_parameter_grads(input: Tensor, width: int) -> Tensor | None:
     """Room for partial sums of a norm's parameter gradients."""
-    size = input.is_cuda and CUDA_LIBRARY and _planned(elements, width, input.get_device())
+    if not (input.is_cuda and CUDA_LIBRARY):
+        return None
+    sms = torch.cuda.get_device_properties(input.device).multi_processor_count
+    size = CUDA_LIBRARY.torch_ops_norm_backward_workspace(input.numel(), width, sms)
     return of_size(input, size) if size else None
 
 
@@ -45,4 +41,4 @@ def for_reduction(input: Tensor, scales: int) -> Tensor | None:
     """A guess at what a quantizer's reduction needs."""
     if not input.is_cuda:
         return None
-    return of_size(input, 2 * scales + _SPARE)
+    return of_size(input, 2 * scales + SPARE)

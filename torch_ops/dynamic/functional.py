@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torch_ops._core import checks, fx
-from torch_ops.dynamic import dispatch
+from torch_ops.dynamic import op
 from torch_ops.dynamic.spec import OP
 from torch_ops.schemes import Scheme, _spec_of
 
@@ -24,4 +24,5 @@ def dynamic_fake_quantize(input: Tensor, scheme: Scheme) -> Tensor:
         recorded: Tensor = fx.record_call(OP, input, scheme)
         return recorded
     checks.check_tensor(OP, "input", input)
-    return dispatch.fake_quantize(input, _spec_of(scheme))[0]
+    output: Tensor = op.fake_quantize(input, _spec_of(scheme))
+    return output

@@ -61,7 +61,6 @@ def number_of(scale_dtype: torch.dtype | None) -> int | None:
 
 
 def check_input(input: Tensor, spec: Spec) -> None:
-    """An eager call leaves this to the native op."""
     checks.check_strided(OP, input=input)
     checks.check_floating(OP, "input", input.dtype)
     if spec.scale_dtype not in (None, *range(len(SCALE_DTYPES))):

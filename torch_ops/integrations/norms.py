@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from torch_ops._core import routing
+from torch_ops._core import eager, routing
 from torch_ops._core.checks import FLOATING_DTYPES
 from torch_ops._core.routing import Route
 from torch_ops.integrations import trial
@@ -50,23 +50,21 @@ class Norm(Formula):
             return Objection("its eps is a tensor", "make that a float")
         return None
 
-    def _gains_outside_eager(self, module: Any, x: Tensor) -> bool:
-        if self.gains_when_compiled or is_compiling():
-            return self.gains_when_compiled
-        return routing.route(x, self.weight(module)) in (Route.REGISTERED, Route.SHARDED)
+    def _gains(self, module: Any, x: Tensor) -> bool:
+        if not isinstance(x, Tensor) or x.dtype not in FLOATING_DTYPES:
+            return False
+        if self.gains_when_compiled or routing.runs_eagerly(x):
+            return True
+        routes = Route.REGISTERED, Route.SHARDED
+        return not is_compiling() and routing.route(x, self.weight(module)) in routes
 
     def run(self, module: Any, x: Tensor) -> Tensor:
-        if routing.runs_eagerly(x):
-            gains = True
-        elif isinstance(x, Tensor):
-            gains = self._gains_outside_eager(module, x)
-        else:
-            return self.stock(module, x)
-        if gains and x.dtype in FLOATING_DTYPES:
+        if (not is_dynamo_compiling() and eager.layer.takes(x)) or self._gains(module, x):
             output = self.normalize(module, x, autocast_dtype(x) if self.low_precision else None)
             if output is not None:
                 return output
-        return self.cast(self.stock(module, x)) if self.low_precision else self.stock(module, x)
+        output = self.stock(module, x)
+        return self.cast(output) if self.low_precision and isinstance(x, Tensor) else output
 
     def cast(self, output: Tensor) -> Tensor:
         return output.to(autocast_dtype(output) or output.dtype)

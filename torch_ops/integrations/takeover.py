@@ -87,9 +87,9 @@ def _is_ours(module: Module, value: object) -> bool:
 
 def call(self: "Takeover", *args: Any, **kwargs: Any) -> Any:
     """The guard. Every eager call pays for its test."""
-    module = self.module
-    if is_dynamo_compiling() or self.look(module) != self.seen:
-        return self.call_after_change(module, args, kwargs)
+    module = self._module()
+    if is_dynamo_compiling() or module is None or self.look(module) != self.seen:
+        return self.call_after_change(self.module, args, kwargs)
     return getattr(type(module), CALL)(module, *args, **kwargs)
 
 

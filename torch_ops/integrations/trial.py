@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ops._core import eager
 from torch_ops.integrations.formula import Formula, Objection, defining_forward
 from torch_ops.integrations.slots import stock_class
 from torch_ops.integrations.specimen import Specimen
@@ -30,6 +31,7 @@ def verdict(formula: Formula, module: Module) -> Objection | None:
     specimen = Specimen(module, kind, formula.depends_on_shapes)
     key = type(formula), formula.stock, specimen.key()
     if key not in _verdicts:
+        eager.load()  # now, since the trial would hide its warning
         # A new thread is outside the caller's autocast, no_grad, default device and other modes.
         with warnings.catch_warnings(), concurrent.futures.ThreadPoolExecutor(1) as pool:
             warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""The norms' argument checks. An eager call leaves most of its tensors to the native op's own."""
+"""The norms' argument checks."""
 
 import math
 from collections.abc import Sequence
@@ -25,9 +25,8 @@ def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
     return tuple(normalized_shape)
 
 
-def locate(op: str, input: Tensor, normalized_shape: Shape, dim: int | None) -> tuple[int, int]:
-    """The first of the dimensions of `input` that `normalized_shape` names, and their number."""
-    shape = as_shape(op, normalized_shape)
+def locate(op: str, input: Tensor, shape: tuple[int, ...], dim: int | None) -> int:
+    """The first of the dimensions of `input` that a `normalized_shape` names."""
     first = -len(shape) if dim is None else check_dim(op, input, dim)
     if tuple(input.shape[first:][: len(shape)]) != shape:
         place = "trailing dimensions" if dim is None else f"dimensions from {dim} on"
@@ -36,7 +35,7 @@ def locate(op: str, input: Tensor, normalized_shape: Shape, dim: int | None) -> 
             f"normalized_shape {list(shape)} does not match the {place} of input, "
             f"whose shape is {list(input.shape)}. Given normalized_shape={list(shape)}",
         )
-    return first, len(shape)
+    return first
 
 
 def check_dim(op: str, input: Tensor, dim: int) -> int:

@@ -39,20 +39,6 @@ def _autocasts(input: Tensor, centered: bool) -> bool:
     )
 
 
-def need_no_cast(
-    dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype
-) -> bool:
-    """Whether the kernels take the parameters and write `out_dtype`, for an input of `dtype`."""
-    if dtype is torch.float64 or out_dtype is torch.float64:
-        return False
-    of_weight = dtype if weight is None else weight.dtype
-    return (
-        (of_weight is dtype or of_weight is torch.float32)
-        and (bias is None or bias.dtype is of_weight)
-        and (out_dtype is dtype or out_dtype is torch.float32 or dtype is torch.float32)
-    )
-
-
 def settle_parameters(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, centered: bool
 ) -> tuple[Tensor | None, Tensor | None]:

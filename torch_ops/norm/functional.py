@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from torch_ops._core import checks, routing, scripting
+from torch_ops._core import checks, eager, routing, scripting
 from torch_ops._core.registration import define_public_op
-from torch_ops.norm.dispatch import normalize
+from torch_ops.norm.op import normalize
+
+_Pair = tuple[Tensor, Tensor]
 
 
 @scripting.scripted_as(scripting.layer_norm)
@@ -38,19 +41,9 @@ def layer_norm(
         out_dtype: The result's dtype. By default the input's, or float32 under CUDA autocast.
         weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
     """
-    output: Tensor = normalize(
-        "layer_norm",
-        input,
-        None,
-        normalized_shape,
-        weight,
-        bias,
-        eps,
-        dim,
-        out_dtype,
-        weight_offset,
-    )
-    return output
+    call = input, None, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset
+    served: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
+    return normalize("layer_norm", *call) if served is None else served
 
 
 @scripting.scripted_as(scripting.rms_norm)
@@ -70,10 +63,9 @@ def rms_norm(
     `eps=None` is the epsilon of float32, or of float64 for a float64 input. Under CUDA autocast the
     result has the dtype that the installed torch gives it.
     """
-    output: Tensor = normalize(
-        "rms_norm", input, None, normalized_shape, weight, None, eps, dim, out_dtype, weight_offset
-    )
-    return output
+    call = input, None, normalized_shape, weight, None, eps, dim, out_dtype, weight_offset
+    served: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
+    return normalize("rms_norm", *call) if served is None else served
 
 
 @scripting.scripted_as(scripting.add_layer_norm)
@@ -98,13 +90,11 @@ def add_layer_norm(
         The normalized tensor, and `summed` in the wider of the two dtypes. Gradients flow through
         both.
     """
-    op = "add_layer_norm"
     if residual is None:
-        checks.reject_type(op, "residual", "a tensor", residual)
-    results: tuple[Tensor, Tensor] = normalize(
-        op, input, residual, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset
-    )
-    return results
+        checks.reject_type("add_layer_norm", "residual", "a tensor", residual)
+    call = input, residual, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset
+    served: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
+    return normalize("add_layer_norm", *call) if served is None else served
 
 
 @scripting.scripted_as(scripting.add_rms_norm)
@@ -120,13 +110,11 @@ def add_rms_norm(
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Like `add_layer_norm`, with the norm and the arguments of `rms_norm`."""
-    op = "add_rms_norm"
     if residual is None:
-        checks.reject_type(op, "residual", "a tensor", residual)
-    results: tuple[Tensor, Tensor] = normalize(
-        op, input, residual, normalized_shape, weight, None, eps, dim, out_dtype, weight_offset
-    )
-    return results
+        checks.reject_type("add_rms_norm", "residual", "a tensor", residual)
+    call = input, residual, normalized_shape, weight, None, eps, dim, out_dtype, weight_offset
+    served: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
+    return normalize("add_rms_norm", *call) if served is None else served
 
 
 def _define_op(function: Callable[..., Any]) -> None:

@@ -16,7 +16,7 @@ from torch_ops._core.checks import (
     reject,
 )
 from torch_ops.norm import checks
-from torch_ops.norm.ops import packed
+from torch_ops.norm.passes import packed
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -106,7 +106,7 @@ def layer_norm_backward(
         if not (mean.is_contiguous() and var.is_contiguous()):
             mean, var = _contiguous(op, mean, var)
         operands = (grad, input, packed(weight), mean, var, eps)
-        scratch = workspace.for_parameter_grads(input, input.numel(), input.shape[-1])
+        scratch = workspace.for_parameter_grads(input, input.shape[-1])
         workspace.run(native.layer_norm_backward_into, input, scratch, *operands, *results)
         if input.numel() == 0:
             grad_weight.zero_()

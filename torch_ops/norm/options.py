@@ -17,6 +17,10 @@ class Options(NamedTuple):
     centered: bool  # False for an RMS norm
     trailing: bool  # the caller named no `dim`, and so expects the strides that torch gives
 
+    @property
+    def name(self) -> str:
+        return "layer_norm" if self.centered else "rms_norm"
+
     def axes(self, input: Tensor) -> list[int]:
         first = self.dim % input.ndim
         return list(range(first, first + self.dims))

@@ -1,4 +1,4 @@
-"""Fake quantization's argument checks. An eager call leaves its tensors to the native op's own."""
+"""Fake quantization's argument checks."""
 
 import math
 

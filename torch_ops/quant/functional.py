@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from torch_ops._core import fx, scripting
+from torch_ops._core import eager, fx, scripting
 from torch_ops._core.registration import define_public_op
 from torch_ops._core.routing import Route
-from torch_ops.quant import checks, dispatch
+from torch_ops.quant import checks, op
 
 _NARROW_DTYPES = (torch.float16, torch.bfloat16)
 _record: Callable[..., Tensor] = fx.record_call
@@ -73,7 +74,9 @@ def fake_quantize_per_tensor_affine(
     Returns:
         A tensor of the input's shape and dtype, and of its strides if it is dense.
     """
-    return _per_tensor(input, scale, zero_point, quant_min, quant_max)
+    arguments = input, scale, zero_point, quant_min, quant_max
+    output: Tensor | None = None if is_dynamo_compiling() else eager.layer.per_tensor(*arguments)
+    return _per_tensor(*arguments) if output is None else output
 
 
 @scripting.scripted_as(scripting.per_channel)
@@ -93,7 +96,9 @@ def fake_quantize_per_channel_affine(
     Returns:
         A tensor of the input's shape and dtype, and of its strides if it is dense.
     """
-    return _per_channel(input, scale, zero_point, axis, quant_min, quant_max)
+    arguments = input, scale, zero_point, axis, quant_min, quant_max
+    output: Tensor | None = None if is_dynamo_compiling() else eager.layer.per_channel(*arguments)
+    return _per_channel(*arguments) if output is None else output
 
 
 def _general(
@@ -111,7 +116,7 @@ def _general(
         input, scale, zero_point, quant_min, quant_max, group_size, convention
     )
     checks.check_grad_factor(grad_factor)
-    return dispatch.fake_quantize(input, qparams, grad_factor, route=route)
+    return op.fake_quantize(input, qparams, grad_factor, route=route)
 
 
 def _per_tensor(*arguments: Any, route: Route | None = None) -> Tensor:
@@ -121,13 +126,13 @@ def _per_tensor(*arguments: Any, route: Route | None = None) -> Tensor:
     # CPU autocast runs torch's op in float32, but only its form with two numbers.
     if qparams.scale is qparams.zero_point is None and torch.is_autocast_enabled("cpu"):
         input = input.float() if input.is_cpu and input.dtype in _NARROW_DTYPES else input
-    return dispatch.fake_quantize(input, qparams, route=route)
+    return op.fake_quantize(input, qparams, route=route)
 
 
 def _per_channel(*arguments: Any, route: Route | None = None) -> Tensor:
     if fx.has_proxy(*arguments[:3]):
         return _record("fake_quantize_per_channel_affine", *arguments)
-    return dispatch.fake_quantize(arguments[0], checks.per_channel_qparams(*arguments), route=route)
+    return op.fake_quantize(arguments[0], checks.per_channel_qparams(*arguments), route=route)
 
 
 define_public_op(

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from torch_ops._core import compat, fx, routing
 from torch_ops._core.checks import check_shape, is_integer, reject, reject_type
-from torch_ops.quant import checks, dispatch, observer_step, observers, recomputation
+from torch_ops.quant import checks, observer_step, observers, op, recomputation
 from torch_ops.quant.options import QParams
 from torch_ops.quant.parametrized import assign_parametrized
 from torch_ops.quant.reference import movement
@@ -138,7 +138,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             enabled, factor = enabled.clone(), 1.0
         qparams = QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
         is_deployed = not self.training and routing.is_exporting()  # which gets torch's own op
-        return dispatch.fake_quantize(X, qparams, None if is_deployed else factor)
+        return op.fake_quantize(X, qparams, None if is_deployed else factor)
 
     @routing.unwatched
     @torch.no_grad()

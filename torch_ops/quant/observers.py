@@ -83,27 +83,16 @@ def symmetric_zero_point(observer: Any) -> int:
     return 2**15 if observer.dtype == torch.uint16 else 0
 
 
-def step_of(
-    observer: Any,
-    rule: int,
-    axis: int | None,
-    observing: Tensor,
-    deriving: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-) -> Observation:
-    return Observation(
-        observing,
-        deriving,
-        observer.eps,
-        observer.min_val,
-        observer.max_val,
-        scale,
-        zero_point,
-        axis,
-        float(observer.averaging_constant) if hasattr(observer, "averaging_constant") else None,
-        rule,
-        observer.quant_min,
-        observer.quant_max,
-        symmetric_zero_point(observer),
+def numbers_of(observer: Any, rule: int, axis: int | None) -> tuple[Any, ...]:
+    """The last fields of an Observation."""
+    constant = (
+        float(observer.averaging_constant) if hasattr(observer, "averaging_constant") else None
     )
+    bounds = observer.quant_min, observer.quant_max
+    return axis, constant, rule, *bounds, symmetric_zero_point(observer)
+
+
+def step_of(observer: Any, rule: int, axis: int | None, *tensors: Tensor) -> Observation:
+    """`tensors` are the two switches, the scale and the zero point."""
+    state = observer.eps, observer.min_val, observer.max_val, *tensors[2:]
+    return Observation._make((*tensors[:2], *state, *numbers_of(observer, rule, axis)))

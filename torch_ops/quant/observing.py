@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from torch_ops._core import compat, routing
+from torch_ops._core import compat, eager, routing
 from torch_ops.quant import (
     checks,
-    dispatch,
     observer_reference,
     observer_step,
     observers,
+    op,
     options,
     recomputation,
 )
@@ -48,7 +49,7 @@ def _quantize(
     bounds, enabled = (observer.quant_min, observer.quant_max), module.fake_quant_enabled
     scale, zero_point, enabled = recomputation.pinned(scale, zero_point, enabled)
     qparams = options.QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding, enabled)
-    return dispatch.fake_quantize(input, qparams)
+    return op.fake_quantize(input, qparams)
 
 
 @routing.unwatched
@@ -93,8 +94,27 @@ def _run_own_observer(module: Any, input: Tensor) -> None:
         buffer.copy_(values)
 
 
+def _in_one_step(module: Any, input: Tensor, fused_rule: int | None = None) -> Tensor | None:
+    """The usual call, which the eager layer serves from the module's own state."""
+    if is_dynamo_compiling() or not eager.layer.takes(input):
+        return None
+    observer, is_fused = module.activation_post_process, fused_rule is not None
+    if not (is_fused or observers.is_known(observer)):
+        return None
+    rule = observers.rule_of(observer) if fused_rule is None else fused_rule
+    numbers = observers.numbers_of(observer, rule, observers.channel_axis(module, input))
+    output: Tensor | None = eager.layer.observed(
+        input, vars(module), vars(observer), is_fused, numbers
+    )
+    if output is not None:
+        recomputation.count_pass(module.scale, torch.is_grad_enabled())
+    return output
+
+
 def forward(module: Any, input: Tensor) -> Tensor:
     """Of a `FakeQuantize`."""
+    if (output := _in_one_step(module, input)) is not None:
+        return output
     checks.check_input(input)
     axis = observers.channel_axis(module, input)
     observer = module.activation_post_process
@@ -112,9 +132,11 @@ def forward(module: Any, input: Tensor) -> Tensor:
 
 def fused_forward(module: Any, input: Tensor) -> Tensor:
     """Of a `FusedMovingAvgObsFakeQuantize`."""
+    rule = options.FUSED_SYMMETRIC if module.is_symmetric_quant else options.FUSED_AFFINE
+    if (output := _in_one_step(module, input, rule)) is not None:
+        return output
     checks.check_input(input)
     axis = observers.channel_axis(module, input)
-    rule = options.FUSED_SYMMETRIC if module.is_symmetric_quant else options.FUSED_AFFINE
     # Frozen, it still derives its qparams. Torch.func and ONNX refuse the write to its buffers.
     if (routing.is_transformed() or compat.is_jit_tracing()) and _is_frozen(module):
         step = _step_of(module, axis, rule, module.fake_quant_enabled)

@@ -31,19 +31,23 @@ def _is_inside_a_checkpoint() -> bool:
     return next((name for name in callers if name in ends), None) == ends[0]
 
 
+def count_pass(scale: Tensor, records_grad: bool) -> None:
+    key = scale.untyped_storage()
+    if records_grad or key in _passes:
+        _passes[key] = _passes.get(key, 0) + 1
+
+
 def repeats(scale: Tensor, observing: Tensor, records_grad: bool) -> bool:
     """Whether this call recomputes an earlier one. An observer asks once for each call."""
     if is_compiling() or routing.is_transformed():
         return False
-    key = scale.untyped_storage()
     if not _TRACKER.is_bw:
-        if records_grad or key in _passes:
-            _passes[key] = _passes.get(key, 0) + 1
+        count_pass(scale, records_grad)
         return False
     # A hook that quantizes gradients runs in the backward pass too, but records none.
     if not (records_grad or _is_inside_a_checkpoint()):
         return False
-    if _passes.pop(key, 0) > 1 and routing.unwatched(bool)(observing):
+    if _passes.pop(scale.untyped_storage(), 0) > 1 and routing.unwatched(bool)(observing):
         warnings.warn(
             "torch_ops: a fake quantizer observed several batches before one was recomputed for "
             "its backward pass, which now uses the latest scale. For exact gradients, give each "

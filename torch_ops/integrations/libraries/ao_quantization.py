@@ -10,7 +10,7 @@ from torch_ops._core.checks import FLOATING_DTYPES
 from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula, Objection, qualified
 from torch_ops.integrations.specimen import Specimen
-from torch_ops.quant import checks, dispatch, observers, observing, recomputation
+from torch_ops.quant import checks, observers, observing, op, recomputation
 from torch_ops.quant.options import QParams
 
 
@@ -170,7 +170,7 @@ class LearnableFakeQuantize(Formula):
         rounding = checks.torch_rounding(whole, axis)
         factor = (x.numel() * module.quant_max) ** -0.5 if module.use_grad_scaling else 1.0
         qparams = QParams(scale, whole, 0.0, 0.0, axis, *bounds, None, rounding)
-        return dispatch.fake_quantize(x, qparams, factor)
+        return op.fake_quantize(x, qparams, factor)
 
 
 OBSERVING: dict[str, type[Formula]] = {

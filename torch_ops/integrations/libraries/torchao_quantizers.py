@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torchao.quantization import granularity
 from torchao.quantization.quant_primitives import ZeroPointDomain
 
 from torch_ops import schemes
-from torch_ops._core import checks, routing
-from torch_ops.dynamic import dispatch
+from torch_ops._core import checks, eager, routing
+from torch_ops.dynamic import op
 from torch_ops.dynamic import reference as rules
-from torch_ops.dynamic.autograd import on_kernels
-from torch_ops.dynamic.ops import NOT_WANTED, Found
 from torch_ops.dynamic.spec import OP, SCALE_DTYPES, Spec, number_of
 from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula, Objection, defining_forward
@@ -39,11 +38,6 @@ def _bounds_of(dtype: object) -> tuple[int, int]:
     prefix, _, bits = str(dtype).lower().rpartition("int")
     lowest = 0 if prefix.endswith("u") else -(2 ** (int(bits) - 1))
     return lowest, lowest + 2 ** int(bits) - 1
-
-
-def _is_enabled(module: Any) -> Any:
-    """Before torchao 0.18, only the integer quantizer has the switch."""
-    return getattr(module, "enabled", True)
 
 
 class Quantizer(Formula):
@@ -93,25 +87,17 @@ class Quantizer(Formula):
         """Whether torchao's own result is wrong."""
         return False
 
-    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
-        return dispatch.fake_quantize(x, spec)[0]
+    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Any:
+        return op.fake_quantize(x, spec)
 
-    def make_room(self, module: Any, x: Tensor, spec: Spec) -> Found | None:
-        """For the scales that the module shows. None if it takes more than one kernel."""
-        return NOT_WANTED
-
-    def run(self, module: Any, x: Tensor) -> Tensor:
-        if not _is_enabled(module):
+    def run(self, module: Any, x: Tensor) -> Any:
+        if not getattr(module, "enabled", True):  # before torchao 0.18, only `Intx` has the switch
             return x
-        is_eager = dispatch.runs_eagerly(x)
+        is_eager = not is_dynamo_compiling() and (eager.layer.takes(x) or routing.runs_eagerly(x))
         spec = self._read_config(module) if is_eager else self.spec_of(module.config)
-        if not isinstance(spec, Spec) or not isinstance(x, Tensor):
-            return self.stock(module, x)
-        if x.dtype not in SCALE_DTYPES:
-            return self.stock(module, x)
-        if is_eager and (found := self.make_room(module, x, spec)) is not None:
-            return on_kernels(x, spec, found)
-        return self.quantize(module, x, spec)
+        if isinstance(spec, Spec) and isinstance(x, Tensor) and x.dtype in SCALE_DTYPES:
+            return self.quantize(module, x, spec)
+        return self.stock(module, x)
 
 
 class Float8(Quantizer):
@@ -140,10 +126,7 @@ class Int4Weight(Quantizer):
             return _AFTER_FLOAT8._replace(group_size=config.group_size)
         return f"there is no kernel for activations of {config.activation_dtype}"
 
-    def make_room(self, module: Any, x: Tensor, spec: Spec) -> Found | None:
-        return None if spec.after_float8 and _widens_reciprocals(x) else NOT_WANTED
-
-    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
+    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Any:
         if spec.after_float8 and _widens_reciprocals(x):
             spec = spec._replace(scale_dtype=number_of(torch.float32))
         return super().quantize(module, x, spec)
@@ -173,31 +156,25 @@ class Intx(Quantizer):
     def corrects(cls, config: Any) -> bool:
         return not config.is_symmetric and not isinstance(config.granularity, granularity.PerToken)
 
-    def make_room(self, module: Any, x: Tensor, spec: Spec) -> Found | None:
-        config, dtype = module.config, spec.dtype_of_scales(x)
-        if not (config.is_dynamic and config.zero_point_precision is torch.int32 and x.ndim > 1):
-            return None
-        if dtype is not torch.float32 and _widens_reciprocals(x):
-            return None
-        *sizes, width = x.shape
-        if type(config.granularity) is not granularity.PerToken:
-            sizes.append(width // spec.group_size if spec.group_size else 1)
-        state = module.__dict__  # Module.__setattr__ takes as long as the kernel's launch
-        state["scale"] = scale = x.new_empty(*sizes, dtype=dtype)
-        state["zero_point"] = zero_point = torch.empty_like(scale, dtype=torch.int32)
-        return scale, zero_point
-
-    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
+    def quantize(self, module: Any, x: Tensor, spec: Spec) -> Any:
         config = module.config
+        # The usual call takes one step: the layer gives the qparams as the module shows them.
+        is_usual = config.is_dynamic and config.zero_point_precision is torch.int32
+        if is_usual and not is_dynamo_compiling() and not _widens_reciprocals(x):
+            has_groups = type(config.granularity) is not granularity.PerToken
+            if results := eager.layer.dynamic(x, spec, None, None, has_groups):
+                state = module.__dict__  # Module.__setattr__ takes as long as a kernel's launch
+                output, state["scale"], state["zero_point"] = results
+                return output
         if x.is_nested and config.is_dynamic:  # whose scales no tensor could hold
-            return dispatch.fake_quantize(x, spec)[0]
+            return op.fake_quantize(x, spec)
         if config.is_dynamic:
             return self._find_qparams(module, x, spec)
         if module.scale is None or module.zero_point is None:
             if config.range_learning and not module._initialized:
                 return self.stock(module, x)  # which says what to call first
             if routing.is_dry_run(x):
-                return dispatch.fake_quantize(x, spec)[0]
+                return op.fake_quantize(x, spec)
             self._calibrate(module, x, spec)
         scale, zero_point = module.scale, module.zero_point
         shape = spec.shape_of_scales(x)
@@ -205,7 +182,7 @@ class Intx(Quantizer):
             return self.stock(module, x)
         scale = scale.float() if _widens_reciprocals(x) else scale
         given = [tensor.contiguous().view(shape) for tensor in (scale, zero_point)]
-        return dispatch.fake_quantize(x, spec._replace(scale_rule=rules.GIVEN), *given)[0]
+        return op.fake_quantize(x, spec._replace(scale_rule=rules.GIVEN), *given)
 
     @routing.unwatched
     def _calibrate(self, module: Any, x: Tensor, spec: Spec) -> None:
@@ -217,16 +194,16 @@ class Intx(Quantizer):
         self._find_qparams(module, x.detach(), spec)
         module._maybe_update_qparams_for_range_learning()
 
-    def _find_qparams(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
+    def _find_qparams(self, module: Any, x: Tensor, spec: Spec) -> Any:
         """Sets `scale` and `zero_point` as torchao does, and returns the output."""
         config, scale_dtype = module.config, spec.dtype_of_scales(x)
         widens = scale_dtype is not torch.float32 and _widens_reciprocals(x)
         if widens and scale_dtype is x.dtype:  # a scale that float32 holds unchanged
             spec = spec._replace(scale_dtype=number_of(torch.float32))
-        output, (scale, zero_point) = dispatch.fake_quantize(x, spec, with_found=True)
+        output, scale, zero_point = op.fake_quantize(x, spec, with_found=True)
         if widens and scale_dtype is not x.dtype:
             given = spec._replace(scale_rule=rules.GIVEN)
-            output = dispatch.fake_quantize(x, given, scale.float(), zero_point)[0]
+            output = op.fake_quantize(x, given, scale.float(), zero_point)
         if config.is_dynamic and (routing.is_exporting() or routing.is_transformed()):
             return output  # their tensors must not outlive them
         if widens:

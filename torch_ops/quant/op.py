@@ -1,58 +1,55 @@
-"""Picks what serves a fake-quantization call."""
+"""Describes fake quantization with given qparams to the router."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from torch_ops._core import compat, nested, routing
+from torch_ops._core import compat, eager, nested
 from torch_ops._core.checks import reject
+from torch_ops._core.router import Op, serve
 from torch_ops._core.routing import Route
 from torch_ops._core.sharding import Shards, unsharded
-from torch_ops.quant import checks, ops, reference
-from torch_ops.quant.autograd import apply_learned, apply_straight_through
+from torch_ops.quant import checks, passes, reference
 from torch_ops.quant.options import FRACTIONAL, TORCH, QParams
+
+
+class Call(NamedTuple):
+    input: Tensor
+    qparams: QParams
+    grad_factor: float | None
 
 
 def fake_quantize(
     input: Tensor, qparams: QParams, grad_factor: float | None = None, route: Route | None = None
 ) -> Tensor:
     """Without a `grad_factor`, the scale and the zero point get no gradient."""
-    scale, zero_point = qparams.scale, qparams.zero_point
-    learning_factor = grad_factor if grad_factor is not None and _can_learn(qparams) else None
-    output: Tensor
-
-    if route is None:
-        if routing.runs_eagerly(input, scale, zero_point):
-            if learning_factor is not None:
-                output = apply_learned(input, scale, zero_point, qparams, learning_factor)
-            elif input.requires_grad and torch.is_grad_enabled():
-                output = apply_straight_through(input, qparams)
-            else:
-                output, _ = ops.forward(input, qparams, False)
-            return output
-        route = routing.route(input, scale, zero_point)
-
-    if input.is_nested:
-        return _on_components(input, qparams, grad_factor)
-    checks.check_operands(input, qparams)
-    if route is Route.SHARDED:
-        return _on_shards(input, qparams, grad_factor)
-    if route is Route.REFERENCE:  # a tangent does not show in `requires_grad`
-        return reference.fake_quantize(input, qparams, grad_factor)
-    if route is Route.STOCK:
-        # A trace is checked against a second one without grad, and so must not depend on that.
-        factor = grad_factor if compat.is_jit_tracing() else learning_factor
-        if factor is not None or not _has_stock_op(input, qparams):
-            return reference.fake_quantize(input, qparams, factor)
-        return reference.if_enabled(qparams, _stock(input, qparams), input)
-    strides = torch.empty_like(input, device="meta").stride()
-    if learning_factor is not None:
-        output = ops.registered_learned_forward(input, strides, learning_factor, *qparams)
-    else:
-        output, _ = ops.registered_forward(input, strides, *_detached(qparams))
-    return output
+    output: Tensor | None = None
+    if route is None and not is_dynamo_compiling():
+        output = eager.layer.fake_quantize(input, qparams, grad_factor)
+    return serve(STATIC, Call(input, qparams, grad_factor), route) if output is None else output
 
 
-def _on_components(input: Tensor, qparams: QParams, grad_factor: float | None) -> Tensor:
+def _on_kernels(call: Call, is_eager: bool) -> Tensor:
+    input, qparams, factor = call.input, call.qparams, _learning_factor(call)
+    strides = passes.output_strides(input)
+    if factor is None:
+        return passes.STRAIGHT_THROUGH(is_eager, input, strides, _detached(qparams))["output"]
+    return passes.LEARNED(is_eager, input, strides, factor, qparams)["output"]
+
+
+def _stock(call: Call) -> Tensor:
+    input, qparams = call.input, call.qparams
+    # A trace is checked against a second one without grad, and so must not depend on that.
+    factor = call.grad_factor if compat.is_jit_tracing() else _learning_factor(call)
+    if factor is not None or not _has_stock_op(input, qparams):
+        return reference.fake_quantize(input, qparams, factor)
+    return reference.if_enabled(qparams, _atens_op(input, qparams), input)
+
+
+def _on_components(call: Call) -> Tensor:
+    input, qparams, grad_factor = call
     if qparams.axis is not None:
         spans_components = qparams.axis < 2
         qparams = qparams._replace(axis=qparams.axis - 1)
@@ -67,15 +64,29 @@ def _on_components(input: Tensor, qparams: QParams, grad_factor: float | None) -
     return nested.map_components(lambda x: fake_quantize(x, qparams, grad_factor), input)
 
 
-def _on_shards(input: Tensor, qparams: QParams, grad_factor: float | None) -> Tensor:
+def _on_shards(call: Call) -> Tensor:
+    input, qparams, grad_factor = call
     shards = Shards(input, group_size=qparams.group_size)
     scale, zero_point = (shards.parameter(tensor, qparams.axis) for tensor in qparams[:2])
     local = QParams._make((scale, zero_point, *qparams[2:-1], unsharded(qparams.enabled)))
     return shards.join(fake_quantize(shards.local(input), local, grad_factor))
 
 
-def _can_learn(qparams: QParams) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in qparams[:2])
+STATIC = Op(
+    lambda call: (call.qparams.scale, call.qparams.zero_point),
+    lambda call, _: checks.check_operands(call.input, call.qparams),
+    _on_kernels,
+    # A tangent does not show in `requires_grad`, so this takes any `grad_factor`.
+    lambda call: reference.fake_quantize(*call),
+    _stock,
+    _on_shards,
+    _on_components,
+)
+
+
+def _learning_factor(call: Call) -> float | None:
+    learns = any(t is not None and t.requires_grad for t in call.qparams[:2])
+    return call.grad_factor if learns and torch.is_grad_enabled() else None
 
 
 def _detached(qparams: QParams) -> QParams:
@@ -95,8 +106,8 @@ def _has_stock_op(input: Tensor, qparams: QParams) -> bool:
     return True
 
 
-def _stock(input: Tensor, qparams: QParams) -> Tensor:
-    """ATen's ops, which want a float32 scale and an int32 zero point, or two numbers."""
+def _atens_op(input: Tensor, qparams: QParams) -> Tensor:
+    """They want a float32 scale and an int32 zero point, or two numbers."""
     scale, zero_point, scale_number, zero_number, axis = _detached(qparams)[:5]
     bounds = qparams.quant_min, qparams.quant_max
     if scale is None and zero_point is None:

@@ -1,0 +1,151 @@
+// Reads the arguments of a call from Python, and declines every call that is not a usual one.
+#pragma once
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <string_view>
+
+namespace torch_ops::eager {
+
+using at::Tensor;
+using c10::DispatchKey;
+using c10::IValue;
+using Values = std::vector<IValue>;
+
+// Leaves the call to Python, which serves it or says what is wrong with it. Nothing has changed.
+struct Declined {};
+
+inline void require(bool condition) {
+  if (!condition) throw Declined{};
+}
+
+// What `torch_ops/_core/eager.py` hands over once.
+struct Setup {
+  PyObject* count_sms;      // (GPU index) -> its SMs, or 0 if this build has no kernels for it
+  PyObject* differentiate;  // serves the backward passes that are not usual
+  int64_t (*norm_backward_workspace)(int64_t elements, int64_t width, int sm_count);
+  int64_t spare_workspace;
+  bool autocasts_rms_norm;
+};
+inline Setup setup;
+
+// Needs the GIL until it has answered once for that GPU.
+inline int count_sms(const Tensor& on_gpu) {
+  static std::atomic<int> successors[std::numeric_limits<c10::DeviceIndex>::max()];
+  std::atomic<int>& successor = successors[on_gpu.get_device()];
+  if (successor == 0) {
+    const int index = on_gpu.get_device();
+    successor = pybind11::handle(setup.count_sms)(index).cast<int>() + 1;
+  }
+  return successor - 1;
+}
+
+inline bool has_only(c10::DispatchKeySet keys, c10::DispatchKeySet allowed) {
+  return (keys.raw_repr() & ~allowed.raw_repr()) == 0;
+}
+
+// Dispatch modes, tracers, torch.func and vmap each add a dispatch key to the thread.
+inline bool is_usual_mode() {
+  return has_only(c10::impl::tls_local_dispatch_key_set().included_, c10::default_included_set) &&
+         !torch::autograd::ForwardADLevel::try_get_by_idx(0);
+}
+
+inline bool autocasts(DispatchKey autocast_key) {
+  return !c10::impl::tls_is_dispatch_key_excluded(autocast_key);
+}
+
+// Absent, or strided with elements in memory. Any other kind of tensor has a further dispatch key.
+inline bool is_usual(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kUsual{DispatchKey::CPU,
+                                       DispatchKey::CUDA,
+                                       DispatchKey::AutogradCPU,
+                                       DispatchKey::AutogradCUDA,
+                                       DispatchKey::AutocastCPU,
+                                       DispatchKey::AutocastCUDA,
+                                       DispatchKey::ADInplaceOrView};
+  return !tensor.defined() || (has_only(tensor.key_set(), kUsual) && tensor.numel() > 0 &&
+                               tensor.storage().nbytes() > 0);
+}
+
+inline bool is_floating(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf ||
+         dtype == at::kDouble;
+}
+
+inline at::ScalarType compute_dtype(at::ScalarType dtype) {
+  return dtype == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// Whether a call with this input can be served here, as far as the input and the modes tell.
+inline bool takes(PyObject* input) {
+  if (!THPVariable_CheckExact(input) || !is_usual_mode()) return false;
+  const Tensor& tensor = THPVariable_Unpack(input);
+  return is_usual(tensor) && is_floating(tensor.scalar_type()) &&
+         (tensor.is_cpu() || count_sms(tensor) > 0);
+}
+
+// Undefined for None.
+inline Tensor tensor_of(PyObject* object) {
+  if (object == Py_None) return {};
+  require(THPVariable_CheckExact(object) && is_usual(THPVariable_Unpack(object)));
+  return THPVariable_Unpack(object);
+}
+
+inline int64_t integer_of(PyObject* object) {
+  require(PyLong_CheckExact(object));
+  int overflow;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  require(!overflow);
+  return value;
+}
+
+inline double real_of(PyObject* object) {
+  return PyFloat_Check(object) ? PyFloat_AS_DOUBLE(object) : integer_of(object);
+}
+
+inline IValue optional(const Tensor& tensor) {
+  return tensor.defined() ? IValue(tensor) : IValue();
+}
+
+// The fields of a NamedTuple. `types` has a letter for each: tensor, integer, real or bool, in
+// upper case where it may be None.
+inline Values fields_of(PyObject* tuple, std::string_view types) {
+  require(PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == Py_ssize_t(types.size()));
+  Values fields(types.size());
+  for (size_t i = 0; i < types.size(); ++i) {
+    PyObject* field = PyTuple_GET_ITEM(tuple, i);
+    const char type = types[i] | 0x20;
+    if (field == Py_None) {
+      require(type != types[i]);
+    } else if (type == 't') {
+      fields[i] = tensor_of(field);
+    } else if (type == 'i') {
+      fields[i] = integer_of(field);
+    } else if (type == 'r') {
+      fields[i] = real_of(field);
+    } else {
+      require(PyBool_Check(field));
+      fields[i] = field == Py_True;
+    }
+  }
+  return fields;
+}
+
+inline pybind11::object to_python(const IValue& value) {
+  if (value.isTensor()) return pybind11::cast(value.toTensor());
+  if (value.isBool()) return pybind11::bool_(value.toBool());
+  if (value.isInt()) return pybind11::int_(value.toInt());
+  if (value.isDouble()) return pybind11::float_(value.toDouble());
+  if (value.isNone()) return pybind11::none();
+  const auto& elements = value.toTupleRef().elements();
+  pybind11::tuple tuple(elements.size());
+  for (size_t i = 0; i < elements.size(); ++i) tuple[i] = to_python(elements[i]);
+  return std::move(tuple);
+}
+
+template <class Range>
+IValue tuple_of(const Range& values) {
+  return c10::ivalue::Tuple::create(Values(values.begin(), values.end()));
+}
+
+}  // namespace torch_ops::eager

@@ -1,0 +1,249 @@
+"""The eager layer serves the usual calls without Python, and gives what Python would."""
+
+import contextlib
+import copy
+import gc
+import itertools
+import weakref
+
+import pytest
+import subjects
+import torch
+from helpers import DTYPES, assert_same_bits, native_calls, with_grads
+from random_problems import Dice
+from subjects import EVERYTHING, SHAPE
+from torch._dynamo import compiled_autograd
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_ops
+from torch_ops import schemes
+from torch_ops._core import eager, passes
+
+
+@pytest.fixture(autouse=True)
+def needs_the_layer():
+    if eager.layer is eager.ABSENT:
+        pytest.skip(f"the eager layer is not in use: {eager.problem}")
+
+
+@contextlib.contextmanager
+def in_python():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(eager, "layer", eager.ABSENT)
+        yield
+
+
+@contextlib.contextmanager
+def without_python():
+    def refuse(*_):
+        raise AssertionError("the call has reached Python")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes.Pass, "run", refuse)
+        patch.setattr(passes, "_gradients", refuse)
+        yield
+
+
+def assert_identical(actual, expected):
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        if theirs is not None:
+            assert_same_bits(ours, theirs)
+            assert ours.stride() == theirs.stride()
+
+
+def train(model, x):
+    output = model(x.requires_grad_())
+    grads = torch.autograd.grad(output, [x, *model.parameters()], output.detach().cos())
+    return [output, *grads, *model.state_dict().values()]
+
+
+@pytest.mark.parametrize("name", EVERYTHING)
+def test_no_python_serves_a_usual_step_and_the_bits_are_the_same(device, name):
+    model = subjects.in_a_network(name, device)
+    model(torch.randn(SHAPE, device=device))  # which sizes an observer's state
+    twin = copy.deepcopy(model)
+    for size in (1, 3):
+        x = torch.randn(SHAPE, device=device) * size
+        with without_python():
+            results = train(model, x)
+            with torch.inference_mode():
+                results.append(model(x))
+        with in_python():
+            expected = train(twin, x)
+            with torch.inference_mode():
+                expected.append(twin(x))
+        assert_identical(results, expected)
+
+
+@pytest.mark.parametrize("name", ["observing", "fused channels", "accelerated channels"])
+def test_an_observer_takes_its_step_in_the_layer(device, name, monkeypatch):
+    module, x = subjects.FRESH[name]().to(device), torch.randn(SHAPE, device=device)
+    module(x)
+    monkeypatch.setattr("torch_ops._core.native.observe_into", None)
+    before, version = module.scale.clone(), module.scale._version
+    assert native_calls(lambda: module(3 * x))[0] == {"observe": 1, "fake_quantize": 1}
+    assert (module.scale > before).all() and module.scale._version > version
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_problems_give_the_same_bits(device, seed):
+    dice = Dice(seed, device, 1_000_000 if device == "cuda" else 50_000)
+    learned = dice.quantizer(special=False)
+    for step in (dice.norm().step, dice.quantizer(special=True).step, learned.learned_step):
+        results = step()
+        with in_python():
+            assert_identical(results, step())
+
+
+def outcome(call):
+    try:
+        return call()
+    except (RuntimeError, TypeError, IndexError) as error:
+        return type(error), str(error)
+
+
+def assert_same_outcome(call):
+    actual = outcome(call)
+    with in_python():
+        expected = outcome(call)
+    if isinstance(expected, list):
+        assert_identical(actual, expected)
+    else:
+        assert actual == expected
+    return isinstance(expected, list)
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"])
+def test_every_mix_of_dtypes_gives_the_same_result_or_error(device, op, autocasts):
+    adds, centered, served = op.startswith("add"), op.endswith("layer_norm"), 0
+    values = torch.randn(5, 3, 8, device=device)
+    for dtype, of_residual, of_weight, of_bias, out_dtype in itertools.product(
+        DTYPES,
+        DTYPES if adds else [None],
+        [None, *DTYPES],
+        [None, torch.float32, torch.bfloat16] if centered else [None],
+        [None, *DTYPES],
+    ):
+        parts = (values[0], values[1], values[2, 0], values[3, 0])
+        dtypes = dtype, of_residual, of_weight, of_bias
+        operands = [kind and part.to(kind) for part, kind in zip(parts, dtypes, strict=True)]
+
+        def norm(x, residual, weight, bias, out_dtype=out_dtype):
+            arguments = *[x, residual][: 1 + adds], [8], *[weight, bias][: 1 + centered]
+            with torch.autocast(device, enabled=autocasts):
+                return getattr(torch_ops, op)(*arguments, out_dtype=out_dtype)
+
+        grads = [values[4]] * (1 + adds)
+        served += assert_same_outcome(lambda o=operands, g=grads: with_grads(norm, o, *g))
+    assert served > 40
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        *itertools.product([6, [5, 6], (4, 5, 6), (), (5,), (2, 3, 4, 5, 6, 7), 6.0, True], [{}]),
+        *(((4,), {"dim": dim}) for dim in (1, -3, 0, 4, -5, 1.0, 2**70)),
+        *(((6,), {"eps": eps}) for eps in (None, 0, -0.5, 1, 1e300, float("nan"), "1")),
+        *(((6,), {"weight_offset": offset}) for offset in (1, float("inf"), None)),
+        ((4, 5), {"dim": 1, "out_dtype": torch.int32}),
+        ((6,), {"out_dtype": "float"}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("op", [torch_ops.layer_norm, torch_ops.rms_norm])
+def test_odd_arguments_give_the_same_result_or_error(device, op, shape, options):
+    x = torch.randn(3, 4, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
+    assert_same_outcome(lambda: with_grads(lambda x: op(x, shape, **options), [x], x.cos()))
+
+
+def test_odd_qparams_give_the_same_result_or_error(device):
+    x, ones = torch.randn(3, 4, device=device), torch.ones(4, device=device)
+    numbers = [0.1, 1, 0, -1, 1e-40, 1e39, 9, float("nan"), None, ones, ones[:1], ones.int()[0]]
+    for scale, zero_point in itertools.product(numbers, numbers):
+
+        def per_tensor(x, qparams=(scale, zero_point)):
+            return torch_ops.fake_quantize_per_tensor_affine(x, *qparams, -8, 7)
+
+        assert_same_outcome(lambda f=per_tensor: with_grads(f, [x], x))
+    for axis, zero_point in itertools.product(range(-6, 3), (ones / 3, ones.int(), ones[:3], 0)):
+
+        def per_channel(x, rest=(zero_point, axis)):
+            return torch_ops.fake_quantize_per_channel_affine(x, ones / 7, *rest, -8, 7)
+
+        assert_same_outcome(lambda f=per_channel: with_grads(f, [x], x))
+
+
+@pytest.mark.parametrize("name", subjects.SUBJECTS)
+@pytest.mark.parametrize("in_layer", ["forward", "backward"])
+def test_a_checkpoint_may_be_recomputed_on_the_other_path(device, name, in_layer):
+    model, x = subjects.in_a_network(name, device), torch.randn(SHAPE, device=device)
+    expected = train(model, x)
+    first, second = (contextlib.nullcontext, in_python)[:: 1 if in_layer == "forward" else -1]
+    with first():
+        output = checkpoint(model, x.requires_grad_(), use_reentrant=False)
+    with second():
+        grads = torch.autograd.grad(output, [x, *model.parameters()], output.detach().cos())
+    assert_identical(grads, expected[1 : 1 + len(grads)])
+
+
+@pytest.mark.parametrize("name", subjects.SUBJECTS)
+def test_a_dispatch_mode_around_the_backward_pass_alone(device, name):
+    module, x = subjects.build(name, device)[0], torch.randn(SHAPE, device=device)
+    expected = subjects.step(module, x, module.parameters())
+    output = module(x.requires_grad_())
+    with FlopCounterMode(display=False):
+        grads = torch.autograd.grad(output, [x, *module.parameters()], (x.detach() * 3).cos())
+    assert_identical(grads, expected[1:])
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_autograd_takes_every_node_in_one_graph(device, backend):
+    names = ["layer_norm", "add_rms_norm", "per_tensor", "learned", "min_max", "float8"]
+    model = subjects.build_together(names, device)[0]
+    torch.compiler.reset()
+    compiler = torch.compile(backend=backend, fullgraph=True)
+    for rows in (4, 4, 3):
+        x = torch.randn(rows, *SHAPE[1:], device=device, requires_grad=True)
+        results = []
+        for context in (contextlib.nullcontext(), compiled_autograd._enable(compiler)):
+            loss = sum(output.sin().sum() for output in model(x))
+            with context:
+                loss.backward()
+            results.append([x.grad, *(parameter.grad for parameter in model.parameters())])
+            x.grad = model.zero_grad()
+        subjects.assert_close(*results)
+
+
+def test_a_sum_of_frozen_terms_needs_no_gradient(device):
+    x, weight = torch.randn(4, 8, device=device), torch.ones(8, device=device, requires_grad=True)
+    output, summed = torch_ops.add_rms_norm(x, x, 8, weight)
+    assert output.requires_grad and not summed.requires_grad
+
+
+def test_an_error_in_a_python_backward_pass_keeps_its_type(device, monkeypatch):
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    output = torch_ops.layer_norm(x, 8)
+    monkeypatch.setattr("torch_ops.norm.reference.norm_backward", lambda *_: {}["absent"])
+    with pytest.raises(KeyError, match="absent"):
+        torch.autograd.grad(output, x, x, create_graph=True)
+
+
+def test_nothing_outlives_a_call_that_is_served_refused_or_never_differentiated(device):
+    calls = [
+        lambda x: torch_ops.add_layer_norm(x, x, 8)[1],
+        lambda x: torch_ops.layer_norm(x, 8, x),
+        lambda x: torch_ops.fake_quantize(x, x.abs(), 0, -8, 7),
+        lambda x: torch_ops.dynamic_fake_quantize(x, schemes.MinMaxInt(group_size=4)),
+        lambda x: torch_ops.dynamic_fake_quantize(x, schemes.SymmetricInt(group_size=3, eps=1)),
+    ]
+    for call in calls:
+        x = torch.randn(4, 8, device=device, requires_grad=True)
+        memory = weakref.ref(x.untyped_storage())
+        with contextlib.suppress(RuntimeError):
+            call(x)
+        del x
+        gc.collect()
+        assert memory() is None
