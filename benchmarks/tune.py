@@ -7,10 +7,11 @@ import re
 import statistics
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import plans
 from benchmarks.cases import Case
@@ -73,22 +74,31 @@ def excess(timings: Timings, plan: plans.Plan) -> float:
     return 100 * (timings[plan] / min(timings.values()) - 1)
 
 
-def fit(cases: Iterable[Timings], built_in: Costs) -> Costs:
-    """Least squares on the differences within each case, with most weight on the fast plans.
+def fit(cases: Sequence[Timings], built_in: Costs) -> Costs:
+    """Asks each plan to cost more than the fastest, by as many percent as it is slower, up to ten.
 
-    A slight pull towards the built-in costs settles the terms that the cases do not tell apart.
+    The loss is a smooth hinge, since a slow plan may as well seem slower. A slight pull towards the
+    built-in costs settles the terms that the cases do not tell apart.
     """
     prior = torch.tensor(list(built_in.values()), dtype=torch.float64)
-    rows: list[Tensor] = []
+    amounts, margins = [], []
     for timings in cases:
         table = prior.new_tensor([[*p.amounts.values(), excess(timings, p)] for p in timings])
-        weights = 1 / (1 + table[:, -1:] / 5) ** 2
-        rows.append(weights * (table - (weights**2 * table).sum(0) / (weights**2).sum()))
-    amounts, excesses = torch.cat(rows).split([len(prior), 1], dim=1)
-    pull = torch.diag(0.1 * amounts.norm(dim=0) + 1e-9)
-    residuals = torch.cat([excesses[:, 0] - amounts @ prior, torch.zeros_like(prior)])
-    change = torch.linalg.lstsq(torch.cat([amounts, pull]), residuals).solution
-    costs = [float(f"{cost:.3g}") for cost in (prior + change).tolist()]
+        amounts.append(table[:, :-1] - table[table[:, -1].argmin(), :-1])
+        margins.append(table[:, -1].clamp(max=10))
+    units = torch.cat(amounts).square().mean(0).rsqrt().nan_to_num(posinf=0)
+    all_amounts = pad_sequence(amounts, batch_first=True)
+    all_margins = pad_sequence(margins, batch_first=True, padding_value=-math.inf)
+    change = torch.zeros_like(prior, requires_grad=True)
+
+    def loss() -> Tensor:
+        shortfalls = all_margins - all_amounts @ (prior + change * units)
+        total = shortfalls.logsumexp(1).mean() + 0.02 * change.square().sum()
+        (change.grad,) = torch.autograd.grad(total, change)
+        return total.detach()
+
+    torch.optim.LBFGS([change], max_iter=25, line_search_fn="strong_wolfe").step(loss)
+    costs = [float(f"{cost:.3g}") for cost in (prior + change * units).tolist()]
     return dict(zip(built_in, costs, strict=True))
 
 

@@ -3,7 +3,7 @@
 // It is the only native code that is tied to one version of torch, so torch_ops/_core/eager.py
 // compiles it where it runs. Each function takes the input first, and returns None to decline.
 #include "dynamic.h"
-#include "norm.h"
+#include "modules.h"
 #include "quant.h"
 
 namespace torch_ops::eager {
@@ -51,6 +51,7 @@ PyMethodDef method(const char* name) {
 }
 
 PyMethodDef methods[] = {method<norm, 10>("norm"),
+                         method<module_norm, 4>("module_norm"),
                          method<fake_quantize, 3>("fake_quantize"),
                          method<per_tensor, 5>("per_tensor"),
                          method<per_channel, 6>("per_channel"),

@@ -61,7 +61,7 @@ def test_the_tuner_knows_every_table():
     assert sorted(names) == sorted((table, table) for table in tune.TABLES)
 
 
-def test_the_tuner_recovers_the_costs_behind_made_up_times():
+def test_the_tuner_learns_to_choose_from_made_up_times():
     dice, truth = random.Random(0), {"padding": 12.0, "cluster": -3.0, "narrow": 0.0}
     built_in = {"padding": 1.0, "cluster": 5.0, "narrow": 0.0, "unused": 7.0}
 
@@ -74,10 +74,11 @@ def test_the_tuner_recovers_the_costs_behind_made_up_times():
         return timings
 
     cases = [case() for _ in range(10)]
-    assert tune.fit(cases, built_in) == pytest.approx(truth | {"unused": 7}, abs=0.3)
+    costs = tune.fit(cases, built_in)
+    assert costs["padding"] / costs["cluster"] == pytest.approx(12 / -3, rel=0.2)
     text = tune.describe("kTable", cases)
     now, fitted = map(float, re.search(r"built in (\S+)%.* fitted (\S+)%", text).groups())
-    assert fitted < 0.1 < 2 < now
+    assert fitted < now / 10
     assert re.search(r'kTable\{"kTable", \{\n +\.padding = \S+, .*\.unused = 7\}\};$', text)
 
 

@@ -19,7 +19,8 @@ class _Absent:
     def _decline(self, *_: object) -> None:
         return None
 
-    takes = norm = fake_quantize = per_tensor = per_channel = observed = dynamic = _decline
+    takes = norm = module_norm = dynamic = _decline
+    fake_quantize = per_tensor = per_channel = observed = _decline
 
 
 ABSENT = _Absent()

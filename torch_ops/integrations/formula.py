@@ -19,6 +19,13 @@ class Objection(NamedTuple):
         return self.reason if self.advice is None else f"{self.reason}; {self.advice}"
 
 
+class PlainNorm(NamedTuple):
+    """A formula that is torch's norm of the attributes that torch's module has, and no more."""
+
+    centered: bool
+    unless: str | None = None  # a flag of the module that makes it something else
+
+
 class Formula:
     """Each module has its own. Subclasses leave to `stock` what they cannot do or gain by."""
 
@@ -27,6 +34,8 @@ class Formula:
     # Whether a trial needs the shapes of the module's own tensors.
     depends_on_shapes = False
     gains_when_compiled = True
+    # With this, the eager layer serves the module's call by itself.
+    plain: PlainNorm | None = None
 
     def __init__(self, stock: Callable[..., Tensor], low_precision: bool = False) -> None:
         self.stock, self.low_precision = stock, low_precision

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
+from torch_ops._core import eager
 from torch_ops._core.compat import CALL, REPLICATE
 from torch_ops.integrations import nomination, slots
 from torch_ops.integrations.candidates import delegates
@@ -90,6 +91,11 @@ def call(self: "Takeover", *args: Any, **kwargs: Any) -> Any:
     module = self._module()
     if is_dynamo_compiling() or module is None or self.look(module) != self.seen:
         return self.call_after_change(self.module, args, kwargs)
+    plain = self.formula.plain
+    if plain and self.is_alone and len(args) == 1 and not (kwargs or self.formula.low_precision):
+        output = eager.layer.module_norm(args[0], module, plain.centered, plain.unless)
+        if output is not None:
+            return output
     return getattr(type(module), CALL)(module, *args, **kwargs)
 
 
@@ -110,6 +116,7 @@ class Takeover:
         self.made_slot: str | None = None
         self.hub_layer: Any = None  # what was in the slot, if not the stock `forward`
         self.seen: object = None
+        self.is_alone = False  # nothing wrapped or overrode the formula when `seen` was taken
         self.is_bypassed = False  # by a wrapper or a patch, for all that is known
         self._module: Callable[[], Module | None] = weakref.ref(module, self._let_go)
         self._kind, self._state = type(module), vars(module)
@@ -178,6 +185,8 @@ class Takeover:
         # Only a call can show that a wrapper goes through its slot.
         self.is_bypassed = not _is_ours(module, vars(module).get("forward"))
         output = call_module(module, *args, **kwargs)
+        is_outermost = vars(module).get("forward") == self.forward
+        self.is_alone = is_outermost and type(module).forward is self.formula.stock
         self.seen = self.look(module)
         if (objection := self.why_not()) and not delegates(module):
             _warn_once(f"torch_ops: a {type(module).__name__} has left the kernels: {objection}")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops.integrations.formula import Formula, qualified
+from torch_ops.integrations.formula import Formula, PlainNorm, qualified
 from torch_ops.integrations.libraries import torch_nn
 from torch_ops.integrations.norms import autocast_dtype
 
@@ -16,6 +16,8 @@ def _out_dtype(module: Any, x: Tensor, asked: torch.dtype | None) -> torch.dtype
 
 
 class LayerNorm(torch_nn.LayerNorm):
+    plain: PlainNorm | None = PlainNorm(centered=True, unless="_fast_norm")
+
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return super().normalize(module, x, _out_dtype(module, x, out_dtype))
 
@@ -25,6 +27,8 @@ class LayerNorm2d(torch_nn.PermutedLayerNorm, LayerNorm):
 
 
 class RmsNorm(torch_nn.RMSNorm):
+    plain = PlainNorm(centered=False, unless="_fast_norm")
+
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return super().normalize(module, x, _out_dtype(module, x, out_dtype))
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops.integrations.formula import Formula, qualified
+from torch_ops.integrations.formula import Formula, PlainNorm, qualified
 from torch_ops.integrations.norms import Norm
 from torch_ops.norm.functional import layer_norm, rms_norm
 from torch_ops.norm.modules import check_images
@@ -24,6 +24,8 @@ class _OverChannels(Norm):
 
 
 class LayerNorm(_WithShape):
+    plain: PlainNorm | None = PlainNorm(centered=True)
+
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         shape = module.normalized_shape
         return layer_norm(x, shape, module.weight, module.bias, module.eps, out_dtype=out_dtype)
@@ -32,11 +34,15 @@ class LayerNorm(_WithShape):
 class PermutedLayerNorm(_OverChannels, LayerNorm):
     """Over the channels of NCHW. As with the stock permutes, the result is channels-last."""
 
+    plain = None
+
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return super().normalize(module, x.permute(0, 2, 3, 1), out_dtype).permute(0, 3, 1, 2)
 
 
 class RMSNorm(_WithShape):
+    plain = PlainNorm(centered=False)
+
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return rms_norm(x, module.normalized_shape, module.weight, module.eps, out_dtype=out_dtype)
 

@@ -1,0 +1,131 @@
+"""The layer serves an accelerated norm's call by itself, unless anything else has a say in it."""
+
+import copy
+
+import pytest
+import subjects
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+from torch.nn.utils import parametrize
+
+import torch_ops
+from torch_ops._core import eager
+from torch_ops.integrations.norms import Norm
+
+pytestmark = pytest.mark.versioned
+
+
+def of_timm(name):
+    return lambda width: getattr(pytest.importorskip("timm.layers"), name)(width)
+
+
+def stock_and_ours(make, x):
+    stock = make(8).to(x.device)
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter)
+    ours = torch_ops.accelerate(copy.deepcopy(stock))
+    ours(x)
+    return stock, ours
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        nn.LayerNorm,
+        nn.RMSNorm,
+        lambda width: nn.LayerNorm((3, width), eps=0.5, bias=False),
+        lambda width: nn.RMSNorm(width, elementwise_affine=False),
+        of_timm("LayerNorm"),
+        of_timm("RmsNorm"),
+    ],
+)
+def test_one_step_from_the_module_to_the_layer(device, make, monkeypatch):
+    if eager.layer is eager.ABSENT:
+        pytest.skip(f"the eager layer is not in use: {eager.problem}")
+    x = torch.randn(2, 3, 8, device=device)
+    stock, ours = stock_and_ours(make, x)
+    monkeypatch.setattr(Norm, "run", None)
+    subjects.assert_close(*(subjects.step(m, x, m.parameters()) for m in (ours, stock)))
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+class DoublingDict(dict):
+    def __getitem__(self, name):
+        return 2 * super().__getitem__(name)
+
+
+def doubling(function):
+    return lambda *args: 2 * function(*args)
+
+
+def double_first(_, values, *__):
+    return (2 * values[0],)
+
+
+def with_class(module, **members):
+    module.__class__ = type("Changed", (type(module),), members)
+
+
+def doubling_eps(module, name):
+    return 2.0 if name == "eps" else object.__getattribute__(module, name)
+
+
+CHANGES = {
+    "eps": lambda m: setattr(m, "eps", 2.0),
+    "weight": lambda m: setattr(m, "weight", nn.Parameter(2 * m.weight)),
+    "weight as an attribute": lambda m: vars(m).update(weight=2 * m.weight),
+    "parametrization": lambda m: parametrize.register_parametrization(m, "weight", Doubled()),
+    "parameter dict": lambda m: vars(m).update(_parameters=DoublingDict(m._parameters)),
+    "wrapper": lambda m: setattr(m, "forward", doubling(m.forward)),
+    "class forward": lambda m: with_class(m, forward=doubling(nn.LayerNorm.forward)),
+    "class call": lambda m: with_class(m, _call_impl=doubling(nn.Module._call_impl)),
+    "getattr": lambda m: with_class(m, __getattr__=doubling(nn.Module.__getattr__)),
+    "getattribute": lambda m: with_class(m, __getattribute__=doubling_eps),
+    "property": lambda m: with_class(m, eps=property(lambda _: 2.0)),
+    "hook": lambda m: m.register_forward_hook(lambda _, __, output: 2 * output),
+    "pre-hook": lambda m: m.register_forward_pre_hook(lambda _, args: args[0] ** 2),
+    "backward hook": lambda m: m.register_full_backward_hook(double_first),
+    "backward pre-hook": lambda m: m.register_full_backward_pre_hook(double_first),
+}
+
+
+def assert_follows(stock, ours, x, before):
+    expected = subjects.step(stock, x, [])
+    assert not all(map(torch.allclose, expected, before))
+    for _ in range(2):  # the first call after a change takes another path
+        subjects.assert_close(subjects.step(ours, x, []), expected)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_later_change_to_the_module_counts(device, change):
+    x = torch.randn(2, 3, 8, device=device)
+    stock, ours = stock_and_ours(nn.LayerNorm, x)
+    before = subjects.step(stock, x, [])
+    for module in (stock, ours):
+        CHANGES[change](module)
+    assert_follows(stock, ours, x, before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook"),
+    [
+        ("forward", lambda _, __, output: 2 * output),
+        ("forward_pre", lambda _, args: args[0] ** 2),
+        ("full_backward", double_first),
+        ("full_backward_pre", double_first),
+    ],
+)
+def test_a_global_hook_counts(device, kind, hook, monkeypatch):
+    monkeypatch.setattr(
+        torch_module, "_global_is_full_backward_hook", None
+    )  # which torch leaves set
+    x = torch.randn(2, 3, 8, device=device)
+    stock, ours = stock_and_ours(nn.LayerNorm, x)
+    before = subjects.step(stock, x, [])
+    with getattr(torch_module, f"register_module_{kind}_hook")(hook):
+        assert_follows(stock, ours, x, before)
