@@ -50,7 +50,6 @@ def test_the_package_works_without_each_and_without_all():
 
 def test_objects_without_their_private_attributes():
     bare = SimpleNamespace()
-    assert compat.unwrapped(bare) is bare
     assert compat.argument_names(bare)[0] == "argument 1"
     assert compat.zero_tensor_kernel(bare) is None
     assert compat.may_have_forward_hooks(bare)

@@ -125,23 +125,6 @@ def without_dispatch_modes(work: Callable[[], Result]) -> Result:
         return pool.submit(elsewhere).result()
 
 
-_FunctionBase = _find("torch._C:_FunctionBase")
-
-
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, whose only work is for torch.func."""
-    apply: Callable[..., Any] = function.apply
-    if _FunctionBase is not None:
-        apply = vars(_FunctionBase)["apply"].__get__(None, function)
-    return apply
-
-
-def unwrapped(overload: Any) -> Callable[..., Any]:
-    """An op without its Python wrapper."""
-    op: Callable[..., Any] = getattr(overload, "op", overload)
-    return op
-
-
 def argument_names(overload: Any) -> list[str]:
     """For messages."""
     schema = getattr(overload, "_schema", None)

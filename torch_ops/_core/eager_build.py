@@ -35,15 +35,8 @@ def _torch_release() -> tuple[int, ...]:
 def _options() -> list[str]:
     root, standard = Path(torch.__file__).parent, 17 if _torch_release() < (2, 12) else 20
     return [
-        *(
-            f"-std=c++{standard}",
-            "-O2",
-            "-DNDEBUG",
-            "-shared",
-            "-fPIC",
-            "-fvisibility=hidden",
-            "-s",
-        ),
+        *(f"-std=c++{standard}", "-O2", "-DNDEBUG"),
+        *("-shared", "-fPIC", "-fvisibility=hidden", "-s"),
         *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
         *(f"-L{root / 'lib'}", "-lc10", "-ltorch", "-ltorch_cpu", "-ltorch_python"),
     ]

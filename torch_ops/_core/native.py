@@ -4,6 +4,7 @@ import ctypes
 import sys
 import warnings
 from collections.abc import Callable
+from ctypes import c_int, c_int64
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -51,12 +52,8 @@ def _load_cuda(path: Path) -> tuple[Any, str | None, list[str]]:
     if not path.is_file():
         return None, None, []
     library = _load(path)
-    library.torch_ops_norm_backward_workspace.argtypes = (
-        ctypes.c_int64,
-        ctypes.c_int64,
-        ctypes.c_int,
-    )
-    library.torch_ops_norm_backward_workspace.restype = ctypes.c_int64
+    planner = library.torch_ops_norm_backward_workspace
+    planner.argtypes, planner.restype = (c_int64, c_int64, c_int), c_int64
     major, minor = divmod(library.torch_ops_toolkit_version() // 10, 100)
     wanted = torch.version.cuda
     if wanted is not None and int(wanted.split(".")[0]) != major:
@@ -85,7 +82,7 @@ def _refuse_cuda(*_: object) -> NoReturn:
 
 
 def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., Any]:
-    overload = getattr(torch.ops.torch_ops, name).default
+    overload: Callable[..., Any] = getattr(torch.ops.torch_ops, name).default
 
     def tensors_in(values: tuple[Any, ...]) -> dict[str, torch.Tensor]:
         named = zip(compat.argument_names(overload), values, strict=False)
@@ -109,7 +106,7 @@ def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., Any]:
         LIBRARY.impl(name, _refuse_cuda, "CUDA")
     # The callers record gradients themselves; the default autograd kernel would only cost time.
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return compat.unwrapped(overload)
+    return overload
 
 
 norm_into = _bind("_norm_into")

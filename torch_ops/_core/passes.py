@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops._core import compat
 from torch_ops._core.registration import argument_types, define_private_op, inline_when_compiled
 
 Tensors = dict[str, Tensor]
@@ -66,7 +65,7 @@ class Pass:
         if not is_eager:
             return self._named(arguments, self.registered(*flat))
         if torch.is_grad_enabled() and self._learning(flat):
-            return self._named(arguments, _apply(*flat, self))
+            return self._named(arguments, TorchOpsFunction.apply(*flat, self))
         return self.run(arguments, _ONLY_FOR_BACKWARD)
 
     def gather(self, flat: Sequence[Any]) -> Sequence[Any]:
@@ -141,6 +140,3 @@ class TorchOpsFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return _backward(ctx, grads)
-
-
-_apply = compat.direct_apply(TorchOpsFunction)

@@ -66,11 +66,11 @@ def _to_int(x: Tensor, scale: Tensor, zero_point: Tensor, spec: Spec, learns: bo
     inverse = (torch.ones_like(s) / s).to(real).clamp(max=torch.finfo(real).max)
     unclamped = (value * inverse).to(torch.promote_types(x.dtype, s.dtype)).round() + z
     code = unclamped.clamp(spec.quant_min, spec.quant_max)
-    steps = code.to(x.dtype) - z.to(x.dtype)
-    inside, output = code == unclamped, steps * s
+    level = code.to(x.dtype) - z.to(x.dtype)
+    inside, output = code == unclamped, level * s
     if learns:  # LSQ's gradients. A NaN is neither inside nor clipped.
-        clipped, steps, s = (unclamped < code) | (unclamped > code), steps.to(real), s.to(real)
-        by_scale = torch.where(inside, steps - value / s, torch.where(clipped, steps, 0))
+        clipped, level, s = (unclamped < code) | (unclamped > code), level.to(real), s.to(real)
+        by_scale = torch.where(inside, level - value / s, torch.where(clipped, level, 0))
         by_zero_point = torch.where(clipped, s * movement(zero_point.to(real)), 0)
         output = output + by_scale * movement(scale.to(real)) - by_zero_point
     return _passing(output.to(x.dtype), x, inside)
@@ -82,8 +82,8 @@ def _to_min_max(input: Tensor, spec: Spec) -> Tensor:
     x = torch.where(span.isfinite(), x, x.detach())  # a group that gives NaN gets no gradient
     low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
     scale = (high - low).clamp(min=spec.min_range) / (spec.quant_max - spec.quant_min)
-    steps, middle = (x - low) / scale, (spec.quant_max - spec.quant_min + 1) / 2
-    code = steps.detach().round() + movement(steps)
+    level, middle = (x - low) / scale, (spec.quant_max - spec.quant_min + 1) / 2
+    code = level.detach().round() + movement(level)
     return ((code - middle) * scale + (low + scale * middle)).to(input.dtype)
 
 

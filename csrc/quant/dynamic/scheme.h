@@ -22,7 +22,7 @@ enum class ScaleRule {
 // How an element is expressed in units of its scale. The two differ in the last bit.
 enum class Scaling { kReciprocal = 0, kDivide = 1 };
 
-// Where a group's codes count from.
+// A group's codes count from 0, an integer zero point, the caller's, or its lowest element.
 enum class Origin { kZero, kZeroPoint, kGivenZeroPoint, kMinimum };
 
 struct ElementFormat {
@@ -113,7 +113,7 @@ struct SchemeRules {
   ScaleRule rule;
   DType scale_dtype;
   Real quant_min, quant_max, steps, inverse_steps, min_scale, min_range, max_range;
-  // Adding and subtracting `shift` times a power of two drops the bits that a float format lacks.
+  // For float formats. Adding and subtracting `shift` times a power of two drops the extra bits.
   Real shift, smallest_normal;
   // In torch, arithmetic between 16-bit operands of one dtype rounds to that dtype.
   bool rounds_products, rounds_codes;

@@ -34,7 +34,7 @@ class LayerNorm(_WithShape):
 class PermutedLayerNorm(_OverChannels, LayerNorm):
     """Over the channels of NCHW. As with the stock permutes, the result is channels-last."""
 
-    plain = None
+    plain: PlainNorm | None = None
 
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return super().normalize(module, x.permute(0, 2, 3, 1), out_dtype).permute(0, 3, 1, 2)
