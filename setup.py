@@ -151,7 +151,7 @@ def library(
         depends=headers,
         include_dirs=[str(SOURCES.resolve())],
         extra_compile_args={"cxx": CXX_FLAGS + cxx, "nvcc": [*COMMON_FLAGS, *nvcc]},
-        extra_link_args=link,
+        extra_link_args=[*link, "-s"],
         py_limited_api=True,
     )
     return extension

@@ -136,6 +136,7 @@ inline pybind11::object to_python(const IValue& value) {
   if (value.isBool()) return pybind11::bool_(value.toBool());
   if (value.isInt()) return pybind11::int_(value.toInt());
   if (value.isDouble()) return pybind11::float_(value.toDouble());
+  if (value.isString()) return pybind11::str(value.toStringRef());
   if (value.isNone()) return pybind11::none();
   const auto& elements = value.toTupleRef().elements();
   pybind11::tuple tuple(elements.size());

@@ -44,8 +44,6 @@ struct Spec {
 
 // The gradients from the input. Without a saved input, the incoming one passes unchanged.
 struct Dynamic {
-  static constexpr const char* kPass = "_dynamic_fake_quantize";
-
   static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
     static const NativeOp backward_into("torch_ops::_scheme_backward_into", OnRefusal::kThrow);
     const Tensor& input = saved.tensors[0];
@@ -61,6 +59,9 @@ struct Dynamic {
                   found[0], found[1], found[2]);
     return found;
   }
+
+  static constexpr Gradient kGradient{"torch_ops::DynamicFakeQuantizeBackward",
+                                      "_dynamic_fake_quantize", backward};
 };
 
 // (input, spec, scale, zero_point, found). Unless `found` is None, the groups' scales and zero
@@ -93,16 +94,15 @@ inline Tensors dynamic(PyObject* const* arguments) {
   scheme_into(input, spec.find_range(input), scale, zero_point, spec.native(), output, mask,
               found_scale, found_zero_point);
 
-  Tensors results{output};
   if (uses_mask) {
-    results = Masked::attach(input, output, mask);
+    Masked::attach(input, output, mask);
   } else if (records) {
-    Saved saved{keeps_nothing ? Tensors(3) : Tensors{input, scale, zero_point},
-                {tuple_of(output.strides()), tuple_of(fields)}};
-    results = Node<Dynamic>::attach(in, {{output}, std::move(saved)});
+    Saved saved{{input, scale, zero_point}, {tuple_of(output.strides()), tuple_of(fields)}};
+    if (keeps_nothing) saved.tensors.assign(3, Tensor());
+    Node::attach(Dynamic::kGradient, in, output, std::move(saved));
   }
-  if (found_scale.defined()) results.insert(results.end(), {found_scale, found_zero_point});
-  return results;
+  if (found_scale.defined()) return {output, found_scale, found_zero_point};
+  return {output};
 }
 
 }  // namespace torch_ops::eager

@@ -6,7 +6,6 @@
 namespace torch_ops::eager {
 
 struct Norm {
-  static constexpr const char* kPass = "_norm";
   enum Slot { kInput, kResidual, kWeight, kBias };
 
   // torch_ops/norm/options.py. The native ops take all but the last.
@@ -60,9 +59,9 @@ struct Norm {
     Saved saved{{adds ? summed : input, to_save(in[kWeight]), to_save(in[kBias]), moments},
                 {tuple_of(options.fields)},
                 is_narrow ? int(addend.scalar_type()) << 1 | (swaps ? kInput : kResidual) : 0};
-    const bool sum_learns = requires_grad(input) || requires_grad(residual);
-    return Node<Norm>::attach(
-        in, {std::move(outputs), std::move(saved), sum_learns ? Tensor() : summed});
+    const bool sum_learns = adds && (requires_grad(input) || requires_grad(residual));
+    Node::attach(kGradient, in, {outputs.data(), 1u + sum_learns}, std::move(saved));
+    return outputs;
   }
 
   static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
@@ -91,6 +90,8 @@ struct Norm {
                                  found[kWeight], found[kBias]);
     return found;
   }
+
+  static constexpr Gradient kGradient{"torch_ops::NormBackward", "_norm", backward};
 };
 
 // How many dimensions `normalized_shape` names. They must be those of `input` from `first` on, or

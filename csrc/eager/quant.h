@@ -11,14 +11,12 @@ namespace torch_ops::eager {
 
 // The straight-through gradient, from a mask.
 struct Masked {
-  static constexpr const char* kPass = "_fake_quantize";
-
   static Tensor allocate(const Tensor& input) {
     return new_empty(input, (input.numel() + 7) / 8, at::kByte);
   }
 
-  static Tensors attach(const Tensor& input, const Tensor& output, const Tensor& mask) {
-    return Node<Masked>::attach({input}, {{output}, {{mask}, {tuple_of(output.strides())}}});
+  static void attach(const Tensor& input, const Tensor& output, const Tensor& mask) {
+    Node::attach(kGradient, {input}, output, {{mask}, {tuple_of(output.strides())}});
   }
 
   static Slots backward(const Tensors& grads, Needs, const Saved& saved) {
@@ -27,6 +25,9 @@ struct Masked {
     select_into(grads[0], contiguous(saved.tensors[0]), grad_input);
     return {std::move(grad_input)};
   }
+
+  static constexpr Gradient kGradient{"torch_ops::FakeQuantizeBackward", "_fake_quantize",
+                                      backward};
 };
 
 // The fields of QParams and the roundings in torch_ops/quant/options.py.
@@ -40,8 +41,6 @@ inline Tensor tensor_in(const IValue& field) {
 
 // LSQ's gradients, from the input.
 struct Learned {
-  static constexpr const char* kPass = "_fake_quantize_learned";
-
   static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
     static const NativeOp grads_into("torch_ops::_fake_quantize_grads_into", OnRefusal::kThrow);
     const Tensor &input = saved.tensors[0], &scale = saved.tensors[1],
@@ -61,6 +60,9 @@ struct Learned {
                               found[1], found[2]);
     return found;
   }
+
+  static constexpr Gradient kGradient{"torch_ops::LearnedFakeQuantizeBackward",
+                                      "_fake_quantize_learned", backward};
 };
 
 // Without a `grad_factor`, the scale and the zero point get no gradient.
@@ -73,12 +75,13 @@ inline Tensors fake_quantize_with(const Tensor& input, const Values& qparams,
   const Tensor output = empty_like(input, input.scalar_type());
   const Tensor mask = !learns && records_grad({input}) ? Masked::allocate(input) : Tensor();
   quantize_into(input, qparams, output, mask);
-  if (mask.defined()) return Masked::attach(input, output, mask);
+  if (mask.defined()) Masked::attach(input, output, mask);
   if (!learns) return {output};
   const auto numbers = c10::ArrayRef<IValue>(qparams).slice(kNumbers, kEnabled - kNumbers);
   Saved saved{{input, scale, zero_point, tensor_in(qparams[kEnabled])},
               {tuple_of(output.strides()), *grad_factor, tuple_of(numbers)}};
-  return Node<Learned>::attach({input, scale, zero_point}, {{output}, std::move(saved)});
+  Node::attach(Learned::kGradient, {input, scale, zero_point}, output, std::move(saved));
+  return {output};
 }
 
 // (input, qparams, grad_factor)

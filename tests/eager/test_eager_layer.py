@@ -217,6 +217,34 @@ def test_compiled_autograd_takes_every_node_in_one_graph(device, backend):
         subjects.assert_close(*results)
 
 
+def test_a_node_is_named_and_a_second_backward_pass_is_refused(device):
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    output = torch_ops.layer_norm(x, 8)
+    assert output.grad_fn.name() == "torch_ops::NormBackward"
+    torch.autograd.grad(output, x, x)
+    with pytest.raises(RuntimeError, match="a second time"):
+        torch.autograd.grad(output, x, x)
+
+
+def test_a_long_chain_of_nodes_is_freed_without_recursion():
+    hidden = torch.randn(1, 8, requires_grad=True)
+    first = weakref.ref(hidden)
+    for _ in range(100_000):
+        hidden = torch_ops.layer_norm(hidden, 8)
+    del hidden
+    assert first() is None
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "node_creation_hook"), reason="this torch has no such hook"
+)
+def test_a_creation_hook_sees_the_node():
+    x, seen = torch.randn(4, 8, requires_grad=True), []
+    with torch.autograd.graph.node_creation_hook(seen.append):
+        output = torch_ops.layer_norm(x, 8)
+    assert seen.count(output.grad_fn) == 1
+
+
 def test_a_sum_of_frozen_terms_needs_no_gradient(device):
     x, weight = torch.randn(4, 8, device=device), torch.ones(8, device=device, requires_grad=True)
     output, summed = torch_ops.add_rms_norm(x, x, 8, weight)

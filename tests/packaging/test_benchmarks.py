@@ -123,11 +123,11 @@ def test_the_chart_is_that_of_the_recorded_results():
     assert (ROOT / "docs/speed.svg").read_text() == chart.draw(results)
 
 
-def test_host_time_has_its_parts(monkeypatch):
+def test_host_time_stands_beside_torchs(monkeypatch):
     monkeypatch.setattr(host, "ROUNDS", 1)
     times = host.measure_host_time(torch.device("cpu"))
     assert all(entry["step"] > 0 for entry in times.values())
-    assert "| native ops | allocations | autograd | the rest |" in report.host_table(times)
+    assert "| torch_ops | torch | ratio |" in report.host_table(times)
 
 
 def test_a_small_form_of_each_sweep_is_timed_and_tabled():

@@ -118,12 +118,13 @@ def _gradients(gradient: Gradient, grads: Grads, needs: set[str], saved: Sequenc
 
 
 def differentiate(
-    name: str, grads: Sequence[Tensor | None], needs: Sequence[bool], saved: Sequence[Any]
+    grads: Sequence[Tensor | None], name: str, needs: Sequence[bool], values: Any, *tensors: Any
 ) -> list[Tensor | None]:
     """For the eager layer, whose node has a place for each of a gradient's inputs and outputs."""
     gradient = _GRADIENTS[name]
     names = {input for input, need in zip(gradient.inputs, needs, strict=False) if need}
-    found = _gradients(gradient, dict(zip(gradient.outputs, grads, strict=False)), names, saved)
+    named = dict(zip(gradient.outputs, grads, strict=False))
+    found = _gradients(gradient, named, names, (*tensors, *values))
     return [found.get(input) for input in gradient.inputs]
 
 
