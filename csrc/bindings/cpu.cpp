@@ -77,6 +77,10 @@ STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {
 
 }  // namespace torch_ops::bindings
 
+TORCH_OPS_EXPORT torch_ops::DirectOp torch_ops_find_op(const char* name) {
+  return torch_ops::bindings::find_op<torch_ops::bindings::CpuBackend>(name);
+}
+
 TORCH_OPS_EXPORT const char* torch_ops_instruction_set() {
   return torch_ops::cpu::kernels().name;
 }

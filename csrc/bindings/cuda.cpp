@@ -38,6 +38,10 @@ STABLE_TORCH_LIBRARY_IMPL(torch_ops, CUDA, library) {
 
 }  // namespace torch_ops::bindings
 
+TORCH_OPS_EXPORT torch_ops::DirectOp torch_ops_find_op(const char* name) {
+  return torch_ops::bindings::find_op<torch_ops::bindings::CudaBackend>(name);
+}
+
 TORCH_OPS_EXPORT int torch_ops_toolkit_version() {
   return torch_ops::cuda::toolkit_version();
 }

@@ -11,10 +11,11 @@
 #include <string>
 
 #include "core/index.h"
+#include "eager/direct_call.h"
 
 namespace torch_ops::bindings {
 
-using torch::stable::Tensor;
+using Tensor = TensorView;
 using OptionalTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
@@ -70,11 +71,11 @@ inline const char* describe(DType dtype) {
 class Operand {
  public:
   Operand(const char* op, const char* name, const OptionalTensor& tensor) : op_(op), name_(name) {
-    if (tensor && tensor->defined()) read(*tensor);
+    if (tensor && tensor->is_defined) read(*tensor);
   }
 
   Operand(const char* op, const char* name, const Tensor& tensor) : op_(op), name_(name) {
-    if (!tensor.defined()) reject("must be a tensor, got None");
+    if (!tensor.is_defined) reject("must be a tensor, got None");
     read(tensor);
   }
 
@@ -115,13 +116,13 @@ class Operand {
   }
 
   const Operand& contiguous() const {
-    if (*this && !tensor_->is_contiguous()) reject("must be contiguous");
+    if (*this && !tensor_->is_contiguous) reject("must be contiguous");
     return *this;
   }
 
   // Sufficient, not necessary: each stride must pass over all the smaller ones.
   const Operand& without_shared_elements() const {
-    if (!*this || numel == 0 || tensor_->is_contiguous()) return *this;
+    if (!*this || numel == 0 || tensor_->is_contiguous) return *this;
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       int64_t inner_span = 0;
       for (size_t other = 0; other < sizes.size(); ++other) {
@@ -158,36 +159,34 @@ class Operand {
 
   // Gives a copy-on-write tensor memory of its own.
   void prepare_for_writing() {
-    if (*this) data = tensor_->mutable_data_ptr();
+    if (!*this || !tensor_->handle) return;
+    const auto handle = static_cast<AtenTensorHandle>(tensor_->handle);
+    TORCH_ERROR_CODE_CHECK(torch_get_mutable_data_ptr(handle, &data));
   }
 
  private:
   void read(const Tensor& tensor) {
     tensor_ = &tensor;
-    const AtenTensorHandle handle = tensor.get();
-    int32_t code;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(handle, &code));
     const DTypeEntry* entry = std::begin(kDTypes);
-    while (entry != std::end(kDTypes) && entry->code != code) ++entry;
+    while (entry != std::end(kDTypes) && entry->code != tensor.dtype) ++entry;
     if (entry == std::end(kDTypes)) reject("has a boolean, complex or otherwise unsupported dtype");
     dtype = entry->dtype;
     element_bytes = entry->bytes;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle, &device_type));
-    device_index = tensor.get_device_index();
-    numel = tensor.numel();
-    sizes = tensor.sizes();
-    strides = tensor.strides();
+    device_type = tensor.device_type;
+    device_index = tensor.device_index;
+    numel = tensor.numel;
+    sizes = Sizes(tensor.sizes, tensor.rank);
+    strides = Sizes(tensor.strides, tensor.rank);
     if (numel == 0) return;
 
-    int64_t last = 0, storage_bytes;
+    int64_t last = 0;
     for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
     span_bytes_ = (last + 1) * entry->bytes;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(handle, &storage_bytes));
     // Sharded training frees a parameter by resizing its storage to nothing.
-    if (tensor.storage_offset() * entry->bytes + span_bytes_ > storage_bytes) {
-      reject("reaches past the end of its storage, which has ", storage_bytes, " bytes");
+    if (tensor.storage_offset * entry->bytes + span_bytes_ > tensor.storage_bytes) {
+      reject("reaches past the end of its storage, which has ", tensor.storage_bytes, " bytes");
     }
-    data = const_cast<void*>(tensor.const_data_ptr());
+    data = const_cast<void*>(tensor.data);
     if (!data) reject("has no memory behind it");
   }
 

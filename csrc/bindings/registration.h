@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include "bindings/entries.h"
 #include "bindings/norm.h"
 #include "bindings/quant.h"
 #include "bindings/scheme.h"
@@ -13,20 +14,36 @@
 namespace torch_ops::bindings {
 
 // `Backend::run(device_index, args...)` launches the kernel that takes `args`.
+template <class Backend, class Visit>
+void for_each_op(Visit visit) {
+  visit("_norm_into", Entries<&norm_into<Backend>>{});
+  visit("_norm_backward_into", Entries<&norm_backward_into<Backend>>{});
+  visit("_layer_norm_forward_into", Entries<&lowlevel_forward_into<Backend, false>>{});
+  visit("_layer_norm_inference_into", Entries<&lowlevel_forward_into<Backend, true>>{});
+  visit("_layer_norm_backward_into", Entries<&lowlevel_backward_into<Backend>>{});
+  visit("_fake_quantize_into", Entries<&fake_quantize_into<Backend>>{});
+  visit("_fake_quantize_backward_into", Entries<&fake_quantize_backward_into<Backend>>{});
+  visit("_fake_quantize_grads_into", Entries<&fake_quantize_grads_into<Backend>>{});
+  visit("_observe_into", Entries<&observe_into<Backend>>{});
+  visit("_range_into", Entries<&range_into<Backend>>{});
+  visit("_scheme_into", Entries<&SchemeOps<Backend>::forward>{});
+  visit("_scheme_backward_into", Entries<&SchemeOps<Backend>::backward>{});
+}
+
 template <class Backend, class Library>
 void register_kernels(Library& library) {
-  library.impl("_norm_into", TORCH_BOX(&norm_into<Backend>));
-  library.impl("_norm_backward_into", TORCH_BOX(&norm_backward_into<Backend>));
-  library.impl("_layer_norm_forward_into", TORCH_BOX((&lowlevel_forward_into<Backend, false>)));
-  library.impl("_layer_norm_inference_into", TORCH_BOX((&lowlevel_forward_into<Backend, true>)));
-  library.impl("_layer_norm_backward_into", TORCH_BOX(&lowlevel_backward_into<Backend>));
-  library.impl("_fake_quantize_into", TORCH_BOX(&fake_quantize_into<Backend>));
-  library.impl("_fake_quantize_backward_into", TORCH_BOX(&fake_quantize_backward_into<Backend>));
-  library.impl("_fake_quantize_grads_into", TORCH_BOX(&fake_quantize_grads_into<Backend>));
-  library.impl("_observe_into", TORCH_BOX(&observe_into<Backend>));
-  library.impl("_range_into", TORCH_BOX(&range_into<Backend>));
-  library.impl("_scheme_into", TORCH_BOX(&SchemeOps<Backend>::forward));
-  library.impl("_scheme_backward_into", TORCH_BOX(&SchemeOps<Backend>::backward));
+  for_each_op<Backend>([&](const char* name, auto entries) {
+    library.impl(name, TORCH_BOX(&decltype(entries)::boxed));
+  });
+}
+
+template <class Backend>
+DirectOp find_op(std::string_view wanted) {
+  DirectOp found = nullptr;
+  for_each_op<Backend>([&](const char* name, auto entries) {
+    if (wanted == name) found = entries.direct;
+  });
+  return found;
 }
 
 }  // namespace torch_ops::bindings

@@ -5,6 +5,8 @@
 
 #include <string_view>
 
+#include "direct_call.h"
+
 namespace torch_ops::eager {
 
 using at::Tensor;
@@ -23,6 +25,7 @@ inline void require(bool condition) {
 struct Setup {
   PyObject* count_sms;      // (GPU index) -> its SMs, or 0 if this build has no kernels for it
   PyObject* differentiate;  // serves the backward passes that are not usual
+  FindOp find_cpu_op, find_cuda_op;
   int64_t (*norm_backward_workspace)(int64_t elements, int64_t width, int sm_count);
   int64_t spare_workspace;
   bool autocasts_rms_norm;

@@ -34,7 +34,7 @@ struct Spec {
 
   // The whole tensor's range, if that is the group.
   Tensor find_range(const Tensor& input) const {
-    static const NativeOp range_into("torch_ops::_range_into", OnRefusal::kThrow);
+    static const NativeOp range_into("_range_into", OnRefusal::kThrow);
     if (!fields[kPerTensor].toBool()) return {};
     const Tensor range = new_empty(input, 2, compute_dtype(input.scalar_type()));
     range_into.with_workspace(input, reduction_workspace(input, 1), input, range);
@@ -45,7 +45,7 @@ struct Spec {
 // The gradients from the input. Without a saved input, the incoming one passes unchanged.
 struct Dynamic {
   static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
-    static const NativeOp backward_into("torch_ops::_scheme_backward_into", OnRefusal::kThrow);
+    static const NativeOp backward_into("_scheme_backward_into", OnRefusal::kThrow);
     const Tensor& input = saved.tensors[0];
     if (!input.defined()) return {grads[0]};
     const Tensor scale = contiguous(saved.tensors[1]), zero_point = contiguous(saved.tensors[2]);
@@ -67,7 +67,7 @@ struct Dynamic {
 // (input, spec, scale, zero_point, found). Unless `found` is None, the groups' scales and zero
 // points follow the output. It says whether they have a last dimension that counts the groups.
 inline Tensors dynamic(PyObject* const* arguments) {
-  static const NativeOp scheme_into("torch_ops::_scheme_into", OnRefusal::kDecline);
+  static const NativeOp scheme_into("_scheme_into", OnRefusal::kDecline);
   const Slots in{tensor_of(arguments[0]), tensor_of(arguments[2]), tensor_of(arguments[3])};
   const Tensor &input = in[0], &scale = in[1], &zero_point = in[2];
   const Values fields = fields_of(arguments[1], Spec::kTypes);

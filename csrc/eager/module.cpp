@@ -32,15 +32,19 @@ PyObject* takes_input(PyObject*, PyObject* input) {
 
 PyObject* set_up(PyObject*, PyObject* arguments) {
   PyObject *count_sms, *differentiate;
-  unsigned long long workspace;
+  unsigned long long find_cpu_op, find_cuda_op, workspace;
   long long spare;
   int autocasts;
-  if (!PyArg_ParseTuple(arguments, "OOKLp", &count_sms, &differentiate, &workspace, &spare,
-                        &autocasts)) {
+  if (!PyArg_ParseTuple(arguments, "OOKKKLp", &count_sms, &differentiate, &find_cpu_op,
+                        &find_cuda_op, &workspace, &spare, &autocasts)) {
     return nullptr;
   }
-  setup = {Py_NewRef(count_sms), Py_NewRef(differentiate),
-           reinterpret_cast<decltype(setup.norm_backward_workspace)>(workspace), spare,
+  setup = {Py_NewRef(count_sms),
+           Py_NewRef(differentiate),
+           reinterpret_cast<FindOp>(find_cpu_op),
+           reinterpret_cast<FindOp>(find_cuda_op),
+           reinterpret_cast<decltype(setup.norm_backward_workspace)>(workspace),
+           spare,
            bool(autocasts)};
   Py_RETURN_NONE;
 }

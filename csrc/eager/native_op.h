@@ -1,11 +1,10 @@
-// Calls the native ops through the dispatcher, so that they check their operands and profilers see
-// them, as they do in a call from Python.
+// Allocates results and calls the native ops, which check their operands as in a call from Python.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/record_function.h>
 
 #include "arguments.h"
 
@@ -28,22 +27,19 @@ enum class OnRefusal { kDecline, kThrow };
 class NativeOp {
  public:
   NativeOp(const char* name, OnRefusal on_refusal)
-      : handle_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")),
+      : name_(std::string("torch_ops::") + name),
+        on_cpu_(setup.find_cpu_op(name)),
+        on_cuda_(setup.find_cuda_op ? setup.find_cuda_op(name) : nullptr),
         on_refusal_(on_refusal) {}
 
   // An argument may be a list of values. Returns the size of the workspace that the op lacks, or 0.
-  template <class... Arguments>
-  int64_t operator()(const Arguments&... arguments) const {
-    Values stack;
-    stack.reserve(24);
-    (push(stack, arguments), ...);
-    try {
-      handle_.callBoxed(stack);
-    } catch (const std::runtime_error&) {
-      require(on_refusal_ == OnRefusal::kThrow);
-      throw;
-    }
-    return stack.empty() ? 0 : stack.back().toInt();
+  // No tensor that it writes may be copy-on-write.
+  template <class... Rest>
+  int64_t operator()(const Tensor& first, const Rest&... rest) const {
+    Stack stack;
+    push(stack, first);
+    (push(stack, rest), ...);
+    return call(first.is_cuda() ? on_cuda_ : on_cpu_, stack);
   }
 
   // Appends a workspace of `size` numbers for `input`, and tries again while that is too small.
@@ -56,19 +52,61 @@ class NativeOp {
   }
 
  private:
-  template <class Argument>
-  static void push(Values& stack, const Argument& argument) {
-    if constexpr (std::is_same_v<Argument, Tensor>) {
-      stack.push_back(optional(argument));
-    } else if constexpr (std::is_convertible_v<Argument, c10::ArrayRef<IValue>> &&
-                         !std::is_same_v<Argument, IValue>) {
-      stack.insert(stack.end(), argument.begin(), argument.end());
-    } else {
-      stack.emplace_back(argument);
-    }
+  static constexpr int kMostArguments = 24;
+  using Stack = c10::SmallVector<IValue, kMostArguments>;
+
+  static void push(Stack& stack, const Tensor& tensor) { stack.push_back(optional(tensor)); }
+  static void push(Stack& stack, const IValue& value) { stack.push_back(value); }
+
+  template <class List, class = typename List::const_iterator>
+  static void push(Stack& stack, const List& list) {
+    stack.append(list.begin(), list.end());
   }
 
-  c10::OperatorHandle handle_;
+  static Argument argument_of(const IValue& value) {
+    using Kind = Argument::Kind;
+    Argument argument;
+    argument.kind = Kind::kNone;
+    if (value.isTensor()) {
+      const c10::TensorImpl& tensor = *value.toTensor().unsafeGetTensorImpl();
+      argument.kind = Kind::kTensor;
+      argument.tensor = {true,
+                         tensor.is_contiguous(),
+                         int32_t(tensor.dtype().toScalarType()),
+                         int32_t(tensor.device().type()),
+                         tensor.device().index(),
+                         tensor.dim(),
+                         tensor.numel(),
+                         tensor.storage_offset(),
+                         int64_t(tensor.storage().nbytes()),
+                         tensor.sizes().data(),
+                         tensor.strides().data(),
+                         tensor.data(),
+                         nullptr};
+    } else if (value.isDouble()) {
+      argument.kind = Kind::kReal;
+      argument.real = value.toDouble();
+    } else if (!value.isNone()) {
+      argument.kind = value.isBool() ? Kind::kBool : Kind::kInteger;
+      argument.integer = value.isBool() ? value.toBool() : value.toInt();
+    }
+    return argument;
+  }
+
+  int64_t call(DirectOp op, const Stack& values) const {
+    TORCH_CHECK(op, name_, " has no kernel for this device");
+    RECORD_FUNCTION(name_.c_str(), c10::ArrayRef<const IValue>(values.data(), values.size()));
+    c10::SmallVector<Argument, kMostArguments> arguments;
+    for (const IValue& value : values) arguments.push_back(argument_of(value));
+    const char* error = nullptr;
+    const int64_t result = op(arguments.data(), arguments.size(), &error);
+    if (!error) return result;
+    require(on_refusal_ == OnRefusal::kThrow);
+    throw std::runtime_error(error);
+  }
+
+  std::string name_;
+  DirectOp on_cpu_, on_cuda_;
   OnRefusal on_refusal_;
 };
 

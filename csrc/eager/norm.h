@@ -39,7 +39,7 @@ struct Norm {
   }
 
   static Tensors forward(const Slots& in, at::ScalarType dtype, Options options, int64_t rows) {
-    static const NativeOp norm_into("torch_ops::_norm_into", OnRefusal::kDecline);
+    static const NativeOp norm_into("_norm_into", OnRefusal::kDecline);
     const Tensor &input = in[kInput], &residual = in[kResidual];
     const bool adds = residual.defined(), records = records_grad(in);
     const bool swaps = adds && residual.itemsize() > input.itemsize();
@@ -65,7 +65,7 @@ struct Norm {
   }
 
   static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
-    static const NativeOp backward_into("torch_ops::_norm_backward_into", OnRefusal::kThrow);
+    static const NativeOp backward_into("_norm_backward_into", OnRefusal::kThrow);
     const Tensor &input = saved.tensors[0], &weight = saved.tensors[1], &bias = saved.tensors[2];
     const Options options{saved.values[0].toTupleRef().elements()};
     const int narrow_slot = saved.own & 1;

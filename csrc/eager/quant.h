@@ -20,7 +20,7 @@ struct Masked {
   }
 
   static Slots backward(const Tensors& grads, Needs, const Saved& saved) {
-    static const NativeOp select_into("torch_ops::_fake_quantize_backward_into", OnRefusal::kThrow);
+    static const NativeOp select_into("_fake_quantize_backward_into", OnRefusal::kThrow);
     Tensor grad_input = empty_with_strides(grads[0], saved.values[0]);
     select_into(grads[0], contiguous(saved.tensors[0]), grad_input);
     return {std::move(grad_input)};
@@ -42,7 +42,7 @@ inline Tensor tensor_in(const IValue& field) {
 // LSQ's gradients, from the input.
 struct Learned {
   static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
-    static const NativeOp grads_into("torch_ops::_fake_quantize_grads_into", OnRefusal::kThrow);
+    static const NativeOp grads_into("_fake_quantize_grads_into", OnRefusal::kThrow);
     const Tensor &input = saved.tensors[0], &scale = saved.tensors[1],
                  &zero_point = saved.tensors[2];
     // A sum for each pair of a scale and a zero point. Autograd adds them up to each one's shape.
@@ -68,7 +68,7 @@ struct Learned {
 // Without a `grad_factor`, the scale and the zero point get no gradient.
 inline Tensors fake_quantize_with(const Tensor& input, const Values& qparams,
                                   std::optional<double> grad_factor = {}) {
-  static const NativeOp quantize_into("torch_ops::_fake_quantize_into", OnRefusal::kDecline);
+  static const NativeOp quantize_into("_fake_quantize_into", OnRefusal::kDecline);
   const pybind11::gil_scoped_release released;
   const Tensor scale = tensor_in(qparams[kScale]), zero_point = tensor_in(qparams[kZeroPoint]);
   const bool learns = grad_factor && records_grad({scale, zero_point});
@@ -143,7 +143,7 @@ inline const Tensor& buffer_of(pybind11::handle state, const char* name) {
 // (input, vars(module), vars(observer), is_fused, the numbers of an Observation). One step of an
 // observer whose state is sized already, and then the output.
 inline Tensors observed(PyObject* const* arguments) {
-  static const NativeOp observe_into("torch_ops::_observe_into", OnRefusal::kDecline);
+  static const NativeOp observe_into("_observe_into", OnRefusal::kDecline);
   enum { kAxis, kQuantMin = 3, kQuantMax };
   PyObject *module = arguments[1], *observer = arguments[2];
   // In a backward pass, the call may be a recomputation.
@@ -165,6 +165,7 @@ inline Tensors observed(PyObject* const* arguments) {
   require(scale.scalar_type() == at::kFloat && state[0].scalar_type() == at::kFloat);
   {
     const pybind11::gil_scoped_release released;
+    for (const Tensor& tensor : state) tensor.mutable_data_ptr();  // which ends copy-on-write
     observe_into.with_workspace(input, reduction_workspace(input, scale.numel()), input, observing,
                                 arguments[3] == Py_True ? enabled : observing, eps, state[0],
                                 state[1], scale, zero_point, numbers);

@@ -87,6 +87,26 @@ def test_an_observer_takes_its_step_in_the_layer(device, name, monkeypatch):
     assert (module.scale > before).all() and module.scale._version > version
 
 
+def test_copy_on_write_state_is_copied_before_a_step_and_the_input_is_not(device):
+    module, x = torch_ops.nn.FakeQuantize().to(device), torch.randn(SHAPE, device=device)
+    module(x)
+    shared, before = torch._lazy_clone(module.scale), module.scale.clone()
+    x = torch._lazy_clone(3 * x)
+    with without_python():
+        module(x)
+    assert torch.equal(shared, before) and not torch.equal(module.scale, before)
+    assert torch._C._is_cow_tensor(x)
+
+
+def test_a_profile_shows_the_shapes_of_a_call(device):
+    x = torch.randn(4, 8, device=device)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
+        torch_ops.layer_norm(x, 8)
+    (event,) = (e for e in profiler.events() if e.name == "torch_ops::_norm_into")
+    assert event.input_shapes[0] == [4, 8]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_problems_give_the_same_bits(device, seed):
     dice = Dice(seed, device, 1_000_000 if device == "cuda" else 50_000)

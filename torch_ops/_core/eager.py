@@ -45,11 +45,12 @@ def import_layer(retries: bool = False) -> Any:
     except ImportError as error:
         remedy = f"Delete {path.parent}, and run `{eager_build.COMMAND}` on this machine"
         raise Unavailable(f"it does not load ({error})", remedy) from error
-    planner = native.CUDA_LIBRARY and native.CUDA_LIBRARY.torch_ops_norm_backward_workspace
-    address = ctypes.cast(planner, ctypes.c_void_p).value or 0
-    module.set_up(
-        _count_sms, passes.differentiate, address, workspace.SPARE, compat.AUTOCASTS_RMS_NORM
-    )
+    cpu, cuda = native.CPU_LIBRARY, native.CUDA_LIBRARY
+    planner = cuda and cuda.torch_ops_norm_backward_workspace
+    functions = cpu.torch_ops_find_op, cuda and cuda.torch_ops_find_op, planner
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+    constants = workspace.SPARE, compat.AUTOCASTS_RMS_NORM
+    module.set_up(_count_sms, passes.differentiate, *addresses, *constants)
     return module
 
 

@@ -41,12 +41,6 @@ def _text(function: Any) -> str:
     return str(function().decode())
 
 
-def _load_cpu(path: Path) -> tuple[str, list[str]]:
-    """Returns the instruction set that the CPU kernels use, and all that were built."""
-    library = _load(path)
-    return _text(library.torch_ops_instruction_set), _text(library.torch_ops_targets).split()
-
-
 def _load_cuda(path: Path) -> tuple[Any, str | None, list[str]]:
     """Returns the library, the version of the toolkit that built it, and its architectures."""
     if not path.is_file():
@@ -67,7 +61,9 @@ def _load_cuda(path: Path) -> tuple[Any, str | None, list[str]]:
 
 
 FOLDER = _find_folder()
-CPU_INSTRUCTION_SET, CPU_TARGETS = _load_cpu(FOLDER / "_cpu.abi3.so")
+CPU_LIBRARY = _load(FOLDER / "_cpu.abi3.so")
+CPU_INSTRUCTION_SET = _text(CPU_LIBRARY.torch_ops_instruction_set)  # of those that were built
+CPU_TARGETS = _text(CPU_LIBRARY.torch_ops_targets).split()
 CUDA_LIBRARY, CUDA_TOOLKIT, CUDA_TARGETS = _load_cuda(FOLDER / "_cuda.abi3.so")
 CUDNN_HELPER = FOLDER / "_cudnn.abi3.so"
 
