@@ -60,7 +60,7 @@ struct Dynamic {
     return found;
   }
 
-  static constexpr Gradient kGradient{"torch_ops::DynamicFakeQuantizeBackward",
+  static constexpr Gradient kGradient{"TorchOpsDynamicFakeQuantizeBackward",
                                       "_dynamic_fake_quantize", backward};
 };
 

@@ -55,7 +55,7 @@ PyMethodDef method(const char* name) {
 }
 
 PyMethodDef methods[] = {method<norm, 10>("norm"),
-                         method<module_norm, 4>("module_norm"),
+                         method<module_norm, 2>("module_norm"),
                          method<fake_quantize, 3>("fake_quantize"),
                          method<per_tensor, 5>("per_tensor"),
                          method<per_channel, 6>("per_channel"),

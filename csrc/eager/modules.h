@@ -1,6 +1,8 @@
 // Serves the call of an accelerated norm module, from the module's own attributes.
 #pragma once
 
+#include <torch/csrc/DynamicTypes.h>
+
 #include "norm.h"
 
 namespace torch_ops::eager {
@@ -34,6 +36,14 @@ class PlainModule {
 
   static PyObject* name(const char* text) { return PyUnicode_InternFromString(text); }
 
+  // Whether its class, that class's `forward` and its own are still these.
+  bool is_still(PyObject* type, PyObject* of_class, PyObject* own) const {
+    static PyObject* forward = name("forward");
+    return reinterpret_cast<PyObject*>(type_) == type &&
+           _PyType_Lookup(type_, forward) == of_class &&
+           PyDict_GetItem(state_.ptr(), forward) == own;
+  }
+
   // A plain attribute or a parameter.
   PyObject* operator[](PyObject* key) const {
     PyObject* found = PyDict_GetItem(state_.ptr(), key);
@@ -58,24 +68,43 @@ class PlainModule {
   PyObject* parameters_;
 };
 
-// (input, module, and the fields of `PlainNorm` in torch_ops/integrations/formula.py)
+// `Takeover.shortcut` in torch_ops/integrations/takeover.py. It ends with a `PlainNorm`.
+struct Shortcut {
+  PyObject *get_module, *forward, *type, *stock;
+  PyObject *centered, *unless, *eps, *weight_offset, *is_handwritten;
+};
+
+// (input, shortcut)
 inline Tensors module_norm(PyObject* const* arguments) {
-  static PyObject *shape = PlainModule::name("normalized_shape"), *eps = PlainModule::name("eps"),
-                  *weight = PlainModule::name("weight"), *bias = PlainModule::name("bias"),
-                  *no_offset = PyFloat_FromDouble(0);
-  const PlainModule module(arguments[1]);
-  PyObject *centered = arguments[2], *unless = arguments[3];
-  require(unless == Py_None || module[unless] == Py_False);
-  PyObject* const call[] = {arguments[0],
-                            Py_None,
-                            module[shape],
-                            module[weight],
-                            centered == Py_True ? module[bias] : Py_None,
-                            module[eps],
-                            Py_None,
-                            Py_None,
-                            no_offset,
-                            centered};
+  static PyObject *shape_name = PlainModule::name("normalized_shape"),
+                  *weight_name = PlainModule::name("weight"),
+                  *bias_name = PlainModule::name("bias"), *last = PyLong_FromLong(-1);
+  Shortcut known;
+  require(PyTuple_CheckExact(arguments[1]) &&
+          PyTuple_GET_SIZE(arguments[1]) * sizeof(PyObject*) == sizeof known);
+  std::memcpy(&known, PySequence_Fast_ITEMS(arguments[1]), sizeof known);
+  const pybind11::object owner = pybind11::handle(known.get_module)();
+  require(!owner.is_none());
+  const PlainModule module(owner.ptr());
+  require(module.is_still(known.type, known.stock, known.forward) &&
+          (known.unless == Py_None || module[known.unless] == Py_False));
+
+  PyObject *weight = module[weight_name], *dim = Py_None, *out_dtype = Py_None;
+  PyObject* bias = known.centered == Py_True ? module[bias_name] : Py_None;
+  pybind11::object shape;
+  if (known.is_handwritten == Py_True) {
+    require(THPVariable_CheckExact(weight));
+    const Tensor &input = THPVariable_Unpack(arguments[0]), &gain = THPVariable_Unpack(weight);
+    require(is_usual(gain) && gain.dim() == 1 && gain.dtype() == input.dtype());
+    shape = pybind11::int_(gain.size(0));
+    dim = last;
+    out_dtype = reinterpret_cast<PyObject*>(torch::getTHPDtype(input.scalar_type()));
+  } else {
+    shape = pybind11::reinterpret_borrow<pybind11::object>(module[shape_name]);
+  }
+  PyObject* const call[] = {
+      arguments[0], Py_None,   shape.ptr(),         weight,        bias, module[known.eps],
+      dim,          out_dtype, known.weight_offset, known.centered};
   return norm(call);
 }
 

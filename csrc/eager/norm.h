@@ -91,7 +91,7 @@ struct Norm {
     return found;
   }
 
-  static constexpr Gradient kGradient{"torch_ops::NormBackward", "_norm", backward};
+  static constexpr Gradient kGradient{"TorchOpsNormBackward", "_norm", backward};
 };
 
 // How many dimensions `normalized_shape` names. They must be those of `input` from `first` on, or

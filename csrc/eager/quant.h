@@ -26,8 +26,7 @@ struct Masked {
     return {std::move(grad_input)};
   }
 
-  static constexpr Gradient kGradient{"torch_ops::FakeQuantizeBackward", "_fake_quantize",
-                                      backward};
+  static constexpr Gradient kGradient{"TorchOpsFakeQuantizeBackward", "_fake_quantize", backward};
 };
 
 // The fields of QParams and the roundings in torch_ops/quant/options.py.
@@ -61,7 +60,7 @@ struct Learned {
     return found;
   }
 
-  static constexpr Gradient kGradient{"torch_ops::LearnedFakeQuantizeBackward",
+  static constexpr Gradient kGradient{"TorchOpsLearnedFakeQuantizeBackward",
                                       "_fake_quantize_learned", backward};
 };
 

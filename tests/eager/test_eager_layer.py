@@ -240,7 +240,7 @@ def test_compiled_autograd_takes_every_node_in_one_graph(device, backend):
 def test_a_node_is_named_and_a_second_backward_pass_is_refused(device):
     x = torch.randn(4, 8, device=device, requires_grad=True)
     output = torch_ops.layer_norm(x, 8)
-    assert output.grad_fn.name() == "torch_ops::NormBackward"
+    assert output.grad_fn.name() == "TorchOpsNormBackward"
     torch.autograd.grad(output, x, x)
     with pytest.raises(RuntimeError, match="a second time"):
         torch.autograd.grad(output, x, x)

@@ -1,6 +1,7 @@
 """The layer serves an accelerated norm's call by itself, unless anything else has a say in it."""
 
 import copy
+import itertools
 
 import pytest
 import subjects
@@ -18,6 +19,14 @@ pytestmark = pytest.mark.versioned
 
 def of_timm(name):
     return lambda width: getattr(pytest.importorskip("timm.layers"), name)(width)
+
+
+def of_transformers(model, name):
+    path = f"transformers.models.{model}.modeling_{model}"
+    return lambda width: getattr(pytest.importorskip(path), name)(width)
+
+
+LLAMA = of_transformers("llama", "LlamaRMSNorm")
 
 
 def stock_and_ours(make, x):
@@ -38,6 +47,10 @@ def stock_and_ours(make, x):
         lambda width: nn.RMSNorm(width, elementwise_affine=False),
         of_timm("LayerNorm"),
         of_timm("RmsNorm"),
+        LLAMA,
+        of_transformers("gemma", "GemmaRMSNorm"),
+        of_transformers("olmo2", "Olmo2RMSNorm"),
+        of_transformers("t5", "T5LayerNorm"),
     ],
 )
 def test_one_step_from_the_module_to_the_layer(device, make, monkeypatch):
@@ -109,6 +122,42 @@ def test_a_later_change_to_the_module_counts(device, change):
     for module in (stock, ours):
         CHANGES[change](module)
     assert_follows(stock, ours, x, before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m, "variance_epsilon", 2.0),
+        lambda m: setattr(m, "weight", nn.Parameter(m.weight[:1].clone())),
+        lambda m: setattr(m, "weight", nn.Parameter(2 * m.weight.expand(3, 8))),
+        lambda m: setattr(m, "weight", nn.Parameter(2 * m.weight.double())),
+    ],
+)
+def test_a_later_change_to_a_handwritten_norm_counts(device, change):
+    x = torch.randn(2, 3, 8, device=device)
+    stock, ours = stock_and_ours(LLAMA, x)
+    for module in (stock, ours):
+        change(module)
+    torch.testing.assert_close(ours(x), stock(x), rtol=1e-5, atol=1e-5)
+
+
+def test_a_handwritten_norm_keeps_its_dtype_and_strides_under_autocast(device):
+    x = torch.randn(8, 3, 2, device=device).permute(2, 1, 0)
+    stock, ours = stock_and_ours(LLAMA, x)
+    for of_input, of_weight in itertools.product((torch.float32, torch.bfloat16), repeat=2):
+        with torch.autocast(device, torch.bfloat16):
+            actual, expected = (m.to(of_weight)(x.to(of_input)) for m in (ours, stock))
+        assert (actual.dtype, actual.stride()) == (expected.dtype, expected.stride())
+        torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02)
+
+
+def test_a_second_accelerate_changes_the_precision(device):
+    x = torch.randn(2, 3, 8, device=device)
+    ours = stock_and_ours(nn.LayerNorm, x)[1]
+    for low_precision, dtype in [(True, torch.bfloat16), (False, torch.float32)] * 2:
+        torch_ops.accelerate(ours, low_precision_norms=low_precision)
+        with torch.autocast(device, torch.bfloat16):
+            assert [ours(x).dtype for _ in range(2)] == [dtype] * 2
 
 
 @pytest.mark.parametrize(

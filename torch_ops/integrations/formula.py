@@ -20,10 +20,14 @@ class Objection(NamedTuple):
 
 
 class PlainNorm(NamedTuple):
-    """A formula that is torch's norm of the attributes that torch's module has, and no more."""
+    """A formula that is the norm of a module's `weight`, its `bias` if centered, and no more."""
 
     centered: bool
     unless: str | None = None  # a flag of the module that makes it something else
+    eps: str = "eps"
+    weight_offset: float = 0.0
+    # Over the last dimension and in the input's dtype, where torch's goes by `normalized_shape`.
+    is_handwritten: bool = False
 
 
 class Formula:
@@ -34,7 +38,6 @@ class Formula:
     # Whether a trial needs the shapes of the module's own tensors.
     depends_on_shapes = False
     gains_when_compiled = True
-    # With this, the eager layer serves the module's call by itself.
     plain: PlainNorm | None = None
 
     def __init__(self, stock: Callable[..., Tensor], low_precision: bool = False) -> None:
@@ -43,6 +46,10 @@ class Formula:
     def objection(self, module: Any) -> Objection | None:
         """What rules this module out before any trial."""
         return None
+
+    def as_plain(self, module: Any) -> PlainNorm | None:
+        """With this, the eager layer serves the module's call by itself."""
+        return self.plain
 
     def compare(self, specimen: Specimen) -> Objection | None:
         """Runs `stock` and ours. It raises `trial.Mismatch` where they part."""

@@ -88,14 +88,14 @@ def _is_ours(module: Module, value: object) -> bool:
 
 def call(self: "Takeover", *args: Any, **kwargs: Any) -> Any:
     """The guard. Every eager call pays for its test."""
-    module = self._module()
-    if is_dynamo_compiling() or module is None or self.look(module) != self.seen:
-        return self.call_after_change(self.module, args, kwargs)
-    plain = self.formula.plain
-    if plain and self.is_alone and len(args) == 1 and not (kwargs or self.formula.low_precision):
-        output = eager.layer.module_norm(args[0], module, plain.centered, plain.unless)
+    is_traced = is_dynamo_compiling()
+    if not is_traced and self.shortcut and len(args) == 1 and not kwargs:
+        output = eager.layer.module_norm(args[0], self.shortcut)
         if output is not None:
             return output
+    module = self._module()
+    if is_traced or module is None or self.look(module) != self.seen:
+        return self.call_after_change(self.module, args, kwargs)
     return getattr(type(module), CALL)(module, *args, **kwargs)
 
 
@@ -116,14 +116,14 @@ class Takeover:
         self.made_slot: str | None = None
         self.hub_layer: Any = None  # what was in the slot, if not the stock `forward`
         self.seen: object = None
-        self.is_alone = False  # nothing wrapped or overrode the formula when `seen` was taken
+        self.shortcut: tuple[object, ...] = ()  # with which the eager layer is the guard itself
         self.is_bypassed = False  # by a wrapper or a patch, for all that is known
         self._module: Callable[[], Module | None] = weakref.ref(module, self._let_go)
         self._kind, self._state = type(module), vars(module)
 
     def _let_go(self, _: object) -> None:
         """The module is gone. Its state now lives only as long as someone keeps its `forward`."""
-        self.seen = None
+        self.seen, self.shortcut = None, ()
         for name, value in list(self._state.items()):
             if getattr(value, "__self__", None) is self:
                 del self._state[name]
@@ -185,12 +185,17 @@ class Takeover:
         # Only a call can show that a wrapper goes through its slot.
         self.is_bypassed = not _is_ours(module, vars(module).get("forward"))
         output = call_module(module, *args, **kwargs)
-        is_outermost = vars(module).get("forward") == self.forward
-        self.is_alone = is_outermost and type(module).forward is self.formula.stock
-        self.seen = self.look(module)
+        self.seen, self.shortcut = self.look(module), self._find_shortcut(module)
         if (objection := self.why_not()) and not delegates(module):
             _warn_once(f"torch_ops: a {type(module).__name__} has left the kernels: {objection}")
         return output
+
+    def _find_shortcut(self, module: Module) -> tuple[object, ...]:
+        """For a plain norm that nothing wraps or overrides. csrc/eager/modules.h reads it."""
+        forward, kind, formula = vars(module).get("forward"), type(module), self.formula
+        is_alone = forward == self.forward and kind.forward is formula.stock
+        plain = is_alone and not formula.low_precision and formula.as_plain(module)
+        return (self._module, forward, kind, formula.stock, *plain) if plain else ()
 
     def why_not(self) -> Objection | None:
         return self.objection or (REPLACED if self.is_bypassed else None)
@@ -212,9 +217,10 @@ class Takeover:
         module, old = self.module, self.formula
         self.proven = slots.stock_class(type(module)).forward
         objection = found if isinstance(found, Objection) else None
-        if objection or self.objection or self.proven is not old.stock:
+        if is_new := objection or self.objection or self.proven is not old.stock:
             self.leave_slots(module)
-            self.seen = None
+        if is_new or not self.is_bypassed:  # which only a call could show again
+            self.seen, self.shortcut = None, ()
         self.formula = found if isinstance(found, Formula) else Formula(old.stock)
         self.formula.low_precision, self.objection = old.low_precision, objection
 

@@ -3,14 +3,13 @@
 They compute in float32, and differ in where they round and so in the dtype of their result.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ops._core import checks
-from torch_ops.integrations.formula import defining_forward
+from torch_ops.integrations.formula import PlainNorm, defining_forward
 from torch_ops.integrations.norms import Norm
 from torch_ops.integrations.specimen import ANY_WIDTH
 from torch_ops.norm import dtypes
@@ -29,18 +28,23 @@ class RMSNorm(Norm):
     """Over the last dimension. Made of elementwise ops, so the result keeps the input's strides."""
 
     weight_offset = 0.0
+    _eps_name: str | None = None
 
-    def __init__(self, stock: Callable[..., Tensor], low_precision: bool = False) -> None:
-        super().__init__(stock, low_precision)
-        self._eps_name: str | None = None
-
-    def eps(self, module: Any) -> Any:
-        """Its name varies between models, and between versions of one."""
+    def eps_name(self, module: Any) -> str:
+        """It varies between models, and between versions of one."""
         if self._eps_name is None:
             helper = getattr(defining_forward(type(module)), "_norm", self.stock)
             names = self.stock.__code__.co_names + helper.__code__.co_names
             self._eps_name = "eps" if "eps" in names else "variance_epsilon"
-        return getattr(module, self._eps_name)
+        return self._eps_name
+
+    def eps(self, module: Any) -> Any:
+        return getattr(module, self.eps_name(module))
+
+    def as_plain(self, module: Any) -> PlainNorm | None:
+        """These four differ only where the weight's dtype is not the input's."""
+        plain = PlainNorm(False, None, self.eps_name(module), self.weight_offset, True)
+        return plain if type(self) in (RMSNorm, Gemma, Llama, T5) else None
 
     def stock_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
         return x.dtype
