@@ -134,6 +134,8 @@ def _builders(device: torch.device, compiled: bool) -> Iterator[tuple[str, list[
             for compiles in ((False, True) if compiled else (False,))
             for who in ("stock", "torch_ops")
         }
+        if recipe != "no QAT":  # which is what QAT should cost no more than
+            contenders["no QAT"] = functools.partial(llama_step, "no QAT", False, False, device)
         yield f"llama, {recipe}", ["transformers", *["torchao"] * (recipe != "no QAT")], contenders
 
 

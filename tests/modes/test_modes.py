@@ -1,5 +1,7 @@
 """Every op in each of torch's eager modes, against the stock op or the reference."""
 
+import shutil
+
 import pytest
 import subjects
 import torch
@@ -11,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_ops
-from torch_ops._core import devices
+from torch_ops._core import devices, eager, eager_build
 
 
 @pytest.fixture(params=subjects.SUBJECTS)
@@ -168,7 +170,11 @@ def test_the_path_of_other_devices_gives_the_same_values(pair, x, monkeypatch, w
 
 
 @pytest.fixture
-def rocm(monkeypatch):
+def rocm(monkeypatch, tmp_path):
+    if eager.layer is not eager.ABSENT:  # which remembers each GPU, so this takes a fresh copy
+        library = shutil.copy(eager.layer.__file__, tmp_path)
+        monkeypatch.setattr(eager_build, "ensure_built", lambda _: library)
+        monkeypatch.setattr(eager, "layer", eager.import_layer())
     monkeypatch.setattr(torch.version, "hip", "7.0")
     devices.gpu_has_kernels.cache_clear()
     yield

@@ -81,7 +81,8 @@ class Pass:
         return results
 
     def _named(self, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Tensors:
-        names = [name for name, make in self.results(*arguments).items() if make]
+        # In torch 2.11, Dynamo cannot tell whether a function is true.
+        names = [name for name, make in self.results(*arguments).items() if callable(make)]
         return dict(zip(names, tensors, strict=True))
 
     def _learning(self, flat: Sequence[Any]) -> set[str]:
