@@ -175,6 +175,8 @@ def rocm(monkeypatch, tmp_path):
         library = shutil.copy(eager.layer.__file__, tmp_path)
         monkeypatch.setattr(eager_build, "ensure_built", lambda _: library)
         monkeypatch.setattr(eager, "layer", eager.import_layer())
+    if torch.cuda.is_available():
+        torch.cuda.init()  # which would otherwise look for AMD's libraries
     monkeypatch.setattr(torch.version, "hip", "7.0")
     devices.gpu_has_kernels.cache_clear()
     yield
