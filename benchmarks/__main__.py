@@ -27,6 +27,7 @@ from torch_ops._core import eager, native
 PEER_DISTRIBUTIONS = (
     "liger-kernel",
     "nvidia-cudnn-frontend",
+    "nvidia-modelopt",
     "quack-kernels",
     "timm",
     "torchao",

@@ -6,25 +6,40 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_ops import schemes
+from torch_ops import quantize, schemes
 
 EPS = 1e-5
 QUANT_MIN, QUANT_MAX = -128, 127
 SCALE = 0.02  # clips about 1% of unit noise
 GROUP_SIZE = 32
+AMAX = 6.5  # a little more than unit noise reaches
 INT4: torch.dtype = vars(torch)["int4"]  # which torch's annotations leave out
 
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
 STATIC_QUANTIZERS = ("per_tensor", "per_channel", "groups")
 OBSERVERS = {"observing": "FakeQuantize", "fused_observing": "FusedMovingAvgObsFakeQuantize"}
 # As torchao's ready-made recipes have them, with scales in the input's dtype.
-SCHEMES = {
+SCHEMES: dict[str, schemes.Scheme] = {
     "dynamic_int8": schemes.AsymmetricInt(8, scale_dtype=None),
     "dynamic_int4": schemes.SymmetricInt(4, group_size=GROUP_SIZE, scale_dtype=None),
     "dynamic_min_max": schemes.MinMaxInt(4, group_size=128),
     "dynamic_fp8": schemes.Float8(),
     "dynamic_fp8_int4": schemes.Float8ThenInt4(group_size=128),
 }
+# The block formats, as torchao has them. Their backward pass does nothing, and is not timed.
+FORMATS = {
+    "nvfp4": schemes.NVFP4(),
+    "nvfp4_amax": schemes.NVFP4(),  # these two with a given `amax`
+    "nvfp4_torchao_amax": schemes.NVFP4(convention="torchao"),
+    "mxfp4": schemes.MX("e2m1", scale_rounding="rceil"),
+    "mxfp8": schemes.MX("e4m3", scale_rounding="rceil"),
+    "q4_0": schemes.Q4_0(),
+    "fp8_tiles": schemes.Float8(block=(128, 128)),
+    "narrow_int4": schemes.SymmetricInt(
+        4, group_size=GROUP_SIZE, scale_dtype=None, narrow_range=True
+    ),
+}
+SCHEMES |= FORMATS
 DTYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -45,11 +60,14 @@ class Case:
     residual_dtype: torch.dtype | None = None
     parameter_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
+    codes: bool = False  # whether a scheme's codes and scales are written, by `quantize`
 
     @property
     def name(self) -> str:
         shape = "x".join(map(str, self.shape))
-        return f"{self.op} {shape} {self.precision} {self.layout}".rstrip()
+        return (
+            f"{'quantize ' * self.codes}{self.op} {shape} {self.precision} {self.layout}".rstrip()
+        )
 
     @property
     def precision(self) -> str:
@@ -84,7 +102,17 @@ class Case:
         return [self.out_dtype or self.dtype, *self.dtypes[1:]]
 
     @property
+    def has_step(self) -> bool:
+        return not self.codes and self.op not in FORMATS
+
+    @property
     def forward_bytes(self) -> int:
+        if self.codes:
+            found = quantize(
+                torch.empty(self.shape, dtype=self.dtype, device="meta"), SCHEMES[self.op]
+            )
+            parts = found.codes, found.scales, found.zero_points
+            return self._bytes(self.dtypes) + sum(t.nbytes for t in parts if t is not None)
         return self._bytes([*self.dtypes, *self.output_dtypes])
 
     @property
@@ -124,6 +152,8 @@ class Case:
                 torch.randn(self.width, dtype=dtype, device=device, requires_grad=True)
                 for _ in range(2 if self.op.endswith("layer_norm") else 1)
             )
+        if self.op.endswith("_amax"):
+            return (torch.tensor(AMAX, device=device),)
         shapes = {
             "per_channel": (self.shape[self.axis],),
             "groups": (self.shape[0], math.ceil(self.width / GROUP_SIZE)),
@@ -136,6 +166,11 @@ class Case:
             return scale.requires_grad_(), torch.zeros_like(scale, requires_grad=True)
         return scale, torch.zeros_like(scale, dtype=torch.int32)
 
+
+_BOTH = torch.bfloat16, torch.float32
+_ONE_PASS = [op for op in FORMATS if op != "nvfp4"]
+_GROUPED = [*_ONE_PASS, "dynamic_int4", "dynamic_min_max", "dynamic_fp8_int4"]
+_STORED = [*_ONE_PASS, "dynamic_int8", "dynamic_int4", "dynamic_min_max", "dynamic_fp8"]
 
 GPU_CASES = [
     Case("layer_norm", (401408, 96)),
@@ -175,10 +210,13 @@ GPU_CASES = [
     Case("dynamic_min_max", (14336, 4096)),
     Case("dynamic_fp8", (16384, 4096)),
     Case("dynamic_fp8_int4", (14336, 4096)),
+    *(Case(op, (14336, 4096), dtype) for op in FORMATS for dtype in _BOTH),
+    *(Case(op, (14336, 4096), dtype, "transposed") for op in _GROUPED for dtype in _BOTH),
+    *(Case(op, (14336, 4096), dtype, codes=True) for op in _STORED for dtype in _BOTH),
 ]
 
 CPU_CASES = [
     Case(op, (4096, 1024), dtype)
     for op in ("layer_norm", "rms_norm", *STATIC_QUANTIZERS, "learned", "observing", *SCHEMES)
-    for dtype in (torch.bfloat16, torch.float32)
-]
+    for dtype in _BOTH
+] + [Case(op, (4096, 1024), dtype, codes=True) for op in FORMATS for dtype in _BOTH]

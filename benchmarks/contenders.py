@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import torch_ops
-from benchmarks import quantizers
-from benchmarks.cases import EPS, NORMS, SCHEMES, STATIC_QUANTIZERS, Case
+from benchmarks import formats, quantizers
+from benchmarks.cases import EPS, FORMATS, NORMS, SCHEMES, STATIC_QUANTIZERS, Case
 
 Function = Callable[..., Any]
 
@@ -36,7 +36,10 @@ def _is_dense_layer_norm(case: Case) -> bool:
 
 
 def _is_in_torch(case: Case) -> bool:
-    return case.op not in SCHEMES or importlib.util.find_spec("torchao") is not None
+    if case.op not in SCHEMES:
+        return True
+    has_it = case.op != "q4_0" and (case.op in FORMATS or not case.codes)
+    return has_it and importlib.util.find_spec("torchao") is not None
 
 
 def _compiles(case: Case) -> bool:
@@ -119,4 +122,5 @@ PEERS = [
     Contender("liger", _liger, "liger_kernel", lambda case: case.op in NORMS[:2]),
     Contender("cudnn", _cudnn, "cudnn", _is_dense_layer_norm),
     Contender("quack", _quack, "quack", lambda case: case.op == "rms_norm"),
+    Contender("modelopt", formats.by_modelopt, "modelopt", formats.is_in_modelopt),
 ]

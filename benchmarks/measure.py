@@ -53,6 +53,8 @@ class Workload:
 
         copied = noise(self.case.forward_bytes // 2)
         copy = min(self.time(torch.clone, copied), self.time(torch.neg, copied))
+        if not self.case.has_step:
+            return {"forward": copy}
         added = (noise(self.case.backward_bytes // 3) for _ in range(2))
         return {"forward": copy, "step": copy + self.time(torch.add, *added)}
 
@@ -76,7 +78,11 @@ class Workload:
         return results
 
     def check(self, function: Function, contender: Contender) -> None:
-        results = step(function, self.operands[0], [grad.clone() for grad in self.grads[0]])
+        if self.case.has_step:
+            results = step(function, self.operands[0], [grad.clone() for grad in self.grads[0]])
+        else:
+            output = function(*self.operands[0])
+            results = [output.dequantize() if self.case.codes else output]
         outputs = len(self.case.dtypes)
         if contender is not OURS and self.case.op in SCHEMES:
             results = results[:outputs]  # torchao's gradients pass through fp8, and may be NaN
@@ -106,10 +112,10 @@ class Workload:
         self.check(function, contender)
         capturable = self.case.op not in contender.synchronizing_ops
         time = functools.partial(self.time, capturable=capturable)
-        return {
-            "forward": time(lambda operands: function(*operands), self.operands),
-            "step": time(functools.partial(step, function), self.operands, self.grads),
-        }
+        times = {"forward": time(lambda operands: function(*operands), self.operands)}
+        if self.case.has_step:
+            times["step"] = time(functools.partial(step, function), self.operands, self.grads)
+        return times
 
 
 def step(function: Function, operands: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:

@@ -30,7 +30,7 @@ LLAMA = {
     "vocab_size": 32000,
 }
 TOKENS = (2, 2048)
-RECIPES = ("no QAT", "int8 x int4", "int4", "fp8")
+RECIPES = ("no QAT", "int8 x int4", "int4", "fp8", "mxfp4", "nvfp4")
 ROUNDS = 3
 BURST = 6  # steps in a row with no wait for the GPU between them, as in training
 
@@ -61,14 +61,21 @@ def vision_step(name: str, accelerated: bool, device: torch.device) -> Step:
 
 def _prepare(model: Module, recipe: str) -> None:
     from torchao import quantization as ao
+    from torchao.prototype import mx_formats as mx
     from torchao.quantization.qat import QATConfig
+    from torchao.quantization.quantize_.common import KernelPreference
 
+    fp4 = torch.float4_e2m1fn_x2
     configs = {
         "int8 x int4": ao.Int8DynamicActivationIntxWeightConfig(
             weight_dtype=INT4, weight_granularity=ao.PerGroup(32)
         ),
         "int4": ao.Int4WeightOnlyConfig(group_size=128),
         "fp8": ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
+        "mxfp4": mx.MXDynamicActivationMXWeightConfig(
+            activation_dtype=fp4, weight_dtype=fp4, kernel_preference=KernelPreference.EMULATED
+        ),
+        "nvfp4": mx.NVFP4DynamicActivationNVFP4WeightConfig(),
     }
     ao.quantize_(model, QATConfig(configs[recipe], step="prepare"))
 
@@ -133,6 +140,9 @@ def _builders(device: torch.device, compiled: bool) -> Iterator[tuple[str, list[
             )
             for compiles in ((False, True) if compiled else (False,))
             for who in ("stock", "torch_ops")
+            if who != "stock"
+            or recipe != "nvfp4"
+            or torch.cuda.get_device_capability(device)[0] >= 10
         }
         if recipe != "no QAT":  # which is what QAT should cost no more than
             contenders["no QAT"] = functools.partial(llama_step, "no QAT", False, False, device)

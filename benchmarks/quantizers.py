@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 
 import torch_ops
-from benchmarks.cases import GROUP_SIZE, INT4, OBSERVERS, QUANT_MAX, QUANT_MIN, SCALE, SCHEMES, Case
+from benchmarks import formats
+from benchmarks.cases import (
+    FORMATS,
+    GROUP_SIZE,
+    INT4,
+    OBSERVERS,
+    QUANT_MAX,
+    QUANT_MIN,
+    SCALE,
+    SCHEMES,
+    Case,
+)
 from torch_ops.dynamic import reference
 
 Function = Callable[..., Any]
@@ -47,12 +58,13 @@ def _torchao(case: Case) -> Function:
 
 def defined(case: Case) -> Function:
     """What a dynamic case must give, without the gradient that torchao loses in fp8."""
-    return lambda x: reference.fake_quantize(x, SCHEMES[case.op]._spec())
+    return lambda x, amax=None: reference.fake_quantize(x, SCHEMES[case.op]._spec(), amax=amax)
 
 
 def ours(case: Case) -> Function:
     if case.op in SCHEMES:
-        return torch_ops.nn.DynamicFakeQuantize(SCHEMES[case.op])
+        function = torch_ops.quantize if case.codes else torch_ops.dynamic_fake_quantize
+        return lambda x, amax=None: function(x, SCHEMES[case.op], amax=amax)
     if case.op not in ("groups", "learned"):
         return _shared(torch_ops, torch_ops.nn, case)
     group_size = GROUP_SIZE if case.op == "groups" else None
@@ -63,6 +75,8 @@ def ours(case: Case) -> Function:
 
 def stock(case: Case) -> Function:
     """Torch has no groups, so each is a channel. The dynamic schemes are torchao's."""
+    if case.op in FORMATS:
+        return formats.by_torchao(case)
     if case.op in SCHEMES:
         return _torchao(case)
     if case.op == "groups":

@@ -28,14 +28,14 @@ def _cell(times: dict[str, dict[str, Any]], name: str) -> str:
         return ""
     if "failed" in times[name]:
         return "fails"
-    return " / ".join(f"{percent(times, name, p):.0f}" for p in PHASES)
+    return " / ".join(f"{percent(times, name, p):.0f}" for p in times["floor"])
 
 
 def case_table(section: Section) -> str:
     names = list(dict.fromkeys(name for times in section.values() for name in times))[1:]
     rows = [["Forward / step, % of the floor", "floor, µs", *names]]
     for case, times in section.items():
-        floor = " / ".join(f"{times['floor'][phase]:.0f}" for phase in PHASES)
+        floor = " / ".join(f"{time:.0f}" for time in times["floor"].values())
         rows.append([case, floor, *(_cell(times, name) for name in names)])
     return _markdown(rows)
 

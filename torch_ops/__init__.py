@@ -6,7 +6,8 @@ The public interface is what `__all__` lists here and in the five modules that i
 from torch_ops import cudnn, lowlevel, nn, rnn, schemes
 from torch_ops._core.tensor_shape import TensorShape
 from torch_ops._introspection import list_devices, list_targets, settings
-from torch_ops.dynamic.functional import dynamic_fake_quantize
+from torch_ops.dynamic.functional import dynamic_fake_quantize, quantize
+from torch_ops.dynamic.quantized import Quantized
 from torch_ops.integrations.models import accelerate, restore
 from torch_ops.integrations.reporting import report
 from torch_ops.norm.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -17,6 +18,7 @@ from torch_ops.quant.functional import (
 )
 
 __all__ = [
+    "Quantized",
     "TensorShape",
     "accelerate",
     "add_layer_norm",
@@ -31,6 +33,7 @@ __all__ = [
     "list_targets",
     "lowlevel",
     "nn",
+    "quantize",
     "report",
     "restore",
     "rms_norm",

@@ -1,6 +1,6 @@
 """The ways in which `dynamic_fake_quantize` derives a scale from a range, and rounds to it.
 
-A scheme has one scale for each row (or token): each run of the last dimension. With `group_size`
+A scheme has one scale for each row (or token): each run of the call's `dim`. With `group_size`
 it has one for each run of that many elements in a row, and with `per_tensor` one in all.
 Pickles name the schemes by this path.
 """
@@ -8,23 +8,51 @@ Pickles name the schemes by this path.
 import math
 import numbers
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 
 from torch_ops._core import checks
-from torch_ops.dynamic import reference as rules
+from torch_ops.dynamic import spec as rules
 from torch_ops.dynamic.spec import OP, Spec, number_of
 
-__all__ = ["AsymmetricInt", "Float8", "Float8ThenInt4", "MinMaxInt", "Scheme", "SymmetricInt"]
+__all__ = [
+    "MX",
+    "NVFP4",
+    "Q4_0",
+    "AsymmetricInt",
+    "Float8",
+    "Float8ThenInt4",
+    "MinMaxInt",
+    "Scheme",
+    "SymmetricInt",
+]
+
+# Exponent bits, mantissa bits and the largest value.
+_FLOATS = {"e2m1": (2, 1, 6), "e4m3": (4, 3, 448), "e5m2": (5, 2, 57344)}
+_SCALE_ROUNDINGS = {
+    "floor": rules.POWER_FLOOR,
+    "ceil": rules.POWER_CEIL,
+    "rceil": rules.POWER_OF_RATIO,
+    "even": rules.POWER_EVEN,
+}
 
 
-def _reject_scheme(scheme: object) -> NoReturn:
-    checks.reject_type(OP, "scheme", "an instance of a subclass in torch_ops.schemes", scheme)
+def _reject_scheme(scheme: object, op: str = OP) -> NoReturn:
+    checks.reject_type(op, "scheme", "an instance of a subclass in torch_ops.schemes", scheme)
 
 
-def _spec_of(scheme: object) -> Spec:
-    return scheme._spec() if isinstance(scheme, Scheme) else _reject_scheme(scheme)
+def _spec_of(scheme: object, op: str = OP) -> Spec:
+    return scheme._spec() if isinstance(scheme, Scheme) else _reject_scheme(scheme, op)
+
+
+def _float_spec(format: str, group_size: int | None, rule: int, scaling: int, **rest: Any) -> Spec:
+    exponent_bits, mantissa_bits, top = _FLOATS[format]
+    return Spec(group_size, exponent_bits, mantissa_bits, -top, top, rule, scaling, **rest)
+
+
+def _is_size(value: Any) -> bool:
+    return checks.is_integer(value) and 0 < value < 2**63
 
 
 @dataclass(frozen=True)
@@ -46,14 +74,17 @@ class Scheme:
             self._reject("bits", "an integer from 2 to 8")
 
     def _check_groups(self, group_size: int | None, per_tensor: bool = False) -> None:
-        if group_size is not None and not (
-            checks.is_integer(group_size) and 0 < group_size < 2**63
-        ):
+        if group_size is not None and not _is_size(group_size):
             self._reject("group_size", "a positive integer or None")
         if not isinstance(per_tensor, bool):
             self._reject("per_tensor", "True or False")
         if per_tensor and group_size is not None:
             self._reject("group_size", "None with per_tensor=True")
+
+    def _check_choice(self, name: str, *choices: str) -> None:
+        if not (isinstance(getattr(self, name), str) and getattr(self, name) in choices):
+            quoted = [f'"{choice}"' for choice in choices]
+            self._reject(name, f"{', '.join(quoted[:-1])} or {quoted[-1]}")
 
     def _check_bound(self, name: str) -> None:
         bound = getattr(self, name)
@@ -93,7 +124,7 @@ class AsymmetricInt(_Int):
 
     Args:
         bits: From 2 to 8.
-        group_size: It must divide the input's last dimension.
+        group_size: It must divide the size of `dim`.
         per_tensor: One scale for the whole input.
         scale_dtype: What the scale and its reciprocal are rounded to. None is the input's dtype.
         eps: The smallest scale. None is the smallest normal number of the input's dtype.
@@ -106,10 +137,26 @@ class AsymmetricInt(_Int):
 
 @dataclass(frozen=True)
 class SymmetricInt(_Int):
-    """Signed integers around 0. The arguments are those of `AsymmetricInt`."""
+    """Signed integers around 0. The other arguments are those of `AsymmetricInt`.
+
+    Args:
+        narrow_range: Leaves the lowest code out, so that the largest magnitude is a level: 7 for 4
+            bits. Elements are divided by the scale, and the gradient passes unchanged.
+    """
+
+    _: KW_ONLY
+    narrow_range: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.narrow_range, bool):
+            self._reject("narrow_range", "True or False")
 
     def _spec(self) -> Spec:
-        return self._spec_with(rules.SYMMETRIC)
+        spec = self._spec_with(rules.SYMMETRIC)
+        if self.narrow_range:
+            return spec._replace(quant_min=-spec.quant_max, scaling=rules.DIVIDE)
+        return spec
 
 
 @dataclass(frozen=True)
@@ -118,7 +165,7 @@ class MinMaxInt(Scheme):
 
     Args:
         bits: From 2 to 8.
-        group_size: It must divide the input's last dimension. None is a whole row.
+        group_size: It must divide the size of `dim`. None is a whole row.
     """
 
     bits: int = 4
@@ -131,7 +178,8 @@ class MinMaxInt(Scheme):
 
     def _spec(self) -> Spec:
         top = 2 ** int(self.bits) - 1
-        return Spec(self.group_size, 0, 0, 0, top, rules.MIN_MAX, rules.DIVIDE, min_range=1e-6)
+        rule, wide = rules.MIN_MAX, number_of(torch.float32)
+        return Spec(self.group_size, 0, 0, 0, top, rule, rules.DIVIDE, wide, min_range=1e-6)
 
 
 @dataclass(frozen=True)
@@ -140,10 +188,11 @@ class Float8(Scheme):
 
     Args:
         format: "e4m3" or "e5m2".
-        group_size: It must divide the input's last dimension.
+        group_size: It must divide the size of `dim`.
         per_tensor: One scale for the whole input.
         min_amax: A lower bound for the largest magnitude.
         max_amax: An upper bound for it. Values beyond it are clipped, and get no gradient.
+        block: The rows and the columns of tiles that share a scale. The edges may be ragged.
     """
 
     format: Literal["e4m3", "e5m2"] = "e4m3"
@@ -152,22 +201,32 @@ class Float8(Scheme):
     per_tensor: bool = False
     min_amax: float | None = None
     max_amax: float | None = None
+    block: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        if self.format not in ("e4m3", "e5m2"):
-            self._reject("format", '"e4m3" or "e5m2"')
+        self._check_choice("format", "e4m3", "e5m2")
         self._check_groups(self.group_size, self.per_tensor)
         self._check_bound("min_amax")
         self._check_bound("max_amax")
         if (self.min_amax or 0) > (self.max_amax or math.inf):
             self._reject("min_amax", f"at most max_amax ({self.max_amax})")
+        if self.block is None:
+            return
+        if not (
+            isinstance(self.block, tuple | list)
+            and len(self.block) == 2
+            and all(map(_is_size, self.block))
+        ):
+            self._reject("block", "two positive integers or None")
+        if self.group_size is not None or self.per_tensor:
+            self._reject("block", "None with a group_size or per_tensor=True")
+        object.__setattr__(self, "block", tuple(map(int, self.block)))  # a list has no hash
 
     def _spec(self) -> Spec:
-        exponent_bits, top = (4, 448) if self.format == "e4m3" else (5, 57344)
-        return Spec(
-            self.group_size, exponent_bits, 7 - exponent_bits, -top, top, rules.ABS_MAX,
-            rules.DIVIDE, min_range=self.min_amax or 0.0, max_range=self.max_amax or math.inf,
-            per_tensor=self.per_tensor
+        rows, columns = (None, self.group_size) if self.block is None else self.block
+        return _float_spec(
+            self.format, columns, rules.ABS_MAX, rules.DIVIDE, min_range=self.min_amax or 0.0,
+            max_range=self.max_amax or math.inf, tile_rows=rows, per_tensor=self.per_tensor
         )  # fmt: skip
 
 
@@ -176,7 +235,7 @@ class Float8ThenInt4(Scheme):
     """Each row to e4m3, and then each group to a signed int4: weights beside fp8 activations.
 
     Args:
-        group_size: It must divide the input's last dimension. None is a whole row.
+        group_size: It must divide the size of `dim`. None is a whole row.
     """
 
     _: KW_ONLY
@@ -188,3 +247,53 @@ class Float8ThenInt4(Scheme):
     def _spec(self) -> Spec:
         rule, scaling = rules.ABS_MAX, rules.RECIPROCAL
         return Spec(self.group_size, 0, 0, -8, 7, rule, scaling, min_scale=1e-6, after_float8=True)
+
+
+@dataclass(frozen=True)
+class MX(Scheme):
+    """OCP's microscaling formats: blocks of 32 small floats, each under a power of two.
+
+    Args:
+        format: "e2m1" for MXFP4; "e4m3" or "e5m2" for MXFP8.
+        scale_rounding: "floor", "ceil", "rceil" or "even", as in torchao's `ScaleCalculationMode`.
+    """
+
+    format: Literal["e2m1", "e4m3", "e5m2"] = "e2m1"
+    _: KW_ONLY
+    scale_rounding: Literal["floor", "ceil", "rceil", "even"] = "even"
+
+    def __post_init__(self) -> None:
+        self._check_choice("format", *_FLOATS)
+        self._check_choice("scale_rounding", *_SCALE_ROUNDINGS)
+
+    def _spec(self) -> Spec:
+        return _float_spec(self.format, 32, _SCALE_ROUNDINGS[self.scale_rounding], rules.RECIPROCAL)
+
+
+@dataclass(frozen=True)
+class NVFP4(Scheme):
+    """Blocks of 16 e2m1 floats, each under an e4m3 scale, and all under one float32 scale.
+
+    Args:
+        convention: Whose roundings to follow: "compressed-tensors", with float32 statistics, or
+            "torchao".
+    """
+
+    _: KW_ONLY
+    convention: Literal["compressed-tensors", "torchao"] = "compressed-tensors"
+
+    def __post_init__(self) -> None:
+        self._check_choice("convention", "compressed-tensors", "torchao")
+
+    def _spec(self) -> Spec:
+        if self.convention == "torchao":
+            return _float_spec("e2m1", 16, rules.GLOBAL_FACTOR, rules.RECIPROCAL, per_tensor=True)
+        return _float_spec("e2m1", 16, rules.GLOBAL_DIVISOR, rules.DIVIDE, per_tensor=True)
+
+
+@dataclass(frozen=True)
+class Q4_0(Scheme):
+    """GGUF's blocks of 32 integers of 4 bits, each under a float16 scale."""
+
+    def _spec(self) -> Spec:
+        return Spec(32, 0, 0, -8, 7, rules.SIGNED_MAX, rules.HALF_UP, number_of(torch.float16))

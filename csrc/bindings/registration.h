@@ -28,6 +28,7 @@ void for_each_op(Visit visit) {
   visit("_range_into", Entries<&range_into<Backend>>{});
   visit("_scheme_into", Entries<&SchemeOps<Backend>::forward>{});
   visit("_scheme_backward_into", Entries<&SchemeOps<Backend>::backward>{});
+  visit("_codes_into", Entries<&SchemeOps<Backend>::quantize>{});
 }
 
 template <class Backend, class Library>

@@ -22,25 +22,28 @@ int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor work
 }
 
 // `Fields` are the arguments of `CheckedScheme::add_scheme`. Without `group_size`, a group is a
-// row. With `range`, it is the whole tensor.
+// row. With `range` or `amax` and no global scale, it is all that shares that.
 template <class Backend, class... Fields>
 struct SchemeOpsOf {
-  static void forward(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor scale_tensor,
+  static void forward(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor amax_tensor,
+                      OptionalTensor scale_tensor,
                       OptionalTensor zero_point_tensor, OptionalInt group_size, Fields... fields,
                       Tensor output_tensor, OptionalTensor mask_tensor,
                       OptionalTensor found_scale_tensor, OptionalTensor found_zero_point_tensor) {
     const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
-        scale(kSchemeOp, "scale", scale_tensor),
+        amax(kSchemeOp, "amax", amax_tensor), scale(kSchemeOp, "scale", scale_tensor),
         zero_point(kSchemeOp, "zero_point", zero_point_tensor);
     Operand output(kSchemeOp, "output", output_tensor), mask(kSchemeOp, "mask", mask_tensor),
         found_scale(kSchemeOp, "found_scale", found_scale_tensor),
         found_zero_point(kSchemeOp, "found_zero_point", found_zero_point_tensor);
-    check_placement({&input, &range, &scale, &zero_point},
+    check_placement({&input, &range, &amax, &scale, &zero_point},
                     {&output, &mask, &found_scale, &found_zero_point});
 
-    CheckedScheme scheme(input, output, group_size);
+    CheckedScheme scheme(input, group_size);
     scheme.add_scheme(fields...);
-    scheme.add_sources(range, scale, zero_point);
+    scheme.add_output(output);
+    scheme.add_whole_range(range, amax);
+    scheme.add_given(scale, zero_point);
     scheme.add_mask(mask);
     scheme.add_found_qparams(found_scale, found_zero_point);
     scheme.run<Backend>();
@@ -48,28 +51,49 @@ struct SchemeOpsOf {
 
   // For an empty input, it writes nothing.
   static void backward(Tensor grad_tensor, Tensor input_tensor, OptionalTensor range_tensor,
-                       OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
+                       OptionalTensor amax_tensor, OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
                        OptionalInt group_size, Fields... fields, Tensor grad_input_tensor,
                        OptionalTensor grad_scale_tensor, OptionalTensor grad_zero_point_tensor) {
     const Operand grad(kSchemeOp, "grad", grad_tensor), input(kSchemeOp, "input", input_tensor),
-        range(kSchemeOp, "range", range_tensor), scale(kSchemeOp, "scale", scale_tensor),
+        range(kSchemeOp, "range", range_tensor), amax(kSchemeOp, "amax", amax_tensor), scale(kSchemeOp, "scale", scale_tensor),
         zero_point(kSchemeOp, "zero_point", zero_point_tensor);
     Operand grad_input(kSchemeOp, "grad_input", grad_input_tensor),
         grad_scale(kSchemeOp, "grad_scale", grad_scale_tensor),
         grad_zero_point(kSchemeOp, "grad_zero_point", grad_zero_point_tensor);
-    check_placement({&input, &grad, &range, &scale, &zero_point},
+    check_placement({&input, &grad, &range, &amax, &scale, &zero_point},
                     {&grad_input, &grad_scale, &grad_zero_point});
 
-    CheckedScheme scheme(input, grad_input, group_size);
+    CheckedScheme scheme(input, group_size);
     scheme.add_scheme(fields...);
-    scheme.add_sources(range, scale, zero_point);
+    scheme.add_output(grad_input);
+    scheme.add_whole_range(range, amax);
+    scheme.add_given(scale, zero_point);
     scheme.add_grads(grad, grad_scale, grad_zero_point);
+    scheme.run<Backend>();
+  }
+
+  static void quantize(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor amax_tensor,
+                       OptionalInt group_size, Fields... fields, Tensor codes_tensor, Tensor scales_tensor,
+                       OptionalTensor zero_points_tensor, OptionalTensor global_scale_tensor) {
+    const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
+        amax(kSchemeOp, "amax", amax_tensor), absent(kSchemeOp, "scale", std::nullopt);
+    Operand codes(kSchemeOp, "codes", codes_tensor), scales(kSchemeOp, "scales", scales_tensor),
+        zero_points(kSchemeOp, "zero_points", zero_points_tensor),
+        global_scale(kSchemeOp, "global_scale", global_scale_tensor);
+    check_placement({&input, &range, &amax}, {&codes, &scales, &zero_points, &global_scale});
+
+    CheckedScheme scheme(input, group_size);
+    scheme.add_scheme(fields...);
+    scheme.add_codes(codes);
+    scheme.add_whole_range(range, amax);
+    scheme.add_given(absent, absent);
+    scheme.add_scales(scales, zero_points, global_scale);
     scheme.run<Backend>();
   }
 };
 
 template <class Backend>
 using SchemeOps = SchemeOpsOf<Backend, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
-                              OptionalInt, std::optional<double>, double, double, bool>;
+                              OptionalInt, std::optional<double>, double, double, bool, OptionalInt>;
 
 }  // namespace torch_ops::bindings

@@ -15,19 +15,13 @@ inline void check_range_of(const Operand& input, const Operand& range) {
 // The `add_` calls come in the order in which they stand here.
 class CheckedScheme {
  public:
-  CheckedScheme(const Operand& input, const Operand& written, std::optional<int64_t> group_size)
-      : input_(input.floating()), written_(written), has_groups_(group_size) {
-    written.has_dtype(input.dtype).has_shape(input.sizes).without_shared_elements();
+  CheckedScheme(const Operand& input, std::optional<int64_t> group_size)
+      : input_(input.floating()), has_groups_(group_size) {
     width_ = input.sizes.empty() ? 1 : input.sizes.back();
     members_ = group_size.value_or(width_);
     if (group_size && members_ < 1) fail(kSchemeOp, "group_size must be positive, got ", members_);
-    if (group_size && width_ % members_ != 0) {
-      fail(kSchemeOp, "group_size ", members_,
-           " does not divide the last dimension of input, whose shape is ", describe(input.sizes));
-    }
     pass_.dtype = input.dtype;
     pass_.input = input.data;
-    pass_.written = written.data;
   }
 
   // Without `scale_dtype`, scales have the input's dtype. Without `min_scale`, the smallest normal
@@ -35,14 +29,14 @@ class CheckedScheme {
   void add_scheme(int64_t exponent_bits, int64_t mantissa_bits, int64_t quant_min,
                   int64_t quant_max, int64_t scale_rule, int64_t scaling,
                   std::optional<int64_t> scale_dtype, std::optional<double> min_scale,
-                  double min_range, double max_range, bool after_float8) {
+                  double min_range, double max_range, bool after_float8, std::optional<int64_t> tile_rows) {
     const DType dtype = input_.dtype;
     const double tiny = dtype == DType::kFloat16   ? 0x1p-14
                         : dtype == DType::kFloat64 ? DBL_MIN
                                                    : FLT_MIN;
     scheme_ = {checked_format(exponent_bits, mantissa_bits, quant_min, quant_max),
                static_cast<ScaleRule>(std::clamp<int64_t>(scale_rule, -1, INT32_MAX)),
-               enumerator(kSchemeOp, "scaling", scaling, {Scaling::kReciprocal, Scaling::kDivide}),
+               enumerator(kSchemeOp, "scaling", scaling, {Scaling::kReciprocal, Scaling::kDivide, Scaling::kHalfUp}),
                checked_scale_dtype(scale_dtype),
                min_scale.value_or(tiny),
                min_range,
@@ -62,16 +56,59 @@ class CheckedScheme {
       fail(kSchemeOp, "min_range must be finite, and lie between 0 and max_range (", max_range,
            "), got ", min_range);
     }
+    if (max_range < INFINITY && has(Origin::kZero) && !is_plain_float()) {
+      fail(kSchemeOp, "max_range does not go with this scheme");
+    }
+    if (scheme_.rule == ScaleRule::kSignedMax && members_ > INT32_MAX) {
+      fail(kSchemeOp, "group_size must fit in 32 bits with this scale_rule, got ", members_);
+    }
+    add_tiles(tile_rows);
   }
 
-  // What takes the place of each group's own range.
-  void add_sources(const Operand& range, const Operand& scale, const Operand& zero_point) {
-    const bool is_given = has(Origin::kGivenZeroPoint);
-    check_range_of(input_, range);
-    if (range && (has_groups_ || is_given || has(Origin::kMinimum) || scheme_.after_float8)) {
-      range.reject("does not go with a group_size, or with this scheme");
+  void add_output(const Operand& output) {
+    written_ = &output.has_dtype(input_.dtype).has_shape(input_.sizes).without_shared_elements();
+    pass_.written = output.data;
+  }
+
+  void add_codes(const Operand& codes) {
+    const ElementFormat& format = scheme_.format;
+    if (format.exponent_bits + format.mantissa_bits > 7) {
+      fail(kSchemeOp, "exponent_bits and mantissa_bits do not fit in a byte");
     }
+    if (scheme_.after_float8) fail(kSchemeOp, "after_float8 does not go with codes");
+    std::vector<int64_t> shape(input_.sizes.begin(), input_.sizes.end());
+    if (format.code_bits() == 4) {
+      if (members_ % 2 != 0 || tile_rows_) {
+        fail(kSchemeOp, "codes of 4 bits need an even group_size or input width, and no tile_rows");
+      }
+      shape.back() /= 2;
+    }
+    codes.has_dtype(DType::kUInt8).has_shape(Sizes(shape)).contiguous().pack_aligned();
+    pass_.written = codes.data;
+    pass_.writes_codes = true;
+  }
+
+  // What stands for the whole tensor's range.
+  void add_whole_range(const Operand& range, const Operand& amax) {
+    check_range_of(input_, range);
+    const bool has_global_scale = scheme_.traits()->has_global_scale;
+    const bool takes_one = scheme_.rule == ScaleRule::kAsymmetric ||
+                           scheme_.rule == ScaleRule::kSymmetric || scheme_.rule == ScaleRule::kAbsMax;
+    for (const Operand* whole : {&range, &amax}) {
+      if (*whole && !has_global_scale && (has_groups_ || !takes_one || scheme_.after_float8)) {
+        whole->reject("does not go with a group_size, or with this scheme");
+      }
+    }
+    if (range && amax) amax.reject("does not go with a range");
+    if (has_global_scale && !range && !amax) fail(kSchemeOp, "this scale_rule needs a range or an amax");
     pass_.range = range.data;
+    whole_ranges_ = range ? 1 : -1;
+    if (amax) add_amax(amax);
+  }
+
+  // What takes the place of each group's own qparams.
+  void add_given(const Operand& scale, const Operand& zero_point) {
+    const bool is_given = has(Origin::kGivenZeroPoint);
     if (bool(scale) != is_given || bool(zero_point) != is_given) {
       fail(kSchemeOp, "scale and zero_point must come with the scale_rule for them, and no other");
     }
@@ -85,26 +122,37 @@ class CheckedScheme {
   void add_mask(const Operand& mask) {
     if (!mask) return;
     CheckedQuant quant(input_);
-    quant.add_like_input(SegmentLayout::kWritten, written_);
+    quant.add_like_input(SegmentLayout::kWritten, *written_);
     quant.check_mask(mask);
-    if (has(Origin::kMinimum)) mask.reject("does not go with this scheme");
+    if (has(Origin::kMinimum) || tile_rows_) mask.reject("does not go with this scheme");
     if (input_.numel == 0) return;
     if (members_ % 8 != 0) mask.reject("needs groups that fill whole bytes");
-    if (written_.strides.back() != 1 || !quant.shape().is_dense(SegmentLayout::kWritten)) {
-      written_.reject("must be dense, with its last dimension innermost");
+    if (written_->strides.back() != 1 || !quant.shape().is_dense(SegmentLayout::kWritten)) {
+      written_->reject("must be dense, with its last dimension innermost");
     }
     pass_.mask = static_cast<uint8_t*>(mask.data);
   }
 
   void add_found_qparams(const Operand& scale, const Operand& zero_point) {
-    add_results(scale.has_dtype(scheme_.scale_dtype), zero_point.has_dtype(DType::kInt32),
-                has(Origin::kZeroPoint) && !scheme_.after_float8 && !pass_.range);
-    if (input_.numel == 0 && (scale.numel > 0 || zero_point.numel > 0)) {
-      input_.reject("has rows without elements, for which no scale can be found");
+    add_qparams(scale, zero_point, has(Origin::kZeroPoint) && !scheme_.after_float8 && whole_ranges_ < 0);
+  }
+
+  // Those that go with the codes.
+  void add_scales(const Operand& scale, const Operand& zero_point, const Operand& global_scale) {
+    if (has(Origin::kZero) && zero_point) zero_point.reject("does not go with this scheme");
+    add_qparams(scale, zero_point, true);
+    if (bool(global_scale) != scheme_.traits()->has_global_scale) {
+      fail(kSchemeOp, "global_scale must come with a scale_rule that has one, and no other");
     }
+    check_count(global_scale.has_dtype(compute_dtype(input_.dtype)), whole_ranges_);
+    if (input_.numel == 0 && global_scale.numel > 0) input_.reject("has no elements to scale");
+    pass_.global_scale_result = global_scale.data;
   }
 
   void add_grads(const Operand& grad, const Operand& of_scale, const Operand& of_zero_point) {
+    if (!dispatch_variant(scheme_, [](auto variant) { return variant.kHasBackward; })) {
+      fail(kSchemeOp, "this scale_rule and scaling pass every gradient, and have no backward pass");
+    }
     grad_ = &grad.has_dtype(input_.dtype).has_shape(input_.sizes);
     pass_.grad = grad.data;
     const DType real = compute_dtype(input_.dtype);
@@ -119,8 +167,9 @@ class CheckedScheme {
                             const GroupLayout& layout) {
       return Backend::run(input_.device_index, pass, scheme, layout);
     };
-    if (pass_.range) {
-      for (const GroupLayout& part : with_room(shape(input_).in_chunks())) {
+    if (tile_rows_ || (whole_ranges_ == 1 && !scheme_.traits()->has_global_scale)) {
+      GroupShape all = shape(input_);
+      for (const GroupLayout& part : with_room(tile_rows_ ? std::move(all).in_tiles(*tile_rows_, members_) : std::move(all).in_chunks())) {
         launch(pass_, scheme_, part);
       }
     } else if (!scheme_.after_float8) {
@@ -133,12 +182,55 @@ class CheckedScheme {
              rows);
       pass_.input = pass_.written;
       scheme_.after_float8 = false;
-      launch(pass_, scheme_, with_room(shape(written_).in_groups(members_)));
+      launch(pass_, scheme_, with_room(shape(*written_).in_groups(members_)));
     }
   }
 
  private:
   bool has(Origin origin) const { return scheme_.traits()->origin == origin; }
+
+  bool is_plain_float() const {
+    return FloatVariant::serves(scheme_) && !scheme_.traits()->has_global_scale;
+  }
+
+  // Tiles may be ragged, and no other groups.
+  void add_tiles(std::optional<int64_t> rows) {
+    tile_rows_ = rows;
+    if (!rows && has_groups_ && width_ % members_ != 0) {
+      fail(kSchemeOp, "group_size ", members_,
+           " does not divide the last dimension of input, whose shape is ", describe(input_.sizes));
+    }
+    if (rows && (*rows < 1 || !has_groups_ || !is_plain_float() || input_.sizes.size() < 2)) {
+      fail(kSchemeOp, "tile_rows must be positive, and needs a group_size, floats with a plain "
+           "scale, and an input of two dimensions or more");
+    }
+  }
+
+  // It has the input's leading sizes, short of the last, and then ones.
+  void add_amax(const Operand& amax) {
+    if (amax.dtype != input_.dtype) amax.has_dtype(compute_dtype(input_.dtype));
+    size_t leading = amax.contiguous().sizes.size();
+    while (leading > 0 && amax.sizes[leading - 1] == 1) --leading;
+    if (amax.sizes.size() > input_.sizes.size() || (leading > 0 && leading == input_.sizes.size()) ||
+        !std::equal(amax.sizes.begin(), amax.sizes.begin() + leading, input_.sizes.begin())) {
+      amax.reject("must have the leading sizes of input, ", describe(input_.sizes),
+                  ", and then ones, got ", describe(amax.sizes));
+    }
+    whole_ranges_ = amax.numel;
+    pass_.amax = {amax.data, amax.dtype, amax.element_bytes, 0};
+    pass_.has_many_amaxes = amax.numel > 1 && input_.numel > 0;
+    if (pass_.has_many_amaxes) pass_.groups_per_amax = Divider(count_groups() / amax.numel);
+  }
+
+  void add_qparams(const Operand& scale, const Operand& zero_point, bool are_offered) {
+    const DType real = compute_dtype(input_.dtype);
+    if (has(Origin::kMinimum)) scheme_.scale_dtype = real;
+    scale.has_dtype(scheme_.traits()->in_byte ? DType::kUInt8 : scheme_.scale_dtype);
+    add_results(scale, zero_point.has_dtype(has(Origin::kMinimum) ? real : DType::kInt32), are_offered);
+    if (input_.numel == 0 && (scale.numel > 0 || zero_point.numel > 0)) {
+      input_.reject("has rows without elements, for which no scale can be found");
+    }
+  }
 
   static ElementFormat checked_format(int64_t exponent_bits, int64_t mantissa_bits,
                                       int64_t quant_min, int64_t quant_max) {
@@ -167,14 +259,27 @@ class CheckedScheme {
     return number && input_.dtype != DType::kFloat64 ? kScaleDTypes[*number] : input_.dtype;
   }
 
-  void check_per_group(const Operand& operand) const {
-    if (!operand) return;
-    int64_t groups = has_groups_ ? width_ / members_ : 1;
-    for (size_t dim = 1; dim < input_.sizes.size(); ++dim) groups *= input_.sizes[dim - 1];
-    if (operand.contiguous().numel != groups) {
+  int64_t count_groups() const {
+    const auto tiles = [](int64_t size, int64_t side) { return size / side + (size % side != 0); };
+    int64_t groups = has_groups_ ? tiles(width_, members_) : 1;
+    const size_t rank = input_.sizes.size();
+    for (size_t dim = 1; dim < rank; ++dim) {
+      groups *= tiles(input_.sizes[dim - 1], dim == rank - 1 ? tile_rows_.value_or(1) : 1);
+    }
+    return groups;
+  }
+
+  static void check_count(const Operand& operand, int64_t groups) {
+    if (operand && operand.contiguous().numel != groups) {
       operand.reject("must have an element for each of the input's ", groups, " groups, got shape ",
                      describe(operand.sizes));
     }
+  }
+
+  void check_per_group(const Operand& operand) const {
+    if (!operand) return;
+    const bool shares = whole_ranges_ >= 0 && !scheme_.traits()->has_global_scale;
+    check_count(operand, shares ? whole_ranges_ : count_groups());
   }
 
   QParamTensor given(const Operand& operand) const {
@@ -195,9 +300,10 @@ class CheckedScheme {
   }
 
   GroupShape shape(const Operand& source) const {
-    GroupShape shape;
-    for (int64_t dim = int64_t(input_.sizes.size()) - 1; dim >= 0; --dim) {
-      const int64_t of_written = written_.strides[dim];
+    GroupShape shape(written_ ? GroupLayout::kWritten : GroupLayout::kInput);
+    int64_t of_codes = 1;
+    for (int64_t dim = int64_t(input_.sizes.size()) - 1; dim >= 0; of_codes *= input_.sizes[dim--]) {
+      const int64_t of_written = written_ ? written_->strides[dim] : of_codes;
       shape.add_outer(input_.sizes[dim],
                       {source.strides[dim], grad_ ? grad_->strides[dim] : of_written, of_written});
     }
@@ -212,10 +318,12 @@ class CheckedScheme {
   }
 
   const Operand& input_;
-  const Operand& written_;
+  const Operand* written_ = nullptr;  // unless it holds codes
   const Operand* grad_ = nullptr;
   const bool has_groups_;
   int64_t width_, members_;
+  std::optional<int64_t> tile_rows_;
+  int64_t whole_ranges_ = -1;  // how many there are, or -1 where each group has only its own
   Scheme scheme_;
   SchemePass pass_{};
 };

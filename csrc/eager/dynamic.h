@@ -7,22 +7,25 @@ namespace torch_ops::eager {
 
 // torch_ops/dynamic/spec.py.
 struct Spec {
-  static constexpr std::string_view kTypes = "IiiiiiiIRrrbb";
+  static constexpr std::string_view kTypes = "IiiiiiiIRrrbIb";
   enum {
     kGroupSize,
     kExponentBits,
     kScaleRule = 5,
-    kScaleDType = 7,
+    kScaling,
+    kScaleDType,
     kMaxRange = 10,
-    kPerTensor = 12
+    kTileRows = 12,
+    kPerTensor
   };
-  static constexpr int kMinMax = 3;
+  static constexpr int kMinMax = 3, kReciprocal = 0;
   c10::ArrayRef<IValue> fields;
 
   c10::ArrayRef<IValue> native() const { return fields.slice(0, kPerTensor); }
 
   bool passes_every_gradient() const {
-    return fields[kExponentBits].toInt() > 0 && fields[kMaxRange].toDouble() == INFINITY;
+    if (fields[kExponentBits].toInt() > 0) return fields[kMaxRange].toDouble() == INFINITY;
+    return fields[kScaling].toInt() != kReciprocal && fields[kScaleRule].toInt() != kMinMax;
   }
 
   at::ScalarType dtype_of_scales(const Tensor& input) const {
@@ -32,10 +35,10 @@ struct Spec {
     return number == 0 ? at::kHalf : number == 1 ? at::kBFloat16 : at::kFloat;
   }
 
-  // The whole tensor's range, if that is the group.
-  Tensor find_range(const Tensor& input) const {
+  // The whole tensor's range, if the scheme needs it and no `amax` stands for it.
+  Tensor find_range(const Tensor& input, const Tensor& amax) const {
     static const NativeOp range_into("_range_into", OnRefusal::kThrow);
-    if (!fields[kPerTensor].toBool()) return {};
+    if (!fields[kPerTensor].toBool() || amax.defined()) return {};
     const Tensor range = new_empty(input, 2, compute_dtype(input.scalar_type()));
     range_into.with_workspace(input, reduction_workspace(input, 1), input, range);
     return range;
@@ -49,13 +52,14 @@ struct Dynamic {
     const Tensor& input = saved.tensors[0];
     if (!input.defined()) return {grads[0]};
     const Tensor scale = contiguous(saved.tensors[1]), zero_point = contiguous(saved.tensors[2]);
+    const Tensor amax = contiguous(saved.tensors[3]);
     const Spec spec{saved.values[1].toTupleRef().elements()};
     Slots found{empty_with_strides(input, saved.values[0])};
     for (int slot : {1, 2}) {
       if (needs[slot])
         found[slot] = new_empty(input, scale.sizes(), compute_dtype(input.scalar_type()));
     }
-    backward_into(grads[0], input, spec.find_range(input), scale, zero_point, spec.native(),
+    backward_into(grads[0], input, spec.find_range(input, amax), amax, scale, zero_point, spec.native(),
                   found[0], found[1], found[2]);
     return found;
   }
@@ -64,12 +68,13 @@ struct Dynamic {
                                       "_dynamic_fake_quantize", backward};
 };
 
-// (input, spec, scale, zero_point, found). Unless `found` is None, the groups' scales and zero
+// (input, spec, scale, zero_point, found, amax). Unless `found` is None, the groups' scales and zero
 // points follow the output. It says whether they have a last dimension that counts the groups.
 inline Tensors dynamic(PyObject* const* arguments) {
   static const NativeOp scheme_into("_scheme_into", OnRefusal::kDecline);
   const Slots in{tensor_of(arguments[0]), tensor_of(arguments[2]), tensor_of(arguments[3])};
   const Tensor &input = in[0], &scale = in[1], &zero_point = in[2];
+  const Tensor amax = tensor_of(arguments[5]);
   const Values fields = fields_of(arguments[1], Spec::kTypes);
   const Spec spec{fields};
   require(input.dim() > 0);
@@ -88,17 +93,17 @@ inline Tensors dynamic(PyObject* const* arguments) {
   const Tensor output = empty_like(input, input.scalar_type());
   const bool records = records_grad(in), keeps_nothing = spec.passes_every_gradient();
   const bool uses_mask = records && !keeps_nothing && !records_grad({scale, zero_point}) &&
-                         fields[Spec::kScaleRule].toInt() != Spec::kMinMax &&
+                         fields[Spec::kScaleRule].toInt() != Spec::kMinMax && fields[Spec::kTileRows].isNone() &&
                          output.stride(-1) == 1 && members % 8 == 0;
   const Tensor mask = uses_mask ? Masked::allocate(input) : Tensor();
-  scheme_into(input, spec.find_range(input), scale, zero_point, spec.native(), output, mask,
+  scheme_into(input, spec.find_range(input, amax), amax, scale, zero_point, spec.native(), output, mask,
               found_scale, found_zero_point);
 
   if (uses_mask) {
     Masked::attach(input, output, mask);
   } else if (records) {
-    Saved saved{{input, scale, zero_point}, {tuple_of(output.strides()), tuple_of(fields)}};
-    if (keeps_nothing) saved.tensors.assign(3, Tensor());
+    Saved saved{{input, scale, zero_point, amax}, {tuple_of(output.strides()), tuple_of(fields)}};
+    if (keeps_nothing) saved.tensors.assign(4, Tensor());
     Node::attach(Dynamic::kGradient, in, output, std::move(saved));
   }
   if (found_scale.defined()) return {output, found_scale, found_zero_point};

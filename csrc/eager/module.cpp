@@ -60,7 +60,7 @@ PyMethodDef methods[] = {method<norm, 10>("norm"),
                          method<per_tensor, 5>("per_tensor"),
                          method<per_channel, 6>("per_channel"),
                          method<observed, 5>("observed"),
-                         method<dynamic, 5>("dynamic"),
+                         method<dynamic, 6>("dynamic"),
                          {"takes", takes_input, METH_O},
                          {"set_up", set_up, METH_VARARGS},
                          {}};

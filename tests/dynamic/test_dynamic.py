@@ -8,12 +8,12 @@ import random
 import numpy
 import pytest
 import torch
-from dynamic_helpers import check_dynamic
+from dynamic_helpers import by_reference, check_dynamic, noise
 from helpers import DTYPES, LAYOUTS, allocated_bytes, assert_same_bits, native_calls, with_grads
 
 import torch_ops
-from torch_ops import dynamic_fake_quantize
-from torch_ops.dynamic import reference
+from torch_ops import dynamic_fake_quantize, schemes
+from torch_ops.dynamic import spec as rules
 from torch_ops.dynamic.spec import Spec
 from torch_ops.schemes import AsymmetricInt, Float8, Float8ThenInt4, MinMaxInt, SymmetricInt
 
@@ -24,6 +24,7 @@ ROW_SCHEMES = [
     Float8(),
     Float8("e5m2", min_amax=0.5, max_amax=2.0),
     Float8ThenInt4(group_size=None),
+    SymmetricInt(4, scale_dtype=None, narrow_range=True),
 ]
 GROUP_SCHEMES = [dataclasses.replace(scheme, group_size=16) for scheme in ROW_SCHEMES]
 TENSOR_SCHEMES = [
@@ -36,17 +37,12 @@ SCHEMES = ROW_SCHEMES + GROUP_SCHEMES + TENSOR_SCHEMES
 
 def name_of(scheme):
     spread = "tensor" if getattr(scheme, "per_tensor", False) else scheme.group_size or "row"
-    return f"{type(scheme).__name__}{getattr(scheme, 'format', '')}-{spread}"
+    kind = "Narrow" if getattr(scheme, "narrow_range", False) else type(scheme).__name__
+    return f"{kind}{getattr(scheme, 'format', '')}-{spread}"
 
 
 def each(schemes):
     return pytest.mark.parametrize("scheme", schemes, ids=name_of)
-
-
-def noise(shape, dtype, device):
-    """Rows of very different sizes, so that a scale from the wrong one shows."""
-    sizes = 10 ** torch.empty((*shape[:-1], 1) if shape else ()).uniform_(-2, 1)
-    return (torch.randn(shape) * sizes).to(device, dtype)
 
 
 @each(SCHEMES)
@@ -91,6 +87,8 @@ def test_random_schemes(device, seed):
             scale_dtype=pick([None, *DTYPES[:3]]),
             eps=pick([None, 1e-7, 0.01]),
         )
+        if isinstance(scheme, SymmetricInt):
+            scheme = dataclasses.replace(scheme, narrow_range=pick([False, True]))
         scheme = pick([scheme, scheme, MinMaxInt(scheme.bits, group_size=size)])
         shape = (*[pick([1, 2, 5]) for _ in range(pick(range(4)))], 80)
         check_dynamic(LAYOUTS[pick(list(LAYOUTS))](noise(shape, pick(DTYPES), device)), scheme)
@@ -268,6 +266,14 @@ def test_schemes_are_frozen_values():
         (lambda: Float8(min_amax=2, max_amax=1), "min_amax must be at most max_amax"),
         (lambda: SymmetricInt(eps=math.nan), "eps must be a positive, finite number"),
         (lambda: SymmetricInt(scale_dtype=torch.int8), "scale_dtype must be"),
+        (lambda: SymmetricInt(narrow_range=1), "narrow_range must be True or False"),
+        (lambda: Float8("e2m1"), "format must be"),
+        (lambda: Float8(block=128), "block must be two positive integers"),
+        (lambda: Float8(block=(128, 0)), "block must be two positive integers"),
+        (lambda: Float8(block=(8, 8), group_size=8), "block must be None with a group_size"),
+        (lambda: schemes.MX("e3m2"), 'format must be "e2m1", "e4m3" or "e5m2"'),
+        (lambda: schemes.MX(scale_rounding=["floor"]), 'scale_rounding must be "floor", '),
+        (lambda: schemes.NVFP4(convention="modelopt"), "convention must be"),
     ],
 )
 def test_impossible_schemes(build, message):
@@ -299,10 +305,10 @@ def test_opcheck(device, scheme):
     ops, fields, strides = torch.ops.torch_ops, scheme._spec(), x.stride()
     with_mask = scheme is GROUP_SCHEMES[0] or scheme is TENSOR_SCHEMES[1]
     for op, arguments in (
-        (ops._dynamic_fake_quantize, (x, None, None, strides, with_mask, False)),
+        (ops._dynamic_fake_quantize, (x, None, None, None, strides, with_mask, False)),
         (
             ops._dynamic_fake_quantize_backward,
-            (x.detach().cos(), x.detach(), None, None, strides, [False] * 2),
+            (x.detach().cos(), x.detach(), None, None, None, strides, [False] * 2),
         ),
     ):
         assert set(torch.library.opcheck(op.default, (*arguments, *fields)).values()) == {"SUCCESS"}
@@ -357,7 +363,7 @@ def test_a_float_format_is_only_data(device, dtype, exponent_bits, mantissa_bits
 
     class Small(torch_ops.schemes.Scheme):
         def _spec(self):
-            rule, scaling = reference.ABS_MAX, reference.DIVIDE
+            rule, scaling = rules.ABS_MAX, rules.DIVIDE
             return Spec(32, exponent_bits, mantissa_bits, -top, top, rule, scaling)
 
     steps, bias = 2**mantissa_bits, 2 ** (exponent_bits - 1) - 1
@@ -371,4 +377,5 @@ def test_a_float_format_is_only_data(device, dtype, exponent_bits, mantissa_bits
     signs = torch.randn_like(x).sign()
     expected = table[distances.argmin(-1)].to(dtype) * signs
     torch.testing.assert_close(dynamic_fake_quantize(x * signs, Small()), expected)
-    check_dynamic(torch.randn_like(x), Small())
+    x = torch.randn_like(x)
+    assert_same_bits(dynamic_fake_quantize(x, Small()), by_reference(x, Small()))

@@ -1,6 +1,6 @@
 """The dynamic schemes' passes on the kernels: what they allocate, launch and save.
 
-A backward pass keeps nothing (floats), one bit an element, or else the input.
+A backward pass keeps nothing (floats and block formats), one bit an element, or else the input.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ from torch_ops._core.checks import check_tensor, compute_dtype, reject
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.routing import Route
 from torch_ops.dynamic import reference
-from torch_ops.dynamic.spec import SCHEMA, Spec, check_input
+from torch_ops.dynamic.checks import check_input
+from torch_ops.dynamic.spec import OP, SCHEMA, Spec
 from torch_ops.quant.passes import INPUTS, check_dense, mask_for, select_by_mask, strided, sums_for
 
 
-def _range_for(input: Tensor, spec: Spec) -> Tensor | None:
-    """The whole tensor's, if that is the group."""
-    if not spec.per_tensor:
+def range_for(input: Tensor, amax: Tensor | None, spec: Spec) -> Tensor | None:
+    """The whole tensor's, if the scheme needs it and no `amax` stands for it."""
+    if needs_no_range(amax, spec):
         return None
     found = input.new_empty(2, dtype=compute_dtype(input.dtype))
     workspace.run(native.range_into, input, workspace.for_reduction(input, 1), input, found)
@@ -29,7 +30,7 @@ def _range_for(input: Tensor, spec: Spec) -> Tensor | None:
 
 def _results(input: Tensor, *rest: Any) -> Allocators:
     *_, strides, with_mask, with_found, spec = rest
-    check_input(input, spec)
+    check_input(OP, input, spec)
 
     def found(dtype: torch.dtype) -> Any:
         return with_found and (lambda: input.new_empty(spec.shape_of_scales(input), dtype=dtype))
@@ -42,14 +43,15 @@ def _results(input: Tensor, *rest: Any) -> Allocators:
     }
 
 
-def _launch(to: Tensors, input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> None:
+def _launch(to: Tensors, input: Tensor, scale: Any, zero_point: Any, amax: Any, *rest: Any) -> None:
     spec, results = rest[-1], map(to.get, ("output", "mask", "scale", "zero_point"))
-    native.scheme_into(input, _range_for(input, spec), scale, zero_point, *spec[:-1], *results)
+    sources = range_for(input, amax, spec), amax, scale, zero_point
+    native.scheme_into(input, *sources, *spec[:-1], *results)
 
 
-def _gradients(grad: Tensor, input: Tensor, scale: Any, _: Any, *rest: Any) -> Allocators:
+def _gradients(grad: Tensor, input: Tensor, scale: Any, *rest: Any) -> Allocators:
     """From `grad`: a compiler would move what depends on `input` alone to the forward pass."""
-    op, (strides, wanted, _) = "_dynamic_fake_quantize_backward", rest
+    op, (*_, strides, wanted, _) = "_dynamic_fake_quantize_backward", rest
     if len(wanted) != 2:
         reject(op, f"wanted must have a flag for each of 2 gradients, got {len(wanted)}")
     if any(wanted):
@@ -62,8 +64,8 @@ def _gradients(grad: Tensor, input: Tensor, scale: Any, _: Any, *rest: Any) -> A
 
 
 def _launch_backward(to: Tensors, grad: Tensor, input: Tensor, *rest: Any) -> None:
-    scale, zero_point, *_, spec = rest
-    operands = grad, input, _range_for(input, spec), scale, zero_point
+    scale, zero_point, amax, *_, spec = rest
+    operands = grad, input, range_for(input, amax, spec), amax, scale, zero_point
     native.scheme_backward_into(*operands, *spec[:-1], *map(to.get, INPUTS))
 
 
@@ -71,28 +73,28 @@ def _explain(op: str, input: Tensor, strides: Sequence[int], **_: Any) -> None:
     check_dense(op, input.shape, strides)
 
 
-def _needs_no_workspace(*arguments: Any) -> bool:
-    """A compiler cannot follow the search for one that is large enough."""
-    return not arguments[-1].per_tensor
+def needs_no_range(amax: Tensor | None, spec: Spec) -> bool:
+    """Only then can a compiler follow a pass: the search for a range asks for its workspace."""
+    return amax is not None or not spec.per_tensor
 
 
 FORWARD = Pass(
-    "_dynamic_fake_quantize(Tensor input, Tensor? scale, Tensor? zero_point, SymInt[] strides, "
-    f"bool with_mask, bool with_found, {SCHEMA})",
+    "_dynamic_fake_quantize(Tensor input, Tensor? scale, Tensor? zero_point, Tensor? amax, "
+    f"SymInt[] strides, bool with_mask, bool with_found, {SCHEMA})",
     Spec,
     _results,
     _launch,
     _explain,
-    inlines=_needs_no_workspace,
+    inlines=lambda *arguments: needs_no_range(arguments[3], arguments[-1]),
 )
 BACKWARD = Pass(
     "_dynamic_fake_quantize_backward(Tensor grad, Tensor input, Tensor? scale, Tensor? zero_point, "
-    f"SymInt[] strides, bool[] wanted, {SCHEMA})",
+    f"Tensor? amax, SymInt[] strides, bool[] wanted, {SCHEMA})",
     Spec,
     _gradients,
     _launch_backward,
     _explain,
-    inlines=_needs_no_workspace,
+    inlines=lambda *arguments: needs_no_range(arguments[4], arguments[-1]),
 )
 
 
@@ -101,12 +103,12 @@ def learns(*qparams: Tensor | None) -> bool:
 
 
 def _save(results: Tensors, input: Tensor, scale: Any, zero_point: Any, *rest: Any) -> Any:
-    strides, *_, spec = rest
+    amax, strides, *_, spec = rest
     # A graph may have been traced with parameters that did not learn yet.
     mask = None if learns(scale, zero_point) else results.get("mask")
     if mask is not None or spec.passes_every_gradient():
-        return (mask, None, None), (strides, spec)
-    return (input, scale, zero_point), (strides, spec)
+        return (mask, None, None, None), (strides, spec)
+    return (input, scale, zero_point, amax), (strides, spec)
 
 
 def _through_reference(grad: Tensor, needs: set[str], spec: Spec, *operands: Any) -> Grads:
@@ -115,7 +117,7 @@ def _through_reference(grad: Tensor, needs: set[str], spec: Spec, *operands: Any
         # Views, so that the operands' own hooks do not run twice.
         views: list[Any] = [t if t is None else t.view_as(t) for t in operands]
         output = reference.fake_quantize(views[0], spec, *views[1:])
-    wanted = {name: view for name, view in zip(INPUTS, views, strict=True) if name in needs}
+    wanted = {name: view for name, view in zip(INPUTS, views, strict=False) if name in needs}
     grads = torch.autograd.grad(
         output, [*wanted.values()], grad, create_graph=create_graph, allow_unused=True
     )

@@ -19,6 +19,8 @@ namespace torch_ops::cuda {
 // From sm_80 on.
 TORCH_OPS_HALF2(half2_min, "min.NaN")
 TORCH_OPS_HALF2(half2_max, "max.NaN")
+// From sm_86 on. The sign of the result means nothing.
+TORCH_OPS_HALF2(half2_max_magnitude, "max.NaN.xorsign.abs")
 // From sm_90 on.
 TORCH_OPS_HALF2(half2_add, "add.rn")
 TORCH_OPS_HALF2(half2_mul, "mul.rn")

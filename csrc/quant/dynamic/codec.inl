@@ -13,6 +13,8 @@ template <class T, class Variant>
 struct Codec {
   using Real = Compute<T>;
   static constexpr Origin kOrigin = Variant::kOrigin;
+  static constexpr bool kDivides = Variant::kScaling == Scaling::kDivide;
+  static constexpr bool kHalfUp = Variant::kScaling == Scaling::kHalfUp;
   const SchemeRules<T>& rules;
   const GroupQParams<Real> qparams;
   const Divisor<Real> by_scale;
@@ -20,37 +22,48 @@ struct Codec {
   TORCH_OPS_DEVICE Codec(const SchemeRules<T>& rules, GroupQParams<Real> qparams)
       : rules(rules),
         qparams(qparams),
-        by_scale(Variant::kIsFloat && qparams.scale == 0 ? 1 : qparams.scale) {}
+        by_scale(kOrigin == Origin::kZero && qparams.scale == 0 ? 1 : qparams.scale) {}
 
   // Each element in units of the scale. `kFinite` promises that none of them overflows.
   template <bool kFinite = false, class V>
   TORCH_OPS_DEVICE V scaled(V x) const {
     if constexpr (kOrigin == Origin::kMinimum) x = x - qparams.minimum;
-    if constexpr (Variant::kScaling == Scaling::kDivide) {
-      return by_scale.template divide<kFinite>(x);
+    if constexpr (kDivides) {
+      x = by_scale.template divide<kFinite>(x);
     } else {
       x = x * qparams.inverse_scale;
-      return sizeof(T) == 2 && rules.rounds_products ? round_lanes_to<T>(x) : x;
     }
+    constexpr bool kIsTorchsInt = !Variant::kIsFloat && kOrigin != Origin::kMinimum && !kHalfUp;
+    return kIsTorchsInt && sizeof(T) == 2 && rules.rounds_products ? round_lanes_to<T>(x) : x;
   }
 
+  // Where it clips ahead of a division, no quotient overflows. That of the bound is within a
+  // rounding of the last level.
   template <class V>
   TORCH_OPS_DEVICE Encoded<V> encode(V x) const {
     if constexpr (Variant::kIsFloat) {
-      // Without max_range, only the scale's own rounding takes an element past quant_max.
-      const bool clips = rules.max_range < INFINITY;
-      V units = magnitude(x);
+      V units = magnitude(x), sign = x;
       uint32_t unclipped = ~0u;
-      if (clips) {
-        units = scaled(units);
-        unclipped = equal_lanes(at_most(units, rules.quant_max), units);
+      if constexpr (kDivides) {
+        if (rules.max_range < INFINITY) {
+          const V exact = scaled(units);
+          unclipped = equal_lanes(at_most(exact, rules.quant_max), exact);
+        }
+        units = scaled<true>(at_most(units, rules.quant_max * qparams.scale));
+        sign = with_sign_of(units, x) + rules.added_zero;
       } else {
-        units = scaled<true>(units);
+        units = at_most(scaled(units), rules.quant_max);
       }
-      units = at_most(units, rules.quant_max);
-      const V power = at_least(power_of_two_below(units), rules.smallest_normal);
-      const V shifted = add_exact_product(units, power, rules.shift);
-      return {with_sign_of(add_exact_product(shifted, power, -rules.shift), x), unclipped};
+      const Real shift = rules.elements.shift;
+      const V power = at_least(power_of_two_below(units), rules.elements.smallest_normal);
+      const V shifted = add_exact_product(units, power, shift);
+      return {with_sign_of(add_exact_product(shifted, power, -shift), sign), unclipped};
+    } else if constexpr (kHalfUp) {
+      const V codes = round_down(scaled(x) + (Real{0.5} - rules.quant_min));
+      return {at_most(codes + rules.quant_min, rules.quant_max), ~0u};
+    } else if constexpr (kOrigin == Origin::kZero) {
+      x = at_most(at_least(x, rules.quant_min * qparams.scale), rules.quant_max * qparams.scale);
+      return {round_to_level(scaled<true>(x)), ~0u};
     } else if constexpr (kOrigin == Origin::kMinimum) {
       return {round_even(scaled<true>(x)) - qparams.zero_point, ~0u};
     } else if constexpr (kOrigin == Origin::kGivenZeroPoint) {
@@ -75,5 +88,9 @@ struct Codec {
       values = values + (qparams.minimum + rounded_product(qparams.scale, qparams.zero_point));
     }
     return values;
+  }
+
+  TORCH_OPS_DEVICE uint32_t code_of(Real level) const {
+    return rules.template code_of<Variant>(level, qparams.zero_point);
   }
 };

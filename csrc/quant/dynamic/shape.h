@@ -14,9 +14,12 @@ class GroupShape {
  public:
   using Strides = GroupLayout::Start;
 
+  // Groups are laid out in the memory order of the `leader`.
+  explicit GroupShape(GroupLayout::Role leader) : leader_(leader) {}
+
   // The last dimension comes first.
   void add_outer(int64_t size, const Strides& strides) {
-    if (size > 1 || rank_ == 0) dims_[rank_++] = {size, strides};
+    if (size > 1 || rank_ < 2) dims_[rank_++] = {size, strides};
   }
 
   // Each run of `members` along the last dimension is a group.
@@ -28,15 +31,53 @@ class GroupShape {
     for (int i = 0; i < rank_; number *= dims_[i++].size) {
       dims_[i].strides[GroupLayout::kNumber] = number;
     }
-    sort();
+    sort(leader_);
     return lay_out(members, steps, 0);
+  }
+
+  // Tiles of the last two dimensions: the whole ones, and then those that the edges cut short.
+  std::optional<std::vector<GroupLayout>> in_tiles(int64_t rows, int64_t columns) && {
+    const int64_t sides[] = {columns, rows};
+    int64_t number = 1;
+    for (int i = 0; i < rank_; ++i) {
+      dims_[i].strides[GroupLayout::kNumber] = number;
+      number *= i < 2 ? (dims_[i].size - 1) / sides[i] + 1 : dims_[i].size;
+    }
+    std::vector<GroupLayout> parts;
+    for (int edges = 0; edges < 4; ++edges) {
+      GroupShape part = *this;
+      Dim within[2];
+      Strides origin{};
+      for (int i = 0; i < 2; ++i) {
+        const bool is_edge = edges >> i & 1;
+        const int64_t side = smaller(sides[i], dims_[i].size), whole = dims_[i].size / side;
+        within[i] = {is_edge ? dims_[i].size % side : side, dims_[i].strides};
+        within[i].strides[GroupLayout::kNumber] = 0;
+        part.dims_[i] = {is_edge ? 1 : whole, times(side, within[i].strides)};
+        part.dims_[i].strides[GroupLayout::kNumber] = dims_[i].strides[GroupLayout::kNumber];
+        if (is_edge) origin.advance(whole, part.dims_[i].strides);
+      }
+      if (within[0].size == 0 || within[1].size == 0) continue;
+      // A tile's own rows are those of the written tensor's memory.
+      if (within[1].size > 1 && comes_first(within[1], within[0], GroupLayout::kWritten)) {
+        std::swap(within[0], within[1]);
+      }
+      part.sort(leader_);
+      std::optional<GroupLayout> layout = part.lay_out(within[0].size, within[0].strides, 0);
+      if (!layout) return std::nullopt;
+      layout->origin = origin;
+      layout->rows = within[1].size;
+      layout->row_steps = within[1].strides;
+      parts.push_back(*layout);
+    }
+    return parts;
   }
 
   // Where all elements share one range, any of them may be a group.
   std::optional<std::vector<GroupLayout>> in_chunks() && {
     constexpr int64_t kChunk = 2048;
     if (rank_ == 0) add_outer(1, {});
-    sort();
+    sort(GroupLayout::kWritten);
     Layout<4, 1> run;
     int first_outer = 0;
     while (first_outer < rank_ &&
@@ -72,10 +113,12 @@ class GroupShape {
     return product;
   }
 
-  void sort() {
-    std::sort(dims_, dims_ + rank_, [](const Dim& a, const Dim& b) {
-      return a.strides[GroupLayout::kWritten] < b.strides[GroupLayout::kWritten];
-    });
+  static bool comes_first(const Dim& a, const Dim& b, GroupLayout::Role role) {
+    return a.strides[role] < b.strides[role];
+  }
+
+  void sort(GroupLayout::Role role) {
+    std::sort(dims_, dims_ + rank_, [=](auto& a, auto& b) { return comes_first(a, b, role); });
   }
 
   std::optional<GroupLayout> lay_out(int64_t members, const Strides& steps, int first_dim) const {
@@ -87,8 +130,9 @@ class GroupShape {
     return layout;
   }
 
+  GroupLayout::Role leader_;
   int rank_ = 0;
-  Dim dims_[64];  // all but one have 2 or more indices, and their product fits in 63 bits
+  Dim dims_[65];  // all but two have 2 or more indices, and their product fits in 63 bits
 };
 
 }  // namespace torch_ops

@@ -6,6 +6,7 @@ import torch
 
 from torch_ops.integrations.formula import Formula, qualified
 from torch_ops.integrations.libraries import ao_quantization
+from torch_ops.integrations.libraries.torchao_linears import MXLinear, NVFP4Linear
 from torch_ops.integrations.libraries.torchao_quantizers import Float8, Int4Weight, Intx
 
 
@@ -28,6 +29,8 @@ _KNOWN: dict[str, type[Formula]] = {
     "qat.fake_quantizer.IntxFakeQuantizer.forward": Intx,
     "qat.fake_quantizer.Int4WeightFakeQuantizer.forward": Int4Weight,
     "qat.fake_quantizer.Float8FakeQuantizer.forward": Float8,
+    "torchao.prototype.qat.mx.MXFakeQuantizedLinear.forward": MXLinear,
+    "torchao.prototype.qat.nvfp4.NVFP4FakeQuantizedLinear.forward": NVFP4Linear,
     "pt2e.learnable_fake_quantize.LearnableFakeQuantize.forward": Pt2eLearnable,
     **{f"pt2e.{name}": formula for name, formula in ao_quantization.OBSERVING.items()},
 }

@@ -15,7 +15,7 @@ from torchao.quantization.quant_primitives import ZeroPointDomain
 from torch_ops import schemes
 from torch_ops._core import checks, eager, routing
 from torch_ops.dynamic import op
-from torch_ops.dynamic import reference as rules
+from torch_ops.dynamic import spec as rules
 from torch_ops.dynamic.spec import OP, SCALE_DTYPES, Spec, number_of
 from torch_ops.integrations import trial
 from torch_ops.integrations.formula import Formula, Objection, defining_forward
@@ -162,7 +162,7 @@ class Intx(Quantizer):
         is_usual = config.is_dynamic and config.zero_point_precision is torch.int32
         if is_usual and not is_dynamo_compiling() and not _widens_reciprocals(x):
             has_groups = type(config.granularity) is not granularity.PerToken
-            if results := eager.layer.dynamic(x, spec, None, None, has_groups):
+            if results := eager.layer.dynamic(x, spec, None, None, has_groups, None):
                 state = module.__dict__  # Module.__setattr__ takes as long as a kernel's launch
                 output, state["scale"], state["zero_point"] = results
                 return output

@@ -1,6 +1,7 @@
 // Dynamic fake quantization, a group at a time, after the vector functions that the codec needs.
 
 constexpr auto round_to_level = [](auto x) { return round_even(x) + 0; };  // never -0
+constexpr auto round_down = [](auto x) { return round_even(x) > x ? round_even(x) - 1 : round_even(x); };
 constexpr auto add_exact_product = [](auto x, auto y, auto z) { return x + y * z; };
 
 // The bits of `x` that are set in `pattern`, and those of `rest` elsewhere.
@@ -60,7 +61,7 @@ class DenseGroup {
     uint32_t unclipped;
   };
 
-  // `scratch` has room for a group of each tensor whose members are apart.
+  // `scratch` has room for a group of each tensor whose members are not adjacent.
   DenseGroup(const SchemePass& pass, const GroupLayout& layout, int64_t group, T* scratch)
       : pass_(pass), layout_(layout), start_(layout.start_of(group)), scratch_(scratch) {
     input = read(GroupLayout::kInput, pass.input);
@@ -71,10 +72,9 @@ class DenseGroup {
   const T* grad;
 
   int64_t number() const { return start_[GroupLayout::kNumber]; }
-  int64_t size() const { return layout_.members; }
+  int64_t size() const { return layout_.members * layout_.rows; }
 
   Pair<Real> range() const {
-    if (pass_.range) return *static_cast<const Pair<Real>*>(pass_.range);
     const V first = broadcast<Real>(widen(input[0]));
     V low = first, high = first;
     uint32_t numbers = ~0u;
@@ -88,12 +88,18 @@ class DenseGroup {
     return merge_lane_ranges<Real, kLanes<T>>(low, high);
   }
 
+  // The first element of the largest magnitude.
+  Real peak() const {
+    const auto [low, high] = range();
+    if (-low != high) return -low > high ? low : high;
+    return widen(*std::find_if(input, input + size(), [top = high](T x) { return std::fabs(widen(x)) == top; }));
+  }
+
   // Stores `make(index, count)` for each vector.
   template <class Make>
   void write(Make make) {
-    const int64_t step = layout_.steps[GroupLayout::kWritten];
     T* const place = static_cast<T*>(pass_.written) + start_[GroupLayout::kWritten];
-    T* const dense = step == 1 ? place : scratch_;
+    T* const dense = layout_.is_adjacent(GroupLayout::kWritten) ? place : scratch_;
     uint8_t* mask = pass_.mask ? pass_.mask + start_[GroupLayout::kWritten] / 8 : nullptr;
     uint32_t bits = 0, filled = 0;
     for_each_vector<T>(size(), [&](int64_t i, auto count) {
@@ -103,15 +109,56 @@ class DenseGroup {
       bits |= y.unclipped << filled;
       for (filled += lanes_in<T>(count); filled >= 8; filled -= 8, bits >>= 8) *mask++ = bits;
     });
-    for (int64_t i = 0; step != 1 && i < size(); ++i) place[i * step] = dense[i];
+    if (dense != place) scatter(dense, place);
+  }
+
+  template <class Variant>
+  void write_codes(const Codec<T, Variant>& codec) {
+    constexpr int N = kLanes<T>;
+    const bool packs = codec.rules.packs_codes;
+    uint8_t* const place =
+        static_cast<uint8_t*>(pass_.written) + (start_[GroupLayout::kWritten] >> packs);
+    uint8_t* const dense = layout_.rows == 1 ? place : reinterpret_cast<uint8_t*>(scratch_);
+    for_each_vector<T>(size(), [&](int64_t i, auto count) {
+      const V levels = codec.encode(load(input + i, count)).levels;
+      Vector<uint32_t, N> codes;
+      for (int lane = 0; lane < N; ++lane) codes[lane] = codec.code_of(levels[lane]);
+      if (packs) {
+        const auto pairs = (Vector<uint64_t, N / 2>)codes;
+        const auto bytes = __builtin_convertvector(pairs | pairs >> 28, Vector<uint8_t, N / 2>);
+        memcpy(dense + i / 2, &bytes, lanes_in<T>(count) / 2);
+      } else {
+        const auto bytes = __builtin_convertvector(codes, Vector<uint8_t, N>);
+        memcpy(dense + i, &bytes, lanes_in<T>(count));
+      }
+    });
+    if (dense != place) scatter(dense, place);
   }
 
  private:
+  template <class Element>
+  void copy_rows(const Element* from, int64_t from_step, int64_t from_row_step, Element* to,
+                 int64_t to_step, int64_t to_row_step) const {
+    const int64_t members = layout_.members;
+    for (int64_t row = 0; row < layout_.rows; ++row, from += from_row_step, to += to_row_step) {
+      if (from_step == 1 && to_step == 1) {
+        std::copy_n(from, members, to);
+      } else {
+        for (int64_t i = 0; i < members; ++i) to[i * to_step] = from[i * from_step];
+      }
+    }
+  }
+
+  template <class Element>
+  void scatter(const Element* dense, Element* place) const {
+    constexpr int kRole = GroupLayout::kWritten;
+    copy_rows(dense, 1, layout_.members, place, layout_.steps[kRole], layout_.row_steps[kRole]);
+  }
+
   const T* read(GroupLayout::Role role, const void* data) {
     const T* const place = static_cast<const T*>(data) + start_[role];
-    const int64_t step = layout_.steps[role];
-    if (step == 1) return place;
-    for (int64_t i = 0; i < size(); ++i) scratch_[i] = place[i * step];
+    if (layout_.is_adjacent(role)) return place;
+    copy_rows(place, layout_.steps[role], layout_.row_steps[role], scratch_, 1, layout_.members);
     scratch_ += size();
     return scratch_ - size();
   }
@@ -163,17 +210,27 @@ template <class Variant, class T>
 __attribute__((flatten)) void pass_group(const SchemePass& pass, const SchemeRules<T> rules,
                                          DenseGroup<T>& group) {
   constexpr Origin kOrigin = Variant::kOrigin;
-  const auto range = kOrigin == Origin::kGivenZeroPoint ? Pair<Compute<T>>{} : group.range();
-  const Codec<T, Variant> codec(rules, pass.qparams<kOrigin>(rules, group.number(), range));
-  if (kOrigin == Origin::kMinimum && group.grad) return differentiate_range(codec, range, group);
-  group.write([&](int64_t i, auto count) -> typename DenseGroup<T>::Rounded {
-    const auto [levels, unclipped] = codec.encode(load(group.input + i, count));
-    if (group.grad) return {keep_lanes(load(group.grad + i, count), unclipped)};
-    return {codec.decode(levels), unclipped};
-  });
+  const auto measure = [&] {
+    if (Variant::kScaling != Scaling::kHalfUp) return group.range();
+    const Compute<T> peak = group.peak();
+    return Pair<Compute<T>>{peak, peak};
+  };
+  Pair<Compute<T>> range{};
+  const Codec<T, Variant> codec(rules, pass.qparams<Variant>(rules, group.number(), measure, range));
+  const bool is_backward = Variant::kHasBackward && group.grad;
+  if (kOrigin == Origin::kMinimum && is_backward) return differentiate_range(codec, range, group);
+  if (kOrigin != Origin::kGivenZeroPoint && pass.writes_codes) {
+    group.write_codes(codec);
+  } else {
+    group.write([&](int64_t i, auto count) -> typename DenseGroup<T>::Rounded {
+      const auto [levels, unclipped] = codec.encode(load(group.input + i, count));
+      if (is_backward) return {keep_lanes(load(group.grad + i, count), unclipped)};
+      return {codec.decode(levels), unclipped};
+    });
+  }
   if (!pass.scale_result && !pass.zero_point_result) return;
   if (kOrigin == Origin::kGivenZeroPoint) return differentiate_given(codec, pass, group);
-  pass.store_qparams(group.number(), codec.qparams, rules.scale_dtype);
+  pass.store_qparams<Variant>(rules, group.number(), codec.qparams);
 }
 
 void scheme_pass(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,

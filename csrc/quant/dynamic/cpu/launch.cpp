@@ -9,11 +9,12 @@ namespace torch_ops::cpu {
 
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Pool pool) {
   if (scheme.after_float8) return false;
+  const int64_t size = layout.members * layout.rows;
   int64_t scratch_bytes = 0;
   for (int role = 0; role < GroupLayout::kNumber; ++role) {
-    if (layout.steps[role] != 1) scratch_bytes += layout.members * element_bytes(pass.dtype);
+    if (!layout.is_adjacent(role)) scratch_bytes += size * element_bytes(pass.dtype);
   }
-  const int64_t grain = ceil_div(kGrainElements, layout.members);
+  const int64_t grain = ceil_div(kGrainElements, size);
   pool.parallel_for(layout.count, grain, [&](int64_t begin, int64_t end) {
     std::vector<double> scratch(ceil_div(scratch_bytes, sizeof(double)));
     kernels().scheme_pass(pass, scheme, layout, begin, end, scratch.data());

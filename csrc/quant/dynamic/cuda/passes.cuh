@@ -1,7 +1,8 @@
 // What a team of threads does with one group, wherever the group's elements are kept.
 //
 // A `Group` has its `number`, says which thread `leads` it, can `merge` a value over the team, and
-// hands a thread its own `Part`s: to `visit`, and to `write` what a function makes of them.
+// hands a thread its own `Part`s: to `visit`, and to `write` what a function makes of them. If it
+// `kIsAligned`, a Part is whole or empty, and its codes start at a multiple of 8.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -15,6 +16,7 @@ template <class T>
 struct Part {
   Vec8<T> x, grad;
   int count;
+  int64_t place;  // of its first code, among all that the pass writes
 };
 
 // What a pass writes for a Part, and the mask's bits.
@@ -105,19 +107,87 @@ TORCH_OPS_DEVICE Pair<Compute<T>> range_of(const Vec8<T>& x) {
   return range;
 }
 
+template <class T>
+TORCH_OPS_DEVICE Compute<T> largest_of(const Vec8<T>& x) {
+#if __CUDA_ARCH__ >= 860
+  if constexpr (sizeof(T) == 2) {
+    const uint32_t* words = x.packs[0].words;
+    const Pack<T, 2> two{half2_max_magnitude<T>(half2_max_magnitude<T>(words[0], words[1]),
+                                                half2_max_magnitude<T>(words[2], words[3]))};
+    return max_nan(fabs(two[0]), fabs(two[1]));
+  }
+#endif
+  Compute<T> largest = fabs(x[0]);
+#pragma unroll
+  for (int i = 1; i < kVecSize; ++i) largest = max_nan<Compute<T>>(largest, fabs(x[i]));
+  return largest;
+}
+
 template <class T, class Group>
-TORCH_OPS_DEVICE Pair<Compute<T>> range_of(const SchemeCall<T>& call, Group& group) {
-  using Range = Pair<Compute<T>>;
-  if (call.pass.range) return *static_cast<const Range*>(call.pass.range);
-  Range range{INFINITY, -INFINITY};
-  group.visit([&](const Part<T>& part) { range = merge_ranges(range, range_of(part.x)); });
-  return group.merge(range, merge_ranges<Compute<T>>);
+TORCH_OPS_DEVICE Compute<T> largest_in(Group& group) {
+  Compute<T> largest = 0;
+  group.visit([&](const Part<T>& part) { largest = max_nan(largest, largest_of(part.x)); });
+  return group.merge(largest, max_nan<Compute<T>>);
+}
+
+// The first element of the largest magnitude.
+template <class T, class Group>
+TORCH_OPS_DEVICE Compute<T> peak_in(Group& group) {
+  const Compute<T> largest = largest_in<T>(group);
+  uint32_t first = ~0u;  // twice the place of its Part, plus its sign bit
+  group.visit([&](const Part<T>& part) {
+    Compute<T> own = NAN;
+#pragma unroll
+    for (int i = kVecSize - 1; i >= 0; --i) own = fabs(part.x[i]) == largest ? part.x[i] : own;
+    if (own == own) first = min(first, 2 * uint32_t(part.place - group.place()) + signbit(own));
+  });
+  return group.merge(first, [](uint32_t a, uint32_t b) { return min(a, b); }) & 1 ? -largest : largest;
+}
+
+// As much of the group's range as the variant's rules read.
+template <class Variant, class T, class Group>
+TORCH_OPS_DEVICE Pair<Compute<T>> measure(Group& group) {
+  if constexpr (Variant::kScaling == Scaling::kHalfUp) {
+    const Compute<T> peak = peak_in<T>(group);
+    return {peak, peak};
+  } else if constexpr (Variant::kOrigin == Origin::kZero) {
+    const Compute<T> largest = largest_in<T>(group);
+    return {-largest, largest};
+  } else {
+    Pair<Compute<T>> range{INFINITY, -INFINITY};
+    group.visit([&](const Part<T>& part) { range = merge_ranges(range, range_of(part.x)); });
+    return group.merge(range, merge_ranges<Compute<T>>);
+  }
 }
 
 template <class T, class Variant>
 TORCH_OPS_DEVICE Rounded<T> fake_quantize(const Codec<T, Variant>& codec, const Vec8<T>& x) {
   const auto encoded = codec.encode(x.widened());
   return {Vec8<T>::of(codec.decode(encoded.levels)), encoded.unclipped};
+}
+
+template <class T, class Variant, class Group>
+TORCH_OPS_DEVICE void write_codes(const Codec<T, Variant>& codec, uint8_t* codes, Group& group) {
+  group.visit([&](const Part<T>& part) {
+    const Wide8<Compute<T>> levels = codec.encode(part.x.widened()).levels;
+    const auto word = [&](int first, int bits) {
+      uint32_t sum = 0;
+#pragma unroll
+      for (int i = 0; i < 32 / bits; ++i) sum += codec.code_of(levels[first + i]) << i * bits;
+      return sum;
+    };
+    const bool packs = codec.rules.packs_codes;
+    if constexpr (!Group::kIsAligned) {
+      const uint64_t bytes = packs ? word(0, 4) : word(0, 8) | uint64_t{word(4, 8)} << 32;
+      for (int i = 0; i < part.count >> packs; ++i) codes[(part.place >> packs) + i] = bytes >> 8 * i;
+    } else if (packs) {
+      const uint32_t all = word(0, 4);
+      if (part.count) *reinterpret_cast<uint32_t*>(codes + (part.place >> 1)) = all;
+    } else {
+      const uint2 all{word(0, 8), word(4, 8)};
+      if (part.count) *reinterpret_cast<uint2*>(codes + part.place) = all;
+    }
+  });
 }
 
 template <class T>
@@ -187,24 +257,30 @@ struct GroupPass {
   static constexpr bool kNeedsInput =
       kOrigin == Origin::kMinimum || kOrigin == Origin::kGivenZeroPoint;
 
+  // Only torchao's own schemes meet rows of odd widths often enough to earn kernels for them.
+  static constexpr bool kTakesOddRows = Variant::kHasBackward;
+
   template <class T, class Group>
   TORCH_OPS_DEVICE static void run(const SchemeCall<T>& call, Group& group) {
+    const SchemePass& pass = call.pass;
     Pair<Compute<T>> range{};
-    if constexpr (kOrigin != Origin::kGivenZeroPoint) range = range_of(call, group);
-    const Codec<T, Variant> codec(
-        call.rules, call.pass.template qparams<kOrigin>(call.rules, group.number(), range));
+    const auto own = [&] { return measure<Variant, T>(group); };
+    const Codec<T, Variant> codec(call.rules, pass.qparams<Variant>(call.rules, group.number(), own, range));
+    constexpr bool kFinds = kOrigin != Origin::kGivenZeroPoint && !Group::kIsBackward;
     if constexpr (Group::kIsBackward && kOrigin == Origin::kMinimum) {
       differentiate_range(codec, range, group);
     } else if constexpr (Group::kIsBackward && kOrigin == Origin::kGivenZeroPoint) {
-      differentiate_given(codec, call.pass, group);
+      differentiate_given(codec, pass, group);
+    } else if (kFinds && Group::kWritesCodes && pass.writes_codes) {
+      write_codes(codec, static_cast<uint8_t*>(pass.written), group);
     } else {
       group.write([&](const Part<T>& part) {
         const Rounded<T> y = fake_quantize(codec, part.x);
         return Group::kIsBackward ? select_grad(part, y.unclipped) : y;
       });
     }
-    if (kOrigin == Origin::kZeroPoint && !Group::kIsBackward && group.leads()) {
-      call.pass.store_qparams(group.number(), codec.qparams, call.rules.scale_dtype);
+    if (kFinds && (pass.scale_result || pass.zero_point_result) && group.leads()) {
+      pass.store_qparams<Variant>(call.rules, group.number(), codec.qparams);
     }
   }
 };
@@ -212,20 +288,18 @@ struct GroupPass {
 // Both stages of `after_float8` in one forward pass. The team holds a row, and each of the row's
 // groups lies in neighbouring lanes of one warp.
 struct AfterFloat8Pass {
-  static constexpr bool kNeedsInput = false;
+  static constexpr bool kNeedsInput = false, kTakesOddRows = false;
 
   template <class T, class Group>
   TORCH_OPS_DEVICE static void run(const SchemeCall<T>& call, Group& group) {
     static_assert(!Group::kIsBackward, "its backward pass works from a mask, or in two stages");
     using Real = Compute<T>;
     const SchemeRules<T>&rules = call.rules, &float8 = call.float8_rules;
-    const Pair<Real> row = range_of(call, group);
-    const Codec<T, FloatVariant> first(float8, {float8.scale_for(max_nan(-row.first, row.second))});
+    const Codec<T, FloatVariant> first(float8, {float8.scale_for(largest_in<T>(group))});
     const int lanes = static_cast<unsigned>(call.pass.inner_members) / kVecSize;
     group.write([&](const Part<T>& part) -> Rounded<T> {
       const Vec8<T> x = fake_quantize(first, part.x).values;
-      const Pair<Real> own = range_of(x);
-      const Real largest = merge_in_warp(max_nan(-own.first, own.second), lanes, max_nan<Real>);
+      const Real largest = merge_in_warp(largest_of(x), lanes, max_nan<Real>);
       const Codec<T, IntVariant> second(rules, rules.qparams_of(rules.scale_for(largest), 0));
 #if __CUDA_ARCH__ >= 900
       // Half2 gives the same bits in a third of the instructions, if the scale has type T too.
@@ -241,6 +315,14 @@ struct AfterFloat8Pass {
     });
   }
 };
+
+// These three return false, having done nothing, for a call that they do not take.
+bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                     Stream stream);
+bool launch_crosswise(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                      Stream stream);
+bool launch_tiles(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                  Stream stream);
 
 // For any layout, and any scheme without `after_float8`.
 void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,

@@ -23,23 +23,32 @@ struct ResidentPlan {
   int lookahead;
 };
 
+// Whether each row of each group starts a pack in every tensor, and its codes at a multiple of 8.
+template <class T>
+bool has_aligned_rows(const SchemePass& pass, const GroupLayout& layout) {
+  const void* tensors[] = {pass.input, pass.grad, pass.written};
+  bool is_aligned = layout.members % 8 == 0;
+  for (int role = 0; role < 3; ++role) {
+    const int unit = role == GroupLayout::kWritten && pass.writes_codes ? 8 : kPackBytes / sizeof(T);
+    is_aligned &= layout.origin[role] % unit == 0 && layout.starts.has_multiples_of(role, unit) &&
+                  (layout.rows == 1 || layout.row_steps[role] % unit == 0) &&
+                  is_pack_aligned(tensors[role]);
+  }
+  return is_aligned;
+}
+
 // Empty for groups whose elements are apart, or do not fit.
 template <class T>
 std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_float8,
                                           const GroupLayout& layout) {
-  const void* tensors[] = {pass.input, pass.grad, pass.written};
-  ResidentPlan plan{};
-  plan.is_unaligned = layout.members % 8 != 0;
   for (int role = 0; role < 3; ++role) {
-    constexpr int kPack = kPackBytes / sizeof(T);
-    if (layout.steps[role] != 1) return std::nullopt;
-    plan.is_unaligned |= layout.origin[role] % kPack != 0 ||
-                         !layout.starts.has_multiples_of(role, kPack) ||
-                         !is_pack_aligned(tensors[role]);
+    if (!layout.is_adjacent(role)) return std::nullopt;
   }
-  // A mask and inner groups need neighbours in one thread, and short groups are mostly padding.
+  ResidentPlan plan{};
+  plan.is_unaligned = !has_aligned_rows<T>(pass, layout);
+  // A mask, codes and inner groups need neighbours in one thread, and short groups are mostly padding.
   constexpr int kLeastUnalignedMembers = 16, kLeastUnalignedLanes = 8;
-  if (plan.is_unaligned && (pass.mask || after_float8 || layout.members < kLeastUnalignedMembers)) {
+  if (plan.is_unaligned && (pass.mask || pass.writes_codes || after_float8 || layout.members < kLeastUnalignedMembers)) {
     return std::nullopt;
   }
   const int64_t vecs = ceil_div(layout.members, 8);
@@ -69,6 +78,54 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
   return plan;
 }
 
+constexpr int kMaxCrosswiseThreads = 512;
+
+// Neighbouring threads take `columns` groups that are neighbours in memory. A group has `lanes`
+// threads, each of which holds `vecs` Vec8s in a row.
+struct CrosswisePlan {
+  int columns, lanes, vecs;
+};
+
+// Empty unless the groups run across the input's memory, in whole Vec8s, and fit.
+inline std::optional<CrosswisePlan> plan_crosswise(const SchemePass& pass, const GroupLayout& layout) {
+  constexpr int kInput = GroupLayout::kInput, kWritten = GroupLayout::kWritten;
+  const bool is_across = layout.count > 1 && layout.starts.strides(0)[kInput] < layout.steps[kInput];
+  if (!is_across || layout.rows > 1 || layout.members % 8 != 0 || pass.mask) return std::nullopt;
+  if (pass.writes_codes && (layout.origin[kWritten] % 8 != 0 || !layout.starts.has_multiples_of(kWritten, 8))) {
+    return std::nullopt;
+  }
+  const int vecs = layout.members % 32 == 0 && !pass.grad ? 4 : 2;
+  const int64_t lanes = ceil_div(layout.members, 8 * vecs);
+  // Its addresses take one instruction each if the steps are 32-bit numbers.
+  const int64_t longest = std::max({layout.steps[0], layout.steps[1], layout.steps[2]});
+  if (lanes > kMaxCrosswiseThreads / kWarpSize || longest > INT32_MAX / 8) return std::nullopt;
+  return CrosswisePlan{lanes == 1 ? 128 : lanes <= 4 ? 64 : kWarpSize, int(lanes), vecs};
+}
+
+constexpr int kMaxTileThreads = 512;
+
+// A thread holds 128 bytes of a tile.
+template <class T>
+constexpr int kTileVecs = 16 / sizeof(T);
+
+// A block holds a tile, and 2^`lane_bits` of its threads share a row.
+struct TilePlan {
+  int lane_bits, threads;
+};
+
+template <class T>
+std::optional<TilePlan> plan_tiles(const SchemePass& pass, const GroupLayout& layout) {
+  const bool has_adjacent_rows =
+      layout.steps[GroupLayout::kInput] == 1 && layout.steps[GroupLayout::kWritten] == 1;
+  if (layout.rows == 1 || pass.grad || !has_adjacent_rows || !has_aligned_rows<T>(pass, layout)) {
+    return std::nullopt;
+  }
+  const int lanes = power_of_two(layout.members / 8, 2 * kMaxTileThreads);
+  const int64_t threads = round_up(lanes * ceil_div(layout.rows, kTileVecs<T>), kWarpSize);
+  if (threads > kMaxTileThreads) return std::nullopt;
+  return TilePlan{__builtin_ctz(lanes), int(threads)};
+}
+
 constexpr int kMaxStreamingThreads = 512;
 
 // With `across`, a warp's lanes take 32 groups that are neighbours in memory, and a team is one
@@ -76,14 +133,15 @@ constexpr int kMaxStreamingThreads = 512;
 struct StreamingPlan {
   int lanes, threads;
   bool across;
+  Divider row_vecs;  // the Vec8s in each row of a group
 };
 
 inline StreamingPlan plan_streaming(const GroupLayout& layout) {
   constexpr int kRole = GroupLayout::kWritten, kVecsPerThread = 4;
   const bool across = layout.count > 1 && layout.starts.strides(0)[kRole] < layout.steps[kRole];
-  const int64_t wanted = ceil_div(layout.members, 8 * kVecsPerThread);
+  const int64_t wanted = ceil_div(layout.members * layout.rows, 8 * kVecsPerThread);
   const int lanes = power_of_two(wanted, kMaxStreamingThreads / (across ? kWarpSize : 1));
-  return {lanes, across ? lanes * kWarpSize : lanes > kWarpSize ? lanes : kQuantThreads, across};
+  return {lanes, across ? lanes * kWarpSize : lanes > kWarpSize ? lanes : kQuantThreads, across, Divider(ceil_div(layout.members, 8))};
 }
 
 }  // namespace torch_ops::cuda

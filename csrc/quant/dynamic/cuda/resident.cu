@@ -10,6 +10,7 @@ template <class T, int kVecs, bool kBackward, bool kUnaligned, bool kSkipsEmpty>
 class ResidentGroup {
  public:
   static constexpr bool kIsBackward = kBackward;
+  static constexpr bool kIsAligned = !kUnaligned, kWritesCodes = kIsAligned;
 
   TORCH_OPS_DEVICE explicit ResidentGroup(const SchemeCall<T>& call, int lookahead)
       : pass_(call.pass), layout_(call.layout) {
@@ -20,6 +21,7 @@ class ResidentGroup {
 #pragma unroll
     for (int k = 0; k < kVecs; ++k) {
       parts_[k].count = count(k);
+      parts_[k].place = place() + column(k);
       parts_[k].x = load(pass_.input, GroupLayout::kInput, k);
       if (kBackward) parts_[k].grad = load(pass_.grad, GroupLayout::kGrad, k);
     }
@@ -33,6 +35,7 @@ class ResidentGroup {
   }
 
   TORCH_OPS_DEVICE int64_t number() const { return start_[GroupLayout::kNumber]; }
+  TORCH_OPS_DEVICE int64_t place() const { return start_[GroupLayout::kWritten]; }
   TORCH_OPS_DEVICE bool leads() const { return threadIdx.x == 0 && members_ > 0; }
 
   template <class Value, class Merge>
@@ -54,7 +57,7 @@ class ResidentGroup {
     for (int k = 0; k < kVecs; ++k) {
       if (kSkipsEmpty && pack_distance<kVecSize>(k) >= layout_.members) break;
       const Rounded<T> y = make(parts_[k]);
-      const int64_t offset = start_[GroupLayout::kWritten] + column(k);
+      const int64_t offset = parts_[k].place;
       T* written = static_cast<T*>(pass_.written) + offset;
       if constexpr (kUnaligned) {
 #pragma unroll
@@ -80,6 +83,7 @@ class ResidentGroup {
   TORCH_OPS_DEVICE bool exists(int k, int i = 0) const { return column(k, i) < members_; }
 
   TORCH_OPS_DEVICE int count(int k) const {
+    if (!kUnaligned) return exists(k) ? kVecSize : 0;
     int count = 0;
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) count += exists(k, i);
@@ -128,9 +132,13 @@ auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCa
     if (plan.has_empty_vecs && !is_backward) {
       return dynamic_fake_quantize_resident<T, Pass, kMany, false, false, true>;
     }
-  } else if (plan.is_unaligned) {
-    return is_backward ? dynamic_fake_quantize_resident<T, Pass, kFew, true, true>
-                       : dynamic_fake_quantize_resident<T, Pass, kMany, false, true>;
+  }
+  if (plan.is_unaligned) {
+    if constexpr (Pass::kTakesOddRows) {
+      return is_backward ? dynamic_fake_quantize_resident<T, Pass, kFew, true, true>
+                         : dynamic_fake_quantize_resident<T, Pass, kMany, false, true>;
+    }
+    return nullptr;
   }
   if (!is_backward) {
     return plan.holds_many ? dynamic_fake_quantize_resident<T, Pass, kMany, false>
@@ -144,7 +152,7 @@ auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCa
 }
 
 template <class T, class Pass>
-bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+bool launch_pass(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                      Stream stream) {
   const std::optional<ResidentPlan> plan = plan_resident<T>(pass, scheme.after_float8, layout);
   if (!plan) return false;
@@ -158,22 +166,18 @@ bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLa
 
 }  // namespace
 
-bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
-            Stream stream) {
-  const bool is_done = dispatch_floating(pass.dtype, [&](auto element) {
+bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                     Stream stream) {
+  return dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) < 8) {
-      if (scheme.after_float8)
-        return launch_resident<T, AfterFloat8Pass>(pass, scheme, layout, stream);
+      if (scheme.after_float8) return launch_pass<T, AfterFloat8Pass>(pass, scheme, layout, stream);
       return dispatch_variant(scheme, [&](auto variant) {
-        return launch_resident<T, GroupPass<decltype(variant)>>(pass, scheme, layout, stream);
+        return launch_pass<T, GroupPass<decltype(variant)>>(pass, scheme, layout, stream);
       });
     }
     return false;
   });
-  if (is_done || scheme.after_float8) return is_done;
-  launch_streaming(pass, scheme, layout, stream);
-  return true;
 }
 
 }  // namespace torch_ops::cuda

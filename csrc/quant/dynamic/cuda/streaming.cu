@@ -29,7 +29,7 @@ __device__ __noinline__ void store_vec(T* address, int64_t step, int left, Vec8<
 template <class T, bool kBackward>
 class StreamedGroup {
  public:
-  static constexpr bool kIsBackward = kBackward;
+  static constexpr bool kIsBackward = kBackward, kIsAligned = false, kWritesCodes = true;
 
   TORCH_OPS_DEVICE StreamedGroup(const SchemeCall<T>& call, StreamingPlan plan)
       : pass_(call.pass), layout_(call.layout), plan_(plan) {
@@ -42,6 +42,7 @@ class StreamedGroup {
   }
 
   TORCH_OPS_DEVICE int64_t number() const { return start_[GroupLayout::kNumber]; }
+  TORCH_OPS_DEVICE int64_t place() const { return start_[GroupLayout::kWritten]; }
   TORCH_OPS_DEVICE bool leads() const { return lane_ == 0 && members_ > 0; }
 
   template <class Value, class Merge>
@@ -54,42 +55,37 @@ class StreamedGroup {
 
   template <class Visit>
   TORCH_OPS_DEVICE void visit(Visit visit) const {
-    for_each([&](const Part<T>& part, int64_t) { visit(part); });
+    const int64_t vecs = members_ > 0 ? plan_.row_vecs.divisor() * layout_.rows : 0;
+#pragma unroll 1
+    for (int64_t vec = lane_; vec < vecs; vec += plan_.lanes) {
+      const auto [row, in_row] = layout_.rows > 1 ? plan_.row_vecs.divide(vec) : Divider::Result{0, vec};
+      const auto offset_of = [&, row = row, column = in_row * kVecSize](GroupLayout::Role role) {
+        return start_[role] + row * layout_.row_steps[role] + column * layout_.steps[role];
+      };
+      const int left = smaller(members_ - in_row * kVecSize, 2 * kVecSize);
+      const auto load = [&](const void* data, GroupLayout::Role role) {
+        return load_vec(static_cast<const T*>(data) + offset_of(role), layout_.steps[role], left);
+      };
+      Part<T> part;
+      part.count = min(left, kVecSize);
+      part.place = offset_of(GroupLayout::kWritten);
+      part.x = load(pass_.input, GroupLayout::kInput);
+      if (kBackward) part.grad = load(pass_.grad, GroupLayout::kGrad);
+      visit(part);
+    }
   }
 
   template <class Make>
   TORCH_OPS_DEVICE void write(Make make) const {
-    for_each([&](const Part<T>& part, int64_t column) {
+    visit([&](const Part<T>& part) {
       const Rounded<T> y = make(part);
-      const int64_t offset = offset_of(GroupLayout::kWritten, column);
-      store_vec(static_cast<T*>(pass_.written) + offset, layout_.steps[GroupLayout::kWritten],
+      store_vec(static_cast<T*>(pass_.written) + part.place, layout_.steps[GroupLayout::kWritten],
                 part.count, y.values);
-      if (!kBackward && pass_.mask) pass_.mask[offset >> 3] = y.unclipped;
+      if (!kBackward && pass_.mask) pass_.mask[part.place >> 3] = y.unclipped;
     });
   }
 
  private:
-  TORCH_OPS_DEVICE int64_t offset_of(GroupLayout::Role role, int64_t column) const {
-    return start_[role] + column * layout_.steps[role];
-  }
-
-  template <class Body>
-  TORCH_OPS_DEVICE void for_each(Body body) const {
-#pragma unroll 1
-    for (int64_t column = lane_ * kVecSize; column < members_; column += plan_.lanes * kVecSize) {
-      const int left = smaller(members_ - column, 2 * kVecSize);
-      const auto load = [&](const void* data, GroupLayout::Role role) {
-        return load_vec(static_cast<const T*>(data) + offset_of(role, column), layout_.steps[role],
-                        left);
-      };
-      Part<T> part;
-      part.count = min(left, kVecSize);
-      part.x = load(pass_.input, GroupLayout::kInput);
-      if (kBackward) part.grad = load(pass_.grad, GroupLayout::kGrad);
-      body(part, column);
-    }
-  }
-
   const SchemePass& pass_;
   const GroupLayout& layout_;
   const StreamingPlan plan_;
@@ -114,10 +110,10 @@ void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupL
   dispatch_floating(pass.dtype, [&](auto element) {
     dispatch_variant(scheme, [&](auto variant) {
       using T = decltype(element);
-      using Pass = GroupPass<decltype(variant)>;
+      using Variant = decltype(variant);
       Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, stream)
-          .run(pass.grad ? dynamic_fake_quantize_streaming<T, Pass, true>
-                         : dynamic_fake_quantize_streaming<T, Pass, false>,
+          .run(pass.grad ? dynamic_fake_quantize_streaming<T, GroupPass<Variant>, Variant::kHasBackward>
+                         : dynamic_fake_quantize_streaming<T, GroupPass<Variant>, false>,
                SchemeCall<T>(pass, scheme, layout), plan);
       return true;
     });

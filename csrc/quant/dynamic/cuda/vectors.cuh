@@ -71,6 +71,14 @@ TORCH_OPS_DEVICE Wide8<Real> round_to_level(Wide8<Real> x) {
   return x + kShift - kShift;
 }
 
+// For codes that are not negative. Two additions are faster than floor.
+template <class Real>
+TORCH_OPS_DEVICE Wide8<Real> round_down(Wide8<Real> x) {
+  return from_lanes([&](int i) -> Real {
+    return sizeof(Real) == 4 ? __fadd_rd(x[i], 0x1p23f) - 0x1p23f : floor(x[i]);
+  });
+}
+
 template <class T>
 TORCH_OPS_DEVICE Wide8<Compute<T>> round_lanes_to(Wide8<Compute<T>> x) {
   return Vec8<T>::of(x).widened();

@@ -1,0 +1,137 @@
+// Dynamic fake quantization of groups that run across memory. A thread keeps its members in
+// registers and moves them one by one, and a warp's accesses are contiguous.
+#include "quant/dynamic/cuda/passes.cuh"
+
+namespace torch_ops::cuda {
+namespace {
+
+// A block holds blockDim.x groups, and each has blockDim.y lanes.
+template <class T, int kVecs, bool kBackward>
+class CrosswiseGroup {
+ public:
+  static constexpr bool kIsBackward = kBackward, kIsAligned = true, kWritesCodes = true;
+
+  TORCH_OPS_DEVICE explicit CrosswiseGroup(const SchemeCall<T>& call)
+      : pass_(call.pass), layout_(call.layout) {
+    const int64_t own = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+    exists_ = own < layout_.count;
+    start_ = layout_.start_of(smaller(own, layout_.count - 1));
+    pdl_wait();
+#pragma unroll
+    for (int k = 0; k < kVecs; ++k) {
+      // Only a group's last Vec8 can be missing, and only where a thread holds two.
+      const bool is_within = k != 1 || kVecs > 2 || member(k) < int(layout_.members);
+      parts_[k].count = exists_ && is_within ? kVecSize : 0;
+      parts_[k].place = place() + member(k);
+      parts_[k].x = load(pass_.input, GroupLayout::kInput, is_within ? k : 0);
+      if (kBackward) parts_[k].grad = load(pass_.grad, GroupLayout::kGrad, is_within ? k : 0);
+    }
+  }
+
+  TORCH_OPS_DEVICE int64_t number() const { return start_[GroupLayout::kNumber]; }
+  TORCH_OPS_DEVICE int64_t place() const { return start_[GroupLayout::kWritten]; }
+  TORCH_OPS_DEVICE bool leads() const { return threadIdx.y == 0 && exists_; }
+
+  // In a fixed order. A kernel may call it once for each type of value.
+  template <class Value, class Merge>
+  TORCH_OPS_DEVICE Value merge(Value own, Merge merge) const {
+    if (blockDim.y == 1) return own;
+    __shared__ Value slots[kMaxCrosswiseThreads];
+    slots[threadIdx.y * blockDim.x + threadIdx.x] = own;
+    __syncthreads();
+    own = slots[threadIdx.x];
+#pragma unroll 1
+    for (int lane = 1; lane < blockDim.y; ++lane) {
+      own = merge(own, slots[lane * blockDim.x + threadIdx.x]);
+    }
+    return own;
+  }
+
+  template <class Visit>
+  TORCH_OPS_DEVICE void visit(Visit visit) const {
+#pragma unroll
+    for (const Part<T>& part : parts_) visit(part);
+  }
+
+  template <class Make>
+  TORCH_OPS_DEVICE void write(Make make) const {
+#pragma unroll
+    for (int k = 0; k < kVecs; ++k) {
+      if (!parts_[k].count) break;
+      const Vec8<T> y = make(parts_[k]).values;
+      T* first = first_of(static_cast<T*>(pass_.written), GroupLayout::kWritten, k);
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) {
+        *after(first, GroupLayout::kWritten, i) = y.packs[i / N].element(i % N);
+      }
+    }
+  }
+
+ private:
+  static constexpr int N = Vec8<T>::N;
+
+  TORCH_OPS_DEVICE static int member(int k) { return (threadIdx.y * kVecs + k) * kVecSize; }
+
+  template <class Element>
+  TORCH_OPS_DEVICE Element* after(Element* address, GroupLayout::Role role, int members) const {
+    const int bytes = int(layout_.steps[role]) * int(sizeof(T));
+    Element* later;
+    asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(later) : "r"(bytes), "r"(members), "l"(address));
+    __builtin_assume(__isGlobal(later));
+    return later;
+  }
+
+  template <class Element>
+  TORCH_OPS_DEVICE Element* first_of(Element* data, GroupLayout::Role role, int k) const {
+    return after(data + start_[role], role, member(k));
+  }
+
+  TORCH_OPS_DEVICE Vec8<T> load(const void* data, GroupLayout::Role role, int k) const {
+    const T* first = first_of(static_cast<const T*>(data), role, k);
+    Vec8<T> vec;
+#pragma unroll
+    for (int pack = 0; pack < Vec8<T>::kPacks; ++pack) {
+      T elements[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) elements[i] = *after(first, role, pack * N + i);
+      vec.packs[pack] = Pack<T, N>::of_elements(elements);
+    }
+    return vec;
+  }
+
+  const SchemePass& pass_;
+  const GroupLayout& layout_;
+  GroupLayout::Start start_;
+  bool exists_;
+  Part<T> parts_[kVecs];
+};
+
+template <class T, class Variant, int kVecs, bool kBackward>
+__global__ void __launch_bounds__(kMaxCrosswiseThreads, 2)
+    dynamic_fake_quantize_crosswise(const __grid_constant__ SchemeCall<T> call) {
+  CrosswiseGroup<T, kVecs, kBackward> group(call);
+  GroupPass<Variant>::run(call, group);
+}
+
+}  // namespace
+
+bool launch_crosswise(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                      Stream stream) {
+  const std::optional<CrosswisePlan> plan = plan_crosswise(pass, layout);
+  return plan && dispatch_floating(pass.dtype, [&](auto element) {
+    return dispatch_variant(scheme, [&](auto variant) {
+      using T = decltype(element);
+      using Variant = decltype(variant);
+      if constexpr (sizeof(T) < 8) {
+        const auto kernel = pass.grad ? dynamic_fake_quantize_crosswise<T, Variant, 2, Variant::kHasBackward>
+                            : plan->vecs == 2 ? dynamic_fake_quantize_crosswise<T, Variant, 2, false>
+                                              : dynamic_fake_quantize_crosswise<T, Variant, 4, false>;
+        Launch(ceil_div(layout.count, plan->columns), dim3(plan->columns, plan->lanes), stream)
+            .run(kernel, SchemeCall<T>(pass, scheme, layout));
+      }
+      return sizeof(T) < 8;
+    });
+  });
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,208 @@
+"""Each format against the library that defines it: codes, scales and values, bit for bit."""
+
+import pytest
+import torch
+from dynamic_helpers import as_bytes
+from helpers import assert_same_bits
+
+from torch_ops import dynamic_fake_quantize, quantize
+from torch_ops.schemes import MX, NVFP4, Q4_0, Float8, SymmetricInt
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES.keys())
+
+
+def seeded(dtype, device):
+    """On one seed, conventions that differ agree."""
+    decades = range(-3, 3) if dtype is torch.float16 else range(-12, 12, 2)
+    for seed in range(24):
+        generator = torch.Generator().manual_seed(seed)
+        x = torch.randn(64, 256, generator=generator) * 2 * 10.0 ** decades[seed % len(decades)]
+        if seed % 3 == 0:  # blocks far below the tensor's largest magnitude
+            x *= 10 ** torch.empty(64, 1).uniform_(-7, 0, generator=generator)
+        yield x.to(device, dtype)
+
+
+def with_ties(dtype, device):
+    """Elements on and beside every midpoint, under peaks on and beside every threshold."""
+    grid = torch.arange(-248, 248).view(16, 31) / 248
+    for top in (1, 4, 6, 7, 7.5, 7.75, 8, 448, 480, 496):
+        for nudge in (0, 1, 2, 3, 6, 12, -1):
+            peak = top * (1 + nudge * torch.finfo(dtype).eps)
+            steps = (grid * top * 4).round() / 4 if top < 100 else (grid * top).round()
+            rows = torch.cat([torch.full((16, 1), peak), steps], 1)
+            rows[::2, 16] = -rows[::2, 0]  # which also gives NVFP4's second block its own peak
+            yield torch.cat([rows * 2.0**e * sign for e in (-9, -4, 0, 5) for sign in (1, -1)]).to(
+                device, dtype
+            )
+
+
+def every_value(dtype, device):
+    """Each 16-bit number that a peak covers, in blocks with that peak."""
+    narrow = torch.bfloat16 if dtype is torch.float32 else dtype
+    every = torch.arange(-(2**15), 2**15).short().view(narrow).float()
+    peaks = (3e-4, 0.011, 0.3, 1.0, 5.3, 448.0, 3e4) + (1e-20, 7e19) * (narrow is torch.bfloat16)
+    for peak in torch.tensor(peaks).to(narrow).float():
+        values = every[every.abs() <= peak]
+        rows = torch.nn.functional.pad(values, (0, -len(values) % 30)).view(-1, 15)
+        yield torch.cat([peak.expand(len(rows), 1), rows], 1).view(-1, 32).to(device, dtype)
+
+
+def inputs(dtype, device):
+    for source in (seeded, with_ties, every_value):
+        yield from source(dtype, device)
+
+
+def assert_is(scheme, x, codes, scales, values, global_scale=None, **options):
+    found = quantize(x, scheme, **options)
+    assert torch.equal(as_bytes(found.codes), as_bytes(codes))
+    assert torch.equal(as_bytes(found.scales), as_bytes(scales).view(found.scales.shape))
+    if global_scale is not None:
+        assert torch.equal(found.global_scale, global_scale.view(found.global_scale.shape))
+    for ours in (found.dequantize(), dynamic_fake_quantize(x, scheme, **options)):
+        assert_same_bits(ours, values.to(x.dtype))
+
+
+def for_torchao(x):
+    """It takes no float16, and widens anyway."""
+    return x.float() if x.dtype is torch.float16 else x
+
+
+@each_dtype
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "rceil", "even"])
+@pytest.mark.parametrize("format", ["e2m1", "e4m3", "e5m2"])
+def test_mx_is_torchaos(device, dtype, format, rounding):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    element = {
+        "e2m1": torch.float4_e2m1fn_x2,
+        "e4m3": torch.float8_e4m3fn,
+        "e5m2": torch.float8_e5m2,
+    }[format]
+    mode = mx.ScaleCalculationMode[rounding.upper()]
+    for x in inputs(dtype, device):
+        stock = mx.MXTensor.to_mx(for_torchao(x), element, 32, mode)
+        scheme = MX(format, scale_rounding=rounding)
+        assert_is(scheme, x, stock.qdata, stock.scale, stock.dequantize(torch.float32))
+
+
+def test_the_smallest_mx_scale_is_a_scale_like_any_other(device):
+    """Torchao 0.18 halves such a block, or with "rceil" zeroes it."""
+    x = torch.tensor([6, -3, 0.5, 0.25] * 8, device=device) * 2.0**-127
+    for rounding in ("floor", "rceil", "even"):
+        found = quantize(x, MX(scale_rounding=rounding))
+        assert as_bytes(found.scales).tolist() == [0]
+        assert (found.dequantize().double() * 2.0**127)[:4].tolist() == [6, -3, 0.5, 0]
+
+
+@each_dtype
+@pytest.mark.parametrize("share", [None, 0.3, 900.0])
+def test_nvfp4_is_torchaos(device, dtype, share):
+    nvfp4 = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+    for x in inputs(dtype, device):
+        amax = x.abs().max().float() * (share or 1)
+        scale = nvfp4.per_tensor_amax_to_scale(amax)
+        stock = nvfp4.NVFP4Tensor.to_nvfp4(for_torchao(x), per_tensor_scale=scale)
+        expected = stock.qdata, stock.scale, stock.dequantize(torch.float32), scale
+        assert_is(NVFP4(convention="torchao"), x, *expected, amax=amax if share else None)
+
+
+def by_compressed_tensors(x, **arguments):
+    """Its scales, its levels and its values, and then the global scale if there is one."""
+    ct = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.quantization.lifecycle import forward
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    amax, scale = arguments.pop("amax", None), arguments.pop("scale", None)
+    args = ct.QuantizationArgs(symmetric=True, **arguments)
+    divisor = None if amax is None else generate_gparam(-amax, amax)
+    low, high = x.unflatten(-1, (-1, args.group_size)).aminmax(dim=-1)
+    found, zero_point = calculate_qparams(low, high, args, divisor)
+    scale = found if scale is None else scale
+    values = forward.fake_quantize(x, scale, zero_point, args, global_scale=divisor)
+    each = (scale if divisor is None else scale / divisor).repeat_interleave(args.group_size, -1)
+    return scale, values / each, values, divisor
+
+
+def packed_fp4(levels):
+    from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
+
+    return pack_fp4_to_uint8(((levels * 2).round() / 2).cpu()).to(levels.device)
+
+
+@each_dtype
+@pytest.mark.parametrize("share", [None, 0.3, 900.0])
+def test_nvfp4_is_compressed_tensors(device, dtype, share):
+    """On the CPU: its Triton kernels divide approximately."""
+    format = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    for x in inputs(dtype, device):
+        amax = x.abs().max().float() * (share or 1)
+        scale, levels, values, divisor = (
+            tensor.to(device)
+            for tensor in by_compressed_tensors(
+                x.float().cpu(), amax=amax.cpu(), scale_dtype=torch.float8_e4m3fn, **format
+            )
+        )
+        expected = packed_fp4(levels), scale.to(torch.float8_e4m3fn), values, divisor
+        assert_is(NVFP4(), x, *expected, amax=amax if share else None)
+
+
+@each_dtype
+def test_mxfp4_is_compressed_tensors(device, dtype):
+    format = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+    for x in seeded(dtype, device):
+        scale, _, values, _ = by_compressed_tensors(
+            x.float().cpu(), scale_dtype=torch.uint8, **format
+        )
+        found = quantize(x, MX())
+        assert torch.equal(found.scales.float().cpu(), scale)
+        assert torch.equal(found.dequantize().cpu(), values.to(dtype))
+
+
+@each_dtype
+def test_narrow_int4_is_compressed_tensors_with_a_seventh_of_the_peak(device, dtype):
+    helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
+    scheme = SymmetricInt(4, group_size=32, scale_dtype=None, narrow_range=True)
+    for x in inputs(dtype, device):
+        scale = (x.unflatten(-1, (-1, 32)).abs().amax(-1) / 7).clamp(min=torch.finfo(dtype).tiny)
+        _, levels, values, _ = by_compressed_tensors(
+            x.cpu(), scale=scale.cpu(), num_bits=4, type="int", strategy="group", group_size=32
+        )
+        packed = helpers.pack_to_int32(levels.round().to(torch.int8), 4).view(torch.uint8)
+        assert_is(scheme, x, packed.to(device), scale, values.to(device) + 0)
+
+
+def test_narrow_int4_is_a_fixed_point(device):
+    scheme = SymmetricInt(4, group_size=32, scale_dtype=None, narrow_range=True)
+    for x in seeded(torch.bfloat16, device):
+        once = dynamic_fake_quantize(x, scheme)
+        assert torch.equal(dynamic_fake_quantize(once, scheme), once)
+
+
+@each_dtype
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid")
+def test_q4_0_is_ggufs(device, dtype):
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType.Q4_0
+    for x in inputs(dtype, device):
+        stored = gguf.quantize(x.float().cpu().numpy(), kind)
+        values = torch.from_numpy(gguf.dequantize(stored, kind)).to(device)
+        blocks = torch.from_numpy(stored).to(device).view(len(x), -1, 18)
+        # A byte of GGUF's holds elements 16 apart.
+        codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1).flatten(1)
+        scales = blocks[..., :2].contiguous().view(torch.float16)
+        assert_is(Q4_0(), x, codes[:, ::2] | codes[:, 1::2] << 4, scales, values)
+
+
+@each_dtype
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_float8_tiles_are_torchaos(device, dtype, format):
+    ao = pytest.importorskip("torchao.quantization.quant_primitives")
+    element = torch.float8_e4m3fn if format == "e4m3" else torch.float8_e5m2
+    for x in inputs(dtype, device):
+        x = x[: len(x) // 16 * 16]
+        scale = ao._choose_scale_float8(x, [16, 32], element)
+        if not scale.all():  # which torchao divides by
+            continue
+        codes = ao._quantize_affine_float8(x, scale, element)
+        values = ao._dequantize_affine_float8(codes, scale, dtype)
+        assert_is(Float8(format, block=(16, 32)), x, codes, scale.to(dtype), values)
