@@ -21,9 +21,9 @@ struct CpuBackend {
 
 }  // namespace
 
-#define TORCH_OPS_SCHEME                                                                    \
-  "int? group_size, int exponent_bits, int mantissa_bits, int quant_min, int quant_max, "   \
-  "int scale_rule, int scaling, int? scale_dtype, float? min_scale, float min_range, "      \
+#define TORCH_OPS_SCHEME                                                                  \
+  "int? group_size, int exponent_bits, int mantissa_bits, int quant_min, int quant_max, " \
+  "int scale_rule, int scaling, int? scale_dtype, float? min_scale, float min_range, "    \
   "float max_range, bool after_float8, int? tile_rows"
 #define TORCH_OPS_SOURCES "Tensor? range, Tensor? amax, Tensor? scale, Tensor? zero_point, "
 
@@ -71,7 +71,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       "_scheme_backward_into(Tensor grad, Tensor input, " TORCH_OPS_SOURCES TORCH_OPS_SCHEME
       ", Tensor(a!) grad_input, Tensor(b!)? grad_scale, Tensor(c!)? grad_zero_point) -> ()");
   library.def("_codes_into(Tensor input, Tensor? range, Tensor? amax, " TORCH_OPS_SCHEME
-              ", Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zero_points, Tensor(d!)? global_scale) -> ()");
+              ", Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zero_points, Tensor(d!)? "
+              "global_scale) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {

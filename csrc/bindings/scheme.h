@@ -26,10 +26,10 @@ int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor work
 template <class Backend, class... Fields>
 struct SchemeOpsOf {
   static void forward(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor amax_tensor,
-                      OptionalTensor scale_tensor,
-                      OptionalTensor zero_point_tensor, OptionalInt group_size, Fields... fields,
-                      Tensor output_tensor, OptionalTensor mask_tensor,
-                      OptionalTensor found_scale_tensor, OptionalTensor found_zero_point_tensor) {
+                      OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
+                      OptionalInt group_size, Fields... fields, Tensor output_tensor,
+                      OptionalTensor mask_tensor, OptionalTensor found_scale_tensor,
+                      OptionalTensor found_zero_point_tensor) {
     const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
         amax(kSchemeOp, "amax", amax_tensor), scale(kSchemeOp, "scale", scale_tensor),
         zero_point(kSchemeOp, "zero_point", zero_point_tensor);
@@ -51,11 +51,13 @@ struct SchemeOpsOf {
 
   // For an empty input, it writes nothing.
   static void backward(Tensor grad_tensor, Tensor input_tensor, OptionalTensor range_tensor,
-                       OptionalTensor amax_tensor, OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
-                       OptionalInt group_size, Fields... fields, Tensor grad_input_tensor,
-                       OptionalTensor grad_scale_tensor, OptionalTensor grad_zero_point_tensor) {
+                       OptionalTensor amax_tensor, OptionalTensor scale_tensor,
+                       OptionalTensor zero_point_tensor, OptionalInt group_size, Fields... fields,
+                       Tensor grad_input_tensor, OptionalTensor grad_scale_tensor,
+                       OptionalTensor grad_zero_point_tensor) {
     const Operand grad(kSchemeOp, "grad", grad_tensor), input(kSchemeOp, "input", input_tensor),
-        range(kSchemeOp, "range", range_tensor), amax(kSchemeOp, "amax", amax_tensor), scale(kSchemeOp, "scale", scale_tensor),
+        range(kSchemeOp, "range", range_tensor), amax(kSchemeOp, "amax", amax_tensor),
+        scale(kSchemeOp, "scale", scale_tensor),
         zero_point(kSchemeOp, "zero_point", zero_point_tensor);
     Operand grad_input(kSchemeOp, "grad_input", grad_input_tensor),
         grad_scale(kSchemeOp, "grad_scale", grad_scale_tensor),
@@ -73,8 +75,9 @@ struct SchemeOpsOf {
   }
 
   static void quantize(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor amax_tensor,
-                       OptionalInt group_size, Fields... fields, Tensor codes_tensor, Tensor scales_tensor,
-                       OptionalTensor zero_points_tensor, OptionalTensor global_scale_tensor) {
+                       OptionalInt group_size, Fields... fields, Tensor codes_tensor,
+                       Tensor scales_tensor, OptionalTensor zero_points_tensor,
+                       OptionalTensor global_scale_tensor) {
     const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
         amax(kSchemeOp, "amax", amax_tensor), absent(kSchemeOp, "scale", std::nullopt);
     Operand codes(kSchemeOp, "codes", codes_tensor), scales(kSchemeOp, "scales", scales_tensor),
@@ -93,7 +96,8 @@ struct SchemeOpsOf {
 };
 
 template <class Backend>
-using SchemeOps = SchemeOpsOf<Backend, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
-                              OptionalInt, std::optional<double>, double, double, bool, OptionalInt>;
+using SchemeOps =
+    SchemeOpsOf<Backend, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, OptionalInt,
+                std::optional<double>, double, double, bool, OptionalInt>;
 
 }  // namespace torch_ops::bindings

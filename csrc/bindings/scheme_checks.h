@@ -29,14 +29,16 @@ class CheckedScheme {
   void add_scheme(int64_t exponent_bits, int64_t mantissa_bits, int64_t quant_min,
                   int64_t quant_max, int64_t scale_rule, int64_t scaling,
                   std::optional<int64_t> scale_dtype, std::optional<double> min_scale,
-                  double min_range, double max_range, bool after_float8, std::optional<int64_t> tile_rows) {
+                  double min_range, double max_range, bool after_float8,
+                  std::optional<int64_t> tile_rows) {
     const DType dtype = input_.dtype;
     const double tiny = dtype == DType::kFloat16   ? 0x1p-14
                         : dtype == DType::kFloat64 ? DBL_MIN
                                                    : FLT_MIN;
     scheme_ = {checked_format(exponent_bits, mantissa_bits, quant_min, quant_max),
                static_cast<ScaleRule>(std::clamp<int64_t>(scale_rule, -1, INT32_MAX)),
-               enumerator(kSchemeOp, "scaling", scaling, {Scaling::kReciprocal, Scaling::kDivide, Scaling::kHalfUp}),
+               enumerator(kSchemeOp, "scaling", scaling,
+                          {Scaling::kReciprocal, Scaling::kDivide, Scaling::kHalfUp}),
                checked_scale_dtype(scale_dtype),
                min_scale.value_or(tiny),
                min_range,
@@ -72,8 +74,9 @@ class CheckedScheme {
 
   void add_codes(const Operand& codes) {
     const ElementFormat& format = scheme_.format;
-    if (format.exponent_bits + format.mantissa_bits > 7) {
-      fail(kSchemeOp, "exponent_bits and mantissa_bits do not fit in a byte");
+    if (format.is_float() &&
+        1 + format.exponent_bits + format.mantissa_bits != format.code_bits()) {
+      fail(kSchemeOp, "exponent_bits and mantissa_bits must make codes of 4 or 8 bits");
     }
     if (scheme_.after_float8) fail(kSchemeOp, "after_float8 does not go with codes");
     std::vector<int64_t> shape(input_.sizes.begin(), input_.sizes.end());
@@ -93,14 +96,16 @@ class CheckedScheme {
     check_range_of(input_, range);
     const bool has_global_scale = scheme_.traits()->has_global_scale;
     const bool takes_one = scheme_.rule == ScaleRule::kAsymmetric ||
-                           scheme_.rule == ScaleRule::kSymmetric || scheme_.rule == ScaleRule::kAbsMax;
+                           scheme_.rule == ScaleRule::kSymmetric ||
+                           scheme_.rule == ScaleRule::kAbsMax;
     for (const Operand* whole : {&range, &amax}) {
       if (*whole && !has_global_scale && (has_groups_ || !takes_one || scheme_.after_float8)) {
         whole->reject("does not go with a group_size, or with this scheme");
       }
     }
     if (range && amax) amax.reject("does not go with a range");
-    if (has_global_scale && !range && !amax) fail(kSchemeOp, "this scale_rule needs a range or an amax");
+    if (has_global_scale && !range && !amax)
+      fail(kSchemeOp, "this scale_rule needs a range or an amax");
     pass_.range = range.data;
     whole_ranges_ = range ? 1 : -1;
     if (amax) add_amax(amax);
@@ -134,7 +139,8 @@ class CheckedScheme {
   }
 
   void add_found_qparams(const Operand& scale, const Operand& zero_point) {
-    add_qparams(scale, zero_point, has(Origin::kZeroPoint) && !scheme_.after_float8 && whole_ranges_ < 0);
+    add_qparams(scale, zero_point,
+                has(Origin::kZeroPoint) && !scheme_.after_float8 && whole_ranges_ < 0);
   }
 
   // Those that go with the codes.
@@ -169,7 +175,9 @@ class CheckedScheme {
     };
     if (tile_rows_ || (whole_ranges_ == 1 && !scheme_.traits()->has_global_scale)) {
       GroupShape all = shape(input_);
-      for (const GroupLayout& part : with_room(tile_rows_ ? std::move(all).in_tiles(*tile_rows_, members_) : std::move(all).in_chunks())) {
+      for (const GroupLayout& part :
+           with_room(tile_rows_ ? std::move(all).in_tiles(*tile_rows_, members_)
+                                : std::move(all).in_chunks())) {
         launch(pass_, scheme_, part);
       }
     } else if (!scheme_.after_float8) {
@@ -201,7 +209,8 @@ class CheckedScheme {
            " does not divide the last dimension of input, whose shape is ", describe(input_.sizes));
     }
     if (rows && (*rows < 1 || !has_groups_ || !is_plain_float() || input_.sizes.size() < 2)) {
-      fail(kSchemeOp, "tile_rows must be positive, and needs a group_size, floats with a plain "
+      fail(kSchemeOp,
+           "tile_rows must be positive, and needs a group_size, floats with a plain "
            "scale, and an input of two dimensions or more");
     }
   }
@@ -211,7 +220,8 @@ class CheckedScheme {
     if (amax.dtype != input_.dtype) amax.has_dtype(compute_dtype(input_.dtype));
     size_t leading = amax.contiguous().sizes.size();
     while (leading > 0 && amax.sizes[leading - 1] == 1) --leading;
-    if (amax.sizes.size() > input_.sizes.size() || (leading > 0 && leading == input_.sizes.size()) ||
+    if (amax.sizes.size() > input_.sizes.size() ||
+        (leading > 0 && leading == input_.sizes.size()) ||
         !std::equal(amax.sizes.begin(), amax.sizes.begin() + leading, input_.sizes.begin())) {
       amax.reject("must have the leading sizes of input, ", describe(input_.sizes),
                   ", and then ones, got ", describe(amax.sizes));
@@ -226,7 +236,8 @@ class CheckedScheme {
     const DType real = compute_dtype(input_.dtype);
     if (has(Origin::kMinimum)) scheme_.scale_dtype = real;
     scale.has_dtype(scheme_.traits()->in_byte ? DType::kUInt8 : scheme_.scale_dtype);
-    add_results(scale, zero_point.has_dtype(has(Origin::kMinimum) ? real : DType::kInt32), are_offered);
+    add_results(scale, zero_point.has_dtype(has(Origin::kMinimum) ? real : DType::kInt32),
+                are_offered);
     if (input_.numel == 0 && (scale.numel > 0 || zero_point.numel > 0)) {
       input_.reject("has rows without elements, for which no scale can be found");
     }
@@ -302,7 +313,8 @@ class CheckedScheme {
   GroupShape shape(const Operand& source) const {
     GroupShape shape(written_ ? GroupLayout::kWritten : GroupLayout::kInput);
     int64_t of_codes = 1;
-    for (int64_t dim = int64_t(input_.sizes.size()) - 1; dim >= 0; of_codes *= input_.sizes[dim--]) {
+    for (int64_t dim = int64_t(input_.sizes.size()) - 1; dim >= 0;
+         of_codes *= input_.sizes[dim--]) {
       const int64_t of_written = written_ ? written_->strides[dim] : of_codes;
       shape.add_outer(input_.sizes[dim],
                       {source.strides[dim], grad_ ? grad_->strides[dim] : of_written, of_written});

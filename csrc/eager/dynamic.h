@@ -59,8 +59,8 @@ struct Dynamic {
       if (needs[slot])
         found[slot] = new_empty(input, scale.sizes(), compute_dtype(input.scalar_type()));
     }
-    backward_into(grads[0], input, spec.find_range(input, amax), amax, scale, zero_point, spec.native(),
-                  found[0], found[1], found[2]);
+    backward_into(grads[0], input, spec.find_range(input, amax), amax, scale, zero_point,
+                  spec.native(), found[0], found[1], found[2]);
     return found;
   }
 
@@ -68,8 +68,8 @@ struct Dynamic {
                                       "_dynamic_fake_quantize", backward};
 };
 
-// (input, spec, scale, zero_point, found, amax). Unless `found` is None, the groups' scales and zero
-// points follow the output. It says whether they have a last dimension that counts the groups.
+// (input, spec, scale, zero_point, found, amax). Unless `found` is None, the groups' scales and
+// zero points follow the output. It says whether they have a last dimension that counts the groups.
 inline Tensors dynamic(PyObject* const* arguments) {
   static const NativeOp scheme_into("_scheme_into", OnRefusal::kDecline);
   const Slots in{tensor_of(arguments[0]), tensor_of(arguments[2]), tensor_of(arguments[3])};
@@ -93,11 +93,12 @@ inline Tensors dynamic(PyObject* const* arguments) {
   const Tensor output = empty_like(input, input.scalar_type());
   const bool records = records_grad(in), keeps_nothing = spec.passes_every_gradient();
   const bool uses_mask = records && !keeps_nothing && !records_grad({scale, zero_point}) &&
-                         fields[Spec::kScaleRule].toInt() != Spec::kMinMax && fields[Spec::kTileRows].isNone() &&
-                         output.stride(-1) == 1 && members % 8 == 0;
+                         fields[Spec::kScaleRule].toInt() != Spec::kMinMax &&
+                         fields[Spec::kTileRows].isNone() && output.stride(-1) == 1 &&
+                         members % 8 == 0;
   const Tensor mask = uses_mask ? Masked::allocate(input) : Tensor();
-  scheme_into(input, spec.find_range(input, amax), amax, scale, zero_point, spec.native(), output, mask,
-              found_scale, found_zero_point);
+  scheme_into(input, spec.find_range(input, amax), amax, scale, zero_point, spec.native(), output,
+              mask, found_scale, found_zero_point);
 
   if (uses_mask) {
     Masked::attach(input, output, mask);

@@ -144,6 +144,19 @@ void check_quantizers(int pack_size) {
     check_block(kind, {plan->lanes, plan->threads / plan->lanes});
     REQUIRE(plan->lanes * (kFewVecs<Half> << plan->holds_many) * 8 >= width);
   }
+  groups.rows = 128;
+  groups.row_steps = {width, width, width};
+  if (const auto plan = plan_tiles<Half>({}, groups)) {
+    check_block(kind, {plan->threads, 1});
+    REQUIRE(8 << plan->lane_bits >= width);
+    REQUIRE(plan->threads * kTileVecs<Half> >= groups.rows << plan->lane_bits);
+  }
+  GroupLayout columns{100, width, {100, 100, 100}, {}};
+  columns.starts.add_outer(columns.count, {1, 1, 1, 1});
+  if (const auto plan = plan_crosswise_groups({}, columns)) {
+    check_block(kind, {plan->columns, plan->lanes});
+    REQUIRE(plan->lanes * plan->vecs * 8 >= width);
+  }
 }
 
 }  // namespace

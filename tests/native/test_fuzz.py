@@ -72,11 +72,12 @@ def test_observers(dice):
 
 
 @each_seed
-def test_dynamic_schemes(dice):
-    x, scheme, grad = dice.dynamic()
-    if isinstance(scheme, MinMaxInt) and grad.stride(-1) == 0:
+@pytest.mark.parametrize("in_blocks", [False, True], ids=["rows", "blocks"])
+def test_dynamic_schemes(dice, in_blocks):
+    x, scheme, grad, options = dice.dynamic(in_blocks)
+    if isinstance(scheme, MinMaxInt) and grad.stride(options["dim"]) == 0:
         grad = torch.randn_like(x)  # the bound on a group's sum counts on terms of either sign
-    check_dynamic(x, scheme, grad)
+    check_dynamic(x, scheme, grad, **options)
 
 
 @pytest.mark.parametrize("fault", ["past the end", "into the input", "one element short"])

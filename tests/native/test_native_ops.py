@@ -56,7 +56,7 @@ BAD_COMBINATIONS = {
     ],
     "_scheme_into": [
         (lambda a: {"scale_rule": 70}, "scale_rule 70 is unknown"),
-        (lambda a: {"scaling": 2}, "scaling 2 is unknown"),
+        (lambda a: {"scaling": 3}, "scaling 3 is unknown"),
         (lambda a: {"scale_rule": 4}, "scale and zero_point must come with the scale_rule"),
         (lambda a: {"scale_rule": 3}, "no kernel is built for this scale_rule, scaling"),
         (lambda a: {"scale_rule": 3, "scaling": 1}, "mask does not go with this scheme"),
@@ -78,6 +78,27 @@ BAD_COMBINATIONS = {
             lambda a: {name: a[name][:, :0] for name in ("input", "output")} | {"mask": None},
             "input has rows without elements",
         ),
+    ],
+    "_scheme_into/amax": [
+        (lambda a: {"range": a["input"].new_ones(2)}, "amax does not go with a range"),
+        (lambda a: {"amax": a["input"].clone()}, "amax must have the leading sizes of input"),
+        (lambda a: {"group_size": 8}, "amax does not go with a group_size"),
+    ],
+    "_scheme_into/tiles": [
+        (lambda a: {"tile_rows": 0}, "tile_rows must be positive"),
+        (lambda a: {"group_size": None}, "needs a group_size"),
+        (lambda a: {"scale_rule": 6, "scaling": 0}, "floats with a plain scale"),
+    ],
+    "_codes_into/amax": [
+        (lambda a: {"amax": None}, "needs a range or an amax"),
+        (lambda a: {"global_scale": None}, "global_scale must come with"),
+        (lambda a: {"group_size": 1}, "codes of 4 bits need an even group_size"),
+        (lambda a: {"exponent_bits": 3}, "must make codes of 4 or 8 bits"),
+        (lambda a: {"max_range": 2.0}, "max_range does not go with this scheme"),
+        (lambda a: {"scaling": 0}, "no kernel is built"),
+    ],
+    "_scheme_backward_into/amax": [
+        (lambda a: {"scale_rule": 1, "scaling": 1}, "have no backward pass"),
     ],
     "_scheme_backward_into": [
         (lambda a: {"range": a["input"].new_ones(2)}, "range does not go with"),

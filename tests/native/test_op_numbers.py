@@ -15,7 +15,7 @@ CLASHES = {
     "dim": ["weight", "normalized_shape"],
     "axis": ["scale"],
     "group_size": ["scale"],
-    "scale_dtype": ["found_scale"],
+    "scale_dtype": ["found_scale", "scales"],
     "scale_number": ["scale"],
     "zero_point_number": ["zero_point"],
 }

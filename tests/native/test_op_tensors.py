@@ -82,6 +82,9 @@ LEGAL = [
     ("_observe_into _range_into", "input", {"narrower"}),
     ("*per_tensor* _range*", "input", SIZES),
     ("_dynamic_fake_quantize", "input", {"fewer rows", "empty"}),  # which keep its strides
+    ("_quantize", "input", {*SIZES, *WIDTHS, "elsewhere", "meta"}),
+    ("_dynamic_fake_quantize/amax _quantize/amax _codes_into*", "input", {"narrower"}),
+    ("_dynamic*/amax _quantize/amax _scheme*/amax", "amax", {"rank 0"}),
     ("*per_channel* _observe*", "input", {"shorter", "longer"}),
     ("fake_quantize", "input", {"shorter", "higher rank"}),
     ("_fake_quantize_learned", "input", {"shorter"}),  # with no mask, its output may have gaps
@@ -135,6 +138,8 @@ def surprises(case, device, spoilers):
         culprits = "|".join(schema_of(case)) if is_relative else name
         if (name, spoiler) == ("weight", "narrower"):  # the two must share a dtype
             culprits += "|bias"
+        if (name, spoiler) == ("amax", "rank 0"):  # which has one global scale
+            culprits += "|global_scale"
         outcome = judge(case, arguments, culprits)
         if outcome != ("right" if is_legal(case, name, spoiler) else "refused"):
             found[name, spoiler] = outcome
@@ -207,7 +212,7 @@ def test_what_is_written_does_not_overlap_itself(device, case):
             arguments = good_arguments(case, device)
             tensor = arguments[name]
             strides = [step] * tensor.ndim
-            if step == 0 or sum(size > 1 for size in tensor.shape) > 1:
+            if sum(size > 1 for size in tensor.shape) > step:
                 arguments[name] = tensor.as_strided(tensor.shape, strides)
                 outcomes[name, step] = judge(case, arguments, name)
     assert set(outcomes.values()) == {"refused"}, outcomes

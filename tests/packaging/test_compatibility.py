@@ -114,6 +114,10 @@ def test_a_stored_accelerated_linear_layer_of_torchao(caplog):
     assert b"torch_ops" not in pickle.dumps(layer)
 
 
+def test_stored_codes_and_scales():
+    assert torch.equal(load("quantized").dequantize(), make.quantized().dequantize())
+
+
 def test_a_stored_flat_rnn():
     gru = load("flat_gru")
     assert torch_ops.rnn.why_not_flat(gru) is None

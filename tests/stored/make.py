@@ -33,6 +33,14 @@ SCHEMES = [
     schemes.Float8ThenInt4(group_size=4),
 ]
 
+BLOCK_SCHEMES = {
+    "NVFP4": schemes.NVFP4(convention="torchao"),
+    "MX": schemes.MX("e4m3", scale_rounding="rceil"),
+    "Q4_0": schemes.Q4_0(),
+    "tiles": schemes.Float8(block=(3, 2)),
+    "narrow": schemes.SymmetricInt(4, group_size=4, narrow_range=True),
+}
+
 
 def accelerated():
     layers = torch.nn.LayerNorm(8), torch.nn.RMSNorm(8), ao.FakeQuantize()
@@ -51,6 +59,10 @@ MODULES = {
     **{
         f"DynamicFakeQuantize-{type(scheme).__name__}": lambda s=scheme: nn.DynamicFakeQuantize(s)
         for scheme in SCHEMES
+    },
+    **{
+        f"DynamicFakeQuantize-{name}": lambda s=scheme: nn.DynamicFakeQuantize(s, dim=-2)
+        for name, scheme in BLOCK_SCHEMES.items()
     },
     "accelerated": accelerated,
     "accelerated-guarded": accelerated,  # whose pickle also names the guard around each call
@@ -82,7 +94,8 @@ def step(module, x):
 def store_module(name):
     """A module after some training, and what its next step gives."""
     torch.manual_seed(0)
-    module, (first, x) = MODULES[name](), torch.randn(2, 2, 3, 1, 8)
+    rows = 32 if name.partition("-")[2] in BLOCK_SCHEMES else 1
+    module, (first, x) = MODULES[name](), torch.randn(2, 2, 3, rows, 8)
     module(first)
     for parameter in module.parameters():
         parameter.data *= 1 + torch.rand_like(parameter) / 4
@@ -105,6 +118,10 @@ def accelerated_qat_linear():
     torch.manual_seed(0)
     config = qat.IntxFakeQuantizeConfig(torch.int8, group_size=4)
     return torch_ops.accelerate(qat.FakeQuantizedLinear(8, 4, weight_config=config))
+
+
+def quantized():
+    return torch_ops.quantize(torch.linspace(-3, 5, 64).view(16, 4), schemes.NVFP4(), dim=0)
 
 
 def _signature(function):
@@ -164,7 +181,7 @@ if __name__ == "__main__":
     for name, value in VALUES.items():
         if not (FOLDER / f"{name}.pt").exists():
             torch.save(value, FOLDER / f"{name}.pt")
-    for build in (flat_gru, accelerated_qat_linear):
+    for build in (flat_gru, accelerated_qat_linear, quantized):
         if not (FOLDER / f"{build.__name__}.pt").exists():
             torch.save(build(), FOLDER / f"{build.__name__}.pt")
     recorded = INTERFACE.read_text().splitlines() if INTERFACE.exists() else []

@@ -33,6 +33,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import torch_ops
+from torch_ops import schemes
 
 
 def whole(tensors):
@@ -98,16 +99,30 @@ def check_every_op_on_shards(mesh):
 
 
 def check_sequence_shards_need_no_gather(mesh):
-    """Only what takes the range of the whole tensor has to communicate."""
+    """Only what takes a range across the shards has to communicate."""
     x = distribute_tensor(torch.randn(SHAPE), mesh, [Shard(2)]).requires_grad_()
     names = {*subjects.NORMS, *subjects.STATIC_QUANTIZERS, *subjects.DYNAMIC_QUANTIZERS}
-    for name in sorted(names - {"float8_per_tensor"}):
+    for name in sorted(names - {"float8_per_tensor", "nvfp4", "float8_tiles"}):
         ours = distribute_module(subjects.build(name, "cpu")[0], mesh)
         with CommDebugMode() as communication:
             ours(x).backward(x.detach())
         calls, output = native_calls(lambda ours=ours: ours(x))
         assert communication.get_total_counts() == 0, name
         assert calls and output.placements == x.placements, name
+
+
+def check_quantize_on_shards(mesh):
+    x, amax = torch.randn(4, 6, 64), torch.rand(4) + 2
+    cases = (schemes.NVFP4(), amax), (schemes.NVFP4(), None), (schemes.MX(), None)
+    for dim in range(3):
+        for scheme, given in (*cases, (schemes.Float8(block=(4, 48)), None)):
+            found = torch_ops.quantize(distribute_tensor(x, mesh, [Shard(dim)]), scheme, amax=given)
+            expected = torch_ops.quantize(x, scheme, amax=given)
+            for name in ("codes", "scales"):
+                part = getattr(found, name)
+                local = part.to_local().view(torch.uint8) if part.itemsize == 1 else part.to_local()
+                part = DTensor.from_local(local, mesh, part.placements).full_tensor()
+                assert torch.equal(part, getattr(expected, name).view(part.dtype)), (scheme, name)
 
 
 def check_plain_parameters_and_partial_inputs(mesh):

@@ -44,7 +44,7 @@ def check_quantize(x, scheme, dim=-1, amax=None):
         source = reference.fake_quantize(source, reference.FLOAT8_STAGE)
     for name, expected in codes.encode(source, spec, last(amax, dim)).items():
         actual = as_bytes(last(getattr(found, name), dim))
-        torch.testing.assert_close(actual, expected.expand_as(actual), rtol=0, atol=0)
+        torch.testing.assert_close(actual, as_bytes(expected).expand_as(actual), rtol=0, atol=0)
     return found
 
 

@@ -111,6 +111,15 @@ STEPS = {
     ),
     "dynamic transposed": (
         dynamic_step(schemes.MinMaxInt(), layout="transposed"),
+        ["quantize_crosswise"] * 2,
+    ),
+    "dynamic transposed rows": (
+        dynamic_step(schemes.MinMaxInt(group_size=None), width=1024, layout="transposed"),
         ["quantize_streaming"] * 2,
     ),
+    "nvfp4": (
+        dynamic_step(schemes.NVFP4()),
+        ["fake_quantize_reduce", "fake_quantize_finish", "quantize_resident"],
+    ),
+    "fp8 tiles": (dynamic_step(schemes.Float8(block=(128, 128))), ["quantize_tiles"]),
 }

@@ -5,8 +5,9 @@ import math
 import torch
 
 import torch_ops.quant.observing  # noqa: F401 (it registers the ops that load on first use)
-from torch_ops.dynamic import reference
+from torch_ops.dynamic import spec as rules
 from torch_ops.quant import options
+from torch_ops.schemes import NVFP4, Float8
 
 REGISTERED = sorted(
     name.removeprefix("torch_ops::")
@@ -56,18 +57,27 @@ def _table(shape, dtype):
     observer |= {"eps": ((1,), torch.float32), "averaging_constant": 0.5}
     observer |= {"rule": options.SYMMETRIC, "symmetric_zero_point": 0, "records_grad": True}
 
-    found = common | {"scale_rule": reference.ASYMMETRIC, "scaling": reference.RECIPROCAL}
+    found = common | {"scale_rule": rules.ASYMMETRIC, "scaling": rules.RECIPROCAL}
     found |= {"exponent_bits": 0, "mantissa_bits": 0, "scale_dtype": 2, "min_scale": None}
     found |= {"min_range": 0.0, "max_range": math.inf, "after_float8": False}
-    found |= {"per_tensor": False, "with_found": True}
+    found |= {"per_tensor": False, "with_found": True, "tile_rows": None, "amax": None}
     found |= dict.fromkeys(("range", "scale", "zero_point", "grad_scale", "grad_zero_point"))
     found |= {"with_mask": width % 8 == 0, "wanted": [False] * 2}
     found |= {"mask": None if width % 8 else mask}
     found |= {"found_scale": per_row, "found_zero_point": codes}
     none_found = found | {"found_scale": None, "found_zero_point": None, "with_found": False}
     ranged = none_found | {"range": ((2,), real)}
-    given = none_found | {"scale_rule": reference.GIVEN, "zero_point": codes, "wanted": [True] * 2}
+    given = none_found | {"scale_rule": rules.GIVEN, "zero_point": codes, "wanted": [True] * 2}
     given |= dict.fromkeys(("scale", "grad_scale", "grad_zero_point"), per_row)
+    shared = none_found | {"amax": ((rows, 1), real), "per_tensor": True}
+
+    coded = none_found | {"quant_min": -128, "quant_max": 127, "codes": (shape, torch.uint8)}
+    coded |= {"scales": per_row, "zero_points": codes, "global_scale": None}
+    nvfp4 = shared | dict(zip(rules.Spec._fields, NVFP4()._spec(), strict=True))
+    nvfp4 |= {"codes": ((rows, width // 2), torch.uint8), "zero_points": None}
+    nvfp4 |= {"scales": ((rows, width // 16), torch.uint8), "global_scale": per_row}
+    tiles = none_found | dict(zip(rules.Spec._fields, Float8(block=(4, 8))._spec(), strict=True))
+    tiles["mask"] = None
 
     return {
         "layer_norm": norm,
@@ -105,7 +115,18 @@ def _table(shape, dtype):
         "_range_into": ranged,
         "_dynamic_fake_quantize": found,
         "_dynamic_fake_quantize/given": given,
+        "_dynamic_fake_quantize/amax": shared,
         "_dynamic_fake_quantize_backward": given,
+        "_dynamic_fake_quantize_backward/amax": shared,
+        "_quantize": coded,
+        "_quantize/amax": nvfp4,
+        "_codes_into": coded,
+        "_codes_into/range": coded
+        | {"range": ((2,), real), "scales": ((1,), real), "zero_points": ((1,), torch.int32)},
+        "_codes_into/amax": nvfp4,
+        "_scheme_into/amax": shared,
+        "_scheme_into/tiles": tiles,
+        "_scheme_backward_into/amax": shared,
         "_scheme_into": found,
         "_scheme_into/range": ranged,
         "_scheme_into/given": given,
@@ -144,6 +165,8 @@ def good_arguments(case, device):
     if "eps" in tensors:
         tensors["eps"].fill_(1e-7)
     if (x := tensors.get("input")) is not None:
+        if "range" in tensors:  # which must still be that of a narrower copy
+            x.copy_(x.half())
         var, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
         facts = {"mean": mean, "var": var, "moments": torch.stack([mean, var])[..., 0]}
         facts["range"] = torch.stack(x.aminmax())

@@ -5,6 +5,7 @@ import re
 import torch
 from op_arguments import call, tensors_of, written_by
 
+from torch_ops.dynamic import codes
 from torch_ops.dynamic import reference as dynamic
 from torch_ops.dynamic.spec import Spec
 from torch_ops.norm import reference as norm
@@ -78,26 +79,40 @@ def _range(op, a):
     return {"range": torch.stack(x.aminmax())}
 
 
+def _spec_and_amax(a):
+    fields, amax = {name: a[name] for name in Spec._fields[:-1]}, a["amax"]
+    if amax is not None and amax.ndim:
+        amax = amax.reshape(*amax.shape, *[1] * (a["input"].ndim - amax.ndim))
+    return Spec(**fields, per_tensor=a.get("range") is not None or amax is not None), amax
+
+
+def _codes(op, a):
+    results = codes.encode(a["input"], *_spec_and_amax(a))
+    return {name: t.view(torch.uint8) if t.itemsize == 1 else t for name, t in results.items()}
+
+
 def _scheme(op, a):
-    fields = {name: a[name] for name in Spec._fields[:-1]}
-    spec = Spec(**fields, per_tensor=a.get("range") is not None)
+    spec, amax = _spec_and_amax(a)
     x = a["input"].requires_grad_()
     given, learned = [], []
     if a["scale"] is not None:
         shape = spec.shape_of_scales(x)
         given = [a[name].reshape(shape) for name in ("scale", "zero_point")]
         learned = given = [given[0].requires_grad_(), given[1].float().requires_grad_()]
-    output = dynamic.fake_quantize(x, spec, *given)
+    output = dynamic.fake_quantize(x, spec, *given, amax=amax)
     grads = torch.autograd.grad(output, [x, *learned], a.get("grad", torch.ones_like(x)))
     results = {"output": output, "mask": _mask(grads[0] != 0)}
     results |= zip(("grad_input", "grad_scale", "grad_zero_point"), grads, strict=False)
-    found = dynamic.find_qparams(x, spec) if x.numel() and not given else [x.new_empty(0)] * 2
+    found = [x.new_empty(0)] * 2
+    if x.numel() and not given:
+        found = dynamic.find_qparams(dynamic.in_groups(x, spec), spec, amax)
     return results | {"found_scale": found[0], "found_zero_point": found[1]}
 
 
 # The first whose pattern is in the op's name.
 _REFERENCES = {
     "norm": _norm,
+    "codes|^_quantize": _codes,
     "dynamic|scheme": _scheme,
     "_fake_quantize_backward": _select,
     "fake_quantize": _quantize,
@@ -116,6 +131,10 @@ _RETURNED = {
     "_fake_quantize_learned_backward": ["grad_input", "grad_scale", "grad_zero_point"],
     "_dynamic_fake_quantize": ["output", "mask", "found_scale", "found_zero_point"],
     "_dynamic_fake_quantize/given": ["output", "mask"],
+    "_dynamic_fake_quantize/amax": ["output", "mask"],
+    "_dynamic_fake_quantize_backward/amax": ["grad_input"],
+    "_quantize": ["codes", "scales", "zero_points"],
+    "_quantize/amax": ["codes", "scales", "global_scale"],
     "_dynamic_fake_quantize_backward": ["grad_input", "grad_scale", "grad_zero_point"],
 }
 

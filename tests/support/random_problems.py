@@ -117,8 +117,27 @@ class Dice(random.Random):
         problem.scale = self.layout()(problem.scale)
         return problem
 
-    def dynamic(self):
-        """An input, a scheme and an incoming gradient."""
+    def block_format(self):
+        format = self.choice(["e2m1", "e4m3", "e5m2"])
+        tile = [self.choice([128, self.size(300)]) for _ in range(2)]
+        return self.choice(
+            [
+                schemes.NVFP4(),
+                schemes.NVFP4(convention="torchao"),
+                schemes.MX(format, scale_rounding=self.choice(["floor", "ceil", "rceil", "even"])),
+                schemes.Q4_0(),
+                schemes.Float8(block=tile, max_amax=self.choice([None, None, 2.0])),
+                schemes.SymmetricInt(
+                    self.choice([4, 8]),
+                    group_size=32,
+                    scale_dtype=self.choice([None, *DTYPES[:3]]),
+                    narrow_range=True,
+                ),
+            ]
+        )
+
+    def dynamic(self, in_blocks):
+        """An input, a scheme, an incoming gradient, and the call's options."""
         outer, (width,) = self.shape(1, 100_000)
         size = self.choice([None, self.size(width)])
         width = max(1, width // size) * size if size else width
@@ -135,8 +154,16 @@ class Dice(random.Random):
                 schemes.Float8ThenInt4(group_size=size),
             ]
         )
+        if in_blocks:
+            scheme, outer = self.block_format(), outer or [1]
+            width = width if getattr(scheme, "block", None) else max(1, width // 32) * 32
         dtype, layouts = self.choice(DTYPES), self.layouts()
         x, grad = (torch.randn(*outer, width, dtype=dtype, device=self.device) for _ in range(2))
         specials = [0.0, -0.0, 100.0] + [math.nan, math.inf, -math.inf] * (self.random() < 0.3)
         self.sprinkle(x.mul_(self.choice([1, 0.02, 30])), specials)
-        return next(layouts)(x), scheme, next(layouts)(grad)
+        dim, amax = self.choice([x.ndim - 1, self.randrange(x.ndim)]), None
+        if scheme._spec().per_tensor and self.random() < 0.5:
+            sizes = [self.choice([1, size]) for size in outer]
+            amax = (torch.rand(*sizes, 1, device=self.device) * 30).movedim(-1, dim)
+        x, grad = (next(layouts)(t.movedim(-1, dim).contiguous()) for t in (x, grad))
+        return x, scheme, grad, {"dim": dim, "amax": amax}

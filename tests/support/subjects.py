@@ -92,6 +92,26 @@ def _dynamic(scheme):
     return torch_ops.nn.DynamicFakeQuantize(scheme), stock
 
 
+def _in_blocks(scheme):
+    """Of 32, along a dimension that is not the last."""
+
+    def around(quantize):
+        return Call(lambda x: quantize(torch.cat([x, x.cos()], -1).mT).mT[..., :WIDTH])
+
+    return (
+        around(lambda x: torch_ops.dynamic_fake_quantize(x, scheme, dim=-2)),
+        around(lambda x: dynamic_reference.fake_quantize(x.mT, scheme._spec()).mT),
+    )
+
+
+def _with_amax(scheme):
+    return _calls(
+        lambda x, amax: torch_ops.dynamic_fake_quantize(x, scheme, amax=amax),
+        lambda x, amax: dynamic_reference.fake_quantize(x, scheme._spec(), amax=amax),
+        torch.linspace(1, 4, CHANNELS).view(1, -1, 1, 1),
+    )
+
+
 def _frozen(module):
     module(torch.linspace(-1.3, 1.9, 64))
     module.disable_observer()
@@ -159,6 +179,12 @@ DYNAMIC_QUANTIZERS = {
     "float8": lambda: _dynamic(schemes.Float8()),
     "float8_per_tensor": lambda: _dynamic(schemes.Float8("e5m2", per_tensor=True, max_amax=2.0)),
     "float8_then_int4": lambda: _dynamic(schemes.Float8ThenInt4(group_size=8)),
+    "narrow": lambda: _dynamic(schemes.SymmetricInt(4, group_size=8, narrow_range=True)),
+    "float8_tiles": lambda: _dynamic(schemes.Float8(block=(2, 12))),
+    "nvfp4": lambda: _dynamic(schemes.NVFP4()),
+    "nvfp4_amax": lambda: _with_amax(schemes.NVFP4(convention="torchao")),
+    "mx": lambda: _in_blocks(schemes.MX()),
+    "q4_0": lambda: _in_blocks(schemes.Q4_0()),
     "accelerated torchao": _torchao,
 }
 QUANTIZER_MODULES = {

@@ -5,22 +5,38 @@ from torch import Tensor
 
 from torch_ops._core.checks import compute_dtype
 from torch_ops._core.passes import Tensors
-from torch_ops.dynamic import reference, scales
+from torch_ops.dynamic import reference
 from torch_ops.dynamic import spec as rules
 from torch_ops.dynamic.spec import Spec
 
 Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
+def _dtype_of_codes(spec: Spec) -> torch.dtype:
+    if spec.exponent_bits > 3:
+        return torch.float8_e4m3fn if spec.exponent_bits == 4 else torch.float8_e5m2
+    return torch.uint8 if spec.packs_codes() or spec.quant_min == 0 else torch.int8
+
+
+def _dtype_of_scales(input: Tensor, spec: Spec) -> torch.dtype:
+    if spec.scale_rule in rules.POWER_RULES:
+        return torch.float8_e8m0fnu
+    return (
+        torch.float8_e4m3fn
+        if spec.scale_rule in rules.GLOBAL_RULES
+        else spec.dtype_of_scales(input)
+    )
+
+
 def layouts(input: Tensor, spec: Spec, amax: Tensor | None) -> Layouts:
-    """The shape and dtype of each result that the scheme has. Codes and 8-bit scales are bytes."""
+    """The shape and dtype of each result that the scheme has."""
     real, rule, shape = compute_dtype(input.dtype), spec.scale_rule, tuple(input.shape)
+    of_codes = (*shape[:-1], shape[-1] // 2) if spec.packs_codes() else shape
     of_whole = () if amax is None else tuple(amax.shape)
     of_scales = of_whole if spec.has_one_scale() else spec.shape_of_scales(input)
-    in_byte = rule in rules.POWER_RULES or rule in rules.GLOBAL_RULES
     found: Layouts = {
-        "codes": ((*shape[:-1], shape[-1] // 2) if spec.packs_codes() else shape, torch.uint8),
-        "scales": (of_scales, torch.uint8 if in_byte else spec.dtype_of_scales(input)),
+        "codes": (of_codes, _dtype_of_codes(spec)),
+        "scales": (of_scales, _dtype_of_scales(input, spec)),
     }
     if spec.has_zero_points():
         found["zero_points"] = of_scales, real if rule == rules.MIN_MAX else torch.int32
@@ -29,39 +45,18 @@ def layouts(input: Tensor, spec: Spec, amax: Tensor | None) -> Layouts:
     return found
 
 
-def with_own_dtypes(found: Tensors, spec: Spec) -> Tensors:
-    """Views the bytes as what they stand for."""
-    codes, block_scales = found["codes"], found["scales"]
-    if spec.exponent_bits > 3:
-        codes = codes.view(torch.float8_e4m3fn if spec.exponent_bits == 4 else torch.float8_e5m2)
-    elif spec.exponent_bits == 0 and spec.quant_min < 0 and not spec.packs_codes():
-        codes = codes.view(torch.int8)
-    if spec.scale_rule in rules.POWER_RULES:
-        block_scales = block_scales.view(torch.float8_e8m0fnu)
-    elif spec.scale_rule in rules.GLOBAL_RULES:
-        block_scales = block_scales.view(torch.float8_e4m3fn)
-    return {**found, "codes": codes, "scales": block_scales}
-
-
-def _bits_of(values: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
-    """Of numbers that the float format holds. A NaN gets all ones."""
-    smallest, sign_bit = scales.smallest_normal(exponent_bits), 2 ** (exponent_bits + mantissa_bits)
-    size = values.abs() / smallest
-    exponent = (size.clamp(min=1).log2() + 2**-10).floor()  # nudged past the logarithm's rounding
-    bits = (size / exponent.exp2() + exponent) * 2**mantissa_bits
-    return bits.nan_to_num(sign_bit - 1) + values.signbit() * sign_bit
-
-
-def _pack(codes: Tensor, spec: Spec) -> Tensor:
-    codes = codes.nan_to_num().int()
-    if not spec.packs_codes():
-        return (codes & 0xFF).to(torch.uint8).contiguous()
-    codes = codes + 8 * (spec.exponent_bits == 0 and spec.quant_min < 0)
-    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8).contiguous()
+def _pack(levels: Tensor, spec: Spec) -> Tensor:
+    if spec.exponent_bits > 0:  # an index into e2m1's 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and a sign
+        size = levels.abs()
+        nibbles = torch.where(size < 2, 2 * size, (size + 2).clamp(max=7)) + 8 * levels.signbit()
+    else:
+        nibbles = levels + 8 * (spec.quant_min < 0)
+    nibbles = nibbles.nan_to_num().int()
+    return nibbles[..., ::2] + 16 * nibbles[..., 1::2]
 
 
 def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
-    """What the native op writes."""
+    """As `layouts` lists them."""
     wanted, x = layouts(input, spec, amax), reference.in_groups(input, spec)
     found: dict[str, Tensor | None]
     if spec.scale_rule == rules.MIN_MAX:
@@ -75,14 +70,10 @@ def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
         else:
             codes = reference.unclamped_levels(x, qparams, spec)
         codes = reference.levels_of(codes, spec)
-        if spec.exponent_bits > 0:
-            codes = _bits_of(codes, spec.exponent_bits, spec.mantissa_bits)
-        if spec.scale_rule in rules.POWER_RULES:
-            scale = (scale.log2().round() + 127).nan_to_num(255)
-        elif block_scale is not None:
-            scale = _bits_of(block_scale.abs(), 4, 3)
+        scale = scale if block_scale is None else block_scale
         found = {"scales": scale, "zero_points": zero_point, "global_scale": global_scale}
-    found["codes"] = _pack(reference.out_of_groups(codes, input, spec), spec)
+    codes = reference.out_of_groups(codes, input, spec)
+    found["codes"] = _pack(codes, spec) if spec.packs_codes() else codes
     return {
         name: tensor.to(dtype).reshape(shape).contiguous()
         for name, (shape, dtype) in wanted.items()
@@ -96,7 +87,7 @@ def _levels_of(codes: Tensor, spec: Spec, real: torch.dtype) -> Tensor:
     nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
     if spec.exponent_bits == 0:
         return nibbles.to(real) - 8 * (spec.quant_min < 0)
-    index = (nibbles & 7).to(real)  # into e2m1's 0, 0.5, 1, 1.5, 2, 3, 4 and 6
+    index = (nibbles & 7).to(real)
     size = torch.where(index < 4, index / 2, torch.where(index < 7, index - 2, 6))
     return torch.where(nibbles > 7, -size, size)
 
@@ -109,7 +100,6 @@ def decode(
     spec: Spec,
     dtype: torch.dtype,
 ) -> Tensor:
-    """From tensors `with_own_dtypes`."""
     real = compute_dtype(dtype)
     levels, scale = _levels_of(codes, spec, real), scale.to(real)
     if levels.numel() == 0:

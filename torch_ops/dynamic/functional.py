@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torch_ops._core import checks, fx
-from torch_ops.dynamic import codes, op, quantize_op
+from torch_ops.dynamic import op, quantize_op
 from torch_ops.dynamic.checks import check_input, check_packable, checked_amax, checked_dim
 from torch_ops.dynamic.quantized import Quantized, moved
 from torch_ops.dynamic.spec import OP, Spec
@@ -68,7 +68,7 @@ def quantize(
     spec = _spec_of(scheme, name)
     dim, amax = _checked(name, input, spec, dim, amax)
     check_packable(name, input, spec, dim)
-    found = codes.with_own_dtypes(quantize_op.quantize(moved(input, dim, -1), spec, amax), spec)
+    found = quantize_op.quantize(moved(input, dim, -1), spec, amax)
     parts = {key: moved(tensor, -1, dim) for key, tensor in found.items()}
     optional = parts.get("zero_points"), parts.get("global_scale")
     return Quantized(parts["codes"], parts["scales"], *optional, scheme, dim, input.dtype)

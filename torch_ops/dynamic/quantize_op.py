@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_ops._core import native
@@ -34,10 +35,13 @@ def quantize(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
 
 
 def _results(input: Tensor, amax: Tensor | None, spec: Spec) -> Allocators:
+    """The native op takes every dtype of one byte as uint8."""
     check_input(OP, input, spec)
     check_packable(OP, input, spec)
     return {
-        name: lambda shape=shape, dtype=dtype: input.new_empty(shape, dtype=dtype)
+        name: lambda shape=shape, dtype=dtype: input.new_empty(
+            shape, dtype=torch.uint8 if dtype.itemsize == 1 else dtype
+        )
         for name, (shape, dtype) in codes.layouts(input, spec, amax).items()
     }
 
@@ -58,11 +62,10 @@ PASS = Pass(
 
 
 def _on_kernels(call: Call, is_eager: bool) -> Tensors:
-    return (
-        _of_nothing(call)
-        if call.input.numel() == 0
-        else PASS(is_eager, call.input, call.amax, call.spec)
-    )
+    if call.input.numel() == 0:
+        return _of_nothing(call)
+    found = PASS(is_eager, call.input, call.amax, call.spec)
+    return {name: found[name].view(dtype) for name, (_, dtype) in codes.layouts(*call).items()}
 
 
 def _reference(call: Call) -> Tensors:
@@ -70,7 +73,7 @@ def _reference(call: Call) -> Tensors:
 
 
 def _of_nothing(call: Call) -> Tensors:
-    """A range without elements has a scale of 0."""
+    """A range without elements has a scale of 0, or the least that its dtype holds."""
     layouts = codes.layouts(*call).items()
     return {name: call.input.new_zeros(shape, dtype=dtype) for name, (shape, dtype) in layouts}
 

@@ -86,21 +86,28 @@ def _signed_max(x: Tensor, spec: Spec) -> QParams:
     return QParams(scale.float().half().to(x.dtype), inverse=finite_reciprocal(scale))
 
 
+def _split(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A mantissa in [1, 2) and an exponent, from float32's smallest normal number on."""
+    x = x.clamp(min=2.0**-126)
+    exponent = (x.log2() - 0.25).floor().clamp(min=-126)  # right or one short, despite rounding
+    exponent = exponent + (x / exponent.exp2() >= 2).to(x.dtype)
+    return x / exponent.exp2(), exponent
+
+
 def _power_of_two(largest: Tensor, spec: Spec) -> QParams:
     if spec.scale_rule == rules.POWER_OF_RATIO:
-        exponent = (largest / spec.quant_max).log2().ceil()
+        mantissa, exponent = _split(2 * (largest / spec.quant_max))
+        exponent = exponent - 1
+        # Torchao rounds up a logarithm that is itself rounded, and so whole just above a power.
+        rounds_up = exponent + (mantissa - 1) * math.log2(math.e) > exponent
     else:
-        bounded = largest.clamp(min=2.0**-126)
-        below = (
-            (bounded.log2() - 0.25).floor().clamp(min=-126)
-        )  # right or one short, despite rounding
-        below = below + (bounded / below.exp2() >= 2).to(below.dtype)
-        mantissa = bounded / below.exp2()
-        if spec.scale_rule == rules.POWER_CEIL:
-            below = below + (mantissa > 1).to(below.dtype)
-        elif spec.scale_rule == rules.POWER_EVEN:
-            below = below + (mantissa >= 2 - 2.0 ** -(spec.mantissa_bits + 1)).to(below.dtype)
-        exponent = below - (spec.quant_max.bit_length() - 1)
+        mantissa, exponent = _split(largest)
+        exponent = exponent - (spec.quant_max.bit_length() - 1)
+        if spec.scale_rule == rules.POWER_EVEN:
+            rounds_up = mantissa >= 2 - 2.0 ** -(spec.mantissa_bits + 1)
+        else:
+            rounds_up = mantissa > (1 if spec.scale_rule == rules.POWER_CEIL else 2)
+    exponent = exponent + rounds_up.to(exponent.dtype)
     exponent = exponent.clamp(-127, 126)
     scale = torch.where(largest.isfinite(), (exponent + 1).exp2() / 2, math.nan)
     return QParams(scale, inverse=(-exponent).exp2())

@@ -44,11 +44,15 @@ class Spec(NamedTuple):
 
     def shape_of_scales(self, input: Tensor) -> tuple[int, ...]:
         """With one for each group."""
-        *outer, width = input.shape if input.ndim else (1,)
-        if self.tile_rows is not None:
-            outer[-1] = (outer[-1] + self.tile_rows - 1) // self.tile_rows
-        size = self.group_size
-        return (*outer, 1 if size is None else (width + size - 1) // size)[: input.ndim]
+        if input.ndim == 0:
+            return ()
+        size, rows, outer = self.group_size, self.tile_rows, input.shape[:-1]
+        across = 1 if size is None else (input.shape[-1] + size - 1) // size
+        return (
+            (*outer, across)
+            if rows is None
+            else (*outer[:-1], (outer[-1] + rows - 1) // rows, across)
+        )
 
     def needs_whole_rows(self) -> bool:
         return self.group_size is None or self.after_float8

@@ -80,7 +80,8 @@ struct Kernels {
                           const SegmentTask& task);
   void (*quant_range)(const Observation& args, const SegmentTiling& tiling,
                       const SegmentTask& task);
-  // Over the groups [begin, end). `scratch` holds one group of each tensor whose members are not adjacent.
+  // Over the groups [begin, end). `scratch` holds one group of each tensor whose members are not
+  // adjacent.
   void (*scheme_pass)(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       int64_t begin, int64_t end, void* scratch);
 };

@@ -74,7 +74,8 @@ struct SchemeRules {
       return has_global_scale ? under_factor(largest(range), largest(whole))
                               : power_of_two(std::fabs(largest(range)));
     } else {
-      if (Variant::kIsFloat && has_global_scale) return under_divisor(largest(range), largest(whole));
+      if (Variant::kIsFloat && has_global_scale)
+        return under_divisor(largest(range), largest(whole));
       if (Variant::kOrigin != Origin::kZero && rule == ScaleRule::kAsymmetric) {
         return asymmetric(range);
       }
@@ -129,7 +130,8 @@ struct SchemeRules {
 
   // The codes go by the scale as it was before it became a float16.
   TORCH_OPS_HOST_DEVICE QParams signed_max(Real peak) const {
-    const Real scale = std::fabs(peak) <= kLargest ? rounded_product(peak, -inverse_steps) : Real(NAN);
+    const Real scale =
+        std::fabs(peak) <= kLargest ? rounded_product(peak, -inverse_steps) : Real(NAN);
     return {rounded_to<Half>(float(scale)), min_nan(max_nan(1 / scale, -kLargest), kLargest), 0};
   }
 

@@ -129,7 +129,8 @@ bool dispatch_variant(const Scheme& scheme, Body body) {
   const auto first_of = [&](auto... built) {
     return ((built.serves(scheme) && body(built)) || ...);
   };
-  return first_of(IntVariant{}, FloatVariant{}, Variant<true, Scaling::kReciprocal, Origin::kZero>{},
+  return first_of(IntVariant{}, FloatVariant{},
+                  Variant<true, Scaling::kReciprocal, Origin::kZero>{},
                   Variant<false, Scaling::kDivide, Origin::kZero>{},
                   Variant<false, Scaling::kHalfUp, Origin::kZero>{},
                   Variant<false, Scaling::kDivide, Origin::kMinimum>{},

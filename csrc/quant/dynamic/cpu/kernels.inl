@@ -1,7 +1,9 @@
 // Dynamic fake quantization, a group at a time, after the vector functions that the codec needs.
 
 constexpr auto round_to_level = [](auto x) { return round_even(x) + 0; };  // never -0
-constexpr auto round_down = [](auto x) { return round_even(x) > x ? round_even(x) - 1 : round_even(x); };
+constexpr auto round_down = [](auto x) {
+  return round_even(x) > x ? round_even(x) - 1 : round_even(x);
+};
 constexpr auto add_exact_product = [](auto x, auto y, auto z) { return x + y * z; };
 
 // The bits of `x` that are set in `pattern`, and those of `rest` elsewhere.
@@ -92,7 +94,8 @@ class DenseGroup {
   Real peak() const {
     const auto [low, high] = range();
     if (-low != high) return -low > high ? low : high;
-    return widen(*std::find_if(input, input + size(), [top = high](T x) { return std::fabs(widen(x)) == top; }));
+    return widen(*std::find_if(input, input + size(),
+                               [top = high](T x) { return std::fabs(widen(x)) == top; }));
   }
 
   // Stores `make(index, count)` for each vector.
@@ -216,7 +219,8 @@ __attribute__((flatten)) void pass_group(const SchemePass& pass, const SchemeRul
     return Pair<Compute<T>>{peak, peak};
   };
   Pair<Compute<T>> range{};
-  const Codec<T, Variant> codec(rules, pass.qparams<Variant>(rules, group.number(), measure, range));
+  const Codec<T, Variant> codec(rules,
+                                pass.qparams<Variant>(rules, group.number(), measure, range));
   const bool is_backward = Variant::kHasBackward && group.grad;
   if (kOrigin == Origin::kMinimum && is_backward) return differentiate_range(codec, range, group);
   if (kOrigin != Origin::kGivenZeroPoint && pass.writes_codes) {

@@ -1,15 +1,17 @@
 // Dynamic fake quantization of groups that run across memory. A thread keeps its members in
 // registers and moves them one by one, and a warp's accesses are contiguous.
 #include "quant/dynamic/cuda/passes.cuh"
+#include "quant/static/cuda/elementwise.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
 // A block holds blockDim.x groups, and each has blockDim.y lanes.
-template <class T, int kVecs, bool kBackward>
+template <class T, int kVecs, Writes kWritesOf>
 class CrosswiseGroup {
  public:
-  static constexpr bool kIsBackward = kBackward, kIsAligned = true, kWritesCodes = true;
+  static constexpr Writes kWrites = kWritesOf;
+  static constexpr bool kBackward = kWrites == Writes::kGradient, kIsAligned = true;
 
   TORCH_OPS_DEVICE explicit CrosswiseGroup(const SchemeCall<T>& call)
       : pass_(call.pass), layout_(call.layout) {
@@ -36,7 +38,7 @@ class CrosswiseGroup {
   template <class Value, class Merge>
   TORCH_OPS_DEVICE Value merge(Value own, Merge merge) const {
     if (blockDim.y == 1) return own;
-    __shared__ Value slots[kMaxCrosswiseThreads];
+    __shared__ Value slots[kMaxCrosswiseGroupThreads];
     slots[threadIdx.y * blockDim.x + threadIdx.x] = own;
     __syncthreads();
     own = slots[threadIdx.x];
@@ -89,6 +91,12 @@ class CrosswiseGroup {
   TORCH_OPS_DEVICE Vec8<T> load(const void* data, GroupLayout::Role role, int k) const {
     const T* first = first_of(static_cast<const T*>(data), role, k);
     Vec8<T> vec;
+    // An incoming gradient often runs along the groups.
+    if (role == GroupLayout::kGrad && layout_.steps[role] == 1 && bytes_into_pack(first) == 0) {
+#pragma unroll
+      for (int i = 0; i < vec.kPacks; ++i) vec.packs[i] = load_cached<N>(first + i * N);
+      return vec;
+    }
 #pragma unroll
     for (int pack = 0; pack < Vec8<T>::kPacks; ++pack) {
       T elements[N];
@@ -106,31 +114,41 @@ class CrosswiseGroup {
   Part<T> parts_[kVecs];
 };
 
-template <class T, class Variant, int kVecs, bool kBackward>
-__global__ void __launch_bounds__(kMaxCrosswiseThreads, 2)
+template <class T, class Variant, int kVecs, Writes kWrites>
+__global__ void __launch_bounds__(kMaxCrosswiseGroupThreads, 2)
     dynamic_fake_quantize_crosswise(const __grid_constant__ SchemeCall<T> call) {
-  CrosswiseGroup<T, kVecs, kBackward> group(call);
+  CrosswiseGroup<T, kVecs, kWrites> group(call);
   GroupPass<Variant>::run(call, group);
+}
+
+template <class T>
+bool launch_crosswise(const SchemeCall<T>& call, const Scheme& scheme, CrosswiseGroupPlan plan,
+                      Stream stream) {
+  return dispatch_variant(scheme, [&](auto variant) {
+    using Variant = decltype(variant);
+    return dispatch_writes<Variant>(call.pass, [&](auto writes) {
+      constexpr Writes kWrites = decltype(writes)::value;
+      constexpr int kMany = kWrites == Writes::kGradient ? 2 : 4;
+      Launch(ceil_div(call.layout.count, plan.columns), dim3(plan.columns, plan.lanes), stream)
+          .run(plan.vecs == 2 ? dynamic_fake_quantize_crosswise<T, Variant, 2, kWrites>
+                              : dynamic_fake_quantize_crosswise<T, Variant, kMany, kWrites>,
+               call);
+      return true;
+    });
+  });
 }
 
 }  // namespace
 
 bool launch_crosswise(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       Stream stream) {
-  const std::optional<CrosswisePlan> plan = plan_crosswise(pass, layout);
-  return plan && dispatch_floating(pass.dtype, [&](auto element) {
-    return dispatch_variant(scheme, [&](auto variant) {
-      using T = decltype(element);
-      using Variant = decltype(variant);
-      if constexpr (sizeof(T) < 8) {
-        const auto kernel = pass.grad ? dynamic_fake_quantize_crosswise<T, Variant, 2, Variant::kHasBackward>
-                            : plan->vecs == 2 ? dynamic_fake_quantize_crosswise<T, Variant, 2, false>
-                                              : dynamic_fake_quantize_crosswise<T, Variant, 4, false>;
-        Launch(ceil_div(layout.count, plan->columns), dim3(plan->columns, plan->lanes), stream)
-            .run(kernel, SchemeCall<T>(pass, scheme, layout));
-      }
-      return sizeof(T) < 8;
-    });
+  const std::optional<CrosswiseGroupPlan> plan = plan_crosswise_groups(pass, layout);
+  if (!plan) return false;
+  return dispatch_floating(pass.dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof(T) < 8)
+      return launch_crosswise(SchemeCall<T>(pass, scheme, layout), scheme, *plan, stream);
+    return false;
   });
 }
 

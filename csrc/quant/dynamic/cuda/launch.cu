@@ -7,7 +7,8 @@ bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& lay
             Stream stream) {
   if (launch_resident(pass, scheme, layout, stream)) return true;
   if (scheme.after_float8) return false;
-  if (!launch_crosswise(pass, scheme, layout, stream) && !launch_tiles(pass, scheme, layout, stream)) {
+  if (!launch_crosswise(pass, scheme, layout, stream) &&
+      !launch_tiles(pass, scheme, layout, stream)) {
     launch_streaming(pass, scheme, layout, stream);
   }
   return true;

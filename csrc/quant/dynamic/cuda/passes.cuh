@@ -6,10 +6,27 @@
 #pragma once
 
 #include "core/cuda/runtime.cuh"
+#include "quant/dynamic/cuda/codes.cuh"
 #include "quant/dynamic/cuda/plan.h"
-#include "quant/dynamic/cuda/vectors.cuh"
+#include "quant/static/cuda/range.cuh"
 
 namespace torch_ops::cuda {
+
+// What a kernel is compiled to write. One that could write any would need more registers.
+enum class Writes { kValues, kCodes, kGradient };
+
+// Returns `body(constant)` for what the pass writes, or false if the variant has no such pass.
+template <class Variant, class Body>
+bool dispatch_writes(const SchemePass& pass, Body body) {
+  if constexpr (Variant::kHasBackward) {
+    if (pass.grad) return body(std::integral_constant<Writes, Writes::kGradient>{});
+  }
+  if constexpr (Variant::kOrigin != Origin::kGivenZeroPoint) {
+    if (pass.writes_codes) return body(std::integral_constant<Writes, Writes::kCodes>{});
+  }
+  return !pass.grad && !pass.writes_codes &&
+         body(std::integral_constant<Writes, Writes::kValues>{});
+}
 
 // Elements from `count` on repeat others of the group, and must not be added to anything.
 template <class T>
@@ -82,28 +99,11 @@ TORCH_OPS_DEVICE Totals<Real> add_up(Group& group, Totals<Real> own) {
   });
 }
 
-template <class Real>
-TORCH_OPS_DEVICE Pair<Real> merge_ranges(Pair<Real> a, Pair<Real> b) {
-  return {min_nan(a.first, b.first), max_nan(a.second, b.second)};
-}
-
 template <class T>
 TORCH_OPS_DEVICE Pair<Compute<T>> range_of(const Vec8<T>& x) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(T) == 2) {
-    uint32_t low = x.packs[0].words[0], high = low;
+  Pair<Compute<T>> range = range_of(x.packs[0]);
 #pragma unroll
-    for (int i = 1; i < kVecSize / 2; ++i) {
-      low = half2_min<T>(low, x.packs[0].words[i]);
-      high = half2_max<T>(high, x.packs[0].words[i]);
-    }
-    const Pack<T, 4> ends{low, high};
-    return {min_nan(ends[0], ends[1]), max_nan(ends[2], ends[3])};
-  }
-#endif
-  Pair<Compute<T>> range{x[0], x[0]};
-#pragma unroll
-  for (int i = 1; i < kVecSize; ++i) range = merge_ranges(range, {x[i], x[i]});
+  for (int i = 1; i < x.kPacks; ++i) range = merge_ranges(range, range_of(x.packs[i]));
   return range;
 }
 
@@ -141,7 +141,8 @@ TORCH_OPS_DEVICE Compute<T> peak_in(Group& group) {
     for (int i = kVecSize - 1; i >= 0; --i) own = fabs(part.x[i]) == largest ? part.x[i] : own;
     if (own == own) first = min(first, 2 * uint32_t(part.place - group.place()) + signbit(own));
   });
-  return group.merge(first, [](uint32_t a, uint32_t b) { return min(a, b); }) & 1 ? -largest : largest;
+  return group.merge(first, [](uint32_t a, uint32_t b) { return min(a, b); }) & 1 ? -largest
+                                                                                  : largest;
 }
 
 // As much of the group's range as the variant's rules read.
@@ -170,22 +171,18 @@ template <class T, class Variant, class Group>
 TORCH_OPS_DEVICE void write_codes(const Codec<T, Variant>& codec, uint8_t* codes, Group& group) {
   group.visit([&](const Part<T>& part) {
     const Wide8<Compute<T>> levels = codec.encode(part.x.widened()).levels;
-    const auto word = [&](int first, int bits) {
-      uint32_t sum = 0;
-#pragma unroll
-      for (int i = 0; i < 32 / bits; ++i) sum += codec.code_of(levels[first + i]) << i * bits;
-      return sum;
-    };
     const bool packs = codec.rules.packs_codes;
     if constexpr (!Group::kIsAligned) {
-      const uint64_t bytes = packs ? word(0, 4) : word(0, 8) | uint64_t{word(4, 8)} << 32;
-      for (int i = 0; i < part.count >> packs; ++i) codes[(part.place >> packs) + i] = bytes >> 8 * i;
+      const uint64_t bytes =
+          packs ? nibbles_of(codec, levels) : bits_as<uint64_t>(bytes_of(codec, levels));
+      for (int i = 0; i < part.count >> packs; ++i)
+        codes[(part.place >> packs) + i] = bytes >> 8 * i;
     } else if (packs) {
-      const uint32_t all = word(0, 4);
-      if (part.count) *reinterpret_cast<uint32_t*>(codes + (part.place >> 1)) = all;
+      const uint32_t nibbles = nibbles_of(codec, levels);
+      if (part.count) *reinterpret_cast<uint32_t*>(codes + (part.place >> 1)) = nibbles;
     } else {
-      const uint2 all{word(0, 8), word(4, 8)};
-      if (part.count) *reinterpret_cast<uint2*>(codes + part.place) = all;
+      const uint2 bytes = bytes_of(codec, levels);
+      if (part.count) *reinterpret_cast<uint2*>(codes + part.place) = bytes;
     }
   });
 }
@@ -253,33 +250,30 @@ TORCH_OPS_DEVICE void differentiate_given(const Codec<T, Variant>& codec, const 
 template <class Variant>
 struct GroupPass {
   static constexpr Origin kOrigin = Variant::kOrigin;
-  // Whether the backward pass needs the input even where a mask could be kept.
-  static constexpr bool kNeedsInput =
-      kOrigin == Origin::kMinimum || kOrigin == Origin::kGivenZeroPoint;
-
-  // Only torchao's own schemes meet rows of odd widths often enough to earn kernels for them.
-  static constexpr bool kTakesOddRows = Variant::kHasBackward;
 
   template <class T, class Group>
   TORCH_OPS_DEVICE static void run(const SchemeCall<T>& call, Group& group) {
     const SchemePass& pass = call.pass;
     Pair<Compute<T>> range{};
     const auto own = [&] { return measure<Variant, T>(group); };
-    const Codec<T, Variant> codec(call.rules, pass.qparams<Variant>(call.rules, group.number(), own, range));
-    constexpr bool kFinds = kOrigin != Origin::kGivenZeroPoint && !Group::kIsBackward;
-    if constexpr (Group::kIsBackward && kOrigin == Origin::kMinimum) {
+    const Codec<T, Variant> codec(call.rules,
+                                  pass.qparams<Variant>(call.rules, group.number(), own, range));
+    constexpr bool kIsBackward = Group::kWrites == Writes::kGradient;
+    if constexpr (kIsBackward && kOrigin == Origin::kMinimum) {
       differentiate_range(codec, range, group);
-    } else if constexpr (Group::kIsBackward && kOrigin == Origin::kGivenZeroPoint) {
+    } else if constexpr (kIsBackward && kOrigin == Origin::kGivenZeroPoint) {
       differentiate_given(codec, pass, group);
-    } else if (kFinds && Group::kWritesCodes && pass.writes_codes) {
+    } else if constexpr (Group::kWrites == Writes::kCodes) {
       write_codes(codec, static_cast<uint8_t*>(pass.written), group);
     } else {
       group.write([&](const Part<T>& part) {
         const Rounded<T> y = fake_quantize(codec, part.x);
-        return Group::kIsBackward ? select_grad(part, y.unclipped) : y;
+        return kIsBackward ? select_grad(part, y.unclipped) : y;
       });
     }
-    if (kFinds && (pass.scale_result || pass.zero_point_result) && group.leads()) {
+    // Beside values, only torchao's integers show their qparams.
+    constexpr bool kShows = kOrigin == Origin::kZeroPoint && Group::kWrites == Writes::kValues;
+    if ((kShows || Group::kWrites == Writes::kCodes) && group.leads()) {
       pass.store_qparams<Variant>(call.rules, group.number(), codec.qparams);
     }
   }
@@ -288,11 +282,10 @@ struct GroupPass {
 // Both stages of `after_float8` in one forward pass. The team holds a row, and each of the row's
 // groups lies in neighbouring lanes of one warp.
 struct AfterFloat8Pass {
-  static constexpr bool kNeedsInput = false, kTakesOddRows = false;
-
   template <class T, class Group>
   TORCH_OPS_DEVICE static void run(const SchemeCall<T>& call, Group& group) {
-    static_assert(!Group::kIsBackward, "its backward pass works from a mask, or in two stages");
+    static_assert(Group::kWrites == Writes::kValues,
+                  "its backward pass works from a mask, or in two stages");
     using Real = Compute<T>;
     const SchemeRules<T>&rules = call.rules, &float8 = call.float8_rules;
     const Codec<T, FloatVariant> first(float8, {float8.scale_for(largest_in<T>(group))});

@@ -29,7 +29,8 @@ bool has_aligned_rows(const SchemePass& pass, const GroupLayout& layout) {
   const void* tensors[] = {pass.input, pass.grad, pass.written};
   bool is_aligned = layout.members % 8 == 0;
   for (int role = 0; role < 3; ++role) {
-    const int unit = role == GroupLayout::kWritten && pass.writes_codes ? 8 : kPackBytes / sizeof(T);
+    const int unit =
+        role == GroupLayout::kWritten && pass.writes_codes ? 8 : kPackBytes / sizeof(T);
     is_aligned &= layout.origin[role] % unit == 0 && layout.starts.has_multiples_of(role, unit) &&
                   (layout.rows == 1 || layout.row_steps[role] % unit == 0) &&
                   is_pack_aligned(tensors[role]);
@@ -46,9 +47,11 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
   }
   ResidentPlan plan{};
   plan.is_unaligned = !has_aligned_rows<T>(pass, layout);
-  // A mask, codes and inner groups need neighbours in one thread, and short groups are mostly padding.
+  // A mask, codes and inner groups need neighbours in one thread, and short groups are mostly
+  // padding.
   constexpr int kLeastUnalignedMembers = 16, kLeastUnalignedLanes = 8;
-  if (plan.is_unaligned && (pass.mask || pass.writes_codes || after_float8 || layout.members < kLeastUnalignedMembers)) {
+  if (plan.is_unaligned &&
+      (pass.mask || pass.writes_codes || after_float8 || layout.members < kLeastUnalignedMembers)) {
     return std::nullopt;
   }
   const int64_t vecs = ceil_div(layout.members, 8);
@@ -78,28 +81,31 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
   return plan;
 }
 
-constexpr int kMaxCrosswiseThreads = 512;
+constexpr int kMaxCrosswiseGroupThreads = 512;
 
 // Neighbouring threads take `columns` groups that are neighbours in memory. A group has `lanes`
 // threads, each of which holds `vecs` Vec8s in a row.
-struct CrosswisePlan {
+struct CrosswiseGroupPlan {
   int columns, lanes, vecs;
 };
 
 // Empty unless the groups run across the input's memory, in whole Vec8s, and fit.
-inline std::optional<CrosswisePlan> plan_crosswise(const SchemePass& pass, const GroupLayout& layout) {
+inline std::optional<CrosswiseGroupPlan> plan_crosswise_groups(const SchemePass& pass,
+                                                               const GroupLayout& layout) {
   constexpr int kInput = GroupLayout::kInput, kWritten = GroupLayout::kWritten;
-  const bool is_across = layout.count > 1 && layout.starts.strides(0)[kInput] < layout.steps[kInput];
+  const bool is_across =
+      layout.count > 1 && layout.starts.strides(0)[kInput] < layout.steps[kInput];
   if (!is_across || layout.rows > 1 || layout.members % 8 != 0 || pass.mask) return std::nullopt;
-  if (pass.writes_codes && (layout.origin[kWritten] % 8 != 0 || !layout.starts.has_multiples_of(kWritten, 8))) {
+  if (pass.writes_codes &&
+      (layout.origin[kWritten] % 8 != 0 || !layout.starts.has_multiples_of(kWritten, 8))) {
     return std::nullopt;
   }
   const int vecs = layout.members % 32 == 0 && !pass.grad ? 4 : 2;
   const int64_t lanes = ceil_div(layout.members, 8 * vecs);
   // Its addresses take one instruction each if the steps are 32-bit numbers.
   const int64_t longest = std::max({layout.steps[0], layout.steps[1], layout.steps[2]});
-  if (lanes > kMaxCrosswiseThreads / kWarpSize || longest > INT32_MAX / 8) return std::nullopt;
-  return CrosswisePlan{lanes == 1 ? 128 : lanes <= 4 ? 64 : kWarpSize, int(lanes), vecs};
+  if (lanes > kMaxCrosswiseGroupThreads / kWarpSize || longest > INT32_MAX / 8) return std::nullopt;
+  return CrosswiseGroupPlan{lanes == 1 ? 128 : lanes <= 4 ? 64 : kWarpSize, int(lanes), vecs};
 }
 
 constexpr int kMaxTileThreads = 512;
@@ -141,7 +147,11 @@ inline StreamingPlan plan_streaming(const GroupLayout& layout) {
   const bool across = layout.count > 1 && layout.starts.strides(0)[kRole] < layout.steps[kRole];
   const int64_t wanted = ceil_div(layout.members * layout.rows, 8 * kVecsPerThread);
   const int lanes = power_of_two(wanted, kMaxStreamingThreads / (across ? kWarpSize : 1));
-  return {lanes, across ? lanes * kWarpSize : lanes > kWarpSize ? lanes : kQuantThreads, across, Divider(ceil_div(layout.members, 8))};
+  return {lanes,
+          across              ? lanes * kWarpSize
+          : lanes > kWarpSize ? lanes
+                              : kQuantThreads,
+          across, Divider(ceil_div(layout.members, 8))};
 }
 
 }  // namespace torch_ops::cuda

@@ -4,13 +4,23 @@
 namespace torch_ops::cuda {
 namespace {
 
+// Out of line, or every thread would work out the address that only one needs.
+template <class T>
+__device__ __noinline__ void prefetch_block(const T* input, int64_t start, int members,
+                                            int64_t groups_left, int lookahead) {
+  constexpr int N = kPackSize<T>;
+  if (lookahead + blockDim.y > groups_left) return;
+  prefetch_to_l2(input + ((start + lookahead * members) & -N),
+                 (members * blockDim.y & -N) * sizeof(T));
+}
+
 // blockDim.x lanes take a group's Vec8s in turn, or with kUnaligned its single elements. A block
 // holds blockDim.y groups. kSkipsEmpty branches around a Vec8 that no lane has.
-template <class T, int kVecs, bool kBackward, bool kUnaligned, bool kSkipsEmpty>
+template <class T, int kVecs, Writes kWritesOf, bool kUnaligned, bool kSkipsEmpty>
 class ResidentGroup {
  public:
-  static constexpr bool kIsBackward = kBackward;
-  static constexpr bool kIsAligned = !kUnaligned, kWritesCodes = kIsAligned;
+  static constexpr Writes kWrites = kWritesOf;
+  static constexpr bool kBackward = kWrites == Writes::kGradient, kIsAligned = !kUnaligned;
 
   TORCH_OPS_DEVICE explicit ResidentGroup(const SchemeCall<T>& call, int lookahead)
       : pass_(call.pass), layout_(call.layout) {
@@ -25,12 +35,9 @@ class ResidentGroup {
       parts_[k].x = load(pass_.input, GroupLayout::kInput, k);
       if (kBackward) parts_[k].grad = load(pass_.grad, GroupLayout::kGrad, k);
     }
-    const bool leads_block = threadIdx.x == 0 && threadIdx.y == 0;
-    if (!kBackward && leads_block && lookahead && own + lookahead + blockDim.y <= layout_.count) {
-      const int block_members = members_ * blockDim.y;
-      const int64_t ahead = start_[GroupLayout::kInput] + lookahead * members_;
-      prefetch_to_l2(static_cast<const T*>(pass_.input) + (ahead & -N),
-                     (block_members & -N) * sizeof(T));
+    if (!kBackward && lookahead && threadIdx.x == 0 && threadIdx.y == 0) {
+      prefetch_block(static_cast<const T*>(pass_.input), start_[GroupLayout::kInput], members_,
+                     layout_.count - own, lookahead);
     }
   }
 
@@ -115,53 +122,68 @@ class ResidentGroup {
   Part<T> parts_[kVecs];
 };
 
-template <class T, class Pass, int kVecs, bool kBackward, bool kUnaligned = false,
+template <class T, class Pass, int kVecs, Writes kWrites, bool kUnaligned = false,
           bool kSkipsEmpty = kUnaligned>
 __global__ void __launch_bounds__(kMaxResidentLanes)
     dynamic_fake_quantize_resident(const __grid_constant__ SchemeCall<T> call, int lookahead) {
-  ResidentGroup<T, kVecs, kBackward, kUnaligned, kSkipsEmpty> group(call, lookahead);
+  ResidentGroup<T, kVecs, kWrites, kUnaligned, kSkipsEmpty> group(call, lookahead);
   Pass::run(call, group);
 }
 
+template <class T>
+using Kernel = void (*)(SchemeCall<T>, int);
+
 // Null for what is not built.
-template <class T, class Pass>
-auto kernel_for(const ResidentPlan& plan, bool is_backward) -> void (*)(SchemeCall<T>, int) {
+template <class T, class Variant, Writes kWrites>
+Kernel<T> kernel_for(const ResidentPlan& plan) {
+  using Pass = GroupPass<Variant>;
   constexpr int kFew = kFewVecs<T>, kMany = 2 * kFew;
-  if constexpr (std::is_same_v<Pass, AfterFloat8Pass>) {
-    // The others are bound by memory, and do not notice empty Vec8s.
-    if (plan.has_empty_vecs && !is_backward) {
-      return dynamic_fake_quantize_resident<T, Pass, kMany, false, false, true>;
-    }
-  }
+  constexpr bool kBackward = kWrites == Writes::kGradient;
   if (plan.is_unaligned) {
-    if constexpr (Pass::kTakesOddRows) {
-      return is_backward ? dynamic_fake_quantize_resident<T, Pass, kFew, true, true>
-                         : dynamic_fake_quantize_resident<T, Pass, kMany, false, true>;
+    // The block formats' sizes make for aligned rows.
+    if constexpr (Variant::kHasBackward && kWrites != Writes::kCodes) {
+      return dynamic_fake_quantize_resident < T, Pass, kBackward ? kFew : kMany, kWrites, true > ;
     }
-    return nullptr;
+  } else if constexpr (!kBackward) {
+    return plan.holds_many ? dynamic_fake_quantize_resident<T, Pass, kMany, kWrites>
+                           : dynamic_fake_quantize_resident<T, Pass, kFew, kWrites>;
+  } else if constexpr (Variant::kOrigin == Origin::kMinimum ||
+                       Variant::kOrigin == Origin::kGivenZeroPoint) {  // the others keep a mask
+    return dynamic_fake_quantize_resident<T, Pass, kFew, kWrites>;
   }
-  if (!is_backward) {
-    return plan.holds_many ? dynamic_fake_quantize_resident<T, Pass, kMany, false>
-                           : dynamic_fake_quantize_resident<T, Pass, kFew, false>;
-  }
-  if constexpr (Pass::kNeedsInput) {
-    return dynamic_fake_quantize_resident<T, Pass, kFew, true>;
-  } else {
-    return nullptr;
-  }
+  return nullptr;
 }
 
-template <class T, class Pass>
-bool launch_pass(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+// It is not bound by memory, as the others are, and so gains by skipping empty Vec8s.
+template <class T>
+Kernel<T> after_float8_kernel(const ResidentPlan& plan) {
+  constexpr int kFew = kFewVecs<T>, kMany = 2 * kFew;
+  constexpr Writes kValues = Writes::kValues;
+  if (plan.has_empty_vecs)
+    return dynamic_fake_quantize_resident<T, AfterFloat8Pass, kMany, kValues, false, true>;
+  return plan.holds_many ? dynamic_fake_quantize_resident<T, AfterFloat8Pass, kMany, kValues>
+                         : dynamic_fake_quantize_resident<T, AfterFloat8Pass, kFew, kValues>;
+}
+
+template <class T>
+bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                      Stream stream) {
   const std::optional<ResidentPlan> plan = plan_resident<T>(pass, scheme.after_float8, layout);
   if (!plan) return false;
-  const auto kernel = kernel_for<T, Pass>(*plan, pass.grad);
-  if (!kernel) return false;
-  const int teams = plan->threads / plan->lanes;
-  Launch(ceil_div(layout.count, teams), dim3(plan->lanes, teams), stream)
-      .run(kernel, SchemeCall<T>(pass, scheme, layout), plan->lookahead);
-  return true;
+  const auto run = [&](Kernel<T> kernel) {
+    if (!kernel) return false;
+    const int teams = plan->threads / plan->lanes;
+    Launch(ceil_div(layout.count, teams), dim3(plan->lanes, teams), stream)
+        .run(kernel, SchemeCall<T>(pass, scheme, layout), plan->lookahead);
+    return true;
+  };
+  if (scheme.after_float8) return !pass.grad && run(after_float8_kernel<T>(*plan));
+  return dispatch_variant(scheme, [&](auto variant) {
+    using Variant = decltype(variant);
+    return dispatch_writes<Variant>(pass, [&](auto writes) {
+      return run(kernel_for<T, Variant, decltype(writes)::value>(*plan));
+    });
+  });
 }
 
 }  // namespace
@@ -170,12 +192,7 @@ bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLa
                      Stream stream) {
   return dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
-    if constexpr (sizeof(T) < 8) {
-      if (scheme.after_float8) return launch_pass<T, AfterFloat8Pass>(pass, scheme, layout, stream);
-      return dispatch_variant(scheme, [&](auto variant) {
-        return launch_pass<T, GroupPass<decltype(variant)>>(pass, scheme, layout, stream);
-      });
-    }
+    if constexpr (sizeof(T) < 8) return launch_resident<T>(pass, scheme, layout, stream);
     return false;
   });
 }

@@ -26,10 +26,11 @@ __device__ __noinline__ void store_vec(T* address, int64_t step, int left, Vec8<
   }
 }
 
-template <class T, bool kBackward>
+template <class T, Writes kWritesOf>
 class StreamedGroup {
  public:
-  static constexpr bool kIsBackward = kBackward, kIsAligned = false, kWritesCodes = true;
+  static constexpr Writes kWrites = kWritesOf;
+  static constexpr bool kBackward = kWrites == Writes::kGradient, kIsAligned = false;
 
   TORCH_OPS_DEVICE StreamedGroup(const SchemeCall<T>& call, StreamingPlan plan)
       : pass_(call.pass), layout_(call.layout), plan_(plan) {
@@ -58,7 +59,8 @@ class StreamedGroup {
     const int64_t vecs = members_ > 0 ? plan_.row_vecs.divisor() * layout_.rows : 0;
 #pragma unroll 1
     for (int64_t vec = lane_; vec < vecs; vec += plan_.lanes) {
-      const auto [row, in_row] = layout_.rows > 1 ? plan_.row_vecs.divide(vec) : Divider::Result{0, vec};
+      const auto [row, in_row] =
+          layout_.rows > 1 ? plan_.row_vecs.divide(vec) : Divider::Result{0, vec};
       const auto offset_of = [&, row = row, column = in_row * kVecSize](GroupLayout::Role role) {
         return start_[role] + row * layout_.row_steps[role] + column * layout_.steps[role];
       };
@@ -94,11 +96,11 @@ class StreamedGroup {
   int lane_;
 };
 
-template <class T, class Pass, bool kBackward>
+template <class T, class Pass, Writes kWrites>
 __global__ void __launch_bounds__(kMaxStreamingThreads)
     dynamic_fake_quantize_streaming(const __grid_constant__ SchemeCall<T> call,
                                     const StreamingPlan plan) {
-  StreamedGroup<T, kBackward> group(call, plan);
+  StreamedGroup<T, kWrites> group(call, plan);
   Pass::run(call, group);
 }
 
@@ -111,11 +113,12 @@ void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupL
     dispatch_variant(scheme, [&](auto variant) {
       using T = decltype(element);
       using Variant = decltype(variant);
-      Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, stream)
-          .run(pass.grad ? dynamic_fake_quantize_streaming<T, GroupPass<Variant>, Variant::kHasBackward>
-                         : dynamic_fake_quantize_streaming<T, GroupPass<Variant>, false>,
-               SchemeCall<T>(pass, scheme, layout), plan);
-      return true;
+      return dispatch_writes<Variant>(pass, [&](auto writes) {
+        Launch(ceil_div(layout.count, plan.threads / plan.lanes), plan.threads, stream)
+            .run(dynamic_fake_quantize_streaming<T, GroupPass<Variant>, decltype(writes)::value>,
+                 SchemeCall<T>(pass, scheme, layout), plan);
+        return true;
+      });
     });
   });
 }

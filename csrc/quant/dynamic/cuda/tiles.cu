@@ -5,13 +5,17 @@ namespace torch_ops::cuda {
 namespace {
 
 // A thread keeps its columns, and takes one row in each turn.
-template <class T>
+template <class T, Writes kWritesOf>
 class TileGroup {
  public:
-  static constexpr bool kIsBackward = false, kIsAligned = true, kWritesCodes = true;
+  static constexpr Writes kWrites = kWritesOf;
+  static constexpr bool kIsAligned = true;
 
   TORCH_OPS_DEVICE TileGroup(const SchemeCall<T>& call, int lane_bits)
-      : pass_(call.pass), layout_(call.layout), start_(layout_.start_of(blockIdx.x)), lane_bits_(lane_bits) {
+      : pass_(call.pass),
+        layout_(call.layout),
+        start_(layout_.start_of(blockIdx.x)),
+        lane_bits_(lane_bits) {
     pdl_wait();
 #pragma unroll
     for (int k = 0; k < kVecs; ++k) {
@@ -71,10 +75,10 @@ class TileGroup {
   Vec8<T> vecs_[kVecs];
 };
 
-template <class T>
+template <class T, Writes kWrites>
 __global__ void __launch_bounds__(kMaxTileThreads, 2)
     dynamic_fake_quantize_tiles(const __grid_constant__ SchemeCall<T> call, int lane_bits) {
-  TileGroup<T> group(call, lane_bits);
+  TileGroup<T, kWrites> group(call, lane_bits);
   GroupPass<FloatVariant>::run(call, group);
 }
 
@@ -82,12 +86,15 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
 
 bool launch_tiles(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                   Stream stream) {
-  return FloatVariant::serves(scheme) && dispatch_floating(pass.dtype, [&](auto element) {
+  if (!FloatVariant::serves(scheme)) return false;
+  return dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) < 8) {
       if (const std::optional<TilePlan> plan = plan_tiles<T>(pass, layout)) {
         Launch(layout.count, plan->threads, stream)
-            .run(dynamic_fake_quantize_tiles<T>, SchemeCall<T>(pass, scheme, layout), plan->lane_bits);
+            .run(pass.writes_codes ? dynamic_fake_quantize_tiles<T, Writes::kCodes>
+                                   : dynamic_fake_quantize_tiles<T, Writes::kValues>,
+                 SchemeCall<T>(pass, scheme, layout), plan->lane_bits);
         return true;
       }
     }

@@ -1,4 +1,5 @@
 // Each segment's lowest and highest value, for an observer.
+#include "quant/static/cuda/range.cuh"
 #include "quant/static/cuda/segmented_reduce.cuh"
 
 namespace torch_ops::cuda {
@@ -27,9 +28,11 @@ class Range {
 
   template <int kSegments>
   TORCH_OPS_DEVICE void add(const Piece&, const Loaded& x, Pair<Real> (&ranges)[kSegments]) const {
+    if constexpr (kSegments == 1) {
+      ranges[0] = merge_ranges(ranges[0], range_of(x));
+    } else {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      ranges[i % kSegments] = Args::merge(ranges[i % kSegments], Pair<Real>{x[i], x[i]});
+      for (int i = 0; i < N; ++i) ranges[i] = merge_ranges(ranges[i], {x[i], x[i]});
     }
   }
 
