@@ -85,6 +85,7 @@ LEGAL = [
     ("_quantize", "input", {*SIZES, *WIDTHS, "elsewhere", "meta"}),
     ("_dynamic_fake_quantize/amax _quantize/amax _codes_into*", "input", {"narrower"}),
     ("_dynamic*/amax _quantize/amax _scheme*/amax", "amax", {"rank 0"}),
+    ("_codes_into/range", "scales zero_points", {"rank 0"}),
     ("*per_channel* _observe*", "input", {"shorter", "longer"}),
     ("fake_quantize", "input", {"shorter", "higher rank"}),
     ("_fake_quantize_learned", "input", {"shorter"}),  # with no mask, its output may have gaps

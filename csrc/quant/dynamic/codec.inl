@@ -89,8 +89,4 @@ struct Codec {
     }
     return values;
   }
-
-  TORCH_OPS_DEVICE uint32_t code_of(Real level) const {
-    return rules.template code_of<Variant>(level, qparams.zero_point);
-  }
 };

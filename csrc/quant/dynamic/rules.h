@@ -34,6 +34,9 @@ struct SchemeRules {
   bool has_global_scale, packs_codes;
   // Compressed-tensors adds a zero point of 0, which turns -0 into 0. Adding -0 changes nothing.
   Real added_zero;
+  // Added to an integer code, it leaves the stored bits lowest. Signed ones of 4 bits count from
+  // -8.
+  float code_offset;
 
   SchemeRules(const Scheme& scheme, DType dtype)
       : rule(scheme.rule),
@@ -52,7 +55,7 @@ struct SchemeRules {
         has_global_scale(scheme.traits()->has_global_scale),
         packs_codes(scheme.format.code_bits() == 4),
         added_zero(rule == ScaleRule::kGlobalDivisor ? 0.0 : -0.0),
-        code_offset_(0x1.8p23f + (packs_codes && quant_min < 0 ? 8 : 0)),
+        code_offset(0x1.8p23f + (packs_codes && quant_min < 0 ? 8 : 0)),
         inverse_global_steps_(1 / (kTopBlockScale * scheme.traits()->steps)),
         top_exponent_(bits_as<Bits<Real>>(steps) >> kMantissaBits),
         exponent_carry_(rule == ScaleRule::kPowerCeil ? kMantissaMask
@@ -98,13 +101,6 @@ struct SchemeRules {
   TORCH_OPS_HOST_DEVICE QParams qparams_of(Real scale, Real zero_point) const {
     scale = rounded_to(scale_dtype, scale);
     return {scale, min_nan(rounded_to(scale_dtype, 1 / scale), kLargest), zero_point};
-  }
-
-  // The bits that stand for a level. Signed integers of 4 bits count from -8.
-  template <class Variant>
-  TORCH_OPS_HOST_DEVICE uint32_t code_of(float level, float zero_point) const {
-    if constexpr (Variant::kIsFloat) return elements.code_of(level);
-    return bits_as<uint32_t>(level + (zero_point + code_offset_)) & (packs_codes ? 0xf : 0xff);
   }
 
   // Of a scale that is stored in a byte: in e4m3 under a global scale, and else in e8m0.
@@ -188,7 +184,6 @@ struct SchemeRules {
     return over(value, steps, inverse_steps);
   }
 
-  float code_offset_;  // adding it leaves a whole number in the low bits
   Real inverse_global_steps_;
   int top_exponent_;  // of quant_max, with its bias
   Bits<Real> exponent_carry_;

@@ -51,6 +51,34 @@ Pair<Real> merge_lane_ranges(Vector<Real, kCount> lows, Vector<Real, kCount> hig
   }
 }
 
+template <class Integer, int kCount>
+Integer highest_lane(Vector<Integer, kCount> values) {
+  if constexpr (kCount == 2) {
+    return std::max(values[0], values[1]);
+  } else {
+    Vector<Integer, kCount / 2> halves[2];
+    memcpy(halves, &values, sizeof(values));
+    return highest_lane<Integer, kCount / 2>(at_least(halves[0], halves[1]));
+  }
+}
+
+// The bits that stand for each level.
+template <class T, class Variant>
+Vector<int32_t, kLanes<T>> codes_of(const Codec<T, Variant>& codec, Lanes<T> wide) {
+  using Codes = Vector<int32_t, kLanes<T>>;
+  const auto levels = __builtin_convertvector(wide, Vector<float, kLanes<T>>);
+  if constexpr (Variant::kIsFloat) {
+    const SmallFloat<Compute<T>>& format = codec.rules.elements;
+    const auto size = (decltype(levels))((Codes)levels & INT32_MAX);
+    const Codes sum = (Codes)(size + at_least(size, float(format.smallest_normal)));
+    const Codes codes = (sum >> format.dropped_bits) - int(format.code_of_smallest);
+    return at_most(codes, int(format.sign_bit) - 1) | ((Codes)levels >> 31 & int(format.sign_bit));
+  } else {
+    const float offset = float(codec.qparams.zero_point) + codec.rules.code_offset;
+    return (Codes)(levels + offset) & (codec.rules.packs_codes ? 0xf : 0xff);
+  }
+}
+
 // One group, with its members adjacent: in place if they are so already, and else in buffers.
 template <class T>
 class DenseGroup {
@@ -90,12 +118,34 @@ class DenseGroup {
     return merge_lane_ranges<Real, kLanes<T>>(low, high);
   }
 
+  // As integers, magnitudes keep their order, and a NaN is above them all.
+  Real largest() const {
+    using Integer = std::make_signed_t<Bits<Real>>;
+    Vector<Integer, kLanes<T>> highest{};
+    for_each_vector<T>(size(), [&](int64_t i, auto count) {
+      highest = at_least(highest, (decltype(highest))magnitude(load(input + i, count)));
+    });
+    return bits_as<Real>(highest_lane<Integer, kLanes<T>>(highest));
+  }
+
   // The first element of the largest magnitude.
   Real peak() const {
     const auto [low, high] = range();
     if (-low != high) return -low > high ? low : high;
     return widen(*std::find_if(input, input + size(),
                                [top = high](T x) { return std::fabs(widen(x)) == top; }));
+  }
+
+  // As much of the range as the rule reads.
+  template <class Variant>
+  Pair<Real> measure(ScaleRule rule) const {
+    if (Variant::kScaling == Scaling::kHalfUp) {
+      const Real element = peak();
+      return {element, element};
+    }
+    if (rule == ScaleRule::kAsymmetric || Variant::kOrigin == Origin::kMinimum) return range();
+    const Real top = largest();
+    return {-top, top};
   }
 
   // Stores `make(index, count)` for each vector.
@@ -117,21 +167,22 @@ class DenseGroup {
 
   template <class Variant>
   void write_codes(const Codec<T, Variant>& codec) {
-    constexpr int N = kLanes<T>;
     const bool packs = codec.rules.packs_codes;
     uint8_t* const place =
         static_cast<uint8_t*>(pass_.written) + (start_[GroupLayout::kWritten] >> packs);
     uint8_t* const dense = layout_.rows == 1 ? place : reinterpret_cast<uint8_t*>(scratch_);
     for_each_vector<T>(size(), [&](int64_t i, auto count) {
-      const V levels = codec.encode(load(input + i, count)).levels;
-      Vector<uint32_t, N> codes;
-      for (int lane = 0; lane < N; ++lane) codes[lane] = codec.code_of(levels[lane]);
+      const auto codes = codes_of(codec, codec.encode(load(input + i, count)).levels);
+      Words words{};
+      memcpy(&words, &codes, sizeof(codes));
+      const Shorts shorts = truncate(words);
+      const auto bytes = __builtin_convertvector(shorts, Vector<uint8_t, kLanes<float>>);
       if (packs) {
-        const auto pairs = (Vector<uint64_t, N / 2>)codes;
-        const auto bytes = __builtin_convertvector(pairs | pairs >> 28, Vector<uint8_t, N / 2>);
-        memcpy(dense + i / 2, &bytes, lanes_in<T>(count) / 2);
+        const auto pairs = (Vector<uint16_t, kLanes<float> / 2>)bytes;
+        const auto nibbles =
+            __builtin_convertvector(pairs | pairs >> 4, Vector<uint8_t, kLanes<float> / 2>);
+        memcpy(dense + i / 2, &nibbles, lanes_in<T>(count) / 2);
       } else {
-        const auto bytes = __builtin_convertvector(codes, Vector<uint8_t, N>);
         memcpy(dense + i, &bytes, lanes_in<T>(count));
       }
     });
@@ -210,17 +261,9 @@ void differentiate_given(const Codec<T, Variant>& codec, const SchemePass& pass,
 }
 
 template <class Variant, class T>
-__attribute__((flatten)) void pass_group(const SchemePass& pass, const SchemeRules<T> rules,
-                                         DenseGroup<T>& group) {
+void write_group(const SchemePass& pass, const Codec<T, Variant>& codec, Pair<Compute<T>> range,
+                 DenseGroup<T>& group) {
   constexpr Origin kOrigin = Variant::kOrigin;
-  const auto measure = [&] {
-    if (Variant::kScaling != Scaling::kHalfUp) return group.range();
-    const Compute<T> peak = group.peak();
-    return Pair<Compute<T>>{peak, peak};
-  };
-  Pair<Compute<T>> range{};
-  const Codec<T, Variant> codec(rules,
-                                pass.qparams<Variant>(rules, group.number(), measure, range));
   const bool is_backward = Variant::kHasBackward && group.grad;
   if (kOrigin == Origin::kMinimum && is_backward) return differentiate_range(codec, range, group);
   if (kOrigin != Origin::kGivenZeroPoint && pass.writes_codes) {
@@ -234,19 +277,40 @@ __attribute__((flatten)) void pass_group(const SchemePass& pass, const SchemeRul
   }
   if (!pass.scale_result && !pass.zero_point_result) return;
   if (kOrigin == Origin::kGivenZeroPoint) return differentiate_given(codec, pass, group);
-  pass.store_qparams<Variant>(rules, group.number(), codec.qparams);
+  pass.store_qparams<Variant>(codec.rules, group.number(), codec.qparams);
+}
+
+// A scale is a long chain of dependent steps. Those of several short groups overlap if they are
+// found together. The arguments are copies, which no store can alias.
+template <class Variant, class T>
+__attribute__((flatten)) void pass_groups(const SchemePass pass, const SchemeRules<T> rules,
+                                          const GroupLayout layout, int64_t begin, int64_t end,
+                                          T* scratch) {
+  constexpr int kBatch = 16, kShortGroup = 256;
+  const int batch = !scratch && layout.members <= kShortGroup ? kBatch : 1;
+  std::optional<DenseGroup<T>> groups[kBatch];
+  Pair<Compute<T>> ranges[kBatch] = {};
+  GroupQParams<Compute<T>> qparams[kBatch];
+  for (int64_t first = begin; first < end; first += batch) {
+    const int count = smaller(batch, end - first);
+    for (int i = 0; i < count; ++i) {
+      const DenseGroup<T>& group = groups[i].emplace(pass, layout, first + i, scratch);
+      const auto measure = [&] { return group.template measure<Variant>(rules.rule); };
+      qparams[i] = pass.qparams<Variant>(rules, group.number(), measure, ranges[i]);
+    }
+    for (int i = 0; i < count; ++i) {
+      write_group(pass, Codec<T, Variant>(rules, qparams[i]), ranges[i], *groups[i]);
+    }
+  }
 }
 
 void scheme_pass(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                  int64_t begin, int64_t end, void* scratch) {
   dispatch_floating(pass.dtype, [&](auto element) {
     using T = decltype(element);
-    const SchemeRules<T> rules(scheme, pass.dtype);
     dispatch_variant(scheme, [&](auto variant) {
-      for (int64_t number = begin; number < end; ++number) {
-        DenseGroup<T> group(pass, layout, number, static_cast<T*>(scratch));
-        pass_group<decltype(variant)>(pass, rules, group);
-      }
+      pass_groups<decltype(variant)>(pass, SchemeRules<T>(scheme, pass.dtype), layout, begin, end,
+                                     static_cast<T*>(scratch));
       return true;
     });
   });

@@ -17,7 +17,8 @@ bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& lay
   const int64_t grain = ceil_div(kGrainElements, size);
   pool.parallel_for(layout.count, grain, [&](int64_t begin, int64_t end) {
     std::vector<double> scratch(ceil_div(scratch_bytes, sizeof(double)));
-    kernels().scheme_pass(pass, scheme, layout, begin, end, scratch.data());
+    kernels().scheme_pass(pass, scheme, layout, begin, end,
+                          scratch.empty() ? nullptr : scratch.data());
   });
   return true;
 }

@@ -1,9 +1,15 @@
-// The codes of eight levels, as they lie in memory. They are those of `Codec::code_of`.
+// The codes of eight levels, as they lie in memory.
 #pragma once
 
 #include "quant/dynamic/cuda/vectors.cuh"
 
 namespace torch_ops::cuda {
+
+// An integer's code is in the low bits of this. The rest are not 0.
+template <class T, class Variant>
+TORCH_OPS_DEVICE uint32_t with_code(const Codec<T, Variant>& codec, float level) {
+  return bits_as<uint32_t>(level + (float(codec.qparams.zero_point) + codec.rules.code_offset));
+}
 
 // Two levels in float16, scaled so that the exponent fields are those of their own format.
 template <class T, class Variant>
@@ -28,7 +34,7 @@ TORCH_OPS_DEVICE uint2 bytes_of(const Codec<T, Variant>& codec, const Wide8<Real
       const uint32_t halves = as_halves(codec, levels[i], levels[i + 1]);
       return select_bits(0x80008000, halves, halves << codec.rules.elements.below_high_byte);
     } else {
-      return codec.code_of(levels[i]) << 8 | codec.code_of(levels[i + 1]) << 24;
+      return __byte_perm(with_code(codec, levels[i]), with_code(codec, levels[i + 1]), 0x4400);
     }
   };
   return {high_bytes(pair(0), pair(2)), high_bytes(pair(4), pair(6))};
@@ -48,7 +54,7 @@ TORCH_OPS_DEVICE uint32_t nibbles_of(const Codec<T, Variant>& codec, const Wide8
   } else {
     uint32_t nibbles = 0;
 #pragma unroll
-    for (int i = 0; i < kVecSize; ++i) nibbles += codec.code_of(levels[i]) << 4 * i;
+    for (int i = 0; i < kVecSize; ++i) nibbles += (with_code(codec, levels[i]) & 0xf) << 4 * i;
     return nibbles;
   }
 }
