@@ -1,16 +1,18 @@
-"""Fine-tunes a causal language model on a text file for int4 weights, with and without QAT.
+"""Fine-tunes a causal language model on a text file for a low-bit format, with and without QAT.
 
-Both runs see the same batches. One trains against the rounding of its weights and is then
-converted; the other trains as usual and is quantized afterwards. The end of the file is held out,
-and its perplexity is reported for both.
+Both runs see the same batches. One trains against its rounding; the other trains as usual and is
+quantized afterwards. Each is exported and loaded again. The end of the file is held out, and its
+perplexity is reported for both.
 
-    pip install torchao==0.18.0 transformers
-    python examples/finetune_int4.py book.txt
+    pip install transformers compressed-tensors peft
+    python examples/finetune_int4.py book.txt --recipe nvfp4a16 --lora 16 --export out
 """
 
 import argparse
+import copy
 import math
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +20,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
-from torchao.quantization.qat import QATConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_ops
+from torch_ops import qat, schemes
 
-INT4: torch.dtype = vars(torch)["int4"]  # which torch's annotations leave out
+RECIPES = ("w4a16", "w8a8", "fp8", "fp8-block", "nvfp4a16", "mxfp4a16", "nvfp4", "mxfp4", "q4_0")
 HELD_OUT_SHARE = 0.1
 
 
@@ -42,14 +43,17 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("text", type=Path, help="a UTF-8 text file")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add("--recipe", choices=RECIPES, default="w4a16", help="the format to train for")
+    add("--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train only adapters")
     add("--steps", type=positive, default=100, help="of each of the two runs")
     add("--batch-size", type=positive, default=2, help="sequences in a step")
     add("--length", type=positive, default=128, help="tokens in a sequence")
     add("--learning-rate", type=float, default=1e-4, help="the peak, after a warm-up")
-    add("--group-size", type=positive, default=32, help="weights that share a scale")
+    add("--group-size", type=positive, default=32, help="weights that share a scale in w4a16")
     add("--held-out", type=positive, default=32, help="the most sequences to evaluate on")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
-    add("--output", type=Path, help="a file for the state_dict of the converted model")
+    add("--output", type=Path, help="a file for the state_dict of the baked model")
+    add("--export", type=Path, help="a folder in which to keep the checkpoint")
     arguments = parser.parse_args(argv)
     if arguments.length < 2:
         parser.error("--length: a sequence needs two tokens, to predict one from the other")
@@ -81,22 +85,41 @@ def load_sequences(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
 
 
 def load_model(arguments: argparse.Namespace) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    return model.to(arguments.device)
+    model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    if arguments.lora:
+        import peft
 
-
-def quantize(model: Any, config: Any, group_size: int) -> None:
-    """Leaves out the output layer, whose weight is often the embedding's too."""
-
-    def is_chosen(module: torch.nn.Module, _: str = "") -> bool:
-        is_inner = module is not model.get_output_embeddings()
-        return (
-            isinstance(module, torch.nn.Linear) and is_inner and not module.in_features % group_size
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            r=arguments.lora, lora_alpha=2 * arguments.lora, target_modules="all-linear"
         )
+        model = peft.get_peft_model(model, config)
+    return torch_ops.accelerate(model.to(arguments.device))
 
-    if not any(map(is_chosen, model.modules())):
-        sys.exit(f"The model has no nn.Linear whose inputs divide into groups of {group_size}.")
-    quantize_(model, config, is_chosen)
+
+def prepare(model: Any, arguments: argparse.Namespace) -> None:
+    recipe = arguments.recipe
+    if recipe == "w4a16":
+        size, dtype = arguments.group_size, torch.bfloat16
+        recipe = qat.Recipe(
+            schemes.SymmetricInt(4, group_size=size, scale_dtype=dtype, narrow_range=True)
+        )
+    try:
+        qat.prepare(model, recipe)
+    except ValueError as error:
+        sys.exit(str(error))
+
+
+def served(model: Any, folder: Path, arguments: argparse.Namespace) -> Any:
+    """The model as it comes back from its files. GGUF's converter starts from baked weights."""
+    if arguments.recipe == "q4_0":
+        baked: Any = qat.bake(copy.deepcopy(model))
+        baked.save_pretrained(folder)
+    else:
+        qat.export(model, folder)
+    AutoTokenizer.from_pretrained(arguments.model).save_pretrained(folder)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return loaded.to(arguments.device)
 
 
 def train(model: Any, sequences: Tensor, arguments: argparse.Namespace, title: str) -> None:
@@ -133,29 +156,31 @@ def perplexity(model: Any, sequences: Tensor) -> float:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     training, held_out = load_sequences(arguments)
-    size = arguments.group_size
-    recipe = IntxWeightOnlyConfig(INT4, PerGroup(size))
+    with tempfile.TemporaryDirectory() as scratch:
+        model = load_model(arguments)
+        prepare(model, arguments)
+        print(torch_ops.report(model), file=sys.stderr)
+        train(model, training, arguments, "with QAT")
+        trained = perplexity(model, held_out)
+        with_qat = perplexity(served(model, arguments.export or Path(scratch), arguments), held_out)
+        if arguments.output:
+            torch.save(qat.bake(model).state_dict(), arguments.output)
 
-    model = load_model(arguments)
-    quantize(model, QATConfig(recipe, step="prepare"), size)
-    torch_ops.accelerate(model)
-    train(model, training, arguments, "with QAT")
-    quantize(model, QATConfig(recipe, step="convert"), size)
-    with_qat = perplexity(model, held_out)
-    if arguments.output:
-        torch.save(model.state_dict(), arguments.output)
-
-    model = torch_ops.accelerate(load_model(arguments))
-    results = {"pretrained, float32": perplexity(model, held_out)}
-    train(model, training, arguments, "without QAT")
-    results["fine-tuned, float32"] = perplexity(model, held_out)
-    quantize(model, recipe, size)
-    results["fine-tuned, then quantized to int4"] = perplexity(model, held_out)
-    results["fine-tuned with QAT, converted to int4"] = with_qat
+        model = load_model(arguments)
+        results = {"pretrained, float32": perplexity(model, held_out)}
+        train(model, training, arguments, "without QAT")
+        results["fine-tuned, float32"] = perplexity(model, held_out)
+        prepare(model, arguments)
+        with torch.no_grad():  # which calibrates the scales of NVFP4's activations
+            model.train()(training[: 4 * arguments.batch_size], use_cache=False)
+        afterwards = perplexity(served(model, Path(scratch), arguments), held_out)
+    results[f"fine-tuned, then quantized to {arguments.recipe}"] = afterwards
+    results["fine-tuned with QAT, as trained"] = trained
+    results["fine-tuned with QAT, loaded from its files"] = with_qat
 
     print(f"Perplexity on {held_out.numel()} held-out tokens")
     for name, value in results.items():
-        print(f"  {name:<40}{value:8.2f}")
+        print(f"  {name:<44}{value:8.2f}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Layer norm, RMS norm and fake quantization for PyTorch, at the speed of a memory copy.
 
-The public interface is what `__all__` lists here and in the five modules that it names.
+The public interface is what `__all__` lists here and in the six modules that it names.
 """
 
-from torch_ops import cudnn, lowlevel, nn, rnn, schemes
+from torch_ops import cudnn, lowlevel, nn, qat, rnn, schemes
 from torch_ops._core.tensor_shape import TensorShape
 from torch_ops._introspection import list_devices, list_targets, settings
 from torch_ops.dynamic.functional import dynamic_fake_quantize, quantize
@@ -33,6 +33,7 @@ __all__ = [
     "list_targets",
     "lowlevel",
     "nn",
+    "qat",
     "quantize",
     "report",
     "restore",

@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, native_calls
 
 transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-pytest.importorskip("torchao")
+pytest.importorskip("compressed_tensors")
 
 
 @pytest.fixture
@@ -25,17 +25,20 @@ def run(tmp_path, device):
     return lambda name, *more: main([str(tmp_path / name), *fixed, *more])
 
 
-def test_it_trains_converts_and_reports(run, tmp_path, capsys):
-    output = tmp_path / "int4.pt"
-    options = ["--steps", "30", "--learning-rate", "0.01", "--output", str(output)]
-    calls, _ = native_calls(lambda: run("text.txt", *options))
-    assert calls["scheme"] == 7 * 30 and calls["norm_backward"] >= 3 * 30
+@pytest.mark.parametrize(
+    "more", [[], ["--recipe", "nvfp4a16", "--lora", "8"], ["--recipe", "q4_0"]], ids=" ".join
+)
+def test_it_trains_exports_and_reports(run, tmp_path, capsys, more):
+    output, folder = tmp_path / "int4.pt", tmp_path / "served"
+    options = ["--steps", "30", "--learning-rate", "0.01", "--output", str(output), *more]
+    calls, _ = native_calls(lambda: run("text.txt", *options, "--export", str(folder)))
+    assert calls["scheme"] >= 7 * 30 and calls["norm_backward"] >= 2 * 30
     printed = capsys.readouterr()
     assert "with QAT: step 30/30" in printed.err and "without QAT: step 30/30" in printed.err
-    pretrained, *tuned = (float(line.split()[-1]) for line in printed.out.splitlines()[-4:])
-    assert max(tuned) < pretrained / 4
-    weight = torch.load(output, weights_only=False)["model.layers.0.mlp.up_proj.weight"]
-    assert weight.qdata.min() == -8 and weight.qdata.max() == 7
+    pretrained, *tuned = (float(line.split()[-1]) for line in printed.out.splitlines()[-5:])
+    assert max(tuned) < pretrained / (1.5 if "--lora" in more else 4) and tuned[-1] == tuned[-2]
+    assert len(torch.load(output)["model.layers.0.mlp.up_proj.weight"][0, :16].unique()) <= 16
+    assert {"model.safetensors", "tokenizer.json"} <= {path.name for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -43,7 +46,7 @@ def test_it_trains_converts_and_reports(run, tmp_path, capsys):
     [
         (["missing.txt"], "Cannot read .*missing.txt"),
         (["text.txt", "--length", "1000"], "has 1640 tokens, but these settings need 3000"),
-        (["text.txt", "--group-size", "7"], "no nn.Linear whose inputs divide into groups of 7"),
+        (["text.txt", "--group-size", "7"], "32 inputs, which blocks of 7 do not divide"),
     ],
 )
 def test_bad_input_is_explained(run, arguments, message):

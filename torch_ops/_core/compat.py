@@ -1,6 +1,7 @@
 """Every private or deprecated API of torch that the package uses, so that a rename ends here.
 
-Each has a fallback that is right but slower. `PRIVATE_APIS` lists those that are looked up by name.
+Each but FSDP's has a fallback that is right but slower.
+`PRIVATE_APIS` lists those that are looked up by name.
 """
 
 import concurrent.futures
@@ -179,3 +180,24 @@ def graph_being_recorded() -> Any:
 
     mode = get_proxy_mode()
     return None if mode is None else mode.tracer.graph
+
+
+_top_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Or True, if this torch does not tell."""
+    return _top_saved_tensor_hooks is None or _top_saved_tensor_hooks(False) is not None
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return getattr(tensor, "_version", 0)
+
+
+def fsdp_param_dtype(module: Any, inherited: torch.dtype | None) -> torch.dtype | None:
+    """What FSDP2 casts the module's parameters to. A wrong guess would be a wrong result."""
+    if not any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+        return inherited
+    dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
+    return dtype

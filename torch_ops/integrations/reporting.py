@@ -10,6 +10,7 @@ from torch_ops.integrations import nomination, takeover
 from torch_ops.integrations.candidates import candidates, class_name, delegates
 from torch_ops.integrations.formula import Objection
 from torch_ops.integrations.models import check_model, is_our_own
+from torch_ops.qat import survey
 
 _NOT_ASKED = Objection("it has not been taken over", "call accelerate")
 _SHALLOW_COPY = Objection("it is a shallow copy, and runs its original", "call accelerate")
@@ -23,8 +24,25 @@ class Report:
     accelerated: list[str]
     skipped: dict[str, str]
     _classes: dict[str, str]
+    # After `qat.prepare`: the names of weights, and the share of all parameters that is rounded.
+    quantized: list[str] = dataclasses.field(default_factory=list)
+    unquantized: dict[str, str] = dataclasses.field(default_factory=dict)
+    quantized_share: float = 0.0
 
     def __repr__(self) -> str:
+        if not (self.quantized or self.unquantized):
+            return self._table()
+        lines = [
+            f"QAT rounds {len(self.quantized)} weights, {self.quantized_share:.1%} of the parameters."
+        ]
+        for reason, count in collections.Counter(self.unquantized.values()).items():
+            example = next(name for name, own in self.unquantized.items() if own == reason)
+            lines.append(
+                f"It leaves out {example}{f' and {count - 1} more' * (count > 1)}: {reason}."
+            )
+        return "\n".join([self._table(), "", *lines] if self._classes else lines)
+
+    def _table(self) -> str:
         if not self._classes:
             return "The model has no norm and no fake quantizer."
         states = dict.fromkeys(self.accelerated, "accelerated")
@@ -40,7 +58,8 @@ def report(model: Module) -> Report:
 
     Returns:
         A record that prints as a table by class. `accelerated` is a list of module names, and
-        `skipped` a dict from the names of the others to the reason.
+        `skipped` a dict from the names of the others to the reason. After `qat.prepare`,
+        `quantized` and `unquantized` say the same of the weights, beside the `quantized_share`.
     """
     check_model("report", model)
     compiled = {
@@ -56,7 +75,19 @@ def report(model: Module) -> Report:
             result.skipped[name] = str(objection)
         else:
             result.accelerated.append(name)
-    return result
+    return _with_weights(result, model) if survey.is_prepared(model) else result
+
+
+def _with_weights(result: Report, model: Module) -> Report:
+    rounded = 0
+    for weight in survey.weights(model):
+        if reason := survey.state_of(weight):
+            result.unquantized[weight.name] = reason
+        else:
+            result.quantized.append(weight.name)
+            rounded += weight.tensor.numel()
+    share = rounded / sum(parameter.numel() for parameter in model.parameters())
+    return dataclasses.replace(result, quantized_share=share)
 
 
 def _find_objection(module: Module, is_compiled: bool) -> Objection | None:

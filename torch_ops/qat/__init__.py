@@ -1,0 +1,7 @@
+"""Quantization-aware training, from a model to a checkpoint that serves what was trained."""
+
+from torch_ops.qat.exporting import export
+from torch_ops.qat.models import bake, prepare, set_enabled
+from torch_ops.qat.recipes import Recipe
+
+__all__ = ["Recipe", "bake", "export", "prepare", "set_enabled"]
