@@ -19,6 +19,7 @@ from benchmarks.everyday import measure_everyday
 from benchmarks.host import measure_host_time
 from benchmarks.measure import measure_case
 from benchmarks.models import measure_models
+from benchmarks.qat import measure_qat
 from benchmarks.rnn import measure_flatten
 from benchmarks.timing import Clock
 from torch_ops import list_devices
@@ -28,6 +29,7 @@ PEER_DISTRIBUTIONS = (
     "liger-kernel",
     "nvidia-cudnn-frontend",
     "nvidia-modelopt",
+    "peft",
     "quack-kernels",
     "timm",
     "torchao",
@@ -141,6 +143,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             tables.append(report.everyday_table(section))
         if section := record("models", measure_models(device, arguments.filter, compiles)):
             tables.append(report.model_table(section))
+        if section := record("qat", measure_qat(device, arguments.filter)):
+            tables.append(report.qat_table(section))
         if compiles and (section := record("blocks", measure_blocks(device, arguments.filter))):
             tables.append(report.block_table(section))
     clock = Clock(device)

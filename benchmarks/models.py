@@ -109,7 +109,7 @@ def time_steps(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
     return {who: round(time / BURST, 1) for who, time in times.items()}
 
 
-def _measure(builders: Mapping[str, Callable[[], Step]]) -> Figures:
+def measure_steps(builders: Mapping[str, Callable[[], Step]]) -> Figures:
     torch.compiler.reset()
     steps, peaks = {}, {}
     for who, build in builders.items():
@@ -159,4 +159,4 @@ def measure_models(
             print(f"{name}: left out, without {' and '.join(missing)}", file=sys.stderr)
             continue
         print(name, file=sys.stderr, flush=True)
-        yield name, _measure(contenders)
+        yield name, measure_steps(contenders)

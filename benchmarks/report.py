@@ -109,6 +109,15 @@ def model_table(section: Section) -> str:
     return _markdown(rows)
 
 
+def qat_table(section: Section) -> str:
+    rows = [["QAT step, over the stock model's", "stock: ms, GiB", "time", "peak memory"]]
+    for name, figures in section.items():
+        stock, ours = figures["stock"], figures["torch_ops"]
+        ratios = (f"{ours[unit] / stock[unit]:.2f}" for unit in ("ms", "GiB"))
+        rows.append([name, "{ms:.1f}, {GiB:.1f}".format(**stock), *ratios])
+    return _markdown(rows)
+
+
 def block_table(section: dict[str, dict[str, float]]) -> str:
     rows = [["Compiled step", "stock, µs", "accelerate, ratio", "opaque, ratio"]]
     for name, times in section.items():

@@ -118,7 +118,7 @@ def served(model: Any, folder: Path, arguments: argparse.Namespace) -> Any:
     else:
         qat.export(model, folder)
     AutoTokenizer.from_pretrained(arguments.model).save_pretrained(folder)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(folder)
     return loaded.to(arguments.device)
 
 

@@ -118,6 +118,13 @@ def test_stored_codes_and_scales():
     assert torch.equal(load("quantized").dequantize(), make.quantized().dequantize())
 
 
+def test_a_stored_prepared_model():
+    stored, fresh, x = load("prepared"), make.prepared(), torch.randn(3, 16)
+    torch.testing.assert_close(stored.state_dict(), fresh.state_dict())
+    fresh.load_state_dict(stored.state_dict())
+    assert torch.equal(stored(x), fresh(x))
+
+
 def test_a_stored_flat_rnn():
     gru = load("flat_gru")
     assert torch_ops.rnn.why_not_flat(gru) is None

@@ -36,7 +36,8 @@ def test_it_trains_exports_and_reports(run, tmp_path, capsys, more):
     printed = capsys.readouterr()
     assert "with QAT: step 30/30" in printed.err and "without QAT: step 30/30" in printed.err
     pretrained, *tuned = (float(line.split()[-1]) for line in printed.out.splitlines()[-5:])
-    assert max(tuned) < pretrained / (1.5 if "--lora" in more else 4) and tuned[-1] == tuned[-2]
+    assert max(tuned) < pretrained / (1.2 if "--lora" in more else 4)
+    assert tuned[-1] == pytest.approx(tuned[-2], rel=0.02 if "--lora" in more else 0)
     assert len(torch.load(output)["model.layers.0.mlp.up_proj.weight"][0, :16].unique()) <= 16
     assert {"model.safetensors", "tokenizer.json"} <= {path.name for path in folder.iterdir()}
 

@@ -1,4 +1,4 @@
-"""What `export` writes is what was trained, by the libraries that read it. So is what `bake` leaves."""
+"""What `export` writes and `bake` leaves is what was trained, by the libraries that read it."""
 
 import copy
 import json
@@ -22,6 +22,7 @@ from qat_helpers import (
 
 import torch_ops
 from torch_ops import qat, schemes
+from torch_ops.qat.recipes import NAMED
 
 ct = pytest.importorskip("compressed_tensors")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -74,7 +75,16 @@ def test_transformers_gives_the_trained_logits(tmp_path, device, kind, recipe, l
 def test_other_dtypes(tmp_path, recipe, dtype):
     model = qat.prepare(build("tied", dtype), recipe)
     qat.export(model, tmp_path)
-    assert torch.equal(logits(load(tmp_path)), logits(model))
+    served = load(tmp_path)
+    if recipe == "w4a16":
+        assert torch.equal(logits(served), logits(model))
+        return
+    assert logits(served).dtype is torch.bfloat16
+    found = served.state_dict()
+    assert all(
+        torch.equal(found[key], t.bfloat16())
+        for key, t in qat.bake(model.float()).state_dict().items()
+    )
 
 
 @pytest.mark.parametrize("recipe", WEIGHT_ONLY + WITH_ACTIVATIONS)
@@ -94,16 +104,16 @@ def test_compressed_tensors_gives_the_trained_weights(tmp_path, device, kind, re
 
 @pytest.mark.parametrize("recipe", WITH_ACTIVATIONS)
 def test_with_activations_the_logits_agree_within_rounding(tmp_path, recipe):
-    """Far better than if the activations were left alone, as far as the loader's own rule allows."""
-    model = build("biased", torch.bfloat16, num_hidden_layers=1)
-    unrounded = logits(rounded_copy(model, recipe)).float()
+    """The loader's int8 has another scale, and it unpacks 4 bits to bfloat16 and rounds in that."""
+    model = build(
+        "biased", torch.bfloat16 if "fp4" in recipe else torch.float32, num_hidden_layers=1
+    )
+    unrounded = logits(qat.prepare(copy.deepcopy(model), qat.Recipe(NAMED[recipe].weights))).float()
     loss_of(qat.prepare(model, recipe).train())
     qat.export(model, tmp_path)
     served, trained = logits(load(tmp_path)).float(), logits(model).float()
-    print((served - trained).norm(), (unrounded - trained).norm(), trained.norm())
-    assert (served - trained).norm() < (1.5 if recipe == "w8a8" else 0.9) * (
-        unrounded - trained
-    ).norm()
+    share = {"w8a8": 1.5, "nvfp4": 0.9, "mxfp4": 0.1}.get(recipe, 0.01)
+    assert (served - trained).norm() < share * (unrounded - trained).norm()
 
 
 def test_fused_layers_share_their_tensor_scales(tmp_path):
@@ -303,7 +313,7 @@ def test_bad_folders(tmp_path):
     model = qat.prepare(build(), "w4a16")
     (tmp_path / "adapter_config.json").touch()
     for folder in (tmp_path, tmp_path / "adapter_config.json", "."):
-        with pytest.raises(ValueError, match="folder .* choose another"):
+        with pytest.raises(ValueError, match=r"folder .* choose another"):
             qat.export(model, folder)
 
 

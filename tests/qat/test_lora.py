@@ -51,6 +51,15 @@ def test_the_adapters_get_the_gradient_of_the_merged_weight(device, order):
             )
 
 
+@pytest.mark.parametrize("alpha", [4, 8])
+def test_a_scaling_that_is_a_power_of_two_merges_alike(device, alpha):
+    model = prepared(
+        build(dtype=torch.bfloat16, device=device), "nvfp4a16", "lora first", lora_alpha=alpha
+    )
+    trained = model(tokens(device)).logits
+    assert torch.equal(logits(model.merge_and_unload()), trained)
+
+
 def test_no_gradient_is_formed_for_a_frozen_weight():
     model = peft.get_peft_model(
         torch.nn.Sequential(torch.nn.Linear(256, 256)), peft.LoraConfig(r=2, target_modules=["0"])

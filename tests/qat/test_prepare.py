@@ -201,7 +201,9 @@ def test_a_compiled_layer_keeps_no_rounded_weight(device):
 def test_a_trainer_resumes_exactly(tmp_path, recipe, lora):
     def run(folder, checkpoint=None):
         torch.manual_seed(0)
-        model = qat.prepare(build("dense" if lora else "mixture", num_hidden_layers=1), recipe)
+        model = qat.prepare(
+            build("dense" if lora else "transposed mixture", num_hidden_layers=1), recipe
+        )
         model = with_lora(model) if lora else model
         rows = [{"input_ids": row, "labels": row} for seed in range(4) for row in tokens(seed=seed)]
         settings = {
@@ -233,6 +235,24 @@ def test_copies_pickles_and_the_switch(kind):
         model.model.layers[0].self_attn.k_proj.weight.detach().div_(8)
         qat.set_enabled(model, True)
     assert_equal(logits(model), rounded)
+
+
+def test_fused_layers_notice_a_change_between_their_calls():
+    mlp = qat.prepare(build(), "nvfp4").model.layers[0].mlp
+    x = torch.randn(3, 128)
+    for changed in (mlp.gate_proj.weight.detach(), x):
+        mlp.gate_proj(x)
+        changed.mul_(3.3)
+        assert_equal(copy.deepcopy(mlp).up_proj(x), mlp.up_proj(x))
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.randn(2, 32, requires_grad=True)
+    (grad,) = torch.autograd.grad(
+        qat.prepare(nn.Linear(32, 4), "w4a16")(x).square().sum(), x, create_graph=True
+    )
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
 
 
 def test_plain_torch_models(device, caplog):
@@ -272,7 +292,7 @@ def test_a_model_under_accelerates_hooks(tmp_path):
         tmp_path, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "disk"
     )
     assert_equal(logits(qat.prepare(hooked, "w4a16")), logits(rounded_copy(model, "w4a16")))
-    with pytest.raises(ValueError, match="layers.1.*meta device"):
+    with pytest.raises(ValueError, match=r"layers.1.*meta device"):
         qat.export(hooked, tmp_path / "out")
 
 
@@ -315,7 +335,8 @@ def with_torchao():
             lambda: build(intermediate_size=48),
             {},
             ValueError,
-            "layers.0.mlp.down_proj.weight: it has 48 inputs, which blocks of 32 do not divide: add",
+            "layers.0.mlp.down_proj.weight: it has 48 inputs, which blocks of 32 do not divide: "
+            "add",
         ),
         (
             lambda: build("transposed mixture", intermediate_size=48),

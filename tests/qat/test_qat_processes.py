@@ -36,14 +36,19 @@ def test_ddp_and_fsdp2(tmp_path):
 
 
 def check(folder, kind, recipe, wrap, lora=False, dtype=torch.bfloat16):
-    from qat_helpers import build, gradients, logits, transformers, with_lora
+    from qat_helpers import build, gradients, logits, with_lora
 
     from torch_ops import qat
 
     torch.manual_seed(0)
     model = qat.prepare(build(kind, dtype), recipe)
-    model = with_lora(model, modules_to_save=None).to(dtype) if lora else model
-    expected = gradients(copy.deepcopy(model).bfloat16())
+    model = with_lora(model) if lora else model
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    alone = copy.deepcopy(model)
+    for parameter in alone.parameters():
+        parameter.data = parameter.data.bfloat16()
+    expected = gradients(alone)
     wrapped = wrap(model)
     for name, grad in zip(expected, gradients(wrapped).values(), strict=True):
         whole = grad.full_tensor() if hasattr(grad, "full_tensor") else grad
@@ -51,11 +56,8 @@ def check(folder, kind, recipe, wrap, lora=False, dtype=torch.bfloat16):
     torch.optim.SGD(wrapped.parameters(), 0.1).step()
     trained = logits(wrapped)
     qat.export(wrapped, folder)
-    dist.barrier()
-    served = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    assert torch.equal(logits(served), trained), (kind, recipe)
     assert torch.equal(logits(qat.bake(wrapped)), trained), (kind, recipe)
-    dist.barrier()
+    return folder, trained
 
 
 def sharded(model, each_linear=False, **options):
@@ -72,21 +74,29 @@ def sharded(model, each_linear=False, **options):
 
 
 def main(rank, folder):
+    from qat_helpers import logits, transformers
+
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    check(folder / "out", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel)
-    check(folder / "out", "mixture", "w4a16", sharded)
-    check(folder / "out", "tied", "nvfp4a16", sharded, lora=True)
-    check(folder / "out", "dense", "nvfp4a16", lambda model: sharded(model, each_linear=True))
-    check(
-        folder / "out",
-        "dense",
-        "w4a16",
-        lambda model: sharded(model, param_dtype=torch.bfloat16),
-        dtype=torch.float32,
-    )
-    dist.destroy_process_group()
+    exported = [
+        check(folder / "ddp", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel),
+        check(folder / "experts", "mixture", "w4a16", sharded),
+        check(folder / "lora", "tied", "nvfp4a16", sharded, lora=True),
+        check(folder / "each", "dense", "nvfp4a16", lambda model: sharded(model, each_linear=True)),
+        check(
+            folder / "mixed",
+            "dense",
+            "w4a16",
+            lambda model: sharded(model, param_dtype=torch.bfloat16),
+            dtype=torch.float32,
+        ),
+    ]
+    dist.barrier()
+    dist.destroy_process_group()  # within which compressed-tensors does not load
+    for path, trained in exported:
+        served = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+        assert torch.equal(logits(served), trained), path
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Run it to add what is new: `python tests/stored/make.py`. It replaces nothing, s
 longer works is a broken promise.
 """
 
+import collections
 import copy
 import inspect
 import re
@@ -124,6 +125,15 @@ def quantized():
     return torch_ops.quantize(torch.linspace(-3, 5, 64).view(16, 4), schemes.NVFP4(), dim=0)
 
 
+def prepared():
+    """With fused layers and a calibrated scale."""
+    torch.manual_seed(0)
+    layers = {name: torch.nn.Linear(16, 16) for name in ("gate_proj", "up_proj")}
+    model = torch_ops.qat.prepare(torch.nn.Sequential(collections.OrderedDict(layers)), "nvfp4")
+    model(torch.linspace(-3, 5, 32).view(2, 16))
+    return model.eval()
+
+
 def _signature(function):
     """Without annotations, or the module in which torch happens to keep a default's class."""
     parameters = inspect.signature(function).parameters.values()
@@ -181,7 +191,7 @@ if __name__ == "__main__":
     for name, value in VALUES.items():
         if not (FOLDER / f"{name}.pt").exists():
             torch.save(value, FOLDER / f"{name}.pt")
-    for build in (flat_gru, accelerated_qat_linear, quantized):
+    for build in (flat_gru, accelerated_qat_linear, quantized, prepared):
         if not (FOLDER / f"{build.__name__}.pt").exists():
             torch.save(build(), FOLDER / f"{build.__name__}.pt")
     recorded = INTERFACE.read_text().splitlines() if INTERFACE.exists() else []

@@ -1,4 +1,4 @@
-"""Small models of transformers for the tests of `qat`, and what rounding their weights should give."""
+"""Small models of transformers, and what rounding their weights should give."""
 
 import copy
 
@@ -28,11 +28,11 @@ KINDS = {
 def build(kind="dense", dtype=torch.float32, device="cpu", **options):
     name, settings = KINDS[kind]
     config = getattr(transformers, name)(**SIZES | settings | options)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():  # so that no bias is 0, and no two tensors share a largest magnitude
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.05 * torch.rand(()))
-    return model.to(device, dtype)
+    return model.to(device)
 
 
 def tokens(device="cpu", seed=1):

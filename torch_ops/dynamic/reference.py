@@ -95,10 +95,10 @@ def unclamped_levels(x: Tensor, qparams: QParams, spec: Spec) -> Tensor:
     """For a scheme with no zero point. Integers are rounded already, and floats are not."""
     real = compute_dtype(x.dtype)
     value, scale = x.detach().to(real), qparams.scale.to(real)
-    if spec.scaling == rules.HALF_UP:
-        return (value * qparams.inverse + (0.5 - spec.quant_min)).floor() + spec.quant_min
-    if spec.scaling == rules.RECIPROCAL:
-        return value * qparams.inverse
+    if qparams.inverse is not None:
+        units = value * qparams.inverse
+        is_half_up = spec.scaling == rules.HALF_UP
+        return (units + (0.5 - spec.quant_min)).floor() + spec.quant_min if is_half_up else units
     largest = torch.finfo(real).max  # a scale of 0 clips everything to 0, an infinity too
     units = value.clamp(-largest, largest) / torch.where(scale == 0, torch.inf, scale)
     if spec.exponent_bits == 0:

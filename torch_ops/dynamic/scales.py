@@ -20,7 +20,7 @@ TOP_BLOCK_SCALE = 448  # the largest e4m3 number
 class QParams(NamedTuple):
     scale: Tensor
     zero_point: Tensor | None = None
-    inverse: Tensor | None = None  # where it is not the reciprocal of `scale`
+    inverse: Tensor | None = None  # what the block formats multiply by, unless they divide
     # The two parts of `scale`, where it has two.
     block_scale: Tensor | None = None
     global_scale: Tensor | None = None

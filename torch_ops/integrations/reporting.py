@@ -33,7 +33,8 @@ class Report:
         if not (self.quantized or self.unquantized):
             return self._table()
         lines = [
-            f"QAT rounds {len(self.quantized)} weights, {self.quantized_share:.1%} of the parameters."
+            f"QAT rounds {len(self.quantized)} weights, {self.quantized_share:.1%} of the "
+            "parameters."
         ]
         for reason, count in collections.Counter(self.unquantized.values()).items():
             example = next(name for name, own in self.unquantized.items() if own == reason)

@@ -47,7 +47,7 @@ def _arguments(scheme: Scheme) -> Arguments | None:
 
 
 def _of_activations(recipe: Recipe, weights: Arguments) -> Arguments | None:
-    """A server derives their scales by a rule of its own, which must be the one that was trained."""
+    """A server derives their scales by a rule of its own, which must be the trained one."""
     scheme = recipe.activations
     found = None if scheme is None else _arguments(scheme)
     if found is None or any(
@@ -87,7 +87,8 @@ def config_for(recipe: Recipe) -> Arguments:
             else "save it, or train with a named recipe"
         )
         raise ValueError(
-            f"torch_ops.qat.export: compressed-tensors cannot hold {what}: qat.bake the model and {then}"
+            f"torch_ops.qat.export: compressed-tensors cannot hold {what}: qat.bake the model and "
+            f"{then}"
         )
     format = _format_of(recipe)
     group = {

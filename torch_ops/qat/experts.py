@@ -47,12 +47,14 @@ class _Remade:
 
     def __init__(self, make: Callable[..., Tensor], weight: Tensor, amax: Tensor | None) -> None:
         self.make, self.weight, self.amax = make, weight.detach(), amax
-        self.version, self.tensor = compat.version_of(weight), None
+        self.version = compat.version_of(weight)
+        self.tensor: Tensor | None = None
 
     def view(self, *geometry: Any) -> Tensor:
         if compat.version_of(self.weight) != self.version:
             raise RuntimeError(
-                "torch_ops.qat: the experts' weight was modified by an inplace operation before its backward pass"
+                "torch_ops.qat: the experts' weight was modified by an inplace operation before "
+                "its backward pass"
             )
         if self.tensor is None:
             self.tensor = self.make(self.weight, self.amax)
@@ -106,7 +108,8 @@ class PreparedExperts(Prepared):
         if rounding is None or not rounding.enabled:
             return stock(self, hidden_states, *args, **kwargs)
         recipe, spec = rounding.recipe, rounding.recipe._weight_spec()
-        make, replaced, remade = functools.partial(_rounded, spec, self.is_transposed), {}, {}
+        make, remade = functools.partial(_rounded, spec, self.is_transposed), {}
+        replaced: dict[str, Any] = {}
         learns = torch.is_grad_enabled() and not routing.is_exporting()
         # Hooks that are there already, such as a checkpoint's, decide for themselves what to keep.
         remakes = (
@@ -127,6 +130,8 @@ class PreparedExperts(Prepared):
             activate = getattr(self, name)
             replaced[name] = lambda x: self.rounded_input(activate(x), recipe, "inner_amax")
             if self.config._experts_implementation not in _OPEN_IMPLEMENTATIONS:
-                from transformers.integrations.moe import grouped_mm_experts_forward as stock
+                from transformers.integrations.moe import grouped_mm_experts_forward
+
+                stock = grouped_mm_experts_forward
         with _without_keeping(remade) if remakes else contextlib.nullcontext():
             return stock(_StandIn(self, replaced), hidden_states, *args, **kwargs)

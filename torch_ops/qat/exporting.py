@@ -20,7 +20,7 @@ from torch_ops._core import checks, routing
 from torch_ops._core.passes import Tensors
 from torch_ops.dynamic import quantize_op
 from torch_ops.qat import checkpoint_format, survey, trained
-from torch_ops.qat.models import FUSED
+from torch_ops.qat.fused import SIBLINGS
 from torch_ops.qat.recipes import Recipe
 from torch_ops.qat.trained import Layer, refuse
 from torch_ops.schemes import NVFP4
@@ -75,7 +75,8 @@ def _check(model: Module, layer: Layer, recipe: Recipe) -> None:
             refuse(
                 "export",
                 key,
-                "this model's files do not hold it as linear layers, which is all that compressed-tensors can: qat.bake the model, or ignore the layer in prepare",
+                "this model's files do not hold it as linear layers, which is all that "
+                "compressed-tensors can: qat.bake the model, or ignore the layer in prepare",
             )
         rows = recipe._weight_spec().tile_rows or 1
         if len(parts) > weight.shape[:-2].numel() and any(
@@ -84,7 +85,8 @@ def _check(model: Module, layer: Layer, recipe: Recipe) -> None:
             refuse(
                 "export",
                 key,
-                f"tiles of {rows} rows lie across the layers that it is stored as: choose a recipe without tiles",
+                f"tiles of {rows} rows lie across the layers that it is stored as: choose a "
+                "recipe without tiles",
             )
         if shape[-1] % (unit := checkpoint_format.width_unit(recipe)):
             refuse(
@@ -144,15 +146,7 @@ def _unquantized(model: Module, layers: list[Layer]) -> Tensors:
     replaced |= {
         _key(layer, name) for layer in layers if layer.recipe for name in layer.module.amax_names()
     }
-    # Of PEFT's `modules_to_save`, the copy that is in use.
-    unused = tuple(
-        f"{name}.{child}."
-        for name, module in model.named_modules()
-        if hasattr(module, "original_module")
-        for used in [None if module.disable_adapters else next(iter(module.active_adapters), None)]  # type: ignore[arg-type]
-        for child in ["original_module"] * (used in module.modules_to_save)  # type: ignore[operator]
-        + [f"modules_to_save.{other}" for other in module.modules_to_save if other != used]  # type: ignore[union-attr]
-    )
+    unused = trained.unused_copies(model)
     found, whole = {}, {}
     for key, tensor in model.state_dict(keep_vars=True).items():
         if survey.is_adapter(key) or key.startswith(unused) or survey.plain_name(key) in replaced:
@@ -181,31 +175,41 @@ def _ignored(model: Module, rest: Tensors) -> list[str]:
     matrices = {
         key: t.to("meta")
         for key, t in rest.items()
-        if t.ndim > 1 and key.removesuffix(".weight") not in embeddings
+        if t.ndim > 1 and not key.endswith("bias") and key.removesuffix(".weight") not in embeddings
     }
     both = matrices | _as_in_files(model, matrices)
-    return sorted(
+    ignored = {
         key.removesuffix(".weight")
         for key, t in both.items()
         if key.endswith(".weight") and t.ndim == 2
-    )
+    }
+    # The server asks for experts under these names, whatever the files call them.
+    experts = {found.group() for key in both if (found := re.match(r".*\.experts(?=\.)", key))}
+    names = (f"{path}.0.{part}_proj" for path in experts for part in ("gate", "up", "down"))
+    return sorted({*ignored, *names})
 
 
 def _warn(layers: list[Layer], recipe: Recipe, ignored: list[str]) -> None:
     has_experts = any(len(layer.weight_names()) > 1 for layer in layers if layer.recipe)
     if has_experts and (isinstance(recipe.weights, NVFP4) or recipe._weight_spec().tile_rows):
         warnings.warn(
-            "torch_ops.qat.export: transformers 5.27 does not load these experts correctly: it drops NVFP4's global scale without a word, and fails on fp8 tiles. Serve the folder with vLLM, or read it with compressed-tensors.",
+            "torch_ops.qat.export: transformers 5.27 does not load these experts correctly: it "
+            "drops NVFP4's global scale without a word, and fails on fp8 tiles. Serve the folder "
+            "with vLLM, or read it with compressed-tensors.",
             stacklevel=3,
         )
     quantized = {survey.plain_name(layer.name) for layer in layers if layer.recipe}
     for name in ignored:
         path, _, child = name.rpartition(".")
         if any(
-            f"{path}.{other}" in quantized for names in FUSED if child in names for other in names
+            f"{path}.{other}" in quantized
+            for names in SIBLINGS
+            if child in names
+            for other in names
         ):
             warnings.warn(
-                f"torch_ops.qat.export: {name} is not quantized, but a layer that vLLM fuses with it is, and vLLM will refuse that: ignore both or neither.",
+                f"torch_ops.qat.export: {name} is not quantized, but a layer that vLLM fuses with "
+                "it is, and vLLM will refuse that: ignore both or neither.",
                 stacklevel=3,
             )
             return
@@ -229,10 +233,20 @@ def _save(
         vars(model), config=copy.deepcopy(model.config), _hf_peft_config_loaded=False
     )
     stand_in.config.quantization_config = config
-    rest = _as_in_files(model, remove_tied_weights_from_state_dict(rest, model))
+    rest = remove_tied_weights_from_state_dict(rest, model)
+    # Beside quantized layers, transformers cannot join experts that are stored one by one.
+    experts = {
+        key: rest.pop(key) for key, t in [*rest.items()] if t.ndim == 3 and ".experts." in key
+    }
+    rest = _as_in_files(model, rest) | experts
     stand_in.save_pretrained(
         folder, state_dict=rest | quantized, save_original_format=False, max_shard_size="5GB"
     )
+    if config["format"].endswith(
+        "fp4-pack-quantized"
+    ):  # which transformers unpacks to nothing else
+        stand_in.config.dtype = "bfloat16"
+        stand_in.config.save_pretrained(folder)
 
 
 @contextlib.contextmanager
@@ -272,7 +286,8 @@ def _checked_folder(folder: object) -> Path:
     path = Path(folder).resolve()
     if path.is_file() or Path.cwd().is_relative_to(path) or (path / "adapter_config.json").exists():
         raise ValueError(
-            f"torch_ops.qat.export: folder {path} is a file, holds the working directory, or holds an adapter that would be loaded on top: choose another"
+            f"torch_ops.qat.export: folder {path} is a file, holds the working directory, or "
+            "holds an adapter that would be loaded on top: choose another"
         )
     return path
 
@@ -310,7 +325,8 @@ def export(model: Module, folder: str | os.PathLike[str]) -> None:
     )
     if not (writes or is_sharded):
         return
-    rest, quantized = _unquantized(model, layers), {}
+    rest = _unquantized(model, layers)
+    quantized: Tensors = {}
     config["ignore"] = _ignored(model, rest)
     for layer in tqdm(
         [layer for layer in layers if layer.recipe], "Quantizing", unit="layer", disable=not writes

@@ -1,4 +1,4 @@
-"""A linear layer that trains against its rounding. Pickles name its classes by this path."""
+"""A linear layer that trains against its rounding. Pickles name its class by this path."""
 
 import functools
 from collections.abc import Sequence
@@ -14,12 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_ops._core import routing
 from torch_ops.dynamic.spec import Spec
 from torch_ops.qat import lora
-from torch_ops.qat.rounding import Fetch, Prepared, Rounding, largest, rounded_weight
-
-
-def _whole(tensor: Any) -> Any:
-    """A sibling that FSDP wraps by itself is sharded outside its own call."""
-    return tensor.full_tensor() if routing.is_sharded(tensor) else tensor
+from torch_ops.qat.rounding import Prepared, Share, rounded_weight
 
 
 def _rounded(
@@ -31,6 +26,25 @@ def _rounded(
     *factors: Tensor,
 ) -> Tensor:
     return rounded_weight(lora.merged(weight, scalings, factors), spec, amax).to(dtype)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> Any:
+    x, source, amax, *factors = ctx.saved_tensors
+    needs, of_x, of_rounded, of_factors = ctx.needs_input_grad, None, None, []
+    rows = grad.reshape(-1, grad.shape[-1])
+    inputs: Any = None if x is None else x.reshape(-1, x.shape[-1])
+    if needs[0]:
+        rounded = source if ctx.remake is None else ctx.remake(source, amax, *factors)
+        of_x = rows.mm(rounded).view(*grad.shape[:-1], rounded.shape[1])
+    if needs[1]:
+        of_rounded = rows.t().mm(inputs)
+    for index, scaling in enumerate(ctx.scalings):
+        a, b = factors[2 * index].to(rows.dtype), factors[2 * index + 1].to(rows.dtype)
+        # With a beta of 0, the first argument only gives the shape.
+        of_factors.append(torch.addmm(a, rows.mm(b).t(), inputs, beta=0, alpha=scaling))
+        of_factors.append(torch.addmm(b, rows.t(), linear(inputs, a), beta=0, alpha=scaling))
+    of_bias = rows.sum(0) if needs[2] else None
+    return of_x, of_rounded, of_bias, None, None, None, None, *of_factors
 
 
 class _Product(torch.autograd.Function):
@@ -53,43 +67,27 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.remake, ctx.scalings = remake, scalings
         needs_x = rounded.requires_grad or len(factors) > 0
-        ctx.save_for_backward(
-            x if needs_x else None, rounded if remake is None else source, amax, *factors
-        )
+        kept = rounded if remake is None else source
+        ctx.save_for_backward(x if needs_x else None, kept, amax, *factors)
         output = linear(x, rounded, bias)
         # Autograd would let nobody change a view in place.
         return output if remake is None else output.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, source, amax, *factors = ctx.saved_tensors
-        needs, of_x, of_rounded = ctx.needs_input_grad, None, None
-        if needs[0]:
-            of_x = grad @ (source if ctx.remake is None else ctx.remake(source, amax, *factors))
-        rows = grad.reshape(-1, grad.shape[-1])
-        inputs: Any = None if x is None else x.reshape(-1, x.shape[-1])
-        if needs[1]:
-            of_rounded = rows.T @ inputs
-        of_factors = []
-        for scaling, a, b in zip(ctx.scalings, factors[::2], factors[1::2], strict=True):
-            of_factors.append(((rows @ b.to(rows.dtype)).T @ inputs).to(a.dtype) * scaling)
-            of_factors.append((rows.T @ (inputs @ a.to(rows.dtype).T)).to(b.dtype) * scaling)
-        return (
-            of_x,
-            of_rounded,
-            rows.sum(0) if needs[2] else None,
-            None,
-            None,
-            None,
-            None,
-            *of_factors,
-        )
+        # A compiler refuses a second derivative by itself.
+        is_differentiated = ctx.remake is not None and torch.is_grad_enabled()
+        return (once_differentiable(_gradients) if is_differentiated else _gradients)(ctx, grad)
 
 
-class _EagerProduct(_Product):
-    """A compiler refuses a second derivative by itself, and cannot trace this refusal."""
-
-    backward = staticmethod(once_differentiable(_Product.backward))
+def _has_no_own_backward(x: Tensor, weight: Tensor) -> bool:
+    return (
+        not torch.is_grad_enabled()
+        or routing.is_transformed()
+        or routing.is_exporting()
+        or x.is_nested
+        or routing.is_sharded(weight)
+    )
 
 
 class PreparedLinear(Prepared):
@@ -106,46 +104,32 @@ class PreparedLinear(Prepared):
     def amax_names(self) -> tuple[str, ...]:
         return ("input_amax",)
 
-    def shared_amax(self, rounding: Rounding, fetch: Fetch) -> Tensor | None:
-        """Found anew in each call: no cache could know of every change of a weight."""
-        if not rounding.fused:
-            return None
-        layers = (getattr(rounding.parent, name) for name in rounding.fused)
-        with torch.no_grad():
-            return functools.reduce(
-                torch.maximum, [largest(lora.weight_of(layer, fetch)) for layer in layers]
-            )
-
     def forward(self, input: Tensor, *, adapters: lora.Adapters = ((), ())) -> Any:
-        rounding = self._rounding
+        rounding, weight, bias = self._rounding, self.weight, self.bias
         if rounding is None or not rounding.enabled:
-            return linear(input, self.weight, self.bias)
-        weight, bias, (scalings, factors) = self.weight, self.bias, adapters
-        dtype, device = weight.dtype, input.device.type
+            return linear(input, weight, bias)
+        x, dtype, device = input, weight.dtype, input.device.type
         if dtype is not torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
-            input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
-        x, amax = (
-            self.rounded_input(input, rounding.recipe, "input_amax"),
-            self.shared_amax(rounding, _whole),
+            x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        recipe, (scalings, factors) = rounding.recipe, adapters
+        share = Share() if rounding.fused is None else rounding.fused.share_of(self, input)
+        x, spec, amax = (
+            self.rounded_input(x, recipe, "input_amax", share),
+            recipe._weight_spec(),
+            share.amax,
         )
-        make = functools.partial(_rounded, rounding.recipe._weight_spec(), scalings, dtype)
-        if (
-            not torch.is_grad_enabled()
-            or routing.is_transformed()
-            or routing.is_exporting()
-            or x.is_nested
-            or routing.is_sharded(weight)
-        ):
+        make = functools.partial(_rounded, spec, scalings, dtype)
+        if _has_no_own_backward(x, weight):
             return linear(x, make(weight, amax, *factors), bias)
         constants = [factor.detach() for factor in factors]
-        if not is_compiling():
+        if is_compiling():  # which decides by itself what to keep, unless it is told
+            rounded = checkpoint(make, weight, amax, *constants, use_reentrant=False)
+            if not factors:
+                return linear(x, rounded, bias)
+            return _Product.apply(x, rounded, bias, None, scalings, None, None, *factors)
+        if factors and share.weight is not None and not weight.requires_grad:
+            rounded = _rounded(spec, (), dtype, share.weight, amax)
+        else:
             rounded = make(weight, amax, *constants)
-            return _EagerProduct.apply(
-                x, rounded, bias, make, scalings, weight.detach(), amax, *factors
-            )
-        # A compiler decides by itself what to keep, unless it is told.
-        rounded = checkpoint(make, weight, amax, *constants, use_reentrant=False)
-        if not factors:
-            return linear(x, rounded, bias)
-        return _Product.apply(x, rounded, bias, None, scalings, None, None, *factors)
+        return _Product.apply(x, rounded, bias, make, scalings, weight.detach(), amax, *factors)

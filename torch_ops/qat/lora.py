@@ -1,6 +1,7 @@
 """Has PEFT's LoRA layers compute with Q(W + s·BA). Pickles name `MergingLora` by this path."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ops._core import routing
 from torch_ops.qat import mixins
 from torch_ops.qat.rounding import Fetch, rounding_of
 
@@ -39,7 +41,10 @@ def objection(wrapper: Any) -> str | None:
         or wraps_parameter(wrapper)
         or _is_a(wrapper, "peft.tuners.lora.layer.Embedding")
     ):
-        return f"its adapter, a {type(wrapper).__module__}.{type(wrapper).__name__}, is not known: use LoRA on linear layers, experts or embeddings"
+        return (
+            f"its adapter, a {type(wrapper).__module__}.{type(wrapper).__name__}, is not known: "
+            "use LoRA on linear layers, experts or embeddings"
+        )
     for name in wrapper.r:
         if name in wrapper.lora_variant:
             kind = (
@@ -61,7 +66,10 @@ def training_objection(wrapper: Any) -> str | None:
         return "its adapter targets the parameter: name a linear layer in target_modules instead"
     for name, dropout in wrapper.lora_dropout.items():
         if getattr(dropout, "p", 0) > 0:
-            return f"its adapter {name!r} has dropout, which a merged weight cannot: set lora_dropout=0"
+            return (
+                f"its adapter {name!r} has dropout, which a merged weight cannot: set "
+                "lora_dropout=0"
+            )
     return None
 
 
@@ -78,19 +86,40 @@ def adapters_of(wrapper: Any) -> Adapters:
     return tuple([wrapper.scaling[name] for name in names]), factors
 
 
+def _product(b: Tensor, a: Tensor) -> Tensor:
+    if not torch.is_autocast_enabled(a.device.type):
+        return b.mm(a)
+    with torch.autocast(a.device.type, enabled=False):
+        return b.mm(a)
+
+
 def merged(weight: Tensor, scalings: Sequence[float], factors: Sequence[Tensor]) -> Tensor:
     """With the roundings of PEFT's own `merge`."""
-    for scaling, a, b in zip(scalings, factors[::2], factors[1::2], strict=True):
-        wide = torch.promote_types(a.dtype, torch.float32) if a.is_cpu else a.dtype
-        with torch.autocast(a.device.type, enabled=False):
-            delta = (b.to(wide) @ a.to(wide)).mul_(scaling).to(a.dtype)
-        weight = weight.clone().add_(delta)
+    for index, scaling in enumerate(scalings):
+        a, b = factors[2 * index], factors[2 * index + 1]
+        if a.is_cpu and a.itemsize == 2:
+            delta, scaling = _product(b.float(), a.float()).mul_(scaling).to(a.dtype), 1
+        else:
+            delta = _product(b, a)
+        if (
+            torch.is_grad_enabled() and (weight.requires_grad or delta.requires_grad)
+        ) or not routing.runs_eagerly(weight):
+            weight = (weight + delta * scaling).to(weight.dtype)
+            continue
+        # Each pass over a weight shows in the step. A power of two needs none, since it is exact.
+        if math.frexp(scaling)[0] != 0.5:
+            delta, scaling = delta.mul_(scaling), 1
+        weight = torch.add(weight, delta, alpha=scaling, out=torch.empty_like(weight))
     return weight
+
+
+def base_of(layer: Any) -> Any:
+    return layer.base_layer if isinstance(layer, MergingLora) else layer
 
 
 def weight_of(layer: Any, fetch: Fetch) -> Tensor:
     """Of a linear layer, or of its wrapper with the adapters merged."""
-    if not hasattr(layer, "lora_A"):
+    if not isinstance(layer, MergingLora):
         return fetch(layer.weight)
     scalings, factors = adapters_of(layer)
     return merged(fetch(layer.base_layer.weight), scalings, [fetch(factor) for factor in factors])
@@ -133,7 +162,8 @@ def _adopt(wrapper: Module, name: str, layer: Module | None) -> None:
     elif isinstance(layer, torch.nn.Linear) or not wraps_parameter(wrapper):
         _refuse(
             layer,
-            f"{type(wrapper).__name__} cannot be merged into it: use LoRA, with linear layers in target_modules",
+            f"{type(wrapper).__name__} cannot be merged into it: use LoRA, with linear layers in "
+            "target_modules",
         )
 
 

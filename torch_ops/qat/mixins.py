@@ -5,7 +5,7 @@ Pickles name `revive` and the mixins by their paths.
 
 import functools
 import types
-from typing import Any
+from typing import Any, cast
 
 from torch.nn import Module
 
@@ -34,7 +34,7 @@ def _set_class(module: Module, kind: Any) -> None:
 
 
 def add(module: Module, mixin: type) -> None:
-    _set_class(module, _mixed_class(mixin, type(module)))
+    _set_class(module, _mixed_class(mixin, cast(type, type(module))))
 
 
 def remove(module: Any) -> None:

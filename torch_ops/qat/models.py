@@ -10,7 +10,7 @@ from torch import nn
 from torch_ops._core import checks, routing
 from torch_ops.integrations.models import Model, check_model
 from torch_ops.integrations.takeover import LOGGER
-from torch_ops.qat import lora, mixins, survey, trained
+from torch_ops.qat import fused, lora, mixins, survey, trained
 from torch_ops.qat.experts import PreparedExperts
 from torch_ops.qat.linear import PreparedLinear
 from torch_ops.qat.recipes import Recipe, recipe_of
@@ -19,18 +19,7 @@ from torch_ops.qat.survey import Weight
 from torch_ops.qat.trained import refuse
 from torch_ops.schemes import NVFP4
 
-# Siblings that a server multiplies as one matrix, under one tensor scale.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-# A weight that is left out for a reason that the user would not expect is worth a warning from here on.
+# From this share of the parameters on, a weight that is left out unexpectedly gets a warning.
 _LARGE_SHARE = 0.001
 
 
@@ -50,7 +39,8 @@ def _patterns(model: nn.Module, ignore: object) -> Sequence[str]:
             ) from None
         if not is_used:
             raise ValueError(
-                f"torch_ops.qat.prepare: ignore has {pattern!r}, which matches no module. Names look like {survey.plain_name(names[len(names) // 2])!r}"
+                f"torch_ops.qat.prepare: ignore has {pattern!r}, which matches no module. Names "
+                f"look like {survey.plain_name(names[len(names) // 2])!r}"
             )
     return patterns
 
@@ -93,7 +83,8 @@ def _check_fit(model: nn.Module, weight: Weight, recipe: Recipe) -> None:
             refuse(
                 "prepare",
                 weight.name,
-                f"it has {width} inputs, which blocks of {spec.group_size} do not divide: add {survey.plain_name(weight.layer)!r} to ignore, or choose another recipe",
+                f"it has {width} inputs, which blocks of {spec.group_size} do not divide: add "
+                f"{survey.plain_name(weight.layer)!r} to ignore, or choose another recipe",
             )
     if (wrapper := _wrapper_of(model, weight)) and (objection := lora.training_objection(wrapper)):
         refuse("prepare", weight.layer, objection)
@@ -108,15 +99,13 @@ def _install(model: nn.Module, weight: Weight, recipe: Recipe, chosen: set[nn.Mo
     parent, child = survey.parent_of(model, weight.layer)
     rounding = Rounding(recipe, survey.plain_name(weight.layer))
     if isinstance(module, nn.Linear) and isinstance(recipe.weights, NVFP4):
-        group = next((names for names in FUSED if child in names), ())
-        siblings = {name: getattr(parent, name, None) for name in group}
-        fused = [
-            name
-            for name, layer in siblings.items()
-            if getattr(layer, "base_layer", layer) in chosen
-        ]
-        if len(fused) > 1:
-            rounding.parent, rounding.fused = parent, tuple(fused)
+        names = next((names for names in fused.SIBLINGS if child in names), ())
+        siblings = {name: getattr(parent, name, None) for name in names}
+        siblings = {name: getattr(layer, "base_layer", layer) for name, layer in siblings.items()}
+        siblings = {name: layer for name, layer in siblings.items() if layer in chosen}
+        if parent is not None and len(siblings) > 1:
+            made = (other.fused for other in map(rounding_of, siblings.values()) if other)
+            rounding.fused = next(made, None) or fused.Fused(parent, list(siblings))
     mixins.add(module, PreparedLinear if isinstance(module, nn.Linear) else PreparedExperts)
     module._rounding = rounding
     if isinstance(recipe.activations, NVFP4):
@@ -166,7 +155,8 @@ def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None 
     total = sum(p.numel() for p in model.parameters())
     if large := [weight for weight in left if weight.tensor.numel() >= _LARGE_SHARE * total]:
         LOGGER.warning(
-            "torch_ops.qat.prepare left %d large weights unquantized, such as %s: %s. print(torch_ops.report(model)) lists them",
+            "torch_ops.qat.prepare left %d large weights unquantized, such as %s: %s. "
+            "print(torch_ops.report(model)) lists them",
             len(large),
             large[0].name,
             large[0].reason,
@@ -228,5 +218,7 @@ def bake(model: nn.Module) -> nn.Module:
         "_hf_peft_config_loaded"
     ):  # with which transformers would save only adapters
         vars(model)["_hf_peft_config_loaded"] = False
-    unload = getattr(model, "unload", None) if type(model).__module__.startswith("peft.") else None
-    return model if unload is None else unload()
+    if not type(model).__module__.startswith("peft."):
+        return model
+    inner: nn.Module = model.merge_and_unload()  # type: ignore[operator]
+    return inner

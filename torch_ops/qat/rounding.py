@@ -1,12 +1,11 @@
 """How a prepared layer rounds its weights and its inputs. Pickles name `Rounding` by this path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from torch_ops.dynamic import op
@@ -19,15 +18,19 @@ from torch_ops.schemes import NVFP4
 Fetch = Callable[[Tensor], Tensor]
 
 
+class Share(NamedTuple):
+    """What fused layers work out once for all of them."""
+
+    amax: Tensor | None = None
+    weight: Tensor | None = None  # this layer's, with its adapters merged
+    of_input: list[Tensor] | None = None  # the input's largest magnitude, once one has found it
+
+
 @dataclass(eq=False)
 class Rounding:
-    """It is no module, so that `parent` does not become a child."""
-
     recipe: Recipe
     name: str  # the layer's, for messages
-    # The layers that a server fuses with this one, itself included, by their names in `parent`.
-    parent: Module | None = None
-    fused: Sequence[str] = ()
+    fused: Any = None  # a `Fused`, if it shares a tensor scale
     enabled: bool = True
     hook: RemovableHandle | None = None  # which `bake` removes
 
@@ -45,24 +48,30 @@ class Prepared(Mixin):
         """For each weight, the buffer that would hold the running maximum of its input."""
         raise NotImplementedError
 
-    def rounded_input(self, x: Tensor, recipe: Recipe, amax_name: str) -> Any:
+    def rounded_input(
+        self, x: Tensor, recipe: Recipe, amax_name: str, share: Share | None = None
+    ) -> Any:
         if recipe.activations is None:
             return x
         amax = None
         if isinstance(recipe.activations, NVFP4) and x.numel():
-            running, own = getattr(self, amax_name), largest(x)
-            if self.training:
+            found = [] if share is None or share.of_input is None else share.of_input
+            if not found:
                 # A batch that overflowed, which a gradient scaler skips, must not stay for good.
-                amax = torch.maximum(running, own.nan_to_num(0, 0))
-                running.copy_(amax)
-            else:
-                amax = torch.where(running > 0, running, own)
+                found.append(largest(x).nan_to_num_(0, 0))
+            amax = getattr(self, amax_name)
+            amax = (
+                amax.clamp_(min=found[0])
+                if self.training
+                else torch.where(amax > 0, amax, found[0])
+            )
             amax = amax.to(torch.promote_types(x.dtype, torch.float32))
         return op.fake_quantize(x, recipe.activations._spec(), amax=amax)
 
     def extra_repr(self) -> str:
         stock = super().extra_repr()  # type: ignore[misc]
-        return ", ".join(filter(None, (stock, self._rounding and repr(self._rounding.recipe))))
+        recipe = "" if self._rounding is None else repr(self._rounding.recipe)
+        return ", ".join(filter(None, (stock, recipe)))
 
 
 def rounding_of(module: object) -> Rounding | None:

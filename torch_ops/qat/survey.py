@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -104,7 +104,7 @@ def _obstacle(model: nn.Module, layer: str, module: nn.Module, attribute: str) -
         return f"torch_ops does not know how a {kind.__name__} uses it"
     if mixins.has_own_forward(module):
         return "something has replaced the layer's forward"
-    if is_linear and parent is not None and child in _read_directly(type(parent)):
+    if is_linear and parent is not None and child in _read_directly(cast(type, type(parent))):
         return f"its {type(parent).__name__} may use it without calling the layer"
     return None
 

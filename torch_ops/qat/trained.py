@@ -1,4 +1,4 @@
-"""A prepared model's weights as its forward pass sees them, with adapters merged and shards gathered."""
+"""A prepared model's weights as it computes with them: adapters merged, and shards gathered."""
 
 import contextlib
 import functools
@@ -12,7 +12,6 @@ from torch.nn import Module
 from torch_ops._core import compat, routing
 from torch_ops.integrations.models import check_model
 from torch_ops.qat import experts, lora, survey
-from torch_ops.qat.linear import PreparedLinear
 from torch_ops.qat.recipes import Recipe
 from torch_ops.qat.rounding import Fetch, rounding_of
 
@@ -47,7 +46,7 @@ class Layer(NamedTuple):
         if self.wrappers and lora.wraps_linear(self.wrappers[0]) and self.recipe:
             return lora.weight_of(self.wrappers[0], self.fetch)
         with contextlib.ExitStack() as stack:
-            deltas = []
+            deltas: list[Tensor] = []
             for wrapper in self.wrappers:
                 if lora.wraps_parameter(
                     wrapper
@@ -61,9 +60,8 @@ class Layer(NamedTuple):
         )
 
     def shared_amax(self) -> Tensor | None:
-        if isinstance(self.module, PreparedLinear) and (rounding := rounding_of(self.module)):
-            return self.module.shared_amax(rounding, self.fetch)
-        return None
+        fused = getattr(rounding_of(self.module), "fused", None)
+        return None if fused is None else fused.amax(self.fetch)
 
     def operands(self, name: str, shared_amax: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """What is rounded, with its inputs along the last dimension, and its `amax`."""
@@ -93,6 +91,20 @@ def check_no_prompt(op: str, model: Module) -> None:
         refuse(op, "", "a learned prompt cannot be merged: use LoRA")
 
 
+def unused_copies(model: Module) -> tuple[str, ...]:
+    """The prefixes of the copies that PEFT's `modules_to_save` has and does not call."""
+    unused = []
+    wrapper: Any
+    for name, wrapper in model.named_modules():
+        if "original_module" in dict(wrapper.named_children()):
+            copies = getattr(wrapper, "modules_to_save", {})
+            active = () if wrapper.disable_adapters else wrapper.active_adapters
+            used = next((adapter for adapter in active if adapter in copies), None)
+            unused += [f"{name}.modules_to_save.{other}." for other in copies if other != used]
+            unused += [] if used is None else [f"{name}.original_module."]
+    return tuple(unused)
+
+
 def _walk(name: str, module: Any, dtype: torch.dtype | None) -> Iterator[Layer]:
     dtype, wrappers = compat.fsdp_param_dtype(module, dtype), []
     while lora.is_wrapper(module):
@@ -110,7 +122,8 @@ def layers(op: str, model: Module) -> list[Layer]:
     for module in model.modules():
         if hasattr(module, "reshard"):  # FSDP leaves its root gathered after a forward pass
             module.reshard()  # type: ignore[operator]
-    found = list(_walk("", model, None))
+    unused = unused_copies(model)
+    found = [layer for layer in _walk("", model, None) if not f"{layer.name}.".startswith(unused)]
     parameters = [id(p) for name, p in model.named_parameters(remove_duplicate=False)]
     for layer in found:
         for wrapper in layer.wrappers:
@@ -126,6 +139,7 @@ def layers(op: str, model: Module) -> list[Layer]:
                 refuse(
                     op,
                     layer.name,
-                    "merging its adapter would change the layer that shares its weight: untie them, or leave it out of target_modules",
+                    "merging its adapter would change the layer that shares its weight: untie "
+                    "them, or leave it out of target_modules",
                 )
     return found

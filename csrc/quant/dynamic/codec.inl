@@ -42,22 +42,21 @@ struct Codec {
   template <class V>
   TORCH_OPS_DEVICE Encoded<V> encode(V x) const {
     if constexpr (Variant::kIsFloat) {
-      V units = magnitude(x), sign = x;
       uint32_t unclipped = ~0u;
       if constexpr (kDivides) {
         if (rules.max_range < INFINITY) {
-          const V exact = scaled(units);
+          const V exact = scaled(magnitude(x));
           unclipped = equal_lanes(at_most(exact, rules.quant_max), exact);
         }
-        units = scaled<true>(at_most(units, rules.quant_max * qparams.scale));
-        sign = with_sign_of(units, x) + rules.added_zero;
+        x = scaled<true>(within(x, rules.quant_max * qparams.scale)) + rules.added_zero;
       } else {
-        units = at_most(scaled(units), rules.quant_max);
+        x = within(scaled(x), rules.quant_max);
       }
+      const V units = magnitude(x);
       const Real shift = rules.elements.shift;
-      const V power = at_least(power_of_two_below(units), rules.elements.smallest_normal);
+      const V power = at_least(power_of_two_below(x), rules.elements.smallest_normal);
       const V shifted = add_exact_product(units, power, shift);
-      return {with_sign_of(add_exact_product(shifted, power, -shift), sign), unclipped};
+      return {with_sign_of(add_exact_product(shifted, power, -shift), x), unclipped};
     } else if constexpr (kHalfUp) {
       const V codes = round_down(scaled(x) + (Real{0.5} - rules.quant_min));
       return {at_most(codes + rules.quant_min, rules.quant_max), ~0u};

@@ -17,6 +17,9 @@ V select_bits(double pattern, V x, V rest) {
 
 constexpr auto with_sign_of = [](auto x, auto sign) { return select_bits(-0.0, sign, x); };
 constexpr auto magnitude = [](auto x) { return with_sign_of(x, decltype(x){}); };
+constexpr auto within = [](auto x, auto bound) {
+  return with_sign_of(at_most(magnitude(x), bound), x);
+};
 constexpr auto power_of_two_below = [](auto x) { return select_bits(INFINITY, x, decltype(x){}); };
 
 template <class Real>

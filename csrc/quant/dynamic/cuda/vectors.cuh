@@ -64,6 +64,20 @@ TORCH_OPS_LANEWISE(power_of_two_below,
                    Wide8<Real> x)
 #undef TORCH_OPS_LANEWISE
 
+// Clips magnitudes, and keeps a NaN.
+template <class Real>
+TORCH_OPS_DEVICE Wide8<Real> within(Wide8<Real> x, Real bound) {
+#if __CUDA_ARCH__ >= 860
+  if constexpr (sizeof(Real) == 4) {
+#pragma unroll
+    for (float& lane : x.lanes)
+      asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(lane) : "f"(fabs(bound)));
+    return x;
+  }
+#endif
+  return with_sign_of(at_most(magnitude(x), bound), x);
+}
+
 // As `round_even` for anything near a code, but never -0. Two additions are faster than rint.
 template <class Real>
 TORCH_OPS_DEVICE Wide8<Real> round_to_level(Wide8<Real> x) {

@@ -29,9 +29,10 @@ struct Quantizer {
   }
 
   // value / scale, correctly rounded: the steps of CUDA's own division, with the reciprocal kept.
+  // The excess is subtracted, so that a quotient of -0 keeps its sign.
   TORCH_OPS_DEVICE Real divide_finite(Real value) const {
     const Real estimate = value * inverse_scale;
-    return fma(fma(estimate, -scale, value), inverse_scale, estimate);
+    return fma(-fma(estimate, scale, -value), inverse_scale, estimate);
   }
 
   // The same, where the quotient may be infinite.
