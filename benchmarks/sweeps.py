@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import NORMS, SCHEMES, Case
+from benchmarks.cases import FORMATS, NORMS, SCHEMES, Case
 
 Precision = dict[str, Any]  # the dtypes of a Case
 
@@ -49,7 +49,7 @@ GROUPS: list[tuple[str, str, Sequence[int], list[Precision]]] = [
     ("groups", "", [128, 4096], USUAL + OTHER),
     ("learned", "", [128, 1001, 4096, 16384], USUAL),
     ("observing", "", [4096], USUAL),
-    *((op, "", [128, 768, 2048, 11008, 28672], USUAL) for op in SCHEMES),
+    *((op, "", [128, 768, 2048, 11008, 28672], USUAL) for op in SCHEMES if op not in FORMATS),
     ("dynamic_int8", "odd", [1001, 4097], USUAL),
 ]
 

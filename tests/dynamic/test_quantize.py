@@ -40,7 +40,12 @@ each_scheme = pytest.mark.parametrize("scheme", RESULTS, ids=lambda s: repr(s)[:
 
 def tensors_of(found):
     parts = found.codes, found.scales, found.zero_points, found.global_scale
-    return [as_bytes(part) for part in parts if part is not None]
+    return [part for part in parts if part is not None]
+
+
+def assert_same(actual, expected):
+    assert [t.dtype for t in actual] == [t.dtype for t in expected]
+    torch.testing.assert_close([*map(as_bytes, actual)], [*map(as_bytes, expected)], rtol=0, atol=0)
 
 
 @each_scheme
@@ -125,7 +130,7 @@ def test_modes(device, mode):
     run(*operands)
     calls, results = native_calls(lambda: run(*operands))
     assert calls["codes"] == (0 if mode in ("vmap", "exported") else len(RESULTS) + 1)
-    torch.testing.assert_close(results, module(*operands), rtol=0, atol=0)
+    assert_same(results, module(*operands))
 
 
 def test_inductor(device):
@@ -138,9 +143,7 @@ def test_inductor(device):
 
     torch.compiler.reset()
     x = noise((64, 6), BF16, device)
-    torch.testing.assert_close(
-        torch.compile(function, fullgraph=True)(x), function(x), rtol=0, atol=0
-    )
+    assert_same(torch.compile(function, fullgraph=True)(x), function(x))
 
 
 def test_torch_fx_records_one_node():

@@ -15,6 +15,7 @@ from benchmarks import (
     host,
     measure,
     models,
+    qat,
     report,
     sweeps,
 )
@@ -60,7 +61,8 @@ def test_ours_and_torchs_agree_on_a_small_form_of_each_case(listed):
     largest = 128 if listed.op in cases.SCHEMES else 8
     case = dataclasses.replace(listed, shape=tuple(min(size, largest) for size in listed.shape))
     times = measure.measure_case(case, [contenders.TORCH], Clock(torch.device("cpu")))
-    assert all(list(entry) == ["forward", "step"] for entry in times.values()), times
+    phases = ["forward", "step"] if case.has_step else ["forward"]
+    assert all(list(entry) == phases for entry in times.values()), times
 
 
 def test_the_floor_of_a_fused_add_counts_each_tensor_once():
@@ -85,12 +87,28 @@ def test_a_small_form_of_the_llama_steps(monkeypatch, recipe):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 9}
     monkeypatch.setattr(models, "LLAMA", models.LLAMA | sizes)
     monkeypatch.setattr(models, "TOKENS", (1, 4))
-    ours, stock = (
-        native_calls(models.llama_step(recipe, accelerated, False, torch.device("cpu")))[0]
-        for accelerated in (True, False)
-    )
+    ours = native_calls(models.llama_step(recipe, True, False, torch.device("cpu")))[0]
+    # Torchao's own NVFP4 needs a Blackwell GPU.
+    stock_recipe = "no QAT" if recipe == "nvfp4" else recipe
+    stock = native_calls(models.llama_step(stock_recipe, False, False, torch.device("cpu")))[0]
     quantizers = {"no QAT": 0, "int4": 7}.get(recipe, 14)
     assert (ours["norm"], ours["norm_backward"], ours["scheme"], stock) == (3, 3, quantizers, {})
+
+
+@pytest.mark.parametrize("kind", qat.RECIPES)
+def test_a_small_form_of_each_qat_step(monkeypatch, kind):
+    pytest.importorskip("peft")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 8}
+    monkeypatch.setattr(qat, "LLAMA", qat.LLAMA | sizes)
+    monkeypatch.setattr(qat, "MIXTURE", qat.MIXTURE | sizes | {"moe_intermediate_size": 32})
+    monkeypatch.setattr(qat, "TOKENS", (1, 4))
+    ours, stock = (
+        native_calls(qat.qat_step(kind, recipe, torch.device("cpu")))[0]
+        for recipe in ("nvfp4a16", None)
+    )
+    assert ours["scheme"] > 7 and ours["norm"] >= 3 and not stock
+    figures = {"stock": {"ms": 2, "GiB": 4}, "torch_ops": {"ms": 3, "GiB": 1}}
+    assert "| 1.50 | 0.25" in report.qat_table({kind: figures})
 
 
 @pytest.mark.parametrize("name", everyday.JOBS)

@@ -93,9 +93,9 @@ def checked_amax(op: str, input: Tensor, amax: Tensor, spec: Spec, dim: int) -> 
     return amax if amax.ndim == input.ndim else amax.reshape(sizes)
 
 
-def spread_over_leading(amax: Tensor | None, input: Tensor) -> Tensor | None:
+def spread_over_leading(amax: Tensor, input: Tensor) -> Tensor:
     """For the kernels, which take it contiguous, with the input's leading sizes and then ones."""
-    if amax is None or amax.ndim == 0:
+    if amax.ndim == 0:
         return amax
     leading = max([0, *(dim + 1 for dim, size in enumerate(amax.shape) if size != 1)])
     return amax.expand(*input.shape[:leading], *amax.shape[leading:]).contiguous()

@@ -4,7 +4,13 @@ from torch import Tensor
 
 from torch_ops._core import checks, fx
 from torch_ops.dynamic import op, quantize_op
-from torch_ops.dynamic.checks import check_input, check_packable, checked_amax, checked_dim
+from torch_ops.dynamic.checks import (
+    check_input,
+    check_packable,
+    checked_amax,
+    checked_dim,
+    spread_over_leading,
+)
 from torch_ops.dynamic.quantized import Quantized, moved
 from torch_ops.dynamic.spec import OP, Spec
 from torch_ops.schemes import Scheme, _spec_of
@@ -17,7 +23,10 @@ def _checked(
     dim = checked_dim(op, input, dim)
     if not input.is_nested:
         check_input(op, input, spec, dim)
-    return dim, None if amax is None else moved(checked_amax(op, input, amax, spec, dim), dim, -1)
+    if amax is None:
+        return dim, None
+    amax = moved(checked_amax(op, input, amax, spec, dim), dim, -1)
+    return dim, spread_over_leading(amax, moved(input, dim, -1))
 
 
 def dynamic_fake_quantize(

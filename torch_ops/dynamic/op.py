@@ -10,7 +10,7 @@ from torch_ops._core import checks, eager, nested
 from torch_ops._core.router import Op, serve
 from torch_ops._core.sharding import Shards
 from torch_ops.dynamic import passes, reference
-from torch_ops.dynamic.checks import check_input, spread_over_leading
+from torch_ops.dynamic.checks import check_input
 from torch_ops.dynamic.spec import MIN_MAX, OP, Spec
 from torch_ops.quant.passes import output_strides
 
@@ -19,7 +19,7 @@ class Call(NamedTuple):
     """Its result is the output, or `with_found` also each group's scale and zero point.
 
     Those have the shape that the spec says, as do a `scale` and a `zero_point` that are given.
-    An `amax` is as `checked_amax` returns it.
+    An `amax` is as `spread_over_leading` returns it.
     """
 
     input: Tensor
@@ -57,8 +57,9 @@ def _on_kernels(call: Call, is_eager: bool) -> Any:
         and strides[-1:] == (1,)
         and (spec.group_size or input.shape[-1]) % 8 == 0  # a group must fill whole bytes
     )
-    sources = scale, zero_point, spread_over_leading(amax, input)
-    found = passes.FORWARD(is_eager, input, *sources, strides, with_mask, with_found, spec)
+    found = passes.FORWARD(
+        is_eager, input, scale, zero_point, amax, strides, with_mask, with_found, spec
+    )
     return (found["output"], found["scale"], found["zero_point"]) if with_found else found["output"]
 
 
@@ -81,12 +82,17 @@ def shards_of(input: Tensor, spec: Spec, amax: Tensor | None) -> Shards:
     return Shards(input, group_size=spec.group_size)
 
 
+def local_amax(shards: Shards, amax: Tensor | None) -> Tensor | None:
+    local = shards.parameter(amax)
+    return None if local is None else local.contiguous()
+
+
 def _on_shards(call: Call) -> Any:
     input, spec, scale, zero_point, amax, with_found = call
     shards = shards_of(input, spec, amax)
     given = [t if t is None else t.contiguous() for t in map(shards.parameter, (scale, zero_point))]
     results = fake_quantize(
-        shards.local(input), spec, given[0], given[1], with_found, shards.parameter(amax)
+        shards.local(input), spec, given[0], given[1], with_found, local_amax(shards, amax)
     )
     if not with_found:
         return shards.join(results)

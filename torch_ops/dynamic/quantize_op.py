@@ -9,7 +9,7 @@ from torch_ops._core import native
 from torch_ops._core.passes import Allocators, Pass, Tensors
 from torch_ops._core.router import Op, serve
 from torch_ops.dynamic import codes, op, passes, reference
-from torch_ops.dynamic.checks import check_input, check_packable, spread_over_leading
+from torch_ops.dynamic.checks import check_input, check_packable
 from torch_ops.dynamic.spec import SCHEMA, Spec
 
 OP = "quantize"
@@ -30,7 +30,7 @@ def quantize(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
             op.fake_quantize(input, reference.FLOAT8_STAGE),
             spec._replace(after_float8=False),
         )
-    found: Tensors = serve(QUANTIZE, Call(input, spec, spread_over_leading(amax, input)))
+    found: Tensors = serve(QUANTIZE, Call(input, spec, amax))
     return found
 
 
@@ -82,7 +82,7 @@ def _on_shards(call: Call) -> Any:
     input, spec, amax = call
     # Scales that go by `amax` are sharded only where it varies, so the input is gathered.
     shards = op.shards_of(input, spec, None)
-    found = quantize(shards.local(input), spec, shards.parameter(amax))
+    found = quantize(shards.local(input), spec, op.local_amax(shards, amax))
     return {
         name: shards.join(found[name], shape) for name, (shape, _) in codes.layouts(*call).items()
     }

@@ -126,7 +126,8 @@ def _quantized(model: Module, layer: Layer, recipe: Recipe) -> Iterator[tuple[st
             if kind in _SCALARS:  # one for each row, so that it is split as the weight is
                 tensor = tensor.expand(*weight.shape[:-1], 1)
             for part_key, part in _as_in_files(model, {key: tensor}).items():
-                prefix = part_key.removesuffix("weight")
+                # Some releases of transformers squeeze a last dimension of 1 away.
+                prefix, part = part_key.removesuffix("weight"), part.reshape(-1, tensor.shape[-1])
                 yield (
                     prefix + kind,
                     (part[0] if kind in _SCALARS else part).clone(
