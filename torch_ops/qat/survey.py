@@ -12,14 +12,14 @@ from typing import NamedTuple, cast
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from torch_ops.qat import experts, mixins
+from torch_ops.qat import experts, lora, mixins
 from torch_ops.qat.rounding import rounding_of
 
-# The parts of a name that wrappers add, and those under which PEFT keeps its own weights.
+# The parts of a name that wrappers add.
 _WRAPPING = re.compile(
-    r"(?<![^.])(base_model\.model|base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|original_module|modules_to_save\.[^.]+)(\.|$)"
+    r"(?<![^.])(base_model\.model|base_layer|original_module|modules_to_save\.[^.]+|_orig_mod"
+    r"|_checkpoint_wrapped_module)(\.|$)"
 )
-_ADAPTER = re.compile(r"(?<![^.])lora_")
 _ROUTER = re.compile(r"(?<![^.])(router|shared_expert_gate)(\.|$)")
 
 
@@ -41,8 +41,15 @@ def plain_name(name: str) -> str:
     return _WRAPPING.sub("", name).rstrip(".")
 
 
-def is_adapter(name: str) -> bool:
-    return bool(_ADAPTER.search(name))
+def adapter_prefixes(model: nn.Module) -> tuple[str, ...]:
+    """Those of the names under which PEFT keeps its own weights."""
+    return tuple(
+        f"{name}.{child}."
+        for name, module in model.named_modules()
+        if lora.is_wrapper(module)
+        for child, _ in module.named_children()
+        if child != "base_layer"
+    )
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -112,9 +119,10 @@ def _obstacle(model: nn.Module, layer: str, module: nn.Module, attribute: str) -
 def weights(model: nn.Module, ignore: Sequence[str] = ()) -> Iterator[Weight]:
     """Every parameter of two dimensions or more, apart from adapters and biases."""
     uses = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    adapters = adapter_prefixes(model)
     for layer, module in model.named_modules():
         for attribute, tensor in module.named_parameters(recurse=False):
-            if tensor.ndim < 2 or attribute.endswith("bias") or is_adapter(f"{layer}.{attribute}"):
+            if tensor.ndim < 2 or attribute.endswith("bias") or f"{layer}.".startswith(adapters):
                 continue
             found = functools.partial(Weight, layer, module, attribute, tensor)
             is_ignored = any(matches(pattern, layer) for pattern in ignore)
