@@ -211,7 +211,10 @@ NESTED = [
     *("layer_norm", "accelerated LayerNorm", *subjects.STATIC_QUANTIZERS),
     *(name for name in subjects.DYNAMIC_QUANTIZERS if name != "float8_per_tensor"),
 ]
+# These have a `dim` or an `amax` that no nested tensor takes.
+NESTED = [name for name in NESTED if name not in ("nvfp4", "nvfp4_amax", "mx", "q4_0")]
 JAGGED_ONLY = [
+    "nvfp4",
     "rms_norm",
     "add_layer_norm",
     "add_rms_norm",
@@ -242,7 +245,7 @@ def test_scales_cannot_span_the_components_of_a_nested_tensor():
     nested = torch.nested.nested_tensor([torch.ones(2, 8), torch.ones(3, 8)])
     with pytest.raises(RuntimeError, match="must not vary along a nested input's first two"):
         torch_ops.fake_quantize(nested, torch.ones(2, 1), 0, -8, 7)
-    with pytest.raises(RuntimeError, match="per_tensor needs a nested input to be jagged"):
+    with pytest.raises(RuntimeError, match="whole tensor needs a nested input to be jagged"):
         torch_ops.dynamic_fake_quantize(nested, torch_ops.schemes.Float8(per_tensor=True))
 
 

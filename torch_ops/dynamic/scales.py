@@ -14,7 +14,7 @@ from torch_ops._core.checks import compute_dtype, reject
 from torch_ops.dynamic import spec as rules
 from torch_ops.dynamic.spec import OP, Spec
 
-TOP_BLOCK_SCALE = 448  # the largest e4m3 number
+TOP_BLOCK_SCALE = 448.0  # the largest e4m3 number
 
 
 class QParams(NamedTuple):
@@ -121,7 +121,7 @@ def _under_divisor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
     divisor = torch.ones_like(whole) / whole * (TOP_BLOCK_SCALE * spec.quant_max)
     divisor = torch.where(divisor.isinf(), 1, divisor)
     # By a tensor, since CUDA divides by a number through its reciprocal.
-    block = _to_block_scale(divisor * (largest / torch.full_like(whole, spec.quant_max)), 0)
+    block = _to_block_scale(divisor * (largest / torch.full_like(whole, spec.quant_max)), 0.0)
     block = torch.where(block == 0, 0.125, block)
     return QParams(block / divisor, block_scale=block, global_scale=divisor)
 

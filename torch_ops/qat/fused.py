@@ -64,10 +64,10 @@ class Fused:
             return Share(self.amax(_whole))
         share, version = self._waiting.pop(id(layer), (None, None))
         is_same_input = self._input is not None and self._input() is input
-        if share is not None and is_same_input and version == self._version(input):
+        if share is not None and is_same_input and version == self._changes(input):
             return share
         weights, self._input = self._weights(_whole), weakref.ref(input)
-        amax, version = self._largest(weights), self._version(input)
+        amax, version = self._largest(weights), self._changes(input)
         of_input: list[Tensor] = []
         self._waiting = {
             id(sibling): (Share(amax, weight, of_input), version)
@@ -78,5 +78,5 @@ class Fused:
     def _layers(self) -> list[Any]:
         return [lora.base_of(getattr(self.parent, name)) for name in self.names]
 
-    def _version(self, input: Tensor) -> int:
+    def _changes(self, input: Tensor) -> int:
         return sum(map(compat.version_of, (input, *(layer.weight for layer in self._layers()))))
