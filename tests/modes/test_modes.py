@@ -207,12 +207,12 @@ def test_a_tensor_subclass(pair, x):
     assert_close(output.as_subclass(torch.Tensor), pair[1](x))
 
 
+# These span the components, or have a `dim` or an `amax` that no nested tensor takes.
+NOT_NESTED = ("float8_per_tensor", "nvfp4", "nvfp4_amax", "mx", "q4_0")
 NESTED = [
     *("layer_norm", "accelerated LayerNorm", *subjects.STATIC_QUANTIZERS),
-    *(name for name in subjects.DYNAMIC_QUANTIZERS if name != "float8_per_tensor"),
+    *(name for name in subjects.DYNAMIC_QUANTIZERS if name not in NOT_NESTED),
 ]
-# These have a `dim` or an `amax` that no nested tensor takes.
-NESTED = [name for name in NESTED if name not in ("nvfp4", "nvfp4_amax", "mx", "q4_0")]
 JAGGED_ONLY = [
     "nvfp4",
     "rms_norm",
