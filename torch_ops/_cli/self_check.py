@@ -94,6 +94,11 @@ def _round_rows(device: str) -> None:
     torch.testing.assert_close(x.grad, torch.ones_like(x))
 
 
+def _write_codes(device: str) -> None:
+    stored = torch_ops.quantize(torch.tensor([0.5, -6] * 16, device=device), torch_ops.schemes.MX())
+    torch.testing.assert_close(stored.codes.tolist(), [0xF1] * 16)
+
+
 def _describe(device: str) -> None:
     with torch_ops.cudnn.create_tensor_descriptor(torch.empty(2, 3, 4, 5, device=device)) as made:
         torch.testing.assert_close(made.strides, (60, 20, 5, 1))
@@ -112,6 +117,7 @@ def run(device: str, has_cudnn: bool) -> dict[str, str]:
         name: functools.partial(_compare, name) for name in _PAIRS
     }
     checks["dynamic_fake_quantize"] = _round_rows
+    checks["quantize"] = _write_codes
     if hasattr(torch.ao, "quantization"):
         checks["nn.FakeQuantize"] = _observe
     if has_cudnn:
