@@ -103,7 +103,7 @@ def test_export(device, name, strict):
 def test_onnx(name, dynamo):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
-    if not dynamo and ("rms" in name.lower() or "float8" in name):
+    if not dynamo and any(part in name.lower() for part in ("rms", "float8", "nvfp4", "mx")):
         pytest.skip("torch's tracing exporter has neither rms_norm nor exp2")
     ours, stock = (module.eval() for module in subjects.build(name, "cpu"))
     file, example = io.BytesIO(), (batch(4, "cpu"),)

@@ -96,11 +96,21 @@ def _in_blocks(scheme):
     """Of 32, along a dimension that is not the last."""
 
     def around(quantize):
-        return Call(lambda x: quantize(torch.cat([x, x.cos()], -1).mT).mT[..., :WIDTH])
+        def function(x):
+            wide = quantize(torch.cat([x, x.cos()], -1).transpose(-1, -2)).transpose(-1, -2)
+            # Not a slice, whose gradient Inductor gets wrong on the CPU in torch 2.13.
+            first, second = wide.chunk(2, -1)
+            return first + second
+
+        return Call(function)
 
     return (
         around(lambda x: torch_ops.dynamic_fake_quantize(x, scheme, dim=-2)),
-        around(lambda x: dynamic_reference.fake_quantize(x.mT, scheme._spec()).mT),
+        around(
+            lambda x: dynamic_reference.fake_quantize(
+                x.transpose(-1, -2), scheme._spec()
+            ).transpose(-1, -2)
+        ),
     )
 
 
