@@ -92,26 +92,23 @@ def _dynamic(scheme):
     return torch_ops.nn.DynamicFakeQuantize(scheme), stock
 
 
-def _in_blocks(scheme):
-    """Of 32, along a dimension that is not the last."""
+class ShortMX(schemes.MX):
+    """With blocks that fit the channels of SHAPE."""
 
-    def around(quantize):
-        def function(x):
-            wide = quantize(torch.cat([x, x.cos()], -1).transpose(-1, -2)).transpose(-1, -2)
-            # Not a slice, whose gradient Inductor gets wrong on the CPU in torch 2.13.
-            first, second = wide.chunk(2, -1)
-            return first + second
+    def _spec(self):
+        return super()._spec()._replace(group_size=CHANNELS)
 
-        return Call(function)
 
-    return (
-        around(lambda x: torch_ops.dynamic_fake_quantize(x, scheme, dim=-2)),
-        around(
-            lambda x: dynamic_reference.fake_quantize(
-                x.transpose(-1, -2), scheme._spec()
-            ).transpose(-1, -2)
-        ),
-    )
+class ShortQ4(schemes.Q4_0):
+    def _spec(self):
+        return super()._spec()._replace(group_size=CHANNELS)
+
+
+def _along_channels(scheme):
+    def stock(x):
+        return dynamic_reference.fake_quantize(x.movedim(1, 3), scheme._spec()).movedim(3, 1)
+
+    return torch_ops.nn.DynamicFakeQuantize(scheme, dim=1), Call(stock)
 
 
 def _with_amax(scheme):
@@ -193,8 +190,8 @@ DYNAMIC_QUANTIZERS = {
     "float8_tiles": lambda: _dynamic(schemes.Float8(block=(2, 12))),
     "nvfp4": lambda: _dynamic(schemes.NVFP4()),
     "nvfp4_amax": lambda: _with_amax(schemes.NVFP4(convention="torchao")),
-    "mx": lambda: _in_blocks(schemes.MX()),
-    "q4_0": lambda: _in_blocks(schemes.Q4_0()),
+    "mx": lambda: _along_channels(ShortMX()),
+    "q4_0": lambda: _along_channels(ShortQ4()),
     "accelerated torchao": _torchao,
 }
 QUANTIZER_MODULES = {

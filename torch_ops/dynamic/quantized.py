@@ -11,9 +11,10 @@ from torch_ops.schemes import Scheme, _spec_of
 
 def moved(tensor: Tensor, source: int, destination: int) -> Tensor:
     """What goes by the whole tensor may have no dimension to move."""
-    return (
-        tensor if source == destination or tensor.ndim == 0 else tensor.movedim(source, destination)
-    )
+    if source == destination or tensor.ndim == 0:
+        return tensor
+    # The tracing ONNX exporter gets negative dimensions wrong here.
+    return tensor.movedim(source % tensor.ndim, destination % tensor.ndim)
 
 
 @dataclass(frozen=True, eq=False)
