@@ -26,6 +26,7 @@ void for_each_op(Visit visit) {
   visit("_fake_quantize_grads_into", Entries<&fake_quantize_grads_into<Backend>>{});
   visit("_observe_into", Entries<&observe_into<Backend>>{});
   visit("_range_into", Entries<&range_into<Backend>>{});
+  visit("_amax_into", Entries<&amax_into<Backend>>{});
   visit("_scheme_into", Entries<&SchemeOps<Backend>::forward>{});
   visit("_scheme_backward_into", Entries<&SchemeOps<Backend>::backward>{});
   visit("_codes_into", Entries<&SchemeOps<Backend>::quantize>{});

@@ -21,6 +21,22 @@ int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor work
   return quant.run_on_segments<Backend>(search, workspace);
 }
 
+// The same for the largest magnitude. `keeps` says how it goes with what `amax` holds.
+template <class Backend>
+int64_t amax_into(Tensor input_tensor, int64_t keeps, Tensor amax_tensor,
+                  OptionalTensor workspace_tensor) {
+  using Keeps = Observation::Keeps;
+  const Operand input(kSchemeOp, "input", input_tensor);
+  Operand amax(kSchemeOp, "amax", amax_tensor), workspace(kSchemeOp, "workspace", workspace_tensor);
+  check_placement({&input}, {&amax, &workspace});
+  const CheckedQuant quant(input);
+  Observation search{input.dtype, input.data};
+  search.amax = amax.has_dtype(compute_dtype(input.dtype)).has_shape({}).data;
+  search.keeps =
+      enumerator(kSchemeOp, "keeps", keeps, {Keeps::kNew, Keeps::kLarger, Keeps::kFinite});
+  return quant.run_on_segments<Backend>(search, workspace);
+}
+
 // `Fields` are the arguments of `CheckedScheme::add_scheme`. Without `group_size`, a group is a
 // row. With `range` or `amax` and no global scale, it is all that shares that.
 template <class Backend, class... Fields>

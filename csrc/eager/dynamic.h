@@ -111,4 +111,28 @@ inline Tensors dynamic(PyObject* const* arguments) {
   return {output};
 }
 
+// (a tensor, a tuple of more, a running maximum or None), as in torch_ops/dynamic/magnitudes.py.
+inline Tensors largest(PyObject* const* arguments) {
+  static const NativeOp amax_into("_amax_into", OnRefusal::kDecline);
+  enum Keeps : int64_t { kNew, kLarger, kFinite };
+  require(PyTuple_CheckExact(arguments[1]));
+  Tensors inputs{tensor_of(arguments[0])};
+  for (const auto other : pybind11::handle(arguments[1])) inputs.push_back(tensor_of(other.ptr()));
+  const Tensor running = tensor_of(arguments[2]);
+  const auto real = compute_dtype(inputs[0].scalar_type());
+  require(!running.defined() ||
+          (inputs.size() == 1 && running.scalar_type() == real && !running.is_inference()));
+
+  const pybind11::gil_scoped_release released;
+  const Tensor amax = running.defined() ? running : new_empty(inputs[0], {}, real);
+  amax.mutable_data_ptr();  // which ends copy-on-write
+  int64_t keeps = running.defined() ? kFinite : kNew;
+  for (const Tensor& input : inputs) {
+    amax_into.with_workspace(input, reduction_workspace(input, 1), input, keeps, amax);
+    keeps = kLarger;
+  }
+  if (running.defined()) torch::autograd::impl::bump_version(running);
+  return {amax};
+}
+
 }  // namespace torch_ops::eager

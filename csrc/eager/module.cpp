@@ -61,6 +61,7 @@ PyMethodDef methods[] = {method<norm, 10>("norm"),
                          method<per_channel, 6>("per_channel"),
                          method<observed, 5>("observed"),
                          method<dynamic, 6>("dynamic"),
+                         method<largest, 3>("largest"),
                          {"takes", takes_input, METH_O},
                          {"set_up", set_up, METH_VARARGS},
                          {}};

@@ -27,12 +27,12 @@ def retyped(of_floats, of_integers):
 
 
 SPOILERS = {
-    "shorter": lambda t: t[..., :-1].clone(),
-    "longer": lambda t: torch.cat([t, t[..., :1]], -1),
-    "fewer rows": lambda t: t[:-1].clone(),
+    "shorter": lambda t: torch.atleast_1d(t)[..., :-1].clone(),
+    "longer": lambda t: torch.cat([t := torch.atleast_1d(t), t[..., :1]], -1),
+    "fewer rows": lambda t: torch.atleast_1d(t)[:-1].clone(),
     "higher rank": lambda t: torch.stack([t, t]),
     "rank 0": lambda t: t.flatten()[0].clone(),
-    "empty": lambda t: t[:0].clone(),
+    "empty": lambda t: torch.atleast_1d(t)[:0].clone(),
     "bool": lambda t: t.bool(),
     "complex": lambda t: t.cfloat(),
     "float8": lambda t: t.float().to(torch.float8_e4m3fn),
@@ -79,12 +79,12 @@ LEGAL = [
     ("_dynamic_fake_quantize _dynamic*/given", "input", WIDTHS),
     ("_copy _pin _keep", "input", {*SPOILERS, "elsewhere"} - {"sparse", "freed", "freed slice"}),
     ("_fake_quantize_backward", "grad_output", WIDTHS),
-    ("_observe_into _range_into", "input", {"narrower"}),
-    ("*per_tensor* _range*", "input", SIZES),
+    ("_observe_into _range_into _amax_into", "input", {"narrower"}),
+    ("*per_tensor* _range* _amax*", "input", SIZES),
     ("_dynamic_fake_quantize", "input", {"fewer rows", "empty"}),  # which keep its strides
     ("_quantize", "input", {*SIZES, *WIDTHS, "elsewhere", "meta"}),
     ("_dynamic_fake_quantize/amax _quantize/amax _codes_into*", "input", {"narrower"}),
-    ("_dynamic*/amax _quantize/amax _scheme*/amax", "amax", {"rank 0"}),
+    ("_dynamic*/amax _quantize/amax _scheme*/amax _amax_into", "amax", {"rank 0"}),
     ("_codes_into/range", "scales zero_points", {"rank 0"}),
     ("*per_channel* _observe*", "input", {"shorter", "longer"}),
     ("fake_quantize", "input", {"shorter", "higher rank"}),

@@ -170,6 +170,19 @@ def test_ignored_layers(tmp_path, kind, ignore):
     assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_gpt_oss_in_its_own_format(tmp_path, lora):
+    model = build("transposed mixture", torch.bfloat16, intermediate_size=96)
+    experts = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
+    model = with_lora(model, **experts) if lora else model
+    qat.export(qat.prepare(model, "mxfp4a16", ignore=["self_attn"]), tmp_path)
+    stored = safetensors.load_file(tmp_path / "model.safetensors")
+    assert stored["model.layers.1.mlp.experts.gate_up_proj_blocks"].shape == (3, 192, 4, 16)
+    assert stored["model.layers.1.mlp.experts.down_proj_scales"].shape == (3, 128, 3)
+    loaded = load(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
+    assert torch.equal(logits(loaded), logits(model))
+
+
 def test_half_of_a_fused_layer_is_worth_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="k_proj is not quantized, but a layer that vLLM fuses"):
         qat.export(qat.prepare(build(), "w4a16", ignore=["k_proj"]), tmp_path)

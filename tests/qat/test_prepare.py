@@ -24,6 +24,7 @@ from torch.nn.functional import linear
 
 import torch_ops
 from torch_ops import dynamic_fake_quantize, qat, schemes
+from torch_ops.dynamic import magnitudes
 from torch_ops.qat.recipes import NAMED
 
 
@@ -197,7 +198,7 @@ def test_a_compiled_layer_keeps_no_rounded_weight(device):
     assert {t.data_ptr() for t in saved if t.numel() == 64 * 48} == {layer.weight.data_ptr()}
 
 
-@pytest.mark.parametrize(("recipe", "lora"), [("nvfp4", False), ("nvfp4a16", True)])
+@pytest.mark.parametrize(("recipe", "lora"), [("nvfp4", False), ("nvfp4", True)])
 def test_a_trainer_resumes_exactly(tmp_path, recipe, lora):
     def run(folder, checkpoint=None):
         torch.manual_seed(0)
@@ -235,6 +236,33 @@ def test_copies_pickles_and_the_switch(kind):
         model.model.layers[0].self_attn.k_proj.weight.detach().div_(8)
         qat.set_enabled(model, True)
     assert_equal(logits(model), rounded)
+
+
+def test_an_adapters_files_have_the_running_maxima(tmp_path):
+    peft = pytest.importorskip("peft")
+    stock = build()
+    model = qat.prepare(with_lora(copy.deepcopy(stock), target_modules=["q_proj"]), "nvfp4")
+    loss_of(model.train(), seed=5)
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(qat.prepare(copy.deepcopy(stock), "nvfp4"), tmp_path)
+    assert_equal(logits(loaded), logits(model))
+    with pytest.raises(ValueError, match="14 running maxima, and the model 12"):
+        other = qat.prepare(copy.deepcopy(stock), "nvfp4", ignore=["o_proj"])
+        peft.PeftModel.from_pretrained(other, tmp_path)
+    assert logits(peft.PeftModel.from_pretrained(stock, tmp_path)).isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("extreme", [-77.0, 0.0, -torch.inf, torch.nan])
+def test_the_search_for_magnitudes(device, dtype, extreme):
+    tensors = [torch.randn(rows, 1001, dtype=dtype, device=device) for rows in (3, 700, 1)]
+    tensors[1][699, 1000] = extreme
+    expected = torch.cat(tensors).abs().max().to(torch.promote_types(dtype, torch.float32))
+    dynamic_fake_quantize(tensors[0], schemes.Float8())  # which loads the eager layer
+    found = magnitudes.largest(tensors[0], tensors[1].t(), tensors[2])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    running = magnitudes.grow(torch.ones_like(expected), tensors[1])
+    assert running == (tensors[1].abs().max() if tensors[1].isfinite().all() else 1)
 
 
 def test_fused_layers_notice_a_change_between_their_calls():

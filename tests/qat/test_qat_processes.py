@@ -73,12 +73,29 @@ def sharded(model, each_linear=False, **options):
     return fully_shard(model, **settings)
 
 
+def check_running_maxima(rank):
+    from qat_helpers import build, loss_of
+
+    from torch_ops import qat
+    from torch_ops.qat.calibration import maxima_of
+
+    torch.manual_seed(0)
+    model = sharded(qat.prepare(build("mixture"), "nvfp4"))
+    loss_of(model.train(), seed=rank).backward()
+    each = [torch.stack(maxima_of(model)) for _ in range(2)]
+    dist.all_gather(each, each[rank].clone())
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert not torch.equal(*each)
+    assert torch.equal(torch.stack(maxima_of(model)), torch.maximum(*each))
+
+
 def main(rank, folder):
     from qat_helpers import logits, transformers
 
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    check_running_maxima(rank)
     exported = [
         check(folder / "ddp", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel),
         check(folder / "experts", "mixture", "w4a16", sharded),

@@ -113,6 +113,7 @@ def _table(shape, dtype):
         "_pin": common,
         "_keep": common,
         "_range_into": ranged,
+        "_amax_into": common | {"amax": ((), real), "keeps": 1},
         "_dynamic_fake_quantize": found,
         "_dynamic_fake_quantize/given": given,
         "_dynamic_fake_quantize/amax": shared,
@@ -162,6 +163,8 @@ def good_arguments(case, device):
     tensors = tensors_of(arguments)
     if "scale" in tensors:
         tensors["scale"].uniform_(0.1, 0.3)
+    if case == "_amax_into":  # so that every way to keep it gives the same
+        tensors["amax"].zero_()
     if "eps" in tensors:
         tensors["eps"].fill_(1e-7)
     if (x := tensors.get("input")) is not None:

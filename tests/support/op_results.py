@@ -79,6 +79,10 @@ def _range(op, a):
     return {"range": torch.stack(x.aminmax())}
 
 
+def _amax(op, a):
+    return {"amax": torch.cat([a["input"].flatten().abs(), a["amax"].view(1)]).max()}
+
+
 def _spec_and_amax(a):
     fields, amax = {name: a[name] for name in Spec._fields[:-1]}, a["amax"]
     if amax is not None and amax.ndim:
@@ -118,6 +122,7 @@ _REFERENCES = {
     "fake_quantize": _quantize,
     "observe": _observe,
     "range": _range,
+    "amax": _amax,
     "_copy|_pin|_keep": lambda op, a: {"output": a["input"]},
 }
 # Of the ops that return more than an output.

@@ -19,7 +19,7 @@ class _Absent:
     def _decline(self, *_: object) -> None:
         return None
 
-    takes = norm = module_norm = dynamic = _decline
+    takes = norm = module_norm = dynamic = largest = _decline
     fake_quantize = per_tensor = per_channel = observed = _decline
 
 

@@ -115,6 +115,7 @@ fake_quantize_backward_into = _bind("_fake_quantize_backward_into", takes_worksp
 fake_quantize_grads_into = _bind("_fake_quantize_grads_into")
 observe_into = _bind("_observe_into")
 range_into = _bind("_range_into")
+amax_into = _bind("_amax_into")
 scheme_into = _bind("_scheme_into", takes_workspace=False)
 codes_into = _bind("_codes_into", takes_workspace=False)
 scheme_backward_into = _bind("_scheme_backward_into", takes_workspace=False)

@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch_ops._core import routing
 from torch_ops._core.passes import Tensors
 from torch_ops.dynamic import quantize_op
-from torch_ops.qat import checkpoint_format, survey, trained
+from torch_ops.qat import checkpoint_format, checkpoint_gpt_oss, survey, trained
 from torch_ops.qat.recipes import Recipe
 from torch_ops.qat.saving import as_in_files
 from torch_ops.qat.trained import Layer, refuse
@@ -33,6 +33,7 @@ def _objection(model: Module, layer: Layer, name: str, recipe: Recipe) -> str | 
         return (
             "this model's files do not hold it as linear layers, which is all that "
             "compressed-tensors can: qat.bake the model, or ignore the layer in prepare"
+            + checkpoint_gpt_oss.advice(layer)
         )
     rows, is_split = recipe._weight_spec().tile_rows or 1, len(parts) > shape[:-2].numel()
     if is_split and any(len(part) % rows for part in parts.values()):
@@ -76,20 +77,33 @@ def _split(model: Module, key: str, tensors: Tensors, rows: torch.Size, recipe: 
     return found
 
 
+def _codes(layer: Layer, name: str, recipe: Recipe) -> Tensors:
+    weight, amax = layer.operands(name, layer.shared_amax())
+    if not weight.isfinite().all():
+        reason = "it has a NaN or an infinity, so the training has diverged"
+        refuse("export", _key(layer, name), reason)
+    return quantize_op.quantize(weight, recipe._weight_spec(), amax)
+
+
+def as_gpt_oss(model: Module, layer: Layer, recipe: Recipe) -> Tensors:
+    """The same as `quantized`, in that format."""
+    found: Tensors = {}
+    for name in layer.weight_names():
+        found |= checkpoint_gpt_oss.tensors_of(_key(layer, name), _codes(layer, name, recipe))
+    return found
+
+
 def quantized(model: Module, layer: Layer, recipe: Recipe) -> Tensors:
     """Those of one prepared layer, on the CPU."""
     found: Tensors = {}
     for name, amax_name in zip(layer.weight_names(), layer.module.amax_names(), strict=True):
         key, stored = _key(layer, name), getattr(layer.module, name)
-        weight, amax = layer.operands(name, layer.shared_amax())
-        if not weight.isfinite().all():
-            refuse("export", key, "it has a NaN or an infinity, so the training has diverged")
-        codes = quantize_op.quantize(weight, recipe._weight_spec(), amax)
+        codes = _codes(layer, name, recipe)
         tensors = checkpoint_format.tensors_of(codes, recipe, stored.dtype)
         if isinstance(recipe.activations, NVFP4):
             running = getattr(layer.module, amax_name)
             tensors["input_global_scale"] = _input_scale(running, routing.is_sharded(stored))
-        found |= _split(model, key, tensors, weight.shape[:-1], recipe)
+        found |= _split(model, key, tensors, stored.shape[:-1], recipe)
     return found
 
 

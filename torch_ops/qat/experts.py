@@ -12,8 +12,9 @@ from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import compat, routing
+from torch_ops.dynamic import magnitudes
 from torch_ops.dynamic.spec import Spec
-from torch_ops.qat.rounding import Prepared, largest, rounded_weight
+from torch_ops.qat.rounding import Prepared, rounded_weight
 
 # The implementations that pass the inner activations through `_apply_gate` or `act_fn`.
 _OPEN_IMPLEMENTATIONS = ("auto", "grouped_mm", "batched_mm")
@@ -31,7 +32,7 @@ def weight_names(module: Any) -> tuple[str, ...]:
 
 def amax_for(weight: Tensor, spec: Spec) -> Tensor | None:
     """One for each expert."""
-    return largest(weight, (1, 2)) if spec.per_tensor else None
+    return magnitudes.over(weight, (1, 2)) if spec.per_tensor else None
 
 
 def _rounded(spec: Spec, is_transposed: bool, weight: Tensor, amax: Tensor | None) -> Tensor:

@@ -10,7 +10,14 @@ from torch.nn import Module
 
 from torch_ops._core import routing
 from torch_ops._core.passes import Tensors
-from torch_ops.qat import checkpoint_format, checkpoint_tensors, saving, survey, trained
+from torch_ops.qat import (
+    checkpoint_format,
+    checkpoint_gpt_oss,
+    checkpoint_tensors,
+    saving,
+    survey,
+    trained,
+)
 from torch_ops.qat.fused import SIBLINGS
 from torch_ops.qat.recipes import Recipe
 from torch_ops.qat.trained import Layer
@@ -75,24 +82,28 @@ def export(model: Module, folder: str | os.PathLike[str]) -> None:
         raise ValueError(
             "torch_ops.qat.export: the parts of model have different recipes: prepare it with one"
         )
-    config = checkpoint_format.config_for(recipe)
     prepared = [layer for layer in layers if layer.recipe]
-    for layer in prepared:
-        checkpoint_tensors.check(model, layer, recipe)
+    if is_gpt_oss := checkpoint_gpt_oss.holds(model, prepared, recipe):
+        config, tensors_of = checkpoint_gpt_oss.config(), checkpoint_tensors.as_gpt_oss
+    else:
+        config, tensors_of = checkpoint_format.config_for(recipe), checkpoint_tensors.quantized
+        for layer in prepared:
+            checkpoint_tensors.check(model, layer, recipe)
     is_sharded = any(map(routing.is_sharded, model.parameters()))
     has_peers = distributed.is_available() and distributed.is_initialized()
     writes = not has_peers or distributed.get_rank() == 0
     if not (writes or is_sharded):
         return
     rest = checkpoint_tensors.unquantized(model, layers)
-    config["ignore"] = checkpoint_tensors.ignored(model, rest)
+    if not is_gpt_oss:
+        config["ignore"] = checkpoint_tensors.ignored(model, rest)
     quantized: Tensors = {}
     for layer in tqdm(prepared, "Quantizing", unit="layer", disable=not writes):
-        tensors = checkpoint_tensors.quantized(model, layer, recipe)
+        tensors = tensors_of(model, layer, recipe)
         quantized |= tensors if writes else {}
     try:
         if writes:
-            _warn(prepared, recipe, config["ignore"])
+            _warn(prepared, recipe, config.get("ignore", []))
             with saving.replacing(path) as new:
                 saving.save(model, rest, quantized, config, new)
     finally:

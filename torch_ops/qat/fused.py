@@ -3,19 +3,18 @@
 Pickles name `Fused` by this path.
 """
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torch_ops._core import compat, routing
+from torch_ops.dynamic import magnitudes
 from torch_ops.qat import lora
-from torch_ops.qat.rounding import Fetch, Share, largest
+from torch_ops.qat.rounding import Fetch, Share
 
 SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -52,12 +51,8 @@ class Fused:
     def _weights(self, fetch: Fetch) -> list[Tensor]:
         return [lora.weight_of(getattr(self.parent, name), fetch) for name in self.names]
 
-    @staticmethod
-    def _largest(weights: Sequence[Tensor]) -> Tensor:
-        return functools.reduce(torch.maximum, [largest(weight) for weight in weights])
-
     def amax(self, fetch: Fetch) -> Tensor:
-        return self._largest(self._weights(fetch))
+        return magnitudes.largest(*self._weights(fetch))
 
     def share_of(self, layer: Any, input: Tensor) -> Share:
         if is_compiling() or not routing.runs_eagerly(input) or input.is_inference():
@@ -67,10 +62,9 @@ class Fused:
         if share is not None and is_same_input and version == self._changes(input):
             return share
         weights, self._input = self._weights(_whole), weakref.ref(input)
-        amax, version = self._largest(weights), self._changes(input)
-        of_input: list[Tensor] = []
+        amax, version = magnitudes.largest(*weights), self._changes(input)
         self._waiting = {
-            id(sibling): (Share(amax, weight, of_input), version)
+            id(sibling): (Share(amax, weight), version)
             for sibling, weight in zip(self._layers(), weights, strict=True)
         }
         return self._waiting.pop(id(layer), (Share(amax), 0))[0]

@@ -11,7 +11,8 @@ from torch.compiler import is_compiling
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from torch_ops._core import routing
+from torch_ops._core import eager, routing
+from torch_ops.dynamic import magnitudes
 from torch_ops.dynamic.spec import Spec
 from torch_ops.qat import lora
 from torch_ops.qat.rounding import Prepared, Share, rounded_weight
@@ -114,11 +115,11 @@ class PreparedLinear(Prepared):
             x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
         recipe, (scalings, factors) = rounding.recipe, adapters
         share = Share() if rounding.fused is None else rounding.fused.share_of(self, input)
-        x, spec, amax = (
-            self.rounded_input(x, recipe, "input_amax", share),
-            recipe._weight_spec(),
-            share.amax,
-        )
+        x = self.rounded_input(x, recipe, "input_amax")
+        spec, amax = recipe._weight_spec(), share.amax
+        searches = amax is None and spec.per_tensor and not factors
+        if searches and not is_compiling() and eager.layer.takes(weight):
+            amax = magnitudes.largest(weight)  # so that the backward pass need not search again
         make = functools.partial(_rounded, spec, scalings, dtype)
         if _has_no_own_backward(x, weight):
             return linear(x, make(weight, amax, *factors), bias)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ops._core import routing
-from torch_ops.qat import mixins
+from torch_ops.qat import calibration, mixins
 from torch_ops.qat.rounding import Fetch, rounding_of
 
 # A scaling for each adapter, and the A and the B of each in turn.
@@ -24,6 +24,10 @@ def _is_a(module: object, name: str) -> bool:
 
 def is_wrapper(module: object) -> bool:
     return _is_a(module, "peft.tuners.tuners_utils.BaseTunerLayer")
+
+
+def is_tuner(module: object) -> bool:
+    return _is_a(module, "peft.tuners.tuners_utils.BaseTuner")
 
 
 def wraps_linear(module: object) -> bool:
@@ -154,6 +158,8 @@ def _refuse(layer: Any, reason: str) -> None:
 
 
 def _adopt(wrapper: Module, name: str, layer: Module | None) -> None:
+    if name == "model" and layer is not None and is_tuner(wrapper):
+        calibration.save_with_adapters(wrapper, layer)
     if name != "base_layer" or not rounding_of(layer) or not is_wrapper(wrapper):
         return
     if wraps_linear(wrapper):

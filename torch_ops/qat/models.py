@@ -10,7 +10,7 @@ from torch import nn
 from torch_ops._core import checks, routing
 from torch_ops.integrations.models import Model, check_model
 from torch_ops.integrations.takeover import LOGGER
-from torch_ops.qat import fused, lora, mixins, survey, trained
+from torch_ops.qat import calibration, fused, lora, mixins, survey, trained
 from torch_ops.qat.experts import PreparedExperts
 from torch_ops.qat.linear import PreparedLinear
 from torch_ops.qat.recipes import Recipe, recipe_of
@@ -152,6 +152,9 @@ def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None 
     for weight in modules.values():
         _install(model, weight, recipe, set(modules))
     lora.watch_for_adapters()
+    for tuner in [*filter(lora.is_tuner, model.modules())]:
+        calibration.save_with_adapters(tuner, tuner.get_submodule("model"))
+    calibration.agree_after_each_step(model)
     total = sum(p.numel() for p in model.parameters())
     if large := [weight for weight in left if weight.tensor.numel() >= _LARGE_SHARE * total]:
         LOGGER.warning(

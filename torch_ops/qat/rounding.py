@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from torch_ops.dynamic import op
+from torch_ops._core.checks import compute_dtype
+from torch_ops.dynamic import magnitudes, op
 from torch_ops.dynamic.spec import Spec
 from torch_ops.qat.mixins import Mixin
 from torch_ops.qat.recipes import Recipe
@@ -23,7 +24,6 @@ class Share(NamedTuple):
 
     amax: Tensor | None = None
     weight: Tensor | None = None  # this layer's, with its adapters merged
-    of_input: list[Tensor] | None = None  # the input's largest magnitude, once one has found it
 
 
 @dataclass(eq=False)
@@ -48,24 +48,18 @@ class Prepared(Mixin):
         """For each weight, the buffer that would hold the running maximum of its input."""
         raise NotImplementedError
 
-    def rounded_input(
-        self, x: Tensor, recipe: Recipe, amax_name: str, share: Share | None = None
-    ) -> Any:
+    def rounded_input(self, x: Tensor, recipe: Recipe, amax_name: str) -> Any:
         if recipe.activations is None:
             return x
         amax = None
         if isinstance(recipe.activations, NVFP4) and x.numel():
-            found = [] if share is None or share.of_input is None else share.of_input
-            if not found:
-                # A batch that overflowed, which a gradient scaler skips, must not stay for good.
-                found.append(largest(x).nan_to_num_(0, 0))
             amax = getattr(self, amax_name)
-            amax = (
-                amax.clamp_(min=found[0])
-                if self.training
-                else torch.where(amax > 0, amax, found[0])
-            )
-            amax = amax.to(torch.promote_types(x.dtype, torch.float32))
+            if self.training:
+                amax = magnitudes.grow(amax, x)
+            else:
+                amax = torch.where(amax > 0, amax, magnitudes.grow(torch.zeros_like(amax), x))
+            if amax.dtype is not (real := compute_dtype(x.dtype)):
+                amax = amax.to(real)
         return op.fake_quantize(x, recipe.activations._spec(), amax=amax)
 
     def extra_repr(self) -> str:
@@ -76,11 +70,6 @@ class Prepared(Mixin):
 
 def rounding_of(module: object) -> Rounding | None:
     return module._rounding if isinstance(module, Prepared) else None
-
-
-def largest(tensor: Tensor, dim: tuple[int, ...] | None = None) -> Tensor:
-    found: Tensor = torch.linalg.vector_norm(tensor.detach(), torch.inf, dim, dim is not None)
-    return found
 
 
 def rounded_weight(weight: Tensor, spec: Spec, amax: Tensor | None) -> Tensor:

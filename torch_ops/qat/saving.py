@@ -63,7 +63,9 @@ def save(
     stand_in.save_pretrained(
         folder, state_dict=rest | quantized, save_original_format=False, max_shard_size="5GB"
     )
-    if "fp4" in config["format"]:  # which transformers unpacks to no other dtype
+    if "fp4" in config.get(
+        "format", config["quant_method"]
+    ):  # which transformers unpacks to no other dtype
         stand_in.config.dtype = "bfloat16"
         stand_in.config.save_pretrained(folder)
 

@@ -40,6 +40,9 @@ struct Observation {
   int64_t quant_min, quant_max, symmetric_zero_point;
   // If not null, only the range of the one segment is written here, as a Pair in the compute dtype.
   void* bare_range;
+  // Likewise, only its largest magnitude. With `kFinite`, one that is not finite changes nothing.
+  void* amax;
+  enum class Keeps { kNew, kLarger, kFinite } keeps;
 
   TORCH_OPS_HOST_DEVICE bool reads_input() const { return observing.is_on(); }
   TORCH_OPS_HOST_DEVICE bool has_results() const { return true; }
@@ -60,6 +63,14 @@ struct Observation {
                                     Pair<Real> range) const {
     if (bare_range) {
       *static_cast<Pair<Real>*>(bare_range) = range;
+      return;
+    }
+    if (amax) {
+      Real& kept = *static_cast<Real*>(amax);
+      const Real found = max_nan(std::fabs(range.first), std::fabs(range.second));
+      if (keeps != Keeps::kFinite || found < INFINITY) {
+        kept = keeps == Keeps::kNew ? found : max_nan(kept, found);
+      }
       return;
     }
     const int64_t offset = segment[SegmentLayout::kResult];
