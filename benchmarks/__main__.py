@@ -15,6 +15,7 @@ import torch
 from benchmarks import cases, report, sweeps
 from benchmarks.blocks import measure_blocks
 from benchmarks.contenders import PEERS, TORCH, Contender
+from benchmarks.diffusion import measure_diffusion
 from benchmarks.everyday import measure_everyday
 from benchmarks.host import measure_host_time
 from benchmarks.measure import measure_case
@@ -26,6 +27,8 @@ from torch_ops import list_devices
 from torch_ops._core import eager, native
 
 PEER_DISTRIBUTIONS = (
+    "diffusers",
+    "fla-core",
     "liger-kernel",
     "nvidia-cudnn-frontend",
     "nvidia-modelopt",
@@ -142,6 +145,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if section := record("everyday", measure_everyday(device, arguments.filter)):
             tables.append(report.everyday_table(section))
         if section := record("models", measure_models(device, arguments.filter, compiles)):
+            tables.append(report.model_table(section))
+        if section := record("diffusion", measure_diffusion(device, arguments.filter, compiles)):
             tables.append(report.model_table(section))
         if section := record("qat", measure_qat(device, arguments.filter)):
             tables.append(report.qat_table(section))

@@ -12,10 +12,18 @@ EPS = 1e-5
 QUANT_MIN, QUANT_MAX = -128, 127
 SCALE = 0.02  # clips about 1% of unit noise
 GROUP_SIZE = 32
+GROUPS = 32  # of a group norm
 AMAX = 6.5  # a little more than unit noise reaches
 INT4: torch.dtype = vars(torch)["int4"]  # which torch's annotations leave out
 
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
+FUSIONS = (
+    "gated_rms_norm",
+    "gate_first_rms_norm",
+    "adaptive_layer_norm",
+    "group_norm_silu",
+    "layer_norm_saving_output",
+)
 STATIC_QUANTIZERS = ("per_tensor", "per_channel", "groups")
 OBSERVERS = {"observing": "FakeQuantize", "fused_observing": "FusedMovingAvgObsFakeQuantize"}
 # As torchao's ready-made recipes have them, with scales in the input's dtype.
@@ -50,7 +58,7 @@ DTYPE_NAMES = {
 
 @dataclass(frozen=True)
 class Case:
-    op: str  # "learned", or one of NORMS, STATIC_QUANTIZERS, OBSERVERS and SCHEMES
+    op: str  # "learned", or one of NORMS, FUSIONS, STATIC_QUANTIZERS, OBSERVERS and SCHEMES
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
     # "nchw" normalizes dim 1, and "channels_last" quantizes along it. "transposed", "qkv"
@@ -89,17 +97,19 @@ class Case:
 
     @property
     def width(self) -> int:
-        return self.shape[self.dim or -1]
+        return self.shape[1 if self.op == "group_norm_silu" else self.dim or -1]
 
     @property
     def dtypes(self) -> list[torch.dtype]:
-        """Of the inputs: one, or two with an add."""
-        residual = [self.residual_dtype or self.dtype] if self.op.startswith("add") else []
+        """Of the inputs: one, or two with an add or a gate."""
+        residual = (
+            [self.residual_dtype or self.dtype] if self.op.startswith(("add", "gate")) else []
+        )
         return [self.dtype, *residual]
 
     @property
     def output_dtypes(self) -> list[torch.dtype]:
-        return [self.out_dtype or self.dtype, *self.dtypes[1:]]
+        return [self.out_dtype or self.dtype, *self.dtypes[1:] * self.op.startswith("add")]
 
     @property
     def has_step(self) -> bool:
@@ -118,6 +128,10 @@ class Case:
     @property
     def backward_bytes(self) -> int:
         """The incoming gradients, what was normalized, and a gradient for each dtype of input."""
+        if self.op.startswith("gate"):
+            return self._bytes([*self.output_dtypes, *self.dtypes * 2])
+        if self.op == "layer_norm_saving_output":
+            return self._bytes([*self.output_dtypes * 2, self.dtype])
         return self._bytes([*self.output_dtypes, self.dtypes[-1], *set(self.dtypes)])
 
     def _bytes(self, dtypes: list[torch.dtype]) -> int:
@@ -146,12 +160,18 @@ class Case:
 
     def parameters(self, device: torch.device) -> tuple[Tensor, ...]:
         """The operands after the inputs."""
-        if self.op in NORMS:
+        if self.op in NORMS + FUSIONS:
             dtype = self.parameter_dtype or self.dtype
-            return tuple(
-                torch.randn(self.width, dtype=dtype, device=device, requires_grad=True)
-                for _ in range(2 if self.op.endswith("layer_norm") else 1)
-            )
+            shape = [self.shape[0], 1] * (self.op == "adaptive_layer_norm") + [self.width]
+            found = [
+                torch.randn(shape, dtype=dtype, device=device)
+                for _ in range(1 if "rms" in self.op else 2)
+            ]
+            if (
+                self.op == "layer_norm_saving_output"
+            ):  # as in pretrained models, a few columns are kept
+                found[0].abs_().add_(1)[::256] = 0
+            return tuple(parameter.requires_grad_() for parameter in found)
         if self.op.endswith("_amax"):
             return (torch.tensor(AMAX, device=device),)
         shapes = {
@@ -171,6 +191,14 @@ _BOTH = torch.bfloat16, torch.float32
 _ONE_PASS = [op for op in FORMATS if op != "nvfp4"]
 _GROUPED = [*_ONE_PASS, "dynamic_int4", "dynamic_min_max", "dynamic_fp8_int4"]
 _STORED = [*_ONE_PASS, "dynamic_int8", "dynamic_int4", "dynamic_min_max", "dynamic_fp8"]
+_IMAGES = (
+    (64, 1280, 16, 16),
+    (48, 640, 32, 32),
+    (32, 320, 64, 64),
+    (8, 256, 128, 128),
+    (2, 256, 256, 256),
+    (1, 128, 1024, 1024),
+)
 
 GPU_CASES = [
     Case("layer_norm", (401408, 96)),
@@ -186,6 +214,8 @@ GPU_CASES = [
     Case("layer_norm", (1024, 65536)),
     Case("layer_norm", (32, 1048576)),
     Case("layer_norm", (128, 96, 56, 56), layout="nchw"),
+    Case("layer_norm", (256, 384, 14, 14), layout="nchw"),
+    Case("layer_norm", (512, 768, 7, 7), layout="nchw"),
     Case("layer_norm", (16384, 1024), layout="transposed"),
     Case("rms_norm", (8192, 32, 128), layout="qkv"),
     Case("rms_norm", (262144, 128)),
@@ -195,6 +225,22 @@ GPU_CASES = [
     Case("add_layer_norm", (32768, 768)),
     Case("add_rms_norm", (16384, 4096)),
     Case("add_rms_norm", (16384, 4096), residual_dtype=torch.float32),
+    *(
+        Case(op, shape)
+        for op in FUSIONS[:2]
+        for shape in ((262144, 128), (65536, 1024), (16384, 4096))
+    ),
+    *(
+        Case("adaptive_layer_norm", shape)
+        for shape in ((4, 4608, 3072), (24, 1024, 1536), (128, 256, 1152))
+    ),
+    *(
+        Case("group_norm_silu", shape, layout=layout)
+        for layout in ("", "channels_last")
+        for shape in _IMAGES
+    ),
+    Case("layer_norm_saving_output", (32768, 768)),
+    Case("layer_norm_saving_output", (32768, 768), torch.float32, out_dtype=torch.bfloat16),
     Case("per_tensor", (8192, 8192), torch.float32),
     Case("per_tensor", (8192, 8192)),
     Case("per_tensor", (8192, 4096), layout="sliced"),

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import torch_ops
-from benchmarks import formats, quantizers
-from benchmarks.cases import EPS, FORMATS, NORMS, SCHEMES, STATIC_QUANTIZERS, Case
+from benchmarks import formats, fusions, quantizers
+from benchmarks.cases import EPS, FORMATS, FUSIONS, NORMS, SCHEMES, STATIC_QUANTIZERS, Case
 
 Function = Callable[..., Any]
 
@@ -43,7 +43,7 @@ def _is_in_torch(case: Case) -> bool:
 
 
 def _compiles(case: Case) -> bool:
-    return case.op in (*NORMS, *STATIC_QUANTIZERS, *SCHEMES) and _is_in_torch(case)
+    return case.op in (*NORMS, *FUSIONS, *STATIC_QUANTIZERS, *SCHEMES) and _is_in_torch(case)
 
 
 def _over_last_dim(norm: Function, case: Case) -> Function:
@@ -61,6 +61,8 @@ def _over_last_dim(norm: Function, case: Case) -> Function:
 
 
 def _ours(case: Case) -> Function:
+    if case.op in FUSIONS:
+        return fusions.ours(case)
     if case.op not in NORMS:
         return quantizers.ours(case)
     norm, inputs = getattr(torch_ops, case.op), len(case.dtypes)
@@ -75,6 +77,8 @@ def _ours(case: Case) -> Function:
 
 
 def _torch(case: Case) -> Function:
+    if case.op in FUSIONS:
+        return fusions.stock(case)
     if case.op not in NORMS:
         return quantizers.stock(case)
     norm = getattr(torch.nn.functional, case.op.removeprefix("add_"))
@@ -122,5 +126,6 @@ PEERS = [
     Contender("liger", _liger, "liger_kernel", lambda case: case.op in NORMS[:2]),
     Contender("cudnn", _cudnn, "cudnn", _is_dense_layer_norm),
     Contender("quack", _quack, "quack", lambda case: case.op == "rms_norm"),
+    Contender("fla", fusions.by_fla, "fla", lambda case: case.op.startswith("gate")),
     Contender("modelopt", formats.by_modelopt, "modelopt", formats.is_in_modelopt),
 ]

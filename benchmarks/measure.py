@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import quantizers
-from benchmarks.cases import NORMS, SCHEMES, Case
+from benchmarks.cases import FUSIONS, NORMS, SCHEMES, Case
 from benchmarks.contenders import OURS, TORCH, Contender, Function
 from benchmarks.timing import Clock
 
@@ -66,14 +66,17 @@ class Workload:
             return [t.detach() for t in step(defined, self.operands[0], self.grads[0])]
         case = self.case
         wide = torch.promote_types(case.dtype, torch.float32)
-        if case.op in NORMS:
-            case, wide = dataclasses.replace(case, out_dtype=None), torch.float64
+        if case.op in NORMS + FUSIONS:
+            case, wide = (
+                dataclasses.replace(case, dtype=torch.float64, out_dtype=None),
+                torch.float64,
+            )
         operands = [
             t.detach().to(wide).requires_grad_() if t.requires_grad else t for t in self.operands[0]
         ]
         grads = [grad.to(wide) for grad in self.grads[0]]
         results = [t.detach() for t in step(TORCH.build(case), operands, grads)]
-        if self.case.op not in NORMS:
+        if self.case.op not in NORMS + FUSIONS:
             results[:2] = (t.to(self.case.dtype) for t in results[:2])
         return results
 
@@ -83,7 +86,7 @@ class Workload:
         else:
             output = function(*self.operands[0])
             results = [output.dequantize() if self.case.codes else output]
-        outputs = len(self.case.dtypes)
+        outputs = len(self.case.output_dtypes)
         if contender is not OURS and self.case.op in SCHEMES:
             results = results[:outputs]  # torchao's gradients pass through fp8, and may be NaN
         for index, (result, expected) in enumerate(zip(results, self.expected, strict=False)):
@@ -100,7 +103,7 @@ class Workload:
             return 0.1
         if self.case.op == "dynamic_min_max" and index > 0:  # a sum over each group
             return max(torch.finfo(self.case.dtype).eps, 1e-5)
-        if self.case.op in NORMS:
+        if self.case.op in NORMS + FUSIONS:
             dtypes = (self.case.dtype, self.case.output_dtypes[0])
             return max(*(torch.finfo(dtype).eps for dtype in dtypes), 1e-6)
         if self.case.dtype is torch.float64:  # for which torch rounds 1/scale to float32

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from torch_ops.dynamic.modules import DynamicFakeQuantize
+from torch_ops.group.modules import GroupNorm
 from torch_ops.norm.modules import LayerNorm, LayerNorm2d, RMSNorm
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ __all__ = [
     "DynamicFakeQuantize",
     "FakeQuantize",
     "FusedMovingAvgObsFakeQuantize",
+    "GroupNorm",
     "LayerNorm",
     "LayerNorm2d",
     "LearnableFakeQuantize",

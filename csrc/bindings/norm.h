@@ -1,6 +1,7 @@
 // The native norm ops, for any back end: check, then launch.
 //
-// Each returns 0, or writes nothing and returns the size of the workspace that it needs.
+// Each returns 0, or writes nothing and returns the size of the workspace that it needs, or
+// kNotFused.
 #pragma once
 
 #include "bindings/norm_checks.h"
@@ -26,8 +27,9 @@ int64_t norm_into(Tensor input_tensor, OptionalTensor addend_tensor, OptionalTen
   norm.add_narrower(NormForward::kAddend, addend);
   norm.add_like_input(NormForward::kSummed, summed);
   norm.add_beside(NormForward::kOutput, output);
+  norm.allow_sets();
   norm.add_weight(weight, weight_offset);
-  norm.args.bias = norm.add_parameter(bias);
+  norm.add_bias(bias);
   norm.add_moments(moments);
   return norm.template run<Backend>(workspace);
 }
@@ -60,6 +62,7 @@ int64_t norm_backward_into(Tensor grad_tensor, OptionalTensor grad_summed_tensor
   norm.add_like_input(NormBackward::kGradInput, grad_input);
   // The input may be a float32 sum with a 16-bit addend, whose dtype the parameters then have.
   norm.allow_narrow_parameters({&grad, &weight, &grad_weight, &grad_bias});
+  norm.allow_sets();
   norm.add_weight(weight, weight_offset);
   norm.args.grad_weight = norm.add_parameter(grad_weight);
   norm.args.grad_bias = norm.add_parameter(grad_bias);
@@ -91,7 +94,7 @@ int64_t lowlevel_forward_into(Tensor input_tensor, OptionalTensor weight_tensor,
   norm.args.moments_given = kMomentsGiven;
   norm.add_beside(NormForward::kOutput, output);
   norm.add_weight(weight, 0);
-  norm.args.bias = norm.add_parameter(bias);
+  norm.add_bias(bias);
   norm.add_moments(mean, var);
   return norm.template run<Backend>(workspace);
 }

@@ -8,6 +8,29 @@
 
 namespace torch_ops::bindings {
 
+inline void check_eps(const Operand& input, double eps) {
+  if (!(eps >= 0)) fail(input.op(), "eps must be zero or positive, got ", eps);
+  // The CUDA kernels take an infinite sum with the variance for an overflow, and give NaN.
+  if (eps > (input.dtype == DType::kFloat64 ? DBL_MAX : FLT_MAX)) {
+    fail(input.op(), "eps must be finite in ", describe(compute_dtype(input.dtype)), ", got ", eps);
+  }
+}
+
+// For an output, or its gradient.
+inline void check_beside(const Operand& operand, DType input) {
+  if (!has_norm_kernel(input, operand.dtype)) {
+    operand.reject("cannot be ", describe(operand.dtype), " beside an input of ", describe(input));
+  }
+}
+
+inline void check_parameter_dtype(const Operand& parameter, DType input) {
+  if (parameter.dtype != input && parameter.dtype != compute_dtype(input)) {
+    parameter.reject("must have the input's dtype, ", describe(input),
+                     is_16_bit_float(input) ? ", or torch.float32" : "", ", got ",
+                     describe(parameter.dtype));
+  }
+}
+
 template <class Args>
 class CheckedNorm {
  public:
@@ -20,17 +43,13 @@ class CheckedNorm {
     if (dims < 1 || dims > rank || first < 0 || first > rank - dims) {
       input.reject("of shape ", describe(input.sizes), " has no ", dims, " dims from dim ", dim);
     }
-    if (!(eps >= 0)) fail(input.op(), "eps must be zero or positive, got ", eps);
-    // The CUDA kernels take an infinite sum with the variance for an overflow, and give NaN.
-    if (eps > (input.dtype == DType::kFloat64 ? DBL_MAX : FLT_MAX)) {
-      fail(input.op(), "eps must be finite in ", describe(compute_dtype(input.dtype)), ", got ",
-           eps);
-    }
+    check_eps(input, eps);
     shape_ = {input.sizes.data(), static_cast<int>(rank), static_cast<int>(first),
               static_cast<int>(dims)};
     args.rows = args.width = 1;
     for (int i = 0; i < rank; ++i)
       (shape_.is_normalized(i) ? args.width : args.rows) *= input.sizes[i];
+    args.sets.run = Divider(std::max<int64_t>(args.rows, 1));
     args.eps = eps;
     args.centered = centered;
     args.parameter = input.dtype;
@@ -53,10 +72,7 @@ class CheckedNorm {
 
   // The output, or its gradient.
   void add_beside(int tensor, const Operand& operand) {
-    if (!has_norm_kernel(narrowest_, operand.dtype)) {
-      operand.reject("cannot be ", describe(operand.dtype), " beside an input of ",
-                     describe(narrowest_));
-    }
+    check_beside(operand, narrowest_);
     add_tensor(tensor, operand);
   }
 
@@ -68,25 +84,48 @@ class CheckedNorm {
     }
   }
 
-  // A weight, a bias or a gradient of one. They share a dtype.
-  void* add_parameter(const Operand& parameter) {
+  // Lets the parameters that follow have the input's rank, and broadcast over its rows.
+  void allow_sets() { allows_sets_ = true; }
+
+  // A weight, a bias or a gradient of one. They share a dtype, and their sets.
+  // Only with a `pitch` to note may its sets have gaps between them.
+  void* add_parameter(const Operand& parameter, int64_t* pitch = nullptr) {
     if (!parameter) return nullptr;
-    parameter.has_shape(Sizes(shape_.sizes + shape_.first, shape_.count)).contiguous();
-    if (parameter.dtype != narrowest_ && parameter.dtype != compute_dtype(narrowest_)) {
-      parameter.reject("must have the input's dtype, ", describe(narrowest_),
-                       is_16_bit_float(narrowest_) ? ", or torch.float32" : "", ", got ",
-                       describe(parameter.dtype));
+    const bool may_broadcast = allows_sets_ && shape_.rank > shape_.count;
+    if (first_parameter_) parameter.has_shape(first_parameter_->sizes);
+    if (may_broadcast && parameter.sizes.size() == size_t(shape_.rank)) {
+      add_sets(pitch ? parameter : parameter.contiguous(), pitch);
+    } else {
+      parameter.has_shape(Sizes(shape_.sizes + shape_.first, shape_.count)).contiguous();
     }
-    if (has_parameter_) parameter.has_dtype(args.parameter);
+    check_parameter_dtype(parameter, narrowest_);
+    if (first_parameter_) parameter.has_dtype(args.parameter);
     args.parameter = parameter.dtype;
-    has_parameter_ = true;
+    first_parameter_ = &parameter;
     return parameter.data;
   }
 
   void add_weight(const Operand& weight, double offset) {
     if (!std::isfinite(offset)) fail(input_.op(), "weight_offset must be finite, got ", offset);
-    args.weight = add_parameter(weight);
+    args.weight = add_parameter(weight, &args.sets.weight_pitch);
     args.weight_offset = weight ? offset : 0;
+  }
+
+  void add_bias(const Operand& bias) { args.bias = add_parameter(bias, &args.sets.bias_pitch); }
+
+  void add_gate(const Operand& gate, int64_t activation, bool gate_first) {
+    add_like_input(Args::kGate, gate);
+    args.activation = enumerator(input_.op(), "activation", activation,
+                                 {Activation::kSilu, Activation::kSigmoid});
+    args.gate_first = gate_first;
+  }
+
+  void add_kept(const Operand& slots, const Operand& kept) {
+    slots.has_dtype(DType::kInt32).has_shape({args.width}).contiguous();
+    if (kept.sizes.size() != 2) kept.reject("must have 2 dimensions, got ", describe(kept.sizes));
+    kept.has_shape({args.rows, kept.sizes[1]}).contiguous();
+    if (args.width > INT32_MAX / 2) input_.reject("has too many columns to number");
+    args.kept = {static_cast<int32_t*>(slots.data), kept.data, kept.sizes[1]};
   }
 
   // The means, if the norm is centered, then the variances.
@@ -114,6 +153,7 @@ class CheckedNorm {
   int64_t run(const Operand& workspace) const {
     workspace.has_dtype(compute_dtype(input_.dtype)).contiguous().pack_aligned();
     if (input_.numel == 0) return 0;
+    if (!has_regular_sets_) return kNotFused;
     NormLayout<Args> layout;
     if (!collapse(shape_, strides_, layout)) {
       input_.reject("has more than ", layout.kMaxDims, " dimensions that cannot be merged");
@@ -123,6 +163,31 @@ class CheckedNorm {
   }
 
  private:
+  // The kernels take sets that vary over neighbouring dimensions of the rows, at one pitch.
+  void add_sets(const Operand& parameter, int64_t* pitch) {
+    int64_t run = 1, count = 1, inner_rows = 1;
+    Layout<1, 1> columns, sets;
+    for (int dim = shape_.rank - 1; dim >= 0; --dim) {
+      const int64_t size = parameter.sizes[dim], stride = parameter.strides[dim];
+      if (size != shape_.sizes[dim] && (size != 1 || shape_.is_normalized(dim))) {
+        parameter.reject("of shape ", describe(parameter.sizes),
+                         " does not broadcast over the rows of ", describe(input_.sizes));
+      }
+      if (input_.numel == 0) continue;
+      has_regular_sets_ &= (shape_.is_normalized(dim) ? columns : sets).add_outer(size, {stride});
+      if (shape_.is_normalized(dim)) continue;
+      if (size > 1 && count == 1) run = inner_rows;
+      has_regular_sets_ &= size == 1 || run * count == inner_rows;
+      count *= size;
+      inner_rows *= shape_.sizes[dim];
+    }
+    has_regular_sets_ &= columns.has_step(0, 1);
+    if (count == 1) return;
+    args.sets.run = Divider(run);
+    args.sets.count = Divider(count);
+    if (pitch) *pitch = sets.strides(0)[0];
+  }
+
   void add_tensor(int tensor, const Operand& operand) {
     if (!operand) return;
     operand.has_shape(input_.sizes);
@@ -135,7 +200,8 @@ class CheckedNorm {
   DType narrowest_;
   NormShape shape_;
   const int64_t* strides_[Args::kTensors] = {};
-  bool has_parameter_ = false;
+  const Operand* first_parameter_ = nullptr;
+  bool allows_sets_ = false, has_regular_sets_ = true;
 };
 
 }  // namespace torch_ops::bindings

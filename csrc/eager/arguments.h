@@ -106,6 +106,10 @@ inline double real_of(PyObject* object) {
   return PyFloat_Check(object) ? PyFloat_AS_DOUBLE(object) : integer_of(object);
 }
 
+inline bool is_text(PyObject* object, const char* text) {
+  return PyUnicode_CheckExact(object) && PyUnicode_CompareWithASCIIString(object, text) == 0;
+}
+
 inline IValue optional(const Tensor& tensor) {
   return tensor.defined() ? IValue(tensor) : IValue();
 }

@@ -3,6 +3,8 @@
 // It is the only native code that is tied to one version of torch, so torch_ops/_core/eager.py
 // compiles it where it runs. Each function takes the input first, and returns None to decline.
 #include "dynamic.h"
+#include "gated_norm.h"
+#include "group_norm.h"
 #include "modules.h"
 #include "quant.h"
 
@@ -54,7 +56,9 @@ PyMethodDef method(const char* name) {
   return {name, reinterpret_cast<PyCFunction>(&serve<kServe, kArguments>), METH_FASTCALL};
 }
 
-PyMethodDef methods[] = {method<norm, 10>("norm"),
+PyMethodDef methods[] = {method<norm, 11>("norm"),
+                         method<gated_norm, 9>("gated_norm"),
+                         method<group_norm, 7>("group_norm"),
                          method<module_norm, 2>("module_norm"),
                          method<fake_quantize, 3>("fake_quantize"),
                          method<per_tensor, 5>("per_tensor"),

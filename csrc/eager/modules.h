@@ -103,8 +103,8 @@ inline Tensors module_norm(PyObject* const* arguments) {
     shape = pybind11::reinterpret_borrow<pybind11::object>(module[shape_name]);
   }
   PyObject* const call[] = {
-      arguments[0], Py_None,   shape.ptr(),         weight,        bias, module[known.eps],
-      dim,          out_dtype, known.weight_offset, known.centered};
+      arguments[0], Py_None,   shape.ptr(),         weight,   bias,          module[known.eps],
+      dim,          out_dtype, known.weight_offset, Py_False, known.centered};
   return norm(call);
 }
 

@@ -49,6 +49,7 @@ class NativeOp {
       const auto dtype = compute_dtype(input.scalar_type());
       size = (*this)(arguments..., size > 0 ? new_empty(input, size, dtype) : Tensor());
     } while (size > 0);
+    require(size == 0);  // or a norm's fusion has no kernel, and Python composes it
   }
 
  private:

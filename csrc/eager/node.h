@@ -84,7 +84,12 @@ class Node : public autograd::Node {
                            std::all_of(saved.tensors.begin(), saved.tensors.end(), is_usual);
     if (!is_served) return differentiate_in_python(grads, for_python(saved));
     const Needs wanted = needs();
-    Slots found = gradient_.backward(grads, wanted, saved);
+    Slots found;
+    try {
+      found = gradient_.backward(grads, wanted, saved);
+    } catch (const Declined&) {
+      return differentiate_in_python(grads, for_python(saved));
+    }
     Tensors result(kSlots);
     for (int slot = 0; slot < kSlots; ++slot) {
       if (wanted[slot]) result[slot] = std::move(found[slot]);

@@ -24,13 +24,31 @@ struct Norm {
     }
   };
 
-  // Contiguous, and starting at a multiple of 16 bytes.
-  static Tensor packed(const Tensor& parameter) {
-    if (!parameter.defined() ||
-        (parameter.is_contiguous() && parameter.storage_offset() % 8 == 0)) {
+  // Starting at a multiple of 16 bytes, and contiguous but for gaps between the rows of one that
+  // broadcasts against an input of `rank`.
+  static Tensor packed(const Tensor& parameter, int64_t rank = 0) {
+    if (!parameter.defined()) return parameter;
+    const auto has_packed_rows = [&] {
+      return rank > 2 && parameter.dim() == rank && parameter.stride(-1) == 1 &&
+             parameter.size(-1) > 1 &&
+             parameter.numel() == parameter.size(0) * parameter.size(-1) &&
+             parameter.stride(0) % 8 == 0;
+    };
+    if (parameter.storage_offset() % 8 == 0 && (parameter.is_contiguous() || has_packed_rows())) {
       return parameter;
     }
     return parameter.detach().clone(at::MemoryFormat::Contiguous);
+  }
+
+  static Tensor like_parameter(const Tensor& parameter) {
+    return new_empty(parameter, parameter.sizes(), parameter.scalar_type());
+  }
+
+  // For the partial sums of the parameters' gradients.
+  static int64_t workspace_for(const Tensor& input, const Tensor& moments, bool is_needed) {
+    if (!input.is_cuda() || !is_needed) return 0;
+    const int64_t width = input.numel() / moments.size(1);
+    return setup.norm_backward_workspace(input.numel(), width, count_sms(input));
   }
 
   // DeepSpeed empties a parameter after its pass. Checkpointing has an alias of one that trains.
@@ -49,8 +67,9 @@ struct Norm {
     const int64_t kinds = 1 + options.fields[Options::kCentered].toBool();
     const Tensor moments =
         records ? new_empty(input, {kinds, rows}, compute_dtype(input.scalar_type())) : Tensor();
-    norm_into.with_workspace(input, 0, wider, addend, packed(in[kWeight]), packed(in[kBias]),
-                             options.native(), outputs[0], summed, moments);
+    norm_into.with_workspace(input, 0, wider, addend, packed(in[kWeight], input.dim()),
+                             packed(in[kBias], input.dim()), options.native(), outputs[0], summed,
+                             moments);
     if (adds) outputs.push_back(summed);
     if (!records) return outputs;
 
@@ -76,23 +95,96 @@ struct Norm {
     if (saved.own && needs[narrow_slot]) {
       found[narrow_slot] = narrow = options.allocate(input, at::ScalarType(saved.own >> 1));
     }
-    if (needs[kWeight]) found[kWeight] = new_empty(input, weight.sizes(), weight.scalar_type());
-    if (needs[kBias]) found[kBias] = new_empty(input, bias.sizes(), bias.scalar_type());
+    if (needs[kWeight]) found[kWeight] = like_parameter(weight);
+    if (needs[kBias]) found[kBias] = like_parameter(bias);
 
     const Tensor moments = contiguous(saved.tensors[3]);
-    int64_t workspace = 0;
-    if (input.is_cuda() && (needs[kWeight] || needs[kBias])) {
-      const int64_t width = input.numel() / moments.size(1);
-      workspace = setup.norm_backward_workspace(input.numel(), width, count_sms(input));
-    }
+    const int64_t workspace = workspace_for(input, moments, needs[kWeight] || needs[kBias]);
     backward_into.with_workspace(input, workspace, grads[0], grads.size() > 1 ? grads[1] : Tensor(),
-                                 input, packed(weight), moments, options.native(), wide, narrow,
-                                 found[kWeight], found[kBias]);
+                                 input, packed(weight, input.dim()), moments, options.native(),
+                                 wide, narrow, found[kWeight], found[kBias]);
     return found;
   }
 
   static constexpr Gradient kGradient{"TorchOpsNormBackward", "_norm", backward};
 };
+
+// torch_ops/norm/from_output.py.
+struct FromOutput {
+  enum Slot { kInput, kWeight, kBias };
+
+  // Undefined if the call has to save its input, or has nothing to save.
+  static Tensor forward(const Slots& in, at::ScalarType dtype, Norm::Options options,
+                        int64_t rows) {
+    static const NativeOp norm_into("_norm_into", OnRefusal::kDecline),
+        keep_columns_into("_keep_columns_into", OnRefusal::kDecline);
+    constexpr int64_t kWidest = 65536;
+    const Tensor& input = in[kInput];
+    const int64_t width = input.numel() / rows, dims = options.fields[Norm::Options::kDims].toInt();
+    const auto broadcasts = [&](int slot) { return in[slot].defined() && in[slot].dim() > dims; };
+    if (!records_grad(in) || broadcasts(kWeight) || broadcasts(kBias) || width > kWidest) return {};
+    const Tensor weight = Norm::packed(in[kWeight]), bias = Norm::packed(in[kBias]);
+    const int64_t kinds = 1 + options.fields[Norm::Options::kCentered].toBool();
+    const Tensor moments = new_empty(input, {kinds, rows}, compute_dtype(input.scalar_type())),
+                 slots = new_empty(input, width, at::kInt),
+                 kept = new_empty(input, {rows, (width + 127) / 128 * 8}, dtype);
+    const Tensor outputs[] = {
+        options.allocate(input, dtype),
+        at::empty_strided(input.sizes(), at::DimVector(input.dim(), 0), input.options())};
+    norm_into.with_workspace(input, 0, input, Tensor(), weight, bias, options.native(), outputs[0],
+                             Tensor(), moments);
+    keep_columns_into(input, weight, bias, moments, options.native(), slots, kept);
+    if (input.is_cpu()) {
+      const int32_t* first = slots.const_data_ptr<int32_t>();
+      if (*std::max_element(first, first + width) >= kept.size(1)) return {};
+    }
+    Node::attach(kGradient, in, {outputs, 1u + requires_grad(input)},
+                 {{outputs[0], Norm::to_save(in[kWeight]), Norm::to_save(in[kBias]), moments, slots,
+                   kept, outputs[1]},
+                  {tuple_of(options.fields)}});
+    return outputs[0];
+  }
+
+  static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
+    static const NativeOp backward_into("_norm_backward_from_output_into", OnRefusal::kThrow);
+    require(grads.size() == 1 || !grads[1].defined());
+    const Tensor &output = saved.tensors[0], &weight = saved.tensors[1], &bias = saved.tensors[2],
+                 &anchor = saved.tensors[6];
+    const Tensor moments = contiguous(saved.tensors[3]);
+    const Norm::Options options{saved.values[0].toTupleRef().elements()};
+    const auto dtype = output.scalar_type();
+    Slots found;
+    if (needs[kInput]) {
+      found[kInput] = options.allocate(
+          output, anchor.itemsize() <= output.itemsize() ? dtype : compute_dtype(dtype));
+    }
+    if (needs[kWeight]) found[kWeight] = Norm::like_parameter(weight);
+    if (needs[kBias]) found[kBias] = Norm::like_parameter(bias);
+    backward_into.with_workspace(
+        output, Norm::workspace_for(output, moments, needs[kWeight] || needs[kBias]), grads[0],
+        output, Norm::packed(weight), Norm::packed(bias), moments, contiguous(saved.tensors[4]),
+        contiguous(saved.tensors[5]), options.native(), found[kInput], found[kWeight],
+        found[kBias]);
+    return found;
+  }
+
+  static constexpr Gradient kGradient{"TorchOpsNormFromOutputBackward", "_norm_saving_output",
+                                      backward};
+};
+
+inline std::optional<at::ScalarType> dtype_of(PyObject* object) {
+  if (object == Py_None) return {};
+  require(THPDtype_Check(object));
+  return reinterpret_cast<THPDtype*>(object)->scalar_type;
+}
+
+// None stands for the epsilon of the compute dtype, in an RMS norm.
+inline double eps_of(PyObject* object, const Tensor& input, bool centered) {
+  const double default_eps = input.scalar_type() == at::kDouble ? 0x1p-52 : 0x1p-23;
+  const double eps = !centered && object == Py_None ? default_eps : real_of(object);
+  require(eps >= 0);
+  return eps;
+}
 
 // How many dimensions `normalized_shape` names. They must be those of `input` from `first` on, or
 // without `first` its last.
@@ -135,31 +227,32 @@ inline at::ScalarType settle_dtypes(Slots& in, bool centered,
   return narrowest == *result || narrowest == at::kFloat ? *result : compute_dtype(narrowest);
 }
 
-// (input, residual, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset, centered)
+// (input, residual, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset,
+// save_output, centered)
 inline Tensors norm(PyObject* const* arguments) {
   Slots in{tensor_of(arguments[0]), tensor_of(arguments[1]), tensor_of(arguments[3]),
            tensor_of(arguments[4])};
   const Tensor& input = in[Norm::kInput];
-  const bool centered = arguments[9] == Py_True, trailing = arguments[6] == Py_None;
+  const bool centered = arguments[10] == Py_True, trailing = arguments[6] == Py_None;
   std::optional<int64_t> first;
   if (!trailing) first = integer_of(arguments[6]);
   if (first && *first < 0) *first += input.dim();
   const int64_t dims = match_shape(arguments[2], input, first);
   const int64_t width =
       c10::multiply_integers(input.sizes().slice(first.value_or(input.dim() - dims), dims));
-  const double default_eps = input.scalar_type() == at::kDouble ? 0x1p-52 : 0x1p-23;
-  const double eps = !centered && arguments[5] == Py_None ? default_eps : real_of(arguments[5]);
-  require(eps >= 0);
+  const double eps = eps_of(arguments[5], input, centered);
+  require(PyBool_Check(arguments[9]));
   const IValue options[] = {first.value_or(-dims), dims,     eps,
                             real_of(arguments[8]), centered, trailing};
-  std::optional<at::ScalarType> result;
-  if (arguments[7] != Py_None) {
-    require(THPDtype_Check(arguments[7]));
-    result = reinterpret_cast<THPDtype*>(arguments[7])->scalar_type;
-  }
+  std::optional<at::ScalarType> result = dtype_of(arguments[7]);
 
   const pybind11::gil_scoped_release released;
   const at::ScalarType written = settle_dtypes(in, centered, result);
+  if (arguments[9] == Py_True && written == *result) {
+    const Slots operands{input, in[Norm::kWeight], in[Norm::kBias]};
+    const Tensor output = FromOutput::forward(operands, written, {options}, input.numel() / width);
+    if (output.defined()) return {output};
+  }
   Tensors outputs = Norm::forward(in, written, {options}, input.numel() / width);
   if (written != *result) outputs[0] = outputs[0].to(*result);
   return outputs;

@@ -141,3 +141,22 @@ def test_no_operand_is_copied(device, op, dim, layout):
 def test_a_view_works_after_a_transposed_input(device):
     x = torch.randn(16, 8, device=device).t()
     assert torch_ops.layer_norm(x, (16,)).view(-1).shape == (128,)
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize(
+    "shape",
+    [(3, 768, 7, 7), (300, 176, 7, 7), (2, 384, 14, 14), (1, 1000, 3, 3), (5, 40, 15, 17)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"),
+    [
+        (torch.bfloat16, None),
+        (torch.float32, None),
+        (torch.float16, torch.float32),
+        (torch.float32, torch.bfloat16),
+    ],
+)
+def test_the_channels_of_small_images(device, op, shape, dtype, out_dtype):
+    Norm(op, shape, dtype, device, dim=1, out_dtype=out_dtype).check()

@@ -58,6 +58,14 @@ _PAIRS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
         lambda x, weight: torch_ops.add_rms_norm(x, x, _SHAPE, weight)[0],
         _with_add(F.rms_norm),
     ),
+    "gated_rms_norm": (
+        lambda x, weight: torch_ops.gated_rms_norm(x, x.cos(), _SHAPE, weight),
+        lambda x, weight: F.rms_norm(x, _SHAPE, weight) * F.silu(x.cos()),
+    ),
+    "group_norm": (
+        lambda x, weight: torch_ops.group_norm(x, 4, weight, activation="silu"),
+        lambda x, weight: F.silu(F.group_norm(x, 4, weight, weight.new_zeros(_WIDTH))),
+    ),
     "fake_quantize": (
         lambda x, scale: torch_ops.fake_quantize(x, scale, 0, *_RANGE),
         _stock_learned,

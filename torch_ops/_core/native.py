@@ -107,6 +107,12 @@ def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., Any]:
 
 norm_into = _bind("_norm_into")
 norm_backward_into = _bind("_norm_backward_into")
+gated_norm_into = _bind("_gated_norm_into")
+gated_norm_backward_into = _bind("_gated_norm_backward_into")
+keep_columns_into = _bind("_keep_columns_into")
+norm_backward_from_output_into = _bind("_norm_backward_from_output_into")
+group_norm_into = _bind("_group_norm_into")
+group_norm_backward_into = _bind("_group_norm_backward_into")
 layer_norm_forward_into = _bind("_layer_norm_forward_into")
 layer_norm_inference_into = _bind("_layer_norm_inference_into")
 layer_norm_backward_into = _bind("_layer_norm_backward_into")

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,10 +49,20 @@ def _norm(
     last = [axis - len(shape) for axis in range(len(shape))]
     axes = last if dim is None else [dim + axis for axis in range(len(shape))]
     x = x.movedim(axes, last)
+    factor: Tensor | None = None
+    offset: Tensor | None = None
+    if weight is not None and weight.dim() > len(shape):  # it broadcasts
+        factor, weight = weight.movedim(axes, last), None
+    if bias is not None and (bias.dim() > len(shape) or factor is not None):
+        offset, bias = bias.movedim(axes, last) if bias.dim() > len(shape) else bias, None
     if centered and eps is not None:
         x = torch.layer_norm(x, shape, weight, bias, eps)
     else:
         x = torch.rms_norm(x, shape, weight, eps)
+    if factor is not None:
+        x = x * factor
+    if offset is not None:
+        x = x + offset
     x = x.movedim(last, axes).to(dtype)
     return x.contiguous() if input.is_contiguous() else x
 
@@ -65,6 +76,7 @@ def layer_norm(
     dim: int | None = None,
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
+    save_output: bool = False,
 ) -> Tensor:
     dtype = input.dtype if out_dtype is None else out_dtype
     return _norm(True, input, normalized_shape, weight, bias, eps, dim, dtype, weight_offset)
@@ -78,6 +90,7 @@ def rms_norm(
     dim: int | None = None,
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
+    save_output: bool = False,
 ) -> Tensor:
     dtype = input.dtype if out_dtype is None else out_dtype
     return _norm(False, input, normalized_shape, weight, None, eps, dim, dtype, weight_offset)
@@ -112,6 +125,49 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     summed, dtype = input + residual, input.dtype if out_dtype is None else out_dtype
     return rms_norm(summed, normalized_shape, weight, eps, dim, dtype, weight_offset), summed
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    activation: str = "silu",
+    gate_first: bool = False,
+    out_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    if activation not in ["silu", "sigmoid"]:
+        raise ValueError("torch_ops.gated_rms_norm: activation must be 'silu' or 'sigmoid'")
+    x = input if input.dtype == torch.float64 else input.float()
+    gate = torch.sigmoid(gate.to(x.dtype)) if activation == "sigmoid" else silu(gate.to(x.dtype))
+    x = rms_norm(
+        x * gate if gate_first else x, normalized_shape, weight, eps, None, None, weight_offset
+    )
+    return (x if gate_first else x * gate).to(input.dtype if out_dtype is None else out_dtype)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    x = input if input.dtype == torch.float64 else input.float()
+    if weight is not None:
+        weight = weight.to(x.dtype)
+    if bias is not None:
+        bias = bias.to(x.dtype)
+    x = torch.group_norm(x, num_groups, weight, bias, eps)
+    if activation is not None:
+        if activation != "silu":
+            raise ValueError("torch_ops.group_norm: activation must be None or 'silu'")
+        x = silu(x)
+    return x.to(input.dtype if out_dtype is None else out_dtype)
 
 
 def per_tensor(

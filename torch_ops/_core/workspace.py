@@ -22,10 +22,14 @@ def of_size(input: Tensor, size: int) -> Tensor:
 
 def run(
     native: Callable[..., int], input: Tensor, workspace: Tensor | None, *arguments: Any
-) -> None:
-    """Calls `native`, and again with more for as long as `workspace` is too small."""
-    while needed := native(*arguments, workspace):
+) -> bool:
+    """Calls `native`, and again with more for as long as `workspace` is too small.
+
+    Returns False if it has no kernel for a norm's fusion on this layout.
+    """
+    while (needed := native(*arguments, workspace)) > 0:
         workspace = of_size(input, needed)
+    return needed == 0
 
 
 def for_parameter_grads(input: Tensor, width: int) -> Tensor | None:

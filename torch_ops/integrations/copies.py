@@ -58,7 +58,7 @@ def _is_copy(kind: type[Module], path: str) -> bool:
 
 def find(kind: type[Module], originals: Mapping[str, type[Formula]]) -> type[Formula] | None:
     """`originals` are named by their full paths, the commonest first: each costs an import."""
-    if kind.forward.__code__.co_argcount != 2:
+    if kind.forward.__code__.co_argcount not in (2, 3):
         return None
     own = qualified(kind.forward).removesuffix(".forward")
     paths = [own] if own in originals else originals

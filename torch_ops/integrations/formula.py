@@ -30,6 +30,14 @@ class PlainNorm(NamedTuple):
     is_handwritten: bool = False
 
 
+class Settings(NamedTuple):
+    """What `accelerate` has been told, or has found in the whole model."""
+
+    low_precision: bool = False
+    save_memory: bool = False
+    has_channels_last_convolutions: bool = False
+
+
 class Formula:
     """Each module has its own. Subclasses leave to `stock` what they cannot do or gain by."""
 
@@ -39,9 +47,14 @@ class Formula:
     depends_on_shapes = False
     gains_when_compiled = True
     plain: PlainNorm | None = None
+    inputs = 1  # how many arguments of `forward` it may be given
 
-    def __init__(self, stock: Callable[..., Tensor], low_precision: bool = False) -> None:
-        self.stock, self.low_precision = stock, low_precision
+    def __init__(self, stock: Callable[..., Tensor]) -> None:
+        self.stock, self.settings = stock, Settings()
+
+    def settle(self, module: Any, settings: Settings) -> None:
+        """Takes those that suit the module."""
+        self.settings = settings
 
     def objection(self, module: Any) -> Objection | None:
         """What rules this module out before any trial."""

@@ -3,18 +3,24 @@
 import collections
 from typing import TypeVar
 
+import torch
+from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from torch_ops._core import checks
+from torch_ops.group.reference import is_channels_last
 from torch_ops.integrations import nomination, takeover, trial
 from torch_ops.integrations.candidates import candidates, class_name, delegates
-from torch_ops.integrations.formula import Objection, defining_forward, qualified
+from torch_ops.integrations.formula import Objection, Settings, defining_forward, qualified
 from torch_ops.integrations.takeover import LOGGER
 
 Model = TypeVar("Model", bound=Module)
 
 
-def accelerate(model: Model, *, low_precision_norms: bool = False) -> Model:
+def accelerate(
+    model: Model, *, low_precision_norms: bool = False, save_memory: bool = False
+) -> Model:
     """Moves the norms and the fake quantizers of `model` to torch_ops's kernels, in place.
 
     Modules keep their class, parameters, buffers and hooks. One whose `forward` is not known, or
@@ -22,19 +28,25 @@ def accelerate(model: Model, *, low_precision_norms: bool = False) -> Model:
 
     Args:
         model: Any module, also on the meta device. A second call takes over modules that were
-            added or lost since, and updates the setting below.
+            added or lost since, and updates the settings below.
         low_precision_norms: Under autocast, norms write the autocast dtype instead of float32.
+        save_memory: Layer and RMS norms save their output for the backward pass, and not their
+            input. Under autocast that takes `low_precision_norms` too.
 
     Returns:
         `model`.
     """
     check_model("accelerate", model)
-    if not isinstance(low_precision_norms, bool):
-        checks.reject_type("accelerate", "low_precision_norms", "a bool", low_precision_norms)
+    for name, flag in (("low_precision_norms", low_precision_norms), ("save_memory", save_memory)):
+        if not isinstance(flag, bool):
+            checks.reject_type("accelerate", name, "a bool", flag)
+    settings = Settings(
+        low_precision_norms, save_memory, any(map(_is_channels_last, model.parameters()))
+    )
     trial.forget()
     outcomes: dict[tuple[str, Objection | None], list[str]] = collections.defaultdict(list)
     for name, module in candidates(model):
-        objection = _take_over(module, low_precision_norms)
+        objection = _take_over(module, settings)
         if objection is None or not delegates(module):
             outcomes[class_name(module), objection].append(name or "the model itself")
     _log(outcomes)
@@ -55,16 +67,27 @@ def check_model(op: str, model: object) -> None:
 
 
 def is_our_own(module: Module) -> bool:
-    """Such a module needs a takeover only to write another dtype."""
+    """Such a module needs a takeover only for the settings."""
     return qualified(vars(defining_forward(type(module)))["forward"]).startswith("torch_ops.")
 
 
-def _take_over(module: Module, low_precision: bool) -> Objection | None:
+def _is_channels_last(weight: Tensor) -> bool:
+    """A convolution's, as `to(memory_format=...)` leaves it."""
+    return (
+        not is_lazy(weight) and weight.layout is torch.strided and is_channels_last(weight.detach())
+    )
+
+
+def _take_over(module: Module, settings: Settings) -> Objection | None:
     installed = takeover.installed_in(module)
     if installed is not None and installed.module is not module:
         takeover.uninstall(module)
         installed = None
-    if is_our_own(module) and installed is None and not low_precision:
+    if (
+        is_our_own(module)
+        and installed is None
+        and not (settings.low_precision or settings.save_memory)
+    ):
         return None
     found = nomination.examine(module)
     if isinstance(found, Objection):
@@ -77,7 +100,7 @@ def _take_over(module: Module, low_precision: bool) -> Objection | None:
         return objection
     else:
         installed = takeover.install(module, found)
-    installed.formula.low_precision = low_precision
+    installed.formula.settle(module, settings)
     return installed.why_not()
 
 

@@ -24,7 +24,7 @@ _INTEGRATIONS = {
     "transformers": "transformers",
     "transformers_modules": "transformers",
 }
-_WITHOUT_KERNEL = re.compile(r"(Batch|Group|Instance|Response)Norm|Gated")
+_WITHOUT_KERNEL = re.compile(r"(Batch|Instance|Response)Norm")
 
 
 def nominate(kind: type[Module]) -> Formula | Objection:

@@ -1,5 +1,6 @@
 """What the formulas of all norms share."""
 
+import logging
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch_ops._core import eager, routing
 from torch_ops._core.checks import FLOATING_DTYPES
 from torch_ops._core.routing import Route
 from torch_ops.integrations import trial
-from torch_ops.integrations.formula import Formula, Objection
+from torch_ops.integrations.formula import Formula, Objection, Settings
 from torch_ops.integrations.specimen import Specimen
+from torch_ops.norm import from_output
 
 _FLOAT32 = torch.float32, torch.float32
 
@@ -28,6 +30,7 @@ class Norm(Formula):
     depends_on_shapes = True
     # Inductor does better with the stock primitives, which it fuses with their neighbours.
     gains_when_compiled = False
+    weight_offset = 0.0
 
     def eps(self, module: Any) -> Any:
         return module.eps
@@ -42,6 +45,35 @@ class Norm(Formula):
     def sample_shape(self, module: Any) -> tuple[int, ...]:
         """That of an input for the trial, without its batch dimension."""
         raise NotImplementedError
+
+    def sample_others(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The further inputs of the trial, which `normalize` then takes after `out_dtype`."""
+        return ()
+
+    def settle(self, module: Any, settings: Settings) -> None:
+        """Half of the room for weights near zero is left for those that training brings there."""
+        weight, bias = (
+            (self.weight(module), getattr(module, "bias", None))
+            if settings.save_memory
+            else (None, None)
+        )
+        bias = bias if isinstance(bias, Tensor) else None
+        if (
+            weight is not None
+            and routing.runs_eagerly(weight, bias)
+            and weight.untyped_storage().nbytes()
+        ):
+            count = from_output.count_kept(weight, bias, self.weight_offset)
+            if 2 * count > from_output.capacity(weight.numel()):
+                message = "torch_ops.accelerate: a %s keeps its input: %d weights are near zero"
+                logging.getLogger("torch_ops").info(message, type(module).__name__, count)
+                settings = settings._replace(save_memory=False)
+        self.settings = settings
+
+    def saves_output(self, x: Tensor) -> bool:
+        """Under autocast, the next layer keeps no float32 output, but a cast of it."""
+        settings = self.settings
+        return settings.save_memory and (settings.low_precision or autocast_dtype(x) is None)
 
     def objection(self, module: Any) -> Objection | None:
         if any(
@@ -58,13 +90,16 @@ class Norm(Formula):
         routes = Route.REGISTERED, Route.SHARDED
         return not is_compiling() and routing.route(x, self.weight(module)) in routes
 
-    def run(self, module: Any, x: Tensor) -> Tensor:
+    def run(self, module: Any, x: Tensor, *others: Any) -> Tensor:
         if (not is_dynamo_compiling() and eager.layer.takes(x)) or self._gains(module, x):
-            output = self.normalize(module, x, autocast_dtype(x) if self.low_precision else None)
+            out_dtype = autocast_dtype(x) if self.settings.low_precision else None
+            output = self.normalize(module, x, out_dtype, *others)
             if output is not None:
                 return output
-        output = self.stock(module, x)
-        return self.cast(output) if self.low_precision and isinstance(x, Tensor) else output
+        output = self.stock(module, x, *others)
+        return (
+            self.cast(output) if self.settings.low_precision and isinstance(x, Tensor) else output
+        )
 
     def cast(self, output: Tensor) -> Tensor:
         return output.to(autocast_dtype(output) or output.dtype)
@@ -78,16 +113,25 @@ class Norm(Formula):
         for (of_input, of_weight), training in cases:
             module, learned = specimen.build(of_weight).train(training), list(specimen.tensors)
             x = trial.noise([0, *trial.decades(of_input)], self.sample_shape(module), of_input)
+            others = self.sample_others(x)
             try:
-                stock = trial.step(self.stock, module, x, learned)
+                stock = trial.step(self.stock, module, x, learned, others)
             except RuntimeError:
                 if (of_input, of_weight) == _FLOAT32:
                     raise
                 continue  # torch's layer norm mixes few dtypes
-            if (of_input, of_weight) == _FLOAT32 and self.normalize(module, x, None) is None:
+            if (of_input, of_weight) == _FLOAT32 and self.normalize(
+                module, x, None, *others
+            ) is None:
                 return Objection("there is no kernel for a weight of its shape")
-            ours = trial.step(self.run, module, x, learned)
-            _check_step(x, ours, stock, learned, trial.rounding(of_input, of_weight))
+            ours = trial.step(self.run, module, x, learned, others)
+            _check_step(
+                x,
+                ours,
+                stock,
+                learned + ["its gate"] * len(others),
+                trial.rounding(of_input, of_weight),
+            )
         return None
 
 

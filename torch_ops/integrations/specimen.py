@@ -37,6 +37,8 @@ def _read(module: Any, name: str) -> Any:
 
 def _whole_shape(module: Module, tensor: Tensor) -> tuple[int, ...]:
     """DeepSpeed and FSDP leave an empty or a flat part in a parameter's place."""
+    if isinstance(module, torch.nn.GroupNorm):
+        return (module.num_channels,)
     shape = getattr(module, "normalized_shape", getattr(tensor, "ds_shape", tensor.shape))
     return (ANY_WIDTH,) if 0 in shape else tuple(shape)
 

@@ -22,7 +22,7 @@ from torch_ops._core import eager
 from torch_ops._core.compat import CALL, REPLICATE
 from torch_ops.integrations import nomination, slots
 from torch_ops.integrations.candidates import delegates
-from torch_ops.integrations.formula import Formula, Objection
+from torch_ops.integrations.formula import Formula, Objection, Settings
 
 LOGGER = logging.getLogger("torch_ops")
 REPLACED = Objection(
@@ -42,7 +42,7 @@ def _own_copy(function: Any, namespace: dict[str, Any]) -> types.FunctionType:
 @functools.cache
 def _forward_for(stock: Any) -> types.FunctionType:
     """It has the globals of `stock`, whose source `inspect` and TorchScript find in it."""
-    input_name = stock.__code__.co_varnames[1] if stock.__code__.co_argcount > 1 else None
+    names = stock.__code__.co_varnames[1 : stock.__code__.co_argcount]
     resolve = _resolve
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,8 +52,11 @@ def _forward_for(stock: Any) -> types.FunctionType:
         if formula is not None and formula.stock is stock:
             if len(args) == 1 and not kwargs:
                 return formula.run(module, args[0])
-            if not args and (input_name,) == (*kwargs,):
-                return formula.run(module, kwargs[input_name or ""])
+            count = len(args) + len(kwargs)
+            if 0 < count <= formula.inputs and {*names[len(args) : count]} == {*kwargs}:
+                return formula.run(
+                    module, *args, *[kwargs[name] for name in names[len(args) : count]]
+                )
         return stock(module, *args, **kwargs)
 
     def _is_outermost(module: Module) -> bool:
@@ -168,7 +171,7 @@ class Takeover:
         return memo.get(id(self)) or self._copy_for(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return revive, (self.module, self.formula.low_precision)
+        return revive, (self.module, *self.formula.settings)
 
     def look(self, module: Module) -> object:
         """All that decides whether a call reaches the formula."""
@@ -179,7 +182,7 @@ class Takeover:
         call_module = getattr(type(module), CALL)
         if is_compiling():  # which may change no module, and runs a norm's stock `forward` anyway
             output = call_module(module, *args, **kwargs)
-            casts = self.formula.low_precision and self.objection is None
+            casts = self.formula.settings.low_precision and self.objection is None
             return self.formula.cast(output) if casts and isinstance(output, Tensor) else output
         self.review()
         # Only a call can show that a wrapper goes through its slot.
@@ -194,7 +197,8 @@ class Takeover:
         """For a plain norm that nothing wraps or overrides. csrc/eager/modules.h reads it."""
         forward, kind, formula = vars(module).get("forward"), type(module), self.formula
         is_alone = forward == self.forward and kind.forward is formula.stock
-        plain = is_alone and not formula.low_precision and formula.as_plain(module)
+        has_options = formula.settings.low_precision or formula.settings.save_memory
+        plain = is_alone and not has_options and formula.as_plain(module)
         return (self._module, forward, kind, formula.stock, *plain) if plain else ()
 
     def why_not(self) -> Objection | None:
@@ -222,7 +226,7 @@ class Takeover:
         if is_new or not self.is_bypassed:  # which only a call could show again
             self.seen, self.shortcut = None, ()
         self.formula = found if isinstance(found, Formula) else Formula(old.stock)
-        self.formula.low_precision, self.objection = old.low_precision, objection
+        self.formula.settings, self.objection = old.settings, objection
 
     def _take_slot(self, module: Module) -> None:
         state, is_ours = vars(module), functools.partial(_is_ours, module)
@@ -286,11 +290,11 @@ def uninstall(module: Module) -> None:
         takeover.formula = Formula(takeover.formula.stock)
 
 
-def revive(module: Module, low_precision: bool) -> Takeover:
+def revive(module: Module, *settings: bool) -> Takeover:
     """Pickles name this function. `module` has no state yet, so its first call holds the trial."""
     found = nomination.nominate(type(module))
     formula = found if isinstance(found, Formula) else Formula(type(module).forward)
-    formula.low_precision = low_precision
+    formula.settings = Settings(*settings)
     takeover = Takeover(module, formula)
     takeover.proven = None
     vars(module)[CALL] = takeover.call  # which the first release's pickles lack

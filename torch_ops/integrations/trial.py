@@ -80,14 +80,20 @@ def gradients(output: Tensor, grad: Tensor, leaves: Sequence[Tensor]) -> Sequenc
 
 
 def step(
-    forward: Callable[[Any, Tensor], Any], module: Any, x: Tensor, learned: Sequence[str] = ()
+    forward: Callable[..., Any],
+    module: Any,
+    x: Tensor,
+    learned: Sequence[str] = (),
+    others: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """The output, the input's gradient, and those of the tensors that are `learned`."""
+    """The output, the input's gradient, and those of the `learned` tensors and the `others`."""
+    others = [other.clone().requires_grad_() for other in others]
     leaves = [
         x.clone().requires_grad_(),
         *(vars(module)[name].requires_grad_() for name in learned),
+        *others,
     ]
-    output = forward(module, leaves[0])
+    output = forward(module, leaves[0], *others)
     return [output.detach(), *gradients(output, like(output), leaves)]
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ops._core import checks
+from torch_ops._core import checks, routing
+from torch_ops.norm import reference
 from torch_ops.norm.options import Options
 
 Shape = Sequence[int] | int
@@ -68,31 +69,81 @@ def check_tensors(op: str, input: Tensor, **optional: Tensor | None) -> None:
             checks.check_tensor(op, name, tensor)
 
 
-def check_residual(op: str, input: Tensor, residual: Tensor) -> None:
-    checks.check_strided(op, input=input, residual=residual)
+def check_activation(op: str, activation: object, known: tuple[str | None, ...]) -> None:
+    if not (activation is None or isinstance(activation, str)) or activation not in known:
+        raise ValueError(
+            f"torch_ops.{op}: activation must be {known[0]!r} or {known[1]!r}, got {activation!r}"
+        )
+
+
+def check_flag(op: str, name: str, flag: object) -> None:
+    if not isinstance(flag, bool):
+        checks.reject_type(op, name, "a bool", flag)
+
+
+def check_residual(op: str, input: Tensor, residual: Tensor, name: str = "residual") -> None:
+    """Or a gate."""
+    checks.check_strided(op, input=input, **{name: residual})
     checks.check_floating(op, "input", input.dtype)
-    checks.check_beside(op, "residual", residual, input)
-    checks.check_shape(op, "residual", residual, tuple(input.shape))
+    checks.check_beside(op, name, residual, input)
+    checks.check_shape(op, name, residual, tuple(input.shape))
     if residual.dtype is not input.dtype and {input.dtype, residual.dtype} not in (
         {torch.float32, torch.float16},
         {torch.float32, torch.bfloat16},
     ):
         checks.reject(
             op,
-            f"residual must have the input's dtype, {input.dtype}, unless one is torch.float32 and "
+            f"{name} must have the input's dtype, {input.dtype}, unless one is torch.float32 and "
             f"the other has 16 bits, got {residual.dtype}",
         )
+
+
+def broadcast_parameters(
+    op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+) -> tuple[Tensor | None, Tensor | None]:
+    """If one of them broadcasts, gives both the one shape that the kernels take."""
+    if input.is_nested or not (options.broadcasts(weight) or options.broadcasts(bias)):
+        return weight, bias
+    checks.check_strided(op, input=input, weight=weight, bias=bias)
+    check_parameter_shapes(op, input, weight, bias, options)
+    axes, given = options.axes(input), [p for p in (weight, bias) if p is not None]
+    varies = [p.shape for p in given if options.broadcasts(p)]
+    shape = tuple(
+        size if axis in axes or any(own[axis] != 1 for own in varies) else 1
+        for axis, size in enumerate(input.shape)
+    )
+    if all(tuple(p.shape) == shape for p in given):
+        return weight, bias
+    check_parameters(op, input, weight, bias)
+    if routing.runs_eagerly(input, weight, bias):
+        checks.check_allocated(op, weight=weight, bias=bias)
+    # Widened, so that a gradient is rounded only after the sum that the expansion brings.
+    like = input.new_empty([1] * input.ndim, dtype=checks.compute_dtype(input.dtype))
+    weight, bias = (
+        p if p is None else reference.spread(p, like, options).expand(shape) for p in (weight, bias)
+    )
+    return weight, bias
 
 
 def check_parameter_shapes(
     op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
 ) -> None:
-    shape = list(input.shape[options.dim :][: options.dims])
+    shape = list(options.shape(input))
     for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None and list(parameter.shape) != shape:
+        if parameter is None or list(parameter.shape) == shape:
+            continue
+        if not (
+            options.broadcasts(parameter)
+            and parameter.ndim == input.ndim
+            and all(
+                own == 1 or own == size
+                for own, size in zip(parameter.shape, input.shape, strict=True)
+            )
+        ):
             checks.reject(
                 op,
-                f"{name} must have shape {shape}, got {list(parameter.shape)}. "
+                f"{name} must have shape {shape}, or the input's number of dimensions and "
+                f"broadcast against it, got {list(parameter.shape)}. "
                 f"Expected {name} to be of same shape as normalized_shape",
             )
 
@@ -103,6 +154,11 @@ def check_operands(
     checks.check_strided(op, input=input, weight=weight, bias=bias)
     checks.check_floating(op, "input", input.dtype)
     check_parameter_shapes(op, input, weight, bias, options)
+    check_parameters(op, input, weight, bias)
+
+
+def check_parameters(op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+    """Their devices and dtypes."""
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is None:
             continue

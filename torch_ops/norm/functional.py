@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_ops._core import checks, eager, routing, scripting
 from torch_ops._core.registration import define_public_op
+from torch_ops.norm import gated_op
 from torch_ops.norm.op import normalize
 
 _Pair = tuple[Tensor, Tensor]
@@ -26,6 +27,7 @@ def layer_norm(
     dim: int | None = None,
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
+    save_output: bool = False,
 ) -> Tensor:
     """Normalizes `input` to zero mean and unit variance, as `torch.nn.functional.layer_norm` does.
 
@@ -33,15 +35,28 @@ def layer_norm(
         input: A float16, bfloat16, float32 or float64 tensor with any strides. It is not copied.
         normalized_shape: The sizes of the dimensions to normalize over.
         weight: An optional factor of shape `normalized_shape`. It has the input's dtype, or is
-            float32 beside a 16-bit input.
-        bias: An optional offset, with the weight's shape and dtype.
+            float32 beside a 16-bit input. It may also have the input's number of dimensions, and
+            broadcast against it.
+        bias: An optional offset, likewise, and in the weight's dtype.
         eps: Added to the variance.
         dim: The first of the normalized dimensions. The result then keeps the input's memory
             format. By default they are the trailing ones, and the result has torch's strides.
         out_dtype: The result's dtype. By default the input's, or float32 under CUDA autocast.
         weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
+        save_output: The backward pass works from the output, so that the input can be freed.
     """
-    call = input, None, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset
+    call = (
+        input,
+        None,
+        normalized_shape,
+        weight,
+        bias,
+        eps,
+        dim,
+        out_dtype,
+        weight_offset,
+        save_output,
+    )
     served: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
     return normalize("layer_norm", *call) if served is None else served
 
@@ -56,6 +71,7 @@ def rms_norm(
     dim: int | None = None,
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
+    save_output: bool = False,
 ) -> Tensor:
     """Divides `input` by its root mean square, as `torch.nn.functional.rms_norm` does.
 
@@ -63,7 +79,18 @@ def rms_norm(
     `eps=None` is the epsilon of float32, or of float64 for a float64 input. Under CUDA autocast the
     result has the dtype that the installed torch gives it.
     """
-    call = input, None, normalized_shape, weight, None, eps, dim, out_dtype, weight_offset
+    call = (
+        input,
+        None,
+        normalized_shape,
+        weight,
+        None,
+        eps,
+        dim,
+        out_dtype,
+        weight_offset,
+        save_output,
+    )
     served: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
     return normalize("rms_norm", *call) if served is None else served
 
@@ -92,7 +119,18 @@ def add_layer_norm(
     """
     if residual is None:
         checks.reject_type("add_layer_norm", "residual", "a tensor", residual)
-    call = input, residual, normalized_shape, weight, bias, eps, dim, out_dtype, weight_offset
+    call = (
+        input,
+        residual,
+        normalized_shape,
+        weight,
+        bias,
+        eps,
+        dim,
+        out_dtype,
+        weight_offset,
+        False,
+    )
     served: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
     return normalize("add_layer_norm", *call) if served is None else served
 
@@ -112,9 +150,66 @@ def add_rms_norm(
     """Like `add_layer_norm`, with the norm and the arguments of `rms_norm`."""
     if residual is None:
         checks.reject_type("add_rms_norm", "residual", "a tensor", residual)
-    call = input, residual, normalized_shape, weight, None, eps, dim, out_dtype, weight_offset
+    call = (
+        input,
+        residual,
+        normalized_shape,
+        weight,
+        None,
+        eps,
+        dim,
+        out_dtype,
+        weight_offset,
+        False,
+    )
     served: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
     return normalize("add_rms_norm", *call) if served is None else served
+
+
+@scripting.scripted_as(scripting.gated_rms_norm)
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    normalized_shape: Sequence[int] | int,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    activation: str = "silu",
+    gate_first: bool = False,
+    out_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    """Computes `rms_norm(input) * activation(gate)` in one pass, as a contiguous tensor.
+
+    Args:
+        gate: It has the input's shape and dtype, or one of the two is float32 and the other has 16
+            bits. It may be a slice of a wider tensor.
+        activation: "silu" or "sigmoid".
+        gate_first: Computes `rms_norm(input * activation(gate))` instead.
+
+    The other arguments are those of `rms_norm`.
+    """
+    call = (
+        input,
+        gate,
+        normalized_shape,
+        weight,
+        eps,
+        activation,
+        gate_first,
+        out_dtype,
+        weight_offset,
+    )
+    served: Tensor | None = None if is_dynamo_compiling() else eager.layer.gated_norm(*call)
+    return gated_op.normalize(*call) if served is None else served
+
+
+define_public_op(
+    "gated_rms_norm(Tensor input, Tensor gate, SymInt[] normalized_shape, Tensor? weight=None, "
+    'float? eps=None, *, str activation="silu", bool gate_first=False, ScalarType? out_dtype=None, '
+    "float weight_offset=0.0) -> Tensor",
+    gated_op.normalize,
+)
 
 
 def _define_op(function: Callable[..., Any]) -> None:
@@ -133,8 +228,8 @@ def _define_op(function: Callable[..., Any]) -> None:
     rest = "Tensor? bias=None, float eps=1e-05" if centered else "float? eps=None"
     define_public_op(
         f"{op}(Tensor input, {residual}SymInt[] normalized_shape, Tensor? weight=None, {rest}, *, "
-        "ScalarType? out_dtype=None, int? dim=None, float weight_offset=0.0) -> "
-        + ("(Tensor, Tensor)" if adds else "Tensor"),
+        "ScalarType? out_dtype=None, int? dim=None, float weight_offset=0.0"
+        + (") -> (Tensor, Tensor)" if adds else ", bool save_output=False) -> Tensor"),
         routed,
     )
 

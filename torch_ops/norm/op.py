@@ -1,5 +1,6 @@
 """Settles a norm's arguments, and describes the op to the router."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch_ops._core.checks import check_allocated, compute_dtype
 from torch_ops._core.router import Op, serve
 from torch_ops._core.routing import Route
 from torch_ops._core.sharding import Shards
-from torch_ops.norm import checks, dtypes, passes, reference
+from torch_ops.norm import checks, dtypes, from_output, passes, reference
 from torch_ops.norm.checks import Shape
 from torch_ops.norm.options import Options
 
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     bias: Tensor | None
     out_dtype: torch.dtype
     options: Options
+    save_output: bool
 
 
 def _check(call: Call, route: Route) -> None:
@@ -59,7 +61,7 @@ def _unfused(call: Call, norm: Callable[..., Tensor], sets_strides: bool = True)
 
 
 def _on_kernels(call: Call, is_eager: bool) -> Any:
-    name, input, residual, _, weight, bias, out_dtype, options = call
+    name, input, residual, _, weight, bias, out_dtype, options, save_output = call
     if _widens(call):
         if is_eager:
             check_allocated(name, input=input, residual=residual, weight=weight, bias=bias)
@@ -69,42 +71,49 @@ def _on_kernels(call: Call, is_eager: bool) -> Any:
 
         return _unfused(call, norm)
     dtype = dtypes.kernel_dtype(input, residual, out_dtype)
+    if save_output and dtype is out_dtype:
+        saved = from_output.norm(is_eager, input, weight, bias, dtype, options)
+        if saved is not None:
+            return saved
     results = passes.FORWARD(is_eager, input, residual, weight, bias, dtype, options)
     output = results["output"] if dtype is out_dtype else results["output"].to(out_dtype)
     return output if residual is None else (output, results["summed"])
 
 
-def _stock(call: Call) -> Any:
+def aten_norm(
+    shape: tuple[int, ...], input: Tensor, weight: Any, bias: Any, options: Options, dtype: Any
+) -> Tensor:
     """ATen's op, which wants one dtype throughout and the normalized dimensions last."""
+    real = compute_dtype(input.dtype)
+    if options.broadcasts(weight) or options.broadcasts(bias):
+        return reference.affine(
+            aten_norm(shape, input.to(real), None, None, options, real), weight, bias, options
+        )
+    offset = weight is not None and options.weight_offset != 0
+    if offset or any(t is not None and t.dtype is not dtype for t in (input, weight, bias)):
+        input, weight, bias = input.to(real), dtypes.cast(weight, real), dtypes.cast(bias, real)
+    if offset:
+        weight = weight + options.weight_offset
 
-    def norm(input: Tensor, weight: Any, bias: Any, options: Options, dtype: Any) -> Tensor:
-        offset = weight is not None and options.weight_offset != 0
-        if offset or any(t is not None and t.dtype is not dtype for t in (input, weight, bias)):
-            real = compute_dtype(input.dtype)
-            input, weight, bias = input.to(real), dtypes.cast(weight, real), dtypes.cast(bias, real)
-        if offset:
-            weight = weight + options.weight_offset
-
-        axes, last = options.axes(input), list(range(input.ndim - options.dims, input.ndim))
-        moved = input if options.trailing else input.movedim(axes, last)
-        if options.centered:
-            output = torch.nn.functional.layer_norm(moved, call.shape, weight, bias, options.eps)
-        else:
-            output = torch.nn.functional.rms_norm(moved, list(call.shape), weight, options.eps)
-        if options.trailing:
-            return output
-        output = output.movedim(last, axes)
-        return output.contiguous() if input.is_contiguous() else output
-
-    return _unfused(call, norm, sets_strides=False)
+    axes, last = options.axes(input), list(range(input.ndim - options.dims, input.ndim))
+    moved = input if options.trailing else input.movedim(axes, last)
+    if options.centered:
+        output = torch.nn.functional.layer_norm(moved, shape, weight, bias, options.eps)
+    else:
+        output = torch.nn.functional.rms_norm(moved, list(shape), weight, options.eps)
+    if options.trailing:
+        return output
+    output = output.movedim(last, axes)
+    return output.contiguous() if input.is_contiguous() else output
 
 
 def _on_shards(call: Call) -> Any:
-    name, input, residual, shape, weight, bias, out_dtype, options = call
-    shards, first = Shards(input, options.axes(input)), options.axes(input)[0]
+    name, input, residual, shape, weight, bias, out_dtype, options, save_output = call
+    shards = Shards(input, options.axes(input))
+    first = 0 if options.broadcasts(weight) or options.broadcasts(bias) else options.axes(input)[0]
     terms = shards.local(input), None if residual is None else shards.local(residual)
     parameters = shards.parameter(weight, first), shards.parameter(bias, first)
-    results = serve(NORM, Call(name, *terms, shape, *parameters, out_dtype, options))
+    results = serve(NORM, Call(name, *terms, shape, *parameters, out_dtype, options, save_output))
     return shards.join(results) if residual is None else tuple(map(shards.join, results))
 
 
@@ -113,7 +122,7 @@ NORM = Op(
     _check,
     _on_kernels,
     lambda call: _unfused(call, reference.norm),
-    _stock,
+    lambda call: _unfused(call, functools.partial(aten_norm, call.shape), sets_strides=False),
     _on_shards,
 )
 
@@ -129,6 +138,7 @@ def normalize(
     dim: int | None,
     out_dtype: torch.dtype | None,
     weight_offset: float,
+    save_output: bool = False,
     route: Route | None = None,
 ) -> Any:
     """For the public function `name`."""
@@ -137,8 +147,10 @@ def normalize(
         operands = [input] if residual is None else [input, residual]
         rest = [weight, bias, eps] if centered else [weight, eps]
         keywords = {"dim": dim, "out_dtype": out_dtype, "weight_offset": weight_offset}
+        keywords |= {"save_output": save_output} if save_output else {}
         return fx.record_call(name, *operands, normalized_shape, *rest, **keywords)
     checks.check_tensors(name, input, residual=residual, weight=weight, bias=bias)
+    checks.check_flag(name, "save_output", save_output)
     if eps is None and not centered:
         eps = dtypes.default_eps(input.dtype)
     eps = checks.check_numbers(name, eps, weight_offset)
@@ -152,4 +164,9 @@ def normalize(
     is_unchecked = route is Route.STOCK and dim is None
     first = -len(shape) if is_unchecked else checks.locate(name, input, shape, dim)
     options = Options(first, len(shape), eps, weight_offset, centered, dim is None)
-    return serve(NORM, Call(name, input, residual, shape, weight, bias, out_dtype, options), route)
+    parameters = checks.broadcast_parameters(name, input, weight, bias, options)
+    return serve(
+        NORM,
+        Call(name, input, residual, shape, *parameters, out_dtype, options, save_output),
+        route,
+    )

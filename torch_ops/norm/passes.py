@@ -1,7 +1,6 @@
 """The norms' two passes on the kernels: what they allocate, launch and save."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,36 +17,75 @@ from torch_ops.norm.options import SCHEMA, Options
 Optional = Tensor | None
 
 
-def packed(parameter: Optional) -> Optional:
-    """A weight or a bias that is contiguous and starts at a multiple of 16 bytes."""
-    if parameter is None or (parameter.is_contiguous() and not parameter.storage_offset() % 8):
+def _has_packed_rows(parameter: Tensor, input: Optional) -> bool:
+    """As a chunk of a wider tensor has, which broadcasts from the input's first dimension."""
+    if input is None or not parameter.ndim == input.ndim > 2:
+        return False
+    rows, *_, width = parameter.shape
+    is_matrix = width > 1 and parameter.numel() == rows * width
+    return is_matrix and parameter.stride(-1) == 1 and parameter.stride(0) % 8 == 0
+
+
+def packed(parameter: Optional, input: Optional = None) -> Optional:
+    """A weight or a bias that is contiguous and starts at a multiple of 16 bytes.
+
+    One that broadcasts against `input` may have gaps between its rows.
+    """
+    if parameter is None:
+        return None
+    if not parameter.storage_offset() % 8 and (
+        parameter.is_contiguous() or _has_packed_rows(parameter, input)
+    ):
         return parameter
     if not parameter.untyped_storage().nbytes():  # the native op refuses it; a copy would crash
         return parameter
     return parameter.clone(memory_format=contiguous_format)
 
 
-def _like(input: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
+def run_fused(launch: Callable[..., bool], *read: Any) -> bool:
+    """Whether a fused kernel took the tensors that it reads, or else their contiguous copies."""
+    if launch(*read):
+        return True
+    copies = [t if t is None else t.contiguous() for t in read]
+    return any(copy is not t for copy, t in zip(copies, read, strict=True)) and launch(*copies)
+
+
+def like(input: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
     format = preserve_format if options.keeps_format(input) else contiguous_format
     return empty_like(input, dtype=dtype, memory_format=format)
+
+
+def like_parameter(parameter: Optional) -> Any:
+    return parameter is not None and (lambda: parameter.new_empty(parameter.shape))
+
+
+def moments_for(input: Tensor, options: Options) -> Tensor:
+    real = compute_dtype(input.dtype)
+    return input.new_empty(1 + options.centered, options.count_rows(input), dtype=real)
+
+
+def scratch_for(to: Tensors, input: Tensor, moments: Tensor) -> Optional:
+    if "weight" not in to and "bias" not in to:
+        return None
+    return workspace.for_parameter_grads(input, input.numel() // moments.shape[1])
+
+
+def to_save(parameter: Optional) -> Optional:
+    """DeepSpeed empties a parameter after its pass. Checkpoints alias one that trains."""
+    return parameter if parameter is None or parameter.requires_grad else parameter.detach()
 
 
 def _results(
     input: Tensor, residual: Any, weight: Any, bias: Any, dtype: torch.dtype, options: Options
 ) -> Allocators:
-    def moments() -> Tensor:
-        sizes = *input.shape[: options.dim], *input.shape[options.dim :][options.dims :]
-        real = compute_dtype(input.dtype)
-        return input.new_empty(1 + options.centered, math.prod(sizes), dtype=real)
-
     def summed() -> Tensor:
         checks.check_residual(options.name, input, residual)
-        return _like(input, options, torch.promote_types(input.dtype, residual.dtype))
+        return like(input, options, torch.promote_types(input.dtype, residual.dtype))
 
     return {
-        "output": lambda: _like(input, options, dtype),
+        "output": lambda: like(input, options, dtype),
         "summed": residual is not None and summed,
-        "moments": moments,
+        "moments": lambda: moments_for(input, options),
     }
 
 
@@ -58,12 +96,23 @@ def _launch(
     if residual is not None:  # the native op takes the wider one first, and so cannot name them
         check_allocated(options.name, input=input, residual=residual)
         terms = (residual, input) if residual.itemsize > input.itemsize else terms
-    results = to["output"], to.get("summed"), to.get("moments")
-    operands = *terms, packed(weight), packed(bias), *options[:-1]
-    workspace.run(native.norm_into, input, None, *operands, *results)
+    parameters, others = (
+        (packed(weight, input), packed(bias, input)),
+        (to.get("summed"), to.get("moments")),
+    )
+
+    def launch(*operands: Any, output: Tensor = to["output"]) -> bool:
+        return workspace.run(
+            native.norm_into, input, None, *operands, *options[:-1], output, *others
+        )
+
+    if not run_fused(lambda *read: launch(*read, *parameters), *terms):
+        normal = like(input, options, compute_dtype(input.dtype))
+        launch(*terms, None, None, output=normal)
+        to["output"].copy_(reference.affine(normal, weight, bias, options))
 
 
-def _explain(op: str, input: Tensor, dim: int, dims: int, **_: Any) -> None:
+def explain_dims(op: str, input: Tensor, dim: int, dims: int, **_: Any) -> None:
     if not 1 <= dims <= input.ndim - checks.check_dim(op, input, dim):
         reject(op, f"input of shape {list(input.shape)} has no {dims} dims from dim {dim}")
 
@@ -74,7 +123,7 @@ FORWARD = Pass(
     Options,
     _results,
     _launch,
-    _explain,
+    explain_dims,
 )
 
 
@@ -83,14 +132,11 @@ def _gradients(_: Any, __: Any, input: Tensor, weight: Any, bias: Any, *rest: An
     _, narrow_dtype, wanted, options = rest
     check_wanted("_norm_backward", wanted)
 
-    def like(parameter: Optional) -> Any:
-        return parameter is not None and (lambda: parameter.new_empty(parameter.shape))
-
     return {
-        "input": wanted[0] and (lambda: _like(input, options, input.dtype)),
-        "narrow": wanted[0] and narrow_dtype and (lambda: _like(input, options, narrow_dtype)),
-        "weight": wanted[1] and like(weight),
-        "bias": wanted[2] and like(bias),
+        "input": wanted[0] and (lambda: like(input, options, input.dtype)),
+        "narrow": wanted[0] and narrow_dtype and (lambda: like(input, options, narrow_dtype)),
+        "weight": wanted[1] and like_parameter(weight),
+        "bias": wanted[2] and like_parameter(bias),
     }
 
 
@@ -103,15 +149,33 @@ def _launch_backward(
         for result in to.values():
             result.zero_()
         return
-    scratch = None
-    if "weight" in to or "bias" in to:
-        scratch = workspace.for_parameter_grads(input, input.numel() // moments.shape[1])
-    operands = grad, grad_summed, input, packed(weight), moments, *options[:-1]
-    results = map(to.get, ("input", "narrow", "weight", "bias"))
-    workspace.run(native.norm_backward_into, input, scratch, *operands, *results)
+    scratch = scratch_for(to, input, moments)
+    results = [to.get(name) for name in ("input", "narrow", "weight", "bias")]
+
+    def launch(*operands: Any, results: Sequence[Optional] = results) -> bool:
+        return workspace.run(
+            native.norm_backward_into, input, scratch, *operands, moments, *options[:-1], *results
+        )
+
+    if run_fused(lambda *read: launch(*read, packed(weight, input)), grad, grad_summed, input):
+        return
+    wide = grad.to(compute_dtype(input.dtype))
+    if "input" in to:
+        launch(
+            reference.weigh(wide, weight, options),
+            grad_summed,
+            input,
+            None,
+            results=[*results[:2], None, None],
+        )
+    if "weight" in to:
+        normal = FORWARD.run((input, None, None, None, wide.dtype, options))["output"]
+        to["weight"].copy_(reference.over_rows(normal.mul_(wide), weight, options))
+    if "bias" in to:
+        to["bias"].copy_(reference.over_rows(wide, to["bias"], options))
 
 
-def _explain_backward(op: str, moments: Tensor, **_: Any) -> None:
+def explain_moments(op: str, moments: Tensor, **_: Any) -> None:
     if moments.ndim != 2 or moments.numel() == 0:
         reject(op, f"moments must have a column for each row, got shape {list(moments.shape)}")
 
@@ -122,20 +186,18 @@ BACKWARD = Pass(
     Options,
     _gradients,
     _launch_backward,
-    _explain_backward,
+    explain_moments,
 )
 
 
 def _save(
     results: Tensors, input: Tensor, residual: Any, weight: Any, bias: Any, _: Any, options: Options
 ) -> tuple[Sequence[Optional], Sequence[Any]]:
-    # DeepSpeed empties a parameter after its pass. Checkpointing has an alias of one that trains.
-    parameters = (p if p is None or p.requires_grad else p.detach() for p in (weight, bias))
     normalized, terms = results.get("summed", input), {"input": input, "residual": residual}
     narrow = [
         (n, t.dtype) for n, t in terms.items() if t is not None and t.dtype != normalized.dtype
     ]
-    return (normalized, *parameters, results["moments"]), (options, *narrow)
+    return (normalized, to_save(weight), to_save(bias), results["moments"]), (options, *narrow)
 
 
 def _backward(
@@ -155,7 +217,9 @@ def _backward(
     wanted = "input" in needs or "residual" in needs, "weight" in needs, "bias" in needs
     route = routing.route_backward(grad, grad_summed)
     if route is Route.REFERENCE:
-        total, of_weight, of_bias = reference.norm_backward(grad, input, weight, options, wanted)
+        total, of_weight, of_bias = reference.norm_backward(
+            grad, input, weight, options, wanted, bias
+        )
         if total is not None and grad_summed is not None:
             total = total + grad_summed
         return {"input": total, "residual": total, "weight": of_weight, "bias": of_bias}

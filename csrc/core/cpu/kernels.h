@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <array>
 
-#include "norm/args.h"
+#include "group_norm/args.h"
 #include "quant/dynamic/args.h"
 #include "quant/static/args.h"
 #include "quant/static/observer.h"
@@ -26,6 +26,8 @@ namespace torch_ops::cpu {
 // Some rows of each of a norm's tensors, over some columns that are adjacent in memory.
 template <class Args>
 struct NormTile {
+  static constexpr int64_t kMaxRows = 64;
+
   struct Rows {
     char* first;
     int64_t pitch;  // in bytes
@@ -34,6 +36,7 @@ struct NormTile {
   int64_t rows, first_column, columns;
   int64_t first_moments, moments_stride;
   Rows tensors[Args::kTensors];
+  char* scratch;  // for a fusion: two tiles in the compute dtype
 
   template <class T>
   T* row(int tensor, int64_t index) const {
@@ -56,6 +59,24 @@ struct ParameterSums {
   void* recent;  // [2, the tile's columns], of scratch memory
 };
 
+// Some channels and pixels of one image.
+struct GroupTile {
+  enum { kMean, kScale, kShift, kSlope, kOffset, kConstants };
+
+  int64_t image, first_channel, channels, first_pixel, pixels;
+  // [kConstants, channels] in the compute dtype. To measure a forward pass, the mean is the pivot.
+  const void* constants;
+
+  // A function from a channel and a pixel of the tile to their address.
+  template <class T>
+  auto elements(const Images& tensor) const {
+    return [first = tensor.at<T>(image, first_channel, first_pixel), across = tensor.channel_stride,
+            along = tensor.pixel_stride](int64_t channel, int64_t pixel) {
+      return first + channel * across + pixel * along;
+    };
+  }
+};
+
 // The most elements in a piece of a SegmentTiling.
 constexpr int kSegmentPiece = 256;
 
@@ -73,6 +94,11 @@ struct Kernels {
                        void* moments);
   void (*norm_backward)(const NormBackward& args, const NormTile<NormBackward>& tile,
                         NormSteps steps, GradientSums* row_sums, ParameterSums sums);
+  // With `sums`, which start at zero, they measure each channel. Without, they write the result.
+  void (*group_norm_forward)(const GroupNormForward& args, const GroupTile& tile,
+                             GradientSums* sums);
+  void (*group_norm_backward)(const GroupNormBackward& args, const GroupTile& tile,
+                              GradientSums* sums);
   // Over the elements [begin, end), where `begin` starts a mask byte.
   void (*quant_forward)(const QuantForward& args, int64_t begin, int64_t end);
   void (*quant_backward)(const QuantBackward& args, int64_t begin, int64_t end);

@@ -3,7 +3,8 @@
 
 #include <functional>
 
-#include "norm/args.h"
+#include "group_norm/args.h"
+#include "norm/kept_columns.h"
 #include "quant/dynamic/args.h"
 #include "quant/static/args.h"
 #include "quant/static/observer.h"
@@ -20,13 +21,30 @@ struct Pool {
   int64_t threads;
   // Covers [0, count) with ranges of about `grain` items or more.
   void (*parallel_for)(int64_t count, int64_t grain, const RangeBody& body);
+
+  // Calls `body(task, pool)`. Threads take whole tasks if that keeps them busy, or else share each.
+  template <class Body>
+  void share_tasks(int64_t count, int64_t task_elements, Body body) const {
+    if (count == 1 || (count < 4 * threads && task_elements > threads * kGrainElements)) {
+      for (int64_t task = 0; task < count; ++task) body(task, *this);
+      return;
+    }
+    const Pool alone{1, [](int64_t items, int64_t, const RangeBody& all) { all(0, items); }};
+    parallel_for(count, kGrainElements / task_elements, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) body(task, alone);
+    });
+  }
 };
 
-// These need no workspace, and so return 0 (see core/cuda/launch.h).
+// These need no workspace, and so return 0 or kNotFused (see core/cuda/launch.h).
 int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace,
                Pool pool);
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout, Workspace,
                Pool pool);
+int64_t launch(const KeepColumns& args, const NormLayout<KeepColumns>& layout, Workspace,
+               Pool pool);
+int64_t launch(const GroupNormForward& args, Workspace, Pool pool);
+int64_t launch(const GroupNormBackward& args, Workspace, Pool pool);
 int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspace, Pool pool);
 int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace, Pool pool);
 

@@ -27,6 +27,30 @@ V multiply_add(V a, V b, V c) {
 constexpr auto at_least = [](auto x, auto bound) { return x < bound ? bound : x; };
 constexpr auto at_most = [](auto x, auto bound) { return x > bound ? bound : x; };
 
+// exp(x) = 2^n * exp(r), where |r| <= ln(2) / 2 leaves a Taylor series to r^7 under half an ulp.
+inline Floats exponential(Floats x) {
+  const Floats within = at_most(at_least(x, -87.0f), 88.0f),
+               shifted = within * 1.44269504f + 0x1.8p23f;
+  const Floats n = shifted - 0x1.8p23f;
+  const Floats r =
+      multiply_add(n, broadcast(2.12194440e-4f), multiply_add(n, broadcast(-0.693359375f), within));
+  Floats series = broadcast(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, r, broadcast(term));
+  }
+  return x > 88.0f ? broadcast(INFINITY) : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+inline Doubles exponential(Doubles x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp(x[i]);
+  return x;
+}
+
+template <class V>
+V sigmoid(V x) {
+  return 1 / (1 + exponential(-x));
+}
+
 // A vector's elements as they lie in memory.
 template <class T>
 using Stored = std::conditional_t<sizeof(T) == 2, Shorts, Lanes<T>>;

@@ -2,18 +2,24 @@
 #pragma once
 
 #include "core/cuda/device.h"
-#include "norm/args.h"
+#include "group_norm/args.h"
+#include "norm/kept_columns.h"
 #include "quant/dynamic/args.h"
 #include "quant/static/args.h"
 #include "quant/static/observer.h"
 
 namespace torch_ops::cuda {
 
-// These return 0, or launch nothing and return the size of the workspace that they need.
+// These return 0, or launch nothing and return the size of the workspace that they need, or
+// kNotFused.
 int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace workspace,
                Stream stream);
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
                Workspace workspace, Stream stream);
+int64_t launch(const KeepColumns& args, const NormLayout<KeepColumns>& layout, Workspace workspace,
+               Stream stream);
+int64_t launch(const GroupNormForward& args, Workspace workspace, Stream stream);
+int64_t launch(const GroupNormBackward& args, Workspace workspace, Stream stream);
 int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspace workspace,
                Stream stream);
 int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace workspace,

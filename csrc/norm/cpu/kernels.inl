@@ -1,6 +1,7 @@
 // The norms on a tile, a row at a time. Only the first pass over a row reads memory, so the last
 // one prefetches the next row.
 
+#include "norm/activation.inl"
 #include "norm/arithmetic.inl"
 
 template <class In>
@@ -49,6 +50,13 @@ class TileParameter {
   Lanes<Real> constant_;
 };
 
+template <class Parameter, class Args>
+TileParameter<Parameter> weight_of(const Args& args, const NormTile<Args>& tile, int64_t row) {
+  const int64_t set = args.sets.of_row(tile.moments_offset(row));
+  return {args.weight, set * args.sets.weight_pitch + tile.first_column, 1,
+          Compute<Parameter>(args.weight_offset)};
+}
+
 template <class In, class Addend>
 __attribute__((flatten, noinline)) void add_row(const In* input, const Addend* addend, In* summed,
                                                 int64_t width) {
@@ -63,8 +71,6 @@ __attribute__((flatten)) void norm_forward_tile(const NormForward& args,
                                                 Moments<Compute<In>>* moments) {
   using Real = Compute<In>;
   const int64_t width = tile.columns;
-  const TileParameter<Parameter> weight(args.weight, tile.first_column, 1, args.weight_offset),
-      bias(args.bias, tile.first_column, 0);
   const NormTensor& addend = args.tensors[NormForward::kAddend];
   const int source = addend ? NormForward::kSummed : NormForward::kInput;
   for (int64_t row = 0; row < tile.rows; ++row) {
@@ -78,6 +84,10 @@ __attribute__((flatten)) void norm_forward_tile(const NormForward& args,
     if (steps.measure) moments[row] = row_moments(input, width, args.centered);
     if (!steps.apply) continue;
 
+    const int64_t set = args.sets.of_row(tile.moments_offset(row));
+    const TileParameter<Parameter> weight = weight_of<Parameter>(args, tile, row),
+                                   bias(args.bias, set * args.sets.bias_pitch + tile.first_column,
+                                        0);
     const auto normalize =
         Normalizer<Real>::of(moments[row], rstd_of(moments[row].variance, args.eps));
     const In* next = tile.row<In>(steps.measure ? NormForward::kInput : source, row + 1);
@@ -121,7 +131,6 @@ __attribute__((flatten)) void norm_backward_tile(const NormBackward& args,
                                                  ParameterSums sums) {
   using Real = Compute<In>;
   const int64_t width = tile.columns;
-  const TileParameter<Parameter> weight(args.weight, tile.first_column, 1, args.weight_offset);
   const bool sums_weight = args.grad_weight, sums_bias = args.grad_bias;
   Real* totals = static_cast<Real*>(sums.totals) + tile.first_column;
   ColumnSums<Real> weight_sums(totals, static_cast<Real*>(sums.recent)),
@@ -131,6 +140,7 @@ __attribute__((flatten)) void norm_backward_tile(const NormBackward& args,
   for (int64_t row = 0; row < tile.rows; ++row) {
     const In* input = tile.row<In>(NormBackward::kInput, row);
     const Grad* grad = tile.row<Grad>(NormBackward::kGradOutput, row);
+    const TileParameter<Parameter> weight = weight_of<Parameter>(args, tile, row);
     const Moments<Real> moments = saved_moments<Real>(args, tile.moments_offset(row));
     const Real rstd = rstd_of(moments.variance, args.eps);
     const auto normalize = [&](int64_t i, auto count) {
@@ -176,16 +186,18 @@ __attribute__((flatten)) void norm_backward_tile(const NormBackward& args,
   }
 }
 
-void norm_forward(const NormForward& args, const NormTile<NormForward>& tile, NormSteps steps,
-                  void* moments) {
+__attribute__((noinline)) void plain_forward(const NormForward& args,
+                                             const NormTile<NormForward>& tile, NormSteps steps,
+                                             void* moments) {
   dispatch_norm_with_parameter(args, NormForward::kOutput, [&](auto in, auto out, auto parameter) {
     norm_forward_tile<decltype(in), decltype(out), decltype(parameter)>(
         args, tile, steps, static_cast<Moments<Compute<decltype(in)>>*>(moments));
   });
 }
 
-void norm_backward(const NormBackward& args, const NormTile<NormBackward>& tile, NormSteps steps,
-                   GradientSums* row_sums, ParameterSums sums) {
+__attribute__((noinline)) void plain_backward(const NormBackward& args,
+                                              const NormTile<NormBackward>& tile, NormSteps steps,
+                                              GradientSums* row_sums, ParameterSums sums) {
   dispatch_norm_with_parameter(
       args, NormBackward::kGradOutput, [&](auto in, auto grad, auto parameter) {
         norm_backward_tile<decltype(in), decltype(grad), decltype(parameter)>(args, tile, steps,

@@ -48,13 +48,15 @@ constexpr unsigned bit(int tensor) {
 TensorUse use_of(const NormForward& args, NormSteps steps) {
   using A = NormForward;
   const unsigned output = steps.apply ? bit(A::kOutput) : 0;
-  if (steps.measure) return {bit(A::kInput) | bit(A::kAddend), bit(A::kSummed) | output};
+  if (steps.measure || args.is_gated())
+    return {bit(A::kInput) | bit(A::kAddend), bit(A::kSummed) | output};
   return {bit(args.tensors[A::kAddend] ? A::kSummed : A::kInput), output};
 }
 
-TensorUse use_of(const NormBackward&, NormSteps steps) {
+TensorUse use_of(const NormBackward& args, NormSteps steps) {
   using A = NormBackward;
-  const unsigned read = bit(A::kInput) | bit(A::kGradOutput);
+  const unsigned read =
+      bit(A::kInput) | bit(A::kGradOutput) | (args.is_gated() ? bit(A::kGate) : 0);
   if (!steps.apply) return {read, 0};
   return {read | bit(A::kGradSummed), bit(A::kGradInput) | bit(A::kGradAddend)};
 }
@@ -128,12 +130,16 @@ class GroupSums {
     return sums;
   }
 
-  void write_totals(Pool pool) const {
+  void write_totals(int64_t set, Pool pool) const {
     if (!sums_) return;
     pool.parallel_for(args_.width, kGrainElements / (2 * groups_), [&](int64_t begin, int64_t end) {
       dispatch_beside<Real>(args_.parameter, [&](auto type) {
-        add(sums_.get(), {begin, end}, static_cast<decltype(type)*>(args_.grad_weight));
-        add(sums_.get() + args_.width, {begin, end}, static_cast<decltype(type)*>(args_.grad_bias));
+        const auto add_into = [&](void* totals, const Real* partials) {
+          if (totals)
+            add(partials, {begin, end}, static_cast<decltype(type)*>(totals) + set * args_.width);
+        };
+        add_into(args_.grad_weight, sums_.get());
+        add_into(args_.grad_bias, sums_.get() + args_.width);
       });
     });
   }
@@ -143,7 +149,7 @@ class GroupSums {
   void add(const Real* partials, Range range, Parameter* total) const {
     constexpr int64_t kColumns = 256;
     const int64_t stride = 2 * args_.width;
-    for (int64_t first = range.begin; total && first < range.end; first += kColumns) {
+    for (int64_t first = range.begin; first < range.end; first += kColumns) {
       const int64_t columns = std::min(kColumns, range.end - first);
       double sums[kColumns] = {};
       for (int64_t group = 0; group < groups_; ++group) {
@@ -159,11 +165,11 @@ class GroupSums {
 };
 
 // Small groups keep the fp32 sums accurate, and an equal number for each thread balances the load.
-int64_t plan_row_groups(const NormBackward& args, int64_t parts, int64_t threads) {
+int64_t plan_row_groups(int64_t rows, int64_t width, int64_t parts, int64_t threads) {
   constexpr int64_t kRowsPerSum = 64, kMaxSums = 64;
-  const int64_t busy_threads = std::min(threads, ceil_div(args.rows * args.width, kGrainElements));
-  const int64_t wanted = std::min(ceil_div(args.rows, kRowsPerSum), ceil_div(kMaxSums, parts));
-  return std::min(args.rows, round_up(wanted, ceil_div(busy_threads, parts)));
+  const int64_t busy_threads = std::min(threads, ceil_div(rows * width, kGrainElements));
+  const int64_t wanted = std::min(ceil_div(rows, kRowsPerSum), ceil_div(kMaxSums, parts));
+  return std::min(rows, round_up(wanted, ceil_div(busy_threads, parts)));
 }
 
 template <class Real>
@@ -186,26 +192,33 @@ void run_backward(const NormBackward& args, const NormLayout<NormBackward>& layo
   }
 
   const NormSteps steps = measures_first ? kApply : kBothSteps;
-  const int64_t groups = plan_row_groups(args, parts.count(), pool.threads);
-  const GroupSums<Real> group_sums(args, groups);
-  const int64_t tasks = groups * parts.count();
-  pool.parallel_for(
-      tasks, kGrainElements * tasks / (args.rows * args.width), [&](int64_t begin, int64_t end) {
-        Tiles tiles(args, layout, use_of(args, steps));
-        const auto recent = allocate_sums<Real>(args, 2 * parts[0].size());
-        for (int64_t task = begin; task < end; ++task) {
-          const int64_t group = task % groups;
-          const Range rows{args.rows * group / groups, args.rows * (group + 1) / groups};
-          const Range columns = parts[task / groups];
-          const ParameterSums sums{group_sums.start(group, columns), recent.get()};
-          tiles.for_each(rows, columns, [&](const auto& tile, int64_t first) {
-            GradientSums own[Tiles::kMaxRows];
-            kernels().norm_backward(args, tile, steps, measures_first ? &measured[first] : own,
-                                    sums);
-          });
-        }
-      });
-  group_sums.write_totals(pool);
+  const ParameterSets& sets = args.sets;
+  const int64_t rows = args.rows / sets.count.divisor(), run = sets.run.divisor();
+  pool.share_tasks(sets.count.divisor(), rows * args.width, [&](int64_t set, Pool own_pool) {
+    const int64_t groups = plan_row_groups(rows, args.width, parts.count(), own_pool.threads);
+    const GroupSums<Real> group_sums(args, groups);
+    const int64_t tasks = groups * parts.count();
+    own_pool.parallel_for(
+        tasks, kGrainElements * tasks / (rows * args.width), [&](int64_t begin, int64_t end) {
+          Tiles tiles(args, layout, use_of(args, steps));
+          const auto recent = allocate_sums<Real>(args, 2 * parts[0].size());
+          for (int64_t task = begin; task < end; ++task) {
+            const int64_t group = task % groups, last = rows * (group + 1) / groups;
+            const Range columns = parts[task / groups];
+            const ParameterSums sums{group_sums.start(group, columns), recent.get()};
+            for (int64_t index = rows * group / groups, count; index < last; index += count) {
+              const int64_t row = sets.row_at(set, index);
+              count = std::min(last - index, run - index % run);
+              tiles.for_each({row, row + count}, columns, [&](const auto& tile, int64_t first) {
+                GradientSums own[Tiles::kMaxRows];
+                kernels().norm_backward(args, tile, steps, measures_first ? &measured[first] : own,
+                                        sums);
+              });
+            }
+          }
+        });
+    group_sums.write_totals(set, own_pool);
+  });
 }
 
 }  // namespace
@@ -219,8 +232,30 @@ int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, W
 
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout, Workspace,
                Pool pool) {
+  // A set's rows are found by their numbers.
+  if (args.sets.are_many() && !layout.rows.has_step(layout.kMoments, 1)) return kNotFused;
   const bool is_double = args.tensors[NormBackward::kInput].dtype == DType::kFloat64;
   (is_double ? run_backward<double> : run_backward<float>)(args, layout, pool);
+  return 0;
+}
+
+int64_t launch(const KeepColumns& args, const NormLayout<KeepColumns>& layout, Workspace,
+               Pool pool) {
+  dispatch_floating(args.tensors[KeepColumns::kInput].dtype, [&](auto in) {
+    std::vector<int64_t> columns;
+    for (int64_t column = 0; column < args.width; ++column) {
+      const bool keeps = args.keeps<Compute<decltype(in)>>(column);
+      args.kept.slots[column] = keeps ? columns.size() : -1;
+      if (keeps) columns.push_back(column);
+    }
+    if (columns.empty()) return;
+    pool.parallel_for(args.rows, kGrainElements / 16 / columns.size(),
+                      [&](int64_t begin, int64_t end) {
+                        for (int64_t row = begin; row < end; ++row) {
+                          args.keep<decltype(in)>(layout, row, 0, columns.size(), columns.data());
+                        }
+                      });
+  });
   return 0;
 }
 

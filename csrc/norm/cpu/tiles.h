@@ -22,7 +22,7 @@ struct TensorUse {
 template <class Args>
 class TileIterator {
  public:
-  static constexpr int64_t kMaxRows = 64;
+  static constexpr int64_t kMaxRows = NormTile<Args>::kMaxRows;
 
   TileIterator(const Args& args, const NormLayout<Args>& layout, TensorUse use)
       : args_(args), layout_(layout), use_(use) {}
@@ -55,6 +55,10 @@ class TileIterator {
                                   row_strides[tensor] * bytes};
         }
       }
+      if (args_.is_fused()) {
+        const int bytes = element_bytes(compute_dtype(args_.tensors[Args::kInput].dtype));
+        tile.scratch = buffer(kScratch, 2 * most_rows * columns.size() * bytes);
+      }
       visit(tile, row);
       for (int tensor = Args::kFirstWritten; tensor < Args::kTensors; ++tensor) {
         if (is_in(use_.written, tensor) && is_buffered(tensor))
@@ -66,6 +70,7 @@ class TileIterator {
 
  private:
   static constexpr int64_t kLineBytes = 64;
+  static constexpr int kScratch = Args::kTensors;
 
   bool is_in(unsigned tensors, int tensor) const {
     return args_.tensors[tensor] && tensors >> tensor & 1;
@@ -107,8 +112,8 @@ class TileIterator {
   const Args& args_;
   const NormLayout<Args>& layout_;
   TensorUse use_;
-  std::unique_ptr<char[]> buffers_[Args::kTensors];
-  int64_t capacities_[Args::kTensors] = {};
+  std::unique_ptr<char[]> buffers_[kScratch + 1];
+  int64_t capacities_[kScratch + 1] = {};
 };
 
 }  // namespace torch_ops::cpu

@@ -18,10 +18,9 @@ TORCH_OPS_DEVICE void fetch_moments(const NormBackward& args, int64_t offset, bo
 }
 
 // A share of a row for each thread of a warp. The last member takes room only where it is used.
-template <class In, class Grad, int kPacks>
+template <class In, class Grad, int kPacks, int N = kPackSize<In, Grad>>
 struct BackwardStage {
   using Real = Compute<In>;
-  static constexpr int N = kPackSize<In, Grad>;
 
   Pack<In, N> input[kPacks][kWarpSize];
   Pack<Grad, N> grad[kPacks][kWarpSize];

@@ -5,8 +5,18 @@
 namespace torch_ops::cuda {
 namespace {
 
+// Only the direct path has the fusions.
+template <class Args>
+bool try_fused(const NormCall<Args>& call) {
+  if constexpr (std::is_same_v<Args, NormBackward>) {
+    if (call.args.is_from_output()) return try_from_output(call);
+  }
+  return call.args.is_gated() ? try_gated(call) : try_direct(call);
+}
+
 template <class Args>
 int64_t run(NormCall<Args> call) {
+  if (call.args.is_fused()) return try_fused(call) ? 0 : kNotFused;
   int64_t reserved = 0;
   if (may_spread(call.args)) {
     const int bytes = AllReduceBuffer::kWordsPerSm * call.device.sm_count * sizeof(uint64_t);
@@ -17,7 +27,9 @@ int64_t run(NormCall<Args> call) {
                       call.workspace.size - reserved};
     if (try_spread(call, buffer)) return 0;
   }
-  if (try_direct(call) || try_peeled(call) || try_crosswise(call) || try_staged(call)) return 0;
+  if (try_direct(call) || try_peeled(call) || try_images(call) || try_crosswise(call) ||
+      try_staged(call))
+    return 0;
   const int64_t needed = run_streaming(call);
   return needed > 0 ? reserved + needed : 0;
 }

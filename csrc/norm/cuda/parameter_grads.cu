@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) norm_add_partials(ParameterGrads gra
   const bool in_row = column < grads.width();
   Group sum{};
   for (int first = threadIdx.y; in_row && first < splits; first += kBatch * kSlices) {
-    const Real* partials = grads.partial<Real>(first, kind, column);
+    const Real* partials = grads.partial<Real>(blockIdx.z * splits + first, kind, column);
     const unsigned step = kSlices * grads.split_pitch();
     Group batch[kBatch] = {};
 #pragma unroll
@@ -54,15 +54,15 @@ __global__ void __launch_bounds__(kThreads) norm_add_partials(ParameterGrads gra
           0, [&](int slice) { return double{slices[slice][threadIdx.x][i]}; });
     }
   }
-  grads.write_totals(kind, column, sum);
+  grads.write_totals(blockIdx.z, kind, column, sum);
 }
 
 template <class Real>
 void launch_add_partials(const ParameterGrads& grads, Stream stream) {
   const auto run = [&](auto kernel, int columns, int slices) {
     const int lanes = kThreads / slices;
-    Launch(dim3(ceil_div(grads.width(), lanes * columns), kParameterKinds), dim3(lanes, slices),
-           stream)
+    Launch(dim3(ceil_div(grads.width(), lanes * columns), kParameterKinds, grads.sets()),
+           dim3(lanes, slices), stream)
         .run(kernel, grads);
   };
   // Wide rows have few splits, and narrow ones many.

@@ -30,6 +30,7 @@ struct AffineBackward {
   }
 };
 
+// Each set of parameters has `splits` of its own, and a split's number counts over all of them.
 class ParameterGrads {
  public:
   ParameterGrads(const NormCall<NormBackward>& call, int splits)
@@ -39,13 +40,14 @@ class ParameterGrads {
         width_(call.args.width),
         pitch_(pitch_for(call.args)),
         dtype_(call.args.parameter),
-        splits_(splits) {}
+        splits_(splits),
+        sets_(call.args.sets.count.divisor()) {}
 
   // How many of the `wanted` splits the workspace has room for. One needs no room.
   static int affordable_splits(const NormCall<NormBackward>& call, int wanted) {
     if (!call.args.wants_parameter_grads()) return wanted;
-    return std::clamp<int64_t>(call.workspace.size / (kParameterKinds * pitch_for(call.args)), 1,
-                               wanted);
+    const int64_t each = kParameterKinds * pitch_for(call.args) * call.args.sets.count.divisor();
+    return std::clamp<int64_t>(call.workspace.size / each, 1, wanted);
   }
 
   static int64_t workspace_size(const NormBackward& args, int64_t splits) {
@@ -54,6 +56,7 @@ class ParameterGrads {
   }
 
   TORCH_OPS_HOST_DEVICE int splits() const { return splits_; }
+  int sets() const { return sets_; }
   TORCH_OPS_HOST_DEVICE int64_t width() const { return width_; }
   TORCH_OPS_HOST_DEVICE int64_t split_pitch() const { return kParameterKinds * pitch_; }
   TORCH_OPS_HOST_DEVICE void* total(int kind) const { return kind == kWeight ? weight_ : bias_; }
@@ -64,10 +67,10 @@ class ParameterGrads {
   }
 
   template <class Real, int N>
-  TORCH_OPS_DEVICE void write_totals(int kind, int64_t column, Sums<Real, N> sums) const {
+  TORCH_OPS_DEVICE void write_totals(int set, int kind, int64_t column, Sums<Real, N> sums) const {
     dispatch_beside<Real>(dtype_, [&](auto type) {
       using T = decltype(type);
-      T* to = static_cast<T*>(total(kind)) + column;
+      T* to = static_cast<T*>(total(kind)) + set * width_ + column;
       struct alignas(sizeof(T) * N) {
         T values[N];
       } group;
@@ -87,7 +90,7 @@ class ParameterGrads {
   // Writes a split's partial sums for N columns. With one split, they are the totals.
   template <class Real, int N>
   TORCH_OPS_DEVICE void write(int split, int kind, int64_t column, Sums<Real, N> sums) const {
-    if (splits_ == 1) return write_totals(kind, column, sums);
+    if (splits_ == 1) return write_totals(split, kind, column, sums);
     *reinterpret_cast<Sums<Real, N>*>(partial<Real>(split, kind, column)) = sums;
     if (N == 1 && column + 1 == width_) {  // the second kernel reads whole packs
 #pragma unroll 1
@@ -107,7 +110,7 @@ class ParameterGrads {
   void *weight_, *bias_, *partials_;
   int64_t width_, pitch_;
   DType dtype_;
-  int splits_;
+  int splits_, sets_;
 };
 
 }  // namespace torch_ops::cuda

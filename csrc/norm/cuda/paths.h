@@ -31,10 +31,10 @@ struct NormCall {
   }
 
   bool has_aligned_parameters() const {
-    if constexpr (std::is_same_v<Args, NormForward>) {
-      if (!is_pack_aligned(args.bias)) return false;
-    }
-    return is_pack_aligned(args.weight);
+    return is_pack_aligned(args.weight) && is_pack_aligned(args.bias) &&
+           (args.sets.weight_pitch | args.sets.bias_pitch) * element_bytes(args.parameter) %
+                   kPackBytes ==
+               0;
   }
 
   // Whether every tensor is contiguous, and starts at a pack.
@@ -73,6 +73,11 @@ bool try_spread(const NormCall<NormForward>& call, AllReduceBuffer buffer);
 bool try_spread(const NormCall<NormBackward>& call, AllReduceBuffer buffer);
 bool try_direct(const NormCall<NormForward>& call);
 bool try_direct(const NormCall<NormBackward>& call);
+bool try_gated(const NormCall<NormForward>& call);
+bool try_gated(const NormCall<NormBackward>& call);
+bool try_from_output(const NormCall<NormBackward>& call);
+bool try_images(const NormCall<NormForward>& call);
+bool try_images(const NormCall<NormBackward>& call);
 bool try_peeled(const NormCall<NormForward>& call);
 bool try_peeled(const NormCall<NormBackward>& call);
 bool try_crosswise(const NormCall<NormForward>& call);

@@ -17,6 +17,17 @@ TORCH_OPS_DEVICE Real broadcast(Real value) {
   return value;
 }
 
+TORCH_OPS_DEVICE float sigmoid(float x) {
+  float power, result;  // flushing what is subnormal spares the instructions that would scale it
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
+}
+TORCH_OPS_DEVICE double sigmoid(double x) {
+  return 1 / (1 + exp(-x));
+}
+
+#include "norm/activation.inl"
 #include "norm/arithmetic.inl"
 
 // rsqrtf and a Newton step. Without it, rsqrtf's two ulps would dominate an fp32 output's error.
@@ -89,12 +100,12 @@ TORCH_OPS_DEVICE Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row
   return row.moments(pivot, team.sum(sums));
 }
 
-// Widens kPacks packs of the weight, and of the bias in a forward pass, with all the loads in
+// Widens kPacks packs of the weight, and of the bias unless that is nullptr, with all the loads in
 // flight together. `load(data, pack)` reads one pack from a pointer of its type.
-template <class In, int N, int kPacks, class Args, class Load>
-TORCH_OPS_DEVICE void load_affine(const Args& args, const RowConstants<Compute<In>>& row,
-                                  Compute<In>* weight, Compute<In>* bias, Load load) {
-  constexpr bool kHasBias = std::is_same_v<Args, NormForward>;
+template <class In, int N, int kPacks, class Bias, class Load>
+TORCH_OPS_DEVICE void load_affine(const NormProblem& args, const RowConstants<Compute<In>>& row,
+                                  Compute<In>* weight, Bias bias, Load load) {
+  constexpr bool kHasBias = std::is_pointer_v<Bias>;
   dispatch_beside<In>(args.parameter, [&](auto type) {
     using T = decltype(type);
     Pack<T, N> weights[kPacks], biases[kPacks] = {};
@@ -109,7 +120,7 @@ TORCH_OPS_DEVICE void load_affine(const Args& args, const RowConstants<Compute<I
 #pragma unroll
     for (int own = 0; own < kPacks * N; ++own) {
       weight[own] = row.weight(weights[own / N][own % N]);
-      if (kHasBias) bias[own] = biases[own / N][own % N];
+      if constexpr (kHasBias) bias[own] = biases[own / N][own % N];
     }
   });
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_ops._core import checks
 from torch_ops.integrations.formula import PlainNorm, defining_forward
-from torch_ops.integrations.norms import Norm
+from torch_ops.integrations.norms import Norm, autocast_dtype
 from torch_ops.integrations.specimen import ANY_WIDTH
 from torch_ops.norm import dtypes
 from torch_ops.norm.functional import layer_norm, rms_norm
@@ -24,10 +24,14 @@ def _for_layer_norm(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor | None, T
     return dtypes.cast(weight, dtype), dtypes.cast(bias, dtype)
 
 
+def in_groups(x: Tensor, weight: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """With each group a row, and a weight that broadcasts."""
+    return x.unflatten(-1, (-1, size)), weight.reshape(*[1] * (x.ndim - 1), -1, size)
+
+
 class RMSNorm(Norm):
     """Over the last dimension. Made of elementwise ops, so the result keeps the input's strides."""
 
-    weight_offset = 0.0
     _eps_name: str | None = None
 
     def eps_name(self, module: Any) -> str:
@@ -65,7 +69,16 @@ class RMSNorm(Norm):
 
     def apply(self, module: Any, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
         eps, offset = self.eps(module), self.weight_offset
-        return rms_norm(x, x.shape[-1:], weight, eps, dim=-1, out_dtype=dtype, weight_offset=offset)
+        return rms_norm(
+            x,
+            x.shape[-1:],
+            weight,
+            eps,
+            dim=-1,
+            out_dtype=dtype,
+            weight_offset=offset,
+            save_output=self.saves_output(x),
+        )
 
 
 class Weightless(RMSNorm):
@@ -89,6 +102,14 @@ class T5(Llama):
         return weight.dtype if weight.dtype.itemsize == 2 else super().stock_dtype(x, weight)
 
 
+class InOwnDtype(Llama):
+    """It casts nothing, so only CUDA autocast has it compute in float32."""
+
+    def stock_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
+        is_widened = x.is_cuda and autocast_dtype(x) is not None
+        return torch.promote_types(torch.float32 if is_widened else x.dtype, weight.dtype)
+
+
 class Centered(RMSNorm):
     """The layer norm among them."""
 
@@ -97,7 +118,15 @@ class Centered(RMSNorm):
 
     def apply(self, module: Any, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
         parameters = _for_layer_norm(x, weight, self.bias(module))
-        return layer_norm(x, x.shape[-1:], *parameters, self.eps(module), dim=-1, out_dtype=dtype)
+        return layer_norm(
+            x,
+            x.shape[-1:],
+            *parameters,
+            self.eps(module),
+            dim=-1,
+            out_dtype=dtype,
+            save_output=self.saves_output(x),
+        )
 
 
 class Float32LayerNorm(Norm):
@@ -112,4 +141,11 @@ class Float32LayerNorm(Norm):
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         parameters = _for_layer_norm(x, self.weight(module), self.bias(module))
         shape, dtype = module.normalized_shape, out_dtype or x.dtype
-        return layer_norm(x, shape, *parameters, self.eps(module), out_dtype=dtype)
+        return layer_norm(
+            x,
+            shape,
+            *parameters,
+            self.eps(module),
+            out_dtype=dtype,
+            save_output=self.saves_output(x),
+        )

@@ -21,12 +21,13 @@ template <class Real>
 using BackwardTeam = Team<Real, backward_threads(16) * kMaxClusterBlocks, true>;
 
 // A thread's share of a row: `kWords` 32-bit words in the compute type.
-template <class InType, class GradType, int kWords>
+template <class InType, class GradType, int kWords, class WrittenType = InType>
 struct BackwardShare {
   using In = InType;
   using Grad = GradType;
+  using Written = WrittenType;
   using Real = Compute<In>;
-  static constexpr int N = kPackSize<In, Grad>;
+  static constexpr int N = std::min(kPackSize<In, Grad>, kPackSize<Written>);
   static constexpr int kColumns = kWords * 4 / sizeof(Real);
   static constexpr int kPacks = kColumns / N;
   static constexpr int kMaxThreads = backward_threads(kWords);
@@ -49,7 +50,7 @@ struct TileSchedule {
   int block_width, stages;
   BlockSumsPlan block_sums;
 
-  TORCH_OPS_DEVICE int split() const { return first_split + blockIdx.x; }
+  TORCH_OPS_DEVICE int split() const { return first_split + blockIdx.z * gridDim.x + blockIdx.x; }
   TORCH_OPS_DEVICE int64_t first_tile() const {
     return last_tile - blockIdx.x - (taken < period ? blockIdx.x / taken * (period - taken) : 0);
   }
@@ -61,9 +62,8 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
                            RowConstants<typename Pipeline::Real> constants, TileSchedule schedule,
                            PdlPrefetch pdl_prefetch, const __grid_constant__ ParameterGrads grads,
                            const __grid_constant__ typename Pipeline::Map map) {
-  using In = typename Pipeline::In;
   using Real = typename Pipeline::Real;
-  constexpr int N = Pipeline::N, kPacks = Pipeline::kPacks, kColumns = Pipeline::kColumns;
+  constexpr int N = Pipeline::N, kColumns = Pipeline::kColumns;
   __shared__ typename BackwardTeam<Real>::Shared shared;
   BackwardTeam<Real> team(shared);
   pdl_prefetch.prefetch();
@@ -75,10 +75,7 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
 #pragma unroll 1
   for (int ahead = 0; ahead < schedule.stages; ++ahead) pipeline.fetch(start - ahead * step);
 
-  Prologue prologue;
-  load_affine<In, N, kPacks>(args, constants, prologue.weight, nullptr, [&](auto* data, int pack) {
-    return pipeline.load_weight(data, pack);
-  });
+  Prologue prologue(args, constants, pipeline);
   team.assemble();
 
   for (int64_t tile = start; tile >= 0; tile -= step) {
@@ -86,27 +83,24 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
     const typename Pipeline::Row row = visit.read();
     const Real rstd = inverse_sqrt(row.exists ? row.variance + constants.eps : 1);
     Real normal[kColumns], gradient[kColumns];
+    prologue.normalize(args, visit, row, rstd, normal);
     Sums<Real, 2> sums{};
 #pragma unroll
     for (int own = 0; own < kColumns; ++own) {
       const Real grad = row.grad[own / N][own % N];
-      normal[own] = renormalize(row.x[own / N][own % N], row.mean, rstd);
       gradient[own] = prologue(own, grad);
       add_gradient_terms(sums, gradient[own], normal[own]);
       gradient[own] = rounded_product(gradient[own], rstd);
       prologue.accumulate(own, grad, normal[own]);
     }
-    Epilogue::read(args, visit, gradient);
+    Epilogue epilogue;
+    epilogue.read(args, visit, row, gradient);
     pipeline.release();
     pipeline.fetch(tile - schedule.stages * step);
     if (!args.tensors[NormBackward::kGradInput]) continue;
 
     const RowGradient<Real> row_gradient = constants.gradient(team.sum(sums)).times(rstd);
-#pragma unroll
-    for (int own = 0; own < kColumns; ++own) {
-      gradient[own] = row_gradient(gradient[own], normal[own]);
-    }
-    Epilogue::template write<In>(args, visit, gradient);
+    epilogue.write(args, visit, row_gradient, rstd, gradient, normal);
     visit.finish_writing();
   }
 
@@ -121,17 +115,18 @@ int backward_shared_limit(const Device& device) {
   return dynamic_shared_limit<typename BackwardTeam<Real>::Shared>(device);
 }
 
-// A block's tiles lie a multiple of `period` apart. Returns false, with nothing launched, if too
-// few splits can run for that.
-template <class Pipeline,
-          class Prologue = AffineBackward<typename Pipeline::Real, Pipeline::kColumns>,
-          class Epilogue = AddResidualBackward>
+// `tiles` counts those of one set of parameters. A block's tiles lie a multiple of `period` apart.
+// Returns false, with nothing launched, if too few splits can run for that.
+template <class Pipeline, class Prologue = FromInput<Pipeline>,
+          class Epilogue = AddResidualBackward<Pipeline>>
 bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& plan, int64_t tiles,
                      const typename Pipeline::Map& map, int pipeline_bytes, int period = 1) {
   using Real = typename Pipeline::Real;
   const int resident = plan.resident_splits(call.device);
-  const SplitPlan split_plan = plan_periodic_splits(
-      tiles, period, resident, ParameterGrads::affordable_splits(call, 2 * resident));
+  const int affordable = ParameterGrads::affordable_splits(call, 2 * resident);
+  const int64_t sets = call.args.sets.count.divisor();
+  const SplitPlan split_plan = sets > 1 ? plan_set_splits(sets, tiles, resident, affordable)
+                                        : plan_periodic_splits(tiles, period, resident, affordable);
   if (split_plan.splits == 0) return false;
   const ParameterGrads grads(call, split_plan.splits * split_plan.launches);
 
@@ -141,15 +136,16 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
   const BlockSumsPlan block_sums = BlockSums<Pipeline>::plan(
       call.args, plan.block, without_padding(shared_limit) / plan.blocks_per_sm);
   PdlPrefetch pdl_prefetch(split_plan.splits * plan.cluster_blocks);
-  if (call.is_dense()) pdl_prefetch.add_last_rows(call.args, kPdlPrefetchBytes);
+  if (call.is_dense() && sets == 1) pdl_prefetch.add_last_rows(call.args, kPdlPrefetchBytes);
   const auto run = [&](int64_t last_tile, int taken, int first_split) {
     const TileSchedule schedule{
         last_tile,   taken,
         period,      taken < period ? split_plan.splits / taken * period : split_plan.splits,
         first_split, plan.block_packs * Pipeline::N,
         plan.stages, block_sums};
-    Launch(dim3(split_plan.splits, plan.cluster_blocks), dim3(plan.block.lanes, plan.block.teams),
-           call.stream, std::max(pipeline_bytes, block_sums.shared_bytes))
+    Launch(dim3(split_plan.splits, plan.cluster_blocks, sets),
+           dim3(plan.block.lanes, plan.block.teams), call.stream,
+           std::max(pipeline_bytes, block_sums.shared_bytes))
         .as_clusters()
         .run(kKernel, call.args, RowConstants<Real>(call.args), schedule, pdl_prefetch, grads, map);
   };

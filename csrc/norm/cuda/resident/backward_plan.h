@@ -76,6 +76,23 @@ inline SplitPlan plan_periodic_splits(int64_t tiles, int period, int resident, i
   return split_plan;
 }
 
+// For each of several sets of parameters, whose blocks may take their turns in waves. There are
+// none for very many sets of few rows, where a block would spend its time starting and ending.
+inline SplitPlan plan_set_splits(int64_t sets, int64_t tiles, int resident, int affordable) {
+  constexpr int kStartAndEnd = 2;   // in tiles
+  constexpr int kMostSets = 65535;  // a grid's extent along z
+  if (sets > kMostSets || (tiles == 1 && sets > 32 * resident)) return {0, 0};
+  const auto cost = [&](int splits) {
+    return ceil_div(sets * splits, resident) * (ceil_div(tiles, splits) + kStartAndEnd);
+  };
+  int best = 1;
+  for (int splits = 2; splits <= std::min({tiles, int64_t{affordable}, 4 * resident / sets});
+       ++splits) {
+    if (cost(splits) < cost(best)) best = splits;
+  }
+  return {best, 1};
+}
+
 struct BackwardTerms {
   TORCH_OPS_COST_TERMS(
       words16, words24, words32,  // 1 for the words of a row that a thread has

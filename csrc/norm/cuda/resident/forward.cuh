@@ -34,6 +34,8 @@ struct RowShare {
 
   TORCH_OPS_DEVICE bool has(int pack) const { return pack_distance<N>(pack) < left; }
 
+  TORCH_OPS_DEVICE int64_t parameter_set() const { return 0; }
+
   // Two steps, so that the loads of the weight and the bias are in flight together.
   using LoadedParameter = Pack<Parameter, N>;
   TORCH_OPS_DEVICE static LoadedParameter load_parameter(const Parameter* address) {
@@ -93,7 +95,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
 
   lookahead.prefetch_own();
   Row row(args, map);
-  const Prologue prologue(row);
+  Prologue prologue(row);
   pdl_launch_dependents();
   const Epilogue epilogue{args, constants, row};
   // An SM's first block prefetches the parameters, so that they arrive with the input.
@@ -104,7 +106,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
   lookahead.prefetch();
   team.assemble();
   row.finish_loading();
-  prologue.apply(row);
+  prologue.apply(args, row);
 
   // Visits the first `count` elements of each pack, and the edges.
   const auto elements = [&](int count) {
@@ -123,9 +125,14 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
     };
   };
   constexpr bool kSamples = kSamplesPivot<typename Row::In, typename Row::Out>;
-  const Moments<Real> moments = row_moments(
-      team, constants, kSamples ? __fdividef(1, row.samples()) : constants.inverse_width,
-      elements(kSamples ? 1 : N), elements(N));
+  Moments<Real> moments;
+  if constexpr (Prologue::kMeasures) {
+    moments = prologue.moments(team, constants);
+  } else {
+    moments = row_moments(team, constants,
+                          kSamples ? __fdividef(1, row.samples()) : constants.inverse_width,
+                          elements(kSamples ? 1 : N), elements(N));
+  }
   const auto save = [&] {
     const bool leads_team = threadIdx.x == 0 && (!Row::kClustered || blockIdx.y == 0);
     if (leads_team && row.exists()) save_moments(args, row.moments_offset(), moments);
@@ -136,7 +143,8 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
   const auto write = [&](const typename Epilogue::Loaded& loaded, int pack, bool present) {
     Real y[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) y[i] = epilogue.apply(loaded, i, normalize(row.x[pack][i]));
+    for (int i = 0; i < N; ++i)
+      y[i] = epilogue.apply(loaded, i, normalize(prologue.at(row, pack, i)));
     writer(pack, Pack<typename Row::Out, N>::of(y), present);
   };
   if constexpr (kBranchFree) {

@@ -5,25 +5,32 @@
 // the normalized row, and an epilogue turns the row's gradient into those of the op's inputs.
 #pragma once
 
-#include "norm/cuda/row.cuh"
+#include "norm/cuda/parameter_grads.cuh"
 
 namespace torch_ops::cuda {
 
 // The constructor starts a prologue's loads, and `apply` may then change `row.x`.
 template <class Row>
 struct NoPrologue {
+  static constexpr bool kMeasures = false;  // whether it finds the row's `moments` itself
+
   TORCH_OPS_DEVICE explicit NoPrologue(const Row&) {}
-  TORCH_OPS_DEVICE void apply(Row&) const {}
+  TORCH_OPS_DEVICE void apply(const NormForward&, Row&) const {}
+
+  // The element that the moments are applied to.
+  TORCH_OPS_DEVICE auto at(const Row& row, int pack, int i) const { return row.x[pack][i]; }
 };
 
 // Normalizes input + addend, rounded to the input's type, and writes that sum too.
 template <class Row, class Addend>
-struct AddResidual {
+struct AddResidual : NoPrologue<Row> {
   Pack<Addend, Row::N> addend[Row::kPacks] = {};
 
-  TORCH_OPS_DEVICE explicit AddResidual(const Row& row) { row.read(NormForward::kAddend, addend); }
+  TORCH_OPS_DEVICE explicit AddResidual(const Row& row) : NoPrologue<Row>(row) {
+    row.read(NormForward::kAddend, addend);
+  }
 
-  TORCH_OPS_DEVICE void apply(Row& row) const {
+  TORCH_OPS_DEVICE void apply(const NormForward&, Row& row) const {
     const auto write = row.template writer<typename Row::In>(NormForward::kSummed);
 #pragma unroll
     for (int pack = 0; pack < Row::kPacks; ++pack) {
@@ -48,8 +55,11 @@ struct Affine {
   const NormForward& args;
   const RowConstants<Real>& constants;
   const Row& row;
-  const Parameter* weight = in_registers(static_cast<const Parameter*>(args.weight) + row.column);
-  const Parameter* bias = in_registers(static_cast<const Parameter*>(args.bias) + row.column);
+  int64_t set = row.parameter_set();
+  const Parameter* weight = in_registers(static_cast<const Parameter*>(args.weight) +
+                                         set * args.sets.weight_pitch + row.column);
+  const Parameter* bias = in_registers(static_cast<const Parameter*>(args.bias) +
+                                       set * args.sets.bias_pitch + row.column);
 
   TORCH_OPS_DEVICE void prefetch(int pack) const {
     if (args.weight) cuda::prefetch(weight + pack_distance<N>(pack));
@@ -76,26 +86,57 @@ struct Affine {
   }
 };
 
-// The backward prologue is AffineBackward, which the other paths use too. This epilogue is the
-// backward pass of AddResidual. It branches at run time, so it serves plain norms as well.
+// The backward prologue. The blocks along z take a set of parameters each.
+template <class Pipeline>
+struct FromInput : AffineBackward<typename Pipeline::Real, Pipeline::kColumns> {
+  using Real = typename Pipeline::Real;
+  static constexpr int N = Pipeline::N;
+
+  TORCH_OPS_DEVICE FromInput(const NormBackward& args, const RowConstants<Real>& constants,
+                             const Pipeline& pipeline) {
+    load_affine<typename Pipeline::In, N, Pipeline::kPacks>(
+        args, constants, this->weight, nullptr, [&](auto* data, int pack) {
+          return pipeline.load_weight(data + blockIdx.z * args.sets.weight_pitch, pack);
+        });
+  }
+
+  // Finds what the forward pass multiplied by the weight.
+  template <class Visit>
+  TORCH_OPS_DEVICE void normalize(const NormBackward&, const Visit&,
+                                  const typename Pipeline::Row& row, Real rstd,
+                                  Real* normal) const {
+#pragma unroll
+    for (int own = 0; own < Pipeline::kColumns; ++own) {
+      normal[own] = renormalize(row.x[own / N][own % N], row.mean, rstd);
+    }
+  }
+};
+
+// The backward pass of AddResidual. It branches at run time, so it serves plain norms as well.
+template <class Pipeline>
 struct AddResidualBackward {
+  using Real = typename Pipeline::Real;
+  static constexpr int N = Pipeline::N;
+
   // Comes while the row is still in shared memory. `g` is rstd times the prologue's result.
-  template <class Visit, class Real>
-  TORCH_OPS_DEVICE static void read(const NormBackward& args, const Visit& visit, Real* g) {
+  template <class Visit>
+  TORCH_OPS_DEVICE void read(const NormBackward& args, const Visit& visit,
+                             const typename Pipeline::Row&, Real* g) {
     if (!args.tensors[NormBackward::kGradSummed]) return;
     visit.read_grad_summed([&](int pack, auto grad_summed) {
-      constexpr int N = sizeof(grad_summed) / sizeof(grad_summed.element(0));
 #pragma unroll
       for (int i = 0; i < N; ++i) g[pack * N + i] += grad_summed[i];
     });
   }
 
-  template <class In, class Visit>
-  TORCH_OPS_DEVICE static void write(const NormBackward& args, const Visit& visit,
-                                     const Compute<In>* gradient) {
-    for_each_input_gradient<In>(args, [&](auto type, int tensor) {
-      visit.template write<decltype(type)>(tensor, gradient);
-    });
+  // `row_gradient` has been multiplied by `rstd` too.
+  template <class Visit>
+  TORCH_OPS_DEVICE void write(const NormBackward& args, const Visit& visit,
+                              RowGradient<Real> row_gradient, Real, Real* g, const Real* normal) {
+#pragma unroll
+    for (int own = 0; own < Pipeline::kColumns; ++own) g[own] = row_gradient(g[own], normal[own]);
+    for_each_input_gradient<typename Pipeline::Written>(
+        args, [&](auto type, int tensor) { visit.template write<decltype(type)>(tensor, g); });
   }
 };
 

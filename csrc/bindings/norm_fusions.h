@@ -1,0 +1,118 @@
+// The native ops of the gated norm, and of a norm that saves its output. They return what the
+// plain ones do.
+#pragma once
+
+#include "bindings/norm_checks.h"
+#include "norm/kept_columns.h"
+
+namespace torch_ops::bindings {
+
+// Over the last `dims` dimensions.
+template <class Backend>
+int64_t gated_norm_into(Tensor input_tensor, Tensor gate_tensor, OptionalTensor weight_tensor,
+                        int64_t dims, double eps, double weight_offset, int64_t activation,
+                        bool gate_first, Tensor output_tensor, OptionalTensor moments_tensor) {
+  constexpr const char* kOp = "gated_rms_norm";
+  const Operand input(kOp, "input", input_tensor), gate(kOp, "gate", gate_tensor),
+      weight(kOp, "weight", weight_tensor);
+  Operand output(kOp, "output", output_tensor), moments(kOp, "moments", moments_tensor);
+  check_placement({&input, &gate, &weight}, {&output, &moments});
+
+  CheckedNorm<NormForward> norm(input, -std::max<int64_t>(dims, 0), dims, eps, false);
+  norm.add_gate(gate, activation, gate_first);
+  norm.add_beside(NormForward::kOutput, output);
+  norm.allow_sets();
+  norm.add_weight(weight, weight_offset);
+  norm.add_moments(moments);
+  return norm.template run<Backend>(Operand(kOp, "workspace", std::nullopt));
+}
+
+template <class Backend>
+int64_t gated_norm_backward_into(Tensor grad_tensor, Tensor input_tensor, Tensor gate_tensor,
+                                 OptionalTensor weight_tensor, Tensor moments_tensor, int64_t dims,
+                                 double eps, double weight_offset, int64_t activation,
+                                 bool gate_first, Tensor grad_input_tensor, Tensor grad_gate_tensor,
+                                 OptionalTensor grad_weight_tensor,
+                                 OptionalTensor workspace_tensor) {
+  constexpr const char* kOp = "gated_rms_norm_backward";
+  const Operand grad(kOp, "grad_output", grad_tensor), input(kOp, "input", input_tensor),
+      gate(kOp, "gate", gate_tensor), weight(kOp, "weight", weight_tensor),
+      moments(kOp, "moments", moments_tensor);
+  Operand grad_input(kOp, "grad_input", grad_input_tensor),
+      grad_gate(kOp, "grad_gate", grad_gate_tensor),
+      grad_weight(kOp, "grad_weight", grad_weight_tensor),
+      workspace(kOp, "workspace", workspace_tensor);
+  check_placement({&input, &grad, &gate, &weight, &moments},
+                  {&grad_input, &grad_gate, &grad_weight, &workspace});
+
+  CheckedNorm<NormBackward> norm(input, -std::max<int64_t>(dims, 0), dims, eps, false);
+  norm.add_gate(gate, activation, gate_first);
+  norm.add_beside(NormBackward::kGradOutput, grad);
+  norm.add_like_input(NormBackward::kGradInput, grad_input);
+  norm.add_like_input(NormBackward::kGradGate, grad_gate);
+  norm.allow_sets();
+  norm.add_weight(weight, weight_offset);
+  norm.args.grad_weight = norm.add_parameter(grad_weight);
+  norm.add_moments(moments);
+  if (input.numel == 0) input.reject("is empty, so there is nothing to launch");
+  return norm.template run<Backend>(workspace);
+}
+
+// It follows `norm_into`. `kept` has the output's dtype, and is written only in the slots in use.
+template <class Backend>
+int64_t keep_columns_into(Tensor input_tensor, OptionalTensor weight_tensor,
+                          OptionalTensor bias_tensor, Tensor moments_tensor, int64_t dim,
+                          int64_t dims, double eps, double weight_offset, bool centered,
+                          Tensor slots_tensor, Tensor kept_tensor) {
+  const char* op = centered ? "layer_norm" : "rms_norm";
+  const Operand input(op, "input", input_tensor), weight(op, "weight", weight_tensor),
+      bias(op, "bias", bias_tensor), moments(op, "moments", moments_tensor);
+  Operand slots(op, "slots", slots_tensor), kept(op, "kept", kept_tensor);
+  check_placement({&input, &weight, &bias, &moments}, {&slots, &kept});
+
+  CheckedNorm<KeepColumns> norm(input, dim, dims, eps, centered);
+  norm.add_weight(weight, weight_offset);
+  norm.add_bias(bias);
+  norm.add_moments(moments);
+  check_beside(kept, input.dtype);
+  norm.add_kept(slots, kept);
+  norm.args.output = kept.dtype;
+  return norm.template run<Backend>(Operand(op, "workspace", std::nullopt));
+}
+
+// `grad_input` has the output's dtype, or is float32 beside 16 bits.
+template <class Backend>
+int64_t norm_backward_from_output_into(
+    Tensor grad_tensor, Tensor output_tensor, OptionalTensor weight_tensor,
+    OptionalTensor bias_tensor, Tensor moments_tensor, Tensor slots_tensor, Tensor kept_tensor,
+    int64_t dim, int64_t dims, double eps, double weight_offset, bool centered,
+    OptionalTensor grad_input_tensor, OptionalTensor grad_weight_tensor,
+    OptionalTensor grad_bias_tensor, OptionalTensor workspace_tensor) {
+  const char* op = centered ? "layer_norm_backward" : "rms_norm_backward";
+  const Operand grad(op, "grad_output", grad_tensor), output(op, "output", output_tensor),
+      weight(op, "weight", weight_tensor), bias(op, "bias", bias_tensor),
+      moments(op, "moments", moments_tensor), slots(op, "slots", slots_tensor),
+      kept(op, "kept", kept_tensor);
+  Operand grad_input(op, "grad_input", grad_input_tensor),
+      grad_weight(op, "grad_weight", grad_weight_tensor),
+      grad_bias(op, "grad_bias", grad_bias_tensor), workspace(op, "workspace", workspace_tensor);
+  check_placement({&output, &grad, &weight, &bias, &moments, &slots, &kept},
+                  {&grad_input, &grad_weight, &grad_bias, &workspace});
+
+  CheckedNorm<NormBackward> norm(output, dim, dims, eps, centered);
+  norm.add_like_input(NormBackward::kGradOutput, grad);
+  if (grad_input.dtype != compute_dtype(output.dtype)) grad_input.has_dtype(output.dtype);
+  if (grad_input) norm.add_beside(NormBackward::kGradInput, grad_input);
+  // The input may have had 16 bits, and the parameters with it.
+  norm.allow_narrow_parameters({&weight, &bias, &grad_weight, &grad_bias});
+  norm.add_weight(weight, weight_offset);
+  norm.add_bias(bias);
+  norm.args.grad_weight = norm.add_parameter(grad_weight);
+  norm.args.grad_bias = norm.add_parameter(grad_bias);
+  norm.add_moments(moments);
+  norm.add_kept(slots, kept.has_dtype(output.dtype));
+  if (output.numel == 0) output.reject("is empty, so there is nothing to launch");
+  return norm.template run<Backend>(workspace);
+}
+
+}  // namespace torch_ops::bindings

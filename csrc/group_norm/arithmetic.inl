@@ -1,0 +1,34 @@
+// The group norm's arithmetic on elements, for the CPU and for CUDA. It follows
+// norm/activation.inl.
+
+template <bool kSilu, class V>
+TORCH_OPS_DEVICE V channel_output(const ChannelAffine<V>& channel, V x) {
+  const V y = multiply_add(x - channel.mean, channel.scale, channel.shift);
+  return kSilu ? silu(y).value : y;
+}
+
+// The gradient of the output before its activation.
+template <bool kSilu, class V>
+TORCH_OPS_DEVICE V before_activation(const ChannelAffine<V>& channel, V x, V grad) {
+  return kSilu ? grad * silu(channel_output<false>(channel, x)).slope : grad;
+}
+
+// Adds an element to the sums of that gradient, and of its product with x - mean.
+template <bool kSilu, class TwoSums, class V>
+TORCH_OPS_DEVICE void add_channel_terms(TwoSums& sums, const ChannelAffine<V>& channel, V x,
+                                        V grad) {
+  add_gradient_terms(sums, before_activation<kSilu>(channel, x, grad), x - channel.mean);
+}
+
+template <bool kSilu, class V>
+TORCH_OPS_DEVICE V input_gradient(const ChannelAffine<V>& channel, const GroupPull<V>& pull, V x,
+                                  V grad) {
+  return multiply_add(before_activation<kSilu>(channel, x, grad), channel.scale,
+                      -multiply_add(x - channel.mean, pull.slope, pull.offset));
+}
+
+// Calls `body` with `silu` as a constant, so that its loops have no branch.
+template <class Body>
+TORCH_OPS_DEVICE void dispatch_silu(const GroupNormProblem& args, Body body) {
+  args.silu ? body(std::true_type{}) : body(std::false_type{});
+}

@@ -1,0 +1,173 @@
+// The group norm's two steps on a tile. Vectors run along whichever direction is adjacent.
+
+#include "group_norm/arithmetic.inl"
+
+// Calls `body(channel, pixel, pixels, count)` for vectors of channels, a few pixels at a time. That
+// keeps the lines in the cache, and float sums short.
+template <class Real, class Body>
+void for_each_run(const GroupTile& tile, Body body) {
+  constexpr int64_t kRun = 16;
+  for (int64_t pixel = 0; pixel < tile.pixels; pixel += kRun) {
+    for_each_vector<Real>(tile.channels, [&](int64_t channel, auto count) {
+      body(channel, pixel, std::min(kRun, tile.pixels - pixel), count);
+    });
+  }
+}
+
+// The constants of the channel at `index`, or of as many as `count` says from there on.
+template <class Real>
+struct TileConstants {
+  const Real* table;
+  int64_t channels;
+
+  template <class... Count>
+  Lanes<Real> at(int kind, int64_t index, Count... count) const {
+    if constexpr (sizeof...(count) == 0) {
+      return broadcast(table[kind * channels + index]);
+    } else {
+      return load(table + kind * channels + index, count...);
+    }
+  }
+
+  template <class... Place>
+  ChannelAffine<Lanes<Real>> affine(Place... place) const {
+    return {at(GroupTile::kMean, place...), at(GroupTile::kScale, place...),
+            at(GroupTile::kShift, place...)};
+  }
+
+  template <class... Place>
+  GroupPull<Lanes<Real>> pull(Place... place) const {
+    return {at(GroupTile::kSlope, place...), at(GroupTile::kOffset, place...)};
+  }
+};
+
+// Calls `body(affine, pull, channel, pixel, count)` for each vector.
+template <class Real, class Body>
+void for_each_with_constants(const GroupNormProblem& args, const GroupTile& tile, Body body) {
+  const TileConstants<Real> constants{static_cast<const Real*>(tile.constants), tile.channels};
+  if (args.channels_last) {
+    for (int64_t pixel = 0; pixel < tile.pixels; ++pixel) {
+      for_each_vector<Real>(tile.channels, [&](int64_t channel, auto count) {
+        body(constants.affine(channel, count), constants.pull(channel, count), channel, pixel,
+             count);
+      });
+    }
+    return;
+  }
+  for (int64_t channel = 0; channel < tile.channels; ++channel) {
+    const auto affine = constants.affine(channel);
+    const auto pull = constants.pull(channel);
+    for_each_vector<Real>(
+        tile.pixels, [&](int64_t pixel, auto count) { body(affine, pull, channel, pixel, count); });
+  }
+}
+
+template <class In>
+__attribute__((flatten)) void measure_group_tile(const GroupNormForward& args,
+                                                 const GroupTile& tile, GradientSums* sums) {
+  using Real = Compute<In>;
+  const auto input = tile.elements<In>(args.input);
+  const Real* pivots = static_cast<const Real*>(tile.constants) + GroupTile::kMean * tile.channels;
+  const auto add = [&](int64_t channel, double count, double pivot, double offsets,
+                       double squares) {
+    const double distance = pivot - pivots[channel], moved = offsets + count * distance;
+    sums[channel][0] += moved;
+    sums[channel][1] += squares + distance * (moved + offsets);
+  };
+  if (!args.channels_last) {
+    for (int64_t channel = 0; channel < tile.channels; ++channel) {
+      const Moments<Real> own = row_moments(input(channel, 0), tile.pixels, true);
+      const double count = tile.pixels, residual = own.mean_residual;
+      add(channel, count, own.mean, count * residual, count * (own.variance + residual * residual));
+    }
+    return;
+  }
+  for_each_run<Real>(tile, [&](int64_t channel, int64_t first, int64_t pixels, auto count) {
+    const Lanes<Real> pivot = load(input(channel, first), count);
+    Lanes<Real> own[2] = {};
+    for (int64_t pixel = first + 1; pixel < first + pixels; ++pixel) {
+      add_offset(own, load(input(channel, pixel), count) - pivot);
+    }
+    for (int i = 0; i < lanes_in<Real>(count); ++i)
+      add(channel + i, pixels, pivot[i], own[0][i], own[1][i]);
+  });
+}
+
+template <bool kSilu, class In, class Grad>
+__attribute__((flatten)) void measure_group_tile(const GroupNormBackward& args,
+                                                 const GroupTile& tile, GradientSums* sums) {
+  using Real = Compute<In>;
+  const TileConstants<Real> constants{static_cast<const Real*>(tile.constants), tile.channels};
+  const auto input = tile.elements<In>(args.input);
+  const auto grad = tile.elements<Grad>(args.grad_output);
+  if (!args.channels_last) {
+    for (int64_t channel = 0; channel < tile.channels; ++channel) {
+      const auto affine = constants.affine(channel);
+      sums[channel] = sum_vectors<Real, 2>(tile.pixels, [&](int64_t pixel, auto count, auto& own) {
+        add_channel_terms<kSilu>(own, affine, load(input(channel, pixel), count),
+                                 load(grad(channel, pixel), count));
+      });
+    }
+    return;
+  }
+  for_each_run<Real>(tile, [&](int64_t channel, int64_t first, int64_t pixels, auto count) {
+    const auto affine = constants.affine(channel, count);
+    Lanes<Real> own[2] = {};
+    for (int64_t pixel = first; pixel < first + pixels; ++pixel) {
+      add_channel_terms<kSilu>(own, affine, load(input(channel, pixel), count),
+                               load(grad(channel, pixel), count));
+    }
+    for (int i = 0; i < lanes_in<Real>(count); ++i) {
+      for (int kind : {0, 1}) sums[channel + i][kind] += own[kind][i];
+    }
+  });
+}
+
+template <bool kSilu, class In, class Out>
+__attribute__((flatten)) void apply_group_tile(const GroupNormForward& args,
+                                               const GroupTile& tile) {
+  const auto input = tile.elements<In>(args.input);
+  const auto output = tile.elements<Out>(args.output);
+  for_each_with_constants<Compute<In>>(
+      args, tile, [&](const auto& affine, const auto&, int64_t channel, int64_t pixel, auto count) {
+        store(output(channel, pixel),
+              channel_output<kSilu>(affine, load(input(channel, pixel), count)), count);
+      });
+}
+
+template <bool kSilu, class In, class Grad>
+__attribute__((flatten)) void apply_group_tile(const GroupNormBackward& args,
+                                               const GroupTile& tile) {
+  const auto input = tile.elements<In>(args.input), grad_input = tile.elements<In>(args.grad_input);
+  const auto grad = tile.elements<Grad>(args.grad_output);
+  for_each_with_constants<Compute<In>>(
+      args, tile,
+      [&](const auto& affine, const auto& pull, int64_t channel, int64_t pixel, auto count) {
+        const auto x = load(input(channel, pixel), count), g = load(grad(channel, pixel), count);
+        store(grad_input(channel, pixel), input_gradient<kSilu>(affine, pull, x, g), count);
+      });
+}
+
+// Calls `body(silu, In{}, Other{})`.
+template <class Body>
+void dispatch_group_norm(const GroupNormProblem& args, const Images& other, Body body) {
+  dispatch_floating(args.input.dtype, [&](auto in) {
+    dispatch_beside<decltype(in)>(other.dtype, [&](auto type) {
+      dispatch_silu(args, [&](auto silu) { body(silu, in, type); });
+    });
+  });
+}
+
+void group_norm_forward(const GroupNormForward& args, const GroupTile& tile, GradientSums* sums) {
+  dispatch_group_norm(args, args.output, [&](auto silu, auto in, auto out) {
+    sums ? measure_group_tile<decltype(in)>(args, tile, sums)
+         : apply_group_tile<silu.value, decltype(in), decltype(out)>(args, tile);
+  });
+}
+
+void group_norm_backward(const GroupNormBackward& args, const GroupTile& tile, GradientSums* sums) {
+  dispatch_group_norm(args, args.grad_output, [&](auto silu, auto in, auto grad) {
+    sums ? measure_group_tile<silu.value, decltype(in), decltype(grad)>(args, tile, sums)
+         : apply_group_tile<silu.value, decltype(in), decltype(grad)>(args, tile);
+  });
+}

@@ -1,0 +1,58 @@
+#include <cstdio>
+
+#include "core/cuda/runtime.cuh"
+#include "norm/cuda/plan.h"
+
+namespace torch_ops::cuda {
+namespace {
+
+// Every block numbers the columns for itself, a thread for each, and then keeps some of the rows.
+template <class In>
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    norm_keep_columns(const __grid_constant__ KeepColumns args,
+                      const __grid_constant__ NormLayout<KeepColumns> layout) {
+  __shared__ int in_warps[kWarpSize], columns[kMaxBlockThreads];
+  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  pdl_wait();
+  pdl_launch_dependents();
+  int taken = 0;
+  for (int column = threadIdx.x; column - threadIdx.x < args.width; column += blockDim.x) {
+    const bool keeps = column < args.width && args.keeps<Compute<In>>(column);
+    const unsigned votes = __ballot_sync(kAllLanes, keeps);
+    if (lane == 0) in_warps[warp] = __popc(votes);
+    const int count = __syncthreads_count(keeps);
+    int place = __popc(votes & ((1u << lane) - 1));
+    for (int earlier = 0; keeps && earlier < warp; ++earlier) place += in_warps[earlier];
+    if (keeps) columns[place] = column;
+    if (blockIdx.x == 0 && column < args.width)
+      args.kept.slots[column] = keeps ? taken + place : -1;
+    __syncthreads();
+    const int64_t threads = int64_t{gridDim.x} * blockDim.x;
+    for (int64_t row = blockIdx.x * blockDim.x + threadIdx.x; count > 0 && row < args.rows;
+         row += threads) {
+      args.keep<In>(layout, row, taken, count, columns);
+    }
+    taken += count;
+  }
+  // The host cannot know without waiting, and a trap would end the process.
+  if (taken > args.kept.capacity && blockIdx.x == 0 && threadIdx.x == 0) {
+    printf(
+        "torch_ops: a norm's gradients will be NaN. %d of its weights are near zero, and "
+        "save_output has room for %d. Turn save_output or save_memory off.\n",
+        taken, int(args.kept.capacity));
+  }
+}
+
+}  // namespace
+
+int64_t launch(const KeepColumns& args, const NormLayout<KeepColumns>& layout, Workspace,
+               Stream stream) {
+  const int threads = smaller(round_up(args.width, kWarpSize), kMaxBlockThreads);
+  const int blocks = smaller(ceil_div(args.rows, threads), device_facts(stream.device).sm_count);
+  dispatch_floating(args.tensors[KeepColumns::kInput].dtype, [&](auto in) {
+    Launch(blocks, threads, stream).run(norm_keep_columns<decltype(in)>, args, layout);
+  });
+  return 0;
+}
+
+}  // namespace torch_ops::cuda

@@ -1,0 +1,39 @@
+"""The group norm's module. Pickles name it by this path, so it must stay importable here."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.modules import normalization
+
+from torch_ops.group.functional import group_norm
+from torch_ops.norm.checks import check_activation
+
+
+class GroupNorm(normalization.GroupNorm):
+    """`torch.nn.GroupNorm` on torch_ops's kernels, with the same arguments and state_dict.
+
+    Args:
+        activation: None, or "silu" to apply that in the same kernel.
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        *args: Any,
+        activation: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_activation("GroupNorm", activation, (None, "silu"))
+        super().__init__(num_groups, num_channels, *args, **kwargs)
+        self.activation = activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
+        )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (
+            f", activation={self.activation!r}" if self.activation else ""
+        )
