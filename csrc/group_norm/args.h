@@ -92,28 +92,42 @@ struct GroupNormProblem {
                   bias_of<Real>(channel));
   }
 
-  // The first element of a channel's group. Sums about it are kept in double, where the distance to
-  // the mean costs no bit that a result could show.
-  template <class In>
-  TORCH_OPS_HOST_DEVICE Compute<In> pivot_of(int64_t image, int64_t channel) const {
-    return widen(*input.at<In>(image, channel - group_channels.divide(channel).remainder, 0));
-  }
-
   // From the group's sums of x - pivot and of its square.
   template <class Real>
   TORCH_OPS_HOST_DEVICE GroupStatistics<Real> statistics_from(Real pivot, double offsets,
                                                               double squares) const {
-    const Moments<Real> moments =
-        moments_about(pivot, offsets / group_size(), squares / group_size());
+    const Moments<double> moments =
+        moments_about<double>(pivot, offsets / group_size(), squares / group_size());
+    const Real mean = moments.mean, residual = (moments.mean - mean) + moments.mean_residual;
     // An infinite variance would give zeros, which look like a valid result.
-    const Real rstd = moments.variance < INFINITY ? 1 / std::sqrt(moments.variance + eps) : NAN;
-    return {moments.mean, rstd, -moments.mean_residual * rstd};
+    const Real rstd =
+        Real(moments.variance) < INFINITY ? 1 / std::sqrt(moments.variance + eps) : NAN;
+    return {mean, rstd, -residual * rstd};
   }
 };
 
 // It writes the statistics.
 struct GroupNormForward : GroupNormProblem {
   Images output;
+  bool has_first_mean;
+
+  // What a channel's sums are taken about: its group's first element. They are kept in double,
+  // where the distance to the mean costs no bit of a float. A float64 input is measured a second
+  // time.
+  template <class In>
+  TORCH_OPS_HOST_DEVICE Compute<In> pivot_of(int64_t image, int64_t channel) const {
+    if (has_first_mean) return statistics_of<Compute<In>>(group_of(image, channel)).mean;
+    return widen(*input.at<In>(image, channel - group_channels.divide(channel).remainder, 0));
+  }
+
+  // Calls `measure(args)` as often as that takes.
+  template <class Measure>
+  void for_each_pivot(Measure measure) const {
+    measure(*this);
+    GroupNormForward again = *this;
+    again.has_first_mean = true;
+    if (input.dtype == DType::kFloat64) measure(again);
+  }
 };
 
 struct GroupNormBackward : GroupNormProblem {

@@ -27,24 +27,21 @@ struct KeepColumns : NormProblem {
     return !(std::fabs(shift) + tiny <= kMostGrowth * std::fabs(gain));
   }
 
-  // Fills the row's `count` slots from `first` on, with the `columns` listed.
-  template <class In, class Column>
-  TORCH_OPS_HOST_DEVICE void keep(const NormLayout<KeepColumns>& layout, int64_t row, int64_t first,
-                                  int64_t count, const Column* columns) const {
+  template <class In>
+  TORCH_OPS_HOST_DEVICE void keep(const NormLayout<KeepColumns>& layout, int64_t row,
+                                  int64_t column, int64_t slot) const {
     using Real = Compute<In>;
     const auto offsets = layout.rows.offsets_at(row);
     const Moments<Real> moments = saved_moments<Real>(*this, offsets[layout.kMoments]);
     const Real rstd = 1 / std::sqrt(moments.variance + Real(eps));
     const In* input = tensors[kInput].as<In>() + offsets[kInput];
-    for (int64_t i = 0; i < smaller(count, kept.capacity - first); ++i) {
-      const Real normal =
-          (widen(input[layout.columns.offsets_at(columns[i])[kInput]]) - moments.mean) * rstd;
-      dispatch_beside<In>(output, [&](auto type) {
-        using Out = decltype(type);
-        static_cast<Out*>(kept.values)[offsets[layout.kMoments] * kept.capacity + first + i] =
-            narrow<Out>(normal);
-      });
-    }
+    const Real normal =
+        (widen(input[layout.columns.offsets_at(column)[kInput]]) - moments.mean) * rstd;
+    dispatch_beside<In>(output, [&](auto type) {
+      using Out = decltype(type);
+      static_cast<Out*>(kept.values)[offsets[layout.kMoments] * kept.capacity + slot] =
+          narrow<Out>(normal);
+    });
   }
 };
 

@@ -175,7 +175,7 @@ class Disguised(nn.LayerNorm):
 def test_unknown_forwards_are_left_alone_and_logged(caplog):
     patched = nn.LayerNorm(8)
     patched.forward = lambda x: x
-    model = nn.Sequential(Renamed(8), Renamed(8), Disguised(8), patched, nn.GroupNorm(1, 8))
+    model = nn.Sequential(Renamed(8), Renamed(8), Disguised(8), patched, nn.BatchNorm1d(8))
     with caplog.at_level(logging.INFO, "torch_ops"):
         accelerate(model)
     assert norms_on_kernels(model) == 2
@@ -183,7 +183,7 @@ def test_unknown_forwards_are_left_alone_and_logged(caplog):
         ("INFO", "has 2 Renamed (0, 1) on the kernels"),
         ("INFO", "skipped 1 Disguised (2): its forward is not one that torch_ops knows"),
         ("WARNING", f"skipped 1 LayerNorm (3): {report(patched).skipped['']}"),
-        ("INFO", "skipped 1 GroupNorm (4): there is no kernel for this kind of norm"),
+        ("INFO", "skipped 1 BatchNorm1d (4): there is no kernel for this kind of norm"),
     ]
 
 

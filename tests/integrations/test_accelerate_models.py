@@ -1,5 +1,8 @@
 """Accelerated models of transformers, diffusers, timm and torchvision give the stock results."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from helpers import downloaded, native_calls
@@ -20,6 +23,14 @@ SMALL = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "use_cache": False,
+}
 RANDOM_MODELS = {
     **dict.fromkeys(
         ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"], SMALL
@@ -28,6 +39,27 @@ RANDOM_MODELS = {
     "cohere": SMALL | {"use_qk_norm": False},
     "llama4_text": SMALL | {"intermediate_size_mlp": 48, "num_local_experts": 2},
     "gemma4_text": SMALL | {"vocab_size_per_layer_input": 99, "global_head_dim": 8},
+    "mamba2": {
+        "hidden_size": 32,
+        "num_heads": 4,
+        "head_dim": 16,
+        "n_groups": 2,
+        "state_size": 8,
+        "num_hidden_layers": 2,
+        "vocab_size": 99,
+        "chunk_size": 4,
+    },
+    "nemotron_h": SMALL
+    | {
+        "hybrid_override_pattern": "M*",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+        "chunk_size": 4,
+    },
+    "qwen3_5_text": SMALL | LINEAR_ATTENTION,
+    "qwen3_next": SMALL | LINEAR_ATTENTION | {"mlp_only_layers": [0, 1]},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "vocab_size": 99},
     "convnext": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2},
 }
@@ -39,7 +71,7 @@ PRETRAINED = [
 
 
 def is_norm(module):
-    return type(module).__name__.lower().endswith(("norm", "norm2d"))
+    return type(module).__name__.lower().endswith(("norm", "norm2d", "normgated"))
 
 
 def randomize_norms(model):
@@ -65,7 +97,11 @@ def compare(model, run):
         expected, norms = model_step(), len(called)
         torch_ops.accelerate(model)
         calls, actual = native_calls(model_step)
-    assert calls["norm"] == norms and calls["norm_backward"] >= norms - 1 > 0
+    forward, backward = (
+        sum(calls[f"{kind}norm{phase}"] for kind in ("", "group_", "gated_"))
+        for phase in ("", "_backward")
+    )
+    assert forward == norms and backward >= norms - 1 > 0
     # A key's bias has a gradient of zero, and so of nothing but rounding errors.
     noise = 1e-7 * max(tensor.norm() for tensor in expected)
     for result, stock in zip(actual, expected, strict=True):
@@ -140,6 +176,74 @@ def test_small_diffusion_models(device, name):
         "timestep": torch.ones(1, device=device),
     }
     compare(model, lambda: model(**inputs, **more).sample)
+
+
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("name", ["AutoencoderKL", "UNet2DModel"])
+def test_small_convolutional_diffusion_models(device, name, format):
+    kind = getattr(pytest.importorskip("diffusers"), name)
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    model = kind(block_out_channels=[16], norm_num_groups=4, **blocks if "UNet" in name else {})
+    model = randomize_norms(model).to(device, memory_format=format).eval()
+    images = torch.randn(2, 3, 12, 12, device=device).contiguous(memory_format=format)
+    compare(model, lambda: model(images, *[3] * ("UNet" in name)).sample)
+
+
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_group_norm_keeps_channels_last_where_the_model_expects_it(device, format):
+    model = torch.nn.Sequential(torch.nn.GroupNorm(2, 8), torch.nn.Conv2d(8, 8, 3))
+    norm = torch_ops.accelerate(model.to(device, memory_format=format))[0]
+    x = torch.randn(2, 8, 5, 5, device=device).contiguous(memory_format=torch.channels_last)
+    stock = torch.nn.functional.group_norm(x, 2)
+    for module in (norm, pickle.loads(pickle.dumps(norm))):
+        assert module(x).stride() == (x if format is torch.channels_last else stock).stride()
+
+
+@pytest.mark.parametrize("name", ["llama", "vit"])
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+def test_training_with_save_memory_follows_the_stock_losses(device, name, autocast):
+    config = transformers.AutoConfig.for_model(name, **SMALL, image_size=16, patch_size=4)
+    stock = transformers.AutoModel.from_config(config).to(device)
+    next(filter(is_norm, stock.modules())).weight.data[:2] = 0
+    ours = torch_ops.accelerate(
+        copy.deepcopy(stock), save_memory=True, low_precision_norms=autocast
+    )
+    x = (torch.randn(8, 3, 16, 16) if name == "vit" else torch.randint(3, 99, (8, 17))).to(device)
+    target = torch.randn(8, 17, 32, device=device)
+
+    def train(model):
+        optimizer, losses = torch.optim.Adam(model.parameters(), 1e-3), []
+        for _ in range(25):
+            with torch.autocast(device, torch.bfloat16, autocast):
+                losses.append((model(x).last_hidden_state.float() - target).square().mean())
+            optimizer.zero_grad()
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses).detach()
+
+    (calls, losses), expected = native_calls(lambda: train(ours)), train(stock)
+    assert calls["norm_backward_from_output"] == 5 * 25 and not calls["norm_backward"]
+    assert expected[-1] < 0.8 * expected[0]
+    torch.testing.assert_close(losses, expected, rtol=0.02 if autocast else 1e-3, atol=0)
+
+
+def test_save_memory_spares_a_norm_that_it_would_not_serve():
+    model = torch.nn.Sequential(
+        torch.nn.LayerNorm(64), torch.nn.LayerNorm(64), torch_ops.nn.RMSNorm(64)
+    )
+    model[1].weight.data[:5] = 0
+    x = torch.randn(3, 64, requires_grad=True)
+    for copied in (
+        torch_ops.accelerate(model, save_memory=True),
+        copy.deepcopy(model),
+        pickle.loads(pickle.dumps(model)),
+    ):
+        assert native_calls(lambda: copied(x))[0]["keep_columns"] == 2  # noqa: B023
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not native_calls(lambda: model(x))[0]["keep_columns"]
+    assert not native_calls(lambda: torch_ops.accelerate(model)(x))[0]["keep_columns"]
+    with pytest.raises(TypeError, match="save_memory must be a bool"):
+        torch_ops.accelerate(model, save_memory=1)
 
 
 @pytest.mark.parametrize(

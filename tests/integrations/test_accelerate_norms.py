@@ -112,7 +112,7 @@ def test_code_decides_and_not_the_name(monkeypatch):
         def _norm(self, x):
             return x
 
-    others = [Unscaled(8), of_transformers("imagegpt", "ImageGPTLayerNorm")()]
+    others = [Unscaled(8), of_transformers("pocket_tts", "PocketTTSTimestepNorm")()]
     monkeypatch.setattr(llama.LlamaRMSNorm, "forward", lambda self, x: x)
     model = torch_ops.accelerate(torch.nn.Sequential(*others, llama.LlamaRMSNorm(8)))
     assert not native_calls(lambda: model(torch.randn(2, 8)))[0]
@@ -120,15 +120,41 @@ def test_code_decides_and_not_the_name(monkeypatch):
     assert torch_ops.report(model).skipped == dict.fromkeys("012", reason)
 
 
+GROUPED = {
+    "qwen4.Qwen4TextRMSNorm": ({"group_size": 16}, (3, 5, 64), "norm"),
+    "chameleon.ChameleonLayerNorm": ({"hidden_size": (4, 16)}, (3, 4, 16), "norm"),
+    "zamba2.Zamba2RMSNormGated": ({"group_size": 16}, (3, 5, 64), "gated_norm"),
+    "falcon_h1.FalconH1RMSNormGated": ({"n_groups": 4}, (3, 5, 64), "gated_norm"),
+    "qwen3_next.Qwen3NextRMSNormGated": ({}, (15, 64), "gated_norm"),
+    "glm5_next.Glm5NextTextRMSNormGated": ({}, (15, 64), "gated_norm"),
+}
+
+
+@pytest.mark.parametrize("path", GROUPED)
+@pytest.mark.parametrize("of_weight", [torch.bfloat16, torch.float32])
+def test_gated_and_grouped_norms(device, path, of_weight):
+    (model, name), (options, shape, op) = path.split("."), GROUPED[path]
+    kind = getattr(pytest.importorskip(f"transformers.models.{model}.modeling_{model}"), name)
+    stock = randomized(kind(**{"hidden_size": 64} | options)).to(device, of_weight)
+    ours = torch_ops.accelerate(copy.deepcopy(stock))
+    x, gate = torch.randn(2, *shape, dtype=torch.bfloat16, device=device)
+    for args, kwargs in [((gate,), {}), ((), {"gate": gate})] if "Gated" in name else [((), {})]:
+        calls, output = native_calls(lambda: ours(x, *args, **kwargs))  # noqa: B023
+        assert calls[op] == 1
+        torch.testing.assert_close(output, stock(x, *args, **kwargs), rtol=0.02, atol=0.02)
+    if model in ("zamba2", "falcon_h1"):  # whose gate is optional
+        assert torch.equal(ours(x), stock(x))
+
+
 def take_census(library):
     """For each norm class, whether all of it runs on the kernels."""
-    taken = []
+    taken = {}
     for kind in norm_census.classes(library):
         module = norm_census.instantiate(kind)
         found = torch_ops.report(torch_ops.accelerate(module))
         assert found.accelerated or found.skipped, f"{kind} is in neither list"
         assert not any("trial" in reason for reason in found.skipped.values()), (kind, found)
-        taken.append(not found.skipped)
+        taken[kind] = not found.skipped
     return taken
 
 
@@ -139,5 +165,7 @@ def test_every_norm_class_is_reported_and_the_manual_has_the_share(library):
     row = re.search(rf"^\| {library} (\S+) \| (\d+) \| (\d+) \|", manual, re.M)
     classes, accelerated = int(row[2]), int(row[3])
     if version == row[1]:
-        assert (len(taken), sum(taken)) == (classes, accelerated)
-    assert sum(taken) / len(taken) > accelerated / classes - 0.1
+        assert (len(taken), sum(taken.values())) == (classes, accelerated)
+        others = [is_taken for kind, is_taken in taken.items() if "BatchNorm" not in kind.__name__]
+        assert library != "transformers" or sum(others) >= 0.95 * len(others)
+    assert sum(taken.values()) / len(taken) > accelerated / classes - 0.1

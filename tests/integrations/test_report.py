@@ -29,12 +29,12 @@ def test_it_follows_the_model():
 
 
 def test_the_table(caplog):
-    layers = nn.LayerNorm(8), nn.GroupNorm(2, 8), nn.LayerNorm(4), torch_ops.nn.RMSNorm(8)
+    layers = nn.LayerNorm(8), nn.BatchNorm1d(8), nn.LayerNorm(4), torch_ops.nn.RMSNorm(8)
     assert str(report(accelerate(nn.Sequential(*layers)))).splitlines() == [
-        "Class      Modules  State",
-        "LayerNorm        2  accelerated",
-        "RMSNorm          1  accelerated",
-        "GroupNorm        1  skipped: there is no kernel for this kind of norm",
+        "Class        Modules  State",
+        "LayerNorm          2  accelerated",
+        "RMSNorm            1  accelerated",
+        "BatchNorm1d        1  skipped: there is no kernel for this kind of norm",
     ]
     assert str(report(nn.Linear(2, 2))) == "The model has no norm and no fake quantizer."
     assert not warnings_in(caplog)
@@ -49,7 +49,7 @@ def test_every_norm_and_fake_quantizer_of_torch_is_listed():
     model["quantizer"] = ao.FakeQuantize()
     model["linear"] = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
     found = report(accelerate(model))
-    assert found.accelerated == ["LayerNorm", "RMSNorm", "quantizer"]
+    assert found.accelerated == ["GroupNorm", "LayerNorm", "RMSNorm", "quantizer"]
     assert sorted(found.skipped) == [name for name in names if name not in found.accelerated]
 
 
@@ -65,7 +65,7 @@ def test_torchaos_block_formats_are_listed_and_its_plain_layers_are_not():
 
 
 def test_a_call_in_vain_warns_once(caplog):
-    accelerate(nn.Sequential(nn.BatchNorm1d(8), nn.GroupNorm(2, 8)))
+    accelerate(nn.Sequential(nn.BatchNorm1d(8), nn.InstanceNorm1d(8)))
     accelerate(nn.Linear(2, 2))
     assert warnings_in(caplog) == [
         "torch_ops.accelerate took nothing over; print(torch_ops.report(model)) says why"

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 
 import pytest
 import subjects
@@ -175,7 +176,7 @@ def test_a_traced_observer_goes_on_observing():
     assert model[0].scale == 3
 
 
-SCRIPTABLE = [name for name in subjects.NORMS if "add" not in name]
+SCRIPTABLE = [name for name in subjects.NORMS if not re.search("add|gate|adaptive|saving", name)]
 
 
 @needs_torchscript

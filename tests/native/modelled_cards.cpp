@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "group_norm/cuda/plan.h"
 #include "norm/cuda/crosswise/plan.h"
 #include "norm/cuda/resident/backward_plan.h"
 #include "norm/cuda/resident/forward_plan.h"
@@ -41,6 +42,29 @@ void check_forward(const char* kind, std::optional<ForwardPlan> plan, int64_t ro
   REQUIRE(plan->packs_per_thread * plan->block.lanes >= plan->block_packs);
   REQUIRE(int64_t{plan->block_packs} * plan->cluster_blocks >= row_packs);
   REQUIRE(plan->cluster_blocks == 1 || plan->block_packs * (plan->cluster_blocks - 1) < row_packs);
+}
+
+// With `width` pixels.
+void check_group_norms() {
+  for (int64_t channels : {1, 10, 40, 1280}) {
+    for (bool is_packed : {false, true}) {
+      const char* kind = "resident group";
+      const int vectors = resident_vectors(bytes);
+      if (const auto plan = plan_resident_group(channels, width, vectors, is_packed, device)) {
+        check_block(kind, plan->block, plan->cluster_blocks);
+        REQUIRE(plan->block.threads() * plan->cluster_blocks <= kGroupClusterThreads);
+        REQUIRE(plan->block.lanes * plan->cluster_blocks >= channels * plan->channel_threads);
+        REQUIRE(plan->channel_threads * vectors * kGroupVecSize >= width);
+        REQUIRE(plan->block.lanes % plan->sum_lanes == 0);
+      }
+      kind = "streaming group";
+      for (bool channels_last : {false, true}) {
+        const auto plan = plan_streaming_group(channels, width, channels_last, is_packed);
+        check_block(kind, plan.block);
+        REQUIRE(plan.tile_channels <= plan.block.threads() && plan.part_pixels * plan.parts >= width);
+      }
+    }
+  }
 }
 
 void check_forward_plans(int pack_size) {
@@ -191,6 +215,7 @@ int main(int, char** arguments) {
         }
         if (width > 131072) check_spread(64 / bytes, kWarpSize * 68);
         check_crosswise(pack_size);
+        check_group_norms();
         check_block("streaming", plan_streaming_block(width));
         check_quantizers(pack_size);
       }

@@ -9,6 +9,7 @@ import os
 import pytest
 import torch
 from dynamic_helpers import check_dynamic
+from fusion_helpers import check_gated, check_group, check_rows
 from guards import POISONS, guard_native_ops
 from helpers import assert_same_bits
 from random_problems import Dice
@@ -46,6 +47,54 @@ def test_norms(dice):
     for index in (0, len(norm.grads)):
         clean[index][row] = math.nan
         assert_same_bits(spoiled[index], clean[index])
+
+
+@each_seed
+def test_group_norms(dice):
+    shape, groups = dice.images()
+    x, grad, *parameters = dice.operands(shape, 2, [shape[1:2]] * 2)
+    if dice.random() < 0.4:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    check_group(x, groups, *parameters, grad, 0.1, activation=dice.choice([None, "silu"]))
+
+
+@each_seed
+def test_gated_norms(dice):
+    outer, inner = dice.shape(1, 200_000)
+    x, gate, grad, weight = dice.operands([*outer, *inner], 3, [dice.broadcast([*outer, *inner])])
+    options = {"activation": dice.choice(["silu", "sigmoid"]), "gate_first": dice.random() < 0.5}
+    check_gated(x, gate, weight, grad, eps=0.1, weight_offset=dice.choice([0.0, 1.0]), **options)
+
+
+@each_seed
+def test_parameters_that_broadcast(dice):
+    outer, inner = dice.shape(1, 200_000)
+    shapes = [dice.broadcast([*outer, *inner]) for _ in range(2)]
+    x, residual, grad, *parameters = dice.operands(
+        [*outer, *inner], 3, dice.choice([shapes, shapes[:1] * 2])
+    )
+    check_rows(
+        dice.choice(["layer_norm", "rms_norm"]),
+        x,
+        *parameters,
+        grad,
+        dice.choice([None, residual]),
+        eps=0.1,
+    )
+
+
+@each_seed
+def test_saved_outputs(dice):
+    outer, inner = dice.shape(1, 60_000)
+    dim = dice.choice([len(outer), dice.randint(0, len(outer))])
+    x, grad, weight, bias = dice.operands([*outer[:dim], *inner, *outer[dim:]], 2, [inner] * 2)
+    weight = (
+        None
+        if weight is None
+        else dice.sprinkle(weight.abs().contiguous() + 0.5, [0.0, 1e-6, -1e-3])
+    )
+    options = {"dim": dim, "eps": 0.1, "slack": 4 * torch.finfo(x.dtype).eps, "save_output": True}
+    check_rows(dice.choice(["layer_norm", "rms_norm"]), x, weight, bias, grad, **options)
 
 
 @each_seed

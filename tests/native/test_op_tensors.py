@@ -61,6 +61,14 @@ LEGAL = [
         {"narrower"},
     ),
     ("_norm_backward_into/narrow", "grad_addend", {"narrower"}),
+    ("gated_rms_norm", "input gate", {"narrower"}),
+    ("_gated_norm_backward* _group_norm_backward*", "grad_output", {"narrower"}),
+    ("_gated_norm_into _group_norm_into", "output", {"narrower"}),
+    ("*group_norm _group_norm_into _group_norm_backward _keep_columns_into", "input", {"narrower"}),
+    ("*group_norm", "input", {"fewer rows", "empty"}),
+    ("_norm_saving_output", "input", {"fewer rows", "higher rank", "empty", "narrower"}),
+    ("_keep_columns_into *from_output*", "kept", {"shorter", "longer"}),
+    ("_keep_columns_into", "kept", {"narrower"}),
     ("*rms_norm", "weight", {"float8", *WIDTHS}),  # any floating weight, as in torch
     ("rms_norm", "input", {"wider"}),
     ("_norm_backward", "bias", {"freed", "freed slice"}),  # only its shape is read
@@ -92,7 +100,7 @@ LEGAL = [
     ("fake_quantize_per_tensor_affine _dynamic_fake_quantize", "input", {"elsewhere", "meta"}),
 ]
 # The others are measured against the first of these that an op has, and may take the blame for it.
-YARDSTICKS = ("input", "grad_output")
+YARDSTICKS = ("input", "output", "grad_output")
 # An output that may be the very same view as an input.
 IN_PLACE = {
     ("_layer_norm_forward_into", "output", "input"),

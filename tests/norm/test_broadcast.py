@@ -100,5 +100,5 @@ def test_gradcheck(device, of_weight, of_bias):
 @pytest.mark.parametrize("shape", [(3, 1, 8), (1, 8), (1, 1, 1, 8), (2, 1, 4), (2, 5, 8)], ids=str)
 @pytest.mark.parametrize("name", ["weight", "bias"])
 def test_shapes_that_do_not_broadcast(name, shape):
-    with pytest.raises(RuntimeError, match=rf"{name} must have shape \[8\], or the input's number"):
+    with pytest.raises(RuntimeError, match=rf"{name} must have shape \[8\], got .* broadcast"):
         torch_ops.layer_norm(torch.ones(2, 1, 8), 8, **{name: torch.ones(shape)})

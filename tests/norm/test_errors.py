@@ -65,7 +65,7 @@ BAD_VALUES = [
     ("norm", {"normalized_shape": ()}, "normalized_shape must name at least one"),
     ("norm", {"input": torch.ones(())}, "normalized_shape .* does not match"),
     ("norm", {"weight": torch.ones(7)}, r"weight must have shape \[8\], got \[7\]"),
-    ("norm", {"bias": torch.ones(1, 8)}, r"bias must have shape \[8\], got \[1, 8\]"),
+    ("norm", {"bias": torch.ones(2, 8)}, r"bias must have shape \[8\], got \[2, 8\]"),
     ("norm", {"input": torch.ones(3, 8).long()}, "input must be float16.* got torch.int64"),
     ("norm", {"input": torch.ones(3, 8).cfloat()}, "input .*complex"),
     ("norm", {"weight": torch.ones(8).double()}, "weight must have the input's dtype.*float64"),

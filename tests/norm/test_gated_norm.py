@@ -131,7 +131,7 @@ def test_an_empty_input(device):
         ({"gate": torch.ones(2, 8).double()}, RuntimeError, "gate must have the input's dtype"),
         ({"normalized_shape": 4}, RuntimeError, "normalized_shape"),
         ({"weight": torch.ones(3, 8)}, RuntimeError, "weight must have shape"),
-        ({"activation": None}, ValueError, "activation must be 'silu' or 'sigmoid'"),
+        ({"activation": None}, RuntimeError, "activation must be 'silu' or 'sigmoid'"),
         ({"gate_first": 1}, TypeError, "gate_first must be a bool"),
     ],
 )

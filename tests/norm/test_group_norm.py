@@ -189,7 +189,7 @@ def test_the_module(device):
     x = torch.randn(3, 6, 5, device=device)
     for module in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         torch.testing.assert_close(module.to(device)(x), F.silu(stock.to(device)(x)))
-    with pytest.raises(ValueError, match="activation must be None or 'silu', got 'gelu'"):
+    with pytest.raises(RuntimeError, match="activation must be None or 'silu', got 'gelu'"):
         torch_ops.nn.GroupNorm(2, 6, activation="gelu")
 
 
@@ -205,7 +205,7 @@ def test_the_module(device):
         ({"weight": torch.ones(3)}, RuntimeError, r"weight must have shape \[6\]"),
         ({"bias": torch.ones(6).double()}, RuntimeError, "bias must have the input's dtype"),
         ({"eps": torch.nan}, RuntimeError, "eps must be finite"),
-        ({"activation": "relu"}, ValueError, "activation must be"),
+        ({"activation": "relu"}, RuntimeError, "activation must be"),
         ({"out_dtype": torch.int8}, RuntimeError, "out_dtype must be"),
     ],
 )

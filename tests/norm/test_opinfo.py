@@ -56,6 +56,42 @@ def test_sample_inputs(databases, device, dtype, name):
         assert_near_float64(step(torch_ops, operands), expected, dtype)
 
 
+def test_the_group_norms_sample_inputs(databases, device, dtype):
+    samples = list(databases[0]["nn.functional.group_norm"].reference_inputs(device, dtype))
+    assert len(samples) >= 20
+    for sample in [*samples, *(sample.noncontiguous() for sample in samples)]:
+        named = {"weight": None, "bias": None} | sample.kwargs
+        operands, grad = (
+            [sample.input, named.pop("weight"), named.pop("bias")],
+            torch.randn_like(sample.input),
+        )
+
+        def ours(x, *parameters, sample=sample, named=named):
+            return torch_ops.group_norm(x, *sample.args, *parameters, **named)
+
+        def stock(x, weight, bias, sample=sample, named=named):
+            """Older torch has no backward pass for a bias alone, and none of empty tensors."""
+            output = (
+                F.group_norm(x, *sample.args, **named).movedim(1, -1)
+                if x.numel()
+                else x.movedim(1, -1)
+            )
+            output = output if weight is None else output * weight
+            return (output if bias is None else output + bias).movedim(-1, 1)
+
+        wide = [t if t is None else t.cpu().double() for t in operands]
+        expected = [t.to(device) for t in with_grads(stock, wide, grad.cpu())]
+        assert_near_float64(with_grads(ours, operands, grad), expected, dtype)
+
+
+def test_the_group_norms_error_inputs(databases, device):
+    errors = list(databases[0]["nn.functional.group_norm"].error_inputs(device))
+    assert len(errors) >= 2
+    for error in errors:
+        with pytest.raises(error.error_type, match=error.error_regex):
+            torch_ops.group_norm(error.sample_input.input, *error.sample_input.args)
+
+
 @pytest.mark.parametrize("name", ["native_layer_norm", "nn.functional.rms_norm"])
 def test_error_inputs(databases, device, name):
     errors = list(databases[0][name].error_inputs(device))
@@ -66,7 +102,7 @@ def test_error_inputs(databases, device, name):
             getattr(torch_ops, OPS[name])(sample.input, *sample.args, **sample.kwargs)
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.RMSNorm])
+@pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.RMSNorm, torch.nn.GroupNorm])
 def test_module_inputs(databases, device, dtype, kind):
     info = databases[1][kind]
     inputs = info.module_inputs_func(info, device, dtype, requires_grad=False, training=True)
@@ -81,5 +117,5 @@ def test_module_inputs(databases, device, dtype, kind):
         expected = with_grads(copy.deepcopy(stock).double(), [x.double()], grad)
         for module in (ours, torch_ops.accelerate(stock)):
             calls, actual = native_calls(lambda m=module, x=x, g=grad: with_grads(m, [x], g))
-            assert calls["norm"] == 1
+            assert calls["norm"] + calls["group_norm"] == 1
             assert_near_float64(actual, expected, dtype)

@@ -11,6 +11,7 @@ from benchmarks import (
     cases,
     chart,
     contenders,
+    diffusion,
     everyday,
     host,
     measure,
@@ -58,7 +59,7 @@ def test_an_interrupted_run_keeps_what_it_measured(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("listed", cases.GPU_CASES, ids=lambda case: case.name)
 def test_ours_and_torchs_agree_on_a_small_form_of_each_case(listed):
-    largest = 128 if listed.op in cases.SCHEMES else 8
+    largest = 128 if listed.op in cases.SCHEMES else 32 if "group_norm" in listed.op else 8
     case = dataclasses.replace(listed, shape=tuple(min(size, largest) for size in listed.shape))
     times = measure.measure_case(case, [contenders.TORCH], Clock(torch.device("cpu")))
     phases = ["forward", "step"] if case.has_step else ["forward"]
@@ -128,6 +129,15 @@ def test_a_small_form_of_a_vision_step(monkeypatch):
     monkeypatch.setattr(models, "IMAGES", (1, 3, 32, 32))
     calls, _ = native_calls(models.vision_step("convnext_tiny", True, torch.device("cpu")))
     assert calls == {"norm": 23, "norm_backward": 23}
+
+
+@pytest.mark.parametrize("name", diffusion.JOBS)
+def test_every_norm_of_a_diffusion_job_is_taken_over(name):
+    package, job, _ = diffusion.JOBS[name]
+    pytest.importorskip(package)
+    with torch.device("meta"):
+        found = torch_ops.report(torch_ops.accelerate(job()[0]))
+    assert found.accelerated and not found.skipped
 
 
 @pytest.mark.parametrize("kind", [blocks.TransformerBlock, blocks.ConvNeXtBlock])

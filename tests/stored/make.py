@@ -51,6 +51,7 @@ def accelerated():
 MODULES = {
     "LayerNorm": lambda: nn.LayerNorm(8, eps=1e-3),
     "LayerNorm2d": lambda: nn.LayerNorm2d(3),
+    "GroupNorm": lambda: nn.GroupNorm(1, 3, activation="silu"),
     "RMSNorm": lambda: nn.RMSNorm(8),
     "FakeQuantize": lambda: nn.FakeQuantize(quant_min=0, quant_max=15),
     "FakeQuantize-per-channel": lambda: nn.FakeQuantize(**PER_CHANNEL),

@@ -52,7 +52,9 @@ def data_parallel(wrap, mesh):
     run(stock, x)
     wrapped = wrap(ours)
     calls, _ = native_calls(lambda: run(wrapped, x.chunk(2)[mesh.get_rank()]))
-    assert calls["norm"] + calls["scheme"] + calls["fake_quantize"] == len(names)
+    assert sum(
+        calls[op] for op in ("norm", "gated_norm", "group_norm", "scheme", "fake_quantize")
+    ) == len(names)
     assert_close(whole(p.grad for p in ours.parameters()), [p.grad for p in stock.parameters()])
 
 
@@ -102,7 +104,10 @@ def check_sequence_shards_need_no_gather(mesh):
     """Only what takes a range across the shards has to communicate."""
     x = distribute_tensor(torch.randn(SHAPE), mesh, [Shard(2)]).requires_grad_()
     names = {*subjects.NORMS, *subjects.STATIC_QUANTIZERS, *subjects.DYNAMIC_QUANTIZERS}
-    for name in sorted(names - {"float8_per_tensor", "nvfp4", "float8_tiles"}):
+    for name in sorted(
+        names
+        - {"float8_per_tensor", "nvfp4", "float8_tiles", "group_norm", "accelerated GroupNorm"}
+    ):
         ours = distribute_module(subjects.build(name, "cpu")[0], mesh)
         with CommDebugMode() as communication:
             ours(x).backward(x.detach())

@@ -39,7 +39,8 @@ def check_step(ours, exact, operands, *grads, ulps=16, slack=0.0):
 
 
 def exact_norm(x, axes, weight, bias, eps, offset=0.0, centered=True):
-    x = x - x.mean(axes, keepdim=True) if centered else x
+    for _ in range(2 * centered):  # the second time for the first mean's rounding
+        x = x - x.mean(axes, keepdim=True)
     x = x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
     x = x if weight is None else x * (weight + offset)
     return x if bias is None else x + bias
@@ -74,7 +75,9 @@ def check_gated(x, gate, weight, grad, dims=1, eps=1e-5, ulps=16, **keywords):
     return check_step(ours, exact, [x, gate, weight], grad, ulps=ulps)
 
 
-def check_rows(op, x, weight, bias, grad, residual=None, dim=None, ulps=16, slack=0.0, **keywords):
+def check_rows(
+    op, x, weight, bias, grad, residual=None, dim=None, eps=1e-5, ulps=16, slack=0.0, **keywords
+):
     """A layer or RMS norm over one dimension. With `residual`, the sum's gradient is `grad` too."""
     centered, axis = op == "layer_norm", -1 if dim is None else dim
 
@@ -87,14 +90,14 @@ def check_rows(op, x, weight, bias, grad, residual=None, dim=None, ulps=16, slac
             input = input + addend
             input = input + ((x + residual).double() - input).detach()
         offset = keywords.get("weight_offset", 0.0)
-        output = exact_norm(input, axis, spread(weight), spread(bias), 1e-5, offset, centered)
+        output = exact_norm(input, axis, spread(weight), spread(bias), eps, offset, centered)
         return output if addend is None else (output, input)
 
     def ours(input, addend, weight, bias):
         terms, name = ([input], op) if addend is None else ([input, addend], f"add_{op}")
         parameters = [weight, bias] if centered else [weight]
         return getattr(torch_ops, name)(
-            *terms, [x.shape[axis]], *parameters, 1e-5, dim=dim, **keywords
+            *terms, [x.shape[axis]], *parameters, eps, dim=dim, **keywords
         )
 
     operands, grads = (

@@ -33,6 +33,32 @@ def norm_step(shape, op="layer_norm", layout="contiguous", **keywords):
     return build
 
 
+def call_step(function, *shapes, format=torch.contiguous_format):
+    """The first shape is that of the input and of the output."""
+
+    def build(device):
+        x, grad = (
+            torch.randn(shapes[0], dtype=torch.bfloat16, device=device).contiguous(
+                memory_format=format
+            )
+            for _ in range(2)
+        )
+        others = [torch.rand(shape, dtype=x.dtype, device=device) + 0.5 for shape in shapes[1:]]
+        return lambda: with_grads(function, [x, *others], grad), grad
+
+    return build
+
+
+def group_step(**options):
+    return call_step(
+        lambda x, *rest: torch_ops.group_norm(x, 4, *rest, activation="silu"),
+        (5, 48, 64, 64),
+        48,
+        48,
+        **options,
+    )
+
+
 def quant_step(granularity, step="step", layout="contiguous"):
     def build(device):
         problem = problem_of(granularity, torch.float32, device)
@@ -77,6 +103,47 @@ STEPS = {
     "transposed": (norm_step((1000, 768), layout="transposed"), CROSSWISE),
     "nchw": (norm_step((16, 96, 14, 14), dim=1), CROSSWISE),
     "odd nchw": (norm_step((16, 96, 7, 7), dim=1), STAGED),
+    "small images": (
+        norm_step((16, 768, 7, 7), dim=1),
+        ["norm_forward_images", "norm_backward_images", DIRECT[2]],
+    ),
+    "gated": (
+        call_step(
+            lambda x, g, w: torch_ops.gated_rms_norm(x, g, 768, w), (1000, 768), (1000, 768), 768
+        ),
+        ["Gate<", "GateBackward", DIRECT[2]],
+    ),
+    "adaptive": (
+        call_step(
+            lambda x, *rest: torch_ops.layer_norm(x, 768, *rest),
+            (3, 500, 768),
+            (3, 1, 768),
+            (3, 1, 768),
+        ),
+        DIRECT,
+    ),
+    "saving output": (
+        call_step(
+            lambda x, *rest: torch_ops.layer_norm(x, 768, *rest, save_output=True),
+            (1000, 768),
+            768,
+            768,
+        ),
+        [DIRECT[0], "norm_keep_columns", "FromOutput", DIRECT[2]],
+    ),
+    "group norm": (group_step(), ["forward_resident", "backward_resident", "parameter_grads"]),
+    "channels-last group norm": (
+        group_step(format=torch.channels_last),
+        [
+            "measure",
+            "statistics",
+            "apply",
+            "measure_backward",
+            "pulls",
+            "apply_backward",
+            "parameter_grads",
+        ],
+    ),
     "huge rows": (
         norm_step((3, 1_000_001)),
         [

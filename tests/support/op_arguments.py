@@ -43,6 +43,18 @@ def _table(shape, dtype):
     norm |= {"centered": True, "trailing": True, "out_dtype": dtype}
     norm |= {"narrow_dtype": None, "grad_addend": None}
 
+    gated = norm | {"gate": whole, "grad_gate": whole, "moments": ((1, rows), real)}
+    gated |= {"activation": 1, "gate_first": True, "with_weight": True}
+    saving = norm | {
+        "slots": ((width,), torch.int32),
+        "kept": ((rows, width), dtype),
+        "input_dtype": dtype,
+    }
+    norm |= {"save_output": False}
+    count = 1 + (width % 2 == 0)
+    grouped = norm | {"num_groups": count, "statistics": ((rows, count, 3), real), "silu": True}
+    grouped |= {"activation": "silu", "channels_last": False}
+
     channels = common | dict.fromkeys(("scale", "grad_scale", "grad_zero_point"), per_row)
     channels |= {"zero_point": codes, "scale_number": 0.0, "zero_point_number": 0.0, "axis": 0}
     channels |= {"rounding": options.TORCH, "convention": "torch", "grad_factor": 1.0}
@@ -89,6 +101,20 @@ def _table(shape, dtype):
         "_norm_into": norm,
         "_norm_backward_into": norm,
         "_norm_backward_into/narrow": norm | {"grad_addend": (shape, torch.bfloat16)},
+        "gated_rms_norm": gated | {"activation": "silu"},
+        "_gated_norm": gated,
+        "_gated_norm_backward": gated,
+        "_gated_norm_into": gated,
+        "_gated_norm_backward_into": gated,
+        "_norm_saving_output": saving,
+        "_norm_backward_from_output": saving,
+        "_keep_columns_into": saving,
+        "_norm_backward_from_output_into": saving,
+        "group_norm": grouped,
+        "_group_norm": grouped,
+        "_group_norm_backward": grouped,
+        "_group_norm_into": grouped,
+        "_group_norm_backward_into": grouped,
         "_layer_norm_forward_into": norm,
         "_layer_norm_inference_into": norm,
         "_layer_norm_backward_into": norm,
@@ -165,6 +191,15 @@ def good_arguments(case, device):
         tensors["scale"].uniform_(0.1, 0.3)
     if case == "_amax_into":  # so that every way to keep it gives the same
         tensors["amax"].zero_()
+    if case == "_keep_columns_into":  # so that it keeps every column
+        tensors["weight"].zero_()
+    if "from_output" in case:  # as the forward pass leaves them, with the first column kept
+        normal = torch.nn.functional.layer_norm(tensors["output"], tensors["weight"].shape, eps=0)
+        normal /= (1 + arguments["eps"]) ** 0.5
+        tensors["output"].copy_(normal * tensors["weight"].uniform_(1, 2) + tensors["bias"])
+        tensors["moments"].fill_(1)
+        tensors["slots"].fill_(-1)[0] = 0
+        tensors["kept"].copy_(normal)
     if "eps" in tensors:
         tensors["eps"].fill_(1e-7)
     if (x := tensors.get("input")) is not None:
@@ -172,6 +207,16 @@ def good_arguments(case, device):
             x.copy_(x.half())
         var, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
         facts = {"mean": mean, "var": var, "moments": torch.stack([mean, var])[..., 0]}
+        if "gate" in tensors:
+            product = x * torch.nn.functional.silu(tensors["gate"])
+            facts["moments"] = product.square().mean(-1)[None]
+        if "statistics" in tensors:
+            var, mean = torch.var_mean(
+                x.view(len(x), arguments["num_groups"], -1), -1, correction=0
+            )
+            facts["statistics"] = torch.stack(
+                [mean, (var + arguments["eps"]).rsqrt(), 0 * mean], -1
+            )
         facts["range"] = torch.stack(x.aminmax())
         for name in tensors.keys() & facts.keys() - set(written_by(case)):
             tensors[name].copy_(facts[name])

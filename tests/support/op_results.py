@@ -8,8 +8,9 @@ from op_arguments import call, tensors_of, written_by
 from torch_ops.dynamic import codes
 from torch_ops.dynamic import reference as dynamic
 from torch_ops.dynamic.spec import Spec
+from torch_ops.group import reference as group
 from torch_ops.norm import reference as norm
-from torch_ops.norm.options import Options
+from torch_ops.norm.options import ACTIVATIONS, GateOptions, Options
 from torch_ops.quant import observer_reference
 from torch_ops.quant import reference as quant
 from torch_ops.quant.checks import torch_rounding
@@ -30,6 +31,49 @@ def _norm(op, a):
     of_x, of_weight, of_bias = norm.norm_backward(grad, x, a["weight"], options, [True] * 3)
     of_x = of_x if a.get("grad_summed") is None else of_x + a["grad_summed"]
     return {"grad_input": of_x, "grad_addend": of_x, "grad_weight": of_weight, "grad_bias": of_bias}
+
+
+def _gated(op, a):
+    activation = ACTIVATIONS.get(a["activation"], a["activation"])
+    options = GateOptions(
+        a.get("dims", 1), a["eps"], a["weight_offset"], activation, a["gate_first"]
+    )
+    operands = a["input"], a["gate"], a["weight"], options
+    if "grad_output" in a:
+        grads = norm.gated_backward(a["grad_output"], *operands, True)
+        return dict(zip(("grad_input", "grad_gate", "grad_weight"), grads, strict=True))
+    moments = (a["input"] * norm.activate(a["gate"].float(), activation)[0]).square().mean(-1)
+    return {"output": norm.gated(*operands, a["input"].dtype), "moments": moments}
+
+
+def _group(op, a):
+    # A backward pass has its eps from the statistics.
+    options = group.Options(a["num_groups"], 1e-5 if "grad_output" in a else a["eps"], True)
+    operands = a["input"], a["weight"], a["bias"], options
+    if "grad_output" in a:
+        grads = group.group_norm_backward(a["grad_output"], *operands, [True] * 3)
+        return dict(zip(("grad_input", "grad_weight", "grad_bias"), grads, strict=True))
+    var, mean = torch.var_mean(options.in_groups(a["input"].float()).flatten(2), -1, correction=0)
+    statistics = torch.stack([mean, (var + a["eps"]).rsqrt(), 0 * mean], -1)
+    return {"output": group.group_norm(*operands, a["input"].dtype), "statistics": statistics}
+
+
+def _keep(op, a):
+    normal = (a["input"] - a["moments"][0, :, None]) * (a["moments"][1, :, None] + a["eps"]).rsqrt()
+    keeps = a["bias"].abs() + 2.0**-100 > 8 * (a["weight"] + a["weight_offset"]).abs()
+    kept, values = a["kept"].clone(), normal[:, keeps][:, : a["kept"].shape[1]]
+    kept[:, : values.shape[1]] = values
+    return {"slots": torch.where(keeps, keeps.cumsum(0) - 1, -1), "kept": kept}
+
+
+def _from_output(op, a):
+    normal = (a["output"] - a["bias"]) / (a["weight"] + a["weight_offset"])
+    normal[:, 0] = a["kept"][:, 0]
+    grad = a["grad_output"].float()
+    g = grad * (a["weight"] + a["weight_offset"])
+    of_x = g - g.mean(-1, keepdim=True) - normal * (g * normal).mean(-1, keepdim=True)
+    of_x *= (a["moments"][1, :, None] + a["eps"]).rsqrt()
+    return {"grad_input": of_x, "grad_weight": (grad * normal).sum(0), "grad_bias": grad.sum(0)}
 
 
 def _bits(device):
@@ -115,6 +159,10 @@ def _scheme(op, a):
 
 # The first whose pattern is in the op's name.
 _REFERENCES = {
+    "gated": _gated,
+    "group_norm": _group,
+    "keep_columns": _keep,
+    "from_output": _from_output,
     "norm": _norm,
     "codes|^_quantize": _codes,
     "dynamic|scheme": _scheme,
@@ -131,6 +179,18 @@ _RETURNED = {
     "add_rms_norm": ["output", "summed"],
     "_norm": ["output", "summed", "moments"],
     "_norm_backward": ["grad_input", "grad_weight", "grad_bias"],
+    "_gated_norm": ["output", "moments"],
+    "_gated_norm_backward": ["grad_input", "grad_gate", "grad_weight"],
+    "_group_norm": ["output", "statistics"],
+    "_group_norm_backward": ["grad_input", "grad_weight", "grad_bias"],
+    "_norm_saving_output": [
+        "output",
+        None,
+        "moments",
+        None,
+        None,
+    ],  # `_keep_columns_into` has the last
+    "_norm_backward_from_output": ["grad_input", "grad_weight", "grad_bias"],
     "_fake_quantize": ["output", "mask"],
     "_fake_quantize_backward": ["grad_input"],
     "_fake_quantize_learned_backward": ["grad_input", "grad_scale", "grad_zero_point"],
@@ -162,6 +222,8 @@ def _assert_right(case, arguments, results):
     expected = reference(op, arguments)
     written = [n for n in written_by(case) if n != "workspace" and arguments[n] is not None]
     for name, result in zip(written or _RETURNED.get(case, ["output"]), results, strict=True):
+        if name is None:
+            continue
         wanted = expected[name].detach().double().flatten()
         tolerance = 1e-2 if result.itemsize == 2 or _has_half(arguments) else 1e-4
         if not result.is_floating_point():

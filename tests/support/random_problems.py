@@ -4,6 +4,7 @@ import math
 import random
 
 import torch
+from fusion_helpers import noise
 from helpers import DTYPES
 from norm_helpers import OPS, Norm
 from quant_helpers import CONVENTIONS, Problem
@@ -98,6 +99,33 @@ class Dice(random.Random):
         for name in ("weight", "bias"):
             norm.lay_out(self.choice([self.layout()] * 5 + [lambda _: None]), name)
         return norm
+
+    def operands(self, shape, count, parameter_shapes):
+        """`count` tensors of `shape` in any layouts, and then parameters or Nones."""
+        dtype, layouts = self.choice(DTYPES), self.layouts()
+        wholes = [next(layouts)(noise(shape, dtype, self.device)) for _ in range(count)]
+        dtype = self.choice([dtype, torch.promote_types(dtype, torch.float32)])
+        return *wholes, *(
+            self.choice([self.layout()] * 5 + [lambda _: None])(noise(own, dtype, self.device))
+            for own in parameter_shapes
+        )
+
+    def broadcast(self, shape):
+        """A shape for a parameter of a norm over the last dimension."""
+        return self.choice(
+            [shape[-1:], *[[*(self.choice([1, n]) for n in shape[:-1]), shape[-1]]] * 2]
+        )
+
+    def images(self):
+        """A shape, and a number of groups that have several elements each."""
+        groups, size = self.size(32), self.size(40) + 1
+        most = max(1, self.most_elements // (groups * size))
+        batch = self.size(min(most, 300))
+        return (
+            batch,
+            groups * size,
+            *self.factors(self.size(most // batch or 1), self.choice([0, 1, 2, 2, 2, 3])),
+        ), groups
 
     def quantizer(self, special):
         """With `special`, infinities and NaN are among the values and the incoming gradient."""

@@ -68,6 +68,40 @@ def _with_add(op):
     return _calls(ours, stock, torch.randn(WIDTH, requires_grad=True))
 
 
+def _gated(gate_first):
+    def ours(x, weight):
+        return torch_ops.gated_rms_norm(x, x.cos(), (WIDTH,), weight, gate_first=gate_first)
+
+    def stock(x, weight):
+        gate = F.silu(x.cos())
+        normal = F.rms_norm(x * gate if gate_first else x, (WIDTH,), None, 2.0**-23) * weight
+        return (normal if gate_first else normal * gate).to(F.rms_norm(x, (WIDTH,)).dtype)
+
+    shape = (1, CHANNELS, 1, WIDTH) if gate_first else (WIDTH,)
+    return _calls(ours, stock, torch.randn(shape, requires_grad=True))
+
+
+def _adaptive():
+    return _calls(
+        lambda x, w, b: torch_ops.layer_norm(x, (WIDTH,), w, b, weight_offset=1.0),
+        lambda x, w, b: ((normal := F.layer_norm(x, (WIDTH,))) * (1 + w) + b).to(normal.dtype),
+        *(torch.randn(1, CHANNELS, 1, WIDTH, requires_grad=True) for _ in range(2)),
+    )
+
+
+def _saving_output():
+    return _calls(
+        lambda x, w, b: torch_ops.layer_norm(x, (WIDTH,), w, b, save_output=True),
+        lambda x, w, b: F.layer_norm(x, (WIDTH,), w, b),
+        *(torch.linspace(0, 2, WIDTH).roll(shift).requires_grad_() for shift in range(2)),
+    )
+
+
+class GroupNormSiLU(nn.GroupNorm):
+    def forward(self, x):
+        return F.silu(F.group_norm(x, self.num_groups, self.weight, self.bias))
+
+
 def _per_tensor(library):
     return lambda x: library.fake_quantize_per_tensor_affine(x, 0.013, 3, -128, 127)
 
@@ -164,6 +198,14 @@ NORMS = {
     "rms_norm": lambda: _modules(torch_ops.nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)),
     "add_layer_norm": lambda: _with_add("layer_norm"),
     "add_rms_norm": lambda: _with_add("rms_norm"),
+    "gated": lambda: _gated(False),
+    "gate first": lambda: _gated(True),
+    "adaptive": _adaptive,
+    "saving its output": _saving_output,
+    "group_norm": lambda: _modules(
+        torch_ops.nn.GroupNorm(2, CHANNELS, activation="silu"), GroupNormSiLU(2, CHANNELS)
+    ),
+    "accelerated GroupNorm": lambda: _accelerated(_randomized(nn.GroupNorm(3, CHANNELS))),
     "accelerated LayerNorm": lambda: _accelerated(_randomized(nn.LayerNorm(WIDTH))),
     "accelerated RMSNorm": lambda: _accelerated(_randomized(nn.RMSNorm(WIDTH))),
     "accelerated Llama": _llama_norm,

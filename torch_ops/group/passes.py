@@ -32,8 +32,8 @@ def check_groups(op: str, input: Tensor, num_groups: int, **_: Any) -> None:
     if input.shape[1] % num_groups:
         reject(
             op,
-            f"num_groups is {num_groups}, and input has shape {list(input.shape)}. Expected "
-            "number of channels in input to be divisible by num_groups",
+            f"num_groups is {num_groups}. Expected number of channels in input to be divisible by "
+            f"num_groups, but got input of shape {list(input.shape)}",
         )
 
 

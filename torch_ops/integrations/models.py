@@ -9,7 +9,6 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from torch_ops._core import checks
-from torch_ops.group.reference import is_channels_last
 from torch_ops.integrations import nomination, takeover, trial
 from torch_ops.integrations.candidates import candidates, class_name, delegates
 from torch_ops.integrations.formula import Objection, Settings, defining_forward, qualified
@@ -73,9 +72,9 @@ def is_our_own(module: Module) -> bool:
 
 def _is_channels_last(weight: Tensor) -> bool:
     """A convolution's, as `to(memory_format=...)` leaves it."""
-    return (
-        not is_lazy(weight) and weight.layout is torch.strided and is_channels_last(weight.detach())
-    )
+    if is_lazy(weight) or weight.ndim not in (4, 5) or weight.layout is not torch.strided:
+        return False
+    return weight.stride(1) == 1 and not weight.is_contiguous()
 
 
 def _take_over(module: Module, settings: Settings) -> Objection | None:

@@ -71,9 +71,7 @@ def check_tensors(op: str, input: Tensor, **optional: Tensor | None) -> None:
 
 def check_activation(op: str, activation: object, known: tuple[str | None, ...]) -> None:
     if not (activation is None or isinstance(activation, str)) or activation not in known:
-        raise ValueError(
-            f"torch_ops.{op}: activation must be {known[0]!r} or {known[1]!r}, got {activation!r}"
-        )
+        checks.reject(op, f"activation must be {known[0]!r} or {known[1]!r}, got {activation!r}")
 
 
 def check_flag(op: str, name: str, flag: object) -> None:
@@ -142,8 +140,9 @@ def check_parameter_shapes(
         ):
             checks.reject(
                 op,
-                f"{name} must have shape {shape}, or the input's number of dimensions and "
-                f"broadcast against it, got {list(parameter.shape)}. "
+                f"{name} must have shape {shape}, got {list(parameter.shape)}. It may also have "
+                "the "
+                "input's number of dimensions, and broadcast against it. "
                 f"Expected {name} to be of same shape as normalized_shape",
             )
 

@@ -2,11 +2,16 @@
 #pragma once
 
 #include "core/cuda/device.h"
-#include "group_norm/args.h"
-#include "norm/kept_columns.h"
+#include "norm/args.h"
 #include "quant/dynamic/args.h"
 #include "quant/static/args.h"
 #include "quant/static/observer.h"
+
+namespace torch_ops {
+struct KeepColumns;
+struct GroupNormForward;
+struct GroupNormBackward;
+}  // namespace torch_ops
 
 namespace torch_ops::cuda {
 

@@ -102,17 +102,19 @@ template <class In>
 void run(const GroupNormForward& args, Pool pool) {
   using Real = Compute<In>;
   for_each_slab<Real>(args, pool, [&](Slab<Real>& slab, int64_t image) {
-    slab.for_each_channel([&](int64_t i, int64_t channel) {
-      slab.constant(GroupTile::kMean, i) = args.pivot_of<In>(image, channel);
-    });
-    const auto sums = slab.measure(kernels().group_norm_forward, args);
-    slab.for_each_group([&](int64_t first, int64_t channel) {
-      GradientSums total{};
-      for (int64_t i = first; i < first + args.group_channels.divisor(); ++i) {
-        for (int kind : {0, 1}) total[kind] += sums[i][kind];
-      }
-      args.statistics_of<Real>(args.group_of(image, channel)) =
-          args.statistics_from(slab.constant(GroupTile::kMean, first), total[0], total[1]);
+    args.for_each_pivot([&](const GroupNormForward& look) {
+      slab.for_each_channel([&](int64_t i, int64_t channel) {
+        slab.constant(GroupTile::kMean, i) = look.pivot_of<In>(image, channel);
+      });
+      const auto sums = slab.measure(kernels().group_norm_forward, args);
+      slab.for_each_group([&](int64_t first, int64_t channel) {
+        GradientSums total{};
+        for (int64_t i = first; i < first + args.group_channels.divisor(); ++i) {
+          for (int kind : {0, 1}) total[kind] += sums[i][kind];
+        }
+        args.statistics_of<Real>(args.group_of(image, channel)) =
+            args.statistics_from(slab.constant(GroupTile::kMean, first), total[0], total[1]);
+      });
     });
     slab.set_affine();
     slab.apply(kernels().group_norm_forward, args);

@@ -15,10 +15,13 @@ struct Total {
   bool leads;
 
   template <class Term>
-  TORCH_OPS_DEVICE Total(int64_t results, int64_t count, Term term) {
+  TORCH_OPS_DEVICE Total(int64_t results, int64_t count, Term term, bool are_ready = false) {
     __shared__ Team<double, kMaxBlockThreads>::Shared shared;
-    pdl_wait();
-    pdl_launch_dependents();
+    const auto wait = [] {
+      pdl_wait();
+      pdl_launch_dependents();
+    };
+    if (!are_ready) wait();
     const bool exists = own_result() < results;
 #pragma unroll 4
     for (int64_t index = threadIdx.x; index < (exists ? count : 0); index += blockDim.x) {
@@ -26,6 +29,7 @@ struct Total {
       sums = sums + Sums<double, 2>{part[0], part[1]};
     }
     sums = Team<double, kMaxBlockThreads>(shared).sum(sums);
+    if (are_ready) wait();
     leads = exists && threadIdx.x == 0;
   }
 };
@@ -64,11 +68,14 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 template <class Real>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     group_norm_parameter_grads(const __grid_constant__ GroupNormBackward args, Divider parts,
-                               PartialSums<Real> partials) {
-  Total total(args.channels, args.batch * partials.parts, [&](int64_t index) {
-    const auto [image, part] = parts.divide(index);
-    return partials.of(args, image, own_result())[part];
-  });
+                               PartialSums<Real> partials, bool are_ready) {
+  Total total(
+      args.channels, args.batch * partials.parts,
+      [&](int64_t index) {
+        const auto [image, part] = parts.divide(index);
+        return partials.of(args, image, own_result())[part];
+      },
+      are_ready);
   if (total.leads) args.write_grads<Real>(own_result(), total.sums[0], total.sums[1]);
 }
 
@@ -100,16 +107,16 @@ void finish_pulls(const GroupNormBackward& args, PartialSums<Real> partials, Gro
 
 template <class Real>
 void finish_parameter_grads(const GroupNormBackward& args, PartialSums<Real> partials,
-                            Stream stream) {
+                            bool are_ready, Stream stream) {
   if (!args.grad_weight && !args.grad_bias) return;
   launch_teams(group_norm_parameter_grads<Real>, args.channels, args.batch * partials.parts, stream,
-               args, Divider(partials.parts), partials);
+               args, Divider(partials.parts), partials, are_ready);
 }
 
 template void finish_pulls(const GroupNormBackward&, PartialSums<float>, GroupPull<float>*, Stream);
 template void finish_pulls(const GroupNormBackward&, PartialSums<double>, GroupPull<double>*,
                            Stream);
-template void finish_parameter_grads(const GroupNormBackward&, PartialSums<float>, Stream);
-template void finish_parameter_grads(const GroupNormBackward&, PartialSums<double>, Stream);
+template void finish_parameter_grads(const GroupNormBackward&, PartialSums<float>, bool, Stream);
+template void finish_parameter_grads(const GroupNormBackward&, PartialSums<double>, bool, Stream);
 
 }  // namespace torch_ops::cuda

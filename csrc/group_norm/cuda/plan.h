@@ -1,4 +1,4 @@
-// Launch plans of the group norm. A thread moves vectors of kVecSize elements.
+// Launch plans of the group norm. A thread moves vectors of eight elements.
 #pragma once
 
 #include "norm/cuda/plan.h"
@@ -57,25 +57,20 @@ struct StreamingGroupPlan {
   int64_t tiles, parts;
 };
 
-// A thread's float sums are exact enough for this many vectors.
-constexpr int kMostStreamedVectors = 32;
-
 inline StreamingGroupPlan plan_streaming_group(int64_t channels, int64_t pixels, bool channels_last,
                                                bool is_packed) {
+  // Shorter parts spend their time starting and ending, and longer ones leave a ragged last wave.
+  constexpr int kMostSteps = 16;
   const int64_t vectors = ceil_div(channels_last ? channels : pixels, kGroupVecSize);
   int lanes = power_of_two(ceil_div(vectors, 4), kGroupStreamingThreads);
   if (channels_last) {
-    lanes = power_of_two(vectors, !is_packed                          ? kWarpSize
-                                  : vectors % 16 == 0 && pixels > 512 ? 16
-                                                                      : 8);
+    lanes = power_of_two(vectors, !is_packed ? kWarpSize : vectors % 16 == 0 ? 16 : 8);
   }
   const int teams = kGroupStreamingThreads / lanes;
   const int tile_channels = channels_last ? lanes * kGroupVecSize : teams;
   const int step = channels_last ? teams : lanes * kGroupVecSize;
-  // Short parts end together. Long ones leave fewer partial sums for a group's one block to add.
   const int64_t steps = ceil_div(pixels, step);
-  const int64_t most = channels * pixels > 1 << 25 ? kMostStreamedVectors : 8;
-  const int part_pixels = round_up(ceil_div(steps, ceil_div(steps, most)), 2) * step;
+  const int part_pixels = ceil_div(steps, ceil_div(steps, kMostSteps)) * step;
   return {{lanes, teams},
           tile_channels,
           part_pixels,

@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   const Walk walk = map.walk(args);
   Vec8<In> x[kVectors] = {};
   pdl_wait();
-  walk.load(args.input, 0, x);
+  walk.load(args.input, x);
   pdl_launch_dependents();
   lookahead.prefetch();
   const float weight = args.weight_of<float>(walk.channel),
@@ -101,12 +101,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   const auto elements = [&](auto visit) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (walk.has(v, kVecSize - 1)) {
+      if (walk.has(v) && walk.has_element(v, kVecSize - 1)) {
 #pragma unroll
         for (int i = 0; i < kVecSize; ++i) visit(x[v][i], true);
       } else if (walk.has(v)) {
 #pragma unroll
-        for (int i = 0; i < kVecSize; ++i) visit(x[v][i], walk.has(v, i));
+        for (int i = 0; i < kVecSize; ++i) visit(x[v][i], walk.has_element(v, i));
       }
       x[v].forget_widened();
     }
@@ -142,8 +142,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   Vec8<In> x[kVectors] = {};
   Vec8<Grad> grad[kVectors] = {};
   pdl_wait();
-  walk.load(args.input, 0, x);
-  walk.load(args.grad_output, 0, grad);
+  walk.load(args.input, x);
+  walk.load(args.grad_output, grad);
   pdl_launch_dependents();
   of_input.prefetch();
   of_grad.prefetch();
@@ -242,7 +242,7 @@ std::optional<int64_t> try_resident(const GroupNormBackward& args, Workspace wor
           GroupLookahead(args, args.grad_output, *plan, 2));
     });
   });
-  finish_parameter_grads(args, partials, stream);
+  finish_parameter_grads(args, partials, false, stream);
   return 0;
 }
 

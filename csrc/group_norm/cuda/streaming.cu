@@ -3,6 +3,9 @@
 // One kernel measures each part of each channel, a small one adds the parts up, and a third applies
 // the result. The first starts from the end, so that the third finds the start in the L2 cache.
 //
+// The small one lets the third start only once the first has ended. So the third may read the
+// inputs before its own PDL wait.
+//
 // Each of a thread's eight columns keeps its channel from vector to vector. Where pixels are
 // adjacent, all eight have the same.
 #include "group_norm/cuda/walk.cuh"
@@ -12,22 +15,18 @@ namespace {
 
 constexpr int kThreads = kGroupStreamingThreads;
 
-// The vectors of each tensor that a thread has in flight.
-constexpr int batch_of(int bytes_per_element) {
-  return bytes_per_element <= 4 ? 4 : bytes_per_element <= 8 ? 2 : 1;
-}
+// On an SM, as far as their registers go.
+constexpr int kBlocks = 3;
 
 struct StreamingMap {
   Divider tiles, parts;
   int tile_channels, part_pixels;
-  bool is_packed;
 
-  StreamingMap(const StreamingGroupPlan& plan, bool is_packed)
+  explicit StreamingMap(const StreamingGroupPlan& plan)
       : tiles(plan.tiles),
         parts(plan.parts),
         tile_channels(plan.tile_channels),
-        part_pixels(plan.part_pixels),
-        is_packed(is_packed) {}
+        part_pixels(plan.part_pixels) {}
 };
 
 // A block's channels and pixels. Blocks follow each other as those do in memory.
@@ -37,7 +36,8 @@ class Tile {
   int channels;
   Walk walk;
 
-  TORCH_OPS_DEVICE Tile(const GroupNormProblem& args, const StreamingMap& map, unsigned block) {
+  TORCH_OPS_DEVICE Tile(const GroupNormProblem& args, const StreamingMap& map, unsigned block,
+                        bool is_packed) {
     const bool across = args.channels_last;
     const auto inner = (across ? map.tiles : map.parts).divide(block);
     const auto outer = (across ? map.parts : map.tiles).divide(inner.quotient);
@@ -47,7 +47,7 @@ class Tile {
     const int64_t first_pixel = part * map.part_pixels;
     const int pixels = smaller(map.part_pixels, args.pixels - first_pixel);
 
-    const int along = threadIdx.x * (map.is_packed ? kVecSize : 1),
+    const int along = threadIdx.x * (is_packed ? kVecSize : 1),
               pixel = across ? threadIdx.y : along;
     own_ = across ? along : threadIdx.y;
     walk = {outer.quotient,
@@ -56,9 +56,9 @@ class Tile {
             own_ < channels ? pixels - pixel : 0,
             channels - own_,
             int(across ? blockDim.y : blockDim.x * kVecSize),
-            int(map.is_packed ? 1 : blockDim.x),
+            int(is_packed ? 1 : blockDim.x),
             across,
-            map.is_packed};
+            is_packed};
   }
 
   TORCH_OPS_DEVICE static int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
@@ -115,205 +115,296 @@ class Tile {
   int own_;  // the first column's channel, within the block's
 };
 
-template <class In>
-__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : 3)
+// Brings a thread's vectors of one or two tensors. Packs come through a ring in shared memory, so
+// that several are on their way without holding a register.
+template <bool kPacked, class... Read>
+class Reader {
+  static constexpr int kStageBytes = kThreads * (sizeof(Vec8<Read>) + ...);
+  static constexpr int kStages = kStageBytes <= 4096 ? 6 : kStageBytes <= 8192 ? 4 : 2;
+
+ public:
+  static constexpr int kSharedBytes = kPacked ? kStages * kStageBytes : 0;
+
+  template <class... Tensors>
+  TORCH_OPS_DEVICE Reader(const Walk& walk, const Tensors&... tensors)
+      : walk_(walk),
+        next_{reinterpret_cast<const char*>(walk.start<Read>(tensors, 0))...},
+        strides_{walk.step * tensors.pixel_stride * int(sizeof(Read))...} {
+#pragma unroll
+    for (int stage = 0; kPacked && stage < kStages; ++stage) fetch(stage, stage * kStageBytes);
+  }
+
+  // Calls `use(vector, elements...)` for each. An element that does not exist is zero.
+  template <class Use>
+  TORCH_OPS_DEVICE void for_each(Use use) {
+#pragma unroll 2
+    for (int vector = 0, stage = 0; walk_.has(vector); ++vector) {
+      await_copies_but<kStages - 1>();
+      call(use, vector, stage, std::index_sequence_for<Read...>{});
+      fetch(vector + kStages, stage);
+      stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
+    }
+  }
+
+  // Of the first tensor, ahead of `for_each`.
+  TORCH_OPS_DEVICE auto first_vector() {
+    await_copies_but<kStages - 1>();
+    return call([](int, auto x) { return x; }, 0, 0, std::index_sequence<0>{});
+  }
+
+ private:
+  // Each pack of a thread's vectors has a line of the stage, with a place for each thread.
+  TORCH_OPS_DEVICE uint32_t address(int stage, int line) const {
+    return own_ + stage + line * kThreads * kPackBytes;
+  }
+
+  TORCH_OPS_DEVICE void fetch(int vector, int stage) {
+    constexpr int kPacks[] = {Vec8<Read>::kPacks...};
+#pragma unroll
+    for (int tensor = 0, line = 0; tensor < sizeof...(Read); ++tensor) {
+#pragma unroll
+      for (int pack = 0; kPacked && pack < kPacks[tensor]; ++pack, ++line) {
+        copy_async<uint4>(address(stage, line), next_[tensor] + pack * kPackBytes,
+                          walk_.has(vector) ? kPackBytes : 0);
+      }
+      next_[tensor] += strides_[tensor];
+    }
+    commit_copies();
+  }
+
+  template <class T, int kTensor>
+  TORCH_OPS_DEVICE Vec8<T> read(int vector, int stage) const {
+    constexpr int kPacks[] = {Vec8<Read>::kPacks...};
+    Vec8<T> found = {};
+    if constexpr (kPacked) {
+#pragma unroll
+      for (int pack = 0; pack < Vec8<T>::kPacks; ++pack) {
+        found.packs[pack] =
+            in_shared<Pack<T, Vec8<T>::N>>(address(stage, kTensor * kPacks[0] + pack));
+      }
+    } else {
+      walk_.load(reinterpret_cast<const T*>(next_[kTensor]), vector, found);
+    }
+    return found;
+  }
+
+  template <class Use, size_t... kTensors>
+  TORCH_OPS_DEVICE auto call(Use use, int vector, int stage,
+                             std::index_sequence<kTensors...>) const {
+    return use(vector, read<Read, kTensors>(vector, stage)...);
+  }
+
+  Walk walk_;
+  const char* next_[sizeof...(Read)];
+  int64_t strides_[sizeof...(Read)];
+  uint32_t own_ = shared_memory() + Tile::thread() * kPackBytes;
+};
+
+// Stores a thread's vectors in their order.
+template <class T>
+class Writer {
+ public:
+  TORCH_OPS_DEVICE Writer(const Walk& walk, const Images& tensor)
+      : next_(walk.start<T>(tensor, 0)), stride_(walk.step * tensor.pixel_stride) {}
+
+  template <class Element>
+  TORCH_OPS_DEVICE void write(const Walk& walk, int vector, Element element) {
+    walk.store(next_, vector, from_lanes(element));
+    next_ += stride_;
+  }
+
+ private:
+  T* next_;
+  int64_t stride_;
+};
+
+template <class In, bool kPacked>
+__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : kBlocks)
     group_norm_measure(const __grid_constant__ GroupNormForward args, StreamingMap map,
                        PartialSums<double> partials) {
   using Real = Compute<In>;
-  constexpr int kBatch = batch_of(sizeof(In));
-  const Tile tile(args, map, gridDim.x - 1 - blockIdx.x);
+  const Tile tile(args, map, gridDim.x - 1 - blockIdx.x, kPacked);
   const Walk& walk = tile.walk;
   pdl_wait();
   pdl_launch_dependents();
-  Vec8<In> x[kBatch] = {};
-  walk.load(args.input, 0, x);
+  Reader<kPacked, In> reader(walk, args.input);
   Real group_pivots[kVecSize];
   tile.share(group_pivots, [&](int64_t channel) { return args.pivot_of<In>(walk.image, channel); });
 
-  // A column's own pivot is its first element.
-  const Vec8<In> pivots = x[0];
+  // A column's own pivot is its first element, unless the group's is its mean already.
+  const Vec8<In> first = reader.first_vector();
+  const Wide8<Real> pivots = from_lanes(
+      [&](int i) { return sizeof(In) == 8 && args.has_first_mean ? group_pivots[i] : first[i]; });
   Sums<Real, 2> sums[kVecSize] = {};
-  for (int first = 0; walk.has(first); first += kBatch) {
-    if (first > 0) walk.load(args.input, first, x);
+  reader.for_each([&](int vector, const Vec8<In>& x) {
 #pragma unroll
-    for (int v = 0; v < kBatch; ++v) {
-      if (walk.has(first + v, kVecSize - 1)) {
-#pragma unroll
-        for (int i = 0; i < kVecSize; ++i) add_offset(sums[i], x[v][i] - pivots[i]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kVecSize; ++i) {
-          if (walk.has(first + v, i)) add_offset(sums[i], x[v][i] - pivots[i]);
-        }
-      }
+    for (int i = 0; i < kVecSize; ++i) {
+      if (walk.has_element(vector, i)) add_offset(sums[i], x[i] - pivots[i]);
     }
-  }
+  });
   tile.add_up<double>(
       [&](int i) {
         const Sums<double, 2> own{sums[i][0], sums[i][1]};
-        return move_pivot(own, double(tile.count(i)), double{pivots[i]} - group_pivots[i]);
+        return move_pivot(own, double(tile.count(kPacked ? 0 : i)),
+                          double{pivots[i]} - group_pivots[i]);
       },
       [&](int64_t channel, auto total) {
         partials.of(args, walk.image, channel)[tile.part] = total;
       });
 }
 
-template <class In>
-__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : 3)
+template <class In, class Out, bool kPacked>
+__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : kBlocks)
     group_norm_apply(const __grid_constant__ GroupNormForward args, StreamingMap map) {
   using Real = Compute<In>;
-  constexpr int kBatch = batch_of(sizeof(In));
-  const Tile tile(args, map, blockIdx.x);
+  const Tile tile(args, map, blockIdx.x, kPacked);
   const Walk& walk = tile.walk;
+  Reader<kPacked, In> reader(walk, args.input);
   pdl_wait();
   pdl_launch_dependents();
-  Vec8<In> x[kBatch] = {};
-  walk.load(args.input, 0, x);
   ChannelAffine<Real> channels[kVecSize];
   tile.share(channels, [&](int64_t channel) { return args.affine_of<Real>(walk.image, channel); });
-
-  for (int first = 0; walk.has(first); first += kBatch) {
-    if (first > 0) walk.load(args.input, first, x);
-#pragma unroll
-    for (int v = 0; v < kBatch; ++v) {
-      if (!walk.has(first + v)) break;
-      Wide8<Real> y;
-      dispatch_silu(args, [&](auto silu) {
-        y = from_lanes([&](int i) { return channel_output<silu.value>(channels[i], x[v][i]); });
-      });
-      dispatch_beside<In>(args.output.dtype, [&](auto type) {
-        walk.store(walk.start<decltype(type)>(args.output, first + v), first + v, y);
-      });
-    }
-  }
+  dispatch_silu(args, [&](auto silu) {
+    Writer<Out> writer(walk, args.output);
+    reader.for_each([&](int vector, const Vec8<In>& x) {
+      writer.write(walk, vector,
+                   [&](int i) { return channel_output<silu.value>(channels[i], x[i]); });
+    });
+  });
 }
 
-// Calls `use(vector, x, grad)` for the thread's vectors, after `set_up`, which the first loads
-// cover.
-template <class In, class Grad, class SetUp, class Use>
-TORCH_OPS_DEVICE void for_each_pair(const GroupNormBackward& args, const Walk& walk, SetUp set_up,
-                                    Use use) {
-  constexpr int kBatch = batch_of(sizeof(In) + sizeof(Grad));
-  Vec8<In> x[kBatch] = {};
-  Vec8<Grad> grad[kBatch];
-  const auto load = [&](int first) {
-#pragma unroll
-    for (Vec8<Grad>& vector : grad) vector = {};
-    walk.load(args.input, first, x);
-    walk.load(args.grad_output, first, grad);
-  };
-  pdl_wait();
-  pdl_launch_dependents();
-  load(0);
-  set_up();
-  for (int first = 0; walk.has(first); first += kBatch) {
-    if (first > 0) load(first);
-#pragma unroll
-    for (int v = 0; v < kBatch; ++v) {
-      if (walk.has(first + v)) use(first + v, x[v], grad[v]);
-    }
-  }
-}
-
-template <class In, class Grad>
-__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : 2)
+template <class In, class Grad, bool kPacked>
+__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : kBlocks)
     group_norm_measure_backward(const __grid_constant__ GroupNormBackward args, StreamingMap map,
                                 PartialSums<Compute<In>> partials) {
   using Real = Compute<In>;
-  const Tile tile(args, map, gridDim.x - 1 - blockIdx.x);
-  const int64_t image = tile.walk.image;
+  const Tile tile(args, map, gridDim.x - 1 - blockIdx.x, kPacked);
+  const Walk& walk = tile.walk;
+  pdl_wait();
+  pdl_launch_dependents();
+  Reader<kPacked, In, Grad> reader(walk, args.input, args.grad_output);
   ChannelAffine<Real> channels[kVecSize];
+  tile.share(channels, [&](int64_t channel) { return args.affine_of<Real>(walk.image, channel); });
+
   Sums<Real, 2> sums[kVecSize] = {};
-  for_each_pair<In, Grad>(
-      args, tile.walk,
-      [&] { tile.share(channels, [&](int64_t own) { return args.affine_of<Real>(image, own); }); },
-      [&](int, const Vec8<In>& x, const Vec8<Grad>& grad) {
-        dispatch_silu(args, [&](auto silu) {
+  dispatch_silu(args, [&](auto silu) {
+    reader.for_each([&](int, const Vec8<In>& x, const Vec8<Grad>& grad) {
 #pragma unroll
-          for (int i = 0; i < kVecSize; ++i) {
-            add_channel_terms<silu.value>(sums[i], channels[i], x[i], grad[i]);
-          }
-        });
+      for (int i = 0; i < kVecSize; ++i)
+        add_channel_terms<silu.value>(sums[i], channels[i], x[i], grad[i]);
+    });
+  });
+  tile.add_up<Real>(
+      [&](int i) { return sums[i]; },
+      [&](int64_t channel, auto total) {
+        const auto group = args.statistics_of<Real>(args.group_of(walk.image, channel));
+        partials.of(args, walk.image, channel)[tile.part] = normalize_terms(total, group);
       });
-  tile.add_up<Real>([&](int i) { return sums[i]; },
-                    [&](int64_t channel, auto total) {
-                      const auto group = args.statistics_of<Real>(args.group_of(image, channel));
-                      partials.of(args, image, channel)[tile.part] = normalize_terms(total, group);
-                    });
 }
 
-template <class In, class Grad>
-__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : 2)
+template <class In, class Grad, bool kPacked>
+__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : kBlocks)
     group_norm_apply_backward(const __grid_constant__ GroupNormBackward args, StreamingMap map,
                               const GroupPull<Compute<In>>* pulls) {
   using Real = Compute<In>;
+  const Tile tile(args, map, blockIdx.x, kPacked);
+  const Walk& walk = tile.walk;
+  Reader<kPacked, In, Grad> reader(walk, args.input, args.grad_output);
+  pdl_wait();
+  pdl_launch_dependents();
   struct Column {
     ChannelAffine<Real> channel;
     GroupPull<Real> pull;
   } columns[kVecSize];
-  const Tile tile(args, map, blockIdx.x);
-  const Walk& walk = tile.walk;
-  const auto column_of = [&](int64_t channel) {
+  tile.share(columns, [&](int64_t channel) {
     return Column{args.affine_of<Real>(walk.image, channel),
                   pulls[args.group_of(walk.image, channel)]};
-  };
-  for_each_pair<In, Grad>(
-      args, walk, [&] { tile.share(columns, column_of); },
-      [&](int vector, const Vec8<In>& x, const Vec8<Grad>& grad) {
-        Wide8<Real> gradient;
-        dispatch_silu(args, [&](auto silu) {
-          gradient = from_lanes([&](int i) {
-            return input_gradient<silu.value>(columns[i].channel, columns[i].pull, x[i], grad[i]);
-          });
-        });
-        walk.store(walk.start<In>(args.grad_input, vector), vector, gradient);
+  });
+  dispatch_silu(args, [&](auto silu) {
+    Writer<In> writer(walk, args.grad_input);
+    reader.for_each([&](int vector, const Vec8<In>& x, const Vec8<Grad>& grad) {
+      writer.write(walk, vector, [&](int i) {
+        return input_gradient<silu.value>(columns[i].channel, columns[i].pull, x[i], grad[i]);
       });
+    });
+  });
 }
 
-template <class Kernel, class Args, class... Rest>
-void launch_streaming(Kernel kernel, const StreamingGroupPlan& plan, Stream stream,
-                      const Args& args, const Rest&... rest) {
-  Launch(args.batch * plan.tiles * plan.parts, dim3(plan.block.lanes, plan.block.teams), stream)
-      .run(kernel, args, rest...);
-}
+class StreamingLaunch {
+ public:
+  StreamingLaunch(const GroupNormProblem& args, std::initializer_list<Images> tensors,
+                  Stream stream)
+      : args_(args),
+        stream_(stream),
+        is_packed_(args.input.dtype != DType::kFloat64 && are_packed(args, tensors)),
+        plan_(plan_streaming_group(args.channels, args.pixels, args.channels_last, is_packed_)) {}
+
+  int64_t parts() const { return plan_.parts; }
+
+  // Calls `body(In{}, Other{}, packed)`.
+  template <class Body>
+  auto dispatch(const Images& other, Body body) const {
+    return dispatch_floating(args_.input.dtype, [&](auto in) {
+      return dispatch_beside<decltype(in)>(other.dtype, [&](auto type) {
+        return is_packed_ ? body(in, type, std::bool_constant<sizeof(in) != 8>{})
+                          : body(in, type, std::false_type{});
+      });
+    });
+  }
+
+  template <auto kKernel, class KernelReader, class Args, class... Rest>
+  void run(const Args& args, const Rest&... rest) const {
+    lift_limits<kKernel>(KernelReader::kSharedBytes, stream_);
+    Launch(args.batch * plan_.tiles * plan_.parts, dim3(plan_.block.lanes, plan_.block.teams),
+           stream_, KernelReader::kSharedBytes)
+        .run(kKernel, args, StreamingMap(plan_), rest...);
+  }
+
+ private:
+  const GroupNormProblem& args_;
+  Stream stream_;
+  bool is_packed_;
+  StreamingGroupPlan plan_;
+};
 
 }  // namespace
 
 int64_t run_streaming(const GroupNormForward& args, Workspace workspace, Stream stream) {
-  const bool is_packed = are_packed(args, {args.input, args.output});
-  const auto plan = plan_streaming_group(args.channels, args.pixels, args.channels_last, is_packed);
-  const PartialSums<double> partials{static_cast<Sums<double, 2>*>(workspace.data), plan.parts};
-  if (const int64_t needed = partials.size(args, plan.parts); workspace.size < needed)
+  const StreamingLaunch launch(args, {args.input, args.output}, stream);
+  const PartialSums<double> partials{static_cast<Sums<double, 2>*>(workspace.data), launch.parts()};
+  if (const int64_t needed = partials.size(args, partials.parts); workspace.size < needed)
     return needed;
-  const StreamingMap map(plan, is_packed);
-  dispatch_floating(args.input.dtype, [&](auto in) {
-    launch_streaming(group_norm_measure<decltype(in)>, plan, stream, args, map, partials);
-    finish_statistics(args, partials, stream);
-    launch_streaming(group_norm_apply<decltype(in)>, plan, stream, args, map);
+  launch.dispatch(args.output, [&](auto in, auto out, auto packed) {
+    args.for_each_pivot([&](const GroupNormForward& look) {
+      launch
+          .run<group_norm_measure<decltype(in), packed.value>, Reader<packed.value, decltype(in)>>(
+              look, partials);
+      finish_statistics(look, partials, stream);
+    });
+    launch.run<group_norm_apply<decltype(in), decltype(out), packed.value>,
+               Reader<packed.value, decltype(in)>>(args);
   });
   return 0;
 }
 
 int64_t run_streaming(const GroupNormBackward& args, Workspace workspace, Stream stream) {
-  const bool is_packed = are_packed(args, {args.input, args.grad_output, args.grad_input});
-  const auto plan = plan_streaming_group(args.channels, args.pixels, args.channels_last, is_packed);
-  const StreamingMap map(plan, is_packed);
-  return dispatch_floating(args.input.dtype, [&](auto in) -> int64_t {
+  const StreamingLaunch launch(args, {args.input, args.grad_output, args.grad_input}, stream);
+  return launch.dispatch(args.grad_output, [&](auto in, auto grad, auto packed) -> int64_t {
     using In = decltype(in);
     using Real = Compute<In>;
-    const PartialSums<Real> partials{static_cast<Sums<Real, 2>*>(workspace.data), plan.parts};
-    const int64_t sums = partials.size(args, plan.parts),
+    const PartialSums<Real> partials{static_cast<Sums<Real, 2>*>(workspace.data), launch.parts()};
+    const int64_t sums = partials.size(args, partials.parts),
                   needed = sums + 2 * args.batch * args.groups;
     if (workspace.size < needed) return needed;
     auto* pulls = reinterpret_cast<GroupPull<Real>*>(static_cast<Real*>(workspace.data) + sums);
-    dispatch_beside<In>(args.grad_output.dtype, [&](auto grad) {
-      using Grad = decltype(grad);
-      launch_streaming(group_norm_measure_backward<In, Grad>, plan, stream, args, map, partials);
-      if (!args.grad_input) return;
+    launch.run<group_norm_measure_backward<In, decltype(grad), packed.value>,
+               Reader<packed.value, In, decltype(grad)>>(args, partials);
+    if (args.grad_input) {
       finish_pulls(args, partials, pulls, stream);
-      launch_streaming(group_norm_apply_backward<In, Grad>, plan, stream, args, map, pulls);
-    });
-    finish_parameter_grads(args, partials, stream);
+      launch.run<group_norm_apply_backward<In, decltype(grad), packed.value>,
+                 Reader<packed.value, In, decltype(grad)>>(args, pulls);
+    }
+    finish_parameter_grads(args, partials, bool(args.grad_input), stream);
     return 0;
   });
 }

@@ -31,49 +31,51 @@ struct Walk {
   int step, spread;
   bool channels_last, is_packed;
 
-  // The positions from a vector's start to the end of its line.
-  TORCH_OPS_DEVICE int left(int vector) const {
-    const int pixels = pixels_left - vector * step;
-    return channels_last && pixels > 0 ? channels_left : pixels;
+  TORCH_OPS_DEVICE bool has(int vector) const { return vector * step < pixels_left; }
+
+  // Of a vector that it has.
+  TORCH_OPS_DEVICE bool has_element(int vector, int i) const {
+    return is_packed || i * spread < (channels_last ? channels_left : pixels_left - vector * step);
   }
-  TORCH_OPS_DEVICE bool has(int vector, int i = 0) const { return i * spread < left(vector); }
 
   template <class T>
   TORCH_OPS_DEVICE T* start(const Images& tensor, int vector) const {
     return in_registers(tensor.at<T>(image, channel, pixel + vector * step));
   }
 
-  // The vectors from `first` on. An element that does not exist keeps the value that it has in
-  // `to`.
-  template <class T, int kCount>
-  TORCH_OPS_DEVICE void load(const Images& tensor, int first, Vec8<T> (&to)[kCount]) const {
+  // `from` is the vector's `start`. An element that does not exist keeps its value in `to`.
+  template <class T>
+  TORCH_OPS_DEVICE void load(const T* from, int vector, Vec8<T>& to) const {
     constexpr int N = Vec8<T>::N;
-    const T* from = start<T>(tensor, first);
-    const int64_t stride = step * tensor.pixel_stride;
-    if (is_packed) {
+    if (!has(vector)) return;
 #pragma unroll
-      for (int v = 0; v < kCount; ++v) {
-#pragma unroll
-        for (int pack = 0; pack < Vec8<T>::kPacks; ++pack) {
-          if (has(first + v)) to[v].packs[pack] = load_once<N>(from + v * stride + pack * N);
-        }
+    for (int pack = 0; pack < Vec8<T>::kPacks; ++pack) {
+      if (is_packed) {
+        to.packs[pack] = load_once<N>(from + pack * N);
+        continue;
       }
-      return;
-    }
+      T elements[N];
 #pragma unroll
-    for (int v = 0; v < kCount; ++v, from = in_registers(from + stride)) {
-      if (!has(first + v)) break;
-#pragma unroll
-      for (int pack = 0; pack < Vec8<T>::kPacks; ++pack) {
-        T elements[N];
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-          const int own = pack * N + i;
-          elements[i] = has(first + v, own) ? from[own * spread] : to[v].packs[pack].element(i);
-        }
-        to[v].packs[pack] = Pack<T, N>::of_elements(elements);
+      for (int i = 0; i < N; ++i) {
+        const int own = pack * N + i;
+        elements[i] = has_element(vector, own) ? from[own * spread] : to.packs[pack].element(i);
       }
+      to.packs[pack] = Pack<T, N>::of_elements(elements);
     }
+  }
+
+  // The first vectors. With one branch around them, packs are in flight together.
+  template <class T, int kCount>
+  TORCH_OPS_DEVICE void load(const Images& tensor, Vec8<T> (&to)[kCount]) const {
+    const T* from = start<T>(tensor, 0);
+    const auto load_as = [&](bool packed) {
+      Walk known = *this;
+      known.is_packed = packed;
+#pragma unroll
+      for (int v = 0; v < kCount; ++v)
+        known.load(from + v * (step * tensor.pixel_stride), v, to[v]);
+    };
+    is_packed ? load_as(true) : load_as(false);
   }
 
   // `to` is the vector's `start`.
@@ -90,7 +92,7 @@ struct Walk {
     }
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) {
-      if (has(vector, i)) to[i * spread] = rounded.packs[i / N].element(i % N);
+      if (has_element(vector, i)) to[i * spread] = rounded.packs[i / N].element(i % N);
     }
   }
 };
@@ -118,9 +120,10 @@ void finish_statistics(const GroupNormForward& args, PartialSums<double> partial
 template <class Real>
 void finish_pulls(const GroupNormBackward& args, PartialSums<Real> partials, GroupPull<Real>* pulls,
                   Stream stream);
+// `are_ready` says that the sums were written before the previous kernel, which it then overlaps.
 template <class Real>
 void finish_parameter_grads(const GroupNormBackward& args, PartialSums<Real> partials,
-                            Stream stream);
+                            bool are_ready, Stream stream);
 
 // These return what `launch` does. The resident kernels return nothing if a group does not fit.
 std::optional<int64_t> try_resident(const GroupNormForward& args, Workspace, Stream stream);

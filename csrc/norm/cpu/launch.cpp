@@ -249,12 +249,14 @@ int64_t launch(const KeepColumns& args, const NormLayout<KeepColumns>& layout, W
       if (keeps) columns.push_back(column);
     }
     if (columns.empty()) return;
-    pool.parallel_for(args.rows, kGrainElements / 16 / columns.size(),
-                      [&](int64_t begin, int64_t end) {
-                        for (int64_t row = begin; row < end; ++row) {
-                          args.keep<decltype(in)>(layout, row, 0, columns.size(), columns.data());
-                        }
-                      });
+    pool.parallel_for(
+        args.rows, kGrainElements / 16 / columns.size(), [&](int64_t begin, int64_t end) {
+          for (int64_t row = begin; row < end; ++row) {
+            for (int64_t slot = 0; slot < smaller(columns.size(), args.kept.capacity); ++slot) {
+              args.keep<decltype(in)>(layout, row, columns[slot], slot);
+            }
+          }
+        });
   });
   return 0;
 }

@@ -2,6 +2,7 @@
 
 #include "core/cuda/runtime.cuh"
 #include "norm/cuda/plan.h"
+#include "norm/kept_columns.h"
 
 namespace torch_ops::cuda {
 namespace {
@@ -27,10 +28,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     if (blockIdx.x == 0 && column < args.width)
       args.kept.slots[column] = keeps ? taken + place : -1;
     __syncthreads();
-    const int64_t threads = int64_t{gridDim.x} * blockDim.x;
-    for (int64_t row = blockIdx.x * blockDim.x + threadIdx.x; count > 0 && row < args.rows;
-         row += threads) {
-      args.keep<In>(layout, row, taken, count, columns);
+    const int fitting = smaller(count, args.kept.capacity - taken);
+    for (int64_t task = blockIdx.x * blockDim.x + threadIdx.x; task < args.rows * fitting;
+         task += gridDim.x * blockDim.x) {
+      const int64_t row = task / fitting, own = task - row * fitting;
+      args.keep<In>(layout, row, columns[own], taken + own);
     }
     taken += count;
   }
@@ -48,7 +50,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 int64_t launch(const KeepColumns& args, const NormLayout<KeepColumns>& layout, Workspace,
                Stream stream) {
   const int threads = smaller(round_up(args.width, kWarpSize), kMaxBlockThreads);
-  const int blocks = smaller(ceil_div(args.rows, threads), device_facts(stream.device).sm_count);
+  const int blocks =
+      smaller(ceil_div(4 * args.rows, threads), device_facts(stream.device).sm_count);
   dispatch_floating(args.tensors[KeepColumns::kInput].dtype, [&](auto in) {
     Launch(blocks, threads, stream).run(norm_keep_columns<decltype(in)>, args, layout);
   });

@@ -27,7 +27,7 @@ int64_t run(NormCall<Args> call) {
                       call.workspace.size - reserved};
     if (try_spread(call, buffer)) return 0;
   }
-  if (try_direct(call) || try_peeled(call) || try_images(call) || try_crosswise(call) ||
+  if (try_direct(call) || try_peeled(call) || try_crosswise(call) || try_images(call) ||
       try_staged(call))
     return 0;
   const int64_t needed = run_streaming(call);

@@ -193,7 +193,6 @@ _BY_MODEL: dict[tuple[str, str], type[Formula]] = {
     ("dory", "DoryL2Norm"): L2Norm,
     ("emu3", "Emu3VQVAEGroupNorm"): Emu3GroupNorm,
     ("ergo", "ErgoRMSNorm"): RMSNorm,
-    ("esmfold", "EsmFoldLayerNorm"): EsmFold,
     ("gradium_phonon_tts", "GradiumPhononTTSTimestepNorm"): InOwnDtype,
     ("imagegpt", "ImageGPTLayerNorm"): InOwnDtype,
     ("muse_spark", "MuseSparkTextInputScaledRMSNorm"): InputScaled,
@@ -207,7 +206,7 @@ _BY_MODEL: dict[tuple[str, str], type[Formula]] = {
 _ORIGINALS = {
     f"transformers.models.{model}.modeling_{model}.{name}": formula
     for (model, name), formula in _BY_MODEL.items()
-}
+} | {"transformers.models.esm.modeling_esmfold.EsmFoldLayerNorm": EsmFold}
 
 
 def find(kind: type[torch.nn.Module]) -> type[Formula] | None:

@@ -13,7 +13,7 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
 
  public:
   static constexpr int N = kPackSize<In, Out>;
-  static constexpr bool kClustered = kInClusters;
+  static constexpr bool kClustered = kInClusters, kHasSets = forward_has_sets(kPacks);
   static constexpr bool kBranchFree =
       !kFused &&
       forward_is_branch_free(kPacks, sizeof(In), std::max(sizeof(Out), sizeof(Parameter)));
@@ -47,7 +47,7 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
 
   TORCH_OPS_DEVICE bool exists() const { return row() < args_.rows; }
   TORCH_OPS_DEVICE int64_t moments_offset() const { return row(); }
-  TORCH_OPS_DEVICE int64_t parameter_set() const { return args_.sets.of_row(row()); }
+  TORCH_OPS_DEVICE int64_t parameter_set() const { return kHasSets ? args_.sets.of_row(row()) : 0; }
   TORCH_OPS_DEVICE int samples() const { return static_cast<unsigned>(args_.width) / N; }
 
   template <class T>
@@ -71,14 +71,16 @@ template <int N, class Parameter, bool kFused, class Launcher>
 bool try_direct_forward(const NormCall<NormForward>& call, Launcher launch) {
   const auto rows = call.direct_rows(N);
   if (!rows) return false;
-  const auto plan = memoized(call.args.width, call.device, [&] {
-    return plan_direct_forward(call.args.width / N, N, sizeof(Parameter), kFused, call.device);
+  const bool has_sets = call.args.sets.are_many();
+  const auto plan = memoized(2 * call.args.width + has_sets, call.device, [&] {
+    return plan_direct_forward(call.args.width / N, N, sizeof(Parameter), kFused, call.device,
+                               has_sets);
   });
   if (plan) launch(*plan, ceil_div(call.args.rows, plan->block.teams), *rows);
   return bool(plan);
 }
 
-// For a `Prologue<Row, Extra...>` that reads a second tensor.
+// With the prologue `Prologue<Row, Extra...>`.
 template <class In, class Out, class Parameter, template <class...> class Prologue, class... Extra>
 bool try_fused_forward(const NormCall<NormForward>& call) {
   constexpr int N = kPackSize<In, Out>;

@@ -63,7 +63,8 @@ class SlabPlace {
         slab_(threadIdx.x / map.pixels),
         place_(threadIdx.x - slab_ * map.pixels),
         channel_(threadIdx.x * N / map.pixels),
-        in_first_((channel_ + 1) * map.pixels - threadIdx.x * N) {}
+        in_first_((channel_ + 1) * map.pixels - threadIdx.x * N),
+        steps_(is_busy() ? (map.image_packs - threadIdx.x - 1) / map.busy_threads() + 1 : 0) {}
 
   // Whether element `i` of a pack is in the first of its channels.
   TORCH_OPS_DEVICE bool is_in_first(int i) const { return i < in_first_; }
@@ -73,7 +74,7 @@ class SlabPlace {
 
   // A sweep's steps each cover `slabs_at_once`.
   TORCH_OPS_DEVICE int pack(int step) const { return step * map_.busy_threads() + threadIdx.x; }
-  TORCH_OPS_DEVICE bool has(int step) const { return is_busy() && pack(step) < map_.image_packs; }
+  TORCH_OPS_DEVICE bool has(int step) const { return step < steps_; }
   TORCH_OPS_DEVICE int first_channel(int step) const {
     return step * map_.slabs_at_once * N + channel_;
   }
@@ -88,15 +89,17 @@ class SlabPlace {
 
   template <class T>
   TORCH_OPS_DEVICE T* address(const NormTensor& tensor, int64_t image, int step) const {
-    return tensor.as<T>() + (image * map_.image_packs + pack(step)) * N;
+    return tensor.as<T>() + image * map_.image_packs * N + unsigned(pack(step) * N);
   }
 
   template <class T>
   TORCH_OPS_DEVICE void load(const NormTensor& tensor, int64_t image, int first,
                              Pack<T, N> (&packs)[kSweepBatch]) const {
+    const T* from = in_registers(address<T>(tensor, image, first));
 #pragma unroll
     for (int step = 0; step < kSweepBatch; ++step) {
-      if (has(first + step)) packs[step] = load_once<N>(address<T>(tensor, image, first + step));
+      if (has(first + step))
+        packs[step] = load_once<N>(from + unsigned(step * map_.busy_threads() * N));
     }
   }
 
@@ -139,7 +142,7 @@ class SlabPlace {
   TORCH_OPS_DEVICE bool is_busy() const { return slab_ < map_.slabs_at_once; }
 
   const ImageMap& map_;
-  int slab_, place_, channel_, in_first_;
+  int slab_, place_, channel_, in_first_, steps_;
 };
 
 // Returns `launch(In{}, Other{}, map)` if the tensors are such images.

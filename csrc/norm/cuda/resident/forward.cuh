@@ -34,6 +34,7 @@ struct RowShare {
 
   TORCH_OPS_DEVICE bool has(int pack) const { return pack_distance<N>(pack) < left; }
 
+  static constexpr bool kHasSets = false;
   TORCH_OPS_DEVICE int64_t parameter_set() const { return 0; }
 
   // Two steps, so that the loads of the weight and the bias are in flight together.

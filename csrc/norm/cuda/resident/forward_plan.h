@@ -22,6 +22,11 @@ constexpr bool forward_has_clusters(int packs) {
   return packs == 6 || packs == 8;
 }
 
+// Longer tiles have no registers to spare for finding a row's set of parameters.
+constexpr bool forward_has_sets(int packs) {
+  return packs <= 6;
+}
+
 // With many packs a thread, few blocks fit an SM and a warp must hide its own latency. So it takes
 // no branch between its packs, unless wider parameters leave too few registers for that.
 constexpr bool forward_is_branch_free(int packs, int input_bytes, int widest_bytes) {
@@ -143,15 +148,17 @@ inline std::optional<ForwardPlan> plan_forward(const ForwardProblem& problem,
 
 inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pack_size,
                                                       int parameter_bytes, bool adds,
-                                                      const Device& device) {
+                                                      const Device& device, bool has_sets = false) {
   const ForwardProblem problem{row_packs, row_packs * kPackBytes % kSectorBytes != 0, !adds};
   if (adds) return plan_forward(problem, {2, 3, 4}, kAddForward, device);
   const bool fits_block = row_packs <= 8 * kMaxBlockThreads;
   const ForwardTable& short_packs = fits_block ? kShortPackForward : kShortPackClusterForward;
   const ForwardTable& long_packs =
       fits_block && parameter_bytes > 2 ? kWideParameterForward : kLongPackForward;
-  return plan_forward(problem, {2, 3, 4, 5, 6, 7, 8}, pack_size == 8 ? long_packs : short_packs,
-                      device);
+  ForwardTable table = pack_size == 8 ? long_packs : short_packs;
+  if (!has_sets) return plan_forward(problem, {2, 3, 4, 5, 6, 7, 8}, table, device);
+  table.costs.padding *= 2;  // an idle thread looks for its set too
+  return plan_forward(problem, {2, 3, 4, 5, 6}, table, device);
 }
 
 constexpr int kPeeledEdgeSlots = 3;  // a thread's registers for elements outside the packs
