@@ -31,7 +31,7 @@ def vae(format: torch.memory_format) -> Job:
     }
     whole: Any = diffusers.AutoencoderKL
     model = whole(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2).decoder
-    model.to(torch.bfloat16, memory_format=format)
+    model.eval().to(torch.bfloat16, memory_format=format)
     latent = _noise(1, 4, 128, 128).contiguous(memory_format=format)
     return model, torch.no_grad()(lambda: model(latent))
 

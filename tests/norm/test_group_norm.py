@@ -161,8 +161,8 @@ def test_one_gradient_alone_has_the_same_bits(device, learning, format):
     assert torch.equal(tensors[learning].grad, expected[1 + learning])
 
 
-@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0, 3), (2, 0, 3)], ids=str)
-def test_empty_inputs(device, shape):
+def test_an_empty_batch(device):
+    shape = (0, 4, 3)
     x, weight, bias, grad = operands(shape, torch.float32, device)
     output, of_x, *others = with_grads(
         lambda x, *rest: torch_ops.group_norm(x, 2, *rest), [x, weight, bias], grad
@@ -199,6 +199,7 @@ def test_the_module(device):
         ({"input": None}, TypeError, "input must be a tensor"),
         ({"input": torch.ones(6)}, RuntimeError, r"input has shape \[6\]"),
         ({"input": torch.ones(2, 6, dtype=torch.int32)}, RuntimeError, "input must be float16"),
+        ({"input": torch.ones(2, 6, 0)}, RuntimeError, "input has shape .* greater than 0"),
         ({"num_groups": 4}, RuntimeError, "num_groups is 4"),
         ({"num_groups": 0}, RuntimeError, "num_groups must be positive"),
         ({"num_groups": 2.0}, TypeError, "num_groups must be an integer"),

@@ -60,6 +60,8 @@ def test_the_group_norms_sample_inputs(databases, device, dtype):
     samples = list(databases[0]["nn.functional.group_norm"].reference_inputs(device, dtype))
     assert len(samples) >= 20
     for sample in [*samples, *(sample.noncontiguous() for sample in samples)]:
+        if 0 in sample.input.shape[1:]:  # which only older torch takes
+            continue
         named = {"weight": None, "bias": None} | sample.kwargs
         operands, grad = (
             [sample.input, named.pop("weight"), named.pop("bias")],

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import ROOT, native_calls, run_python
 
+import torch_ops
 from benchmarks import __main__ as command
 from benchmarks import (
     blocks,

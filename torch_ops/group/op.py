@@ -86,11 +86,10 @@ def normalize(
     out_dtype: torch.dtype | None = None,
     route: Route | None = None,
 ) -> Tensor:
-    output: Tensor
     if fx.has_proxy(input, weight, bias):
         keywords = {"activation": activation, "out_dtype": out_dtype}
-        output = fx.record_call(OP, input, num_groups, weight, bias, eps, **keywords)
-        return output
+        recorded: Tensor = fx.record_call(OP, input, num_groups, weight, bias, eps, **keywords)
+        return recorded
     norm_checks.check_tensors(OP, input, weight=weight, bias=bias)
     if not isinstance(num_groups, checks.INTEGERS) or isinstance(num_groups, bool):
         checks.reject_type(OP, "num_groups", "an integer", num_groups)
@@ -102,5 +101,5 @@ def normalize(
     out_dtype = dtypes.result_dtype(OP, input, out_dtype, True)
     parameters = dtypes.settle_parameters(input, weight, bias, True)
     options = Options(num_groups, eps, activation is not None)
-    output = serve(GROUP_NORM, Call(input, *parameters, out_dtype, options), route)
+    output: Tensor = serve(GROUP_NORM, Call(input, *parameters, out_dtype, options), route)
     return output

@@ -29,6 +29,12 @@ def check_groups(op: str, input: Tensor, num_groups: int, **_: Any) -> None:
         )
     if num_groups < 1:
         reject(op, f"num_groups must be positive, got {num_groups}")
+    for size, what in ((input.shape[1], "number of channels"), (math.prod(input.shape[2:]), "HxW")):
+        if size == 0:
+            reject(
+                op,
+                f"input has shape {list(input.shape)}. Expected {what} to be greater than 0, got 0",
+            )
     if input.shape[1] % num_groups:
         reject(
             op,

@@ -66,9 +66,16 @@ FORWARD = Pass(
 )
 
 
-def _restore(output: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
+def _restore(
+    output: Tensor,
+    weight: Any,
+    bias: Any,
+    moments: Tensor,
+    slots: Tensor,
+    kept: Tensor,
+    options: Options,
+) -> Tensor:
     """An input with a mean of zero, which has the same gradients."""
-    moments, slots, kept, options = rest
     x, axes, shape = (
         output.to(compute_dtype(output.dtype)),
         options.axes(output),
@@ -77,7 +84,7 @@ def _restore(output: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
     x = x if bias is None else x - reference.spread(bias, x, options)
     x = x if weight is None else x / (reference.spread(weight, x, options) + options.weight_offset)
     last = list(range(x.ndim - options.dims, x.ndim))
-    rows = x.movedim(axes, last)
+    rows: Tensor = x.movedim(axes, last)
     apart = torch.nn.functional.pad(kept.to(x.dtype), (0, 1), value=math.nan)
     normal = torch.where(
         slots < 0, rows.reshape(-1, math.prod(shape)), apart[:, slots.clamp(0, kept.shape[1])]
@@ -147,12 +154,13 @@ def _save(results: Tensors, input: Tensor, weight: Any, bias: Any, _: Any, optio
 def _backward(
     grads: Grads, needs: set[str], output: Tensor, weight: Any, bias: Any, *rest: Any
 ) -> Grads:
-    *own, anchor, fields = rest
+    moments, slots, kept, anchor, fields = rest
     grad, of_anchor, options = grads["output"], grads.get("anchor"), Options(*fields)
     if grad is None:
         return {"input": of_anchor}
     wanted: Sequence[bool] = [name in needs for name in _INPUTS]
-    own = [tensor.contiguous() for tensor in own]  # a saved-tensor hook may hand back any strides
+    # A saved-tensor hook may hand back any strides.
+    own = moments.contiguous(), slots.contiguous(), kept.contiguous()
     route = routing.route_backward(grad, None)
     found: dict[str, Any]
     if route is Route.REFERENCE:

@@ -85,7 +85,6 @@ def normalize(
     weight_offset: float = 0.0,
     route: Route | None = None,
 ) -> Tensor:
-    output: Tensor
     if fx.has_proxy(input, gate, weight):
         keywords = {
             "activation": activation,
@@ -93,8 +92,10 @@ def normalize(
             "out_dtype": out_dtype,
             "weight_offset": weight_offset,
         }
-        output = fx.record_call(OP, input, gate, normalized_shape, weight, eps, **keywords)
-        return output
+        recorded: Tensor = fx.record_call(
+            OP, input, gate, normalized_shape, weight, eps, **keywords
+        )
+        return recorded
     checks.check_tensors(OP, input, weight=weight)
     check_tensor(OP, "gate", gate)
     checks.check_activation(OP, activation, ("silu", "sigmoid"))
@@ -112,5 +113,5 @@ def normalize(
     options = GateOptions(len(shape), eps, weight_offset, ACTIVATIONS[activation], gate_first)
     weight, _ = dtypes.settle_parameters(input, weight, None, False)
     weight, _ = checks.broadcast_parameters(OP, input, weight, None, options.norm)
-    output = serve(GATED_NORM, Call(input, gate, weight, out_dtype, options, shape), route)
+    output: Tensor = serve(GATED_NORM, Call(input, gate, weight, out_dtype, options, shape), route)
     return output

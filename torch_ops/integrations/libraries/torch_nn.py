@@ -65,7 +65,7 @@ class RMSNorm(_WithShape):
 
 
 # Before this release, torch's group norm on CUDA returns NCHW whatever it is given.
-_CUDA_KEEPS_FORMAT = torch.__version__ >= (2, 16)
+_CUDA_KEEPS_FORMAT = torch.__version__ >= "2.16.0a0"
 
 
 class GroupNorm(Norm):
