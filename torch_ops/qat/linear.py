@@ -26,7 +26,8 @@ def _rounded(
     amax: Tensor | None,
     *factors: Tensor,
 ) -> Tensor:
-    return rounded_weight(lora.merged(weight, scalings, factors), spec, amax).to(dtype)
+    rounded = rounded_weight(lora.merged(weight, scalings, factors), spec, amax)
+    return rounded if rounded.dtype is dtype else rounded.to(dtype)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> Any:

@@ -76,9 +76,15 @@ __attribute__((flatten)) void measure_group_tile(const GroupNormForward& args,
   };
   if (!args.channels_last) {
     for (int64_t channel = 0; channel < tile.channels; ++channel) {
-      const Moments<Real> own = row_moments(input(channel, 0), tile.pixels, true);
-      const double count = tile.pixels, residual = own.mean_residual;
-      add(channel, count, own.mean, count * residual, count * (own.variance + residual * residual));
+      const In* row = input(channel, 0);
+      const auto sums_about = [&](Real pivot) {
+        return sum_vectors<Real, 2>(tile.pixels, [&](int64_t i, auto count, auto& own) {
+          add_offset(own, keep_first(load(row + i, count) - pivot, count));
+        });
+      };
+      const Real mean = pivots[channel] + sums_about(pivots[channel])[0] / tile.pixels;
+      const auto [offsets, squares] = sums_about(mean);
+      add(channel, tile.pixels, mean, offsets, squares);
     }
     return;
   }

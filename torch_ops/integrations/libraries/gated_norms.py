@@ -17,7 +17,6 @@ class Gated(RMSNorm):
     """Qwen3-Next's and GLM's: the gate comes last."""
 
     inputs = 2
-    gains_when_compiled = True
 
     def setting(self, module: Any, name: str, default: Any) -> Any:
         """Only one that the stock code reads counts, and that varies between versions."""
