@@ -5,6 +5,7 @@
 #include "dynamic.h"
 #include "gated_norm.h"
 #include "group_norm.h"
+#include "linear.h"
 #include "modules.h"
 #include "quant.h"
 
@@ -66,6 +67,7 @@ PyMethodDef methods[] = {method<norm, 11>("norm"),
                          method<observed, 5>("observed"),
                          method<dynamic, 6>("dynamic"),
                          method<largest, 3>("largest"),
+                         method<rounded_linear, 6>("rounded_linear"),
                          {"takes", takes_input, METH_O},
                          {"set_up", set_up, METH_VARARGS},
                          {}};

@@ -140,7 +140,13 @@ def test_writes_stay_inside_the_buffers(device, dtype, op, shape):
         )
         return buffers[-1][band:-band].view(sizes).fill_(1)
 
-    assert not overload(op)(**laid_out(op, device, between_bands, shape, dtype))
+    arguments = laid_out(op, device, between_bands, shape, dtype)
+    if ((outcome := overload(op)(**arguments)) or 0) > 0:
+        workspace = between_bands((outcome,), arguments["workspace"].dtype, device)
+        outcome = overload(op)(**arguments | {"workspace": workspace})
+    is_direct = shape[1] % 8 == 0 and dtype is not torch.float64
+    may_compose = device == "cuda" and not is_direct and ("gated" in op or "from_output" in op)
+    assert not outcome or (may_compose and outcome == -1)
     assert all((buffer[:band] == 77).all() and (buffer[-band:] == 77).all() for buffer in buffers)
 
 

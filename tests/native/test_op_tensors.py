@@ -150,7 +150,9 @@ def surprises(case, device, spoilers):
         if (name, spoiler) == ("amax", "rank 0"):  # which has one global scale
             culprits += "|global_scale"
         outcome = judge(case, arguments, culprits)
-        if outcome != ("right" if is_legal(case, name, spoiler) else "refused"):
+        # On a GPU, a gated norm whose output is narrower than its input is composed.
+        is_composed = device == "cuda" and fnmatch.fnmatch(case, "_gated*into") and "output" in name
+        if outcome != ("right" if is_legal(case, name, spoiler) and not is_composed else "refused"):
             found[name, spoiler] = outcome
     return found
 

@@ -119,5 +119,5 @@ def test_module_inputs(databases, device, dtype, kind):
         expected = with_grads(copy.deepcopy(stock).double(), [x.double()], grad)
         for module in (ours, torch_ops.accelerate(stock)):
             calls, actual = native_calls(lambda m=module, x=x, g=grad: with_grads(m, [x], g))
-            assert calls["norm"] + calls["group_norm"] == 1
+            assert calls["group_norm"] if kind is torch.nn.GroupNorm else calls["norm"] == 1
             assert_near_float64(actual, expected, dtype)

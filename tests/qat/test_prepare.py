@@ -24,6 +24,7 @@ from torch.nn.functional import linear
 
 import torch_ops
 from torch_ops import dynamic_fake_quantize, qat, schemes
+from torch_ops._core import eager
 from torch_ops.dynamic import magnitudes
 from torch_ops.qat.recipes import NAMED
 
@@ -126,6 +127,13 @@ def test_no_rounded_weight_is_kept(device, kind, lora, monkeypatch):
         made.append(StorageWeakRef(output.untyped_storage()))
         return output
 
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        model.model.layers[0].self_attn.o_proj(torch.ones(1, 128, device=device))
+    weight = model.model.layers[0].self_attn.o_proj.weight
+    assert [t.data_ptr() for t in saved if t.shape == weight.shape] == [weight.data_ptr()]
+
+    monkeypatch.setattr(eager, "layer", eager.ABSENT)  # whose tensors Python never sees
     monkeypatch.setattr(op, "fake_quantize", watched)
     loss = loss_of(model)
     assert made and all(storage.expired() for storage in made)
@@ -272,6 +280,51 @@ def test_fused_layers_notice_a_change_between_their_calls():
         mlp.gate_proj(x)
         changed.mul_(3.3)
         assert_equal(copy.deepcopy(mlp).up_proj(x), mlp.up_proj(x))
+
+
+@pytest.mark.parametrize("recipe", NAMED)
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+def test_the_eager_layer_gives_pythons_bits(device, monkeypatch, recipe, autocast):
+    layer = qat.prepare(nn.Linear(128, 24, device=device), recipe)
+    x = torch.randn(2, 5, 128, device=device, requires_grad=True)
+    layer(x)  # which loads it
+    if eager.problem is not None:
+        pytest.skip(f"there is no eager layer, because {eager.problem}")
+
+    def step(**options):
+        with torch.autocast(device, torch.bfloat16, autocast):
+            output = layer(x)
+        name = output.grad_fn.name()
+        return name, [
+            output,
+            *torch.autograd.grad(output.mul_(2).sum(), [x, *layer.parameters()], **options),
+        ]
+
+    (name, results), (_, through_python) = step(), step(create_graph=True)
+    monkeypatch.setattr(eager, "layer", eager.ABSENT)
+    assert name == "TorchOpsRoundedLinearBackward" != step()[0]
+    assert_equal(results, step()[1])
+    assert_equal(results, through_python)
+
+
+def test_a_checkpoint_may_be_recomputed_on_the_other_path(monkeypatch):
+    layer, x = qat.prepare(nn.Linear(32, 8), "nvfp4"), torch.randn(3, 32, requires_grad=True)
+    expected = torch.autograd.grad(layer(x).sum(), [x, layer.weight])
+    with monkeypatch.context() as before_it_is_loaded:
+        before_it_is_loaded.setattr(eager, "layer", eager.ABSENT)
+        output = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
+    assert_equal(torch.autograd.grad(output.sum(), [x, layer.weight]), expected)
+
+
+def test_an_asymmetric_scheme_for_the_whole_weight_goes_by_its_range():
+    scheme, layer, x = (
+        schemes.AsymmetricInt(4, per_tensor=True),
+        nn.Linear(32, 8),
+        torch.randn(3, 32),
+    )
+    layer.weight.data += 1
+    expected = linear(x, dynamic_fake_quantize(layer.weight, scheme), layer.bias)
+    assert_equal(qat.prepare(layer, qat.Recipe(scheme))(x), expected)
 
 
 def test_a_second_derivative_is_refused():

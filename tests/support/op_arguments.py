@@ -236,6 +236,8 @@ def call(case, arguments):
     returned = overload(case)(**arguments)
     if not written_by(case):
         return [returned] if torch.is_tensor(returned) else list(returned)
+    if returned == -1:  # a GPU leaves this fusion to Python
+        raise RuntimeError(f"no kernel takes this {' or '.join(tensors_of(arguments))}")
     if returned:  # a GPU wants more
         return call(case, arguments | {"workspace": arguments["workspace"].new_empty(returned)})
     results = (arguments[name] for name in written_by(case) if name != "workspace")

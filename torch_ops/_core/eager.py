@@ -20,7 +20,7 @@ class _Absent:
         return None
 
     takes = norm = module_norm = dynamic = largest = _decline
-    gated_norm = group_norm = _decline
+    gated_norm = group_norm = rounded_linear = _decline
     fake_quantize = per_tensor = per_channel = observed = _decline
 
 

@@ -21,9 +21,15 @@ class Gradient(NamedTuple):
     inputs: tuple[str, ...]  # the arguments that may get a gradient
     outputs: dict[str, tuple[str, ...]]  # each differentiable result, and which of those it needs
     # (results, *arguments) -> the tensors to save, and other values to keep.
-    save: Callable[..., tuple[Sequence[Tensor | None], Sequence[Any]]]
+    save: Callable[..., tuple[Sequence[Tensor | None], Sequence[Any]]] | None
     # (gradients of the outputs, the inputs that need one, *tensors, *values) -> those of the inputs
     backward: Callable[..., Grads]
+
+
+def offer_to_eager_layer(name: str, gradient: Gradient) -> Gradient:
+    """For the backward passes that its node of this `name` does not serve itself."""
+    _GRADIENTS[name] = gradient
+    return gradient
 
 
 class Pass:
@@ -57,7 +63,7 @@ class Pass:
             inline_when_compiled(self.registered, real, lambda *flat: inlines(*self.gather(flat)))
 
     def differentiate_by(self, gradient: Gradient) -> None:
-        self.gradient = _GRADIENTS[self.name] = gradient
+        self.gradient = offer_to_eager_layer(self.name, gradient)
         self.registered.register_autograd(_backward, setup_context=self.set_up)
 
     def __call__(self, is_eager: bool, *arguments: Any) -> Tensors:
@@ -91,7 +97,7 @@ class Pass:
         return {name for name, t in named if name in inputs and t is not None and t.requires_grad}
 
     def set_up(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        assert self.gradient is not None
+        assert self.gradient is not None and self.gradient.save is not None
         arguments, learning = self.gather(inputs), self._learning(inputs)
         results, sources = self._named(arguments, output), self.gradient.outputs
         ctx.mark_non_differentiable(

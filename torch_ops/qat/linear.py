@@ -1,6 +1,7 @@
 """A linear layer that trains against its rounding. Pickles name its class by this path."""
 
 import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,12 @@ from torch.compiler import is_compiling
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from torch_ops._core import eager, routing
+from torch_ops._core import eager, passes, routing
 from torch_ops.dynamic import magnitudes
 from torch_ops.dynamic.spec import Spec
 from torch_ops.qat import lora
 from torch_ops.qat.rounding import Prepared, Share, rounded_weight
+from torch_ops.schemes import NVFP4
 
 
 def _rounded(
@@ -82,6 +84,24 @@ class _Product(torch.autograd.Function):
         return (once_differentiable(_gradients) if is_differentiated else _gradients)(ctx, grad)
 
 
+def _unusual_backward(grads: passes.Grads, needs: set[str], *saved: Any) -> passes.Grads:
+    """Of the eager layer's form of `_Product`."""
+    grad: Any = grads["output"]
+    ctx = types.SimpleNamespace(
+        saved_tensors=saved[:3],
+        needs_input_grad=[name in needs for name in _INPUTS],
+        remake=functools.partial(_rounded, Spec(*saved[3]), (), grad.dtype),
+        scalings=(),
+    )
+    return dict(zip(_INPUTS, _Product.backward(ctx, grad), strict=False))
+
+
+_INPUTS = "input", "weight", "bias"
+passes.offer_to_eager_layer(
+    "rounded_linear", passes.Gradient(_INPUTS, {"output": _INPUTS}, None, _unusual_backward)
+)
+
+
 def _has_no_own_backward(x: Tensor, weight: Tensor) -> bool:
     return (
         not torch.is_grad_enabled()
@@ -118,9 +138,13 @@ class PreparedLinear(Prepared):
         share = Share() if rounding.fused is None else rounding.fused.share_of(self, input)
         x = self.rounded_input(x, recipe, "input_amax")
         spec, amax = recipe._weight_spec(), share.amax
-        searches = amax is None and spec.per_tensor and not factors
-        if searches and not is_compiling() and eager.layer.takes(weight):
-            amax = magnitudes.largest(weight)  # so that the backward pass need not search again
+        if not factors and not is_compiling():
+            searches = amax is None and isinstance(recipe.weights, NVFP4)
+            if searches and weight.numel() and not routing.is_sharded(weight):
+                amax = magnitudes.largest(weight)  # so that the backward pass need not search again
+            served = eager.layer.rounded_linear(x, weight, bias, spec, amax, dtype)
+            if served is not None:
+                return served
         make = functools.partial(_rounded, spec, scalings, dtype)
         if _has_no_own_backward(x, weight):
             return linear(x, make(weight, amax, *factors), bias)
