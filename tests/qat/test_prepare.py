@@ -127,10 +127,10 @@ def test_no_rounded_weight_is_kept(device, kind, lora, monkeypatch):
         made.append(StorageWeakRef(output.untyped_storage()))
         return output
 
-    saved = []
+    saved, layer = [], qat.prepare(nn.Linear(32, 8, device=device), "w4a16")
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        model.model.layers[0].self_attn.o_proj(torch.ones(1, 128, device=device))
-    weight = model.model.layers[0].self_attn.o_proj.weight
+        layer(torch.ones(1, 32, device=device))
+    weight = layer.weight
     assert [t.data_ptr() for t in saved if t.shape == weight.shape] == [weight.data_ptr()]
 
     monkeypatch.setattr(eager, "layer", eager.ABSENT)  # whose tensors Python never sees
