@@ -47,9 +47,9 @@ def stock(case: Case) -> Callable[..., Tensor]:
 
 def by_fla(case: Case) -> Callable[..., Any]:
     if case.op == "gate_first_rms_norm":
-        from fla.modules.layernorm_gated import rmsnorm_fn
+        from fla.modules.norm.layernorm_gated import rmsnorm_fn
 
         return lambda x, gate, w: rmsnorm_fn(x, w, None, gate, EPS, norm_before_gate=False)
-    from fla.modules.fused_norm_gate import rms_norm_gated
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
     return lambda x, gate, w: rms_norm_gated(x, gate, w, None, eps=EPS)

@@ -61,7 +61,8 @@ void check_group_norms() {
       for (bool channels_last : {false, true}) {
         const auto plan = plan_streaming_group(channels, width, channels_last, is_packed);
         check_block(kind, plan.block);
-        REQUIRE(plan.tile_channels <= plan.block.threads() && plan.part_pixels * plan.parts >= width);
+        REQUIRE(plan.tile_channels <= plan.block.threads() &&
+                plan.part_pixels * plan.parts >= width);
       }
     }
   }
