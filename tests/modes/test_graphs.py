@@ -104,7 +104,9 @@ def test_export(device, name, strict):
 def test_onnx(name, dynamo):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
-    if not dynamo and any(part in name.lower() for part in ("rms", "float8", "nvfp4", "mx")):
+    if not dynamo and any(
+        part in name.lower() for part in ("rms", "gate", "float8", "nvfp4", "mx")
+    ):
         pytest.skip("torch's tracing exporter has neither rms_norm nor exp2")
     ours, stock = (module.eval() for module in subjects.build(name, "cpu"))
     file, example = io.BytesIO(), (batch(4, "cpu"),)
@@ -198,6 +200,22 @@ def test_script_of_functions(device):
         x = torch_ops.fake_quantize_per_channel_affine(x, scale, (scale * 0).long(), -1, -8, 7)
         x = torch_ops.fake_quantize_per_tensor_affine(x, scale[0], 2, -8, 7)
         return y, torch_ops.fake_quantize_per_tensor_affine(x, 0.3, 1, -8, 7)
+
+    operands = batch(4, device), torch.linspace(0.2, 0.5, 16, device=device)
+    assert_close(torch.jit.script(function)(*operands), function(*operands))
+
+
+@needs_torchscript
+def test_script_of_the_fused_norms(device):
+    def function(x: Tensor, weight: Tensor):
+        each = x[:, :1, :1]
+        return [
+            torch_ops.gated_rms_norm(x, x.cos(), [16], weight),
+            torch_ops.gated_rms_norm(x, x.cos(), [16], each, activation="sigmoid", gate_first=True),
+            torch_ops.layer_norm(x, [16], each, weight, weight_offset=1.0),
+            torch_ops.layer_norm(x, [16], weight, each, save_output=True),
+            torch_ops.layer_norm(x, [6], x[:, :, :1, :1], weight[:6], dim=1),
+        ]
 
     operands = batch(4, device), torch.linspace(0.2, 0.5, 16, device=device)
     assert_close(torch.jit.script(function)(*operands), function(*operands))
