@@ -141,6 +141,7 @@ def library(
     digest = hashlib.sha256(b"".join(Path(header).read_bytes() for header in for_nvcc)).hexdigest()
     nvcc = [
         *nvcc,
+        "-std=c++17",  # torch's choice, C++20, costs each file two seconds in the standard headers
         "--threads=0",
         "-Xcompiler=-fvisibility=hidden",
         f"-DTORCH_OPS_HEADERS={digest[:16]}",
