@@ -127,56 +127,41 @@ def main(argv: Sequence[str] | None = None) -> None:
     path = arguments.output
     if path.suffix != ".json":
         path /= report.file_name(results["setup"]["device"])
-    tables = []
 
-    def record(title: str, entries: Iterable[tuple[str, dict[str, Any]]]) -> Any:
+    def record(title: str, entries: Iterable[tuple[str, dict[str, Any]]]) -> None:
         """Writes the file after each entry, so that an interrupted run keeps what it measured."""
         for name, times in entries:
             results.setdefault(title, {})[name] = times
             report.write(results, path)
-        return results.get(title)
 
-    if arguments.filter.search("host"):
-        tables.append(report.host_table(record("host", measure_host_time(device).items())))
-    if arguments.filter.search("flatten") and device.type == "cuda":
-        tables.append(report.flatten_table(record("flatten", measure_flatten(device))))
-    compiles = not {"all", "compile"} & set(arguments.skip)
+    wanted, compiles = arguments.filter, not {"all", "compile"} & set(arguments.skip)
+    if wanted.search("host"):
+        record("host", measure_host_time(device).items())
+    if wanted.search("flatten") and device.type == "cuda":
+        record("flatten", measure_flatten(device))
     if arguments.models:
-        if section := record("everyday", measure_everyday(device, arguments.filter)):
-            tables.append(report.everyday_table(section))
-        if section := record("models", measure_models(device, arguments.filter, compiles)):
-            tables.append(report.model_table(section))
-        if section := record("diffusion", measure_diffusion(device, arguments.filter, compiles)):
-            tables.append(report.model_table(section))
-        if section := record("qat", measure_qat(device, arguments.filter)):
-            tables.append(report.qat_table(section))
-        if compiles and (section := record("blocks", measure_blocks(device, arguments.filter))):
-            tables.append(report.block_table(section))
+        record("everyday", measure_everyday(device, wanted))
+        record("models", measure_models(device, wanted, compiles))
+        record("diffusion", measure_diffusion(device, wanted, compiles))
+        record("qat", measure_qat(device, wanted))
+        if compiles:
+            record("blocks", measure_blocks(device, wanted))
     clock = Clock(device)
     peers = [peer for peer in PEERS if not {"all", peer.name} & set(arguments.skip)]
 
-    def record_groups(
-        title: str, groups: dict[str, list[cases.Case]], peers: list[Contender]
-    ) -> Any:
+    def sweep(title: str, groups: dict[str, list[cases.Case]], peers: list[Contender]) -> None:
         # Groups share some shapes.
         swept = list(dict.fromkeys(case for group in groups.values() for case in group))
-        return record(title, measure_cases(swept, arguments.filter, peers, clock))
+        record(title, measure_cases(swept, wanted, peers, clock))
 
     for size in arguments.sweep:
-        groups = sweeps.over_widths(size)
-        if section := record_groups(f"sweep {size} MB", groups, []):
-            tables.append(f"Tensors of {size} MB\n{report.sweep_table(section, groups)}")
+        sweep(f"sweep {size} MB", sweeps.over_widths(size), [])
     if arguments.rows:
-        groups = sweeps.over_rows()
-        if section := record_groups("rows", groups, [peer for peer in peers if peer is TORCH]):
-            tables.append(report.rows_table(section, groups))
+        sweep("rows", sweeps.over_rows(), [peer for peer in peers if peer is TORCH])
     listed = cases.GPU_CASES if device.type == "cuda" else cases.CPU_CASES
-    if section := record("cases", measure_cases(listed, arguments.filter, peers, clock)):
-        tables.append(report.case_table(section))
-    if not tables:
-        sys.exit(
-            f"No case matches {arguments.filter.pattern!r}. Names look like {listed[0].name!r}."
-        )
+    record("cases", measure_cases(listed, wanted, peers, clock))
+    if not (tables := list(report.tables(results))):
+        sys.exit(f"No case matches {wanted.pattern!r}. Names look like {listed[0].name!r}.")
     print(results["setup"]["device"], *tables, f"Wrote {path}", sep="\n\n")
 
 

@@ -62,7 +62,8 @@ class Case:
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
     # "nchw" normalizes dim 1, and "channels_last" quantizes along it. "transposed", "qkv"
-    # (`qkv[:, 0]`) and "sliced" (a third of each row) are layouts of the input alone.
+    # (`qkv[:, 0]`) and "sliced" (a third of each row) are layouts of the input alone. With
+    # "views", learned qparams are vectors that each call passes as `s[:, None]`.
     layout: str = ""
     # Of a norm, where they are not the input's.
     residual_dtype: torch.dtype | None = None
@@ -177,7 +178,7 @@ class Case:
         shapes = {
             "per_channel": (self.shape[self.axis],),
             "groups": (self.shape[0], math.ceil(self.width / GROUP_SIZE)),
-            "learned": (self.shape[0], 1),
+            "learned": (self.shape[0],) if self.layout == "views" else (self.shape[0], 1),
         }
         if self.op not in shapes:
             return ()
@@ -249,7 +250,7 @@ GPU_CASES = [
     Case("per_channel", (4096, 14336), layout="transposed"),
     Case("per_channel", (128, 256, 56, 56), layout="channels_last"),
     Case("groups", (14336, 4096)),
-    Case("learned", (14336, 4096), torch.float32),
+    *(Case("learned", (14336, 4096), dtype, form) for dtype in _BOTH for form in ("", "views")),
     *(Case(op, (64, 256, 56, 56), torch.float32) for op in OBSERVERS),
     Case("dynamic_int8", (16384, 4096)),
     Case("dynamic_int4", (14336, 4096)),

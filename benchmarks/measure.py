@@ -17,6 +17,7 @@ from benchmarks.timing import Clock
 # Inputs rotate through this many bytes, so that none is still in the L2 cache when it is read.
 ROTATION_BYTES = 400e6
 MOST_SETS = 64  # tiny tensors stay in the cache: their time is the launches'
+CPU_SETS = 1
 
 
 class WrongResult(Exception):
@@ -28,7 +29,7 @@ class Workload:
 
     def __init__(self, case: Case, clock: Clock) -> None:
         self.case, self.clock = case, clock
-        self.sets = 1
+        self.sets = CPU_SETS
         if clock.device.type == "cuda":
             needed = math.ceil(ROTATION_BYTES / (case.forward_bytes / 2))
             self.sets = min(max(2, needed), MOST_SETS)
@@ -36,12 +37,10 @@ class Workload:
         self.operands = [(*case.inputs(clock.device), *parameters) for _ in range(self.sets)]
         self.grads = [case.grads(clock.device) for _ in range(self.sets)]
 
-    def time(
-        self, call: Callable[..., object], *arguments: Sequence[Any], capturable: bool = True
-    ) -> float:
+    def time(self, call: Callable[..., object], *arguments: Sequence[Any]) -> float:
         """Of `call`, on each set of `arguments` in turn."""
         sets = zip(*arguments, strict=True)
-        return self.clock.time([functools.partial(call, *one) for one in sets], capturable)
+        return self.clock.time([functools.partial(call, *one) for one in sets])
 
     def floor(self) -> dict[str, float]:
         """A copy that moves the forward pass's bytes, and an add that moves the backward pass's."""
@@ -114,21 +113,24 @@ class Workload:
         function = contender.build(self.case)
         self.check(function, contender)
         capturable = self.case.op not in contender.synchronizing_ops
-        time = functools.partial(self.time, capturable=capturable)
-        times = {"forward": time(lambda operands: function(*operands), self.operands)}
+        forwards = [functools.partial(function, *operands) for operands in self.operands]
+        times = {"forward": self.clock.time(forwards, capturable=capturable)}
         if self.case.has_step:
-            times["step"] = time(functools.partial(step, function), self.operands, self.grads)
+            sets = zip(self.operands, self.grads, strict=True)
+            backwards = [functools.partial(_backward, *one) for one in sets]
+            times["step"] = self.clock.time(forwards, backwards, capturable)
         return times
+
+
+def _backward(operands: Sequence[Tensor], grads: Sequence[Tensor], outputs: Any) -> list[Tensor]:
+    return list(torch.autograd.grad(outputs, [t for t in operands if t.requires_grad], grads))
 
 
 def step(function: Function, operands: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, and every gradient."""
     outputs = function(*operands)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    return [
-        *outputs,
-        *torch.autograd.grad(outputs, [t for t in operands if t.requires_grad], grads),
-    ]
+    return [*outputs, *_backward(operands, grads, outputs)]
 
 
 def measure_case(case: Case, peers: Sequence[Contender], clock: Clock) -> dict[str, Any]:

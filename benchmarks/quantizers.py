@@ -67,6 +67,10 @@ def ours(case: Case) -> Function:
         return lambda x, amax=None: function(x, SCHEMES[case.op], amax=amax)
     if case.op not in ("groups", "learned"):
         return _shared(torch_ops, torch_ops.nn, case)
+    if case.layout == "views":
+        return lambda x, scale, zero_point: torch_ops.fake_quantize(
+            x, scale[:, None], zero_point[:, None], *BOUNDS
+        )
     group_size = GROUP_SIZE if case.op == "groups" else None
     return lambda x, scale, zero_point: torch_ops.fake_quantize(
         x, scale, zero_point, *BOUNDS, group_size=group_size

@@ -1,10 +1,13 @@
-"""Turns measurements into tables and a results file."""
+"""Prints a results file as tables, and writes one."""
 
+import argparse
 import json
 import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks import sweeps
 from benchmarks.cases import Case
 
 # Case name -> contender or "floor" -> phase -> microseconds.
@@ -13,7 +16,7 @@ Section = dict[str, dict[str, dict[str, Any]]]
 PHASES = ("forward", "step")
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
@@ -23,7 +26,7 @@ def percent(times: dict[str, dict[str, Any]], name: str, phase: str) -> float:
     return float(100 * times["floor"][phase] / times[name][phase])
 
 
-def _cell(times: dict[str, dict[str, Any]], name: str) -> str:
+def cell(times: dict[str, dict[str, Any]], name: str) -> str:
     if name not in times:
         return ""
     if "failed" in times[name]:
@@ -36,8 +39,8 @@ def case_table(section: Section) -> str:
     rows = [["Forward / step, % of the floor", "floor, µs", *names]]
     for case, times in section.items():
         floor = " / ".join(f"{time:.0f}" for time in times["floor"].values())
-        rows.append([case, floor, *(_cell(times, name) for name in names)])
-    return _markdown(rows)
+        rows.append([case, floor, *(cell(times, name) for name in names)])
+    return markdown(rows)
 
 
 def sweep_table(section: Section, groups: dict[str, list[Case]]) -> str:
@@ -58,7 +61,7 @@ def sweep_table(section: Section, groups: dict[str, list[Case]]) -> str:
             worst, worst_case = ranked[0]
             row += [f"{ranked[len(ranked) // 2][0]:.1f}", f"{worst:.1f} at {worst_case.split()[1]}"]
         rows.append(row)
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def rows_table(section: Section, groups: dict[str, list[Case]]) -> str:
@@ -73,7 +76,7 @@ def rows_table(section: Section, groups: dict[str, list[Case]]) -> str:
             cells[case.shape[0]] = "".join(form.format(step) for form, step in forms if step)
         if any(cells.values()):
             rows.append([group, *cells.values()])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def host_table(times: dict[str, dict[str, float]]) -> str:
@@ -81,7 +84,7 @@ def host_table(times: dict[str, dict[str, float]]) -> str:
     for phase, ours in times["torch_ops"].items():
         stock = times["torch"][phase]
         rows.append([phase, f"{ours:.1f}", f"{stock:.1f}", f"{ours / stock:.2f}"])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def everyday_table(section: dict[str, dict[str, float]]) -> str:
@@ -89,7 +92,7 @@ def everyday_table(section: dict[str, dict[str, float]]) -> str:
     for name, times in section.items():
         stock, ours = times["stock"] / 1e3, times["torch_ops"] / 1e3
         rows.append([name, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.3f}"])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def flatten_table(section: dict[str, dict[str, float]]) -> str:
@@ -97,7 +100,7 @@ def flatten_table(section: dict[str, dict[str, float]]) -> str:
     for name, times in section.items():
         before, after = times["before"], times["after"]
         rows.append([name, f"{before:.0f}", f"{after:.0f}", f"{after / before:.2f}"])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def model_table(section: Section) -> str:
@@ -106,7 +109,7 @@ def model_table(section: Section) -> str:
     for model, figures in section.items():
         cells = {name: "{ms:.1f}, {GiB:.1f}".format(**entry) for name, entry in figures.items()}
         rows.append([model, *(cells.get(name, "") for name in names)])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def qat_table(section: Section) -> str:
@@ -115,7 +118,7 @@ def qat_table(section: Section) -> str:
         stock, ours = figures["stock"], figures["torch_ops"]
         ratios = (f"{ours[unit] / stock[unit]:.2f}" for unit in ("ms", "GiB"))
         rows.append([name, "{ms:.1f}, {GiB:.1f}".format(**stock), *ratios])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def block_table(section: dict[str, dict[str, float]]) -> str:
@@ -123,7 +126,38 @@ def block_table(section: dict[str, dict[str, float]]) -> str:
     for name, times in section.items():
         ratios = (f"{times[who] / times['stock']:.3f}" for who in ("accelerate", "opaque"))
         rows.append([name, f"{times['stock']:.0f}", *ratios])
-    return _markdown(rows)
+    return markdown(rows)
+
+
+# The first word of a section's title says what it holds.
+_TABLES: dict[str, Callable[[Any], str]] = {
+    "host": host_table,
+    "flatten": flatten_table,
+    "everyday": everyday_table,
+    "models": model_table,
+    "diffusion": model_table,
+    "qat": qat_table,
+    "blocks": block_table,
+    "rows": lambda section: rows_table(section, sweeps.over_rows()),
+    "cases": case_table,
+}
+
+
+def tables(results: dict[str, Any], wanted: re.Pattern[str] | None = None) -> Iterator[str]:
+    """One for each section, under its title. With `wanted`, a sweep has a row for each match."""
+    for title, section in results.items():
+        kind, *rest = title.replace(",", "").split()
+        if wanted:
+            section = {name: entry for name, entry in section.items() if wanted.search(name)}
+        if kind == "setup" or not section or (wanted and kind == "host"):
+            continue
+        if kind != "sweep":
+            table = _TABLES[kind](section)
+        elif wanted:
+            table = case_table(section)
+        else:
+            table = sweep_table(section, sweeps.over_widths(int(rest[0])))
+        yield f"## {title}\n\n{table}"
 
 
 def file_name(device_name: str) -> str:
@@ -140,3 +174,24 @@ def write(results: dict[str, Any], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     sections = (f"  {json.dumps(name)}: {section(entries)}" for name, entries in results.items())
     path.write_text("{\n" + ",\n".join(sections) + "\n}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.report", description="Prints a results file as tables."
+    )
+    parser.add_argument("results", type=Path)
+    parser.add_argument(
+        "--filter",
+        type=re.compile,
+        metavar="REGEX",
+        help="print only the cases whose names match, and each such shape of the sweeps",
+    )
+    arguments = parser.parse_args(argv)
+    results = json.loads(arguments.results.read_text())
+    setup = ", ".join(f"{name} {value}" for name, value in results["setup"].items())
+    print(setup, *tables(results, arguments.filter), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

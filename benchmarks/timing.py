@@ -1,47 +1,73 @@
 """Clocks. Each returns the median time of one call, in microseconds."""
 
+import functools
 import gc
 import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 Call = Callable[[], object]
+Backward = Callable[[Any], object]  # takes what its forward pass returned
 
 REPEATS = 15
 
 
 class Clock:
-    """Times rounds of calls. A round's results stay alive, so no call reuses another's output."""
+    """Times calls as a deep model makes them: every forward pass first, then every backward pass.
+
+    So a backward pass finds nothing in the L2 cache. A round's results stay alive, so no call
+    reuses another's output. On a GPU a tiny kernel of torch follows each pass, so that none of ours
+    starts early under the end of another.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._separate: Call = lambda: None
         if device.type == "cuda":
             # A capture needs a side stream, and autograd ties a leaf to the stream of first use.
             torch.cuda.set_stream(torch.cuda.Stream(device))
             self._pool = torch.cuda.graph_pool_handle()
             self._last_graph: torch.cuda.CUDAGraph | None = None
+            self._separate = torch.zeros(1, device=device).neg_
 
-    def time(self, calls: Sequence[Call], capturable: bool = True) -> float:
-        calls[0]()  # loads and compiles whatever the call needs
+    def time(
+        self, forwards: Sequence[Call], backwards: Sequence[Backward] = (), capturable: bool = True
+    ) -> float:
+        """Of one forward pass, and of its backward pass if there are any."""
+        self._round(forwards[:1], backwards[:1])  # loads and compiles whatever the calls need
+        run = functools.partial(self._round, forwards, backwards)
         if self.device.type == "cpu":
-            return wall_time(lambda: [call() for call in calls]) / len(calls)
-        if not capturable:
-            return _device_time(lambda: [call() for call in calls]) / len(calls)
+            return wall_time(run) / len(forwards)
+        return (self._replay_time(run) if capturable else _device_time(run)) / len(forwards)
+
+    def _round(self, forwards: Sequence[Call], backwards: Sequence[Backward]) -> list[object]:
+        results = []
+        for forward in forwards:
+            results.append(forward())
+            self._separate()
+        # Not in reverse: the last forward pass has left the end of its input in the cache.
+        for index, backward in enumerate(backwards):
+            results.append(backward(results[index]))
+            self._separate()
+        return results
+
+    def _replay_time(self, run: Call) -> float:
         graph = torch.cuda.CUDAGraph()
         gc.disable()  # collecting an earlier peer's CUDA objects would break the capture
         graph.capture_begin(self._pool)
         try:
-            results = [call() for call in calls]
+            results = run()
         finally:
             gc.enable()
             graph.capture_end()
         self._last_graph = graph  # keeps the pool, whose memory the next capture reuses
         elapsed = _device_time(graph.replay)
         del results
-        return elapsed / len(calls)
+        return elapsed
 
 
 def _device_time(run: Call) -> float:

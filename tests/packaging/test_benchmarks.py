@@ -1,5 +1,7 @@
 import dataclasses
+import functools
 import json
+import re
 
 import pytest
 import torch
@@ -10,16 +12,17 @@ from benchmarks import __main__ as command
 from benchmarks import (
     blocks,
     cases,
-    chart,
     contenders,
     diffusion,
     everyday,
     host,
+    manual,
     measure,
     models,
     qat,
     report,
     sweeps,
+    timing,
 )
 from benchmarks.cases import Case
 from benchmarks.timing import Clock
@@ -59,7 +62,8 @@ def test_an_interrupted_run_keeps_what_it_measured(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("listed", cases.GPU_CASES, ids=lambda case: case.name)
-def test_ours_and_torchs_agree_on_a_small_form_of_each_case(listed):
+def test_ours_and_torchs_agree_on_a_small_form_of_each_case(listed, monkeypatch):
+    monkeypatch.setattr(measure, "CPU_SETS", 2)  # so that a backward pass follows another's forward
     largest = 128 if listed.op in cases.SCHEMES else 32 if "group_norm" in listed.op else 8
     case = dataclasses.replace(listed, shape=tuple(min(size, largest) for size in listed.shape))
     times = measure.measure_case(case, [contenders.TORCH], Clock(torch.device("cpu")))
@@ -147,9 +151,35 @@ def test_the_blocks_keep_their_inputs_shape(kind):
     assert kind(64, torch.nn.LayerNorm)(x).shape == x.shape
 
 
-def test_the_chart_is_that_of_the_recorded_results():
-    results = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json").read_text())
-    assert (ROOT / "docs/speed.svg").read_text() == chart.draw(results)
+def test_the_manual_shows_the_recorded_results():
+    stale = [path for path, content in manual.pages().items() if path.read_text() != content]
+    assert not stale, "run python -m benchmarks.manual"
+
+
+def test_each_card_has_one_results_file_that_prints(capsys):
+    for path in (ROOT / "benchmarks/results").iterdir():
+        setup, *titles = results = json.loads(path.read_text())
+        assert path.name == report.file_name(results[setup]["device"])
+        report.main([str(path)])
+        assert re.findall("^## (.*)", capsys.readouterr().out, re.M) == titles
+
+
+def test_a_filter_prints_the_shapes_of_a_sweep(capsys):
+    report.main([str(manual.GPU_RESULTS), "--filter", "^rms_norm 3907x4096 bf16$"])
+    _, title, table = capsys.readouterr().out.strip().split("\n\n")
+    assert title == "## sweep 32 MB" and table.splitlines()[2].startswith("| rms_norm 3907x4096")
+
+
+def test_all_forward_passes_come_first_and_a_kernel_follows_each_pass(monkeypatch):
+    clock, order = Clock(torch.device("cpu")), []
+    monkeypatch.setattr(clock, "_separate", lambda: order.append("|"))
+
+    def forward(name):
+        order.append(name)
+        return name.upper()
+
+    clock.time([functools.partial(forward, name) for name in "abc"], [order.append] * 3)
+    assert "".join(order) == "a|A|" + "a|b|c|A|B|C|" * (1 + timing.REPEATS)
 
 
 def test_host_time_stands_beside_torchs(monkeypatch):
