@@ -16,7 +16,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("build", help="compile the eager layer now, and not in the first call")
     demo_parser = commands.add_parser(
-        "demo", help="train a small quantized transformer on torch's ops and on ours, and compare"
+        "demo", help="train a small transformer on torch's ops, on ours, and for a 4-bit format"
     )
     demo_parser.add_argument(
         "--device", choices=["cpu", "cuda"], help="default: cuda if it can be used"
@@ -44,7 +44,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
         return 0
     if arguments.device == "cuda" and not torch.cuda.is_available():
         demo_parser.error("--device cuda: torch sees no GPU")
-    return training.compare(arguments.device)
+    return training.run(arguments.device)
 
 
 if __name__ == "__main__":

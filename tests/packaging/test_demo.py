@@ -5,16 +5,19 @@ import pytest
 import torch
 from helpers import run_python
 
+import torch_ops
 from torch_ops._cli.demo import training
 
 
 def test_demo_trains_and_reports(device):
     done = run_python("-m", "torch_ops", "demo", "--device", device, OMP_NUM_THREADS="1")
     assert done.returncode == 0, done.text
-    runs = re.findall(r"^(torch|torch_ops) +loss (\S+) -> (\S+) +\S+ ms a step", done.stdout, re.M)
-    assert [name for name, _, _ in runs] == ["torch", "torch_ops"]
+    runs = re.findall(r"^(\w+) +loss (\S+) -> (\S+) +\S+ ms a step", done.stdout, re.M)
+    assert [name for name, _, _ in runs] == ["torch", "torch_ops", "nvfp4"]
     assert all(float(last) < 0.75 * float(first) for _, first, last in runs)
     assert f"kernels: {device.upper()}" in done.stdout
+    assert "in 4.5 bits each" in done.stdout
+    assert done.stdout.endswith("OK: the codes decode to the trained weights, bit for bit.\n")
 
 
 def test_only_our_run_uses_our_kernels():
@@ -35,5 +38,17 @@ def test_demo_fails_if_the_losses_part(factor, monkeypatch, capsys):
 
     monkeypatch.setattr(training, "STEPS", 10)
     monkeypatch.setattr(training, "OURS", dataclasses.replace(training.OURS, layer_norm=Broken))
-    assert training.compare("cpu") == 1
+    assert training.run("cpu") == 1
     assert "the losses part" in capsys.readouterr().err
+
+
+def test_demo_fails_if_one_code_is_wrong(monkeypatch, capsys):
+    def spoiled(*arguments, quantize=torch_ops.quantize):
+        stored = quantize(*arguments)
+        stored.codes[0, 0] ^= 1
+        return stored
+
+    monkeypatch.setattr(training, "STEPS", 10)
+    monkeypatch.setattr(torch_ops, "quantize", spoiled)
+    assert training.run("cpu") == 1
+    assert "do not decode to the trained weights" in capsys.readouterr().err

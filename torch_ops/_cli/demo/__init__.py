@@ -1,1 +1,1 @@
-"""Trains one small quantized transformer on torch's ops and on ours, and compares them."""
+"""Trains one small transformer on torch's ops and on ours, and then for a 4-bit format."""

@@ -1,4 +1,4 @@
-"""The demo's model: a byte-level transformer with int8 weights and activations."""
+"""The demo's model: a byte-level transformer, plain or with int8 weights and activations."""
 
 from dataclasses import dataclass
 from types import ModuleType
@@ -17,15 +17,20 @@ class Ops:
 
     name: str
     layer_norm: type[nn.LayerNorm]
-    quantizers: ModuleType
+    quantizers: ModuleType | None
+
+    def linear(self, inputs: int, outputs: int) -> nn.Linear:
+        if self.quantizers is None:
+            return nn.Linear(inputs, outputs)
+        return _QuantizedLinear(inputs, outputs, self.quantizers)
 
 
 class _QuantizedLinear(nn.Linear):
     zero_point: Tensor
 
-    def __init__(self, inputs: int, outputs: int, ops: Ops) -> None:
+    def __init__(self, inputs: int, outputs: int, quantizers: ModuleType) -> None:
         super().__init__(inputs, outputs)
-        self.quantizers = ops.quantizers
+        self.quantizers = quantizers
         self.register_buffer("zero_point", torch.zeros(outputs, dtype=torch.int32))
 
     def forward(self, input: Tensor) -> Tensor:
@@ -42,13 +47,13 @@ class _QuantizedLinear(nn.Linear):
 class _Block(nn.Module):
     def __init__(self, width: int, ops: Ops) -> None:
         super().__init__()
-        self.qkv = nn.Sequential(ops.layer_norm(width), _QuantizedLinear(width, 3 * width, ops))
-        self.mix = _QuantizedLinear(width, width, ops)
+        self.qkv = nn.Sequential(ops.layer_norm(width), ops.linear(width, 3 * width))
+        self.mix = ops.linear(width, width)
         self.mlp = nn.Sequential(
             ops.layer_norm(width),
-            _QuantizedLinear(width, 4 * width, ops),
+            ops.linear(width, 4 * width),
             nn.ReLU(),
-            _QuantizedLinear(4 * width, width, ops),
+            ops.linear(4 * width, width),
         )
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -64,14 +69,16 @@ class Transformer(nn.Module):
     def __init__(self, width: int, layers: int, context: int, ops: Ops) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, width)
-        self.positions = nn.Parameter(0.1 * torch.randn(context, width))
+        self.positions = nn.Embedding.from_pretrained(
+            0.1 * torch.randn(context, width), freeze=False
+        )
         self.body = nn.Sequential(
             *(_Block(width, ops) for _ in range(layers)),
             ops.layer_norm(width),
-            _QuantizedLinear(width, VOCABULARY, ops),
+            ops.linear(width, VOCABULARY),
         )
 
     def forward(self, text: Tensor) -> Tensor:
         """The loss of predicting each byte of `text` from those before it."""
-        logits = self.body(self.tokens(text[:, :-1]) + self.positions)
+        logits = self.body(self.tokens(text[:, :-1]) + self.positions.weight)
         return nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())

@@ -1,4 +1,4 @@
-"""The demo's two training runs, and its report."""
+"""The demo's training runs, and its report."""
 
 import inspect
 import statistics
@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 import torch_ops
+from torch_ops import qat, schemes
 from torch_ops._cli.demo.model import Ops, Transformer
 from torch_ops._core import native
 
 STOCK = Ops("torch", torch.nn.LayerNorm, torch)
 OURS = Ops("torch_ops", torch_ops.nn.LayerNorm, torch_ops)
+PLAIN = Ops("nvfp4", torch_ops.nn.LayerNorm, None)  # which `qat.prepare` quantizes
 
-STEPS = 100
+STEPS, QAT_STEPS = 100, 50
 WINDOW = 10  # steps whose losses are averaged
 # A last-bit difference in a norm now and then flips a rounding, so the runs cannot stay identical.
 TOLERANCE = 0.02
@@ -38,6 +40,10 @@ class Run:
     losses: list[float]  # one for each window
     step_seconds: float
 
+    def show(self, name: str) -> None:
+        losses = f"{self.losses[0]:.4f} -> {self.losses[-1]:.4f}"
+        print(f"{name:<10} loss {losses}   {1e3 * self.step_seconds:.1f} ms a step", flush=True)
+
 
 def _batches(size: Size, device: str) -> Tensor:
     """Random stretches of a text that every installation has: the source of torch's modules."""
@@ -48,9 +54,12 @@ def _batches(size: Size, device: str) -> Tensor:
     return text[starts + torch.arange(size.context + 1)].to(device)
 
 
-def _train(ops: Ops, size: Size, batches: Tensor) -> Run:
+def _model(ops: Ops, size: Size, device: torch.device) -> Transformer:
     torch.manual_seed(0)
-    model = Transformer(size.width, size.layers, size.context, ops).to(batches.device)
+    return Transformer(size.width, size.layers, size.context, ops).to(device)
+
+
+def _train(model: Transformer, size: Size, batches: Tensor) -> Run:
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.2 / size.width)
     losses, times = [], []
     for batch in batches:
@@ -72,8 +81,53 @@ def _choose_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def compare(device: str | None) -> int:
-    """Returns the exit status: 1 if the losses part."""
+def _compare(size: Size, batches: Tensor) -> str | None:
+    """Trains with int8 on torch's ops and on ours. Returns what went wrong, if anything."""
+    print(f"\nInt8 weights and activations: {STEPS} steps on each library's ops", flush=True)
+    runs = []
+    for ops in (STOCK, OURS):
+        runs.append(_train(_model(ops, size, batches.device), size, batches))
+        runs[-1].show(ops.name)
+    stock, ours = runs
+
+    gaps = [abs(a - b) / a for a, b in zip(stock.losses, ours.losses, strict=True)]
+    for window, gap in enumerate(gaps, 1):
+        if not gap <= TOLERANCE:
+            return f"the losses part by {gap:.2%} at step {window * WINDOW}"
+    print(f"OK: the losses stay within {max(gaps):.3%} of each other (limit {TOLERANCE:.0%}).")
+    return None
+
+
+def _train_for_4_bits(size: Size, batches: Tensor) -> str | None:
+    """Trains with QAT, and decodes the codes into a plain model. Returns what went wrong."""
+    print(f'\nNVFP4 weights: {QAT_STEPS} steps after qat.prepare(model, "nvfp4a16")', flush=True)
+    model = qat.prepare(_model(PLAIN, size, batches.device), "nvfp4a16")
+    _train(model, size, batches[:QAT_STEPS]).show(PLAIN.name)
+
+    state = model.state_dict()
+    names = torch_ops.report(model).quantized
+    stored = {name: torch_ops.quantize(state[name], schemes.NVFP4()) for name in names}
+    served = _model(PLAIN, size, batches.device)
+    served.load_state_dict(state | {name: codes.dequantize() for name, codes in stored.items()})
+    with torch.no_grad():
+        trained_loss, served_loss = (one(batches[-1]).item() for one in (model, served))
+    count = sum(state[name].numel() for name in names)
+    bits = 8 * sum(codes.codes.nbytes + codes.scales.nbytes for codes in stored.values()) / count
+    print(f"{count:,} weights in {bits:.1f} bits each")
+    print(f"loss on a new batch: {trained_loss:.6f} as trained, {served_loss:.6f} from the codes")
+
+    qat.bake(model)
+    for name in names:
+        if not torch.equal(served.get_parameter(name), model.get_parameter(name)):
+            return f"the codes of {name} do not decode to the trained weights"
+    if served_loss != trained_loss:
+        return "the decoded model has another loss than the trained one"
+    print("OK: the codes decode to the trained weights, bit for bit.")
+    return None
+
+
+def run(device: str | None) -> int:
+    """Returns the exit status: 1 if a check failed."""
     device = device or _choose_device()
     size = SIZES[device]
     if device == "cuda":
@@ -82,28 +136,10 @@ def compare(device: str | None) -> int:
         name = f"CPU, {torch.get_num_threads()} threads"
         kernels = f"CPU {native.CPU_INSTRUCTION_SET}"
     print(f"device:  {name}")
-    print(f"kernels: {kernels} (layer norm; fake quantization per tensor and per channel)")
-    print(f"model:   {size.layers} layers of width {size.width}, int8 weights and activations")
-    print(f"\nTraining for {STEPS} steps on each", flush=True)
+    print(f"kernels: {kernels} (layer norm and fake quantization)")
+    print(f"model:   a transformer of {size.layers} layers and width {size.width}")
 
     batches = _batches(size, device)
-    runs = []
-    for ops in (STOCK, OURS):
-        run = _train(ops, size, batches)
-        print(
-            f"{ops.name:<10} loss {run.losses[0]:.4f} -> {run.losses[-1]:.4f}   "
-            f"{1e3 * run.step_seconds:.1f} ms a step",
-            flush=True,
-        )
-        runs.append(run)
-    stock, ours = runs
-
-    gaps = [abs(a - b) / a for a, b in zip(stock.losses, ours.losses, strict=True)]
-    for window, gap in enumerate(gaps, 1):
-        if not gap <= TOLERANCE:
-            print(
-                f"FAILED: the losses part by {gap:.2%} at step {window * WINDOW}.", file=sys.stderr
-            )
-            return 1
-    print(f"\nOK: the losses stay within {max(gaps):.3%} of each other (limit {TOLERANCE:.0%}).")
-    return 0
+    if problem := _compare(size, batches) or _train_for_4_bits(size, batches):
+        print(f"FAILED: {problem}.", file=sys.stderr)
+    return int(bool(problem))
