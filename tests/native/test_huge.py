@@ -1,12 +1,14 @@
 """Tensors of more than 2^32 elements, through every family of CUDA kernels."""
 
+import math
+
 import pytest
 import torch
 from helpers import with_grads
 from kernel_steps import kernels_launched
 
 import torch_ops
-from torch_ops import layer_norm, schemes
+from torch_ops import gated_rms_norm, layer_norm, schemes
 
 pytestmark = pytest.mark.cuda
 
@@ -49,8 +51,30 @@ def per_column(x):
     return 1, x.shape[1]
 
 
-def dynamic(scheme):
-    return lambda x, _: torch_ops.dynamic_fake_quantize(x, scheme)
+def dynamic(scheme, amax=None):
+    def function(x, _):
+        given = amax and torch.tensor(amax, device=x.device)
+        return torch_ops.dynamic_fake_quantize(x, scheme, amax=given)
+
+    return function
+
+
+def shaped(*sizes):
+    return lambda flat: dense(math.prod(sizes))(flat).view(-1, *sizes)
+
+
+def channels_last(flat):
+    return shaped(32, 32, 64)(flat).permute(0, 3, 1, 2)
+
+
+def saving_output(x, _):
+    weight = torch.ones(x.shape[-1], dtype=x.dtype, device=x.device)
+    weight[::1000] = 0  # columns that are kept apart
+    return layer_norm(x, weight.shape, weight, save_output=True)
+
+
+def group_norm(x, _):
+    return torch_ops.group_norm(x, 8, activation="silu")
 
 
 # A function of some rows and their place, the views of its input and of its incoming gradient, and
@@ -76,10 +100,26 @@ FAMILIES = [
     (dynamic(schemes.AsymmetricInt()), dense(4096), None, ["quantize_resident"]),
     (dynamic(schemes.MinMaxInt(group_size=None)), dense(4097), None, ["quantize_resident"]),
     (dynamic(schemes.SymmetricInt()), transposed, None, ["quantize_streaming"]),
+    (dynamic(schemes.NVFP4(), amax=6.0), dense(4096), None, ["quantize_resident"]),
+    (dynamic(schemes.Q4_0()), dense(4096), None, ["quantize_resident"]),
+    (dynamic(schemes.MX()), transposed, None, ["quantize_crosswise"]),
+    (dynamic(schemes.Float8(block=(128, 128))), images, None, ["quantize_tiles"]),
+    # One gradient at a time, which saves the memory of two more such tensors.
+    (lambda x, _: gated_rms_norm(x, x.detach(), 4096), dense(4096), None, ["GateBackward"]),
+    (lambda x, _: gated_rms_norm(x.detach(), x, 4096), dense(4096), None, ["GateBackward"]),
+    (lambda x, _: layer_norm(x, 1024, x[:, :1].detach()), images, None, ["DirectPipeline"]),
+    (saving_output, dense(4096), None, ["norm_keep_columns", "FromOutput"]),
+    (
+        lambda x, _: layer_norm(x, 768, dim=1),
+        shaped(768, 7, 7),
+        None,
+        ["norm_forward_images", "norm_backward_images"],
+    ),
+    (group_norm, shaped(64, 32, 32), None, ["forward_resident", "backward_resident"]),
 ]
 
 
-def check_in_chunks(function, x, grad, kernels):
+def check_in_chunks(function, x, grad, kernels, same=torch.equal):
     whole = []
 
     def run():
@@ -92,7 +132,21 @@ def check_in_chunks(function, x, grad, kernels):
     for start in range(0, len(x), rows):
         part = slice(start, start + rows)
         pieces = with_grads(lambda x, part=part: function(x, part), [x[part]], grad[part])
-        assert all(torch.equal(a[part], b) for a, b in zip(whole, pieces, strict=True)), kernels
+        assert all(same(a[part], b) for a, b in zip(whole, pieces, strict=True)), kernels
+
+
+def within_a_rounding(a, b):
+    """The streaming group norm cuts a channel into parts by the size of the batch."""
+    return torch.allclose(a, b, rtol=2**-10, atol=1e-5)
+
+
+def check_codes(x, scheme):
+    """A byte holds two 4-bit codes, so only those of 8 bits pass 2^32 bytes."""
+    whole = torch_ops.quantize(x, scheme)
+    for part in (slice(0, 8), slice(-8, None)):
+        piece = torch_ops.quantize(x[part], scheme)
+        for a, b in ((whole.codes, piece.codes), (whole.scales, piece.scales)):
+            assert torch.equal(a[part].view(torch.uint8), b.view(torch.uint8)), scheme
 
 
 def check_sums_over_rows(x, grad):
@@ -133,6 +187,10 @@ def test_more_than_2_to_the_32_elements():
     for function, view, grad_view, kernels in FAMILIES:
         check_in_chunks(function, view(x), (grad_view or view)(grad), kernels)
         torch.cuda.empty_cache()
+    kernels = ["measure_backward", "apply_backward"]
+    check_in_chunks(group_norm, channels_last(x), channels_last(grad), kernels, within_a_rounding)
+    for scheme in (schemes.MX(), schemes.MX("e4m3"), schemes.Float8(block=(128, 128))):
+        check_codes(images(x), scheme)
     for width in (4096, 4097, 1 << 20):
         check_sums_over_rows(dense(width)(x), dense(width)(grad))
     check_as_one_row(x)

@@ -84,6 +84,21 @@ def dynamic_step(scheme, **options):
     return module_step("DynamicFakeQuantize", scheme, **options)
 
 
+def codes_step(scheme, layout="contiguous"):
+    """`quantize` has no backward pass, so its input stands for the incoming gradient."""
+
+    def build(device):
+        x = LAYOUTS[layout](torch.randn(256, 512, dtype=torch.bfloat16, device=device))
+
+        def step():
+            stored = torch_ops.quantize(x, scheme)
+            return [stored.codes.view(torch.uint8), stored.scales.view(torch.uint8)]
+
+        return step, x
+
+    return build
+
+
 DIRECT = ["DirectRow", "DirectPipeline", "norm_add_partials"]
 CROSSWISE = ["norm_forward_crosswise", "norm_backward_crosswise", "norm_add_partials"]
 STAGED = ["StagedRow", "StagedPipeline", "norm_add_partials"]
@@ -189,4 +204,9 @@ STEPS = {
         ["fake_quantize_reduce", "fake_quantize_finish", "quantize_resident"],
     ),
     "fp8 tiles": (dynamic_step(schemes.Float8(block=(128, 128))), ["quantize_tiles"]),
+    "mxfp4": (dynamic_step(schemes.MX()), ["quantize_resident"]),
+    "transposed q4_0": (dynamic_step(schemes.Q4_0(), layout="transposed"), ["quantize_crosswise"]),
+    "mxfp4 codes": (codes_step(schemes.MX()), ["quantize_resident"]),
+    "transposed mxfp4 codes": (codes_step(schemes.MX(), "transposed"), ["quantize_crosswise"]),
+    "fp8 tiles' codes": (codes_step(schemes.Float8(block=(128, 128))), ["quantize_tiles"]),
 }

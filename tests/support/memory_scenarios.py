@@ -9,7 +9,7 @@ import torch
 from kernel_steps import STEPS
 
 import torch_ops
-from torch_ops import nn, schemes
+from torch_ops import nn, qat, schemes
 
 
 def resident_bytes():
@@ -26,13 +26,17 @@ def train_long(device):
         nn.LearnableFakeQuantize(),
         nn.DynamicFakeQuantize(schemes.MinMaxInt(group_size=32)),
         nn.DynamicFakeQuantize(schemes.AsymmetricInt(per_tensor=True)),
+        nn.GroupNorm(3, 96, activation="silu"),
+        qat.prepare(torch.nn.Sequential(torch.nn.Linear(96, 96)), "nvfp4"),
     )
-    torch_ops.accelerate(layers.to(device))
+    torch_ops.accelerate(layers.to(device), save_memory=True)
     x = torch.randn(400 if device == "cuda" else 4, 96, device=device, requires_grad=True)
 
     def use_after(steps):
         for _ in range(steps):
-            sum(torch_ops.add_rms_norm(layers(x), x, 96)).backward(x.detach())
+            hidden = torch_ops.gated_rms_norm(layers(x), x, 96, x[:1])
+            torch_ops.quantize(hidden, schemes.MX())
+            sum(torch_ops.add_rms_norm(hidden, x, 96)).backward(x.detach())
         on_gpu = device == "cuda" and (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
         return on_gpu, sys.getallocatedblocks(), resident_bytes()
 
