@@ -86,6 +86,11 @@ def eager_layer():
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def without_layer(monkeypatch):
     """For a test that watches or replaces parts of the Python path."""
     from torch_ops._core import eager

@@ -11,12 +11,9 @@ from torch.library import opcheck
 
 import torch_ops
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 OPS = torch.ops.torch_ops
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def assert_opcheck(op, *args, **kwargs):

@@ -15,9 +15,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_ops
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
-)
+pytestmark = [
+    pytest.mark.filterwarnings(
+        "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+    ),
+    pytest.mark.usefixtures("fresh_compiler"),
+]
 
 FAMILIES = {
     "norms": subjects.NORMS,
@@ -26,11 +29,6 @@ FAMILIES = {
 }
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_subject = pytest.mark.parametrize("name", subjects.SUBJECTS)
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def batch(size, device):

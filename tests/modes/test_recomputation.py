@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import torch_ops
 from torch_ops import lowlevel
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 POLICIES = {
     "everything": lambda op: True,
     "nothing": lambda op: False,
@@ -67,11 +69,6 @@ EAGER_MODES = {
     "hooks that change strides": within(hooks_that_change_strides),
     "save_on_cpu": within(saved_on_the_cpu),
 }
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def pair(name, device):

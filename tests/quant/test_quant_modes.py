@@ -13,14 +13,11 @@ from torch.library import opcheck
 import torch_ops
 from torch_ops.quant import observers
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 OPS = torch.ops.torch_ops
 ROWS = {"observer": ao.MovingAveragePerChannelMinMaxObserver, "ch_axis": 1}
 MODULES = ["FakeQuantize", "FusedMovingAvgObsFakeQuantize", "LearnableFakeQuantize"]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 @pytest.fixture
