@@ -29,14 +29,23 @@ __all__ = [
 
 
 class TempSpaceSizes(NamedTuple):
-    """In bytes. The reserve carries a forward pass's results to the backward pass."""
+    """An RNN's scratch memory, in bytes.
+
+    Attributes:
+        workspace: What a pass needs while it runs.
+        reserve: What carries a forward pass's results to the backward pass.
+    """
 
     workspace: int
     reserve: int
 
 
 def get_num_weights(spec: RNNSpec) -> int:
-    """The number of elements in cuDNN's weight buffer for `spec`."""
+    """The number of elements in cuDNN's weight buffer for `spec`.
+
+    Args:
+        spec: A `torch_ops.rnn.RNNSpec`.
+    """
     return _count_weights("get_num_weights", spec)
 
 
@@ -64,7 +73,14 @@ def _count_weights(op: str, spec: RNNSpec) -> int:
 def temp_space_sizes(
     spec: RNNSpec, seq_len: int, batch_size: int, training: bool
 ) -> TempSpaceSizes:
-    """The scratch memory that cuDNN asks for to run a padded batch, without dropout."""
+    """The scratch memory that cuDNN asks for to run a padded batch, without dropout.
+
+    Args:
+        spec: A `torch_ops.rnn.RNNSpec`.
+        seq_len: The number of steps, at most 65,535.
+        batch_size: The number of sequences.
+        training: Whether a backward pass follows.
+    """
     op = "temp_space_sizes"
     check_spec(f"cudnn.{op}", spec)
     for name, value in (("seq_len", seq_len), ("batch_size", batch_size)):
@@ -126,9 +142,11 @@ class TensorDescriptor:
 
     @property
     def closed(self) -> bool:
+        """Whether the handle has been freed."""
         return not self._free.alive
 
     def close(self) -> None:
+        """Frees the handle. A second call does nothing."""
         with self._lock:
             self._free()
 
@@ -161,8 +179,10 @@ def create_tensor_descriptor(
 ) -> TensorDescriptor:
     """Describes a tensor of rank 2 to 8 that is dense in `format`.
 
-    "nchw" is row-major, and "nhwc" has dimension 1 innermost, as torch's channels-last does. The
-    sizes are in torch's order for both.
+    Args:
+        tensor: A tensor or a `TensorShape`. Its sizes are in torch's order for both formats.
+        format: "nchw" is row-major, and "nhwc" has dimension 1 innermost, as torch's channels-last
+            does.
     """
     op = "create_tensor_descriptor"
     shape = _known_shape(op, tensor)
@@ -179,6 +199,10 @@ def create_tensor_descriptor(
 
 
 def create_tensor_nd_descriptor(tensor: Tensor | TensorShape) -> TensorDescriptor:
-    """Describes a tensor of rank 2 to 8 with its own strides."""
+    """Describes a tensor of rank 2 to 8 with its own strides.
+
+    Args:
+        tensor: A tensor or a `TensorShape`.
+    """
     op = "create_tensor_nd_descriptor"
     return TensorDescriptor(_known_shape(op, tensor), "nd", op)

@@ -4,8 +4,7 @@
 result is allocated. A buffer of the wrong shape, dtype or device, or one that overlaps another
 operand, is refused before anything is written.
 
-`stream=` takes the CUDA stream to run and allocate on, in place of the current one. As with
-`torch.cuda.stream`, ordering it against other streams is up to the caller.
+As with `torch.cuda.stream`, ordering a `stream=` against other streams is up to the caller.
 """
 
 from torch_ops.norm.lowlevel import layer_norm_backward, layer_norm_forward, layer_norm_inference

@@ -137,9 +137,14 @@ class AsymmetricInt(_Int):
 
 @dataclass(frozen=True)
 class SymmetricInt(_Int):
-    """Signed integers around 0. The other arguments are those of `AsymmetricInt`.
+    """Signed integers around 0.
 
     Args:
+        bits: From 2 to 8.
+        group_size: It must divide the size of `dim`.
+        per_tensor: One scale for the whole input.
+        scale_dtype: What the scale and its reciprocal are rounded to. None is the input's dtype.
+        eps: The smallest scale, as in `AsymmetricInt`.
         narrow_range: Leaves the lowest code out, so that the largest magnitude is a level: 7 for 4
             bits. Elements are divided by the scale, and the gradient passes unchanged.
     """

@@ -5,12 +5,16 @@ The words after a fence say what becomes of its block:
     python             runs, after the page's earlier blocks and in their namespace. A `print`
                        shows its output in a comment on its line, where `...` stands for any text
     python cuda        the same, but only on a GPU
+    python download    the same, but it loads a pretrained model from huggingface.co
     python signatures  is compared with the code, as is a table headed like `torch_ops.rnn.`
     sh                 its `python -m torch_ops` commands run
 """
 
 import doctest
+import functools
+import importlib
 import inspect
+import io
 import os
 import pkgutil
 import re
@@ -19,7 +23,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, downloaded
 
 import torch_ops
 from torch_ops.__main__ import _main
@@ -27,7 +31,7 @@ from torch_ops._cli.demo import training
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(.*)\n((?:.*\n)*?)```$", re.M)
-OPTIONAL_LIBRARIES = ("timm", "torchao", "transformers")
+OPTIONAL_LIBRARIES = ("diffusers", "timm", "torchao", "transformers")
 
 
 class Block(NamedTuple):
@@ -52,36 +56,47 @@ def name_of(value):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_no_block_escapes_the_checks(page):
-    known = {"python", "python cuda", "python signatures", "sh", "text"}
+    known = {"python", "python cuda", "python download", "python signatures", "sh", "text"}
     assert {block.kind for block in blocks(page)} <= known
     assert "```" not in prose(page), "a fence is indented or left open"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_a_page_opens_with_a_sample(page):
+    opening = page.read_text().partition("\n## ")[0]
+    assert FENCE.search(opening)[1] in {"python", "python download", "sh"}
 
 
 def sample_runs():
     for page in PAGES:
         if on_cpu := blocks(page, "python"):
             yield pytest.param(page, on_cpu, id=page.name)
-        if blocks(page, "python cuda"):
-            samples = blocks(page, "python", "python cuda")
-            yield pytest.param(page, samples, id=f"{page.name}-cuda", marks=pytest.mark.cuda)
+        for need in ("cuda", "download"):
+            if blocks(page, f"python {need}"):
+                samples, mark = blocks(page, "python", f"python {need}"), getattr(pytest.mark, need)
+                yield pytest.param(page, samples, id=f"{page.name}-{need}", marks=mark)
 
 
 def require_what_it_uses(code):
     for library in OPTIONAL_LIBRARIES:
         if re.search(rf"^(from|import) {library}\b", code, re.M):
             pytest.importorskip(library)
+    for name in re.findall(r'from_pretrained\("([\w-]+/[\w.-]+)"', code):
+        downloaded(importlib.import_module("transformers").AutoConfig.from_pretrained, name)
     if "cudnn." in code and (problem := torch_ops.settings()["cudnn_problem"]):
         (pytest.fail if os.environ.get("TORCH_OPS_TEST_CUDNN") else pytest.skip)(problem)
 
 
 @pytest.mark.parametrize(("page", "samples"), list(sample_runs()))
-def test_samples_run_and_print_what_they_show(page, samples, capsys):
+def test_samples_run_and_print_what_they_show(page, samples, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # for the files that they write
     namespace = {"__name__": "__main__"}
     for _, line, code in samples:
         require_what_it_uses(code)
-        capsys.readouterr()
+        output = io.StringIO()  # apart from what the libraries log
+        namespace["print"] = functools.partial(print, file=output)
         exec(compile("\n" * line + code, page, "exec"), namespace)  # a traceback names the page
-        printed = capsys.readouterr().out
+        printed = output.getvalue()
         shown = "".join(re.findall(r"^ *print\(.*\)  # (.*\n)", code, re.M))
         matches = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
         assert matches, f"{page.name}:{line} shows {shown!r}, but prints {printed!r}"
@@ -138,6 +153,30 @@ def test_every_public_name_is_in_the_reference():
     assert not names - set(re.findall(r"(?<=[`.])\w+(?=[`(])", text))
 
 
+def public_callables(owner=torch_ops, path="torch_ops"):
+    """Methods too, but for those that a class of torch defines and describes."""
+    if inspect.ismodule(owner):
+        names = owner.__all__
+    else:
+        inherited = {name for base in owner.__mro__[1:] for name in vars(base)}
+        names = [name for name in vars(owner) if name[0] != "_" and name not in inherited]
+    for name in names:
+        member = getattr(owner, name)
+        if callable(member) or isinstance(member, property):
+            yield pytest.param(member, id=f"{path}.{name}")
+        if inspect.ismodule(member) or inspect.isclass(member):
+            yield from public_callables(member, f"{path}.{name}")
+
+
+@pytest.mark.parametrize("member", list(public_callables()))
+def test_every_public_name_describes_its_arguments(member):
+    assert member.__doc__
+    if isinstance(member, property) or member is torch_ops.cudnn.TensorDescriptor:
+        return  # which only the `create_` functions make
+    described = re.findall(r"^    (\w+): ", inspect.cleandoc(member.__doc__), re.M)
+    assert described == [name for name in inspect.signature(member).parameters if name != "self"]
+
+
 def stated_commands():
     scripts = "".join(block.text for page in PAGES for block in blocks(page, "sh"))
     found = re.findall(r"python3? -m torch_ops\b([^#|>\n]*)", scripts.replace("\\\n", ""))
@@ -146,7 +185,7 @@ def stated_commands():
 
 @pytest.mark.parametrize("arguments", stated_commands())
 def test_commands_run(arguments, monkeypatch):
-    monkeypatch.setattr(training, "compare", lambda device: 0)  # test_demo.py does the training
+    monkeypatch.setattr(training, "run", lambda device: 0)  # test_demo.py does the training
     assert _main(shlex.split(arguments)) == 0
 
 

@@ -44,7 +44,13 @@ def _checked(name: str, numbers: Iterable[int | None]) -> Numbers:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class TensorShape:
-    """Strides count elements, and are row-major by default. None stands for an unknown number."""
+    """A tensor without its data.
+
+    Args:
+        dtype: That of the elements.
+        sizes: One for each dimension. None stands for an unknown number.
+        strides: In elements, and row-major by default. They may be None too.
+    """
 
     __module__ = "torch_ops"  # the name that pickles store
 
@@ -70,7 +76,11 @@ class TensorShape:
 
     @classmethod
     def from_tensor(cls, tensor: Tensor) -> "TensorShape":
-        """A symbolic size or stride becomes None."""
+        """The dtype, the sizes and the strides of `tensor`.
+
+        Args:
+            tensor: A strided tensor. A symbolic size or stride becomes None.
+        """
         checks.check_tensor(_OP, "tensor", tensor)
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ValueError(f"torch_ops.{_OP}: tensor is sparse or nested, and has no strides")
@@ -82,9 +92,11 @@ class TensorShape:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.sizes)
 
     def numel(self) -> int | None:
+        """The number of elements, or None if it is unknown."""
         known = [size for size in self.sizes if size is not None]
         return math.prod(known) if len(known) == self.ndim or 0 in known else None
 
@@ -95,7 +107,11 @@ class TensorShape:
         return None if count is None else count * self.dtype.itemsize
 
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
-        """With unknown sizes, whether the strides are those that the format would give them."""
+        """Whether the strides are those that the format would give these sizes, known or not.
+
+        Args:
+            memory_format: Torch's contiguous format, or one of its two channels-last ones.
+        """
         if memory_format == torch.contiguous_format:
             return self._is_dense(False)
         if memory_format not in _CHANNELS_LAST_RANKS:

@@ -62,7 +62,13 @@ def dynamic_fake_quantize(
 def quantize(
     input: Tensor, scheme: Scheme, *, dim: int = -1, amax: Tensor | None = None
 ) -> Quantized:
-    """The codes and scales behind `dynamic_fake_quantize`, whose arguments it takes.
+    """The codes and scales behind `dynamic_fake_quantize`, as a checkpoint holds them.
+
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
+        scheme: One of `torch_ops.schemes`.
+        dim: The dimension that rows and groups run along.
+        amax: Stands for the tensor's largest magnitude, as in `dynamic_fake_quantize`.
 
     Returns:
         Tensors without a gradient, which are contiguous once `dim` is moved to the end.

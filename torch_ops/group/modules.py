@@ -13,7 +13,11 @@ class GroupNorm(normalization.GroupNorm):
     """`torch.nn.GroupNorm` on torch_ops's kernels, with the same arguments and state_dict.
 
     Args:
+        num_groups: It divides `num_channels`.
+        num_channels: The size of the input's dimension 1.
+        args: Torch's further arguments, such as `eps` and `affine`.
         activation: None, or "silu" to apply that in the same kernel.
+        kwargs: The same, by name.
     """
 
     def __init__(

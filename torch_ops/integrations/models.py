@@ -53,7 +53,11 @@ def accelerate(
 
 
 def restore(model: Model) -> Model:
-    """Undoes `accelerate`, in place, and returns `model`."""
+    """Undoes `accelerate`, in place, and returns `model`.
+
+    Args:
+        model: Any module. Those of its modules that were not taken over stay as they are.
+    """
     check_model("restore", model)
     for module in model.modules():
         takeover.uninstall(module)

@@ -57,6 +57,9 @@ class Report:
 def report(model: Module) -> Report:
     """Which norms and fake quantizers of `model` run on torch_ops's kernels, as it is now.
 
+    Args:
+        model: Any module, before or after `accelerate`. It is not changed.
+
     Returns:
         A record that prints as a table by class. `accelerated` is a list of module names, and
         `skipped` a dict from the names of the others to the reason. After `qat.prepare`,

@@ -75,9 +75,18 @@ def rms_norm(
 ) -> Tensor:
     """Divides `input` by its root mean square, as `torch.nn.functional.rms_norm` does.
 
-    The arguments are those of `layer_norm`, except that `weight` may have any floating dtype.
-    `eps=None` is the epsilon of float32, or of float64 for a float64 input. Under CUDA autocast the
-    result has the dtype that the installed torch gives it.
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
+        normalized_shape: The sizes of the dimensions to normalize over.
+        weight: An optional factor of shape `normalized_shape`, or one that broadcasts as in
+            `layer_norm`. It may have any floating dtype.
+        eps: Added to the mean square. None is the epsilon of float32, or of float64 for a float64
+            input.
+        dim: The first of the normalized dimensions. By default they are the trailing ones.
+        out_dtype: The result's dtype. By default the input's, or under CUDA autocast that of
+            torch's RMS norm.
+        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
+        save_output: The backward pass works from the output, so that the input can be freed.
     """
     call = (
         input,
@@ -110,8 +119,18 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """Computes `summed = input + residual` and its `layer_norm` in one pass.
 
-    `residual` has the input's shape and dtype, or one of the two is float32 and the other has 16
-    bits. The other arguments are those of `layer_norm`, and go by the dtype of `input`.
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
+        residual: It has the input's shape and dtype, or one of the two is float32 and the other has
+            16 bits.
+        normalized_shape: The sizes of the dimensions to normalize over.
+        weight: An optional factor, as in `layer_norm`. Its dtype goes by that of `input`.
+        bias: An optional offset, likewise.
+        eps: Added to the variance.
+        dim: The first of the normalized dimensions. By default they are the trailing ones.
+        out_dtype: The normalized tensor's dtype. By default the input's, or float32 under CUDA
+            autocast.
+        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
 
     Returns:
         The normalized tensor, and `summed` in the wider of the two dtypes. Gradients flow through
@@ -147,7 +166,25 @@ def add_rms_norm(
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Like `add_layer_norm`, with the norm and the arguments of `rms_norm`."""
+    """Computes `summed = input + residual` and its `rms_norm` in one pass.
+
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
+        residual: It has the input's shape and dtype, or one of the two is float32 and the other has
+            16 bits.
+        normalized_shape: The sizes of the dimensions to normalize over.
+        weight: An optional factor of shape `normalized_shape`, or one that broadcasts as in
+            `layer_norm`. It may have any floating dtype.
+        eps: Added to the mean square. None is the epsilon of float32, or of float64 for a float64
+            input.
+        dim: The first of the normalized dimensions. By default they are the trailing ones.
+        out_dtype: The normalized tensor's dtype. By default that of `rms_norm(input)`.
+        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
+
+    Returns:
+        The normalized tensor, and `summed` in the wider of the two dtypes. Gradients flow through
+        both.
+    """
     if residual is None:
         checks.reject_type("add_rms_norm", "residual", "a tensor", residual)
     call = (
@@ -182,12 +219,19 @@ def gated_rms_norm(
     """Computes `rms_norm(input) * activation(gate)` in one pass, as a contiguous tensor.
 
     Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
         gate: It has the input's shape and dtype, or one of the two is float32 and the other has 16
             bits. It may be a slice of a wider tensor.
+        normalized_shape: The sizes of the trailing dimensions to normalize over.
+        weight: An optional factor of shape `normalized_shape`, or one that broadcasts as in
+            `layer_norm`. It may have any floating dtype.
+        eps: Added to the mean square. None is the epsilon of float32, or of float64 for a float64
+            input.
         activation: "silu" or "sigmoid".
         gate_first: Computes `rms_norm(input * activation(gate))` instead.
-
-    The other arguments are those of `rms_norm`.
+        out_dtype: The result's dtype. By default the input's, or under CUDA autocast that of
+            torch's RMS norm.
+        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
     """
     call = (
         input,

@@ -55,7 +55,15 @@ def layer_norm_forward(
     """Normalizes `input` over its last dimension, and returns `(output, mean, var)`.
 
     `mean` and `var` have the input's shape with a last dimension of 1. They are float32, or float64
-    for a float64 input. `var` is the biased variance, without `eps`. `output` may be `input`.
+    for a float64 input. `var` is the biased variance, without `eps`.
+
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
+        weight: A factor for each column, or None.
+        bias: An offset for each column, or None.
+        eps: Added to the variance. It must not be negative.
+        out: A buffer or None for each result. That of `output` may be `input` itself.
+        stream: The CUDA stream to run and allocate on, in place of the current one.
     """
     op = "layer_norm_forward"
     _check(op, eps, weight, bias, input=input)
@@ -90,8 +98,17 @@ def layer_norm_backward(
 ) -> Triple:
     """Returns `(grad_input, grad_weight, grad_bias)`, from what `layer_norm_forward` returned.
 
-    The buffers are overwritten, not added to. Without a weight, the last two are those of a weight
-    of ones in the input's dtype. `grad_input` may be `grad` itself.
+    Args:
+        grad: The output's gradient.
+        input: That of the forward pass.
+        weight: Likewise. With None, the parameters' gradients are those of a weight of ones in the
+            input's dtype.
+        mean: From the forward pass.
+        var: From the forward pass.
+        eps: That of the forward pass.
+        out: A buffer or None for each result. They are overwritten, not added to. That of
+            `grad_input` may be `grad` itself.
+        stream: The CUDA stream to run and allocate on, in place of the current one.
     """
     op = "layer_norm_backward"
     _check(op, eps, weight, None, input=input, grad=grad, mean=mean, var=var)
@@ -130,7 +147,17 @@ def layer_norm_inference(
     """Normalizes `input` with the given `mean` and `var`, which it only reads.
 
     Ordinary evaluation wants `torch_ops.layer_norm`: a layer norm has no running statistics, and
-    measures each row even at inference time. `out` may be `input` itself.
+    measures each row even at inference time.
+
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
+        weight: A factor for each column, or None.
+        bias: An offset for each column, or None.
+        mean: In the shape and dtype that `layer_norm_forward` gives it.
+        var: Likewise.
+        eps: Added to the variance. It must not be negative.
+        out: A buffer for the result, which may be `input` itself.
+        stream: The CUDA stream to run and allocate on, in place of the current one.
     """
     op = "layer_norm_inference"
     _check(op, eps, weight, bias, input=input, mean=mean, var=var)

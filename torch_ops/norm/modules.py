@@ -23,7 +23,16 @@ def check_images(input: Tensor) -> None:
 
 
 class LayerNorm(normalization.LayerNorm):
-    """`torch.nn.LayerNorm` on torch_ops's kernels, with the same arguments and state_dict."""
+    """`torch.nn.LayerNorm` on torch_ops's kernels, with the same arguments and state_dict.
+
+    Args:
+        normalized_shape: The sizes of the trailing dimensions to normalize over.
+        eps: Added to the variance.
+        elementwise_affine: Whether there are parameters.
+        bias: Whether those include a bias.
+        device: Of the parameters.
+        dtype: Of the parameters.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -32,7 +41,15 @@ class LayerNorm(normalization.LayerNorm):
 class LayerNorm2d(normalization.LayerNorm):
     """A layer norm over the channels of an (N, C, H, W) input, whose memory format it keeps.
 
-    It has the arguments and state_dict of `torch.nn.LayerNorm`, with C as `normalized_shape`.
+    It has the arguments and state_dict of `torch.nn.LayerNorm`.
+
+    Args:
+        normalized_shape: The number of channels, C.
+        eps: Added to the variance.
+        elementwise_affine: Whether there are parameters.
+        bias: Whether those include a bias.
+        device: Of the parameters.
+        dtype: Of the parameters.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -41,7 +58,16 @@ class LayerNorm2d(normalization.LayerNorm):
 
 
 class RMSNorm(normalization.RMSNorm):
-    """`torch.nn.RMSNorm` on torch_ops's kernels, with the same arguments and state_dict."""
+    """`torch.nn.RMSNorm` on torch_ops's kernels, with the same arguments and state_dict.
+
+    Args:
+        normalized_shape: The sizes of the trailing dimensions to normalize over.
+        eps: Added to the mean square. None is the epsilon of float32, or of float64 for a float64
+            input.
+        elementwise_affine: Whether there is a weight.
+        device: Of the weight.
+        dtype: Of the weight.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)

@@ -168,7 +168,12 @@ def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None 
 
 
 def set_enabled(model: nn.Module, enabled: bool) -> None:
-    """Switches the rounding of all prepared layers in `model`. `export` and `bake` always round."""
+    """Switches the rounding of all prepared layers in `model`. `export` and `bake` always round.
+
+    Args:
+        model: One that is prepared, or a part of one.
+        enabled: With False, the layers compute with their weights and inputs as they are.
+    """
     trained.check_prepared("set_enabled", model)
     if not isinstance(enabled, bool):
         checks.reject_type("qat.set_enabled", "enabled", "a bool", enabled)
@@ -198,6 +203,9 @@ def _uninstall(module: Any) -> None:
 @torch.no_grad()
 def bake(model: nn.Module) -> nn.Module:
     """Merges the adapters, writes the rounded weights into the parameters, and ends the rounding.
+
+    Args:
+        model: One that is prepared. It is changed in place.
 
     Returns:
         `model`, or for a `PeftModel` the model inside it.

@@ -22,7 +22,19 @@ def fake_quantize_forward(
     out: Tensor | None = None,
     stream: torch.cuda.Stream | None = None,
 ) -> Tensor:
-    """What `torch_ops.fake_quantize` returns. `out` may be `input` itself."""
+    """What `torch_ops.fake_quantize` returns.
+
+    Args:
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
+        scale: A positive number, or a floating tensor that broadcasts to `input`.
+        zero_point: A number in the quantized range, or a tensor that broadcasts to `input`.
+        quant_min: The lowest integer code.
+        quant_max: The highest integer code.
+        group_size: As in `torch_ops.fake_quantize`.
+        convention: "torch", "onnx" or "megengine".
+        out: A buffer for the result, which may be `input` itself.
+        stream: The CUDA stream to run and allocate on, in place of the current one.
+    """
     op = "fake_quantize_forward"
     qparams = checks.general_qparams(
         input, scale, zero_point, quant_min, quant_max, group_size, convention
@@ -51,7 +63,19 @@ def fake_quantize_backward(
 ) -> Tensor:
     """The input's gradient: `grad` where `input` is not clipped, and zero elsewhere.
 
-    It needs nothing from the forward pass. `out` may be `grad` itself.
+    It needs nothing from the forward pass.
+
+    Args:
+        grad: The output's gradient.
+        input: A float16, bfloat16, float32 or float64 tensor with any strides.
+        scale: A positive number, or a floating tensor that broadcasts to `input`.
+        zero_point: A number in the quantized range, or a tensor that broadcasts to `input`.
+        quant_min: The lowest integer code.
+        quant_max: The highest integer code.
+        group_size: As in `torch_ops.fake_quantize`.
+        convention: "torch", "onnx" or "megengine".
+        out: A buffer for the result, which may be `grad` itself.
+        stream: The CUDA stream to run and allocate on, in place of the current one.
     """
     op = "fake_quantize_backward"
     check_tensor(op, "grad", grad)

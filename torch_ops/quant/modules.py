@@ -21,6 +21,10 @@ class FakeQuantize(stock.FakeQuantize):
 
     With torch.ao's min/max and moving-average observers, nothing waits for the GPU. Any other
     observer runs its own code.
+
+    Args:
+        args: Torch.ao's: `observer`, `quant_min`, `quant_max` and `is_dynamic`.
+        kwargs: The same by name. Any others go to the observer, such as `dtype` and `qscheme`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -45,7 +49,14 @@ class FakeQuantize(stock.FakeQuantize):
 
 
 class FusedMovingAvgObsFakeQuantize(stock.FusedMovingAvgObsFakeQuantize):
-    """`torch.ao.quantization.FusedMovingAvgObsFakeQuantize`, on any channel axis."""
+    """`torch.ao.quantization.FusedMovingAvgObsFakeQuantize`, on any channel axis.
+
+    Args:
+        observer: One of torch.ao's two moving-average observer classes.
+        quant_min: The lowest code.
+        quant_max: The highest code.
+        observer_kwargs: Passed on to `observer`.
+    """
 
     @scripted_like(stock.FusedMovingAvgObsFakeQuantize.forward)
     def forward(self, X: Tensor) -> Any:

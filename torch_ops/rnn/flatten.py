@@ -20,6 +20,9 @@ def why_not_flat(module: Module) -> str | None:
     """Why torch has to copy an RNN's weights into one buffer for each cuDNN call, or None.
 
     For a whole model, it is the reason of the first such RNN, after its name.
+
+    Args:
+        module: An `nn.LSTM`, `nn.GRU` or `nn.RNN`, or a model that holds some.
     """
     for prefix, rnn in _rnns_in("why_not_flat", module).items():
         if reason := _why_not_flat(rnn):
@@ -31,6 +34,9 @@ def flatten_(module: _Module) -> _Module:
     """Moves the weights of an RNN, or of each RNN in a model, into one buffer. Returns `module`.
 
     The Parameter objects stay, with their values and gradients. Call it after the last `.to()`.
+
+    Args:
+        module: An `nn.LSTM`, `nn.GRU` or `nn.RNN`, or a model that holds some.
     """
     rnns = _rnns_in("flatten_", module)
     scattered = {prefix: rnn for prefix, rnn in rnns.items() if _why_not_flat(rnn)}

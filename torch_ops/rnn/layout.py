@@ -7,7 +7,12 @@ from torch_ops.rnn.spec import BIASES, GATES, RNNSpec, check_spec
 
 
 class WeightSlot(NamedTuple):
-    """A row-major tensor that starts `offset` elements into the buffer."""
+    """The place of a row-major tensor in the buffer.
+
+    Attributes:
+        offset: The elements before it.
+        shape: That of torch's parameter.
+    """
 
     offset: int
     shape: tuple[int, ...]
@@ -17,7 +22,11 @@ WeightSlot.__module__ = "torch_ops.rnn"  # the name that pickles store
 
 
 def num_weights(spec: RNNSpec) -> int:
-    """The number of elements in the buffer."""
+    """The number of elements in the buffer.
+
+    Args:
+        spec: An `RNNSpec`.
+    """
     check_spec("rnn.num_weights", spec)
     directions, layers = 1 + spec.bidirectional, spec.num_layers
     state = spec.proj_size or spec.hidden_size
@@ -30,6 +39,9 @@ def weight_layout(spec: RNNSpec) -> dict[str, WeightSlot]:
     """Each of torch's parameter names with its slot, in the buffer's order.
 
     The matrices of every layer and direction come first, and then all the biases.
+
+    Args:
+        spec: An `RNNSpec`.
     """
     check_spec("rnn.weight_layout", spec)
     directions = ("", "_reverse") if spec.bidirectional else ("",)

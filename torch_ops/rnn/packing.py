@@ -46,9 +46,11 @@ def find_misfit(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def pack(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> Tensor:
-    """A new buffer that holds `tensors`, which have the names of `weight_layout`.
+    """A new buffer that holds `tensors`. Gradients flow back to them.
 
-    Gradients flow back to them.
+    Args:
+        spec: An `RNNSpec`.
+        tensors: A dict with the names and the shapes of `weight_layout(spec)`.
     """
     op = "rnn.pack"
     check_spec(op, spec)
@@ -71,7 +73,13 @@ def pack(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> Tensor:
 
 
 def unpack(spec: RNNSpec, flat: Tensor, copy: bool = False) -> dict[str, Tensor]:
-    """The named tensors in the one-dimensional buffer `flat`: views, or with `copy` their own."""
+    """The tensors in a buffer, by the names of torch's parameters.
+
+    Args:
+        spec: An `RNNSpec`.
+        flat: A buffer of one dimension, with `num_weights(spec)` elements.
+        copy: Whether the tensors get memory of their own. By default they are views of `flat`.
+    """
     op = "rnn.unpack"
     check_spec(op, spec)
     checks.check_tensor(op, "flat", flat)

@@ -20,11 +20,14 @@ MAX_LAYERS = 4096
 
 @dataclasses.dataclass(frozen=True)
 class RNNSpec:
-    """An impossible one raises ValueError.
+    """What decides the layout of an RNN's weights. An impossible one raises ValueError.
 
     Attributes:
         cell: "lstm", "gru", "tanh" or "relu".
+        input_size: The features of the first layer's input.
+        hidden_size: The features of the hidden state.
         num_layers: At most 4,096.
+        bidirectional: Whether each layer runs in both directions.
         proj_size: The size of an LSTM's projected state, below `hidden_size`; or 0 for none.
         bias_mode: Which bias vectors exist: "none", "input", "recurrent" or "double" (both).
         dtype: float16, bfloat16, float32 or float64.
@@ -69,7 +72,11 @@ class RNNSpec:
 
     @classmethod
     def from_module(cls, module: torch.nn.RNNBase) -> "RNNSpec":
-        """The spec whose tensors are the weights of an `nn.LSTM`, `nn.GRU` or `nn.RNN`."""
+        """The spec whose tensors are the weights of `module`.
+
+        Args:
+            module: An `nn.LSTM`, `nn.GRU` or `nn.RNN`.
+        """
         if not isinstance(module, torch.nn.RNNBase):
             expected = "an nn.LSTM, nn.GRU or nn.RNN"
             checks.reject_type("rnn.RNNSpec.from_module", "module", expected, module)
