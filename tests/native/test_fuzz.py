@@ -16,7 +16,7 @@ from random_problems import Dice
 from torch.ao import quantization as ao
 
 import torch_ops
-from torch_ops._core import native
+from torch_ops._core import native, workspace
 from torch_ops.schemes import MinMaxInt
 
 each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("TORCH_OPS_FUZZ_SEEDS", 60))))
@@ -118,6 +118,17 @@ def test_observers(dice):
     observer = module.activation_post_process
     assert torch.equal(observer.min_val, segments.amin(-1).float())
     assert torch.equal(observer.max_val, segments.amax(-1).float())
+
+
+@each_seed
+def test_largest_magnitudes(dice):
+    """Only the eager layer calls this op, and no guard sees its calls."""
+    x, keeps = dice.quantizer(special=dice.random() < 0.3).input, dice.randrange(3)
+    found = x.abs().max().to(torch.promote_types(x.dtype, torch.float32))
+    amax = torch.full_like(found, dice.choice([0, 1, 1e4]))
+    expected = [found, torch.maximum(amax, found), torch.maximum(amax, found.nan_to_num(0, 0))]
+    assert workspace.run(native.amax_into, x, None, x, keeps, amax)
+    assert_same_bits(amax, expected[keeps])
 
 
 @each_seed

@@ -3,6 +3,7 @@
 `stored/make.py` wrote the records. A failure here is mended in the package, not in those.
 """
 
+import json
 import pickle
 import re
 
@@ -123,6 +124,32 @@ def test_a_stored_prepared_model():
     torch.testing.assert_close(stored.state_dict(), fresh.state_dict())
     fresh.load_state_dict(stored.state_dict())
     assert torch.equal(stored(x), fresh(x))
+
+
+def test_a_stored_adapter_brings_its_running_maxima():
+    peft, record = pytest.importorskip("peft"), load("adapter/results")
+    model = peft.PeftModel.from_pretrained(make.prepared(), make.FOLDER / "adapter")
+    assert model.gate_proj.base_layer.input_amax > make.prepared().gate_proj.input_amax
+    torch.testing.assert_close(model(record["input"]), record["output"])
+
+
+def test_a_stored_model_exports_the_stored_checkpoint(tmp_path):
+    load_file = pytest.importorskip("safetensors.torch").load_file
+
+    def contents(folder):
+        tensors = load_file(folder / "model.safetensors")
+        values = {key: (tensor.dtype, tensor.float().tolist()) for key, tensor in tensors.items()}
+        return json.loads((folder / "config.json").read_text()), values
+
+    torch_ops.qat.export(load("prepared"), tmp_path)
+    assert contents(tmp_path) == contents(make.FOLDER / "checkpoint")
+
+
+def test_a_stored_accelerated_model_keeps_its_options():
+    model, x = load("accelerated-options.module"), torch.randn(2, 3, 8, requires_grad=True)
+    assert native_calls(lambda: model(x).sum().backward())[0]["norm_backward_from_output"]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(x).dtype is torch.bfloat16
 
 
 def test_a_stored_flat_rnn():

@@ -14,7 +14,7 @@ import torch
 from torch.ao import quantization as ao
 
 import torch_ops
-from torch_ops import nn, rnn, schemes
+from torch_ops import nn, qat, rnn, schemes
 
 FOLDER = Path(__file__).parent
 INTERFACE = FOLDER / "interface.txt"
@@ -48,6 +48,12 @@ def accelerated():
     return torch_ops.accelerate(torch.nn.Sequential(*layers))
 
 
+def accelerated_with_options():
+    layers = torch.nn.GroupNorm(1, 3), torch.nn.LayerNorm(8), torch.nn.RMSNorm(8)
+    options = {"low_precision_norms": True, "save_memory": True}
+    return torch_ops.accelerate(torch.nn.Sequential(*layers), **options)
+
+
 MODULES = {
     "LayerNorm": lambda: nn.LayerNorm(8, eps=1e-3),
     "LayerNorm2d": lambda: nn.LayerNorm2d(3),
@@ -68,6 +74,7 @@ MODULES = {
     },
     "accelerated": accelerated,
     "accelerated-guarded": accelerated,  # whose pickle also names the guard around each call
+    "accelerated-options": accelerated_with_options,
 }
 SPEC = rnn.RNNSpec("lstm", 3, 4, 2, True, 2, "input", torch.float16)
 VALUES = {
@@ -81,6 +88,14 @@ VALUES = {
         *(torch_ops.fake_quantize, torch_ops.dynamic_fake_quantize),
         torch_ops.fake_quantize_per_tensor_affine,
         torch_ops.fake_quantize_per_channel_affine,
+    ],
+    "functions-0.2": [torch_ops.group_norm, torch_ops.gated_rms_norm, torch_ops.quantize],
+    "recipes": [qat.Recipe(scheme, scheme) for scheme in BLOCK_SCHEMES.values()],
+    # What the pickle of a mixture or of a PEFT model names. A whole one needs those libraries as
+    # they were.
+    "qat_classes": [
+        *(qat.experts.PreparedExperts, qat.lora.MergingLora),
+        qat.calibration.RunningMaxima,
     ],
 }
 
@@ -130,9 +145,21 @@ def prepared():
     """With fused layers and a calibrated scale."""
     torch.manual_seed(0)
     layers = {name: torch.nn.Linear(16, 16) for name in ("gate_proj", "up_proj")}
-    model = torch_ops.qat.prepare(torch.nn.Sequential(collections.OrderedDict(layers)), "nvfp4")
+    model = qat.prepare(torch.nn.Sequential(collections.OrderedDict(layers)), "nvfp4")
     model(torch.linspace(-3, 5, 32).view(2, 16))
     return model.eval()
+
+
+def store_adapter(folder):
+    """PEFT's files for LoRA on `prepared()`, and what the model then gives."""
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["gate_proj", "up_proj"], init_lora_weights=False)
+    model, x = peft.get_peft_model(prepared(), config), torch.randn(4, 16) * 9
+    model.train()(x)  # which raises the running maxima
+    model.save_pretrained(folder)
+    (folder / "README.md").unlink()
+    torch.save({"input": x / 3, "output": model.eval()(x / 3).detach()}, folder / "results.pt")
 
 
 def _signature(function):
@@ -182,6 +209,9 @@ def interface():
     yield from (f"torch_ops.list_devices has {key}" for key in vars(torch_ops.list_devices()[0]))
     yield from (f"torch_ops.list_targets has {key}" for key in torch_ops.list_targets())
     yield from (f"torch_ops.settings has {key}" for key in torch_ops.settings())
+    fields = vars(torch_ops.report(torch.nn.Identity()))
+    yield from (f"torch_ops.report has {key}" for key in fields if not key.startswith("_"))
+    yield from (f"torch_ops.qat.prepare has {name}" for name in qat.recipes.NAMED)
     yield from map(str, public_schemas())
 
 
@@ -195,5 +225,9 @@ if __name__ == "__main__":
     for build in (flat_gru, accelerated_qat_linear, quantized, prepared):
         if not (FOLDER / f"{build.__name__}.pt").exists():
             torch.save(build(), FOLDER / f"{build.__name__}.pt")
+    if not (FOLDER / "adapter").exists():
+        store_adapter(FOLDER / "adapter")
+    if not (FOLDER / "checkpoint").exists():
+        qat.export(prepared(), FOLDER / "checkpoint")
     recorded = INTERFACE.read_text().splitlines() if INTERFACE.exists() else []
     INTERFACE.write_text("".join(f"{line}\n" for line in dict.fromkeys([*recorded, *interface()])))
