@@ -230,7 +230,7 @@ def test_inductor_gets_the_stock_graph_and_compiles_each_layer_once():
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match=r"accelerate: model must be a torch\.nn\.Module, got str"):
+    with pytest.raises(TypeError, match=r"accelerate: model must be a torch\.nn\.Module.* got str"):
         accelerate("gpt2")
     with pytest.raises(TypeError, match=r"restore: model must be a torch\.nn\.Module"):
         restore(None)

@@ -99,5 +99,5 @@ def test_a_device_without_kernels(device, monkeypatch):
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match=r"report: model must be a torch\.nn\.Module, got str"):
+    with pytest.raises(TypeError, match=r"report: model must be a torch\.nn\.Module.* got str"):
         report("gpt2")

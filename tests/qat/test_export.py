@@ -16,6 +16,7 @@ from qat_helpers import (
     logits,
     loss_of,
     rounded_copy,
+    tokens,
     transformers,
     with_lora,
 )
@@ -65,7 +66,8 @@ def test_transformers_gives_the_trained_logits(tmp_path, device, kind, recipe, l
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert model.config.to_dict() == config
     is_misread = "mixture" in kind and recipe == "nvfp4a16"
-    assert any("does not load these experts" in str(w.message) for w in caught) == is_misread
+    ours = [str(w.message) for w in caught if "torch_ops" in str(w.message)]
+    assert ["does not load these experts" in message for message in ours] == [True] * is_misread
     if not is_misread:
         assert torch.equal(logits(load(tmp_path).to(device)), logits(model))
 
@@ -74,11 +76,14 @@ def test_transformers_gives_the_trained_logits(tmp_path, device, kind, recipe, l
 @pytest.mark.parametrize("recipe", WEIGHT_ONLY)
 def test_other_dtypes(tmp_path, recipe, dtype):
     model = qat.prepare(build("tied", dtype), recipe)
-    qat.export(model, tmp_path)
-    served = load(tmp_path)
     if recipe == "w4a16":
-        assert torch.equal(logits(served), logits(model))
+        qat.export(model, tmp_path)
+        assert torch.equal(logits(load(tmp_path)), logits(model))
         return
+    with pytest.warns(UserWarning, match=f"only as bfloat16, .* of {dtype} once more") as caught:
+        qat.export(model, tmp_path)
+    assert caught[0].filename == __file__
+    served = load(tmp_path)
     assert logits(served).dtype is torch.bfloat16
     found = served.state_dict()
     assert all(
@@ -325,9 +330,84 @@ def test_what_cannot_be_exported(tmp_path, make, message):
 def test_bad_folders(tmp_path):
     model = qat.prepare(build(), "w4a16")
     (tmp_path / "adapter_config.json").touch()
-    for folder in (tmp_path, tmp_path / "adapter_config.json", "."):
-        with pytest.raises(ValueError, match=r"folder .* choose another"):
+    folders = {
+        tmp_path: "holds an adapter",
+        tmp_path / "adapter_config.json": "is a file",
+        ".": "holds the working directory",
+    }
+    for folder, cause in folders.items():
+        with pytest.raises(ValueError, match=rf"folder \S+ {cause}.* choose another"):
             qat.export(model, folder)
+
+
+def test_layers_that_are_switched_off_are_worth_a_warning(tmp_path):
+    model = qat.prepare(build(), "w4a16")
+    trained = logits(model)
+    qat.set_enabled(model.model.layers[0], False)
+    for leave in (lambda: qat.export(model, tmp_path), lambda: qat.bake(model)):
+        with pytest.warns(UserWarning, match="7 layers are switched off"):
+            leave()
+    assert torch.equal(logits(load(tmp_path)), trained) and torch.equal(logits(model), trained)
+
+
+def test_bake_warns_that_activations_are_no_longer_rounded():
+    with pytest.warns(UserWarning, match="no longer rounds its activations") as caught:
+        qat.bake(qat.prepare(build(), "mxfp4"))
+    assert caught[0].filename == __file__
+
+
+def test_a_model_of_diffusers_is_told_to_bake(tmp_path):
+    kind = pytest.importorskip("diffusers").DiTTransformer2DModel
+    model = qat.prepare(kind(num_attention_heads=1, attention_head_dim=32, num_layers=1), "w4a16")
+    with pytest.warns(UserWarning, match="diffusers cannot load this format"):
+        qat.export(model, tmp_path)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("task", "head"),
+    [("SequenceClassification", "score"), ("QuestionAnswering", "qa_outputs")],
+)
+def test_the_head_of_a_task_stays_as_it_is(tmp_path, task, head, lora):
+    kind = getattr(transformers, f"AutoModelFor{task}")
+    model = kind.from_config(build(pad_token_id=0).config)
+    model = qat.prepare(with_lora(model, modules_to_save=[head]) if lora else model, "w4a16")
+    found = torch_ops.report(model)
+    reasons = {reason for name, reason in found.unquantized.items() if head in name}
+    assert len(found.quantized) == 14 and reasons == {"it is the output layer"}
+    qat.export(model, tmp_path)
+    served = kind.from_pretrained(tmp_path)
+    assert torch.equal(served(tokens())[0], model.eval()(tokens())[0])
+
+
+def test_only_a_classifier_of_transformers_counts_as_a_head():
+    model = torch.nn.ModuleDict({"classifier": torch.nn.Linear(32, 32)})
+    assert torch_ops.report(qat.prepare(model, "w4a16")).quantized == ["classifier.weight"]
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.CompressedTensorsConfig, "get_loading_attributes"),
+    reason="this transformers cannot dequantize as it loads",
+)
+def test_t5_loads_dequantized(tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=32, num_layers=1)
+    model = qat.prepare(transformers.T5ForConditionalGeneration(config).eval(), "w4a16")
+    qat.export(model, tmp_path)
+    options = transformers.CompressedTensorsConfig(dequantize=True)
+    served = type(model).from_pretrained(tmp_path, quantization_config=options)
+    batch = {"input_ids": tokens(), "decoder_input_ids": tokens(seed=2)}
+    assert torch.equal(served(**batch).logits, model(**batch).logits)
+
+
+def test_a_saved_model_resumes_with_its_running_maxima(tmp_path):
+    model = qat.prepare(build(), "nvfp4")
+    loss_of(model.train())
+    model.save_pretrained(tmp_path)
+    resumed = qat.prepare(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "nvfp4")
+    with pytest.raises(ValueError, match="not calibrated: load the state_dict"):
+        qat.export(resumed, tmp_path / "out")
+    safetensors.load_model(resumed, tmp_path / "model.safetensors")
+    assert torch.equal(logits(resumed), logits(model))
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4a16", "q4_0"])

@@ -29,8 +29,8 @@ def _family(module: Module) -> re.Pattern[str] | None:
     return _NORM if is_leaf and _LEAF_NORM.search(names[0]) else None
 
 
-def candidates(model: Module) -> Iterator[tuple[str, Module]]:
-    for name, module in model.named_modules():
+def candidates(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    for name, module in model.named_modules(prefix=prefix):
         if _family(module) is not None:
             yield name, module
 

@@ -9,12 +9,12 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from torch_ops._core import checks
-from torch_ops.integrations import nomination, takeover, trial
+from torch_ops.integrations import nomination, pipelines, takeover, trial
 from torch_ops.integrations.candidates import candidates, class_name, delegates
 from torch_ops.integrations.formula import Objection, Settings, defining_forward, qualified
 from torch_ops.integrations.takeover import LOGGER
 
-Model = TypeVar("Model", bound=Module)
+Model = TypeVar("Model")
 
 
 def accelerate(
@@ -26,8 +26,9 @@ def accelerate(
     differs from ours in a trial, is left alone. `report` tells which, and why.
 
     Args:
-        model: Any module, also on the meta device. A second call takes over modules that were
-            added or lost since, and updates the settings below.
+        model: Any module, also on the meta device; or a pipeline of diffusers or transformers, or
+            a `Trainer`. A second call takes over modules that were added or lost since, and
+            updates the settings below.
         low_precision_norms: Under autocast, norms write the autocast dtype instead of float32.
         save_memory: Layer and RMS norms save their output for the backward pass, and not their
             input. Under autocast that takes `low_precision_norms` too.
@@ -35,19 +36,19 @@ def accelerate(
     Returns:
         `model`.
     """
-    check_model("accelerate", model)
+    parts = pipelines.models_of("accelerate", model)
     for name, flag in (("low_precision_norms", low_precision_norms), ("save_memory", save_memory)):
         if not isinstance(flag, bool):
             checks.reject_type("accelerate", name, "a bool", flag)
-    settings = Settings(
-        low_precision_norms, save_memory, any(map(_is_channels_last, model.parameters()))
-    )
     trial.forget()
     outcomes: dict[tuple[str, Objection | None], list[str]] = collections.defaultdict(list)
-    for name, module in candidates(model):
-        objection = _take_over(module, settings)
-        if objection is None or not delegates(module):
-            outcomes[class_name(module), objection].append(name or "the model itself")
+    for prefix, part in parts.items():
+        is_channels_last = any(map(_is_channels_last, part.parameters()))
+        settings = Settings(low_precision_norms, save_memory, is_channels_last)
+        for name, module in candidates(part, prefix):
+            objection = _take_over(module, settings)
+            if objection is None or not delegates(module):
+                outcomes[class_name(module), objection].append(name or "the model itself")
     _log(outcomes)
     return model
 
@@ -56,17 +57,11 @@ def restore(model: Model) -> Model:
     """Undoes `accelerate`, in place, and returns `model`.
 
     Args:
-        model: Any module. Those of its modules that were not taken over stay as they are.
+        model: Whatever `accelerate` takes. Modules that were not taken over stay as they are.
     """
-    check_model("restore", model)
-    for module in model.modules():
+    for module in pipelines.as_one_model("restore", model).modules():
         takeover.uninstall(module)
     return model
-
-
-def check_model(op: str, model: object) -> None:
-    if not isinstance(model, Module):
-        checks.reject_type(op, "model", "a torch.nn.Module", model)
 
 
 def is_our_own(module: Module) -> bool:

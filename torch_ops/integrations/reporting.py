@@ -6,10 +6,10 @@ import dataclasses
 from torch.nn import Module
 
 from torch_ops._core import compat, devices
-from torch_ops.integrations import nomination, takeover
+from torch_ops.integrations import nomination, pipelines, takeover
 from torch_ops.integrations.candidates import candidates, class_name, delegates
 from torch_ops.integrations.formula import Objection
-from torch_ops.integrations.models import check_model, is_our_own
+from torch_ops.integrations.models import is_our_own
 from torch_ops.qat import survey
 
 _NOT_ASKED = Objection("it has not been taken over", "call accelerate")
@@ -54,18 +54,18 @@ class Report:
         return "\n".join(f"{kind:<{width}}  {count:>7}  {state}" for kind, count, state in rows)
 
 
-def report(model: Module) -> Report:
+def report(model: object) -> Report:
     """Which norms and fake quantizers of `model` run on torch_ops's kernels, as it is now.
 
     Args:
-        model: Any module, before or after `accelerate`. It is not changed.
+        model: Whatever `accelerate` takes, before or after that call.
 
     Returns:
         A record that prints as a table by class. `accelerated` is a list of module names, and
         `skipped` a dict from the names of the others to the reason. After `qat.prepare`,
         `quantized` and `unquantized` say the same of the weights, beside the `quantized_share`.
     """
-    check_model("report", model)
+    model = pipelines.as_one_model("report", model)
     compiled = {
         inner for outer in model.modules() if compat.is_compiled(outer) for inner in outer.modules()
     }

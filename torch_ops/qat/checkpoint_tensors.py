@@ -50,7 +50,7 @@ def check(model: Module, layer: Layer, recipe: Recipe) -> None:
         if objection := _objection(model, layer, name, recipe):
             refuse("export", _key(layer, name), objection)
         if isinstance(recipe.activations, NVFP4) and not getattr(layer.module, amax_name) > 0:
-            advice = "run a batch through it in training mode"
+            advice = "load the state_dict that training saved, or run a batch in training mode"
             refuse("export", _key(layer, name), f"its input's scale is not calibrated: {advice}")
 
 

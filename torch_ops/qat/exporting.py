@@ -1,7 +1,6 @@
 """Writes a prepared model as a compressed-tensors checkpoint."""
 
 import os
-import warnings
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn import Module
 from torch_ops._core import routing
 from torch_ops._core.passes import Tensors
 from torch_ops.qat import (
+    caveats,
     checkpoint_format,
     checkpoint_gpt_oss,
     checkpoint_tensors,
@@ -18,10 +18,6 @@ from torch_ops.qat import (
     survey,
     trained,
 )
-from torch_ops.qat.fused import SIBLINGS
-from torch_ops.qat.recipes import Recipe
-from torch_ops.qat.trained import Layer
-from torch_ops.schemes import NVFP4
 
 
 def _inner(model: Any) -> Any:
@@ -30,34 +26,7 @@ def _inner(model: Any) -> Any:
         return _inner(model.module)
     if type(model).__name__ == "OptimizedModule":
         return _inner(next(model.children()))
-    is_peft = any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
-    return _inner(model.get_base_model()) if is_peft else model
-
-
-def _warn(layers: list[Layer], recipe: Recipe, ignored: list[str]) -> None:
-    has_experts = any(len(layer.weight_names()) > 1 for layer in layers)
-    if has_experts and (isinstance(recipe.weights, NVFP4) or recipe._weight_spec().tile_rows):
-        warnings.warn(
-            "torch_ops.qat.export: transformers 5.27 does not load these experts correctly: it "
-            "drops NVFP4's global scale without a word, and fails on fp8 tiles. Serve the folder "
-            "with vLLM, or read it with compressed-tensors.",
-            stacklevel=4,
-        )
-    quantized = {survey.plain_name(layer.name) for layer in layers}
-    for name in ignored:
-        path, _, child = name.rpartition(".")
-        if any(
-            f"{path}.{other}" in quantized
-            for names in SIBLINGS
-            if child in names
-            for other in names
-        ):
-            warnings.warn(
-                f"torch_ops.qat.export: {name} is not quantized, but a layer that vLLM fuses with "
-                "it is, and vLLM will refuse that: ignore both or neither.",
-                stacklevel=4,
-            )
-            return
+    return _inner(model.get_base_model()) if survey.is_a(model, "PeftModel") else model
 
 
 @torch.no_grad()
@@ -98,12 +67,12 @@ def export(model: Module, folder: str | os.PathLike[str]) -> None:
     if not is_gpt_oss:
         config["ignore"] = checkpoint_tensors.ignored(model, rest)
     quantized: Tensors = {}
-    for layer in tqdm(prepared, "Quantizing", unit="layer", disable=not writes):
+    for layer in tqdm(prepared, "Quantizing", unit="layer") if writes else prepared:
         tensors = tensors_of(model, layer, recipe)
         quantized |= tensors if writes else {}
     try:
         if writes:
-            _warn(prepared, recipe, config.get("ignore", []))
+            caveats.warn("export", caveats.of_exporting(model, prepared, recipe, config))
             with saving.replacing(path) as new:
                 saving.save(model, rest, quantized, config, new)
     finally:

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from torch_ops._core import checks, routing
-from torch_ops.integrations.models import Model, check_model
 from torch_ops.integrations.takeover import LOGGER
-from torch_ops.qat import calibration, fused, lora, mixins, survey, trained
+from torch_ops.qat import calibration, caveats, fused, lora, mixins, survey, trained
 from torch_ops.qat.experts import PreparedExperts
 from torch_ops.qat.linear import PreparedLinear
 from torch_ops.qat.recipes import Recipe, recipe_of
@@ -18,6 +17,8 @@ from torch_ops.qat.rounding import Rounding, rounded_weight, rounding_of
 from torch_ops.qat.survey import Weight
 from torch_ops.qat.trained import refuse
 from torch_ops.schemes import NVFP4
+
+Model = TypeVar("Model", bound=nn.Module)
 
 # From this share of the parameters on, a weight that is left out unexpectedly gets a warning.
 _LARGE_SHARE = 0.001
@@ -128,13 +129,13 @@ def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None 
         model: Any module in floating point. PEFT's LoRA may come before or after.
         recipe: A `Recipe`, or "w4a16", "w8a8", "fp8", "fp8-block", "nvfp4a16", "mxfp4a16",
             "nvfp4", "mxfp4" or "q4_0".
-        ignore: Modules to leave out, beside embeddings, the output layer and routers: names or
-            parts of names, globs, or regular expressions after "re:".
+        ignore: Modules to leave out, beside embeddings, routers and the output layer of a
+            transformers model: names or parts of names, globs, or regular expressions after "re:".
 
     Returns:
         `model`.
     """
-    check_model("qat.prepare", model)
+    trained.check_model("prepare", model)
     recipe = recipe_of(recipe)
     _check_unquantized(model)
     weights = list(survey.weights(model, _patterns(model, ignore)))
@@ -204,6 +205,8 @@ def _uninstall(module: Any) -> None:
 def bake(model: nn.Module) -> nn.Module:
     """Merges the adapters, writes the rounded weights into the parameters, and ends the rounding.
 
+    The result rounds no activations.
+
     Args:
         model: One that is prepared. It is changed in place.
 
@@ -213,6 +216,7 @@ def bake(model: nn.Module) -> nn.Module:
     trained.check_prepared("bake", model)
     trained.check_no_prompt("bake", model)
     layers = trained.layers("bake", model)
+    caveats.warn("bake", caveats.of_baking(layers))
     amaxes = [layer.shared_amax() for layer in layers]  # before any sibling changes
     for layer, shared_amax in zip(layers, amaxes, strict=True):
         for name in layer.weight_names():
@@ -225,9 +229,7 @@ def bake(model: nn.Module) -> nn.Module:
             _uninstall(layer.module)
         if layer.wrappers:
             model.set_submodule(layer.name, layer.module)
-    if vars(model).get(
-        "_hf_peft_config_loaded"
-    ):  # with which transformers would save only adapters
+    if vars(model).get("_hf_peft_config_loaded"):  # or transformers would save only adapters
         vars(model)["_hf_peft_config_loaded"] = False
     if not type(model).__module__.startswith("peft."):
         return model

@@ -15,6 +15,7 @@ from torch.nn import Module
 
 from torch_ops._core import checks
 from torch_ops._core.passes import Tensors
+from torch_ops.qat.survey import is_pretrained
 
 # What an earlier model in the folder consists of. Anything else there stays.
 _MODEL_FILES = re.compile(
@@ -22,13 +23,14 @@ _MODEL_FILES = re.compile(
 )
 
 
-def _is_pretrained(model: Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+def loads_as_bfloat16(model: Module, config: dict[str, Any]) -> bool:
+    """Transformers unpacks 4-bit floats to no other dtype."""
+    return is_pretrained(model) and "fp4" in config.get("format", config["quant_method"])
 
 
 def as_in_files(model: Any, tensors: Tensors) -> Tensors:
     """Under the names that servers know, and with a matrix for each expert."""
-    if not _is_pretrained(model):
+    if not is_pretrained(model):
         return tensors
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -39,7 +41,7 @@ def as_in_files(model: Any, tensors: Tensors) -> Tensors:
 def save(
     model: Any, rest: Tensors, quantized: Tensors, config: dict[str, Any], folder: Path
 ) -> None:
-    if not _is_pretrained(model):
+    if not is_pretrained(model):
         from safetensors.torch import save_file
 
         copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in rest.items()}
@@ -63,9 +65,7 @@ def save(
     stand_in.save_pretrained(
         folder, state_dict=rest | quantized, save_original_format=False, max_shard_size="5GB"
     )
-    if "fp4" in config.get(
-        "format", config["quant_method"]
-    ):  # which transformers unpacks to no other dtype
+    if loads_as_bfloat16(model, config):
         stand_in.config.dtype = "bfloat16"
         stand_in.config.save_pretrained(folder)
 
@@ -105,9 +105,12 @@ def checked_folder(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike):
         checks.reject_type("qat.export", "folder", "a path", folder)
     path = Path(folder).resolve()
-    if path.is_file() or Path.cwd().is_relative_to(path) or (path / "adapter_config.json").exists():
-        raise ValueError(
-            f"torch_ops.qat.export: folder {path} is a file, holds the working directory, or "
-            "holds an adapter that would be loaded on top: choose another"
-        )
+    obstacles = {
+        "is a file": path.is_file(),
+        "holds the working directory, which would be replaced": Path.cwd().is_relative_to(path),
+        "holds an adapter, which would be loaded on top": (path / "adapter_config.json").exists(),
+    }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            raise ValueError(f"torch_ops.qat.export: folder {path} {obstacle}: choose another")
     return path

@@ -21,6 +21,7 @@ _WRAPPING = re.compile(
     r"|_checkpoint_wrapped_module)(\.|$)"
 )
 _ROUTER = re.compile(r"(?<![^.])(router|shared_expert_gate)(\.|$)")
+_TASK_HEAD = re.compile(r"(?<![^.])(classifier|score|qa_outputs)(\.|$)")
 
 
 class Weight(NamedTuple):
@@ -34,6 +35,15 @@ class Weight(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.layer}.{self.attribute}".lstrip(".")
+
+
+def is_a(module: object, name: str) -> bool:
+    """Whether its class or a base has that name, which needs no import of their library."""
+    return any(kind.__name__ == name for kind in type(module).__mro__)
+
+
+def is_pretrained(module: object) -> bool:
+    return is_a(module, "PreTrainedModel")
 
 
 def plain_name(name: str) -> str:
@@ -97,6 +107,9 @@ def _left_by_default(model: nn.Module, layer: str, module: nn.Module) -> str | N
         return "it is an embedding"
     find_head = getattr(parent, "get_output_embeddings", None)
     if "lm_head" in layer.split(".") or (find_head and find_head() is getattr(parent, child)):
+        return "it is the output layer"
+    head = _TASK_HEAD.search(layer)
+    if head and is_pretrained(model.get_submodule(layer[: head.start()].rstrip("."))):
         return "it is the output layer"
     if _ROUTER.search(layer) or (child == "gate" and any("expert" in name for name in siblings)):
         return "it is a router"

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_ops._core import compat, routing
-from torch_ops.integrations.models import check_model
+from torch_ops._core import checks, compat, routing
 from torch_ops.qat import experts, lora, survey
 from torch_ops.qat.recipes import Recipe
-from torch_ops.qat.rounding import Fetch, rounding_of
+from torch_ops.qat.rounding import rounding_of
 
 
 def gathered(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -30,7 +29,14 @@ class Layer(NamedTuple):
     name: str  # of the outermost wrapper
     module: Any
     wrappers: list[Any]
-    fetch: Fetch
+    param_dtype: torch.dtype | None  # what FSDP casts the parameters to
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        return gathered(tensor, self.param_dtype)
+
+    def forward_dtype(self) -> torch.dtype:
+        weight: Tensor = getattr(self.module, self.weight_names()[0])
+        return self.param_dtype or weight.dtype
 
     @property
     def recipe(self) -> Recipe | None:
@@ -76,8 +82,14 @@ def refuse(op: str, name: str, reason: str) -> None:
     raise ValueError(f"torch_ops.qat.{op}: {survey.plain_name(name) or 'the model'}: {reason}")
 
 
+def check_model(op: str, model: object) -> None:
+    if not isinstance(model, Module):
+        expected = "a torch.nn.Module, such as the `model` or the `unet` of a pipeline"
+        checks.reject_type(f"qat.{op}", "model", expected, model)
+
+
 def check_prepared(op: str, model: Module) -> None:
-    check_model(f"qat.{op}", model)
+    check_model(op, model)
     if not survey.is_prepared(model):
         raise ValueError(f"torch_ops.qat.{op}: model is not prepared: call qat.prepare first")
 
@@ -112,7 +124,7 @@ def _walk(name: str, module: Any, dtype: torch.dtype | None) -> Iterator[Layer]:
         module = module.base_layer
         dtype = compat.fsdp_param_dtype(module, dtype)
     if wrappers or rounding_of(module):
-        yield Layer(name, module, wrappers, functools.partial(gathered, dtype=dtype))
+        yield Layer(name, module, wrappers, dtype)
     for child_name, child in module.named_children():
         yield from _walk(f"{name}.{child_name}".lstrip("."), child, dtype)
 
