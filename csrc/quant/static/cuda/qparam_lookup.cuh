@@ -24,29 +24,33 @@ class LateSwitch {
   uint32_t value_ = 1;
 };
 
-// An element of 4 bytes or less, or the number, with no branch on the dtype.
-TORCH_OPS_DEVICE float load_narrow(const QParamTensor& parameter, int64_t offset) {
+// An element, or the number, with no branch on the dtype. Only with `kWide` may it have 8 bytes.
+template <class Real, bool kWide>
+TORCH_OPS_DEVICE Real load_any(const QParamTensor& parameter, int64_t offset) {
   const int bytes = parameter.bytes;
+  const char* address = static_cast<const char*>(parameter.data) + offset * bytes;
+  int64_t eight = 0;
   uint32_t four = 0, two = 0, one = 0;
+  if constexpr (kWide) {
+    asm volatile("{ .reg .pred is; setp.eq.s32 is, %2, 8; @is ld.global.u64 %0, [%1]; }"
+                 : "+l"(eight)
+                 : "l"(address), "r"(bytes));
+  }
   asm volatile(
       "{ .reg .pred is;"
       "  setp.eq.s32 is, %4, 4; @is ld.global.u32 %0, [%3];"
       "  setp.eq.s32 is, %4, 2; @is ld.global.u16 %1, [%3];"
       "  setp.eq.s32 is, %4, 1; @is ld.global.u8 %2, [%3]; }"
       : "+r"(four), "+r"(two), "+r"(one)
-      : "l"(static_cast<const char*>(parameter.data) + offset * bytes), "r"(bytes));
-  const int unused = parameter.dtype == DType::kUInt8 ? 0 : (32 - 8 * bytes) % 32;
+      : "l"(address), "r"(bytes));
+  const int unused = parameter.dtype == DType::kUInt8 ? 0 : (32 - 8 * bytes) & 31;
   const int raised = (four | two | one) << unused;  // which makes a float32 of a bfloat16
-  const float half = widen(Half{static_cast<uint16_t>(two)}), integer = raised >> unused;
-  const float floating = parameter.dtype == DType::kFloat16 ? half : __int_as_float(raised);
-  const float stored = is_floating(parameter.dtype) ? floating : integer;
-  return bytes == 0 ? static_cast<float>(parameter.number) : stored;
-}
-
-// Out of line, because the switch over dtypes is long.
-template <class Real>
-__device__ __noinline__ QParams<Real> load_wide(const QParamTable& qparams, QParamOffsets offsets) {
-  return qparams.at<Real>(offsets);
+  const float half = widen(Half{static_cast<uint16_t>(two)});
+  Real floating = parameter.dtype == DType::kFloat16 ? half : __int_as_float(raised);
+  Real integer = raised >> unused;
+  if (kWide && bytes == 8) floating = __longlong_as_double(eight), integer = eight;
+  const Real stored = is_floating(parameter.dtype) ? floating : integer;
+  return bytes == 0 ? static_cast<Real>(parameter.number) : stored;
 }
 
 // The quantizers at `offsets` and on by `step`. From `count` on, they repeat the last.
@@ -62,6 +66,12 @@ TORCH_OPS_DEVICE void look_up(const QParamTable& qparams, QParamOffsets offsets,
     }
   };
   const QParamTensor &scale = qparams.scale, &zero_point = qparams.zero_point;
+  const auto each_of_any_dtype = [&](auto wide) {
+    each([&] {
+      return qparams.of<Real>(load_any<Real, wide.value>(scale, offsets[0]),
+                              load_any<Real, wide.value>(zero_point, offsets[1]));
+    });
+  };
   if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kInt32) {  // torch's choice
     each([&] {
       return QParams<Real>{scale.stored<float>(offsets[0]),
@@ -69,12 +79,15 @@ TORCH_OPS_DEVICE void look_up(const QParamTable& qparams, QParamOffsets offsets,
     });
   } else if (scale.bytes == 0 && zero_point.bytes == 0) {
     each([&] { return qparams.of<Real>(scale.number, zero_point.number); });
-  } else if (std::is_same_v<Real, float> && scale.bytes <= 4 && zero_point.bytes <= 4) {
+  } else if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kFloat32) {  // learned
     each([&] {
-      return qparams.of<Real>(load_narrow(scale, offsets[0]), load_narrow(zero_point, offsets[1]));
+      return qparams.of<Real>(scale.stored<float>(offsets[0]),
+                              zero_point.stored<float>(offsets[1]));
     });
+  } else if (std::is_same_v<Real, float> && scale.bytes <= 4 && zero_point.bytes <= 4) {
+    each_of_any_dtype(std::false_type{});
   } else {
-    each([&] { return load_wide<Real>(qparams, offsets); });
+    each_of_any_dtype(std::true_type{});
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) quantizers[i] = Quantizer<Real>::of(found[i]);
