@@ -5,8 +5,8 @@ namespace torch_ops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-// Loads in flight for a thread. With 8 slices, one batch covers a split on each of 136 SMs.
-constexpr int kBatch = 17;
+// Loads in flight for a thread. With 16 slices, one batch covers a split on each of 144 SMs.
+constexpr int kBatch = 9;
 
 // The sum of `term(first)` to `term(first + kCount - 1)` as a tree, which loses less than a chain.
 template <int kCount, class Term>
@@ -19,66 +19,73 @@ TORCH_OPS_DEVICE auto sum_pairwise(int first, Term term) {
   }
 }
 
-// A thread takes N columns along x, and one of kSlices slices of the splits along y.
-template <class Real, int N, int kSlices>
-__global__ void __launch_bounds__(kThreads) norm_add_partials(ParameterGrads grads) {
+// A thread takes a pack of columns along x, and one of kSlices slices of the splits along y. All
+// that follows the wait adds to a step's time, so the addresses are found before it.
+template <class Total, int kSlices>
+__global__ void __launch_bounds__(kThreads, 4) norm_add_partials(ParameterGrads grads) {
+  using Real = Compute<Total>;
+  constexpr int N = kPackSize<Real>, kLanes = kThreads / kSlices, kColumns = kLanes * N;
   using Group = Sums<Real, N>;
-  constexpr int kLanes = kThreads / kSlices;
   __shared__ Group slices[kSlices][kLanes];
-  pdl_wait();
-  pdl_launch_dependents();
-  const int kind = blockIdx.y, splits = grads.splits();
+  const int kind = blockIdx.y;
   if (!grads.total(kind)) return;
 
-  const int64_t column = (int64_t{blockIdx.x} * kLanes + threadIdx.x) * N;
-  const bool in_row = column < grads.width();
+  const int64_t first = int64_t{blockIdx.x} * kColumns;
+  const Real* partials =
+      grads.partial<Real>(blockIdx.z * grads.splits() + threadIdx.y, kind, first + threadIdx.x * N);
+  Total* totals = static_cast<Total*>(grads.total(kind)) + blockIdx.z * grads.width() + first;
+  unsigned step = kSlices * grads.split_pitch();
+  int columns = min(grads.width() - first, int64_t{kColumns});
+  int splits_left = threadIdx.x * N < columns ? grads.splits() - threadIdx.y : 0;
+  asm volatile("" : "+l"(partials), "+l"(totals), "+r"(step), "+r"(columns), "+r"(splits_left));
+  __builtin_assume(__isGlobal(partials));
+  __builtin_assume(__isGlobal(totals));
+  pdl_wait();
+  pdl_launch_dependents();
+
   Group sum{};
-  for (int first = threadIdx.y; in_row && first < splits; first += kBatch * kSlices) {
-    const Real* partials = grads.partial<Real>(blockIdx.z * splits + first, kind, column);
-    const unsigned step = kSlices * grads.split_pitch();
+#pragma unroll 1
+  for (; splits_left > 0; splits_left -= kBatch * kSlices, partials += kBatch * step) {
     Group batch[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kSlices < splits)
+      if (i * kSlices < splits_left)
         batch[i] = *reinterpret_cast<const Group*>(partials + i * step);
     }
     sum = sum + sum_pairwise<kBatch>(0, [&](int i) { return batch[i]; });
   }
-  if constexpr (kSlices > 1) {
-    slices[threadIdx.y][threadIdx.x] = sum;
-    __syncthreads();
-    if (threadIdx.y > 0) return;
+  slices[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      sum[i] = sum_pairwise<kSlices>(
-          0, [&](int slice) { return double{slices[slice][threadIdx.x][i]}; });
-    }
+  for (int turn = 0; turn < kColumns; turn += kThreads) {
+    const int column = turn + threadIdx.y * kLanes + threadIdx.x;
+    if (column >= columns) return;
+    const Real total = sum_pairwise<kSlices>(
+        0, [&](int slice) { return double{slices[slice][column / N][column % N]}; });
+    totals[column] = narrow<Total>(total);
   }
-  grads.write_totals(blockIdx.z, kind, column, sum);
 }
 
-template <class Real>
+template <class Total>
 void launch_add_partials(const ParameterGrads& grads, Stream stream) {
-  const auto run = [&](auto kernel, int columns, int slices) {
-    const int lanes = kThreads / slices;
-    Launch(dim3(ceil_div(grads.width(), lanes * columns), kParameterKinds, grads.sets()),
-           dim3(lanes, slices), stream)
-        .run(kernel, grads);
-  };
   // Wide rows have few splits, and narrow ones many.
-  constexpr int kWide = kPackBytes / sizeof(Real);
-  if (grads.splits() <= kBatch) return run(norm_add_partials<Real, kWide, 1>, kWide, 1);
-  if (grads.splits() <= 4 * kBatch) return run(norm_add_partials<Real, 2, 4>, 2, 4);
-  if (grads.splits() <= 8 * kBatch) return run(norm_add_partials<Real, 1, 8>, 1, 8);
-  run(norm_add_partials<Real, 1, 32>, 1, 32);
+  const int slices =
+      grads.splits() < 4 ? 1 : std::max<int>(4, power_of_two(ceil_div(grads.splits(), kBatch), 32));
+  const int lanes = kThreads / slices, columns = lanes * kPackSize<Compute<Total>>;
+  dispatch_constant<1, 4, 8, 16, 32>(slices, [&](auto constant) {
+    Launch(dim3(ceil_div(grads.width(), columns), kParameterKinds, grads.sets()),
+           dim3(lanes, slices), stream)
+        .run(norm_add_partials<Total, constant.value>, grads);
+  });
 }
 
 }  // namespace
 
 void ParameterGrads::add_partials(Stream stream) const {
   if (splits_ == 1 || (!weight_ && !bias_)) return;
-  (dtype_ == DType::kFloat64 ? launch_add_partials<double> : launch_add_partials<float>)(*this,
-                                                                                         stream);
+  if (dtype_ == DType::kFloat64) return launch_add_partials<double>(*this, stream);
+  dispatch_beside<float>(dtype_,
+                         [&](auto type) { launch_add_partials<decltype(type)>(*this, stream); });
 }
 
 }  // namespace torch_ops::cuda

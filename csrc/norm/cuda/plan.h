@@ -64,7 +64,7 @@ inline int without_padding(int shared_bytes) {
 
 // How many of the `available` splits should share `steps` steps.
 inline int64_t plan_splits(int64_t steps, int64_t available) {
-  constexpr int kFewRounds = 24;
+  constexpr int kFewRounds = 8;
   const int64_t rounds = ceil_div(steps, available);
   // With few rounds, take the fewest splits that need no extra round, so that all are equally busy.
   return rounds <= kFewRounds ? ceil_div(steps, rounds) : available;

@@ -15,7 +15,7 @@ constexpr int backward_threads(int words) {
 }
 
 // The bytes of each input that are prefetched during the PDL wait.
-constexpr int kPdlPrefetchBytes = 2 << 20;
+constexpr int kPdlPrefetchBytes = 1 << 20;
 
 struct BackwardPlan {
   int words_per_thread;
@@ -111,7 +111,7 @@ struct BackwardTerms {
 
 // clang-format off
 constexpr CostTable<BackwardTerms> kDirectBackward{"kDirectBackward", {
-    .words16 = 3, .words24 = 2.5, .padding = 1, .round = 16, .partial_sums = 8, .idle = 16,
+    .words16 = 3, .words24 = 2.5, .padding = 1, .round = 16, .partial_sums = 10, .idle = 16,
     .cluster = 1, .padded_share = 0.625, .extra_block = 0.7, .narrow = 70, .narrow_unaligned = 130}};
 constexpr CostTable<BackwardTerms> kPeeledBackward{"kPeeledBackward", {
     .padding = 6, .round = 20, .partial_sums = 14, .launch = 10, .idle = 110, .cluster = 1.5,

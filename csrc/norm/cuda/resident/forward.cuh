@@ -62,7 +62,7 @@ class Lookahead {
     start_ = input.as<char>();
     distance_ = distance;
     tile_bytes_ = plan.block.teams * row_bytes;
-    first_tiles_ = smaller(call.args.rows * row_bytes, 2 * distance) / tile_bytes_;
+    first_tiles_ = smaller(call.args.rows * row_bytes, distance) / tile_bytes_;
     tiles_ = std::max<int64_t>(call.args.rows * row_bytes - distance, 0) / tile_bytes_;
     share_bytes_ = tile_bytes_ / plan.cluster_blocks & -kPackBytes;
   }
