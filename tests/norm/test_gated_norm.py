@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fusion_helpers import check_gated, noise
-from helpers import LAYOUTS, allocated_bytes, with_grads
+from helpers import LAYOUTS, allocated_bytes, runs_code_older_than, with_grads
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_ops
@@ -29,7 +29,8 @@ def test_values_and_gradients(device, dtype, shape, activation, gate_first):
         *operands(shape, dtype, device), activation=activation, gate_first=gate_first
     )
     assert results[0].dtype is dtype
-    is_direct = shape[-1] % 8 == 0 and shape[-1] < 8000 and dtype is not torch.float64
+    widest = 2048 if runs_code_older_than(device, 90) else 8000
+    is_direct = shape[-1] % 8 == 0 and shape[-1] < widest and dtype is not torch.float64
     assert calls == FUSED if device == "cpu" or is_direct else calls["gated_norm"] > 0
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import DTYPES, with_grads
+from helpers import DTYPES, runs_code_older_than, with_grads
 from norm_helpers import Norm
 
 import torch_ops
@@ -57,7 +57,7 @@ def test_a_gradient_through_one_output_alone(device, op, residual_dtype, used):
     alone = with_grads(
         lambda x, r: norm(x, r, norm.weight, norm.bias)[used], norm.operands[:2], norm.grads[used]
     )
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+    if runs_code_older_than(device, 80):
         # With so little shared memory, a second incoming gradient changes how a row is shared.
         torch.testing.assert_close(alone[1:], expected)
     else:

@@ -1,6 +1,7 @@
 """Operands in awkward layouts, and ways to run and watch a call."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -10,12 +11,23 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+import torch_ops
+
 ROOT = Path(__file__).parents[2]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
 )
+
+
+def runs_code_older_than(device, architecture):
+    """On an old GPU, or on a new one with the PTX of an old one."""
+    if device != "cuda":
+        return False
+    major, minor = torch.cuda.get_device_capability()
+    built = [int(re.search(r"\d+", target)[0]) for target in torch_ops.list_targets()["cuda"]]
+    return max(number for number in built if number <= 10 * major + minor) < architecture
 
 
 def run_python(*arguments, cwd=ROOT, **environment):
