@@ -21,8 +21,6 @@ class Contender:
     build: Callable[[Case], Function]
     module: str | None = None  # of a third party, which has CUDA kernels alone
     takes: Callable[[Case], bool] = lambda case: True
-    # Ops that wait for the GPU, which a CUDA graph cannot capture.
-    synchronizing_ops: tuple[str, ...] = ()
 
     def serves(self, case: Case, device: torch.device) -> bool:
         if self.module is None:
@@ -114,12 +112,7 @@ def _quack(case: Case) -> Function:
 
 
 OURS = Contender("torch_ops", _ours)
-TORCH = Contender(
-    "torch",
-    _torch,
-    takes=_is_in_torch,
-    synchronizing_ops=("per_channel", "groups", "learned", "observing"),
-)
+TORCH = Contender("torch", _torch, takes=_is_in_torch)
 PEERS = [
     TORCH,
     Contender("compile", _compiled, takes=_compiles),

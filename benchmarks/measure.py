@@ -112,13 +112,12 @@ class Workload:
     def measure(self, contender: Contender) -> dict[str, float]:
         function = contender.build(self.case)
         self.check(function, contender)
-        capturable = self.case.op not in contender.synchronizing_ops
         forwards = [functools.partial(function, *operands) for operands in self.operands]
-        times = {"forward": self.clock.time(forwards, capturable=capturable)}
+        times = {"forward": self.clock.time(forwards)}
         if self.case.has_step:
             sets = zip(self.operands, self.grads, strict=True)
             backwards = [functools.partial(_backward, *one) for one in sets]
-            times["step"] = self.clock.time(forwards, backwards, capturable)
+            times["step"] = self.clock.time(forwards, backwards)
         return times
 
 

@@ -34,15 +34,14 @@ class Clock:
             self._last_graph: torch.cuda.CUDAGraph | None = None
             self._separate = torch.zeros(1, device=device).neg_
 
-    def time(
-        self, forwards: Sequence[Call], backwards: Sequence[Backward] = (), capturable: bool = True
-    ) -> float:
+    def time(self, forwards: Sequence[Call], backwards: Sequence[Backward] = ()) -> float:
         """Of one forward pass, and of its backward pass if there are any."""
-        self._round(forwards[:1], backwards[:1])  # loads and compiles whatever the calls need
+        once = functools.partial(self._round, forwards[:1], backwards[:1])
+        once()  # loads and compiles whatever the calls need
         run = functools.partial(self._round, forwards, backwards)
         if self.device.type == "cpu":
             return wall_time(run) / len(forwards)
-        return (self._replay_time(run) if capturable else _device_time(run)) / len(forwards)
+        return (_device_time(run) if _waits(once) else self._replay_time(run)) / len(forwards)
 
     def _round(self, forwards: Sequence[Call], backwards: Sequence[Backward]) -> list[object]:
         results = []
@@ -68,6 +67,20 @@ class Clock:
         elapsed = _device_time(graph.replay)
         del results
         return elapsed
+
+
+def _waits(run: Call) -> bool:
+    """Whether it waits for the GPU. Capturing such a call fails, and spoils later captures."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    except RuntimeError as error:
+        if "synchronizing CUDA operation" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
 
 
 def _device_time(run: Call) -> float:

@@ -182,6 +182,21 @@ def test_all_forward_passes_come_first_and_a_kernel_follows_each_pass(monkeypatc
     assert "".join(order) == "a|A|" + "a|b|c|A|B|C|" * (1 + timing.REPEATS)
 
 
+@pytest.mark.cuda
+def test_only_a_call_that_waits_for_the_gpu_is_timed_without_a_graph():
+    x, captured = torch.ones(8, device="cuda"), set()
+
+    def call(name):
+        if torch.cuda.is_current_stream_capturing():
+            captured.add(name)
+        return getattr(x.sum(), name)()
+
+    with torch.cuda.stream(torch.cuda.Stream()):  # a clock changes the stream
+        clock = Clock(x.device)
+        assert all(clock.time([functools.partial(call, name)]) > 0 for name in ("item", "neg"))
+    assert captured == {"neg"}
+
+
 def test_host_time_stands_beside_torchs(monkeypatch):
     monkeypatch.setattr(host, "ROUNDS", 1)
     times = host.measure_host_time(torch.device("cpu"))
