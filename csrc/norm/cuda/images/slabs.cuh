@@ -107,8 +107,8 @@ class SlabPlace {
   TORCH_OPS_DEVICE void prefetch(const NormTensor& tensor, int64_t image) const {
     if (threadIdx.x != 0 || image >= map_.images) return;
     const auto start = reinterpret_cast<uintptr_t>(address<T>(tensor, image, 0));
-    prefetch_to_l2(reinterpret_cast<const void*>(start & -kPackBytes),
-                   map_.image_packs * N * sizeof(T) & -kPackBytes);
+    prefetch_to_l2(reinterpret_cast<const void*>(start - start % kPackBytes),
+                   map_.image_packs * N * sizeof(T) / kPackBytes * kPackBytes);
   }
 
   // Adds the threads' `sums` for each pixel, in a fixed order, and leaves `finish(pixel, total)`

@@ -11,7 +11,8 @@ template <class T, int kVecs, Writes kWritesOf>
 class CrosswiseGroup {
  public:
   static constexpr Writes kWrites = kWritesOf;
-  static constexpr bool kBackward = kWrites == Writes::kGradient, kIsAligned = true;
+  static constexpr bool kBackward = kWrites == Writes::kGradient;
+  TORCH_OPS_DEVICE static constexpr bool is_aligned() { return true; }
 
   TORCH_OPS_DEVICE explicit CrosswiseGroup(const SchemeCall<T>& call)
       : pass_(call.pass), layout_(call.layout) {

@@ -2,7 +2,7 @@
 //
 // A `Group` has its `number`, says which thread `leads` it, can `merge` a value over the team, and
 // hands a thread its own `Part`s: to `visit`, and to `write` what a function makes of them. If it
-// `kIsAligned`, a Part is whole or empty, and its codes start at a multiple of 8.
+// `is_aligned()`, a Part is whole or empty, and its codes start at a multiple of 8.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -172,7 +172,7 @@ TORCH_OPS_DEVICE void write_codes(const Codec<T, Variant>& codec, uint8_t* codes
   group.visit([&](const Part<T>& part) {
     const Wide8<Compute<T>> levels = codec.encode(part.x.widened()).levels;
     const bool packs = codec.rules.packs_codes;
-    if constexpr (!Group::kIsAligned) {
+    if constexpr (!Group::is_aligned()) {
       const uint64_t bytes =
           packs ? nibbles_of(codec, levels) : bits_as<uint64_t>(bytes_of(codec, levels));
       for (int i = 0; i < part.count >> packs; ++i)

@@ -11,7 +11,7 @@ __device__ __noinline__ void prefetch_block(const T* input, int64_t start, int m
   constexpr int N = kPackSize<T>;
   if (lookahead + blockDim.y > groups_left) return;
   prefetch_to_l2(input + ((start + lookahead * members) & -N),
-                 (members * blockDim.y & -N) * sizeof(T));
+                 members * blockDim.y / N * N * sizeof(T));
 }
 
 // blockDim.x lanes take a group's Vec8s in turn, or with kUnaligned its single elements. A block
@@ -20,7 +20,8 @@ template <class T, int kVecs, Writes kWritesOf, bool kUnaligned, bool kSkipsEmpt
 class ResidentGroup {
  public:
   static constexpr Writes kWrites = kWritesOf;
-  static constexpr bool kBackward = kWrites == Writes::kGradient, kIsAligned = !kUnaligned;
+  static constexpr bool kBackward = kWrites == Writes::kGradient;
+  TORCH_OPS_DEVICE static constexpr bool is_aligned() { return !kUnaligned; }
 
   TORCH_OPS_DEVICE explicit ResidentGroup(const SchemeCall<T>& call, int lookahead)
       : pass_(call.pass), layout_(call.layout) {

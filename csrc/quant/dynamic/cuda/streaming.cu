@@ -30,7 +30,8 @@ template <class T, Writes kWritesOf>
 class StreamedGroup {
  public:
   static constexpr Writes kWrites = kWritesOf;
-  static constexpr bool kBackward = kWrites == Writes::kGradient, kIsAligned = false;
+  static constexpr bool kBackward = kWrites == Writes::kGradient;
+  TORCH_OPS_DEVICE static constexpr bool is_aligned() { return false; }
 
   TORCH_OPS_DEVICE StreamedGroup(const SchemeCall<T>& call, StreamingPlan plan)
       : pass_(call.pass), layout_(call.layout), plan_(plan) {

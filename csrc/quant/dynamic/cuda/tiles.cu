@@ -9,7 +9,7 @@ template <class T, Writes kWritesOf>
 class TileGroup {
  public:
   static constexpr Writes kWrites = kWritesOf;
-  static constexpr bool kIsAligned = true;
+  TORCH_OPS_DEVICE static constexpr bool is_aligned() { return true; }
 
   TORCH_OPS_DEVICE TileGroup(const SchemeCall<T>& call, int lane_bits)
       : pass_(call.pass),
