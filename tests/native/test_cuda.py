@@ -163,4 +163,4 @@ def test_the_workspace_does_not_grow_with_the_rows(width):
         statistics = 8 * len(norm.input)
         return allocated - sum(result.nbytes for result in results) - statistics
 
-    assert workspace_bytes(10**7) == workspace_bytes(10**8) < 20e6
+    assert workspace_bytes(5 * 10**7) == workspace_bytes(2 * 10**8) < 20e6

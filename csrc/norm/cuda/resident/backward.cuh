@@ -42,16 +42,21 @@ struct BackwardShare {
 };
 
 // The tiles that a launch covers: `taken` consecutive ones out of every `period`. Blocks start at
-// the last tile, because the previous kernel left its last rows in the L2 cache.
+// the last tile, because the previous kernel left its last rows in the L2 cache. Those after the
+// first `splits` share the tiles below `tail_tiles`.
 struct TileSchedule {
   int64_t last_tile;
   int taken, period, step;
   int first_split;  // the splits of an earlier launch come first
+  int splits, tail_tiles;
   int block_width, stages;
   BlockSumsPlan block_sums;
 
   TORCH_OPS_DEVICE int split() const { return first_split + blockIdx.z * gridDim.x + blockIdx.x; }
+  TORCH_OPS_DEVICE bool is_in_tail() const { return blockIdx.x >= splits; }
+  TORCH_OPS_DEVICE int lowest_tile() const { return is_in_tail() ? 0 : tail_tiles; }
   TORCH_OPS_DEVICE int64_t first_tile() const {
+    if (is_in_tail()) return tail_tiles - 1 - static_cast<int>(blockIdx.x - splits);
     return last_tile - blockIdx.x - (taken < period ? blockIdx.x / taken * (period - taken) : 0);
   }
 };
@@ -66,19 +71,20 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
   constexpr int N = Pipeline::N, kColumns = Pipeline::kColumns;
   __shared__ typename BackwardTeam<Real>::Shared shared;
   BackwardTeam<Real> team(shared);
-  pdl_prefetch.prefetch();
+  if (!schedule.is_in_tail()) pdl_prefetch.prefetch();
   Pipeline pipeline(args, map, schedule);
   const int64_t start = schedule.first_tile();
-  const int step = schedule.step;
+  const int step = schedule.step, lowest = schedule.lowest_tile();
+  const auto fetch = [&](int64_t tile) { pipeline.fetch(tile >= lowest ? tile : -1); };
   pdl_wait();
 
 #pragma unroll 1
-  for (int ahead = 0; ahead < schedule.stages; ++ahead) pipeline.fetch(start - ahead * step);
+  for (int ahead = 0; ahead < schedule.stages; ++ahead) fetch(start - ahead * step);
 
   Prologue prologue(args, constants, pipeline);
   team.assemble();
 
-  for (int64_t tile = start; tile >= 0; tile -= step) {
+  for (int64_t tile = start; tile >= lowest; tile -= step) {
     const auto visit = pipeline.visit(tile);
     const typename Pipeline::Row row = visit.read();
     const Real rstd = inverse_sqrt(row.exists ? row.variance + constants.eps : 1);
@@ -96,7 +102,7 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
     Epilogue epilogue;
     epilogue.read(args, visit, row, gradient);
     pipeline.release();
-    pipeline.fetch(tile - schedule.stages * step);
+    fetch(tile - schedule.stages * step);
     if (!args.tensors[NormBackward::kGradInput]) continue;
 
     const RowGradient<Real> row_gradient = constants.gradient(team.sum(sums)).times(rstd);
@@ -128,7 +134,11 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
   const SplitPlan split_plan = sets > 1 ? plan_set_splits(sets, tiles, resident, affordable)
                                         : plan_periodic_splits(tiles, period, resident, affordable);
   if (split_plan.splits == 0) return false;
-  const ParameterGrads grads(call, split_plan.splits * split_plan.launches);
+  const bool has_tail = sets == 1 && period == 1 && 2 * split_plan.splits <= affordable &&
+                        wants_tail(call.args.rows * call.args.width, call.device.sm_count);
+  const int tail_tiles = has_tail ? plan_tail(tiles, split_plan.splits) : 0;
+  const int blocks = split_plan.splits + std::min(tail_tiles, split_plan.splits);
+  const ParameterGrads grads(call, blocks * split_plan.launches);
 
   constexpr auto kKernel = norm_backward_resident<Pipeline, Prologue, Epilogue>;
   const int shared_limit = backward_shared_limit<Real>(call.device);
@@ -141,11 +151,11 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
     const TileSchedule schedule{
         last_tile,   taken,
         period,      taken < period ? split_plan.splits / taken * period : split_plan.splits,
-        first_split, plan.block_packs * Pipeline::N,
+        first_split, split_plan.splits,
+        tail_tiles,  plan.block_packs * Pipeline::N,
         plan.stages, block_sums};
-    Launch(dim3(split_plan.splits, plan.cluster_blocks, sets),
-           dim3(plan.block.lanes, plan.block.teams), call.stream,
-           std::max(pipeline_bytes, block_sums.shared_bytes))
+    Launch(dim3(blocks, plan.cluster_blocks, sets), dim3(plan.block.lanes, plan.block.teams),
+           call.stream, std::max(pipeline_bytes, block_sums.shared_bytes))
         .as_clusters()
         .run(kKernel, call.args, RowConstants<Real>(call.args), schedule, pdl_prefetch, grads, map);
   };

@@ -76,6 +76,22 @@ inline SplitPlan plan_periodic_splits(int64_t tiles, int period, int resident, i
   return split_plan;
 }
 
+// Blocks with equal shares end far apart, because some GPCs get less bandwidth for each SM. So the
+// last tiles go to a second wave of splits, which start wherever an SM comes free. On a smaller
+// tensor, their start and their partial sums cost more than that saves.
+inline bool wants_tail(int64_t elements, int sm_count) {
+  constexpr int64_t kLeastElementsPerSm = 200000;
+  return elements >= kLeastElementsPerSm * sm_count;
+}
+
+// The second wave's tiles. They leave the first wave whole rounds, and at least one.
+inline int plan_tail(int64_t tiles, int splits) {
+  constexpr int kShare = 12;
+  constexpr int64_t kMostTiles = 1 << 30;
+  const int64_t rounds = (tiles - std::min(tiles / kShare, kMostTiles)) / splits;
+  return tiles - std::max<int64_t>(rounds, 1) * splits;
+}
+
 // For each of several sets of parameters, whose blocks may take their turns in waves. There are
 // none for very many sets of few rows, where a block would spend its time starting and ending.
 inline SplitPlan plan_set_splits(int64_t sets, int64_t tiles, int resident, int affordable) {
@@ -207,10 +223,9 @@ inline int64_t plan_partial_sums(int64_t elements, int64_t width, int sm_count) 
   // Up to this size, one block adds up the parameter gradients sooner than a second kernel starts.
   if (elements <= 32768) return 0;
   int64_t columns = int64_t{backward_threads(24)} * 24 * sm_count;  // the most that an SM holds
-  if (width % 8 != 0) {  // peeled rows may take two launches, and their sums are padded
-    columns *= 2;
-    elements += 3 * elements / width;
-  }
+  const bool peeled = width % 8 != 0;  // it may take two launches, and its sums are padded
+  if (peeled || wants_tail(elements, sm_count)) columns *= 2;
+  if (peeled) elements += 3 * elements / width;
   return 2 * std::min(elements, columns);
 }
 
