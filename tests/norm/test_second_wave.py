@@ -20,7 +20,7 @@ def memory_given_back():
 
 def least_shape(width):
     """By `wants_tail` in backward_plan.h."""
-    elements = 200_000 * torch.cuda.get_device_properties(0).multi_processor_count
+    elements = 250_000 * torch.cuda.get_device_properties(0).multi_processor_count
     return -(-elements // width), width
 
 
@@ -43,15 +43,14 @@ def test_it_starts_at_its_size_and_repeats_bit_for_bit(tmp_path):
     ("op", "width", "dtype", "layout"),
     [
         ("layer_norm", 8, torch.float16, "contiguous"),
-        ("layer_norm", 77, torch.bfloat16, "contiguous"),
         ("layer_norm", 768, torch.bfloat16, "contiguous"),
         ("layer_norm", 1000, torch.float64, "contiguous"),
-        ("layer_norm", 1001, torch.float32, "contiguous"),
+        ("layer_norm", 8192, torch.float64, "contiguous"),
         ("layer_norm", 1000, torch.bfloat16, "misaligned"),
         ("rms_norm", 4096, torch.float32, "contiguous"),
-        ("rms_norm", 65536, torch.bfloat16, "contiguous"),
+        ("rms_norm", 8184, torch.bfloat16, "contiguous"),
         ("add_layer_norm", 200, torch.float32, "transposed"),
-        ("add_rms_norm", 12288, torch.bfloat16, "contiguous"),
+        ("add_rms_norm", 5120, torch.bfloat16, "contiguous"),
     ],
     ids=str,
 )

@@ -134,8 +134,9 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
   const SplitPlan split_plan = sets > 1 ? plan_set_splits(sets, tiles, resident, affordable)
                                         : plan_periodic_splits(tiles, period, resident, affordable);
   if (split_plan.splits == 0) return false;
-  const bool has_tail = sets == 1 && period == 1 && 2 * split_plan.splits <= affordable &&
-                        wants_tail(call.args.rows * call.args.width, call.device.sm_count);
+  const bool has_tail =
+      sets == 1 && 2 * split_plan.splits <= affordable &&
+      wants_tail(call.args.rows * call.args.width, call.args.width, call.device.sm_count);
   const int tail_tiles = has_tail ? plan_tail(tiles, split_plan.splits) : 0;
   const int blocks = split_plan.splits + std::min(tail_tiles, split_plan.splits);
   const ParameterGrads grads(call, blocks * split_plan.launches);

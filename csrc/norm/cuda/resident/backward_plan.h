@@ -77,11 +77,11 @@ inline SplitPlan plan_periodic_splits(int64_t tiles, int period, int resident, i
 }
 
 // Blocks with equal shares end far apart, because some GPCs get less bandwidth for each SM. So the
-// last tiles go to a second wave of splits, which start wherever an SM comes free. On a smaller
-// tensor, their start and their partial sums cost more than that saves.
-inline bool wants_tail(int64_t elements, int sm_count) {
-  constexpr int64_t kLeastElementsPerSm = 200000;
-  return elements >= kLeastElementsPerSm * sm_count;
+// last tiles go to a second wave of splits, which start wherever an SM comes free. Their start
+// and their partial sums cost more than that saves on a smaller tensor, and on odd or wider rows.
+inline bool wants_tail(int64_t elements, int64_t width, int sm_count) {
+  constexpr int64_t kLeastElementsPerSm = 250000, kWidest = 8192;
+  return width % 8 == 0 && width <= kWidest && elements >= kLeastElementsPerSm * sm_count;
 }
 
 // The second wave's tiles. They leave the first wave whole rounds, and at least one.
@@ -224,7 +224,7 @@ inline int64_t plan_partial_sums(int64_t elements, int64_t width, int sm_count) 
   if (elements <= 32768) return 0;
   int64_t columns = int64_t{backward_threads(24)} * 24 * sm_count;  // the most that an SM holds
   const bool peeled = width % 8 != 0;  // it may take two launches, and its sums are padded
-  if (peeled || wants_tail(elements, sm_count)) columns *= 2;
+  if (peeled || wants_tail(elements, width, sm_count)) columns *= 2;
   if (peeled) elements += 3 * elements / width;
   return 2 * std::min(elements, columns);
 }
