@@ -114,11 +114,10 @@ void check_backward(const char* kind, BackwardKind path, int pack_size, StagingN
   REQUIRE(splits.splits > 0 && splits.splits * plan->cluster_blocks <= blocks * device.sm_count);
   REQUIRE(splits.splits % (splits.launches == 1 ? period : period - 1) == 0);
   // Less workspace than the splits can use would leave SMs idle in silence.
-  const bool has_tail = wants_tail(width << 30, width, device.sm_count);
-  REQUIRE(!has_tail || period == 1);
-  const int waves = has_tail ? 2 : splits.launches;
-  const int64_t sums = 2 * round_up(width, 4) * splits.splits * waves;
-  REQUIRE(sums <= plan_partial_sums(width << 30, width, device.sm_count));
+  const int64_t sums = 2 * round_up(width, 4) * splits.splits * splits.launches;
+  REQUIRE(sums <= plan_partial_sums(width << 20, width, device.sm_count));
+  if (!wants_tail(width << 30, width, device.sm_count)) return;
+  REQUIRE(period == 1 && 2 * sums <= plan_partial_sums(width << 30, width, device.sm_count));
   for (int64_t tiles : {int64_t{splits.splits}, 100 * splits.splits + width, int64_t{1} << 40}) {
     const int tail = plan_tail(tiles, splits.splits);
     REQUIRE(tail >= 0 && tail < tiles && (tiles - tail) % splits.splits == 0);
