@@ -217,6 +217,78 @@ def test_two_rnns_share_all_their_weights_or_none():
     assert rnn.why_not_flat(rnn.flatten_(model)) is None
 
 
+def tie_whole(ih, hh):
+    hh.data = ih.data
+
+
+def tie_transposed(ih, hh):
+    hh.data = ih.data.view(6, 18).t()
+
+
+def tie_one_element(ih, hh):
+    both = torch.cat([ih.data.flatten(), hh.data.flatten()])
+    ih.data, hh.data = both[:108].view(18, 6), both[107:215].view(18, 6)
+
+
+def tie_one_column(ih, hh):
+    both = torch.cat([ih.data, hh.data], 1)
+    ih.data, hh.data = both[:, :6], both[:, 5:11]
+
+
+def tie_in_another_storage(ih, hh):
+    hh.data = ih.new_empty(0).set_(ih.untyped_storage()[0 : ih.nbytes], 0, ih.shape, ih.stride())
+
+
+def tie_rows(ih, hh):
+    hh.data = hh.data[:1].expand(18, 6)
+
+
+def assert_refused_unchanged(model, reason):
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    with pytest.raises(ValueError, match=reason):
+        rnn.flatten_(model)
+    assert addresses == [parameter.data_ptr() for parameter in model.parameters()]
+
+
+def scattered_gru(device):
+    module = torch.nn.GRU(6, 6, device=device)
+    for parameter in module.parameters():
+        parameter.data = parameter.data.clone()
+    return module
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [tie_whole, tie_transposed, tie_one_element, tie_one_column, tie_in_another_storage, tie_rows],
+)
+def test_weights_that_share_memory_are_refused(device, tie):
+    model = torch.nn.ModuleList(scattered_gru(device) for _ in range(2))
+    tie(model[1].weight_ih_l0, model[1].weight_hh_l0)
+    reason = r"1\.weight_hh_l0 (is tied to weight_ih_l0|has elements that are tied)"
+    assert_refused_unchanged(model, reason)
+    assert "tied" in rnn.why_not_flat(model[1])
+
+
+@pytest.mark.parametrize("twin", ["other.weight_ih_l0", "head.weight", "head.table"])
+def test_a_weight_that_shares_memory_with_another_module_is_refused(device, twin):
+    head = torch.nn.Linear(6, 18, device=device)
+    head.register_buffer("table", torch.zeros(18, 6, device=device))
+    members = {"head": head, "gru": scattered_gru(device), "other": scattered_gru(device)}
+    model, (owner, name) = torch.nn.ModuleDict(members), twin.split(".")
+    getattr(model[owner], name).data = model.gru.weight_hh_l0.data
+    assert_refused_unchanged(model, rf"gru\.weight_hh_l0 is tied to {twin}")
+
+
+def test_neighbours_in_memory_and_a_parameter_that_moves_along_are_no_obstacle(device):
+    gru, head = scattered_gru(device), torch.nn.Linear(6, 18)
+    both = torch.randn(18, 12, device=device)
+    gru.weight_ih_l0.data, gru.weight_hh_l0.data = both[:, :6], both[:, 6:]
+    head.weight = gru.weight_hh_l0
+    model = rnn.flatten_(torch.nn.ModuleList([head, gru, torch.nn.LazyLinear(3)]))
+    assert rnn.why_not_flat(model) is None
+    assert torch.equal(torch.cat([gru.weight_ih_l0, head.weight], 1), both)
+
+
 def through_safetensors(source, target, folder):
     files = pytest.importorskip("safetensors.torch")
     files.save_model(source, folder / "model.safetensors")

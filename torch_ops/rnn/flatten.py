@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from torch_ops._core import checks
 from torch_ops.rnn.layout import num_weights, weight_layout
+from torch_ops.rnn.overlap import overlapping_pairs, overlaps_itself
 from torch_ops.rnn.packing import find_misfit, unpack
 from torch_ops.rnn.spec import RNNSpec
 
@@ -45,6 +46,7 @@ def flatten_(module: _Module) -> _Module:
             _find_obstacle(rnn)
             or find_misfit(_buffer_spec(rnn), _weights(rnn))
             or _find_partial_tie(rnn, rnns)
+            or _find_alias(rnn, module)
         ):
             raise ValueError(f"torch_ops.rnn.flatten_: {prefix}{problem}")
     for rnn in scattered.values():
@@ -96,6 +98,17 @@ def _find_partial_tie(module: RNNBase, rnns: dict[str, RNNBase]) -> str | None:
     return None
 
 
+def _find_alias(module: RNNBase, model: Module) -> str | None:
+    """Another tensor of the model over a weight's memory, which the weight would leave behind."""
+    own = {id(weight): name for name, weight in _weights(module).items()}
+    tensors = dict([*model.named_parameters(), *model.named_buffers()])
+    for pair in overlapping_pairs(tensors):
+        for name, twin in (pair, pair[::-1]):
+            if id(tensors[name]) in own and tensors[name] is not tensors[twin]:
+                return _tie(own[id(tensors[name])], twin)
+    return None
+
+
 def _why_not_flat(module: RNNBase) -> str | None:
     weights = _weights(module)
     if len(weights) < len(weight_layout(RNNSpec.from_module(module))):
@@ -141,15 +154,16 @@ def _weights(module: RNNBase) -> dict[str, Tensor]:
 def _find_obstacle(module: RNNBase) -> str | None:
     """What no moving of memory can mend."""
     weights = _weights(module)
-    names: dict[int, str] = {}
     for name in weight_layout(RNNSpec.from_module(module)):
         if not isinstance(weights.get(name), Parameter):
             return (
                 f"{name} is not a parameter but is computed for each call, as weight_norm and "
                 "weight dropout do; pass all the weights through torch_ops.rnn.pack instead"
             )
-        if (twin := names.setdefault(id(weights[name]), name)) != name:
-            return _tie(name, twin)
+        if overlaps_itself(weights[name]):
+            return f"{name} has elements that are tied to each other, as an expanded tensor's are"
+    for twin, name in overlapping_pairs(weights):
+        return _tie(name, twin)
     return None
 
 
