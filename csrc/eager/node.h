@@ -30,6 +30,7 @@ struct Gradient {
   const char* name;  // of the node, as profilers and `grad_fn` show it
   const char* pass;  // the Python `Pass` whose gradient `backward` repeats
   Slots (*backward)(const Tensors& grads, Needs needs, const Saved& saved);
+  void (*before_reading)(const Saved& saved) = nullptr;  // for a tensor that may still be resized
 };
 
 inline bool requires_grad(const Tensor& tensor) {
@@ -78,6 +79,7 @@ class Node : public autograd::Node {
 
   Tensors apply(Tensors&& grads) override {
     const Saved saved = unpack();
+    if (gradient_.before_reading) gradient_.before_reading(saved);
     // An add's sum may be all that was used. Python then hands its gradient on.
     const bool is_served = !c10::GradMode::is_enabled() && is_usual_mode() && grads[0].defined() &&
                            std::all_of(grads.begin(), grads.end(), is_usual) &&

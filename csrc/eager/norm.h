@@ -1,6 +1,7 @@
 // The norms. torch_ops/norm/op.py settles the arguments in the same way, and passes.py allocates.
 #pragma once
 
+#include "kept_columns.h"
 #include "node.h"
 
 namespace torch_ops::eager {
@@ -114,8 +115,8 @@ struct FromOutput {
   enum Slot { kInput, kWeight, kBias };
 
   // Undefined if the call has to save its input, or has nothing to save.
-  static Tensor forward(const Slots& in, at::ScalarType dtype, Norm::Options options,
-                        int64_t rows) {
+  static Tensor forward(const Slots& in, at::ScalarType dtype, Norm::Options options, int64_t rows,
+                        bool trims_later) {
     static const NativeOp norm_into("_norm_into", OnRefusal::kDecline),
         keep_columns_into("_keep_columns_into", OnRefusal::kDecline);
     constexpr int64_t kWidest = 65536;
@@ -126,17 +127,24 @@ struct FromOutput {
     const Tensor weight = Norm::packed(in[kWeight]), bias = Norm::packed(in[kBias]);
     const int64_t kinds = 1 + options.fields[Norm::Options::kCentered].toBool();
     const Tensor moments = new_empty(input, {kinds, rows}, compute_dtype(input.scalar_type())),
-                 slots = new_empty(input, width, at::kInt),
-                 kept = new_empty(input, {rows, (width + 127) / 128 * 8}, dtype);
+                 slots = new_empty(input, width, at::kInt);
     const Tensor outputs[] = {
         options.allocate(input, dtype),
         at::empty_strided(input.sizes(), at::DimVector(input.dim(), 0), input.options())};
     norm_into.with_workspace(input, 0, input, Tensor(), weight, bias, options.native(), outputs[0],
                              Tensor(), moments);
-    keep_columns_into(input, weight, bias, moments, options.native(), slots, kept);
+    const auto keep_columns = [&](int64_t room) {
+      const Tensor kept = new_empty(input, {rows, room}, dtype);
+      keep_columns_into(input, weight, bias, moments, options.native(), slots, kept);
+      return kept;
+    };
+    // The CPU pays for each fresh page that it touches, so it first tries a sixteenth of the room.
+    Tensor kept = keep_columns(input.is_cpu() ? std::min(width, width / 16 + 8) : width);
     if (input.is_cpu()) {
-      const int32_t* first = slots.const_data_ptr<int32_t>();
-      if (*std::max_element(first, first + width) >= kept.size(1)) return {};
+      const int64_t count = count_kept(slots);
+      kept = used_part(count > kept.size(1) ? keep_columns(count) : kept, count);
+    } else if (trims_later) {
+      Untrimmed::on_current_stream(input).add(kept, slots);
     }
     Node::attach(kGradient, in, {outputs, 1u + requires_grad(input)},
                  {{outputs[0], Norm::to_save(in[kWeight]), Norm::to_save(in[kBias]), moments, slots,
@@ -168,8 +176,14 @@ struct FromOutput {
     return found;
   }
 
+  // Autograd runs a backward pass on the stream of its forward pass.
+  static void hold(const Saved& saved) {
+    const Tensor& kept = saved.tensors[5];
+    if (kept.is_cuda()) Untrimmed::on_current_stream(kept).hold(kept);
+  }
+
   static constexpr Gradient kGradient{"TorchOpsNormFromOutputBackward", "_norm_saving_output",
-                                      backward};
+                                      backward, hold};
 };
 
 inline std::optional<at::ScalarType> dtype_of(PyObject* object) {
@@ -245,12 +259,15 @@ inline Tensors norm(PyObject* const* arguments) {
   const IValue options[] = {first.value_or(-dims), dims,     eps,
                             real_of(arguments[8]), centered, trailing};
   std::optional<at::ScalarType> result = dtype_of(arguments[7]);
+  const bool saves_output = arguments[9] == Py_True;
+  const bool trims_later = saves_output && input.is_cuda() && may_trim_later();
 
   const pybind11::gil_scoped_release released;
   const at::ScalarType written = settle_dtypes(in, centered, result);
-  if (arguments[9] == Py_True && written == *result) {
+  if (saves_output && written == *result) {
     const Slots operands{input, in[Norm::kWeight], in[Norm::kBias]};
-    const Tensor output = FromOutput::forward(operands, written, {options}, input.numel() / width);
+    const Tensor output =
+        FromOutput::forward(operands, written, {options}, input.numel() / width, trims_later);
     if (output.defined()) return {output};
   }
   Tensors outputs = Norm::forward(in, written, {options}, input.numel() / width);

@@ -16,7 +16,6 @@ struct KeepColumns : NormProblem {
   KeptColumns kept;
   DType output;
 
-  // torch_ops/norm/from_output.py has the same rule.
   template <class Real>
   TORCH_OPS_HOST_DEVICE bool keeps(int64_t column) const {
     constexpr Real kMostGrowth = 8;

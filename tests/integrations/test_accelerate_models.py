@@ -228,7 +228,7 @@ def test_training_with_save_memory_follows_the_stock_losses(device, name, autoca
     torch.testing.assert_close(losses, expected, rtol=0.02 if autocast else 1e-3, atol=0)
 
 
-def test_save_memory_spares_a_norm_that_it_would_not_serve():
+def test_save_memory_is_copied_with_a_model_and_acts_only_where_it_saves():
     model = torch.nn.Sequential(
         torch.nn.LayerNorm(64), torch.nn.LayerNorm(64), torch_ops.nn.RMSNorm(64)
     )
@@ -239,7 +239,7 @@ def test_save_memory_spares_a_norm_that_it_would_not_serve():
         copy.deepcopy(model),
         pickle.loads(pickle.dumps(model)),
     ):
-        assert native_calls(lambda: copied(x))[0]["keep_columns"] == 2  # noqa: B023
+        assert native_calls(lambda: copied(x))[0]["keep_columns"] == 3  # noqa: B023
     with torch.autocast("cpu", torch.bfloat16):
         assert not native_calls(lambda: model(x))[0]["keep_columns"]
     assert not native_calls(lambda: torch_ops.accelerate(model)(x))[0]["keep_columns"]

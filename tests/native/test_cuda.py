@@ -16,6 +16,8 @@ pytestmark = pytest.mark.cuda
 def test_a_step_launches_only_our_kernels(name):
     build, expected = STEPS[name]
     names = kernels_launched(build("cuda")[0])
+    if name == "saving output":  # which tells the host what columns it has kept
+        assert "Memcpy DtoH" in names.pop(2), names
     assert len(names) == len(expected), names
     assert all(
         "torch_ops" in name and part in name for name, part in zip(names, expected, strict=True)

@@ -1,14 +1,24 @@
 """The backward pass that works from the output."""
 
+import contextlib
+import copy
+import gc
 import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from fusion_helpers import check_rows, noise
-from helpers import LAYOUTS, with_grads
+from helpers import LAYOUTS, assert_same_bits, with_grads
+from torch._dynamo import compiled_autograd
 from torch.autograd import gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ops
+from torch_ops._core import eager
+from torch_ops.norm import kept_columns
 
 OPS = pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
 FUSED = {"norm": 1, "keep_columns": 1, "norm_backward_from_output": 1}
@@ -77,33 +87,214 @@ def test_the_input_is_freed(device, op):
         output.backward(grad)
 
 
-def test_more_weights_near_zero_than_there_is_room_for(device, capfd):
-    x, weight, bias, grad = operands((20, 256), torch.float32, device)
-    weight[:15] = 0
-    assert check("layer_norm", x, weight, bias, grad)[1] == FUSED
-    weight[15] = 0
-    if device == "cpu":
-        assert check("layer_norm", x, weight * 0, bias, grad)[1]["norm_backward"] == 1
-        return
-    _, of_x = with_grads(
-        lambda x: torch_ops.layer_norm(x, 256, weight, bias, save_output=True), [x], grad
-    )
-    assert of_x.isnan().all()
-    assert (
-        "17 of its weights are near zero, and save_output has room for 16" in capfd.readouterr().out
-    )
+@pytest.fixture(params=["eager layer", "python"])
+def either_path(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(eager, "layer", eager.ABSENT)
+
+
+@OPS
+@pytest.mark.parametrize(("width", "zeros"), [(48, 9), (48, 12), (48, 48), (77, 40), (1032, 1031)])
+def test_any_number_of_weights_may_be_zero(device, either_path, dtype, op, width, zeros):
+    x, weight, bias, grad = operands((37, width), dtype, device)
+    weight[torch.randperm(width)[:zeros]] = 0
+    assert check(op, x, weight, bias, grad)[1]["norm_backward_from_output"]
+
+
+def deep(x, weight, bias):
+    """It has enough norms that a GPU frees the unused room of the first ones."""
+    for _ in range(3):
+        x = x + torch_ops.rms_norm(x, 48, weight, 1e-5, save_output=True)
+        x = x + torch_ops.layer_norm(x, 48, weight, bias, save_output=True)
+    return x
+
+
+def deep_in_torch(x, weight, bias):
+    for _ in range(3):
+        x = x + F.rms_norm(x, [48], weight, 1e-5)
+        x = x + F.layer_norm(x, [48], weight, bias)
+    return x
+
+
+def check_as_weights_become_zero(prepare, device):
+    """`prepare(tensors, grad)` sees ordinary weights, and returns the step to repeat."""
+    x, grad = (noise((37, 48), torch.float32, device) for _ in range(2))
+    tensors = [x, torch.rand(48, device=device) + 0.5, noise([48], torch.float32, device, 0.1)]
+    step = prepare(tensors, grad)
+    for zeros in (0, 9, 48):
+        tensors[1].data[:zeros] = 0  # which no version counter sees
+        expected = with_grads(deep_in_torch, [t.double() for t in tensors], grad.double())
+        for ours, exact in zip(step(), expected, strict=True):
+            assert (ours - exact).abs().max() <= 1e-5 * exact.abs().max(), zeros
+
+
+def within(context):
+    def run(*tensors):
+        with context():
+            return deep(*tensors)
+
+    return run
+
+
+def checkpointed(reentrant):
+    return lambda *tensors: checkpoint(deep, *tensors, use_reentrant=reentrant)
+
+
+def backward_step(function, context=contextlib.nullcontext):
+    """A reentrant checkpoint takes `backward`, and not `torch.autograd.grad`."""
+
+    def step(tensors, grad):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        output = function(*leaves)
+        with context():
+            output.backward(grad)
+        return [output, *(leaf.grad for leaf in leaves)]
+
+    return lambda tensors, grad: lambda: step(tensors, grad)
+
+
+def counting_flops():
+    return FlopCounterMode(display=False)
+
+
+def recorded(tensors, grad):
+    graph = make_fx(lambda *tensors: with_grads(deep, tensors, grad))(*tensors)
+    return lambda: graph(*tensors)
+
+
+MODES = {
+    "eager": backward_step(deep),
+    "checkpoint": backward_step(checkpointed(False)),
+    "reentrant checkpoint": backward_step(checkpointed(True)),
+    "checkpoint, recomputed in a dispatch mode": backward_step(checkpointed(False), counting_flops),
+    "save_on_cpu": backward_step(within(torch.autograd.graph.save_on_cpu)),
+    "dispatch mode": backward_step(within(counting_flops)),
+    "make_fx": recorded,
+    "compiled autograd": backward_step(
+        deep, lambda: compiled_autograd._enable(torch.compile(backend="eager"))
+    ),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_weights_that_become_zero(device, either_path, fresh_compiler, mode):
+    check_as_weights_become_zero(MODES[mode], device)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_weights_that_become_zero_after_compiling(device, fresh_compiler, backend):
+    compiled = torch.compile(deep, backend=backend, fullgraph=True)
+    check_as_weights_become_zero(backward_step(compiled), device)
 
 
 @pytest.mark.cuda
-def test_it_does_not_wait_for_the_gpu():
-    *tensors, grad = operands((64, 256), torch.bfloat16, "cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results = with_grads(
-            lambda x, *rest: torch_ops.layer_norm(x, 256, *rest, save_output=True), tensors, grad
-        )
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def test_weights_that_become_zero_after_a_graph_is_captured(either_path):
+    def capture(tensors, grad):
+        with_grads(deep, tensors, grad)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = with_grads(deep, tensors, grad)
+        return lambda: graph.replay() or results
+
+    check_as_weights_become_zero(capture, "cuda")
+
+
+def test_weights_that_become_zero_after_accelerate(device, either_path):
+    kinds = [torch.nn.LayerNorm, torch.nn.RMSNorm, torch_ops.nn.LayerNorm, torch_ops.nn.RMSNorm]
+    model = torch.nn.Sequential(*(kind(48, eps=1e-5) for kind in kinds)).to(device)
+    exact = copy.deepcopy(model).double()
+    torch_ops.accelerate(model, save_memory=True)
+    x, grad = (noise((37, 48), torch.float32, device) for _ in range(2))
+    for zeros in (0, 9, 30):
+        results = []
+        for each, dtype in ((model, torch.float32), (exact, torch.float64)):
+            for index, norm in enumerate(each):
+                norm.weight.data[index : index + zeros] = 0
+            leaves = [x.to(dtype).requires_grad_(), *each.parameters()]
+            results.append(torch.autograd.grad(each(leaves[0]), leaves, grad.to(dtype)))
+        for ours, expected in zip(*results, strict=True):
+            assert (ours - expected).abs().max() <= 1e-5 * expected.abs().max(), zeros
+
+
+def test_the_input_may_be_changed_in_place_whatever_the_weights(device, either_path):
+    x, weight, _, grad = operands((37, 48), torch.float32, device)
+    weight[:20] = 0
+
+    def block(x, weight, add):
+        hidden = x * 1
+        return add(hidden, torch_ops.rms_norm(hidden, 48, weight, save_output=True))
+
+    results, expected = (
+        with_grads(lambda *tensors, add=add: block(*tensors, add), [x, weight], grad)
+        for add in (torch.Tensor.add_, torch.Tensor.add)
+    )
+    assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.parametrize("zeros", [0, 5, 100])
+def test_the_cpu_saves_only_the_columns_near_zero(either_path, zeros):
+    x, weight, saved = torch.randn(33, 256, requires_grad=True), torch.ones(256), []
+    weight[:zeros] = 0
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        torch_ops.rms_norm(x, 256, weight, save_output=True)
+    *_, kept, _ = saved
+    assert kept.untyped_storage().nbytes() == 33 * max(zeros, 1) * x.itemsize
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("zeros", [0, 32, 256])
+def test_a_gpu_frees_the_unused_room_of_all_but_the_latest_calls(either_path, zeros):
+    x, weight = torch.randn(512, 256, device="cuda"), torch.ones(256, device="cuda")
+    weight[:zeros] = 0
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+
+    def norm():
+        return torch_ops.rms_norm(x.requires_grad_(), 256, weight, save_output=True)
+
+    def held():
+        return (torch.cuda.memory_allocated() - before) / x.nbytes
+
+    outputs, latest = [norm() for _ in range(10)], kept_columns.CALLS_IN_FLIGHT
+    assert 0 < held() - (10 + latest + (10 - latest) * zeros / 256) < 0.2
+    assert_same_bits(*(torch.autograd.grad(outputs[index], x, x)[0] for index in (0, -1)))
+    del outputs
+    assert held() == 0
+
+
+@pytest.mark.cuda
+def test_room_that_a_backward_pass_has_begun_to_read_is_not_resized(either_path):
+    """A later call could be on another thread, and free the memory under that pass."""
+    x, held = torch.randn(512, 256, device="cuda", requires_grad=True), []
+    for is_read in (False, True):
+        gc.collect()
+        before, outputs = torch.cuda.memory_allocated(), []
+        for index in range(6):
+            outputs.append(torch_ops.rms_norm(x, 256, save_output=True))
+            if is_read and index == 0:
+                torch.autograd.grad(outputs[0], x, x, retain_graph=True)
+        held.append((torch.cuda.memory_allocated() - before) / x.nbytes)
+        del outputs
+    assert held[1] - held[0] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.cuda
+def test_a_step_leaves_work_in_the_queue_of_the_gpu(either_path):
+    x, weight, bias, grad = operands((64, 48), torch.bfloat16, "cuda")
+    slept = torch.cuda.Event()
+
+    def step(x, weight, bias):
+        x = deep(x, weight, bias)
+        torch.cuda._sleep(1_000_000_000)
+        slept.record()
+        for _ in range(kept_columns.CALLS_IN_FLIGHT):
+            x = torch_ops.layer_norm(x, 48, weight, bias, save_output=True)
+        return x
+
+    with_grads(step, [x, weight, bias], grad)  # the first allocations may wait for the GPU
+    torch.cuda.synchronize()
+    results = with_grads(step, [x, weight, bias], grad)
+    assert not slept.query()
     assert all(result.isfinite().all() for result in results)
 
 
@@ -114,8 +305,10 @@ def test_parameters_that_broadcast_keep_the_input(device):
 
 
 @pytest.mark.parametrize("dim", [None, 0])
-def test_gradcheck(device, dim):
+@pytest.mark.parametrize("zeros", [0, 6])
+def test_gradcheck(device, dim, zeros):
     leaves = [t.requires_grad_() for t in operands((6, 6), torch.float64, device)[:3]]
+    leaves[1].data[:zeros] = 0
 
     def norms(x, weight, bias):
         keywords = {"dim": dim, "save_output": True}

@@ -52,10 +52,6 @@ class Formula:
     def __init__(self, stock: Callable[..., Tensor]) -> None:
         self.stock, self.settings = stock, Settings()
 
-    def settle(self, module: Any, settings: Settings) -> None:
-        """Takes those that suit the module."""
-        self.settings = settings
-
     def objection(self, module: Any) -> Objection | None:
         """What rules this module out before any trial."""
         return None

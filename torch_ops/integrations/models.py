@@ -98,7 +98,7 @@ def _take_over(module: Module, settings: Settings) -> Objection | None:
         return objection
     else:
         installed = takeover.install(module, found)
-    installed.formula.settle(module, settings)
+    installed.formula.settings = settings
     return installed.why_not()
 
 

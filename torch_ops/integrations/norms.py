@@ -1,6 +1,5 @@
 """What the formulas of all norms share."""
 
-import logging
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from torch_ops._core import eager, routing
 from torch_ops._core.checks import FLOATING_DTYPES
 from torch_ops._core.routing import Route
 from torch_ops.integrations import trial
-from torch_ops.integrations.formula import Formula, Objection, Settings
+from torch_ops.integrations.formula import Formula, Objection
 from torch_ops.integrations.specimen import Specimen
-from torch_ops.norm import from_output
 
 _FLOAT32 = torch.float32, torch.float32
 
@@ -49,26 +47,6 @@ class Norm(Formula):
     def sample_others(self, x: Tensor) -> tuple[Tensor, ...]:
         """The further inputs of the trial, which `normalize` then takes after `out_dtype`."""
         return ()
-
-    def settle(self, module: Any, settings: Settings) -> None:
-        """Half of the room for weights near zero is left for those that training brings there."""
-        weight, bias = (
-            (self.weight(module), getattr(module, "bias", None))
-            if settings.save_memory
-            else (None, None)
-        )
-        bias = bias if isinstance(bias, Tensor) else None
-        if (
-            weight is not None
-            and routing.runs_eagerly(weight, bias)
-            and weight.untyped_storage().nbytes()
-        ):
-            count = from_output.count_kept(weight, bias, self.weight_offset)
-            if 2 * count > from_output.capacity(weight.numel()):
-                message = "torch_ops.accelerate: a %s keeps its input: %d weights are near zero"
-                logging.getLogger("torch_ops").info(message, type(module).__name__, count)
-                settings = settings._replace(save_memory=False)
-        self.settings = settings
 
     def saves_output(self, x: Tensor) -> bool:
         """Under autocast, the next layer keeps no float32 output, but a cast of it."""

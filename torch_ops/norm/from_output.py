@@ -10,29 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torch_ops._core import native, routing, workspace
 from torch_ops._core.checks import compute_dtype
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
-from torch_ops.norm import dtypes, passes, reference
+from torch_ops.norm import dtypes, kept_columns, passes, reference
 from torch_ops.norm.options import SCHEMA, Options
 from torch_ops.norm.passes import like_parameter, packed, run_fused, to_save
 
 WIDEST = 65536  # beyond that, numbering the columns would show in the time
 _INPUTS = "input", "weight", "bias"
-
-
-def capacity(width: int) -> int:
-    """How many columns can be kept. csrc/eager/norm.h has the same."""
-    return (width + 127) // 128 * 8
-
-
-def count_kept(weight: Tensor, bias: Tensor | None, weight_offset: float) -> Tensor:
-    """How many columns would be, beside the narrowest output."""
-    shift = 0 if bias is None else bias.detach().float().abs()
-    return (shift + 2.0**-14 > 8 * (weight.detach().float() + weight_offset).abs()).sum()
 
 
 def _results(
@@ -44,7 +34,7 @@ def _results(
         "anchor": lambda: input.new_empty_strided(input.shape, [0] * input.ndim),
         "moments": lambda: passes.moments_for(input, options),
         "slots": lambda: input.new_empty(width, dtype=torch.int32),
-        "kept": lambda: input.new_empty(options.count_rows(input), capacity(width), dtype=dtype),
+        "kept": lambda: input.new_empty(options.count_rows(input), width, dtype=dtype),
     }
 
 
@@ -85,10 +75,8 @@ def _restore(
     x = x if weight is None else x / (reference.spread(weight, x, options) + options.weight_offset)
     last = list(range(x.ndim - options.dims, x.ndim))
     rows: Tensor = x.movedim(axes, last)
-    apart = torch.nn.functional.pad(kept.to(x.dtype), (0, 1), value=math.nan)
-    normal = torch.where(
-        slots < 0, rows.reshape(-1, math.prod(shape)), apart[:, slots.clamp(0, kept.shape[1])]
-    )
+    apart = kept[:, slots.clamp(min=0)].to(x.dtype)
+    normal = torch.where(slots < 0, rows.reshape(-1, math.prod(shape)), apart)
     return (
         (normal * (moments[-1, :, None] + options.eps).sqrt()).view(rows.shape).movedim(last, axes)
     )
@@ -147,7 +135,8 @@ BACKWARD = Pass(
 
 
 def _save(results: Tensors, input: Tensor, weight: Any, bias: Any, _: Any, options: Options) -> Any:
-    own = [results[name] for name in ("moments", "slots", "kept", "anchor")]
+    kept = kept_columns.trim(results["kept"], results["slots"])
+    own = results["moments"], results["slots"], kept, results["anchor"]
     return (results["output"], to_save(weight), to_save(bias), *own), (options,)
 
 
@@ -159,6 +148,8 @@ def _backward(
     if grad is None:
         return {"input": of_anchor}
     wanted: Sequence[bool] = [name in needs for name in _INPUTS]
+    if not is_compiling():
+        kept_columns.hold(kept)
     # A saved-tensor hook may hand back any strides.
     own = moments.contiguous(), slots.contiguous(), kept.contiguous()
     route = routing.route_backward(grad, None)
@@ -196,7 +187,7 @@ def norm(
     broadcasts = any(options.broadcasts(parameter) for parameter in (weight, bias))
     if not learns or broadcasts or input.numel() == 0 or math.prod(options.shape(input)) > WIDEST:
         return None
-    found = FORWARD(is_eager, input, weight, bias, dtype, options)
-    # Only on the CPU is there no wait in asking.
-    overflows = is_eager and input.is_cpu and found["slots"].max() >= found["kept"].shape[1]
-    return None if overflows else found["output"]
+    # A compiled graph could free none of the room for kept columns, so the input costs it less.
+    if not is_eager and is_compiling():
+        return None
+    return FORWARD(is_eager, input, weight, bias, dtype, options)["output"]

@@ -1,5 +1,3 @@
-#include <cstdio>
-
 #include "core/cuda/runtime.cuh"
 #include "norm/cuda/plan.h"
 #include "norm/kept_columns.h"
@@ -35,13 +33,6 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
       args.keep<In>(layout, row, columns[own], taken + own);
     }
     taken += count;
-  }
-  // The host cannot know without waiting, and a trap would end the process.
-  if (taken > args.kept.capacity && blockIdx.x == 0 && threadIdx.x == 0) {
-    printf(
-        "torch_ops: a norm's gradients will be NaN. %d of its weights are near zero, and "
-        "save_output has room for %d. Turn save_output or save_memory off.\n",
-        taken, int(args.kept.capacity));
   }
 }
 

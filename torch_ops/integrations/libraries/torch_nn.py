@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ops.group.functional import group_norm
-from torch_ops.integrations.formula import Formula, PlainNorm, Settings, qualified
+from torch_ops.integrations.formula import Formula, PlainNorm, qualified
 from torch_ops.integrations.norms import Norm
 from torch_ops.norm.functional import layer_norm, rms_norm
 from torch_ops.norm.modules import check_images
@@ -73,9 +73,6 @@ class GroupNorm(Norm):
 
     def sample_shape(self, module: Any) -> tuple[int, ...]:
         return module.num_channels, 3, 2
-
-    def settle(self, module: Any, settings: Settings) -> None:
-        self.settings = settings._replace(save_memory=False)
 
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None, *_: Any) -> Tensor:
         if x.is_cuda and not (_CUDA_KEEPS_FORMAT or self.settings.has_channels_last_convolutions):
