@@ -107,6 +107,15 @@ def is_sharded(tensor: object) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
+def is_expanded(tensor: object) -> bool:
+    """Whether it is a parameter that `call_for_per_sample_grads` has wrapped.
+
+    Such a tensor tells its shape and its dtype, and `torch.nn.functional`'s layer and group norms
+    take it. It refuses nearly everything else, even a cast.
+    """
+    return type(tensor).__name__ == "ExpandedWeight"
+
+
 def route(input: Tensor, *others: Tensor | None) -> Route:
     if runs_eagerly(input, *others):
         return Route.EAGER

@@ -24,6 +24,7 @@ class Call(NamedTuple):
     options: Options
 
     def in_dtype(self, dtype: torch.dtype) -> "Call":
+        dtype = dtypes.common_dtype(dtype, self.weight, self.bias)
         weight, bias = dtypes.cast(self.weight, dtype), dtypes.cast(self.bias, dtype)
         return Call(self.input.to(dtype), weight, bias, self.out_dtype, self.options)
 
@@ -62,7 +63,10 @@ def _stock(call: Call) -> Tensor:
         call = call.in_dtype(
             checks.compute_dtype(torch.promote_types(call.input.dtype, call.out_dtype))
         )
-    output = torch.group_norm(call.input, num_groups, call.weight, call.bias, eps)
+    # Only the functional form gives per-sample gradients, but it refuses a single value per group.
+    per_sample = routing.is_expanded(call.weight) or routing.is_expanded(call.bias)
+    group_norm = torch.nn.functional.group_norm if per_sample else torch.group_norm
+    output = group_norm(call.input, num_groups, call.weight, call.bias, eps)
     output = torch.nn.functional.silu(output) if silu else output
     return output if output.dtype is call.out_dtype else output.to(call.out_dtype)
 

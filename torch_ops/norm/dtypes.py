@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_ops._core import checks, compat
+from torch_ops._core import checks, compat, routing
 
 
 def cast(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -11,6 +11,14 @@ def cast(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     if parameter is None or parameter.dtype is dtype or not parameter.is_floating_point():
         return parameter
     return parameter.to(dtype)
+
+
+def common_dtype(wanted: torch.dtype, weight: Tensor | None, bias: Tensor | None) -> torch.dtype:
+    """What to cast a norm's operands to: `wanted`, unless a parameter cannot be cast."""
+    for parameter in (weight, bias):
+        if parameter is not None and routing.is_expanded(parameter):
+            return parameter.dtype
+    return wanted
 
 
 def default_eps(dtype: torch.dtype) -> float:
@@ -48,7 +56,7 @@ def settle_parameters(
         return weight, bias
     # Torch's rms_norm takes a weight of any floating dtype, and autocast any but float64.
     if not centered or (_autocasts(input, centered) and torch.float64 not in dtypes):
-        dtype = checks.compute_dtype(input.dtype)
+        dtype = common_dtype(checks.compute_dtype(input.dtype), weight, bias)
         return cast(weight, dtype), cast(bias, dtype)
     return weight, bias
 

@@ -53,7 +53,7 @@ def _unfused(call: Call, norm: Callable[..., Tensor], sets_strides: bool = True)
             summed = summed.contiguous()
         x = summed
     if _widens(call):
-        x = x.double()
+        x = x.to(dtypes.common_dtype(torch.float64, weight, bias))
         weight, bias = dtypes.cast(weight, x.dtype), dtypes.cast(bias, x.dtype)
     output = norm(x, weight, bias, call.options, dtypes.kernel_dtype(x, None, call.out_dtype))
     output = output if output.dtype is call.out_dtype else output.to(call.out_dtype)
@@ -84,7 +84,7 @@ def aten_norm(
     shape: tuple[int, ...], input: Tensor, weight: Any, bias: Any, options: Options, dtype: Any
 ) -> Tensor:
     """ATen's op, which wants one dtype throughout and the normalized dimensions last."""
-    real = compute_dtype(input.dtype)
+    real = dtypes.common_dtype(compute_dtype(input.dtype), weight, bias)
     if options.broadcasts(weight) or options.broadcasts(bias):
         return reference.affine(
             aten_norm(shape, input.to(real), None, None, options, real), weight, bias, options

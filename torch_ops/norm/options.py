@@ -34,7 +34,7 @@ class Options(NamedTuple):
 
     def broadcasts(self, parameter: Tensor | None) -> bool:
         """Whether a weight or a bias has dimensions for the rows too."""
-        return parameter is not None and parameter.ndim > self.dims
+        return parameter is not None and len(parameter.shape) > self.dims
 
     def keeps_format(self, input: Tensor) -> bool:
         """Whether results take the input's memory format. Otherwise they are contiguous."""
