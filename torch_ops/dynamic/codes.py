@@ -8,6 +8,7 @@ from torch_ops._core.passes import Tensors
 from torch_ops.dynamic import reference
 from torch_ops.dynamic import spec as rules
 from torch_ops.dynamic.spec import Spec
+from torch_ops.quant.precision import cast, product, quotient, rounded
 
 Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
@@ -57,7 +58,7 @@ def _pack(levels: Tensor, spec: Spec) -> Tensor:
 
 def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
     """As `layouts` lists them."""
-    wanted, x = layouts(input, spec, amax), reference.in_groups(input, spec)
+    wanted, x = layouts(input, spec, amax), reference.in_groups(rounded(input), spec)
     found: dict[str, Tensor | None]
     if spec.scale_rule == rules.MIN_MAX:
         codes, scale, middle = reference.encode_min_max(x, spec)
@@ -106,7 +107,7 @@ def decode(
         return levels.to(dtype)
     if global_scale is not None:
         scale = (
-            scale / global_scale
+            quotient(scale, global_scale)
             if spec.scale_rule == rules.GLOBAL_DIVISOR
             else scale * global_scale
         )
@@ -116,7 +117,7 @@ def decode(
     if zero_point is None:
         values = x * scale
     elif spec.scale_rule == rules.MIN_MAX:
-        values = (x - reference.middle_code(spec)) * scale + zero_point.unsqueeze(-1)
+        values = product(x - reference.middle_code(spec), scale) + zero_point.unsqueeze(-1)
     else:
         values = (x - zero_point.unsqueeze(-1)) * scale
-    return reference.out_of_groups(values.to(dtype), levels, spec)
+    return reference.out_of_groups(cast(values, dtype), levels, spec)

@@ -13,6 +13,7 @@ from torch_ops.dynamic import passes, reference
 from torch_ops.dynamic.checks import check_input
 from torch_ops.dynamic.spec import MIN_MAX, OP, Spec
 from torch_ops.quant.passes import output_strides
+from torch_ops.quant.precision import rounded
 
 
 class Call(NamedTuple):
@@ -67,7 +68,8 @@ def _reference(call: Call) -> Any:
     output = reference.fake_quantize(*call[:5])
     if not call.with_found:
         return output
-    found: Any = reference.find_qparams(reference.in_groups(call.input, call.spec), call.spec)
+    x = reference.in_groups(rounded(call.input), call.spec)
+    found: Any = reference.find_qparams(x, call.spec)
     return output, found.scale.squeeze(-1), found.zero_point.squeeze(-1)
 
 

@@ -1,7 +1,8 @@
 """The dynamic schemes in torch primitives: their definition, and the path where no kernel serves.
 
 Each step has the dtype that it has in the library that defines the scheme, and so the same
-rounding. An `x` has one group in its last dimension.
+rounding, which `quant.precision` keeps under a compiler. An `x` has one group in its last
+dimension.
 """
 
 import torch
@@ -13,6 +14,7 @@ from torch_ops.dynamic import scales
 from torch_ops.dynamic import spec as rules
 from torch_ops.dynamic.scales import QParams
 from torch_ops.dynamic.spec import Spec
+from torch_ops.quant.precision import cast, product, quotient, rounded
 from torch_ops.quant.reference import movement
 
 FLOAT8_STAGE = Spec(None, 4, 3, -448, 448, rules.ABS_MAX, rules.DIVIDE, min_range=1e-12)
@@ -58,22 +60,27 @@ def _passing(output: Tensor, x: Tensor, inside: Tensor | None) -> Tensor:
 
 def unclamped_codes(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     """Of torchao's integers."""
-    product = x.detach() * scales.finite_reciprocal(scale.detach()).to(compute_dtype(x.dtype))
-    return product.to(torch.promote_types(x.dtype, scale.dtype)).round() + zero_point.detach()
+    units = x.detach() * scales.finite_reciprocal(scale.detach()).to(compute_dtype(x.dtype))
+    codes = cast(units, torch.promote_types(x.dtype, scale.dtype)).round() + zero_point.detach()
+    # Every dtype holds the whole numbers that are not clipped.
+    return rounded(codes) if zero_point.is_floating_point() else codes
 
 
 def _to_int(x: Tensor, scale: Tensor, zero_point: Tensor, spec: Spec, learns: bool) -> Tensor:
     real, value, s, z = compute_dtype(x.dtype), x.detach(), scale.detach(), zero_point.detach()
     unclamped = unclamped_codes(x, scale, zero_point)
     code = unclamped.clamp(spec.quant_min, spec.quant_max)
-    level = code.to(x.dtype) - z.to(x.dtype)
+    if z.is_floating_point():
+        level = rounded(cast(code, x.dtype) - cast(z, x.dtype))
+    else:
+        level = code.to(x.dtype) - z.to(x.dtype)
     inside, output = code == unclamped, level.to(real) * s.to(real)
     if learns:  # LSQ's gradients. A NaN is neither inside nor clipped.
         clipped, level, s = (unclamped < code) | (unclamped > code), level.to(real), s.to(real)
         by_scale = torch.where(inside, level - value / s, torch.where(clipped, level, 0))
         by_zero_point = torch.where(clipped, s * movement(zero_point.to(real)), 0)
         output = output + by_scale * movement(scale.to(real)) - by_zero_point
-    return _passing(output.to(x.dtype), x, inside)
+    return _passing(cast(output, x.dtype), x, inside)
 
 
 def middle_code(spec: Spec) -> float:
@@ -87,7 +94,7 @@ def encode_min_max(input: Tensor, spec: Spec) -> tuple[Tensor, Tensor, Tensor]:
     x = torch.where(span.isfinite(), x, x.detach())  # a group that gives NaN gets no gradient
     low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
     scale = (high - low).clamp(min=spec.min_range) / (spec.quant_max - spec.quant_min)
-    level = (x - low) / scale
+    level = quotient(x - low, scale)
     return level.detach().round() + movement(level), scale, low + scale * middle_code(spec)
 
 
@@ -96,13 +103,14 @@ def unclamped_levels(x: Tensor, qparams: QParams, spec: Spec) -> Tensor:
     real = compute_dtype(x.dtype)
     value, scale = x.detach().to(real), qparams.scale.to(real)
     if qparams.inverse is not None:
-        units = value * qparams.inverse
+        units = product(value, qparams.inverse)
         is_half_up = spec.scaling == rules.HALF_UP
         return (units + (0.5 - spec.quant_min)).floor() + spec.quant_min if is_half_up else units
     largest = torch.finfo(real).max  # a scale of 0 clips everything to 0, an infinity too
-    units = value.clamp(-largest, largest) / torch.where(scale == 0, torch.inf, scale)
+    units = quotient(value.clamp(-largest, largest), torch.where(scale == 0, torch.inf, scale))
     if spec.exponent_bits == 0:
-        return units.to(torch.promote_types(x.dtype, qparams.scale.dtype)).round().to(real) + 0.0
+        units = cast(units, torch.promote_types(x.dtype, qparams.scale.dtype))
+        return units.round().to(real) + 0.0
     return units + 0.0 if spec.scale_rule == rules.GLOBAL_DIVISOR else units
 
 
@@ -127,12 +135,13 @@ def fake_quantize(
     """A `scale` and a `zero_point` that are given have the spec's `shape_of_scales`."""
     if input.numel() == 0:
         return input.clone()
-    x = in_groups(fake_quantize(input, FLOAT8_STAGE) if spec.after_float8 else input, spec)
+    x = in_groups(fake_quantize(input, FLOAT8_STAGE) if spec.after_float8 else rounded(input), spec)
     if spec.scale_rule == rules.MIN_MAX:
         code, scale, middle = encode_min_max(x, spec)
-        output = ((code - middle_code(spec)) * scale + middle).to(x.dtype)
+        output = cast(product(code - middle_code(spec), scale) + middle, x.dtype)
     elif scale is not None and zero_point is not None:
-        output = _to_int(x, scale.unsqueeze(-1), zero_point.unsqueeze(-1), spec, True)
+        scale, zero_point = rounded(scale).unsqueeze(-1), rounded(zero_point).unsqueeze(-1)
+        output = _to_int(x, scale, zero_point, spec, True)
     elif (qparams := find_qparams(x, spec, amax)).zero_point is not None and is_torchaos_int(spec):
         output = _to_int(x, qparams.scale, qparams.zero_point, spec, False)
     else:
@@ -141,5 +150,5 @@ def fake_quantize(
         inside = None if amax is None else ~x.isinf()  # which `amax` has clipped to a number
         if not spec.passes_every_gradient():
             inside = unclamped.abs() <= spec.quant_max
-        output = _passing(values.to(x.dtype), x, inside)
+        output = _passing(cast(values, x.dtype), x, inside)
     return out_of_groups(output, input, spec)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_ops._core.checks import compute_dtype, reject
 from torch_ops.dynamic import spec as rules
 from torch_ops.dynamic.spec import OP, Spec
+from torch_ops.quant.precision import cast, product, quotient, reciprocal, rounded
 
 TOP_BLOCK_SCALE = 448.0  # the largest e4m3 number
 
@@ -41,13 +42,9 @@ def round_to_float(x: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
 
 
 def finite_reciprocal(scale: Tensor) -> Tensor:
-    """So that zeros stay zeros. Not `reciprocal`, which autocast would widen."""
+    """So that zeros stay zeros."""
     real = compute_dtype(scale.dtype)
-    return (
-        (torch.ones_like(scale) / scale)
-        .to(real)
-        .clamp(-torch.finfo(real).max, torch.finfo(real).max)
-    )
+    return reciprocal(scale).to(real).clamp(-torch.finfo(real).max, torch.finfo(real).max)
 
 
 def _scale_for(span: Tensor, steps: float, spec: Spec) -> Tensor:
@@ -56,12 +53,13 @@ def _scale_for(span: Tensor, steps: float, spec: Spec) -> Tensor:
     if spec.max_range != math.inf:  # which a 16-bit dtype may be unable to hold
         span = span.to(compute_dtype(span.dtype)).clamp(max=spec.max_range).to(span.dtype)
     min_scale = torch.finfo(span.dtype).tiny if spec.min_scale is None else spec.min_scale
-    return (span / steps).clamp(min=min_scale)
+    # Rounding keeps the order of numbers, so it may follow a clamp as well as precede it.
+    return rounded((rounded(span) / steps).clamp(min=min_scale))
 
 
 def _from_range(x: Tensor, spec: Spec, amax: Tensor | None) -> QParams:
     if amax is not None:
-        high = amax.abs().to(x.dtype)
+        high = cast(rounded(amax).abs(), x.dtype)
         low = -high
     else:
         groups = x.reshape(-1) if spec.per_tensor else x
@@ -70,20 +68,20 @@ def _from_range(x: Tensor, spec: Spec, amax: Tensor | None) -> QParams:
     zero_point = torch.zeros_like(low)
     if spec.scale_rule == rules.ASYMMETRIC:
         scale = _scale_for(high - low, steps, spec)
-        zero_point = (spec.quant_min - (low / scale).round()).nan_to_num(spec.quant_min)
+        zero_point = (spec.quant_min - quotient(low, scale).round()).nan_to_num(spec.quant_min)
         zero_point = zero_point.clamp(spec.quant_min, spec.quant_max)
     elif spec.scale_rule == rules.SYMMETRIC:
         scale = _scale_for(largest, steps / 2, spec)
     else:
         scale = _scale_for(largest, max(-spec.quant_min, spec.quant_max), spec)
-    return QParams(scale.to(spec.dtype_of_scales(x)), zero_point.int())
+    return QParams(cast(scale, spec.dtype_of_scales(x)), zero_point.int())
 
 
 def _signed_max(x: Tensor, spec: Spec) -> QParams:
     scale = x.gather(-1, x.abs().argmax(-1, keepdim=True)) * (1 / spec.quant_min)
     scale = torch.where(scale.isinf(), math.nan, scale)
     # The codes go by the scale as it was before it became a float16.
-    return QParams(scale.float().half().to(x.dtype), inverse=finite_reciprocal(scale))
+    return QParams(cast(scale.float(), torch.float16).to(x.dtype), inverse=finite_reciprocal(scale))
 
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +97,7 @@ def _power_of_two(largest: Tensor, spec: Spec) -> QParams:
         mantissa, exponent = _split(2 * (largest / spec.quant_max))
         exponent = exponent - 1
         # Torchao rounds up a logarithm that is itself rounded, and so whole just above a power.
-        rounds_up = exponent + (mantissa - 1) * math.log2(math.e) > exponent
+        rounds_up = exponent + product(mantissa - 1, math.log2(math.e)) > exponent
     else:
         mantissa, exponent = _split(largest)
         exponent = exponent - (spec.quant_max.bit_length() - 1)
@@ -118,19 +116,21 @@ def _to_block_scale(value: Tensor, least: float) -> Tensor:
 
 
 def _under_divisor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
-    divisor = torch.ones_like(whole) / whole * (TOP_BLOCK_SCALE * spec.quant_max)
+    divisor = reciprocal(whole) * (TOP_BLOCK_SCALE * spec.quant_max)
     divisor = torch.where(divisor.isinf(), 1, divisor)
     # By a tensor, since CUDA divides by a number through its reciprocal.
-    block = _to_block_scale(divisor * (largest / torch.full_like(whole, spec.quant_max)), 0.0)
+    block = _to_block_scale(
+        divisor * quotient(largest, torch.full_like(whole, spec.quant_max)), 0.0
+    )
     block = torch.where(block == 0, 0.125, block)
-    return QParams(block / divisor, block_scale=block, global_scale=divisor)
+    return QParams(quotient(block, divisor), block_scale=block, global_scale=divisor)
 
 
 def _under_factor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
     factor = whole / (TOP_BLOCK_SCALE * spec.quant_max)
     factor = torch.where(factor == 0, 1, factor)
-    block = _to_block_scale(largest / spec.quant_max / factor, 2.0**-6)
-    inverse = (torch.ones_like(factor) / factor / block).clamp(max=torch.finfo(block.dtype).max)
+    block = _to_block_scale(quotient(largest / spec.quant_max, factor), 2.0**-6)
+    inverse = quotient(reciprocal(factor), block).clamp(max=torch.finfo(block.dtype).max)
     return QParams(factor * block, None, inverse, block, factor)
 
 
@@ -147,5 +147,5 @@ def find(x: Tensor, spec: Spec, amax: Tensor | None = None) -> QParams:
         return _power_of_two(largest, spec)
     if rule not in rules.GLOBAL_RULES:
         reject(OP, f"scale_rule {rule} is unknown")
-    whole = largest.reshape(-1).amax(0, True) if amax is None else amax.abs().to(x.dtype)
+    whole = largest.reshape(-1).amax(0, True) if amax is None else rounded(amax).abs().to(x.dtype)
     return (_under_divisor if rule == rules.GLOBAL_DIVISOR else _under_factor)(largest, whole, spec)

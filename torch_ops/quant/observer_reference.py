@@ -8,12 +8,13 @@ from torch import Tensor
 
 from torch_ops.quant import options
 from torch_ops.quant.options import Observation
+from torch_ops.quant.precision import cast, product, quotient, rounded
 
 _SMALLEST_FUSED_CPU_SCALE = 6.1e-5
 
 
 def observe(input: Tensor, step: Observation) -> None:
-    x = input.detach().to(step.min_val.dtype)
+    x = cast(rounded(input.detach()), step.min_val.dtype)
     rows = x.reshape(-1) if step.axis is None else x.movedim(step.axis, 0)[..., None].flatten(1)
     is_first = (step.min_val == torch.inf) & (step.max_val == -torch.inf)
     low = _moved(step.min_val, rows.amin(-1), is_first, step, lowest=True)
@@ -27,7 +28,7 @@ def observe(input: Tensor, step: Observation) -> None:
 
 
 def _assign(state: Tensor, values: Tensor, flag: Tensor) -> None:
-    values = values.to(state.dtype).reshape(state.shape)
+    values = cast(values, state.dtype).reshape(state.shape)
     state.copy_(torch.where(flag.reshape(()) != 0, values, state))
 
 
@@ -38,7 +39,8 @@ def _moved(old: Tensor, new: Tensor, is_first: Tensor, step: Observation, lowest
     is_fused = step.rule >= options.FUSED_AFFINE
     # Torch's fused CUDA kernel rounds once here, as `alpha` does.
     rounds_once = is_fused and old.is_cuda
-    averaged = old.add(new - old, alpha=weight) if rounds_once else old + weight * (new - old)
+    gap = rounded(new - old)
+    averaged = rounded(old.add(gap, alpha=weight) if rounds_once else old + product(gap, weight))
     return torch.where(old.isinf() if is_fused else is_first, new, averaged)
 
 
@@ -46,15 +48,15 @@ def _observer_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Ten
     """What an observer's `calculate_qparams` gives."""
     steps = step.quant_max - step.quant_min
     if step.rule == options.FLOAT_QPARAMS:
-        scale = (high - low) / steps
+        scale = rounded(rounded(high - low) / steps)
         scale = torch.where(scale > step.eps, scale, 1)
-        return scale, -low / scale
+        return scale, quotient(-low, scale)
     low, high = low.clamp(max=0), high.clamp(min=0)
     if step.rule == options.SYMMETRIC:
-        scale = torch.maximum(torch.maximum(-low, high) / (steps / 2), step.eps)
+        scale = torch.maximum(rounded(torch.maximum(-low, high) / (steps / 2)), step.eps)
         return scale, torch.full_like(scale, step.symmetric_zero_point, dtype=torch.int32)
-    scale = torch.maximum((high - low) / steps, step.eps)
-    return scale, _in_range(step.quant_min - (low / scale).round().double(), step)
+    scale = torch.maximum(rounded(rounded(high - low) / steps), step.eps)
+    return scale, _in_range(step.quant_min - quotient(low, scale).round().double(), step)
 
 
 def fused_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
@@ -66,7 +68,7 @@ def fused_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor,
     if step.rule != options.FUSED_SYMMETRIC:
         is_centered = torch.zeros_like(is_centered)
     codes_above = (steps / 2).floor()
-    widest = torch.maximum(-low / (codes_above + 1), high / codes_above)
+    widest = torch.maximum(quotient(-low, codes_above + 1), quotient(high, codes_above))
     low = torch.where(is_centered, -widest * (codes_above + 1), low).clamp(max=0)
     high = torch.where(is_centered, widest * codes_above, high).clamp(min=0)
     scale = ((high.double() - low.double()) / steps).float()

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from torch_ops._core.checks import compute_dtype
 from torch_ops.quant.options import FRACTIONAL, MEGENGINE, ONNX, TORCH, QParams
+from torch_ops.quant.precision import cast, quotient, reciprocal, rounded
 
 
 def _spread(parameter: Tensor | None, number: float, x: Tensor, qparams: QParams) -> Tensor:
     """A scale or a zero point in the dtype of `x`, shaped to broadcast against it."""
     if parameter is None:
         return torch.full((), number, dtype=x.dtype, device=x.device)
-    parameter = parameter.to(x.dtype)
+    parameter = rounded(parameter).to(x.dtype)
     if qparams.axis is not None:
         return parameter.reshape((x.shape[qparams.axis],) + (1,) * (x.ndim - qparams.axis - 1))
     if parameter.ndim > x.ndim:
@@ -25,11 +26,11 @@ def _spread(parameter: Tensor | None, number: float, x: Tensor, qparams: QParams
 
 def _codes(x: Tensor, s: Tensor, z: Tensor, rounding: int) -> Tensor:
     if rounding == TORCH:
-        return (x * s.reciprocal()).round() + z
+        return (x * reciprocal(s)).round() + z
     if rounding == FRACTIONAL:
         # A fused multiply-add: float64 holds the product of two float32 exactly.
-        return (x.double() * s.reciprocal().double() + z.double()).to(x.dtype).round()
-    steps = x / s
+        return (x.double() * reciprocal(s).double() + z.double()).to(x.dtype).round()
+    steps = quotient(x, s)
     even = steps.round()
     if rounding == MEGENGINE:
         return torch.where((steps - even).abs() == 0.5, steps + steps.sign() / 2, even) + z
@@ -62,7 +63,7 @@ def movement(tensor: Tensor) -> Tensor:
 
 def fake_quantize(input: Tensor, qparams: QParams, grad_factor: float | None = None) -> Tensor:
     """With a `grad_factor`, the scale and the zero point get LSQ's gradients."""
-    x = input.detach().to(compute_dtype(input.dtype))
+    x = rounded(input.detach()).to(compute_dtype(input.dtype))
     s = _spread(qparams.scale, qparams.scale_number, x, qparams)
     z = _spread(qparams.zero_point, qparams.zero_point_number, x, qparams)
     output, inside, clipped, by_scale = _round(x, s.detach(), z.detach(), qparams)
@@ -71,7 +72,7 @@ def fake_quantize(input: Tensor, qparams: QParams, grad_factor: float | None = N
         by_parameters = torch.where(counted, torch.where(counted, by_scale, 0) * movement(s), 0)
         by_parameters = by_parameters - torch.where(clipped, s * movement(z), 0)
         output = output + by_parameters * grad_factor
-    output = output.to(input.dtype) + movement(torch.where(inside, input, 0))
+    output = cast(output, input.dtype) + movement(torch.where(inside, input, 0))
     return if_enabled(qparams, output, input)
 
 
