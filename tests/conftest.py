@@ -11,7 +11,7 @@ import torch
 VERSIONED = {
     *("modes", "quant_modes", "graphs", "recomputation", "compile", "compatibility"),
     *("accelerate", "accelerate_holds", "accelerate_trial", "report", "torchao"),
-    "eager_layer",
+    *("eager_layer", "several_passes", "stand_in_state", "fused_rounding"),
 }
 
 

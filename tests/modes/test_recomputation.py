@@ -249,17 +249,6 @@ def test_a_graph_recomputes_each_of_several_calls_with_its_own_scale(device, mod
     assert_close(*grads)
 
 
-@pytest.mark.parametrize("name", ["observing", "histogram"])
-def test_an_eager_recomputation_warns_of_a_scale_that_has_moved_on(name, recwarn):
-    model, x = in_a_network(name, "cpu"), torch.randn(SHAPE)
-    run = checkpointed(model)
-    with pytest.warns(UserWarning, match="observed several batches before one was recomputed"):
-        (run(x) * run(x * 3)).sum().backward()
-    model[1].disable_observer()
-    (run(x) * run(x * 3)).sum().backward()
-    assert not recwarn
-
-
 def test_a_quantizer_of_gradients_observes_in_the_backward_pass(device):
     quantizer = torch_ops.nn.FakeQuantize().to(device)
     x = torch.zeros(2, device=device, requires_grad=True)
@@ -296,15 +285,6 @@ def test_a_recomputation_without_gradients(device, inner, outer):
     model, twin = pair("observing", device)
     runs = (outer(inner(model)), model), (inner(twin), twin)
     assert_close(*(list(gradients_of_steps(*run)) for run in runs))
-
-
-def test_a_pass_without_gradients_before_the_recomputation_warns():
-    model, x = in_a_network("observing", "cpu"), torch.randn(SHAPE)
-    loss = checkpointed(model)(x).sum()
-    with torch.no_grad():
-        model(x * 3)
-    with pytest.warns(UserWarning, match="observed several batches before one was recomputed"):
-        loss.backward()
 
 
 def test_a_quantizer_of_gradients_observes_inside_a_reentrant_checkpoint(device):

@@ -85,7 +85,12 @@ LEGAL = [
     # An input is free as far as no other argument goes with it.
     ("fake_quantize* _fake_quantize _fake_quantize_learned _observe", "input", WIDTHS),
     ("_dynamic_fake_quantize _dynamic*/given", "input", WIDTHS),
-    ("_copy _pin _keep", "input", {*SPOILERS, "elsewhere"} - {"sparse", "freed", "freed slice"}),
+    ("_keep", "input", {*SPOILERS, "elsewhere"} - {"sparse", "freed", "freed slice"}),
+    (
+        "_copy_state _pin",
+        "observing scale zero_point enabled",
+        {*SPOILERS, "elsewhere"} - {"sparse", "freed", "freed slice", "meta"},
+    ),
     ("_fake_quantize_backward", "grad_output", WIDTHS),
     ("_observe_into _range_into _amax_into", "input", {"narrower"}),
     ("*per_tensor* _range* _amax*", "input", SIZES),
@@ -100,7 +105,7 @@ LEGAL = [
     ("fake_quantize_per_tensor_affine _dynamic_fake_quantize", "input", {"elsewhere", "meta"}),
 ]
 # The others are measured against the first of these that an op has, and may take the blame for it.
-YARDSTICKS = ("input", "output", "grad_output")
+YARDSTICKS = ("input", "output", "grad_output", "observing")
 # An output that may be the very same view as an input.
 IN_PLACE = {
     ("_layer_norm_forward_into", "output", "input"),

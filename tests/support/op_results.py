@@ -171,7 +171,8 @@ _REFERENCES = {
     "observe": _observe,
     "range": _range,
     "amax": _amax,
-    "_copy|_pin|_keep": lambda op, a: {"output": a["input"]},
+    "_keep": lambda op, a: {"output": a["input"]},
+    "_copy_state|_pin": lambda op, a: a,
 }
 # Of the ops that return more than an output.
 _RETURNED = {
@@ -194,6 +195,8 @@ _RETURNED = {
     "_fake_quantize": ["output", "mask"],
     "_fake_quantize_backward": ["grad_input"],
     "_fake_quantize_learned_backward": ["grad_input", "grad_scale", "grad_zero_point"],
+    "_copy_state": ["scale", "zero_point", "enabled"],
+    "_pin": ["scale", "zero_point", "enabled"],
     "_dynamic_fake_quantize": ["output", "mask", "found_scale", "found_zero_point"],
     "_dynamic_fake_quantize/given": ["output", "mask"],
     "_dynamic_fake_quantize/amax": ["output", "mask"],

@@ -6,8 +6,10 @@ Each but FSDP's has a fallback that is right but slower.
 
 import concurrent.futures
 import pkgutil
-from collections.abc import Callable
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, GeneratorType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -201,3 +203,99 @@ def fsdp_param_dtype(module: Any, inherited: torch.dtype | None) -> torch.dtype 
         return inherited
     dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
     return dtype
+
+
+# The method of Module through which `to`, `cuda` and the like replace buffers. If torch stops
+# calling it, a quantizer that has been moved checks its buffers in every call.
+CONVERT = "_apply"
+
+# It is false while the forward pass of any autograd Function runs, and in inference mode.
+is_forward_grad_enabled: Callable[[], bool] = (
+    _find("torch._C:_is_fwd_grad_enabled") or torch.is_grad_enabled
+)
+
+# What a checkpoint that is not reentrant keeps from its forward pass until its graph is freed.
+_CheckpointFrame: Any = _find("torch.utils.checkpoint:_CheckpointFrame") or ()
+_CHECKPOINTING = "torch.utils.checkpoint"
+
+
+class Scope(NamedTuple):
+    """Something on the call stack that bears on whether a call is, or will be, run again.
+
+    The kinds are "checkpoint" (torch's own, reentrant or not), "compiled" (a graph of
+    torch.compile), "function" (any other autograd Function), "engine" (the start of a backward
+    pass) and "cuda graph" (one that Inductor is warming up or capturing).
+    """
+
+    kind: str
+    # The same object in the forward and the backward pass. It lives as long as the autograd graph.
+    owner: Any = None
+    # None in the forward pass. Else the locals of a frame that lasts for this one recomputation.
+    rerun: Any = None
+
+
+def _kind_of_function(context: Any) -> str:
+    module = getattr(context, "_forward_cls", type(context)).__module__
+    if module == _CHECKPOINTING:
+        return "checkpoint"
+    return "compiled" if module.startswith("torch._functorch") else "function"
+
+
+def _checkpoint_among(values: Iterable[Any]) -> Any:
+    return next((value for value in values if isinstance(value, _CheckpointFrame)), None)
+
+
+def _scope_of(frame: FrameType, module: str | None, name: str) -> Scope | None:
+    if name == "forward" or module == "torch.autograd.function":
+        code = frame.f_code
+        first = code.co_varnames[0] if code.co_argcount else "self"
+        if name == "forward" and first == "self":  # a module's, whose locals take long to read
+            return None
+        context = frame.f_locals.get(first)
+        if not isinstance(context, torch.autograd.function.BackwardCFunction):
+            return None
+        rerun = None if name == "forward" else frame.f_locals
+        return Scope(_kind_of_function(context), context, rerun)
+    if module == "torch.autograd":
+        return Scope("engine")
+    if module == "torch._inductor.cudagraph_trees":
+        return Scope("cuda graph")
+    if name == "unpack_hook":
+        owner = _checkpoint_among(frame.f_locals.values())
+        return owner and Scope("checkpoint", owner, frame.f_locals)
+    for value in frame.f_locals.values():  # a generator waits around the checkpointed function
+        if isinstance(value, GeneratorType) and value.gi_frame is not None:
+            owner = _checkpoint_among(value.gi_frame.f_locals.values())
+            return owner and Scope("checkpoint", owner)
+    return None
+
+
+_SCOPE_MODULES = frozenset(
+    {_CHECKPOINTING, "torch.autograd", "torch.autograd.function", "torch._inductor.cudagraph_trees"}
+)
+
+
+def scopes() -> Iterator[Scope]:
+    """Those around the caller, from the innermost outwards. Torch has no way to ask for them."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        is_candidate = name == "forward" or module in _SCOPE_MODULES
+        if is_candidate and (scope := _scope_of(frame, module, name)):
+            yield scope
+        frame = frame.f_back
+
+
+def owner_of_saved_tensor_hooks() -> tuple[bool, Any]:
+    """Whether the innermost hooks are not torch's checkpoint's, and the owner of their `Scope`.
+
+    The owner is None unless they belong to a checkpoint's forward pass. This finds a checkpoint
+    that module hooks have begun, which the call stack does not show.
+    """
+    if _top_saved_tensor_hooks is None:
+        return True, None
+    if (hooks := _top_saved_tensor_hooks(False)) is None:
+        return False, None
+    if not _CheckpointFrame or getattr(hooks[0], "__module__", None) != _CHECKPOINTING:
+        return True, None
+    return False, _checkpoint_among(cell.cell_contents for cell in hooks[0].__closure__ or ())

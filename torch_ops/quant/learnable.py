@@ -15,6 +15,7 @@ from torch_ops.quant import checks, observer_step, observers, op, recomputation
 from torch_ops.quant.options import QParams
 from torch_ops.quant.parametrized import assign_parametrized
 from torch_ops.quant.reference import movement
+from torch_ops.quant.switches import RemembersSwitch
 
 _OP = "nn.LearnableFakeQuantize"
 _SMALLEST_SCALE = torch.finfo(torch.float32).eps
@@ -27,12 +28,17 @@ def _is_uncalibrated(scale: Tensor, lowest_seen: Tensor | None) -> bool:
     return bool(lowest_seen.isposinf().all() and (scale == 1).all())
 
 
+def _version_of(switch: Tensor) -> int:
+    """A tensor that was made in inference mode has none."""
+    return 0 if switch.is_inference() else compat.version_of(switch)
+
+
 def _is_deferred(input: Tensor) -> bool:
     """Whether writes are only recorded. Tracing makes them too, and torch.compile right after."""
     return routing.is_replayed(input) and not compat.is_jit_tracing()
 
 
-class LearnableFakeQuantize(FakeQuantizeBase):
+class LearnableFakeQuantize(FakeQuantizeBase, RemembersSwitch):
     """Starts from what `observer` makes of the first batch, and learns from there.
 
     Args:
@@ -48,6 +54,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
     scale: Tensor
     zero_point: Tensor
     needs_initializing: Tensor
+    _switch_name = "needs_initializing"
 
     def __init__(
         self,
@@ -88,7 +95,7 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         else:
             self.zero_point = Parameter(torch.zeros(size))
         # The buffer decides, so that a captured graph initializes once. The attribute spares later
-        # calls the launches, once the buffer has really been cleared.
+        # calls the launches, once the module's own buffer has really been cleared.
         self.register_buffer("needs_initializing", torch.ones(1, dtype=torch.uint8))
         self._may_need_initializing = True
 
@@ -116,23 +123,26 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         if X.numel() == 0:
             return X
         if not routing.is_dry_run(X):
-            if self._may_need_initializing:
+            if not self._is_surely_initialized(X):
                 self._initialize(X, axis)
         elif axis is not None and self.scale.numel() != X.shape[axis]:
             return X.clone()  # a graph that held the parameters would pin their shape
         sharing = X.numel() if axis is None else X.numel() // X.shape[axis]
         factor = (sharing * max(self.quant_max, 1)) ** -0.5 if self.use_grad_scaling else 1.0
-        scale, zero_point, enabled = self.scale, self.zero_point, self.fake_quant_enabled
+        scale, zero_point, place = self.scale, self.zero_point, recomputation.locate(self, X)
         bounds = self.quant_min, self.quant_max
         # An optimizer's step may have left the scale negative or the zero point out of range.
         if routing.runs_eagerly(X, scale):
             scale.data.clamp_(min=_SMALLEST_SCALE)  # unseen by autograd, which may have saved it
             zero_point.data.clamp_(*bounds)
+            enabled = recomputation.pinned(self, place, scale, zero_point)[2]
             if torch.is_grad_enabled():  # buffers may change before the backward pass reads them
                 enabled = enabled.clone()
                 zero_point = zero_point if zero_point.requires_grad else zero_point.clone()
         else:  # a graph cannot write parameters, and would recompile for each factor in the op
-            *values, enabled = recomputation.pinned(scale.detach(), zero_point.detach(), enabled)
+            *values, enabled = recomputation.pinned(
+                self, place, scale.detach(), zero_point.detach()
+            )
             scale = values[0].clamp(min=_SMALLEST_SCALE) + movement(scale) * factor
             zero_point = values[1].clamp(*bounds) + movement(zero_point) * factor
             enabled, factor = enabled.clone(), 1.0
@@ -140,15 +150,32 @@ class LearnableFakeQuantize(FakeQuantizeBase):
         is_deployed = not self.training and routing.is_exporting()  # which gets torch's own op
         return op.fake_quantize(X, qparams, None if is_deployed else factor)
 
+    def _is_surely_initialized(self, input: Tensor) -> bool:
+        """Where this cannot tell, `_initialize` leaves the decision to the buffer."""
+        switch, own = self.needs_initializing, self._own_switch
+        if torch.compiler.is_compiling():  # a graph cannot see whether the buffer was written
+            is_known = compat.is_exporting() or switch is own.tensor or routing.is_transformed()
+            return is_known and not self._may_need_initializing
+        is_remembered = switch is own.tensor and not self._may_need_initializing
+        if is_remembered and (own.version == _version_of(switch) or routing.is_replayed(input)):
+            return True
+        # Torch.func would refuse the writes, even those that change nothing.
+        return compat.is_functorch_active() and not torch.func.debug_unwrap(switch).any()
+
     @routing.unwatched
     @torch.no_grad()
     def _initialize(self, input: Tensor, axis: int | None) -> None:
         observer = self.activation_post_process
         flag = self.needs_initializing * self.observer_enabled
+        is_first = self._may_need_initializing and self._has_own_switch()
         if axis is not None:
-            self._resize(input.shape[axis], input)
+            if is_first or (self.scale.numel() != input.shape[axis] and self.needs_initializing):
+                self._resize(input.shape[axis], input)
             check_shape(checks.OP, "scale", self.scale, (input.shape[axis],))
         state = {"scale": self.scale.detach(), "zero_point": self.zero_point.detach()}
+        if not (is_first or torch.compiler.is_compiling() or routing.is_transformed()):
+            # This most likely changes nothing, and autograd may have saved the parameters.
+            state = {name: tensor.data for name, tensor in state.items()}
         computed = [name for name in state if parametrize.is_parametrized(self, name)]
         state.update({name: state[name].clone() for name in computed})
         if observers.is_known(observer):
@@ -165,8 +192,11 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             for name in computed:
                 assign_parametrized(_OP, self, name, state[name])
         self.needs_initializing.zero_()
-        if not (flag.is_meta or routing.is_fake(flag) or _is_deferred(input)):
+        is_real = not (flag.is_meta or routing.is_fake(flag) or _is_deferred(input))
+        if is_real and self._has_own_switch():
             self._may_need_initializing = False
+            if not torch.compiler.is_compiling():
+                self._own_switch.version = _version_of(self.needs_initializing)
 
     def _resize(self, size: int, input: Tensor | None = None) -> None:
         """Keeps the Parameter objects, which an optimizer may hold already."""
@@ -205,5 +235,6 @@ class LearnableFakeQuantize(FakeQuantizeBase):
             # From another kind of quantizer: a warm start, unless that one has seen nothing.
             lowest_seen = state_dict.get(prefix + "activation_post_process.min_val")
             self.needs_initializing.fill_(_is_uncalibrated(scale, lowest_seen))
+        self._adopt_switch()
         if not self.needs_initializing.is_meta:
             self._may_need_initializing = bool(self.needs_initializing)

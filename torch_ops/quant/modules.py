@@ -9,6 +9,7 @@ from torch.ao import quantization as stock
 from torch_ops._core import compat, fx
 from torch_ops._core.scripting import scripted_like
 from torch_ops.quant import observing
+from torch_ops.quant.switches import RemembersSwitch
 
 
 def _trace(module: torch.nn.Module, input: Tensor, stock_forward: Any) -> Any:
@@ -16,7 +17,7 @@ def _trace(module: torch.nn.Module, input: Tensor, stock_forward: Any) -> Any:
     return stock_forward(input) if recorded is None else recorded
 
 
-class FakeQuantize(stock.FakeQuantize):
+class FakeQuantize(stock.FakeQuantize, RemembersSwitch):
     """`torch.ao.quantization.FakeQuantize`, with its arguments, buffers and results.
 
     With torch.ao's min/max and moving-average observers, nothing waits for the GPU. Any other
@@ -26,6 +27,8 @@ class FakeQuantize(stock.FakeQuantize):
         args: Torch.ao's: `observer`, `quant_min`, `quant_max` and `is_dynamic`.
         kwargs: The same by name. Any others go to the observer, such as `dtype` and `qscheme`.
     """
+
+    _switch_name = "observer_enabled"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,6 +48,7 @@ class FakeQuantize(stock.FakeQuantize):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
+        self._adopt_switch()
         observing.read_observer_switch(self)
 
 

@@ -16,9 +16,7 @@ from torch_ops.quant.options import Observation
 _observe_by_primitives = routing.unwatched(observer_reference.observe)
 
 
-def _advance(input: Tensor, step: Observation, records_grad: bool) -> None:
-    if recomputation.repeats(step.scale, step.observing, records_grad):
-        return
+def _advance(input: Tensor, step: Observation) -> None:
     if (
         step.min_val.dtype is step.scale.dtype is step.eps.dtype is torch.float32
         and step.zero_point.dtype in (torch.int32, torch.float32)
@@ -32,13 +30,19 @@ def _advance(input: Tensor, step: Observation, records_grad: bool) -> None:
         _observe_by_primitives(input, step)
 
 
-# Only as it runs can a compiled graph tell that it is being recomputed.
+def _advance_in_graph(input: Tensor, *rest: Any) -> None:
+    """Only as it runs can a compiled graph tell that it is being recomputed."""
+    step, records_grad = Observation(*rest[:-1]), rest[-1]
+    if not recomputation.graph_repeats(step.observing, records_grad):
+        _advance(input, step)
+
+
 _registered = define_private_op(
     "_observe(Tensor input, Tensor observing, Tensor deriving, Tensor eps, Tensor(a!) min_val, "
     "Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, int? axis, "
     "float? averaging_constant, int rule, int quant_min, int quant_max, int symmetric_zero_point, "
     "bool records_grad) -> ()",
-    lambda input, *rest: _advance(input, Observation(*rest[:-1]), rest[-1]),
+    _advance_in_graph,
     lambda *_: None,
 )
 
@@ -66,17 +70,16 @@ def _observe_shards(input: Any, step: Observation) -> None:
 
 def observe(input: Tensor, step: Observation) -> None:
     """Updates the step's state from an input that is not empty."""
-    records_grad = torch.is_grad_enabled()
     if routing.runs_eagerly(input, step.min_val, step.scale):
-        _advance(input, _sparing_saved_state(input, step), records_grad)
+        _advance(input, _sparing_saved_state(input, step))
         return
     checks.check_observation(input, step)
     route = routing.route(input, step.min_val, step.scale)
     if route is Route.SHARDED:
         _observe_shards(input, step)
     elif route is Route.REGISTERED:
-        _registered(input.detach(), *_sparing_saved_state(input, step), records_grad)
+        _registered(input.detach(), *_sparing_saved_state(input, step), torch.is_grad_enabled())
     elif not routing.is_transformed():
-        _advance(input, _sparing_saved_state(input, step), records_grad)
+        _advance(input, _sparing_saved_state(input, step))
     elif step.observing or step.deriving:  # torch.func refuses the write, so only if it is needed
         observer_reference.observe(input, step)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_ops._core import compat, eager, routing
+from torch_ops._core.sharding import unsharded
 from torch_ops.quant import (
     checks,
     observer_reference,
@@ -20,6 +21,7 @@ from torch_ops.quant import (
     options,
     recomputation,
 )
+from torch_ops.quant.recomputation import Place
 
 
 def _step_of(module: Any, axis: int | None, rule: int, deriving: Tensor) -> options.Observation:
@@ -37,25 +39,34 @@ def _observe(module: Any, input: Tensor, axis: int | None, rule: int, deriving: 
 
 
 def _quantize(
-    module: Any, input: Tensor, axis: int | None, scale: Tensor, zero_point: Tensor
+    module: Any, input: Tensor, axis: int | None, place: Place | None, *current: Tensor
 ) -> Tensor:
+    """`current` has the scale and the zero point, unless this call repeats an earlier one."""
     observer = module.activation_post_process
-    if axis is not None and scale.numel() == 1 and not observers.has_channels(observer):
-        axis = None  # nothing has been observed, so the initial values stand for every channel
+    scale, zero_point, enabled = recomputation.pinned(module, place, *map(unsharded, current))
+    if axis is not None and scale.numel() == 1:
+        is_sized_since = current[0].numel() > 1
+        if is_sized_since or not observers.has_channels(observer):
+            axis = None  # nothing had been observed, so the initial values stand for every channel
     if axis is None:
         checks.check_one_element("scale", scale)
         checks.check_one_element("zero_point", zero_point)
     rounding = checks.torch_rounding(zero_point, axis)
-    bounds, enabled = (observer.quant_min, observer.quant_max), module.fake_quant_enabled
-    scale, zero_point, enabled = recomputation.pinned(scale, zero_point, enabled)
+    bounds = observer.quant_min, observer.quant_max
     qparams = options.QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding, enabled)
     return op.fake_quantize(input, qparams)
+
+
+def _remembered_switch(module: Any) -> bool | None:
+    """None if the module remembers nothing about the buffer that it has now."""
+    remembered: bool | None = getattr(module, "_was_observing", None)
+    return remembered if remembered is not None and module._has_own_switch() else None
 
 
 @routing.unwatched
 def read_observer_switch(module: Any) -> bool:
     """It waits for the GPU. A graph cannot, and goes by what the module remembers."""
-    remembered: bool | None = getattr(module, "_was_observing", None)
+    remembered = _remembered_switch(module)
     if module.observer_enabled.is_meta or (
         remembered is not None and torch.compiler.is_compiling()
     ):
@@ -74,8 +85,10 @@ def _skips_observer(module: Any, input: Tensor) -> bool:
     """A frozen observer stays out of exported graphs, and is not sized before it has run."""
     if observers.has_channels(module.activation_post_process) and not routing.is_exporting():
         return False
-    # A graph cannot read the switch.
-    if getattr(module, "_was_observing", torch.compiler.is_compiling() or _is_captured(input)):
+    may_be_on = _remembered_switch(module)
+    if may_be_on is None:  # a graph cannot read the switch
+        may_be_on = torch.compiler.is_compiling() or _is_captured(input)
+    if may_be_on:
         return False
     return not read_observer_switch(module)
 
@@ -94,9 +107,22 @@ def _run_own_observer(module: Any, input: Tensor) -> None:
         buffer.copy_(values)
 
 
-def _in_one_step(module: Any, input: Tensor, fused_rule: int | None = None) -> Tensor | None:
+def _run_own_observer_between_graphs(module: Any, input: Tensor) -> None:
+    """Inside a graph, it could not tell whether it is being recomputed."""
+    place = recomputation.locate(module, input)
+    if not _repeats(place) and read_observer_switch(module):
+        _run_own_observer(module, input)
+
+
+def _repeats(place: Place | None) -> bool:
+    return place is not None and place.repeats
+
+
+def _in_one_step(
+    module: Any, input: Tensor, place: Place | None, fused_rule: int | None = None
+) -> Tensor | None:
     """The usual call, which the eager layer serves from the module's own state."""
-    if is_dynamo_compiling() or not eager.layer.takes(input):
+    if is_dynamo_compiling() or _repeats(place) or not eager.layer.takes(input):
         return None
     observer, is_fused = module.activation_post_process, fused_rule is not None
     if not (is_fused or observers.is_known(observer)):
@@ -106,34 +132,37 @@ def _in_one_step(module: Any, input: Tensor, fused_rule: int | None = None) -> T
     output: Tensor | None = eager.layer.observed(
         input, vars(module), vars(observer), is_fused, numbers
     )
-    if output is not None:
-        recomputation.count_pass(module.scale, torch.is_grad_enabled())
+    if output is not None and place is not None:
+        recomputation.pinned(module, place, module.scale, module.zero_point)
     return output
 
 
 def forward(module: Any, input: Tensor) -> Tensor:
     """Of a `FakeQuantize`."""
-    if (output := _in_one_step(module, input)) is not None:
+    place = recomputation.locate(module, input)
+    if (output := _in_one_step(module, input, place)) is not None:
         return output
     checks.check_input(input)
     axis = observers.channel_axis(module, input)
     observer = module.activation_post_process
-    if routing.is_dry_run(input):
+    if routing.is_dry_run(input) or _repeats(place):
         pass
     elif not observers.is_known(observer):
-        if read_observer_switch(module) and not recomputation.repeats(
-            module.scale, module.observer_enabled, torch.is_grad_enabled()
-        ):
+        if is_dynamo_compiling() and not routing.is_exporting():
+            if _remembered_switch(module) is not False:
+                torch.compiler.disable(_run_own_observer_between_graphs)(module, input)
+        elif read_observer_switch(module):
             _run_own_observer(module, input)
     elif input.numel() > 0 and not _skips_observer(module, input):
         _observe(module, input, axis, observers.rule_of(observer), module.observer_enabled)
-    return _quantize(module, input, axis, module.scale, module.zero_point)
+    return _quantize(module, input, axis, place, module.scale, module.zero_point)
 
 
 def fused_forward(module: Any, input: Tensor) -> Tensor:
     """Of a `FusedMovingAvgObsFakeQuantize`."""
     rule = options.FUSED_SYMMETRIC if module.is_symmetric_quant else options.FUSED_AFFINE
-    if (output := _in_one_step(module, input, rule)) is not None:
+    place = recomputation.locate(module, input)
+    if (output := _in_one_step(module, input, place, rule)) is not None:
         return output
     checks.check_input(input)
     axis = observers.channel_axis(module, input)
@@ -141,7 +170,7 @@ def fused_forward(module: Any, input: Tensor) -> Tensor:
     if (routing.is_transformed() or compat.is_jit_tracing()) and _is_frozen(module):
         step = _step_of(module, axis, rule, module.fake_quant_enabled)
         scale, zero_point = observer_reference.fused_qparams(step.min_val, step.max_val, step)
-        return _quantize(module, input, axis, scale, zero_point.int())
-    if input.numel() > 0 and not routing.is_dry_run(input):
+        return _quantize(module, input, axis, place, scale, zero_point.int())
+    if input.numel() > 0 and not (routing.is_dry_run(input) or _repeats(place)):
         _observe(module, input, axis, rule, module.fake_quant_enabled)
-    return _quantize(module, input, axis, module.scale, module.zero_point)
+    return _quantize(module, input, axis, place, module.scale, module.zero_point)

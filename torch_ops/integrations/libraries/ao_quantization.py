@@ -12,6 +12,7 @@ from torch_ops.integrations.formula import Formula, Objection, qualified
 from torch_ops.integrations.specimen import Specimen
 from torch_ops.quant import checks, observers, observing, op, recomputation
 from torch_ops.quant.options import QParams
+from torch_ops.quant.reference import movement
 
 
 def is_floating(x: Tensor) -> bool:
@@ -116,8 +117,8 @@ class LearnableFakeQuantize(Formula):
 
     @routing.unwatched
     def _calibrate(self, module: Any, x: Tensor) -> None:
-        switch = self.observer_switch(module)
-        if not recomputation.repeats(switch, switch, torch.is_grad_enabled()):
+        place = recomputation.locate(module, x)
+        if place is None or not place.repeats:
             with torch.no_grad():
                 self.stock(module, x)
 
@@ -149,7 +150,8 @@ class LearnableFakeQuantize(Formula):
     def run(self, module: Any, x: Tensor) -> Tensor:
         if not is_floating(x) or routing.is_exporting() or x.numel() == 0:
             return self.stock(module, x)
-        if self.calibrates(module):
+        calibrates = self.calibrates(module)
+        if calibrates:
             if torch.compiler.is_compiling():  # whose graph the switch has broken anyway
                 torch.compiler.disable(self._calibrate)(module, x)
             elif routing.is_transformed() or routing.is_dry_run(x):
@@ -157,13 +159,18 @@ class LearnableFakeQuantize(Formula):
             else:
                 self._calibrate(module, x)
         self.keep_positive(module)
-        if not module.fake_quant_enabled:
-            return x
         scale, zero_point = module.scale, module.zero_point
+        place = recomputation.locate(module, x)
+        *values, enabled = recomputation.pinned(module, place, scale, zero_point)
+        if not enabled:
+            return x
         if module.qscheme in observers.SYMMETRIC_SCHEMES:
             zero_point.data.zero_()
+            values[1] = zero_point
+        if calibrates or values[0] is not scale:  # a later batch may overwrite the parameter
+            scale = values[0].detach() + movement(scale)
         bounds = module.quant_min, module.quant_max
-        whole = zero_point.detach().round().clamp(*bounds) + (zero_point - zero_point.detach())
+        whole = values[1].detach().round().clamp(*bounds) + movement(zero_point)
         axis = None
         if module.qscheme in (torch.per_channel_symmetric, torch.per_channel_affine):
             axis = checks.resolve_axis(x, module.ch_axis, "ch_axis")
