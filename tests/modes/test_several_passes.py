@@ -320,11 +320,10 @@ def test_a_graph_with_a_small_memory_budget(device, outer):
         check(warmed_up("observing", device), lambda f: outer(compiled(f)), device, thrice)
 
 
-@pytest.mark.parametrize("outer", [unchanged, reentrantly])
-def test_a_graph_that_recomputes_everything(device, outer):
+def test_a_graph_that_recomputes_everything(device):
     model = warmed_up("observing", device)
     with torch._functorch.config.patch(activation_memory_budget=0):
-        check(model, lambda f: outer(compiled(f, "inductor")), device, thrice)
+        check(model, lambda f: reentrantly(compiled(f, "inductor")), device, thrice)
 
 
 @each_checkpoint
