@@ -15,7 +15,7 @@ RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cpp)
 
-.PHONY: build dist env demo test pytest lint format bench clean
+.PHONY: build dist env demo test pytest sweep lint format bench clean
 
 build: $(VENV)/.build
 	$(RUN) setup.py --quiet build_ext --inplace
@@ -40,7 +40,7 @@ else
 pytest: env
 	$(INSTALL) --force-reinstall --no-deps $(WHEEL)
 	rm -rf build/suite && mkdir -p build/suite
-	cp -r LICENSE README.md pyproject.toml setup.py benchmarks csrc docs examples tests build/suite
+	cp -r LICENSE README.md CHANGELOG.md pyproject.toml setup.py benchmarks csrc docs examples tests build/suite
 	cd build/suite && $(RUN) -m pytest $(ARGS)
 endif
 
@@ -54,6 +54,10 @@ format: $(VENV)/.lint
 	ruff check --fix-only .
 	ruff format .
 	@clang-format -i $(NATIVE_SOURCES)
+
+# Takes every architecture of transformers through QAT and back, which takes about half an hour.
+sweep: env build
+	PYTHONPATH=.:tests HF_HUB_OFFLINE=1 TQDM_DISABLE=1 $(RUN) tests/support/architectures.py $(ARGS)
 
 bench: build
 	$(RUN) -m benchmarks $(ARGS)

@@ -61,6 +61,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--learning-rate: must be positive")
     if arguments.output and (arguments.output.is_dir() or not arguments.output.parent.is_dir()):
         parser.error(f"--output: cannot write a file at {arguments.output}")
+    if arguments.export and any(arguments.export.glob("*config.json")):
+        parser.error(f"--export: {arguments.export} holds a model already")
     return arguments
 
 

@@ -90,7 +90,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       "float? averaging_constant, int rule, int quant_min, int quant_max, "
       "int symmetric_zero_point, Tensor(e!)? workspace) -> int");
   library.def("_range_into(Tensor input, Tensor(a!) range, Tensor(b!)? workspace) -> int");
-  library.def("_amax_into(Tensor input, int keeps, Tensor(a!) amax, Tensor(b!)? workspace) -> int");
+  library.def(
+      "_amax_into(Tensor input, int headroom, Tensor(a!) amax, Tensor(b!)? running, "
+      "Tensor(c!)? outliers, Tensor(d!)? workspace) -> int");
   library.def("_scheme_into(Tensor input, " TORCH_OPS_SOURCES TORCH_OPS_SCHEME
               ", Tensor(a!) output, Tensor(b!)? mask, Tensor(c!)? found_scale, Tensor(d!)? "
               "found_zero_point) -> ()");

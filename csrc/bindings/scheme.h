@@ -21,19 +21,28 @@ int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor work
   return quant.run_on_segments<Backend>(search, workspace);
 }
 
-// The same for the largest magnitude. `keeps` says how it goes with what `amax` holds.
+// The same for NVFP4's `amax`, which moves a running maximum if there is one.
 template <class Backend>
-int64_t amax_into(Tensor input_tensor, int64_t keeps, Tensor amax_tensor,
+int64_t amax_into(Tensor input_tensor, int64_t headroom, Tensor amax_tensor,
+                  OptionalTensor running_tensor, OptionalTensor outliers_tensor,
                   OptionalTensor workspace_tensor) {
-  using Keeps = Observation::Keeps;
   const Operand input(kSchemeOp, "input", input_tensor);
-  Operand amax(kSchemeOp, "amax", amax_tensor), workspace(kSchemeOp, "workspace", workspace_tensor);
-  check_placement({&input}, {&amax, &workspace});
+  Operand amax(kSchemeOp, "amax", amax_tensor), running(kSchemeOp, "running", running_tensor),
+      outliers(kSchemeOp, "outliers", outliers_tensor),
+      workspace(kSchemeOp, "workspace", workspace_tensor);
+  check_placement({&input}, {&amax, &running, &outliers, &workspace});
   const CheckedQuant quant(input);
+  if (headroom < 0 || headroom > MagnitudeSearch::kMostHeadroom || (headroom & (headroom - 1))) {
+    fail(kSchemeOp, "headroom must be 0 or a power of two up to ", MagnitudeSearch::kMostHeadroom,
+         ", got ", headroom);
+  }
+  if (bool(running) != bool(outliers)) fail(kSchemeOp, "running and outliers go together");
+  const DType real = compute_dtype(input.dtype);
   Observation search{input.dtype, input.data};
-  search.amax = amax.has_dtype(compute_dtype(input.dtype)).has_shape({}).data;
-  search.keeps =
-      enumerator(kSchemeOp, "keeps", keeps, {Keeps::kNew, Keeps::kLarger, Keeps::kFinite});
+  search.magnitude = {
+      amax.has_dtype(real).has_shape({}).data, running.has_dtype(real).has_shape({}).data,
+      static_cast<int32_t*>(outliers.has_dtype(DType::kInt32).has_shape({2}).contiguous().data),
+      int(headroom)};
   return quant.run_on_segments<Backend>(search, workspace);
 }
 

@@ -111,28 +111,21 @@ inline Tensors dynamic(PyObject* const* arguments) {
   return {output};
 }
 
-// (a tensor, a tuple of more, a running maximum or None), as in torch_ops/dynamic/magnitudes.py.
-inline Tensors largest(PyObject* const* arguments) {
+// (tensor, headroom, running, outliers), as `amax_of` in torch_ops/dynamic/magnitudes.py.
+inline Tensors amax(PyObject* const* arguments) {
   static const NativeOp amax_into("_amax_into", OnRefusal::kDecline);
-  enum Keeps : int64_t { kNew, kLarger, kFinite };
-  require(PyTuple_CheckExact(arguments[1]));
-  Tensors inputs{tensor_of(arguments[0])};
-  for (const auto other : pybind11::handle(arguments[1])) inputs.push_back(tensor_of(other.ptr()));
-  const Tensor running = tensor_of(arguments[2]);
-  const auto real = compute_dtype(inputs[0].scalar_type());
-  require(!running.defined() ||
-          (inputs.size() == 1 && running.scalar_type() == real && !running.is_inference()));
+  const Tensor input = tensor_of(arguments[0]);
+  const int64_t headroom = integer_of(arguments[1]);
+  const Tensor running = tensor_of(arguments[2]), outliers = tensor_of(arguments[3]);
 
   const pybind11::gil_scoped_release released;
-  const Tensor amax = running.defined() ? running : new_empty(inputs[0], {}, real);
-  amax.mutable_data_ptr();  // which ends copy-on-write
-  int64_t keeps = running.defined() ? kFinite : kNew;
-  for (const Tensor& input : inputs) {
-    amax_into.with_workspace(input, reduction_workspace(input, 1), input, keeps, amax);
-    keeps = kLarger;
+  const Tensor found = new_empty(input, {}, compute_dtype(input.scalar_type()));
+  for (const Tensor& state : {running, outliers}) {
+    if (state.defined()) state.mutable_data_ptr();  // which ends copy-on-write
   }
-  if (running.defined()) torch::autograd::impl::bump_version(running);
-  return {amax};
+  amax_into.with_workspace(input, reduction_workspace(input, 1), input, headroom, found, running,
+                           outliers);
+  return {found};
 }
 
 }  // namespace torch_ops::eager

@@ -60,8 +60,6 @@ def test_a_trainer_stands_for_its_model(tmp_path):
     trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True))
     assert torch_ops.accelerate(trainer) is trainer
     assert torch_ops.report(trainer).accelerated == torch_ops.report(model).accelerated == ["0"]
-    with pytest.raises(TypeError, match="such as the `model` or the `unet` of a pipeline"):
-        torch_ops.qat.prepare(trainer, "w4a16")
 
 
 @pytest.mark.parametrize("call", [torch_ops.accelerate, torch_ops.report, torch_ops.restore])

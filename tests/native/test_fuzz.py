@@ -17,6 +17,7 @@ from torch.ao import quantization as ao
 
 import torch_ops
 from torch_ops._core import native, workspace
+from torch_ops.dynamic import magnitudes
 from torch_ops.schemes import MinMaxInt
 
 each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("TORCH_OPS_FUZZ_SEEDS", 60))))
@@ -122,13 +123,17 @@ def test_observers(dice):
 
 @each_seed
 def test_largest_magnitudes(dice):
-    """Only the eager layer calls this op, and no guard sees its calls."""
-    x, keeps = dice.quantizer(special=dice.random() < 0.3).input, dice.randrange(3)
-    found = x.abs().max().to(torch.promote_types(x.dtype, torch.float32))
-    amax = torch.full_like(found, dice.choice([0, 1, 1e4]))
-    expected = [found, torch.maximum(amax, found), torch.maximum(amax, found.nan_to_num(0, 0))]
-    assert workspace.run(native.amax_into, x, None, x, keeps, amax)
-    assert_same_bits(amax, expected[keeps])
+    x, headroom = dice.quantizer(special=dice.random() < 0.3).input, dice.choice([0, 1, 16])
+    expected = magnitudes.reference(x, headroom)
+    running = expected.nan_to_num(1, 1) * dice.choice([0, 1 / 32, 1 / 16, 1, 16, 32, torch.nan])
+    counts = [dice.choice([0, 3, 4]), dice.choice([0, 62, 63])]
+    state = running, torch.tensor(counts, dtype=torch.int32, device=x.device)
+    amax, moved = torch.empty_like(expected), [tensor.clone() for tensor in state]
+    assert workspace.run(native.amax_into, x, None, x, headroom, amax, *moved)
+    magnitudes.track(expected, *state)
+    assert_same_bits(amax, expected)
+    assert_same_bits(moved[0], state[0])
+    assert torch.equal(moved[1], state[1])
 
 
 @each_seed

@@ -97,7 +97,7 @@ LEGAL = [
     ("_dynamic_fake_quantize", "input", {"fewer rows", "empty"}),  # which keep its strides
     ("_quantize", "input", {*SIZES, *WIDTHS, "elsewhere", "meta"}),
     ("_dynamic_fake_quantize/amax _quantize/amax _codes_into*", "input", {"narrower"}),
-    ("_dynamic*/amax _quantize/amax _scheme*/amax _amax_into", "amax", {"rank 0"}),
+    ("_dynamic*/amax _quantize/amax _scheme*/amax _amax_into", "amax running", {"rank 0"}),
     ("_codes_into/range", "scales zero_points", {"rank 0"}),
     ("*per_channel* _observe*", "input", {"shorter", "longer"}),
     ("fake_quantize", "input", {"shorter", "higher rank"}),

@@ -13,6 +13,7 @@ from helpers import ROOT, native_calls
 from stored import make
 
 import torch_ops
+from torch_ops import schemes
 
 RECORDED = make.INTERFACE.read_text().splitlines()
 
@@ -120,17 +121,22 @@ def test_stored_codes_and_scales():
 
 
 def test_a_stored_prepared_model():
-    stored, fresh, x = load("prepared"), make.prepared(), torch.randn(3, 16)
+    """It keeps the rule that it trained with, which the changelog's recipe gives a new model."""
+    recipe = torch_ops.qat.Recipe(schemes.NVFP4(), schemes.NVFP4(), exact_amax=True)
+    stored, fresh, x = load("prepared"), make.prepared(recipe), torch.randn(3, 16)
     torch.testing.assert_close(stored.state_dict(), fresh.state_dict())
     fresh.load_state_dict(stored.state_dict())
     assert torch.equal(stored(x), fresh(x))
 
 
-def test_a_stored_adapter_brings_its_running_maxima():
+def test_a_stored_adapter_brings_its_running_maxima(tmp_path):
     peft, record = pytest.importorskip("peft"), load("adapter/results")
     model = peft.PeftModel.from_pretrained(make.prepared(), make.FOLDER / "adapter")
     assert model.gate_proj.base_layer.input_amax > make.prepared().gate_proj.input_amax
     torch.testing.assert_close(model(record["input"]), record["output"])
+    model.save_pretrained(tmp_path)  # which must keep the rule too
+    again = peft.PeftModel.from_pretrained(make.prepared(), tmp_path)
+    torch.testing.assert_close(again(record["input"]), record["output"])
 
 
 def test_a_stored_model_exports_the_stored_checkpoint(tmp_path):

@@ -42,6 +42,12 @@ def test_it_trains_exports_and_reports(run, tmp_path, capsys, more):
     assert {"model.safetensors", "tokenizer.json"} <= {path.name for path in folder.iterdir()}
 
 
+def test_it_does_not_write_over_a_model(run, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run("text.txt", "--recipe", "q4_0", "--export", str(tmp_path))
+    assert "holds a model already" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

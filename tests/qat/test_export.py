@@ -3,16 +3,16 @@
 import copy
 import json
 import pickle
-import signal
-import warnings
+import re
 
 import pytest
 import torch
-from helpers import ROOT, run_python
 from qat_helpers import (
     WEIGHT_ONLY,
     WITH_ACTIVATIONS,
     build,
+    export,
+    load,
     logits,
     loss_of,
     rounded_copy,
@@ -27,15 +27,12 @@ from torch_ops.qat.recipes import NAMED
 
 ct = pytest.importorskip("compressed_tensors")
 safetensors = pytest.importorskip("safetensors.torch")
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not load these experts")
 
 
-def load(folder, device="cpu", **options):
-    model, found = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, **options
-    )
-    assert not found["missing_keys"] and not found["mismatched_keys"]
-    return model.to(device)
+def served_tensors(folder):
+    """What a server reads. Transformers may have files of its own."""
+    files = sorted(folder.glob("model*.safetensors"))
+    return {key: t for file in files for key, t in safetensors.load_file(file).items()}
 
 
 def decompressed(folder):
@@ -43,9 +40,10 @@ def decompressed(folder):
     from compressed_tensors.compressors import BaseCompressor
 
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config.pop("dequantize", None)  # which only transformers reads
     scheme = ct.quantization.QuantizationConfig.model_validate(config).config_groups["group_0"]
     compressor = BaseCompressor.get_value_from_registry(config["format"])
-    stored = safetensors.load_file(folder / "model.safetensors")
+    stored = served_tensors(folder)
     for prefix in (
         key.removesuffix("weight_scale") for key in stored if key.endswith("weight_scale")
     ):
@@ -60,40 +58,46 @@ def test_transformers_gives_the_trained_logits(tmp_path, device, kind, recipe, l
     model = qat.prepare(build(kind, torch.bfloat16, device), recipe)
     model = with_lora(model) if lora else model
     state, config = copy.deepcopy(model.state_dict()), model.config.to_dict()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        qat.export(model, tmp_path)
+    assert not export(model, tmp_path)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert model.config.to_dict() == config
-    is_misread = "mixture" in kind and recipe == "nvfp4a16"
-    ours = [str(w.message) for w in caught if "torch_ops" in str(w.message)]
-    assert ["does not load these experts" in message for message in ours] == [True] * is_misread
-    if not is_misread:
-        assert torch.equal(logits(load(tmp_path).to(device)), logits(model))
+    assert torch.equal(logits(load(tmp_path).to(device)), logits(model))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("recipe", WEIGHT_ONLY)
-def test_other_dtypes(tmp_path, recipe, dtype):
-    model = qat.prepare(build("tied", dtype), recipe)
-    if recipe == "w4a16":
-        qat.export(model, tmp_path)
-        assert torch.equal(logits(load(tmp_path)), logits(model))
-        return
-    with pytest.warns(UserWarning, match=f"only as bfloat16, .* of {dtype} once more") as caught:
-        qat.export(model, tmp_path)
-    assert caught[0].filename == __file__
-    served = load(tmp_path)
-    assert logits(served).dtype is torch.bfloat16
-    found = served.state_dict()
-    assert all(
-        torch.equal(found[key], t.bfloat16())
-        for key, t in qat.bake(model.float()).state_dict().items()
-    )
+@pytest.mark.parametrize("kind", ["tied", "mixture"])
+def test_other_dtypes(tmp_path, kind, recipe, dtype):
+    model = qat.prepare(build(kind, dtype), recipe)
+    notes = export(model, tmp_path)
+    is_doubled = kind == "mixture" and "fp4" in recipe
+    assert ["both packed and unpacked" in note for note in notes] == [True] * is_doubled
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == str(dtype)[6:]
+    assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
-@pytest.mark.parametrize("recipe", WEIGHT_ONLY + WITH_ACTIVATIONS)
-@pytest.mark.parametrize("kind", ["biased", "mixture", "renamed mixture"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("recipe", WITH_ACTIVATIONS)
+@pytest.mark.parametrize("kind", ["mixture", "renamed mixture"])
+def test_transformers_gives_the_trained_experts(tmp_path, kind, recipe, dtype):
+    model = build(kind, dtype, num_key_value_heads=4)
+    weights_alone = qat.Recipe(NAMED[recipe].weights)
+    expected = qat.bake(qat.prepare(copy.deepcopy(model), weights_alone)).state_dict()
+    loss_of(qat.prepare(model, recipe).train())
+    assert not any("stored unpacked" in note for note in export(model, tmp_path))
+    logits(served := load(tmp_path))  # which unpacks the linear layers
+    assert all(torch.equal(served.state_dict()[key], t) for key, t in expected.items())
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [
+        (kind, recipe)
+        for kind in ("biased", "mixture", "renamed mixture")
+        for recipe in WEIGHT_ONLY + WITH_ACTIVATIONS
+        if kind == "biased" or recipe != "fp8-block"  # whose experts take another format
+    ],
+)
 def test_compressed_tensors_gives_the_trained_weights(tmp_path, device, kind, recipe):
     model = build(kind, torch.bfloat16, device)
     rounded_copy(model, recipe).save_pretrained(tmp_path / "expected")
@@ -123,9 +127,11 @@ def test_with_activations_the_logits_agree_within_rounding(tmp_path, recipe):
 
 def test_fused_layers_share_their_tensor_scales(tmp_path):
     model = qat.prepare(build("mixture", torch.bfloat16), "nvfp4")
+    model.model.layers[1].self_attn.k_proj.weight.detach().mul_(5)
+    model.model.layers[1].mlp.experts.down_proj.detach()[0].mul_(5)
     loss_of(model.train())
     qat.export(model, tmp_path)
-    stored = safetensors.load_file(tmp_path / "model.safetensors")
+    stored = served_tensors(tmp_path)
 
     def distinct(kind, *names):
         return len(
@@ -184,13 +190,111 @@ def test_gpt_oss_in_its_own_format(tmp_path, lora):
     stored = safetensors.load_file(tmp_path / "model.safetensors")
     assert stored["model.layers.1.mlp.experts.gate_up_proj_blocks"].shape == (3, 192, 4, 16)
     assert stored["model.layers.1.mlp.experts.down_proj_scales"].shape == (3, 128, 3)
-    loaded = load(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
-    assert torch.equal(logits(loaded), logits(model))
+    assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
-def test_half_of_a_fused_layer_is_worth_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="k_proj is not quantized, but a layer that vLLM fuses"):
-        qat.export(qat.prepare(build(), "w4a16", ignore=["k_proj"]), tmp_path)
+def unevenly_scaled(model):
+    """No tensor scale holds the largest blocks of q and the smallest of v."""
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.weight.detach().mul_(1000)
+    attention.v_proj.weight.detach()[:8].mul_(1e-3)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "recipe", "ignore", "count", "cause"),
+    [
+        (build, "w4a16", ["k_proj"], 4, "servers fuse them with a layer that is not packed"),
+        (lambda: unevenly_scaled(build()), "nvfp4a16", [], 3, "servers need one tensor scale"),
+        (lambda: build("transposed mixture"), "mxfp4a16", [], 4, "do not hold them as linear"),
+        (
+            lambda: build("mixture", moe_intermediate_size=64),
+            qat.Recipe(schemes.Float8(block=(128, 128))),
+            [],
+            4,
+            "tiles of 128 rows lie across|cannot decode them exactly",
+        ),
+        (
+            lambda: build(intermediate_size=36),
+            qat.Recipe(schemes.SymmetricInt(4)),
+            [],
+            2,
+            "do not fill words",
+        ),
+        (
+            lambda: build(intermediate_size=35),
+            qat.Recipe(schemes.SymmetricInt(4)),
+            [],
+            2,
+            "do not fill whole bytes",
+        ),
+    ],
+    ids=["half fused", "uneven", "transposed", "tiles", "words", "bytes"],
+)
+def test_what_cannot_be_packed_is_stored_as_values(tmp_path, make, recipe, ignore, count, cause):
+    model = qat.prepare(make(), recipe, ignore=ignore)
+    notes = export(model, tmp_path)
+    assert notes and all(re.search(cause, note) for note in notes)
+    assert sum(int(re.search(r"and (\d+) more", note)[1]) + 1 for note in notes) == count
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("factor", [0, 1 / 16, 16, 300])
+def test_siblings_of_other_sizes_keep_their_values(tmp_path, factor):
+    """Up to a factor of 16 even the smallest blocks survive the shift to a shared tensor scale."""
+    model = build(dtype=torch.bfloat16)
+    attention = model.model.layers[0].self_attn
+    first = attention.q_proj.weight.detach()
+    if factor <= 16:
+        first.mul_(torch.logspace(0, -6, 128, dtype=first.dtype)[:, None])
+    for layer, scale in ((attention.k_proj, factor), (attention.v_proj, 1)):
+        layer.weight.detach().copy_(first[::2] * scale)
+    assert not export(qat.prepare(model, "nvfp4a16"), tmp_path)
+    scales = [t for k, t in served_tensors(tmp_path).items() if re.search(r"0.*[qkv]_.*global", k)]
+    assert len(scales) == 3 and len(set(map(float, scales))) == 1
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("kind", ["dense", "mixture"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16], ids=str)
+def test_the_exact_amax_is_shared_and_served(tmp_path, kind, dtype):
+    model = build(kind, dtype)
+    attention = model.model.layers[0].self_attn
+    amax = max(getattr(attention, f"{name}_proj").weight.abs().max().float() for name in "qkv")
+    export(qat.prepare(model, qat.Recipe(schemes.NVFP4(), exact_amax=True)), tmp_path)
+    stored = served_tensors(tmp_path)
+    assert stored["model.layers.0.self_attn.v_proj.weight_global_scale"] == 1 / amax * 2688
+    assert torch.equal(logits(load(tmp_path)), trained := logits(model))
+    assert torch.equal(logits(qat.bake(model)), trained)
+
+
+@pytest.mark.parametrize("fault", ["codes", "tensor", "file"])
+def test_an_export_that_is_wrong_is_not_put_in_place(tmp_path, monkeypatch, fault):
+    from torch_ops.qat import conversion
+    from torch_ops.qat.formats.compressed_tensors import CompressedTensors
+
+    write, convert, save = CompressedTensors.write, conversion.as_in_files, safetensors.save_file
+
+    def with_rows_swapped(self, name, matrix):
+        return {
+            key: t.flip(0) if "packed" in key else t for key, t in write(self, name, matrix).items()
+        }
+
+    def without_a_norm(model, tensors):
+        return {key: t for key, t in convert(model, tensors).items() if key != "model.norm.weight"}
+
+    def with_another_head(tensors, *rest):
+        save(tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1}, *rest)
+
+    target, name, replacement, message = {
+        "codes": (CompressedTensors, "write", with_rows_swapped, "does not decode to the trained"),
+        "tensor": (conversion, "as_in_files", without_a_norm, "model.norm.weight has no place"),
+        "file": (safetensors, "save_file", with_another_head, "lm_head.weight was not written"),
+    }[fault]
+    monkeypatch.setattr(target, name, replacement)
+    with pytest.raises(RuntimeError, match=message):
+        qat.export(qat.prepare(build(), "w4a16"), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
 
 
 def test_all_that_peft_trains_is_exported(tmp_path):
@@ -227,60 +331,6 @@ def test_a_plain_model(tmp_path):
     )
 
 
-def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-def test_a_model_in_the_folder_is_replaced_and_other_files_stay(tmp_path):
-    model = build(dtype=torch.bfloat16)
-    model.save_pretrained(tmp_path, max_shard_size="100KB")
-    (tmp_path / "notes").mkdir()
-    (tmp_path / "notes/config.json").write_text("mine")
-    qat.export(qat.prepare(model, "w4a16"), tmp_path)
-    assert contents(tmp_path).keys() == {
-        "config.json",
-        "generation_config.json",
-        "model.safetensors",
-        "notes/config.json",
-    }
-    assert torch.equal(logits(load(tmp_path)), logits(model))
-
-
-KILLED = """
-import os, signal, sys, torch, transformers
-from conftest import let_torchvision_import
-let_torchvision_import()
-from qat_helpers import build
-from torch_ops import qat
-real = transformers.modeling_utils.safe_save_file
-def save(tensors, path, **options):
-    real(tensors, path, **options)
-    os.truncate(path, 5000)
-    os.kill(os.getpid(), signal.SIGKILL)
-transformers.modeling_utils.safe_save_file = save
-qat.export(qat.prepare(build(), "w4a16"), sys.argv[1])
-"""
-
-
-def test_an_export_that_fails_or_is_killed_spoils_nothing(tmp_path, monkeypatch):
-    model, folder = qat.prepare(build(), "mxfp4a16"), tmp_path / "out"
-    qat.export(model, folder)
-    before = contents(folder)
-
-    def fail(*_, **__):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", fail)
-    for target in (folder, tmp_path / "new"):
-        with pytest.raises(OSError, match="No space"):
-            qat.export(model, target)
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-    paths = f"{torch_ops.__path__[0]}/..:{ROOT / 'tests'}:{ROOT / 'tests/support'}"
-    done = run_python("-c", KILLED, folder, cwd=tmp_path, PYTHONPATH=paths)
-    assert done.returncode == -signal.SIGKILL, done.text
-    assert contents(folder) == before
-
-
 def diverged():
     model = qat.prepare(build(), "w4a16")
     model.model.layers[1].mlp.up_proj.weight.detach()[3, 3] = torch.nan
@@ -303,21 +353,6 @@ def diverged():
             lambda: qat.prepare(build(), "nvfp4"),
             "q_proj.weight: its input's scale is not calibrated",
         ),
-        (
-            lambda: qat.prepare(build("transposed mixture"), "mxfp4a16"),
-            "gate_up_proj: .* qat.bake the model, or ignore",
-        ),
-        (
-            lambda: qat.prepare(
-                build("mixture", moe_intermediate_size=64),
-                qat.Recipe(schemes.Float8(block=(128, 128))),
-            ),
-            "tiles of 128 rows lie across",
-        ),
-        (
-            lambda: with_lora(qat.prepare(build("tied"), "w4a16"), target_modules=["lm_head"]),
-            "lm_head: merging its adapter would change",
-        ),
         (diverged, "layers.1.mlp.up_proj.weight: it has a NaN"),
     ],
 )
@@ -325,19 +360,6 @@ def test_what_cannot_be_exported(tmp_path, make, message):
     with pytest.raises(ValueError, match=message):
         qat.export(make(), tmp_path / "out")
     assert not list(tmp_path.iterdir())
-
-
-def test_bad_folders(tmp_path):
-    model = qat.prepare(build(), "w4a16")
-    (tmp_path / "adapter_config.json").touch()
-    folders = {
-        tmp_path: "holds an adapter",
-        tmp_path / "adapter_config.json": "is a file",
-        ".": "holds the working directory",
-    }
-    for folder, cause in folders.items():
-        with pytest.raises(ValueError, match=rf"folder \S+ {cause}.* choose another"):
-            qat.export(model, folder)
 
 
 def test_layers_that_are_switched_off_are_worth_a_warning(tmp_path):
@@ -354,13 +376,6 @@ def test_bake_warns_that_activations_are_no_longer_rounded():
     with pytest.warns(UserWarning, match="no longer rounds its activations") as caught:
         qat.bake(qat.prepare(build(), "mxfp4"))
     assert caught[0].filename == __file__
-
-
-def test_a_model_of_diffusers_is_told_to_bake(tmp_path):
-    kind = pytest.importorskip("diffusers").DiTTransformer2DModel
-    model = qat.prepare(kind(num_attention_heads=1, attention_head_dim=32, num_layers=1), "w4a16")
-    with pytest.warns(UserWarning, match="diffusers cannot load this format"):
-        qat.export(model, tmp_path)
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -383,20 +398,6 @@ def test_the_head_of_a_task_stays_as_it_is(tmp_path, task, head, lora):
 def test_only_a_classifier_of_transformers_counts_as_a_head():
     model = torch.nn.ModuleDict({"classifier": torch.nn.Linear(32, 32)})
     assert torch_ops.report(qat.prepare(model, "w4a16")).quantized == ["classifier.weight"]
-
-
-@pytest.mark.skipif(
-    not hasattr(transformers.CompressedTensorsConfig, "get_loading_attributes"),
-    reason="this transformers cannot dequantize as it loads",
-)
-def test_t5_loads_dequantized(tmp_path):
-    config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=32, num_layers=1)
-    model = qat.prepare(transformers.T5ForConditionalGeneration(config).eval(), "w4a16")
-    qat.export(model, tmp_path)
-    options = transformers.CompressedTensorsConfig(dequantize=True)
-    served = type(model).from_pretrained(tmp_path, quantization_config=options)
-    batch = {"input_ids": tokens(), "decoder_input_ids": tokens(seed=2)}
-    assert torch.equal(served(**batch).logits, model(**batch).logits)
 
 
 def test_a_saved_model_resumes_with_its_running_maxima(tmp_path):

@@ -60,6 +60,17 @@ def test_a_scaling_that_is_a_power_of_two_merges_alike(device, alpha):
     assert torch.equal(logits(model.merge_and_unload()), trained)
 
 
+@pytest.mark.parametrize("adapter_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_inductor_merges_to_the_same_codes(device, adapter_dtype):
+    torch.compiler.reset()
+    layers = torch.nn.Sequential(torch.nn.Linear(128, 128, bias=False, dtype=torch.bfloat16))
+    config = peft.LoraConfig(r=4, lora_alpha=5, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(layers, config, autocast_adapter_dtype=adapter_dtype.itemsize == 4)
+    x = torch.eye(128, dtype=torch.bfloat16, device=device)
+    qat.prepare(model.to(device), "nvfp4a16")
+    assert torch.equal(torch.compile(model, fullgraph=True)(x), model(x))
+
+
 def test_no_gradient_is_formed_for_a_frozen_weight():
     model = peft.get_peft_model(
         torch.nn.Sequential(torch.nn.Linear(256, 256)), peft.LoraConfig(r=2, target_modules=["0"])

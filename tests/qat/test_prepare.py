@@ -10,10 +10,15 @@ from qat_helpers import (
     KINDS,
     WEIGHT_ONLY,
     WITH_ACTIVATIONS,
+    assert_equal,
     build,
+    contents,
     gradients,
+    load,
     logits,
     loss_of,
+    power_amax,
+    rounded,
     rounded_copy,
     tokens,
     transformers,
@@ -27,10 +32,6 @@ from torch_ops import dynamic_fake_quantize, qat, schemes
 from torch_ops._core import eager
 from torch_ops.dynamic import magnitudes
 from torch_ops.qat.recipes import NAMED
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def assert_close(actual, expected):
@@ -65,8 +66,8 @@ def test_each_implementation_of_the_experts_rounds_once_a_pass(device, kind, imp
 def test_a_layer_rounds_both_operands(device, recipe):
     layer = nn.Linear(256, 40, device=device, dtype=torch.bfloat16)
     x = torch.randn(3, 5, 256, device=device, dtype=torch.bfloat16, requires_grad=True)
-    weight = dynamic_fake_quantize(layer.weight, NAMED[recipe].weights)
-    expected = linear(dynamic_fake_quantize(x, NAMED[recipe].activations), weight, layer.bias)
+    weight = rounded(layer.weight, NAMED[recipe].weights, 16)
+    expected = linear(rounded(x, NAMED[recipe].activations, 1), weight, layer.bias)
     output, leaves = qat.prepare(layer, recipe)(x), [x, layer.weight, layer.bias]
     assert_equal(output, expected)
     torch.testing.assert_close(
@@ -89,11 +90,10 @@ def test_nvfp4_activations_go_by_a_running_maximum(device):
     for factor in (3, 1, torch.inf):
         layer(x * factor)
     layer.eval()(x * 10)
-    assert layer.state_dict()["input_amax"] == (x * 3).abs().max()
-    rounded = dynamic_fake_quantize(x, schemes.NVFP4(), amax=layer.input_amax)
-    assert_equal(
-        layer(x), linear(rounded, dynamic_fake_quantize(layer.weight, schemes.NVFP4()), layer.bias)
-    )
+    assert layer.state_dict()["input_amax"] == power_amax(x * 3, 1)
+    clipped = dynamic_fake_quantize(x * 10, schemes.NVFP4(), amax=layer.input_amax)
+    weight = rounded(layer.weight, schemes.NVFP4(), 16)
+    assert_equal(layer(x * 10), linear(clipped, weight, layer.bias))
 
 
 @pytest.mark.parametrize("kind", ["tied", "mixture"])
@@ -263,18 +263,21 @@ def test_an_adapters_files_have_the_running_maxima(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("extreme", [-77.0, 0.0, -torch.inf, torch.nan])
 def test_the_search_for_magnitudes(device, dtype, extreme):
-    tensors = [torch.randn(rows, 1001, dtype=dtype, device=device) for rows in (3, 700, 1)]
-    tensors[1][699, 1000] = extreme
-    expected = torch.cat(tensors).abs().max().to(torch.promote_types(dtype, torch.float32))
-    dynamic_fake_quantize(tensors[0], schemes.Float8())  # which loads the eager layer
-    found = magnitudes.largest(tensors[0], tensors[1].t(), tensors[2])
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-    running = magnitudes.grow(torch.ones_like(expected), tensors[1])
-    assert running == (tensors[1].abs().max() if tensors[1].isfinite().all() else 1)
+    tensor = torch.randn(700, 1001, dtype=dtype, device=device)
+    tensor[699, 1000] = extreme
+    largest = tensor.abs().max().to(torch.promote_types(dtype, torch.float32))
+    power = power_amax(tensor, 16).to(largest) if largest.isfinite() else largest
+    calls, found = native_calls(lambda: [magnitudes.amax_of(tensor.t(), n) for n in (0, 16)])
+    assert calls == {"amax": 2}
+    torch.testing.assert_close(found, [largest, power], rtol=0, atol=0, equal_nan=True)
+    running, outliers = torch.ones_like(largest), torch.zeros(2, dtype=torch.int32, device=device)
+    magnitudes.amax_of(tensor, 0, running, outliers)
+    assert running == (largest if largest <= 16 else 1)
 
 
 def test_fused_layers_notice_a_change_between_their_calls():
-    mlp = qat.prepare(build(), "nvfp4").model.layers[0].mlp
+    recipe = qat.Recipe(schemes.NVFP4(), schemes.NVFP4(), exact_amax=True)
+    mlp = qat.prepare(build(), recipe).model.layers[0].mlp
     x = torch.randn(3, 128)
     for changed in (mlp.gate_proj.weight.detach(), x):
         mlp.gate_proj(x)
@@ -302,7 +305,8 @@ def test_the_eager_layer_gives_pythons_bits(device, monkeypatch, recipe, autocas
 
     (name, results), (_, through_python) = step(), step(create_graph=True)
     monkeypatch.setattr(eager, "layer", eager.ABSENT)
-    assert name == "TorchOpsRoundedLinearBackward" != step()[0]
+    # Under autocast the layer keeps its cast weight, which takes no node of its own.
+    assert (name == "TorchOpsRoundedLinearBackward" != step()[0]) is not autocast
     assert_equal(results, step()[1])
     assert_equal(results, through_python)
 
@@ -325,15 +329,6 @@ def test_an_asymmetric_scheme_for_the_whole_weight_goes_by_its_range():
     layer.weight.data += 1
     expected = linear(x, dynamic_fake_quantize(layer.weight, scheme), layer.bias)
     assert_equal(qat.prepare(layer, qat.Recipe(scheme))(x), expected)
-
-
-def test_a_second_derivative_is_refused():
-    x = torch.randn(2, 32, requires_grad=True)
-    (grad,) = torch.autograd.grad(
-        qat.prepare(nn.Linear(32, 4), "w4a16")(x).square().sum(), x, create_graph=True
-    )
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
 
 
 def test_plain_torch_models(device, caplog):
@@ -363,7 +358,8 @@ def test_a_weight_that_its_parent_reads_is_left_out():
     assert torch_ops.report(qat.prepare(Fused(), "w4a16")).quantized == ["first.weight"]
 
 
-def test_a_model_under_accelerates_hooks(tmp_path):
+@pytest.mark.parametrize("recipe", ["w4a16", "nvfp4a16"])
+def test_a_model_under_accelerates_hooks(tmp_path, recipe):
     model = build()
     model.save_pretrained(tmp_path)
     places = dict.fromkeys(
@@ -372,9 +368,12 @@ def test_a_model_under_accelerates_hooks(tmp_path):
     hooked = type(model).from_pretrained(
         tmp_path, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "disk"
     )
-    assert_equal(logits(qat.prepare(hooked, "w4a16")), logits(rounded_copy(model, "w4a16")))
-    with pytest.raises(ValueError, match=r"layers.1.*meta device"):
-        qat.export(hooked, tmp_path / "out")
+    expected, files = logits(rounded_copy(model, recipe)), contents(tmp_path)
+    assert_equal(logits(qat.prepare(hooked, recipe)), expected)
+    qat.export(hooked, tmp_path / "out")
+    assert_equal(logits(load(tmp_path / "out")), expected)
+    assert_equal(logits(qat.bake(hooked)), expected)
+    assert files.items() <= contents(tmp_path).items()
 
 
 @pytest.mark.parametrize("kind", KINDS)

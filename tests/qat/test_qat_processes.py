@@ -2,37 +2,43 @@
 
 import copy
 import datetime
+import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 
-def test_ddp_and_fsdp2(tmp_path):
-    import os
-
-    import pytest
+@pytest.mark.parametrize("way", ["ddp_and_fsdp2", "fsdp1", "distributed_config", "deepspeed"])
+def test_two_processes_train_and_export(tmp_path, way):
     from helpers import ROOT
 
     import torch_ops
 
     for name in ("transformers", "peft", "compressed_tensors"):
         pytest.importorskip(name)
+    if way == "deepspeed" and not importlib.util.find_spec(way):
+        pytest.skip("deepspeed is not installed")
     paths = f"{torch_ops.__path__[0]}/..:{ROOT / 'tests'}:{ROOT / 'tests/support'}"
-    environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
-    workers = [
-        subprocess.Popen(
-            [sys.executable, __file__, str(rank), tmp_path],
-            env=environment,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    errors = [worker.communicate(timeout=400)[1][-3000:] for worker in workers]
-    assert [worker.returncode for worker in workers] == [0, 0], "\n".join(errors)
+    environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": "2"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
+    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
+    workers = []
+    for rank, log in enumerate(logs):
+        own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        with log.open("w") as file:
+            command = [sys.executable, __file__, way, tmp_path]
+            workers.append(subprocess.Popen(command, env=own, stdout=file, stderr=file))
+    try:
+        codes = [worker.wait(400) for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
 
 
 def check(folder, kind, recipe, wrap, lora=False, dtype=torch.bfloat16):
@@ -73,51 +79,203 @@ def sharded(model, each_linear=False, **options):
     return fully_shard(model, **settings)
 
 
-def check_running_maxima(rank):
+def check_running_maxima(folder):
+    """Each process has seen batches of its own, and the export covers them all."""
     from qat_helpers import build, loss_of
+    from safetensors.torch import load_file
 
     from torch_ops import qat
-    from torch_ops.qat.calibration import maxima_of
 
     torch.manual_seed(0)
-    model = sharded(qat.prepare(build("mixture"), "nvfp4"))
-    loss_of(model.train(), seed=rank).backward()
-    each = [torch.stack(maxima_of(model)) for _ in range(2)]
-    dist.all_gather(each, each[rank].clone())
-    torch.optim.SGD(model.parameters(), 0.1).step()
-    assert not torch.equal(*each)
-    assert torch.equal(torch.stack(maxima_of(model)), torch.maximum(*each))
+    model = sharded(qat.prepare(build(), "nvfp4"))
+    loss_of(model.train()).backward()
+    layer = model.model.layers[0].mlp.down_proj
+    before = layer.input_amax.clone()
+    layer.input_amax.mul_(4 if dist.get_rank() else 1)
+    with pytest.warns(UserWarning) if dist.get_rank() == 0 else torch.no_grad():
+        qat.export(model, folder)
+    stored = load_file(folder / "model.safetensors")
+    assert stored["model.layers.0.mlp.down_proj.input_global_scale"] == 2688 / before / 4
 
 
-def main(rank, folder):
-    from qat_helpers import logits, transformers
+def check_refusals(model, folder):
+    """What the first process alone can see must stop the others too."""
+    from torch_ops import qat
+
+    if dist.get_rank() == 0:
+        folder.mkdir()
+        (folder / "config.json").write_text("{}")
+    with pytest.raises((ValueError, RuntimeError), match="holds a model that this function"):
+        qat.export(model, folder)
+
+
+def ddp_and_fsdp2(folder):
+    from qat_helpers import build
+
+    from torch_ops import qat
+
+    check_running_maxima(folder / "maxima")
+    check_refusals(sharded(qat.prepare(build(), "w4a16")), folder / "taken")
+    yield check(folder / "ddp", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel)
+    yield check(folder / "experts", "mixture", "w4a16", sharded)
+    yield check(folder / "lora", "tied", "nvfp4a16", sharded, lora=True)
+    yield check(folder / "each", "dense", "nvfp4a16", lambda m: sharded(m, each_linear=True))
+    mixed = lambda model: sharded(model, param_dtype=torch.bfloat16)  # noqa: E731
+    yield check(folder / "mixed", "dense", "w4a16", mixed, dtype=torch.float32)
+
+
+def twins(kind, recipe, lora=False):
+    """Returns a prepared model, and the logits that one step of SGD in one process leads to."""
+    from qat_helpers import build, logits, loss_of, with_lora
+
+    from torch_ops import qat
+
+    torch.manual_seed(0)
+    model = build(kind)
+    model = with_lora(model) if lora else model
+    alone = qat.prepare(copy.deepcopy(model), recipe)
+    before = logits(alone)
+    loss_of(alone.train()).backward()
+    torch.optim.SGD(alone.parameters(), 0.1).step()
+    after = logits(alone)
+
+    def assert_took_that_step(trained):
+        assert (trained - after).norm() < 0.05 * (before - after).norm(), (kind, recipe, lora)
+
+    return model, assert_took_that_step
+
+
+def fsdp1(folder):
+    from peft.utils.other import fsdp_auto_wrap_policy
+    from qat_helpers import logits, loss_of
+    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    from torch_ops import qat
+
+    cases = {
+        "flat": ("tied", "nvfp4a16", {}),
+        "original": ("mixture", "w4a16", {"use_orig_params": True}),
+        "mixed": ("dense", "w4a16", {"mixed_precision": MixedPrecision(torch.bfloat16)}),
+        "lora": ("dense", "nvfp4a16", {}),
+    }
+    for name, (kind, recipe, options) in cases.items():
+        model, assert_took_that_step = twins(kind, recipe, name == "lora")
+        layers = {type(m) for m in model.modules() if type(m).__name__.endswith("DecoderLayer")}
+        policy = fsdp_auto_wrap_policy(model) if name == "lora" else ModuleWrapPolicy(layers)
+        options |= {"auto_wrap_policy": policy, "device_id": torch.device("cpu")}
+        wrapped = FullyShardedDataParallel(qat.prepare(model, recipe), **options)
+        loss_of(wrapped.train()).backward()
+        torch.optim.SGD(wrapped.parameters(), 0.1).step()
+        trained = logits(wrapped)
+        qat.export(wrapped, folder / name)
+        yield folder / name, trained
+        if name != "mixed":
+            assert_took_that_step(trained)
+            with wrapped.summon_full_params(wrapped):
+                qat.export(wrapped.module, folder / f"{name}-summoned")
+            yield folder / f"{name}-summoned", trained
+        with pytest.raises(ValueError, match="pass the FSDP module around it, or the Trainer"):
+            qat.export(wrapped.module, folder / "never")
+        assert torch.equal(logits(wrapped), trained)
+        if name != "lora":
+            assert torch.equal(logits(qat.bake(wrapped)), trained), name
+
+
+def distributed_config(folder):
+    from qat_helpers import logits, loss_of
+    from transformers.distributed import DistributedConfig
+
+    from torch_ops import qat
+
+    for kind, recipe, way in (
+        ("dense", "nvfp4a16", "fsdp_size"),
+        ("mixture", "w4a16", "fsdp_size"),
+        ("dense", "nvfp4a16", "pp_size"),
+        ("tied", "w4a16", "pp_size"),
+    ):
+        stock, assert_took_that_step = twins(kind, recipe)
+        stock.save_pretrained(source := folder / f"{kind}-{way}-source")
+        dist.barrier()
+        config = DistributedConfig(**{way: 2})
+        model = qat.prepare(type(stock).from_pretrained(source, distributed_config=config), recipe)
+        if way == "fsdp_size":
+            loss_of(model.train()).backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+            assert_took_that_step(logits(model))
+        else:  # transformers' pipeline has no backward pass
+            assert torch.equal(logits(model), logits(qat.prepare(stock, recipe)))
+        trained = logits(model)
+        qat.export(model, folder / f"{kind}-{way}")
+        yield folder / f"{kind}-{way}", trained
+
+
+def deepspeed(folder):
+    import deepspeed
+    from qat_helpers import logits, loss_of
+    from transformers.integrations import HfDeepSpeedConfig
+
+    from torch_ops import qat
+
+    deepspeed.comm.torch.build_shm_op = lambda: None  # which takes minutes, and gloo serves
+    nothing_stays = ("param_persistence_threshold", "prefetch_bucket_size", "max_reuse_distance")
+    partitioned = {"stage": 3} | {f"stage3_{name}": 0 for name in nothing_stays}
+    cases = {
+        "zero2": ("tied", "nvfp4a16", {"stage": 2, "reduce_bucket_size": 10**6}),
+        "zero3": ("tied", "nvfp4a16", partitioned),
+        "zero3-experts": ("mixture", "w4a16", partitioned),
+        "zero3-lora": ("dense", "nvfp4a16", partitioned),
+        "zero3-defaults": ("dense", "w4a16", {"stage": 3}),
+    }
+    for name, (kind, recipe, zero) in cases.items():
+        model, assert_took_that_step = twins(kind, recipe, name.endswith("lora"))
+        config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True}
+        config |= {
+            "zero_optimization": {"reduce_bucket_size": 10**6} | zero,
+            "gradient_clipping": 0,
+        }
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        qat.prepare(model, recipe)  # whose parameters ZeRO-3 has emptied by now
+        engine.backward(loss_of(engine))
+        engine.step()
+        assert_took_that_step(trained := logits(engine))
+        for inner, holder in (("engine", engine), ("module", engine.module)):
+            qat.export(holder, folder / f"{name}-{inner}")
+            yield folder / f"{name}-{inner}", trained
+        if not name.endswith("lora"):
+            qat.bake(engine.module)
+            assert torch.equal(logits(engine), trained), name
+
+    # As a Trainer has it: transformers partitions each model that it builds from now on.
+    stock = twins("dense", "w4a16")[0]
+    stock.save_pretrained(folder / "source")
+    dist.barrier()
+    config |= {"zero_optimization": partitioned}
+    setting = HfDeepSpeedConfig(config)
+    model = qat.prepare(type(stock).from_pretrained(folder / "source"), "w4a16")
+    engine = deepspeed.initialize(model=model, config=config)[0]
+    assert setting.is_zero3() and not model.lm_head.weight.numel()
+    qat.export(engine, folder / "partitioned")
+    del setting
+    yield folder / "partitioned", logits(qat.prepare(stock, "w4a16"))
+
+
+def main(way, folder):
+    from qat_helpers import load, logits
 
     torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=60)
+    rank, timeout = int(os.environ["RANK"]), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    check_running_maxima(rank)
-    exported = [
-        check(folder / "ddp", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel),
-        check(folder / "experts", "mixture", "w4a16", sharded),
-        check(folder / "lora", "tied", "nvfp4a16", sharded, lora=True),
-        check(folder / "each", "dense", "nvfp4a16", lambda model: sharded(model, each_linear=True)),
-        check(
-            folder / "mixed",
-            "dense",
-            "w4a16",
-            lambda model: sharded(model, param_dtype=torch.bfloat16),
-            dtype=torch.float32,
-        ),
-    ]
+    exported = [*globals()[way](folder)]
     dist.barrier()
     dist.destroy_process_group()  # within which compressed-tensors does not load
-    for path, trained in exported:
-        served = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
-        assert torch.equal(logits(served), trained), path
+    for path, trained in exported[rank::2]:
+        assert torch.equal(logits(load(path)), trained), path
 
 
 if __name__ == "__main__":
     from conftest import let_torchvision_import
 
     let_torchvision_import()
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]))

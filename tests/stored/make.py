@@ -141,11 +141,11 @@ def quantized():
     return torch_ops.quantize(torch.linspace(-3, 5, 64).view(16, 4), schemes.NVFP4(), dim=0)
 
 
-def prepared():
+def prepared(recipe="nvfp4"):
     """With fused layers and a calibrated scale."""
     torch.manual_seed(0)
     layers = {name: torch.nn.Linear(16, 16) for name in ("gate_proj", "up_proj")}
-    model = qat.prepare(torch.nn.Sequential(collections.OrderedDict(layers)), "nvfp4")
+    model = qat.prepare(torch.nn.Sequential(collections.OrderedDict(layers)), recipe)
     model(torch.linspace(-3, 5, 32).view(2, 16))
     return model.eval()
 

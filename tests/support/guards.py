@@ -10,7 +10,10 @@ BAND = 1024  # bytes; a multiple of every alignment that a kernel could ask abou
 # As a float of any width, the first is a NaN and the second is huge.
 POISONS = (0xFF, 0x7B)
 # Written, but read first.
-STATE = {"_observe_into": {"min_val", "max_val", "scale", "zero_point"}, "_amax_into": {"amax"}}
+STATE = {
+    "_observe_into": {"min_val", "max_val", "scale", "zero_point"},
+    "_amax_into": {"running", "outliers"},
+}
 
 
 class Guarded:

@@ -139,7 +139,13 @@ def _table(shape, dtype):
         "_pin": observer,
         "_keep": common,
         "_range_into": ranged,
-        "_amax_into": common | {"amax": ((), real), "keeps": 1},
+        "_amax_into": common
+        | {
+            "headroom": 2,
+            "amax": ((), real),
+            "running": ((), real),
+            "outliers": ((2,), torch.int32),
+        },
         "_dynamic_fake_quantize": found,
         "_dynamic_fake_quantize/given": given,
         "_dynamic_fake_quantize/amax": shared,
@@ -189,8 +195,6 @@ def good_arguments(case, device):
     tensors = tensors_of(arguments)
     if "scale" in tensors:
         tensors["scale"].uniform_(0.1, 0.3)
-    if case == "_amax_into":  # so that every way to keep it gives the same
-        tensors["amax"].zero_()
     if case == "_keep_columns_into":  # so that it keeps every column
         tensors["weight"].zero_()
     if "from_output" in case:  # as the forward pass leaves them, with the first column kept

@@ -5,7 +5,7 @@ import re
 import torch
 from op_arguments import call, tensors_of, written_by
 
-from torch_ops.dynamic import codes
+from torch_ops.dynamic import codes, magnitudes
 from torch_ops.dynamic import reference as dynamic
 from torch_ops.dynamic.spec import Spec
 from torch_ops.group import reference as group
@@ -124,7 +124,12 @@ def _range(op, a):
 
 
 def _amax(op, a):
-    return {"amax": torch.cat([a["input"].flatten().abs(), a["amax"].view(1)]).max()}
+    if not a["input"].numel():  # for which it writes nothing
+        return {name: a[name].clone() for name in ("amax", "running", "outliers")}
+    amax = magnitudes.reference(a["input"], a["headroom"])
+    running, outliers = a["running"].clone(), a["outliers"].clone()
+    magnitudes.track(amax, running, outliers)
+    return {"amax": amax, "running": running, "outliers": outliers}
 
 
 def _spec_and_amax(a):

@@ -1,11 +1,13 @@
 """Small models of transformers, and what rounding their weights should give."""
 
 import copy
+import math
+import warnings
 
 import pytest
 import torch
 
-from torch_ops import dynamic_fake_quantize
+from torch_ops import dynamic_fake_quantize, qat, schemes
 from torch_ops.qat.recipes import NAMED
 
 transformers = pytest.importorskip("transformers")
@@ -41,7 +43,8 @@ def tokens(device="cpu", seed=1):
 
 def logits(model):
     with torch.no_grad():
-        return model.eval()(tokens(next(model.parameters()).device)).logits
+        model.eval()  # which a DeepSpeed engine does not return itself from
+        return model(tokens(next(model.parameters()).device)).logits
 
 
 def loss_of(model, seed=1):
@@ -69,21 +72,76 @@ def with_lora(model, **options):
     return model
 
 
+def power_amax(tensor, headroom):
+    """The least amax that covers the tensor and makes NVFP4's tensor scale a power of two."""
+    exponent = math.ceil(math.log2(tensor.abs().max().item() / 2688))
+    return torch.tensor(2688 * 2.0**exponent * headroom, device=tensor.device)
+
+
+def rounded(tensor, scheme, headroom, dim=-1):
+    """As a prepared layer rounds it, by the public function. A weight has a headroom of 16."""
+    amax = None
+    if scheme == schemes.NVFP4():
+        is_stack = headroom > 1 and tensor.ndim == 3
+        amax = torch.stack([power_amax(t, headroom) for t in (tensor if is_stack else [tensor])])
+    return dynamic_fake_quantize(tensor, scheme, dim=dim, amax=amax)
+
+
 @torch.no_grad()
 def rounded_copy(model, recipe):
     """A stock model whose weights the public function has rounded."""
-    result, scheme, before = copy.deepcopy(model), NAMED[recipe].weights, model.state_dict()
+    result = copy.deepcopy(model)
     for name, weight in result.named_parameters():
-        if "proj" not in name or name.endswith("bias"):
-            continue
-        amax, dim = None, -2 if weight.ndim == 3 and model.config.model_type == "gpt_oss" else -1
-        if recipe.startswith("nvfp4") and weight.ndim == 3:
-            amax = weight.abs().amax((1, 2))
-        elif recipe.startswith("nvfp4"):
-            path, own, _ = name.rsplit(".", 2)
-            fused = next(
-                (g for g in (["q", "k", "v"], ["gate", "up"]) if own[:-5] in g), [own[:-5]]
-            )
-            amax = max(before[f"{path}.{other}_proj.weight"].abs().max() for other in fused)
-        weight.copy_(dynamic_fake_quantize(weight, scheme, dim=dim, amax=amax))
+        if "proj" in name and not name.endswith("bias"):
+            dim = -2 if weight.ndim == 3 and model.config.model_type == "gpt_oss" else -1
+            weight.copy_(rounded(weight, NAMED[recipe].weights, 16, dim))
     return result
+
+
+def export(model, folder):
+    """Returns what the export warned of."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        qat.export(model, folder)
+    return [str(w.message) for w in caught if str(w.message).startswith("torch_ops")]
+
+
+def load(folder, kind=None, **options):
+    kind = kind or transformers.AutoModelForCausalLM
+    model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
+    assert not found["missing_keys"] and not found["mismatched_keys"]
+    return model
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def sd3():
+    """Returns a tiny diffusion transformer, and a function that gives such a model's output."""
+    widths = ("joint_attention_dim", "caption_projection_dim", "pooled_projection_dim")
+    sizes = {"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16, "sample_size": 8}
+    kind = pytest.importorskip("diffusers").SD3Transformer2DModel
+    model = kind(**sizes, **dict.fromkeys(widths, 32), pos_embed_max_size=8)
+    inputs = torch.randn(2, 16, 8, 8), torch.randn(2, 5, 32), torch.randn(2, 32), torch.ones(2)
+    return model.eval(), torch.no_grad()(lambda model: model(*inputs).sample)
+
+
+def tokenizer():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "few", "words"]
+    return transformers.BertTokenizer({word: index for index, word in enumerate(words)})
+
+
+def sentence_transformer(folder):
+    """A tiny BERT, its pooling and a dense layer."""
+    library = pytest.importorskip("sentence_transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=8, num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    model = library.SentenceTransformer(str(folder), device="cpu")
+    return model.append(library.sentence_transformer.modules.Dense(32, 8))

@@ -198,8 +198,12 @@ def version_of(tensor: Tensor) -> int:
 
 
 def fsdp_param_dtype(module: Any, inherited: torch.dtype | None) -> torch.dtype | None:
-    """What FSDP2 casts the module's parameters to. A wrong guess would be a wrong result."""
-    if not any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+    """What FSDP casts the module's parameters to. A wrong guess would be a wrong result."""
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    if "FullyShardedDataParallel" in kinds:
+        of_unit: torch.dtype | None = module.mixed_precision.param_dtype
+        return of_unit
+    if "FSDPModule" not in kinds:
         return inherited
     dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
     return dtype

@@ -19,7 +19,7 @@ class _Absent:
     def _decline(self, *_: object) -> None:
         return None
 
-    takes = norm = module_norm = dynamic = largest = _decline
+    takes = norm = module_norm = dynamic = amax = _decline
     gated_norm = group_norm = rounded_linear = _decline
     fake_quantize = per_tensor = per_channel = observed = _decline
 

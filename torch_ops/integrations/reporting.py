@@ -89,8 +89,8 @@ def _with_weights(result: Report, model: Module) -> Report:
             result.unquantized[weight.name] = reason
         else:
             result.quantized.append(weight.name)
-            rounded += weight.tensor.numel()
-    share = rounded / sum(parameter.numel() for parameter in model.parameters())
+            rounded += weight.shape.numel()
+    share = rounded / survey.count_parameters(model)
     return dataclasses.replace(result, quantized_share=share)
 
 

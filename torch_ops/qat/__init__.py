@@ -1,7 +1,8 @@
 """Quantization-aware training, from a model to a checkpoint that serves what was trained."""
 
+from torch_ops.qat.baking import bake
 from torch_ops.qat.exporting import export
-from torch_ops.qat.models import bake, prepare, set_enabled
+from torch_ops.qat.models import prepare, set_enabled
 from torch_ops.qat.recipes import Recipe
 
 __all__ = ["Recipe", "bake", "export", "prepare", "set_enabled"]

@@ -12,8 +12,8 @@ from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import compat, routing
-from torch_ops.dynamic import magnitudes
 from torch_ops.dynamic.spec import Spec
+from torch_ops.qat import placement
 from torch_ops.qat.rounding import Prepared, rounded_weight
 
 # The implementations that pass the inner activations through `_apply_gate` or `act_fn`.
@@ -25,14 +25,9 @@ def weight_names(module: Any) -> tuple[str, ...]:
     if not all(name in vars(module) for name in ("has_gate", "is_transposed", "config")):
         return ()
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-    return (
-        names if all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in names) else ()
-    )
-
-
-def amax_for(weight: Tensor, spec: Spec) -> Tensor | None:
-    """One for each expert."""
-    return magnitudes.over(weight, (1, 2)) if spec.per_tensor else None
+    weights = [getattr(module, name, None) for name in names]
+    is_stacked = all(torch.is_tensor(w) and len(placement.shape_of(w)) == 3 for w in weights)
+    return names if is_stacked else ()
 
 
 def _rounded(spec: Spec, is_transposed: bool, weight: Tensor, amax: Tensor | None) -> Tensor:
@@ -47,7 +42,7 @@ class _Remade:
     """A rounded weight that is made when the backward pass first asks, and freed with its nodes."""
 
     def __init__(self, make: Callable[..., Tensor], weight: Tensor, amax: Tensor | None) -> None:
-        self.make, self.weight, self.amax = make, weight.detach(), amax
+        self.make, self.weight, self.amax = make, weight, amax
         self.version = compat.version_of(weight)
         self.tensor: Tensor | None = None
 
@@ -58,7 +53,7 @@ class _Remade:
                 "its backward pass"
             )
         if self.tensor is None:
-            self.tensor = self.make(self.weight, self.amax)
+            self.tensor = self.make(self.weight.detach(), self.amax)
         return self.tensor.as_strided(*geometry)
 
 
@@ -118,7 +113,7 @@ class PreparedExperts(Prepared):
         )
         for name in self.weight_names():
             weight = getattr(self, name)
-            amax = amax_for(weight, spec)
+            amax = rounding.amax_of(weight)
             if learns and is_compiling():
                 replaced[name] = checkpoint(make, weight, amax, use_reentrant=False)
             else:

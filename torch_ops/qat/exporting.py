@@ -1,80 +1,98 @@
-"""Writes a prepared model as a compressed-tensors checkpoint."""
+"""Writes a prepared model as a low-bit checkpoint."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import distributed
 from torch.nn import Module
 
-from torch_ops._core import routing
-from torch_ops._core.passes import Tensors
-from torch_ops.qat import (
-    caveats,
-    checkpoint_format,
-    checkpoint_gpt_oss,
-    checkpoint_tensors,
-    saving,
-    survey,
-    trained,
-)
+from torch_ops.qat import arguments, formats, placement, saving, snapshot
+from torch_ops.qat import folder as folders
+from torch_ops.qat.recipes import Recipe
+from torch_ops.qat.rounding import rounding_of
+
+# Where a Trainer or a pipeline keeps what turns text, images and sound into the model's inputs.
+_PROCESSORS = "processing_class", "tokenizer", "feature_extractor", "image_processor", "processor"
 
 
-def _inner(model: Any) -> Any:
-    """Without the wrappers of DDP, torch.compile and PEFT."""
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        return _inner(model.module)
-    if type(model).__name__ == "OptimizedModule":
-        return _inner(next(model.children()))
-    return _inner(model.get_base_model()) if survey.is_a(model, "PeftModel") else model
-
-
-@torch.no_grad()
-def export(model: Module, folder: str | os.PathLike[str]) -> None:
-    """Writes the codes that `model` has trained with, as a compressed-tensors checkpoint.
-
-    The model is unchanged. Under FSDP2 every process must call this; the first one writes.
-
-    Args:
-        model: One that is prepared. Its active adapters are merged.
-        folder: A model that is there is replaced once the new one is whole. Other files stay.
-    """
-    from tqdm.auto import tqdm
-
-    trained.check_prepared("export", model)
-    path = saving.checked_folder(folder)
-    trained.check_no_prompt("export", model)
-    model = _inner(model)
-    layers = trained.layers("export", model)
-    recipe, *others = {layer.recipe: None for layer in layers if layer.recipe}
+def _recipe_of(model: Module) -> Recipe:
+    recipe, *others = {r.recipe: None for r in filter(None, map(rounding_of, model.modules()))}
     if others:
         raise ValueError(
             "torch_ops.qat.export: the parts of model have different recipes: prepare it with one"
         )
-    prepared = [layer for layer in layers if layer.recipe]
-    if is_gpt_oss := checkpoint_gpt_oss.holds(model, prepared, recipe):
-        config, tensors_of = checkpoint_gpt_oss.config(), checkpoint_tensors.as_gpt_oss
-    else:
-        config, tensors_of = checkpoint_format.config_for(recipe), checkpoint_tensors.quantized
-        for layer in prepared:
-            checkpoint_tensors.check(model, layer, recipe)
-    is_sharded = any(map(routing.is_sharded, model.parameters()))
+    formats.check_recipe(recipe)
+    return recipe
+
+
+def _check_calibrated(taken: snapshot.Snapshot) -> None:
+    """A model that has seen no batch at all has not trained, or has lost its running maxima."""
+    needs_maxima = taken.recipe._input_headroom() is not None
+    if needs_maxima and not any(weight.input_amax > 0 for weight in taken.weights.values()):
+        advice = "load the state_dict that training saved, or run a batch in training mode"
+        reason = f"its input's scale is not calibrated: {advice}"
+        arguments.refuse("export", next(iter(taken.weights)), reason)
+
+
+@contextlib.contextmanager
+def _failing_together(is_spread: bool) -> Iterator[None]:
+    """Has all processes wait for the first one, and raise if it does."""
+    failure: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    messages = [None if failure is None else f"{type(failure).__name__}: {failure}"]
+    if is_spread:
+        distributed.broadcast_object_list(messages, 0)
+    if failure is not None:
+        raise failure
+    if messages[0] is not None:
+        raise RuntimeError(f"torch_ops.qat.export failed in the first process. {messages[0]}")
+
+
+@torch.no_grad()
+def _export(holder: Any, model: Module, recipe: Recipe, folder: Path) -> list[str]:
+    is_spread = placement.is_spread(model)
     has_peers = distributed.is_available() and distributed.is_initialized()
     writes = not has_peers or distributed.get_rank() == 0
-    if not (writes or is_sharded):
-        return
-    rest = checkpoint_tensors.unquantized(model, layers)
-    if not is_gpt_oss:
-        config["ignore"] = checkpoint_tensors.ignored(model, rest)
-    quantized: Tensors = {}
-    for layer in tqdm(prepared, "Quantizing", unit="layer") if writes else prepared:
-        tensors = tensors_of(model, layer, recipe)
-        quantized |= tensors if writes else {}
-    try:
-        if writes:
-            caveats.warn("export", caveats.of_exporting(model, prepared, recipe, config))
-            with saving.replacing(path) as new:
-                saving.save(model, rest, quantized, config, new)
-    finally:
-        if is_sharded:
-            distributed.barrier()
+    if not (writes or is_spread):
+        return []
+    notes = []
+    with contextlib.ExitStack() as stack:
+        with _failing_together(is_spread):
+            staging = stack.enter_context(folders.replacing(folder)) if writes else None
+        taken = snapshot.take(model, recipe, writes)
+        with _failing_together(is_spread), stack:
+            if staging is not None:
+                _check_calibrated(taken)
+                notes = saving.save(taken, staging)
+                notes += [f"{key} is left out, since it is no tensor." for key in taken.objects]
+                for name in () if holder is model else _PROCESSORS:
+                    if (processor := vars(holder).get(name)) is not None:
+                        processor.save_pretrained(staging)
+    return notes
+
+
+def export(model: object, folder: str | os.PathLike[str]) -> None:
+    """Writes the codes that `model` has trained with, as a checkpoint that servers read.
+
+    The files are read back and compared with the model before they are put in place. The model is
+    unchanged. If it is sharded, every process must call this, and the first one writes.
+
+    Args:
+        model: One that is prepared. Its active adapters are merged. Given a `Trainer` or a pipeline
+            of transformers, this also saves the tokenizer or the processor.
+        folder: An earlier export there is replaced, and other files stay. A folder that holds any
+            other model is refused.
+    """
+    root = arguments.prepared_model_in("export", model)
+    path = folders.path_of(folder)
+    arguments.check_readable("export", root)
+    notes = _export(model, root, _recipe_of(root), path)
+    for note in filter(None, (arguments.switched_off(root), *notes)):
+        arguments.warn("export", note)

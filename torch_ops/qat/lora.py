@@ -1,54 +1,56 @@
 """Has PEFT's LoRA layers compute with Q(W + s·BA). Pickles name `MergingLora` by this path."""
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from torch_ops._core import routing
-from torch_ops.qat import calibration, mixins
-from torch_ops.qat.rounding import Fetch, rounding_of
+from torch_ops.qat import mixins, wrappers
+from torch_ops.qat.rounding import rounding_of
+from torch_ops.quant import precision
 
 # A scaling for each adapter, and the A and the B of each in turn.
 Adapters = tuple[Sequence[float], Sequence[Tensor]]
-
-
-def _is_a(module: object, name: str) -> bool:
-    """By name, so that PEFT is never imported."""
-    return any(f"{kind.__module__}.{kind.__name__}" == name for kind in type(module).__mro__)
-
-
-def is_wrapper(module: object) -> bool:
-    return _is_a(module, "peft.tuners.tuners_utils.BaseTunerLayer")
-
-
-def is_tuner(module: object) -> bool:
-    return _is_a(module, "peft.tuners.tuners_utils.BaseTuner")
+PROMPT_OBJECTION = "a learned prompt cannot be merged into its weights: use LoRA"
 
 
 def wraps_linear(module: object) -> bool:
-    return _is_a(module, "peft.tuners.lora.layer.Linear")
+    return wrappers.is_a(module, "peft.tuners.lora.layer.Linear")
 
 
 def wraps_parameter(module: object) -> bool:
-    return _is_a(module, "peft.tuners.lora.layer.ParamWrapper")
+    return wrappers.is_a(module, "peft.tuners.lora.layer.ParamWrapper")
+
+
+def foreign_adapter(wrapper: object) -> str:
+    return (
+        f"{type(wrapper).__name__} cannot be merged into it: use LoRA, with linear layers in "
+        "target_modules"
+    )
+
+
+def merging_objection(wrapper: Any) -> str | None:
+    """Says why PEFT cannot merge the adapters of a layer that is not rounded, if it cannot."""
+    variants = getattr(wrapper, "lora_variant", {}).values()
+    if any(type(variant).__name__.startswith(("ALora", "Arrow")) for variant in variants):
+        return "its adapter depends on the input, and so cannot be merged: use plain LoRA"
+    # PEFT's base class has a `merge` that only raises.
+    if type(wrapper).merge.__qualname__ == "BaseTunerLayer.merge":
+        return f"PEFT cannot merge a {type(wrapper).__module__}.{type(wrapper).__name__}: use LoRA"
+    has_bias = getattr(wrappers.innermost(wrapper), "bias", None) is not None
+    if any(getattr(wrapper, "lora_bias", {}).values()) and not has_bias:
+        return "its adapter has a bias, and the layer has none to add it to: set lora_bias=False"
+    return None
 
 
 def objection(wrapper: Any) -> str | None:
-    """Why its adapters are not a change of the weight alone."""
-    if not (
-        wraps_linear(wrapper)
-        or wraps_parameter(wrapper)
-        or _is_a(wrapper, "peft.tuners.lora.layer.Embedding")
-    ):
-        return (
-            f"its adapter, a {type(wrapper).__module__}.{type(wrapper).__name__}, is not known: "
-            "use LoRA on linear layers, experts or embeddings"
-        )
+    """Says why the adapters of a rounded layer cannot be rounded with its weight, if so."""
+    is_linear = isinstance(wrappers.innermost(wrapper), torch.nn.Linear)
+    if not (wraps_linear(wrapper) if is_linear else wraps_parameter(wrapper)):
+        return foreign_adapter(wrapper)
     for name in wrapper.r:
         if name in wrapper.lora_variant:
             kind = (
@@ -59,17 +61,7 @@ def objection(wrapper: Any) -> str | None:
             return f"its adapter {name!r} cannot be merged as it trains, being {kind}"
         if wrapper.lora_bias[name]:
             return f"its adapter {name!r} has a bias: set lora_bias=False"
-    return None
-
-
-def training_objection(wrapper: Any) -> str | None:
-    """The same for the wrapper of a layer that is rounded."""
-    if found := objection(wrapper):
-        return found
-    if isinstance(wrapper.base_layer, torch.nn.Linear) and wraps_parameter(wrapper):
-        return "its adapter targets the parameter: name a linear layer in target_modules instead"
-    for name, dropout in wrapper.lora_dropout.items():
-        if getattr(dropout, "p", 0) > 0:
+        if getattr(wrapper.lora_dropout[name], "p", 0) > 0:
             return (
                 f"its adapter {name!r} has dropout, which a merged weight cannot: set "
                 "lora_dropout=0"
@@ -78,15 +70,33 @@ def training_objection(wrapper: Any) -> str | None:
 
 
 def active_names(wrapper: Any) -> list[str]:
-    """Of the adapters that its `forward` adds to the weight."""
+    """Lists the adapters that the wrapper's `forward` adds to the weight."""
     if wrapper.disable_adapters or wrapper.merged:
         return []
     return [name for name in wrapper.active_adapters if name in wrapper.r]
 
 
+def _factor(layer: Any) -> Tensor:
+    """Returns the weight of one of an adapter's two linear layers.
+
+    ZeRO-3, and FSDP where it wraps that layer by itself, gather the weight only while the layer is
+    called. So it is called on no rows, and a hook gives a copy of the weight as its output.
+    """
+    weight: Tensor = layer.weight
+    is_wrapped = type(layer) is not torch.nn.Linear and wrappers.is_fsdp(layer)
+    if not (is_wrapped or hasattr(weight, "ds_id")):
+        return weight
+    inner: Any = wrappers.innermost(layer)
+    with inner.register_forward_hook(lambda module, *_: module.weight.clone(), prepend=True):
+        gathered: Tensor = layer(
+            torch.empty(0, inner.in_features, dtype=weight.dtype, device=weight.device)
+        )
+    return gathered
+
+
 def adapters_of(wrapper: Any) -> Adapters:
     names = active_names(wrapper)
-    factors = [side[name].weight for name in names for side in (wrapper.lora_A, wrapper.lora_B)]
+    factors = [_factor(side[name]) for name in names for side in (wrapper.lora_A, wrapper.lora_B)]
     return tuple([wrapper.scaling[name] for name in names]), factors
 
 
@@ -98,17 +108,22 @@ def _product(b: Tensor, a: Tensor) -> Tensor:
 
 
 def merged(weight: Tensor, scalings: Sequence[float], factors: Sequence[Tensor]) -> Tensor:
-    """With the roundings of PEFT's own `merge`."""
+    """Adds the adapters to `weight`, with the roundings of PEFT's own `merge`."""
     for index, scaling in enumerate(scalings):
         a, b = factors[2 * index], factors[2 * index + 1]
         if a.is_cpu and a.itemsize == 2:
-            delta, scaling = _product(b.float(), a.float()).mul_(scaling).to(a.dtype), 1
+            delta, scaling = (
+                precision.cast(_product(b.float(), a.float()).mul_(scaling), a.dtype),
+                1,
+            )
         else:
             delta = _product(b, a)
         if (
             torch.is_grad_enabled() and (weight.requires_grad or delta.requires_grad)
         ) or not routing.runs_eagerly(weight):
-            weight = (weight + delta * scaling).to(weight.dtype)
+            # A compiler must not skip a rounding here, or the codes would differ from the exported.
+            total = precision.rounded(weight + precision.product(delta, scaling))
+            weight = precision.cast(total, weight.dtype)
             continue
         # Each pass over a weight shows in the step. A power of two needs none, since it is exact.
         if math.frexp(scaling)[0] != 0.5:
@@ -117,12 +132,11 @@ def merged(weight: Tensor, scalings: Sequence[float], factors: Sequence[Tensor])
     return weight
 
 
-def base_of(layer: Any) -> Any:
-    return layer.base_layer if isinstance(layer, MergingLora) else layer
+def weight_of(layer: Any, fetch: Callable[[Tensor], Tensor]) -> Tensor:
+    """Returns the weight of a linear layer, or of its wrapper with the adapters merged.
 
-
-def weight_of(layer: Any, fetch: Fetch) -> Tensor:
-    """Of a linear layer, or of its wrapper with the adapters merged."""
+    `fetch` turns each parameter into the plain tensor that a forward pass sees.
+    """
     if not isinstance(layer, MergingLora):
         return fetch(layer.weight)
     scalings, factors = adapters_of(layer)
@@ -130,20 +144,20 @@ def weight_of(layer: Any, fetch: Fetch) -> Tensor:
 
 
 class MergingLora(mixins.Mixin):
-    """For the wrapper of a prepared linear layer."""
+    """Makes the wrapper of a prepared linear layer hand its adapters to that layer."""
 
     base_layer: Any
 
     def update_layer(self, *args: Any, **kwargs: Any) -> None:
         super().update_layer(*args, **kwargs)  # type: ignore[misc]
-        if rounding_of(self.base_layer) and (found := training_objection(self)):
-            _refuse(self.base_layer, found)
+        if rounding_of(self.base_layer) and (found := objection(self)):
+            refuse(self.base_layer, found)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         rounding = rounding_of(self.base_layer)
         if rounding is not None and rounding.enabled:
             if kwargs.get("adapter_names") is not None:
-                _refuse(
+                refuse(
                     self.base_layer,
                     "a batch cannot mix adapters, since they are rounded with the weight",
                 )
@@ -153,27 +167,5 @@ class MergingLora(mixins.Mixin):
         return super().forward(x, *args, **kwargs)  # type: ignore[misc]
 
 
-def _refuse(layer: Any, reason: str) -> None:
+def refuse(layer: Any, reason: str) -> NoReturn:
     raise ValueError(f"torch_ops.qat: {layer._rounding.name} is prepared, but {reason}")
-
-
-def _adopt(wrapper: Module, name: str, layer: Module | None) -> None:
-    if name == "model" and layer is not None and is_tuner(wrapper):
-        calibration.save_with_adapters(wrapper, layer)
-    if name != "base_layer" or not rounding_of(layer) or not is_wrapper(wrapper):
-        return
-    if wraps_linear(wrapper):
-        if not isinstance(wrapper, MergingLora):
-            mixins.add(wrapper, MergingLora)
-    elif isinstance(layer, torch.nn.Linear) or not wraps_parameter(wrapper):
-        _refuse(
-            layer,
-            f"{type(wrapper).__name__} cannot be merged into it: use LoRA, with linear layers in "
-            "target_modules",
-        )
-
-
-@functools.cache
-def watch_for_adapters() -> None:
-    """A layer cannot tell in any other way that PEFT wraps it later."""
-    torch.nn.modules.module.register_module_module_registration_hook(_adopt)

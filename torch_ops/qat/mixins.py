@@ -27,10 +27,18 @@ def revive(mixin: type, kind: type) -> Any:
     return object.__new__(_mixed_class(mixin, kind))
 
 
+def _call_chain(module: Module) -> list[Any]:
+    """Lists the links by which diffusers' hooks call `forward`, innermost first."""
+    return getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
+
+
 def _set_class(module: Module, kind: Any) -> None:
     module.__class__ = kind
+    forward = types.MethodType(kind.forward, module)
     if "_old_forward" in vars(module):  # which Accelerate's hooks call
-        vars(module)["_old_forward"] = types.MethodType(kind.forward, module)
+        vars(module)["_old_forward"] = forward
+    for link in _call_chain(module)[:1]:
+        link.forward = forward
 
 
 def add(module: Module, mixin: type) -> None:
@@ -47,4 +55,5 @@ def has_own_forward(module: Module) -> bool:
     """Whether a call would not reach the `forward` of its class."""
     state = vars(module)
     held = state.get("_old_forward", state.get("forward"))
+    held = next((link.forward for link in _call_chain(module)), held)
     return held is not None and getattr(held, "__func__", None) is not type(module).forward

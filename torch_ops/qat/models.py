@@ -1,24 +1,30 @@
-"""Puts the rounding into a model, switches it, and writes it into the weights."""
+"""Puts the rounding into a model, and switches it."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
-import torch
 from torch import nn
 
-from torch_ops._core import checks, routing
-from torch_ops.integrations.takeover import LOGGER
-from torch_ops.qat import calibration, caveats, fused, lora, mixins, survey, trained
-from torch_ops.qat.experts import PreparedExperts
-from torch_ops.qat.linear import PreparedLinear
+from torch_ops._core import checks
+from torch_ops.qat import (
+    additions,
+    arguments,
+    calibration,
+    fused,
+    installing,
+    lora,
+    mixins,
+    survey,
+    wrappers,
+)
+from torch_ops.qat.arguments import refuse
 from torch_ops.qat.recipes import Recipe, recipe_of
-from torch_ops.qat.rounding import Rounding, rounded_weight, rounding_of
+from torch_ops.qat.rounding import Rounding, rounding_of
 from torch_ops.qat.survey import Weight
-from torch_ops.qat.trained import refuse
-from torch_ops.schemes import NVFP4
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 # From this share of the parameters on, a weight that is left out unexpectedly gets a warning.
 _LARGE_SHARE = 0.001
@@ -41,7 +47,7 @@ def _patterns(model: nn.Module, ignore: object) -> Sequence[str]:
         if not is_used:
             raise ValueError(
                 f"torch_ops.qat.prepare: ignore has {pattern!r}, which matches no module. Names "
-                f"look like {survey.plain_name(names[len(names) // 2])!r}"
+                f"look like {wrappers.plain_name(names[len(names) // 2])!r}"
             )
     return patterns
 
@@ -71,13 +77,13 @@ def _wrapper_of(model: nn.Module, weight: Weight) -> Any:
     path, _, child = weight.layer.rpartition(".")
     return (
         model.get_submodule(path)
-        if child == "base_layer" and lora.is_wrapper(model.get_submodule(path))
+        if child == "base_layer" and wrappers.is_adapter(model.get_submodule(path))
         else None
     )
 
 
 def _check_fit(model: nn.Module, weight: Weight, recipe: Recipe) -> None:
-    width = weight.tensor.shape[-2 if getattr(weight.module, "is_transposed", False) else -1]
+    width = weight.shape[-2 if getattr(weight.module, "is_transposed", False) else -1]
     for scheme in filter(None, (recipe.weights, recipe.activations)):
         spec = scheme._spec()
         if spec.group_size and spec.tile_rows is None and width % spec.group_size:
@@ -85,61 +91,19 @@ def _check_fit(model: nn.Module, weight: Weight, recipe: Recipe) -> None:
                 "prepare",
                 weight.name,
                 f"it has {width} inputs, which blocks of {spec.group_size} do not divide: add "
-                f"{survey.plain_name(weight.layer)!r} to ignore, or choose another recipe",
+                f"{wrappers.plain_name(weight.layer)!r} to ignore, or choose another recipe",
             )
-    if (wrapper := _wrapper_of(model, weight)) and (objection := lora.training_objection(wrapper)):
+    if (wrapper := _wrapper_of(model, weight)) and (objection := lora.objection(wrapper)):
         refuse("prepare", weight.layer, objection)
 
 
-def _keep_calling(*_: object) -> None:
-    """A hook on one of its layers keeps a TransformerEncoderLayer off its fused path."""
-
-
-def _install(model: nn.Module, weight: Weight, recipe: Recipe, chosen: set[nn.Module]) -> None:
-    module: Any = weight.module
-    parent, child = survey.parent_of(model, weight.layer)
-    rounding = Rounding(recipe, survey.plain_name(weight.layer))
-    if isinstance(module, nn.Linear) and isinstance(recipe.weights, NVFP4):
-        names = next((names for names in fused.SIBLINGS if child in names), ())
-        siblings = {name: getattr(parent, name, None) for name in names}
-        siblings = {name: getattr(layer, "base_layer", layer) for name, layer in siblings.items()}
-        siblings = {name: layer for name, layer in siblings.items() if layer in chosen}
-        if parent is not None and len(siblings) > 1:
-            made = (other.fused for other in map(rounding_of, siblings.values()) if other)
-            rounding.fused = next(made, None) or fused.Fused(parent, list(siblings))
-    mixins.add(module, PreparedLinear if isinstance(module, nn.Linear) else PreparedExperts)
-    module._rounding = rounding
-    if isinstance(recipe.activations, NVFP4):
-        for name in module.amax_names():
-            module.register_buffer(
-                name, torch.zeros((), dtype=torch.float32, device=weight.tensor.device)
-            )
-    if lora.wraps_linear(wrapper := _wrapper_of(model, weight)):
-        mixins.add(wrapper, lora.MergingLora)
-    if isinstance(parent, nn.TransformerEncoderLayer):
-        rounding.hook = module.register_forward_pre_hook(_keep_calling)
-
-
-def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None = None) -> Model:
-    """Has the linear layers and the experts of `model` compute with rounded weights, in place.
-
-    Parameters keep their identity and their keys. `torch_ops.report` lists what is rounded.
-
-    Args:
-        model: Any module in floating point. PEFT's LoRA may come before or after.
-        recipe: A `Recipe`, or "w4a16", "w8a8", "fp8", "fp8-block", "nvfp4a16", "mxfp4a16",
-            "nvfp4", "mxfp4" or "q4_0".
-        ignore: Modules to leave out, beside embeddings, routers and the output layer of a
-            transformers model: names or parts of names, globs, or regular expressions after "re:".
-
-    Returns:
-        `model`.
-    """
-    trained.check_model("prepare", model)
-    recipe = recipe_of(recipe)
+def _select(
+    model: nn.Module, recipe: Recipe, patterns: Sequence[str]
+) -> tuple[list[Weight], list[Weight]]:
+    """Returns the weights to round, and those that are left out unexpectedly, changing nothing."""
     _check_unquantized(model)
-    weights = list(survey.weights(model, _patterns(model, ignore)))
-    spared = {weight.module for weight in weights if weight.reason and weight.tensor.ndim == 3}
+    weights = list(survey.weights(model, patterns))
+    spared = {weight.module for weight in weights if weight.reason and len(weight.shape) == 3}
     chosen = [weight for weight in weights if weight.reason is None and weight.module not in spared]
     left = [weight for weight in weights if weight.reason and not weight.is_expected]
     if not chosen:
@@ -149,89 +113,80 @@ def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None 
         )
     for weight in chosen:
         _check_fit(model, weight, recipe)
-    modules = {weight.module: weight for weight in chosen}
-    for weight in modules.values():
-        _install(model, weight, recipe, set(modules))
-    lora.watch_for_adapters()
-    for tuner in [*filter(lora.is_tuner, model.modules())]:
+    arguments.check_mergeable("prepare", model)
+    return chosen, left
+
+
+def _install(model: nn.Module, recipe: Recipe, chosen: list[Weight]) -> None:
+    for module, weight in {weight.module: weight for weight in chosen}.items():
+        rounding = Rounding(recipe, wrappers.plain_name(weight.layer))
+        installing.install(module, rounding, survey.parent_of(model, weight.layer)[0])
+        if lora.wraps_linear(wrapper := _wrapper_of(model, weight)):
+            mixins.add(wrapper, lora.MergingLora)
+    fused.link_siblings(model)
+    additions.watch()
+    for tuner in [*filter(wrappers.is_tuner, model.modules())]:
         calibration.save_with_adapters(tuner, tuner.get_submodule("model"))
-    calibration.agree_after_each_step(model)
-    total = sum(p.numel() for p in model.parameters())
-    if large := [weight for weight in left if weight.tensor.numel() >= _LARGE_SHARE * total]:
-        LOGGER.warning(
+
+
+def _is_unprepared_copy(other: object, model: nn.Module) -> TypeGuard[nn.Module]:
+    return (
+        isinstance(other, nn.Module)
+        and type(wrappers.innermost(other)).__name__.removeprefix("FSDP")
+        == type(wrappers.innermost(model)).__name__.removeprefix("FSDP")
+        and not survey.is_prepared(other)
+    )
+
+
+def _warn_of_large_weights(model: nn.Module, left: list[Weight]) -> None:
+    total = survey.count_parameters(model)
+    if large := [weight for weight in left if weight.shape.numel() >= _LARGE_SHARE * total]:
+        logging.getLogger("torch_ops").warning(
             "torch_ops.qat.prepare left %d large weights unquantized, such as %s: %s. "
             "print(torch_ops.report(model)) lists them",
             len(large),
             large[0].name,
             large[0].reason,
         )
+
+
+def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None = None) -> Model:
+    """Has the linear layers and the experts of `model` compute with rounded weights, in place.
+
+    Parameters keep their identity and their keys. `torch_ops.report` lists what is rounded.
+
+    Args:
+        model: Any module in floating point, or a `Trainer` or a pipeline of transformers that holds
+            one. PEFT's LoRA may come before or after.
+        recipe: A `Recipe`, or "w4a16", "w8a8", "fp8", "fp8-block", "nvfp4a16", "mxfp4a16",
+            "nvfp4", "mxfp4" or "q4_0".
+        ignore: Modules to leave out, beside embeddings, routers and the output layer of a
+            transformers model: names or parts of names, globs, or regular expressions after "re:".
+
+    Returns:
+        `model`.
+    """
+    root = arguments.model_in("prepare", model)
+    recipe, patterns = recipe_of(recipe), _patterns(root, ignore)
+    chosen, left = _select(root, recipe, patterns)
+    # A trainer of TRL compares the model with a frozen copy, which must be rounded alike.
+    reference = None if model is root else getattr(model, "ref_model", None)
+    if _is_unprepared_copy(reference, root):
+        _install(reference, recipe, _select(reference, recipe, patterns)[0])
+    _install(root, recipe, chosen)
+    _warn_of_large_weights(root, left)
     return model
 
 
-def set_enabled(model: nn.Module, enabled: bool) -> None:
+def set_enabled(model: object, enabled: bool) -> None:
     """Switches the rounding of all prepared layers in `model`. `export` and `bake` always round.
 
     Args:
-        model: One that is prepared, or a part of one.
+        model: One that is prepared, a part of one, or a `Trainer` that holds one.
         enabled: With False, the layers compute with their weights and inputs as they are.
     """
-    trained.check_prepared("set_enabled", model)
+    root = arguments.prepared_model_in("set_enabled", model)
     if not isinstance(enabled, bool):
         checks.reject_type("qat.set_enabled", "enabled", "a bool", enabled)
-    for rounding in filter(None, map(rounding_of, model.modules())):
+    for rounding in filter(None, map(rounding_of, root.modules())):
         rounding.enabled = enabled
-
-
-def _overwrite(parameter: Any, values: torch.Tensor) -> None:
-    if routing.is_sharded(parameter):
-        from torch.distributed.tensor import distribute_tensor
-
-        values = distribute_tensor(
-            values.contiguous(), parameter.device_mesh, parameter.placements, src_data_rank=None
-        )
-    parameter.copy_(values)
-
-
-def _uninstall(module: Any) -> None:
-    for name in module.amax_names():
-        if hasattr(module, name):
-            delattr(module, name)
-    if hook := vars(module).pop("_rounding").hook:
-        hook.remove()
-    mixins.remove(module)
-
-
-@torch.no_grad()
-def bake(model: nn.Module) -> nn.Module:
-    """Merges the adapters, writes the rounded weights into the parameters, and ends the rounding.
-
-    The result rounds no activations.
-
-    Args:
-        model: One that is prepared. It is changed in place.
-
-    Returns:
-        `model`, or for a `PeftModel` the model inside it.
-    """
-    trained.check_prepared("bake", model)
-    trained.check_no_prompt("bake", model)
-    layers = trained.layers("bake", model)
-    caveats.warn("bake", caveats.of_baking(layers))
-    amaxes = [layer.shared_amax() for layer in layers]  # before any sibling changes
-    for layer, shared_amax in zip(layers, amaxes, strict=True):
-        for name in layer.weight_names():
-            weight, amax = layer.operands(name, shared_amax)
-            if layer.recipe:
-                weight = rounded_weight(weight, layer.recipe._weight_spec(), amax)
-                weight = weight.mT if getattr(layer.module, "is_transposed", False) else weight
-            _overwrite(getattr(layer.module, name), weight)
-        if layer.recipe:
-            _uninstall(layer.module)
-        if layer.wrappers:
-            model.set_submodule(layer.name, layer.module)
-    if vars(model).get("_hf_peft_config_loaded"):  # or transformers would save only adapters
-        vars(model)["_hf_peft_config_loaded"] = False
-    if not type(model).__module__.startswith("peft."):
-        return model
-    inner: nn.Module = model.merge_and_unload()  # type: ignore[operator]
-    return inner

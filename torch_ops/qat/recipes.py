@@ -1,6 +1,6 @@
 """What a model's weights and activations are rounded to. Pickles name `Recipe` by this path."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
@@ -16,10 +16,14 @@ class Recipe:
     Args:
         weights: For the weights.
         activations: For the layers' inputs, or None to leave them as they are.
+        exact_amax: Derives NVFP4's tensor scales from the exact largest magnitude, which layers
+            that a server fuses must then share, and not from a power of two.
     """
 
     weights: Scheme
     activations: Scheme | None = None
+    _: KW_ONLY
+    exact_amax: bool = False
 
     def __post_init__(self) -> None:
         expected = "an instance of a subclass in torch_ops.schemes"
@@ -27,6 +31,26 @@ class Recipe:
             is_scheme = isinstance(scheme, Scheme) and type(scheme) is not Scheme
             if not is_scheme and not (name == "activations" and scheme is None):
                 checks.reject_type("qat.Recipe", name, expected, scheme)
+        if not isinstance(self.exact_amax, bool):
+            checks.reject_type("qat.Recipe", "exact_amax", "a bool", self.exact_amax)
+
+    def _weight_headroom(self) -> int | None:
+        """Returns the `headroom` of `magnitudes.amax_of`, or None if the weights need no amax.
+
+        A weight's block scales stay 16 times below their limit. `export` can then shift them
+        exactly to a tensor scale that the weight shares with one that is up to 16 times larger.
+        """
+        return self._headroom(self.weights, 16)
+
+    def _input_headroom(self) -> int | None:
+        """Returns the same for the inputs, whose outliers need the whole range of the scales."""
+        return self._headroom(self.activations, 1)
+
+    def _headroom(self, scheme: Scheme | None, usual: int) -> int | None:
+        if not isinstance(scheme, NVFP4):
+            return None
+        # Torchao's own conversion goes by the exact magnitude.
+        return 0 if self.exact_amax or scheme.convention == "torchao" else usual
 
     def _weight_spec(self) -> Spec:
         spec = self.weights._spec()

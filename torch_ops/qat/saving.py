@@ -1,116 +1,109 @@
-"""Hands a checkpoint to transformers or safetensors, and puts the folder in place as a whole."""
+"""Writes the folder that a model's own library loads: the weights, and the files around them."""
 
-import contextlib
-import copy
 import json
-import os
-import re
-import shutil
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Parameter
 
-from torch_ops._core import checks
-from torch_ops._core.passes import Tensors
-from torch_ops.qat.survey import is_pretrained
-
-# What an earlier model in the folder consists of. Anything else there stays.
-_MODEL_FILES = re.compile(
-    r"(generation_)?config\.json|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-)
+from torch_ops.qat import checkpoint, folder, shards, skeleton, wrappers
+from torch_ops.qat.checkpoint import Checkpoint
+from torch_ops.qat.snapshot import Snapshot
+from torch_ops.qat.views import View
 
 
-def loads_as_bfloat16(model: Module, config: dict[str, Any]) -> bool:
-    """Transformers unpacks 4-bit floats to no other dtype."""
-    return is_pretrained(model) and "fp4" in config.get("format", config["quant_method"])
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def as_in_files(model: Any, tensors: Tensors) -> Tensors:
-    """Under the names that servers know, and with a matrix for each expert."""
-    if not is_pretrained(model):
-        return tensors
-    from transformers.core_model_loading import revert_weight_conversion
-
-    found: Tensors = revert_weight_conversion(model, tensors)
-    return found
+def _described(found: Checkpoint) -> dict[str, Any]:
+    return {} if found.config is None else {"quantization_config": found.config}
 
 
-def save(
-    model: Any, rest: Tensors, quantized: Tensors, config: dict[str, Any], folder: Path
-) -> None:
-    if not is_pretrained(model):
-        from safetensors.torch import save_file
-
-        copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in rest.items()}
-        save_file(copies | quantized, folder / "model.safetensors", {"format": "pt"})
-        (folder / "config.json").write_text(json.dumps({"quantization_config": config}, indent=2))
-        return
-    from transformers.modeling_utils import remove_tied_weights_from_state_dict
-
-    # Saving writes to the config, and would keep only the adapters of a model that has loaded some.
-    stand_in = object.__new__(type(model))
-    vars(stand_in).update(
-        vars(model), config=copy.deepcopy(model.config), _hf_peft_config_loaded=False
-    )
-    stand_in.config.quantization_config = config
-    rest = remove_tied_weights_from_state_dict(rest, model)
-    # Beside quantized layers, transformers cannot join experts that are stored one by one.
-    experts = {
-        key: rest.pop(key) for key, t in [*rest.items()] if t.ndim == 3 and ".experts." in key
-    }
-    rest = as_in_files(model, rest) | experts
-    stand_in.save_pretrained(
-        folder, state_dict=rest | quantized, save_original_format=False, max_shard_size="5GB"
-    )
-    if loads_as_bfloat16(model, config):
-        stand_in.config.dtype = "bfloat16"
-        stand_in.config.save_pretrained(folder)
+def _write_weights(snapshot: Snapshot, found: Checkpoint, directory: Path) -> str | None:
+    """Writes and checks the weights. Returns the name of transformers' index, if it has its own."""
+    for_servers, for_transformers = shards.write(found, directory)
+    shards.verify(for_servers, found.for_servers, found, snapshot.device)
+    if for_transformers == for_servers:
+        return None
+    shards.verify(for_transformers, found.for_transformers, found, snapshot.device)
+    return for_transformers.name
 
 
-@contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """A new folder, which takes the place of `folder` once it is whole."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        yield new
-        if not folder.exists():
-            new.rename(folder)
-            return
-        written = {path.name for path in new.iterdir()}
-
-        def replaced(where: str, names: list[str]) -> list[str]:
-            return [
-                n
-                for n in names
-                if Path(where) == folder and (n in written or _MODEL_FILES.fullmatch(n))
-            ]
-
-        shutil.copytree(
-            folder, new, symlinks=True, ignore=replaced, copy_function=os.link, dirs_exist_ok=True
-        )
-        try:
-            folder.rename(old)
-            new.rename(folder)
-        finally:
-            if not folder.exists():
-                old.rename(folder)
+def _save_plain(snapshot: Snapshot, directory: Path) -> list[str]:
+    found = checkpoint.build(snapshot)
+    _write_json(directory / folder.CONFIG, _described(found))
+    _write_weights(snapshot, found, directory)
+    return found.notes
 
 
-def checked_folder(folder: object) -> Path:
-    if not isinstance(folder, str | os.PathLike):
-        checks.reject_type("qat.export", "folder", "a path", folder)
-    path = Path(folder).resolve()
-    obstacles = {
-        "is a file": path.is_file(),
-        "holds the working directory, which would be replaced": Path.cwd().is_relative_to(path),
-        "holds an adapter, which would be loaded on top": (path / "adapter_config.json").exists(),
-    }
-    for obstacle, applies in obstacles.items():
-        if applies:
-            raise ValueError(f"torch_ops.qat.export: folder {path} {obstacle}: choose another")
-    return path
+def _save_pretrained(snapshot: Snapshot, directory: Path) -> list[str]:
+    notes = skeleton.fit(snapshot)
+    model, found = snapshot.model, checkpoint.build(snapshot)
+    vars(model.config).pop("distributed_config", None)
+    if model.can_generate():  # `save_pretrained` would refuse settings that `generate` ignores
+        file = directory / "generation_config.json"
+        model.generation_config.to_json_file(file, keys_to_pop=["compile_config"])
+    vars(model).update(_hf_peft_config_loaded=False, can_generate=lambda: False)
+    # Without weights, this writes the config and any custom code.
+    model.save_pretrained(directory, state_dict={}, save_original_format=False)
+    for empty in directory.glob("model*.safetensors*"):
+        empty.unlink()
+    config = json.loads((directory / folder.CONFIG).read_bytes())
+    config |= _described(found)
+    if own_index := _write_weights(snapshot, found, directory):
+        config["transformers_weights"] = own_index
+    _write_json(directory / folder.CONFIG, config)
+    return notes + found.notes
+
+
+def _save_diffusers(snapshot: Snapshot, directory: Path) -> list[str]:
+    """Diffusers knows none of the formats, so it gets the rounded values beside the codes."""
+    notes = skeleton.fit(snapshot)
+    found = checkpoint.build(snapshot)
+    snapshot.model.save_config(directory)
+    _write_json(directory / "quantization_config.json", found.config or {})
+    _write_weights(snapshot, found, directory)
+    values = View({key: snapshot.values(key) for key in snapshot.tensors})
+    entry = shards.write_plain(values.tensors, "diffusion_pytorch_model", directory)
+    shards.verify(entry, values, None, snapshot.device)
+    unrounded = ", and rounds no activations" if snapshot.recipe.activations else ""
+    return [
+        *notes,
+        *found.notes,
+        f"diffusers cannot read packed weights, so it loads the rounded values unpacked from "
+        f"{entry.name}{unrounded}.",
+    ]
+
+
+def _save_sentence_transformer(snapshot: Snapshot, directory: Path) -> list[str]:
+    """The library writes its own files. The transformer at the top of the folder gets packed."""
+    model = snapshot.model
+    at_top = model[0].children() if getattr(model[0], "save_in_root", False) else ()
+    inner = next(filter(wrappers.is_pretrained, at_top), None)
+    packed = {id(tensor) for tensor in inner.parameters()} if inner else set()
+    others = [key for key in snapshot.weights if id(snapshot.tensors[key]) not in packed]
+    for key in others:
+        path, _, name = key.rpartition(".")
+        setattr(model.get_submodule(path), name, Parameter(snapshot.values(key).contiguous()))
+    notes = []
+    if others:
+        why = "sentence-transformers has no packed form of their modules"
+        notes.append(checkpoint.note(why, others, "unpacked"))
+    if inner is not None:
+        notes += _save_pretrained(snapshot.part(inner), directory)
+        vars(inner)["save_pretrained"] = lambda *_, **__: None
+    model.save(str(directory), create_model_card=False)
+    return notes
+
+
+def save(snapshot: Snapshot, directory: Path) -> list[str]:
+    """Returns what the user must be told about the result."""
+    model = snapshot.model
+    if wrappers.is_pretrained(model):
+        return _save_pretrained(snapshot, directory)
+    if wrappers.is_a(model, "ModelMixin"):
+        return _save_diffusers(snapshot, directory)
+    if any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__):
+        return _save_sentence_transformer(snapshot, directory)
+    return _save_plain(snapshot, directory)

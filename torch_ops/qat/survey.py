@@ -7,19 +7,15 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.nn.utils import parametrize
 
-from torch_ops.qat import experts, lora, mixins
+from torch_ops.qat import experts, mixins, placement, wrappers
 from torch_ops.qat.rounding import rounding_of
+from torch_ops.qat.wrappers import is_pretrained, plain_name
 
-# The parts of a name that wrappers add.
-_WRAPPING = re.compile(
-    r"(?<![^.])(base_model\.model|base_layer|original_module|modules_to_save\.[^.]+|_orig_mod"
-    r"|_checkpoint_wrapped_module)(\.|$)"
-)
 _ROUTER = re.compile(r"(?<![^.])(router|shared_expert_gate)(\.|$)")
 _TASK_HEAD = re.compile(r"(?<![^.])(classifier|score|qa_outputs)(\.|$)")
 
@@ -33,22 +29,12 @@ class Weight(NamedTuple):
     is_expected: bool = True  # whether a user would count on that reason
 
     @property
+    def shape(self) -> Size:
+        return placement.shape_of(self.tensor)
+
+    @property
     def name(self) -> str:
         return f"{self.layer}.{self.attribute}".lstrip(".")
-
-
-def is_a(module: object, name: str) -> bool:
-    """Whether its class or a base has that name, which needs no import of their library."""
-    return any(kind.__name__ == name for kind in type(module).__mro__)
-
-
-def is_pretrained(module: object) -> bool:
-    return is_a(module, "PreTrainedModel")
-
-
-def plain_name(name: str) -> str:
-    """As it would be without adapters and wrappers."""
-    return _WRAPPING.sub("", name).rstrip(".")
 
 
 def adapter_prefixes(model: nn.Module) -> tuple[str, ...]:
@@ -56,7 +42,7 @@ def adapter_prefixes(model: nn.Module) -> tuple[str, ...]:
     return tuple(
         f"{name}.{child}."
         for name, module in model.named_modules()
-        if lora.is_wrapper(module)
+        if wrappers.is_adapter(module)
         for child, _ in module.named_children()
         if child != "base_layer"
     )
@@ -71,18 +57,25 @@ def matches(pattern: str, name: str) -> bool:
     )
 
 
+def _methods_of_a_call(kind: type) -> list[Any]:
+    """Lists the forward methods of a class, and the methods that those name, at any depth."""
+    methods = {n: inspect.unwrap(f) for n, f in inspect.getmembers(kind, inspect.isfunction)}
+    found = [methods.pop(name) for name in [*methods] if "forward" in name]
+    for method in found:
+        names = getattr(getattr(method, "__code__", None), "co_names", ())
+        found += [methods.pop(name) for name in names if name in methods]
+    return found
+
+
 @functools.cache
 def _read_directly(kind: type) -> frozenset[str]:
-    """The children whose `weight` the class computes with itself, as fused paths do."""
+    """Names the layers whose `weight` the class computes with itself, as fused paths do."""
     if issubclass(kind, nn.TransformerEncoderLayer):  # `prepare` closes that path
         return frozenset()
     found = {"out_proj"} if issubclass(kind, nn.MultiheadAttention) else set()
-    for name, method in inspect.getmembers(kind, inspect.isfunction):
-        if "forward" not in name:
-            continue
+    for method in _methods_of_a_call(kind):
         steps = [
-            s.argval if s.opname.startswith("LOAD_") else None
-            for s in dis.get_instructions(inspect.unwrap(method))
+            s.argval if s.opname.startswith("LOAD_") else None for s in dis.get_instructions(method)
         ]
         for child, attribute, after in zip(steps, steps[1:], steps[2:], strict=False):
             if (
@@ -135,7 +128,8 @@ def weights(model: nn.Module, ignore: Sequence[str] = ()) -> Iterator[Weight]:
     adapters = adapter_prefixes(model)
     for layer, module in model.named_modules():
         for attribute, tensor in module.named_parameters(recurse=False):
-            if tensor.ndim < 2 or attribute.endswith("bias") or f"{layer}.".startswith(adapters):
+            is_vector = len(placement.shape_of(tensor)) < 2 or attribute.endswith("bias")
+            if is_vector or f"{layer}.".startswith(adapters):
                 continue
             found = functools.partial(Weight, layer, module, attribute, tensor)
             is_ignored = any(matches(pattern, layer) for pattern in ignore)
@@ -147,6 +141,10 @@ def weights(model: nn.Module, ignore: Sequence[str] = ()) -> Iterator[Weight]:
                 yield found("another layer shares it", False)
             else:
                 yield found(_obstacle(model, layer, module, attribute), False)
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(placement.shape_of(parameter).numel() for parameter in model.parameters())
 
 
 def is_prepared(model: nn.Module) -> bool:

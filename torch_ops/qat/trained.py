@@ -1,157 +1,151 @@
-"""A prepared model's weights as it computes with them: adapters merged, and shards gathered."""
+"""Walks a model as if nothing wrapped or sharded it, and finds the weights that it uses."""
 
 import contextlib
-import functools
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
-from torch_ops._core import checks, compat, routing
-from torch_ops.qat import experts, lora, survey
-from torch_ops.qat.recipes import Recipe
-from torch_ops.qat.rounding import rounding_of
+from torch_ops.qat import computed, lora, mixins, wrappers
+from torch_ops.qat.placement import Placement
+from torch_ops.qat.rounding import Rounding, rounding_of
 
-
-def gathered(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """Every process must call this. `dtype` is FSDP's for the forward pass."""
-    if routing.is_sharded(tensor):
-        tensor = tensor.full_tensor().to(dtype or tensor.dtype)
-    whole: Tensor = tensor.detach()
-    return whole
+WITHOUT_VALUES = "it is on the meta device: load its values"
 
 
-class Layer(NamedTuple):
-    """One that is prepared, has adapters, or both."""
+class Site(NamedTuple):
+    """A module of the stock model, and what surrounds it while its parameters can be read."""
 
-    name: str  # of the outermost wrapper
+    name: str  # as it would be without wrappers
     module: Any
-    wrappers: list[Any]
-    param_dtype: torch.dtype | None  # what FSDP casts the parameters to
-
-    def fetch(self, tensor: Tensor) -> Tensor:
-        return gathered(tensor, self.param_dtype)
-
-    def forward_dtype(self) -> torch.dtype:
-        weight: Tensor = getattr(self.module, self.weight_names()[0])
-        return self.param_dtype or weight.dtype
+    chain: list[Any]  # the wrappers around it from the outside in, and then the module itself
+    parent: Module | None  # which holds the first of the chain
+    placement: Placement
 
     @property
-    def recipe(self) -> Recipe | None:
-        rounding = rounding_of(self.module)
-        return None if rounding is None else rounding.recipe
+    def rounding(self) -> Rounding | None:
+        return rounding_of(self.module)
 
-    def weight_names(self) -> list[str]:
-        if self.recipe:
-            return list(self.module.weight_names())
-        return [getattr(wrapper, "parameter_name", "weight") for wrapper in self.wrappers]
+    @property
+    def adapters(self) -> list[Any]:
+        return [*filter(wrappers.is_adapter, self.chain)]
 
-    def merged(self, name: str) -> Tensor:
-        if self.wrappers and lora.wraps_linear(self.wrappers[0]) and self.recipe:
-            return lora.weight_of(self.wrappers[0], self.fetch)
+    def key(self, attribute: str) -> str:
+        return f"{self.name}.{attribute}".lstrip(".")
+
+
+def walk(model: Module, visit: Callable[[Site], None], writes: bool = False) -> None:
+    """Visits each module before its children. `writes` says that `visit` changes parameters."""
+    placement = Placement(model)
+
+    def descend(name: str, outermost: Module, parent: Module | None) -> None:
+        chain = [outermost]
+        while (inner := wrappers.wrapped_by(chain[-1])) is not None:
+            chain.append(inner)
         with contextlib.ExitStack() as stack:
-            deltas: list[Tensor] = []
-            for wrapper in self.wrappers:
-                if lora.wraps_parameter(
-                    wrapper
-                ):  # whose `merge` does not round as its `forward` does
-                    stack.enter_context(wrapper._activate_lora(lora.active_names(wrapper)))
-                else:
-                    deltas += map(wrapper.get_delta_weight, lora.active_names(wrapper))
-            weight = self.fetch(getattr(self.module, name))
-        return functools.reduce(
-            lambda sum, delta: sum.clone().add_(self.fetch(delta)), deltas, weight
-        )
+            for link in chain:
+                stack.enter_context(placement.entered(link, writes))
+            # FSDP may wrap each layer of an adapter by itself.
+            for adapter in filter(wrappers.is_adapter, chain):
+                for unit in filter(wrappers.is_fsdp, adapter.modules()):
+                    stack.enter_context(placement.entered(unit, writes))
+            module = chain[-1]
+            visit(site := Site(name, module, chain, parent, placement))
+            for child_name, child in [*module._modules.items()]:
+                is_resolved = child_name == "parametrizations" and (site.rounding or site.adapters)
+                if child is not None and not is_resolved:
+                    descend(f"{name}.{child_name}".lstrip("."), child, module)
 
-    def shared_amax(self) -> Tensor | None:
-        fused = getattr(rounding_of(self.module), "fused", None)
-        return None if fused is None else fused.amax(self.fetch)
-
-    def operands(self, name: str, shared_amax: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """What is rounded, with its inputs along the last dimension, and its `amax`."""
-        weight = self.merged(name)
-        if weight.ndim == 2 or self.recipe is None:
-            return weight, shared_amax
-        amax = experts.amax_for(weight, self.recipe._weight_spec())
-        return weight.mT if self.module.is_transposed else weight, amax
+    descend("", model, None)
 
 
-def refuse(op: str, name: str, reason: str) -> None:
-    raise ValueError(f"torch_ops.qat.{op}: {survey.plain_name(name) or 'the model'}: {reason}")
+def stock_class(module: Module) -> type[Module]:
+    """Returns the class that the module had before `prepare`, FSDP2 or `parametrize` changed it."""
+    return next(
+        kind
+        for kind in type(module).__mro__
+        if issubclass(kind, Module)
+        and not issubclass(kind, mixins.Mixin)
+        and not computed.is_made_by_parametrize(kind)
+        and "FSDPModule" not in (base.__name__ for base in kind.__mro__)
+    )
 
 
-def check_model(op: str, model: object) -> None:
-    if not isinstance(model, Module):
-        expected = "a torch.nn.Module, such as the `model` or the `unet` of a pipeline"
-        checks.reject_type(f"qat.{op}", "model", expected, model)
+def local_copy(module: Module, read: Callable[[Tensor], Tensor], placement: Placement) -> Any:
+    """Returns a stock module with the attributes of `module`, plain tensors, and no children."""
+    twin = object.__new__(stock_class(module))
+    vars(twin).update(
+        {name: copy.copy(v) if type(v) in (list, set) else v for name, v in vars(module).items()},
+        _modules={},
+        _parameters={n: None if p is None else read(p) for n, p in module._parameters.items()},
+        _buffers={
+            n: None if b is None else placement.stored(b) for n, b in module._buffers.items()
+        },
+    )
+    return twin
 
 
-def check_prepared(op: str, model: Module) -> None:
-    check_model(op, model)
-    if not survey.is_prepared(model):
-        raise ValueError(f"torch_ops.qat.{op}: model is not prepared: call qat.prepare first")
+def _deep_copy(module: Module, placement: Placement) -> Any:
+    """Returns a copy of a module and its children, in which adapters can be merged."""
+    while wrappers.is_a(module, "FullyShardedDataParallel"):
+        module = module.module  # type: ignore[assignment]
+
+    def read(parameter: Tensor) -> Parameter:
+        return Parameter(placement.read(parameter), requires_grad=False)
+
+    twin = local_copy(module, read, placement)
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else _deep_copy(child, placement)
+    return twin
 
 
-def check_no_prompt(op: str, model: Module) -> None:
-    if any(
-        "prompt_encoder" in name.split(".")
-        for name, m in model.named_modules()
-        if type(m).__module__.startswith("peft.")
-    ):
-        refuse(op, "", "a learned prompt cannot be merged: use LoRA")
+def _merge(adapter: Any, is_rounded: bool) -> None:
+    """Leaves a copy's base layer with the weights that the adapter's next call would use."""
+    must_unmerge = adapter.merged and adapter.disable_adapters
+    if must_unmerge or not (is_rounded or adapter.merged or adapter.disable_adapters):
+        for parameter in wrappers.innermost(adapter).parameters(recurse=False):
+            parameter.data = parameter.data.clone()
+        adapter.unmerge() if must_unmerge else adapter.merge()
 
 
-def unused_copies(model: Module) -> tuple[str, ...]:
-    """The prefixes of the copies that PEFT's `modules_to_save` has and does not call."""
-    unused = []
-    wrapper: Any
-    for name, wrapper in model.named_modules():
-        if "original_module" in dict(wrapper.named_children()):
-            copies = getattr(wrapper, "modules_to_save", {})
-            active = () if wrapper.disable_adapters else wrapper.active_adapters
-            used = next((adapter for adapter in active if adapter in copies), None)
-            unused += [f"{name}.modules_to_save.{other}." for other in copies if other != used]
-            unused += [] if used is None else [f"{name}.original_module."]
-    return tuple(unused)
+def effective_tensors(site: Site) -> dict[str, Tensor]:
+    """Returns the parameters that a prepared or adapted module computes with, unrounded.
+
+    Adapters are merged, and parametrizations and pruning are applied. The model is unchanged.
+    """
+    outer = _deep_copy(site.adapters[0] if site.adapters else site.module, site.placement)
+    adapters: list[Any] = []
+    module: Any = outer
+    while (inner := wrappers.wrapped_by(module)) is not None:
+        adapters += [module] * wrappers.is_adapter(module)
+        module = inner
+    computed.replace(module, computed.values_in(module))
+    names = [*module._parameters]
+    with contextlib.ExitStack() as stack:
+        for adapter in adapters:
+            # The `merge` of a parameter's wrapper does not round as its `forward` does.
+            _merge(adapter, site.rounding is not None or lora.wraps_parameter(adapter))
+            if lora.wraps_parameter(adapter):
+                stack.enter_context(adapter._activate_lora(lora.active_names(adapter)))
+        module = wrappers.innermost(outer)  # which some adapters merge by replacing
+        found = {name: getattr(module, name, None) for name in names}
+    if site.rounding and adapters and lora.wraps_linear(adapters[0]):
+        found["weight"] = lora.merged(module.weight, *lora.adapters_of(adapters[0]))
+    return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
 
 
-def _walk(name: str, module: Any, dtype: torch.dtype | None) -> Iterator[Layer]:
-    dtype, wrappers = compat.fsdp_param_dtype(module, dtype), []
-    while lora.is_wrapper(module):
-        wrappers.append(module)
-        module = module.base_layer
-        dtype = compat.fsdp_param_dtype(module, dtype)
-    if wrappers or rounding_of(module):
-        yield Layer(name, module, wrappers, dtype)
-    for child_name, child in module.named_children():
-        yield from _walk(f"{name}.{child_name}".lstrip("."), child, dtype)
+def turned(module: Module, weight: Tensor) -> Tensor:
+    """Turns a weight that is stored transposed so that its inputs come last, or turns it back."""
+    return weight.mT if getattr(module, "is_transposed", False) else weight
 
 
-def layers(op: str, model: Module) -> list[Layer]:
-    """It refuses a model whose weights do not say all that it computes."""
-    for module in model.modules():
-        if hasattr(module, "reshard"):  # FSDP leaves its root gathered after a forward pass
-            module.reshard()  # type: ignore[operator]
-    unused = unused_copies(model)
-    found = [layer for layer in _walk("", model, None) if not f"{layer.name}.".startswith(unused)]
-    parameters = [id(p) for name, p in model.named_parameters(remove_duplicate=False)]
-    for layer in found:
-        for wrapper in layer.wrappers:
-            if objection := lora.objection(wrapper):
-                refuse(op, layer.name, objection)
-        for name in layer.weight_names():
-            weight = getattr(layer.module, name)
-            if weight.is_meta:
-                refuse(
-                    op, layer.name, "its weight is on the meta device: load it, without offloading"
-                )
-            if layer.wrappers and parameters.count(id(weight)) > 1:
-                refuse(
-                    op,
-                    layer.name,
-                    "merging its adapter would change the layer that shares its weight: untie "
-                    "them, or leave it out of target_modules",
-                )
-    return found
+def objection(weight: Tensor) -> str | None:
+    """Says why the values of a weight cannot be rounded for good, if they cannot."""
+    if weight.is_meta:
+        return WITHOUT_VALUES
+    if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+        return "it has a NaN or an infinity, so the training has diverged"
+    return None

@@ -4,6 +4,7 @@
 // torch_ops/quant/observer_reference.py says the same in torch primitives.
 #pragma once
 
+#include "quant/static/magnitude.h"
 #include "quant/static/segments.h"
 
 namespace torch_ops {
@@ -40,9 +41,8 @@ struct Observation {
   int64_t quant_min, quant_max, symmetric_zero_point;
   // If not null, only the range of the one segment is written here, as a Pair in the compute dtype.
   void* bare_range;
-  // Likewise, only its largest magnitude. With `kFinite`, one that is not finite changes nothing.
-  void* amax;
-  enum class Keeps { kNew, kLarger, kFinite } keeps;
+  // If this has an `amax`, only the largest magnitude of the one segment is used.
+  MagnitudeSearch magnitude;
 
   TORCH_OPS_HOST_DEVICE bool reads_input() const { return observing.is_on(); }
   TORCH_OPS_HOST_DEVICE bool has_results() const { return true; }
@@ -65,14 +65,7 @@ struct Observation {
       *static_cast<Pair<Real>*>(bare_range) = range;
       return;
     }
-    if (amax) {
-      Real& kept = *static_cast<Real*>(amax);
-      const Real found = max_nan(std::fabs(range.first), std::fabs(range.second));
-      if (keeps != Keeps::kFinite || found < INFINITY) {
-        kept = keeps == Keeps::kNew ? found : max_nan(kept, found);
-      }
-      return;
-    }
+    if (magnitude.amax) return magnitude.finish(range);
     const int64_t offset = segment[SegmentLayout::kResult];
     float low = min_value[offset], high = max_value[offset];
     if (observing.is_on()) {

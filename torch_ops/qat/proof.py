@@ -1,0 +1,44 @@
+"""Compares what an export stores with what the model computed with.
+
+A failure here is a fault of this package, or of a library whose conversions it relies on.
+"""
+
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+_ELEMENTS_AT_A_TIME = 2**24
+
+
+def checksums(weight: Tensor) -> Tensor:
+    """Returns a number for each row, on the CPU, which changes if any value in the row does."""
+    rows = weight.reshape(-1, weight.shape[-1])
+    factors = torch.arange(rows.shape[1], device=rows.device) * 5_308_871_522 + 1  # all odd
+    sums = [
+        # Adding 0 turns -0 into 0, for which an integer has no code.
+        ((chunk.float() + 0.0).contiguous().view(torch.int32) * factors).sum(-1)
+        for chunk in rows.split(max(1, _ELEMENTS_AT_A_TIME // max(1, rows.shape[1])))
+    ]
+    return torch.cat(sums).cpu()
+
+
+def fail(name: str, finding: str) -> NoReturn:
+    raise RuntimeError(
+        f"torch_ops.qat.export: {name} {finding}, so the folder was left as it was. Please report "
+        "this. Meanwhile, qat.bake the model and save that"
+    )
+
+
+def check_rows(name: str, values: Tensor, expected: Tensor) -> None:
+    if not torch.equal(checksums(values), expected):
+        fail(name, "does not decode to the trained weight")
+
+
+def check_bytes(name: str, stored: Tensor, expected: Tensor) -> None:
+    def as_bytes(tensor: Tensor) -> Tensor:
+        return tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
+
+    is_alike = stored.dtype is expected.dtype and stored.shape == expected.shape
+    if not (is_alike and torch.equal(as_bytes(stored), as_bytes(expected))):
+        fail(name, "was not written as the model has it")

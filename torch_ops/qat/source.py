@@ -1,0 +1,112 @@
+"""Finds the tensors of a model's source checkpoint that transformers did not load.
+
+A server may need them, as it does a draft head for speculative decoding.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_ops._core.passes import Tensors
+from torch_ops.qat import conversion
+
+_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# Matches what a quantized source stores for a weight, and captures the name of the layer.
+_OF_QUANTIZATION = re.compile(
+    r"(.*)\.(?:(?:weight|input|[kv])_(?:packed|shape|zero_point|g_idx|(?:global_)?scale(?:_inv)?)"
+    r"|\w*_(?:blocks|scales)|activation_scale|(?:input|inner)_amax)"
+)
+
+
+def _find(model: Any, file: str) -> Path | None:
+    """Looks in the folder that the model was loaded from, or in the hub's cache. Never online."""
+    from transformers.utils import cached_file
+
+    revision = getattr(model.config, "_commit_hash", None)
+    try:
+        found = cached_file(model.name_or_path, file, revision=revision, local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    return None if found is None else Path(found)
+
+
+def _files(model: Any) -> list[Path]:
+    entry = next(filter(None, (_find(model, name) for name in _ENTRIES)), None)
+    if entry is None or entry.suffix != ".json":
+        return [entry] if entry else []
+    shards = sorted({*json.loads(entry.read_bytes())["weight_map"].values()})
+    return [*filter(None, (_find(model, shard) for shard in shards))]
+
+
+def _mapped(file: Path) -> Tensors:
+    """Returns the tensors of a file. Their values are read only once they are used."""
+    from safetensors.torch import load_file
+
+    is_pickle = file.suffix == ".bin"
+    found: Tensors = torch.load(file, "cpu", weights_only=True) if is_pickle else load_file(file)
+    return found
+
+
+def _count_layers(config: dict[str, Any]) -> object:
+    return (config.get("text_config") or config).get("num_hidden_layers")
+
+
+def unloaded_tensors(model: Any, state: Tensors, notes: list[str]) -> Tensors:
+    """Returns them by their names in the source. `state` is the model's whole state_dict."""
+    # Transformers sets the first as it loads a checkpoint, but not under ZeRO-3.
+    was_loaded = hasattr(model, "_weight_conversions")
+    files, config = (
+        (_files(model), _find(model, "config.json")) if model.name_or_path else ([], None)
+    )
+    if not files or config is None:
+        if was_loaded and model.name_or_path:
+            notes.append(
+                f"the source checkpoint {model.name_or_path} is not at hand, so tensors of it that "
+                "transformers did not load, such as a draft head, are not carried over."
+            )
+        return {}
+    loader = conversion.Loader(model, state)
+    computed = {name.rpartition(".")[2] for name, _ in model.named_buffers() if name not in state}
+    was_cut = _count_layers(json.loads(config.read_bytes())) not in (
+        None,
+        _count_layers(model.config.to_dict()),
+    )
+
+    owners = {key.rpartition(".")[0] for key in state}
+
+    def is_in_the_model(path: str) -> bool:
+        return path in owners or loader.loads(f"{path}.weight")
+
+    def is_wanted(name: str) -> bool:
+        is_cut_off = was_cut and re.search(r"\.\d+\.", name)
+        return name.rpartition(".")[2] not in computed and not is_cut_off
+
+    found: Tensors = {}
+    is_related = False
+    for file in files:
+        for name, tensor in _mapped(file).items():
+            if loader.loads(name):
+                is_related = True
+            elif is_wanted(name):
+                found[name] = tensor
+    # The codes and scales of a quantized source mean nothing under the export's config.
+    quantized = {match[1] for match in map(_OF_QUANTIZATION.fullmatch, found) if match}
+    if lost := sorted(path for path in quantized if not is_in_the_model(path)):
+        notes.append(
+            f"{lost[0]} and {len(lost) - 1} more layers of the source checkpoint, which "
+            "transformers did not load, are not carried over, because they are quantized there."
+        )
+    found = {
+        name: tensor.clone()
+        for name, tensor in found.items()
+        if not _OF_QUANTIZATION.fullmatch(name) and name.rpartition(".")[0] not in quantized
+    }
+    return found if is_related else {}
