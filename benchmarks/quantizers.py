@@ -21,7 +21,7 @@ from benchmarks.cases import (
     SCHEMES,
     Case,
 )
-from torch_ops.dynamic import reference
+from torch_ops._ops.quant.dynamic import reference
 
 Function = Callable[..., Any]
 

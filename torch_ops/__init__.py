@@ -3,26 +3,26 @@
 The public interface is what `__all__` lists here and in the six modules that it names.
 """
 
-from torch_ops import cudnn, lowlevel, nn, qat, rnn, schemes
+from torch_ops import _stored, cudnn, lowlevel, nn, qat, rnn, schemes
+from torch_ops._accelerate.models import accelerate, restore
 from torch_ops._core.tensor_shape import TensorShape
 from torch_ops._introspection import list_devices, list_targets, settings
-from torch_ops.dynamic.functional import dynamic_fake_quantize, quantize
-from torch_ops.dynamic.quantized import Quantized
-from torch_ops.group.functional import group_norm
-from torch_ops.integrations.models import accelerate, restore
-from torch_ops.integrations.reporting import report
-from torch_ops.norm.functional import (
+from torch_ops._ops.norm.functional import (
     add_layer_norm,
     add_rms_norm,
     gated_rms_norm,
     layer_norm,
     rms_norm,
 )
-from torch_ops.quant.functional import (
+from torch_ops._ops.norm.group.functional import group_norm
+from torch_ops._ops.quant.dynamic.functional import dynamic_fake_quantize, quantize
+from torch_ops._ops.quant.dynamic.quantized import Quantized
+from torch_ops._ops.quant.static.functional import (
     fake_quantize,
     fake_quantize_per_channel_affine,
     fake_quantize_per_tensor_affine,
 )
+from torch_ops._report import report
 
 __all__ = [
     "Quantized",
@@ -51,3 +51,5 @@ __all__ = [
     "schemes",
     "settings",
 ]
+
+_stored.install_stand_ins()

@@ -7,8 +7,12 @@ operand, is refused before anything is written.
 As with `torch.cuda.stream`, ordering a `stream=` against other streams is up to the caller.
 """
 
-from torch_ops.norm.lowlevel import layer_norm_backward, layer_norm_forward, layer_norm_inference
-from torch_ops.quant.lowlevel import fake_quantize_backward, fake_quantize_forward
+from torch_ops._ops.norm.lowlevel import (
+    layer_norm_backward,
+    layer_norm_forward,
+    layer_norm_inference,
+)
+from torch_ops._ops.quant.static.lowlevel import fake_quantize_backward, fake_quantize_forward
 
 __all__ = [
     "fake_quantize_backward",

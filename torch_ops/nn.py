@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from torch_ops.dynamic.modules import DynamicFakeQuantize
-from torch_ops.group.modules import GroupNorm
-from torch_ops.norm.modules import LayerNorm, LayerNorm2d, RMSNorm
+from torch_ops._ops.norm.group.modules import GroupNorm
+from torch_ops._ops.norm.modules import LayerNorm, LayerNorm2d, RMSNorm
+from torch_ops._ops.quant.dynamic.modules import DynamicFakeQuantize
 
 if TYPE_CHECKING:
-    from torch_ops.quant.learnable import LearnableFakeQuantize
-    from torch_ops.quant.modules import FakeQuantize, FusedMovingAvgObsFakeQuantize
+    from torch_ops._torch_ao.learnable import LearnableFakeQuantize
+    from torch_ops._torch_ao.modules import FakeQuantize, FusedMovingAvgObsFakeQuantize
 
 __all__ = [
     "DynamicFakeQuantize",
@@ -25,9 +25,9 @@ __all__ = [
 # These build on torch.ao.quantization, which is deprecated. They load on first use, so that
 # everything else outlives it.
 _QUANTIZERS = {
-    "FakeQuantize": "torch_ops.quant.modules",
-    "FusedMovingAvgObsFakeQuantize": "torch_ops.quant.modules",
-    "LearnableFakeQuantize": "torch_ops.quant.learnable",
+    "FakeQuantize": "torch_ops._torch_ao.modules",
+    "FusedMovingAvgObsFakeQuantize": "torch_ops._torch_ao.modules",
+    "LearnableFakeQuantize": "torch_ops._torch_ao.learnable",
 }
 
 

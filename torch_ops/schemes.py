@@ -13,8 +13,8 @@ from typing import Any, Literal, NoReturn
 import torch
 
 from torch_ops._core import checks
-from torch_ops.dynamic import spec as rules
-from torch_ops.dynamic.spec import OP, Spec, number_of
+from torch_ops._ops.quant.dynamic import spec as rules
+from torch_ops._ops.quant.dynamic.spec import OP, Spec, number_of
 
 __all__ = [
     "MX",

@@ -262,7 +262,7 @@ class CheckedScheme {
     return {int(exponent_bits), int(mantissa_bits), int(quant_min), int(quant_max)};
   }
 
-  // The numbers are those of SCALE_DTYPES in torch_ops/dynamic/spec.py.
+  // The numbers are those of SCALE_DTYPES in torch_ops/_ops/quant/dynamic/spec.py.
   DType checked_scale_dtype(std::optional<int64_t> number) const {
     constexpr DType kScaleDTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32};
     if (number && (*number < 0 || *number > 2))

@@ -1,11 +1,11 @@
-// The dynamic schemes, as in torch_ops/dynamic/passes.py.
+// The dynamic schemes, as in torch_ops/_ops/quant/dynamic/passes.py.
 #pragma once
 
 #include "quant.h"
 
 namespace torch_ops::eager {
 
-// torch_ops/dynamic/spec.py.
+// torch_ops/_ops/quant/dynamic/spec.py.
 struct Spec {
   static constexpr std::string_view kTypes = "IiiiiiiIRrrbIb";
   enum {
@@ -111,7 +111,7 @@ inline Tensors dynamic(PyObject* const* arguments) {
   return {output};
 }
 
-// (tensor, headroom, running, outliers), as `amax_of` in torch_ops/dynamic/magnitudes.py.
+// (tensor, headroom, running, outliers), as `amax_of` in torch_ops/_ops/quant/dynamic/magnitudes.py.
 inline Tensors amax(PyObject* const* arguments) {
   static const NativeOp amax_into("_amax_into", OnRefusal::kDecline);
   const Tensor input = tensor_of(arguments[0]);

@@ -1,4 +1,4 @@
-// The gated norm, as in torch_ops/norm/gated_op.py and gated_passes.py.
+// The gated norm, as in torch_ops/_ops/norm/gated/op.py and gated_passes.py.
 #pragma once
 
 #include "norm.h"

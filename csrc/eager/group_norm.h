@@ -1,4 +1,4 @@
-// The group norm, as in torch_ops/group/op.py and passes.py.
+// The group norm, as in torch_ops/_ops/norm/group/op.py and passes.py.
 #pragma once
 
 #include "norm.h"

@@ -1,4 +1,4 @@
-// Frees the unused room of a norm that saves its output. torch_ops/norm/kept_columns.py does the
+// Frees the unused room of a norm that saves its output. torch_ops/_ops/norm/kept_columns.py does the
 // same for the calls that Python serves, and explains the method.
 #pragma once
 

@@ -68,7 +68,7 @@ class PlainModule {
   PyObject* parameters_;
 };
 
-// `Takeover.shortcut` in torch_ops/integrations/takeover.py. It ends with a `PlainNorm`.
+// `Takeover.shortcut` in torch_ops/_accelerate/patch.py. It ends with a `PlainNorm`.
 struct Shortcut {
   PyObject *get_module, *forward, *type, *stock;
   PyObject *centered, *unless, *eps, *weight_offset, *is_handwritten;

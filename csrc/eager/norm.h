@@ -1,4 +1,4 @@
-// The norms. torch_ops/norm/op.py settles the arguments in the same way, and passes.py allocates.
+// The norms. torch_ops/_ops/norm/op.py settles the arguments in the same way, and passes.py allocates.
 #pragma once
 
 #include "kept_columns.h"
@@ -9,7 +9,7 @@ namespace torch_ops::eager {
 struct Norm {
   enum Slot { kInput, kResidual, kWeight, kBias };
 
-  // torch_ops/norm/options.py. The native ops take all but the last.
+  // torch_ops/_ops/norm/options.py. The native ops take all but the last.
   struct Options {
     enum { kDim, kDims, kEps, kWeightOffset, kCentered, kTrailing };
     c10::ArrayRef<IValue> fields;
@@ -110,7 +110,7 @@ struct Norm {
   static constexpr Gradient kGradient{"TorchOpsNormBackward", "_norm", backward};
 };
 
-// torch_ops/norm/from_output.py.
+// torch_ops/_ops/norm/from_output.py.
 struct FromOutput {
   enum Slot { kInput, kWeight, kBias };
 
@@ -214,7 +214,7 @@ inline int64_t match_shape(PyObject* shape, const Tensor& input, std::optional<i
   return dims;
 }
 
-// The dtypes of a call, as in torch_ops/norm/dtypes.py. Returns the one that the kernel writes.
+// The dtypes of a call, as in torch_ops/_ops/norm/dtypes.py. Returns the one that the kernel writes.
 inline at::ScalarType settle_dtypes(Slots& in, bool centered,
                                     std::optional<at::ScalarType>& result) {
   const at::ScalarType own = in[Norm::kInput].scalar_type(), real = compute_dtype(own);

@@ -1,4 +1,4 @@
-// Fake quantization with given or observed qparams, as in torch_ops/quant/passes.py.
+// Fake quantization with given or observed qparams, as in torch_ops/_ops/quant/static/passes.py.
 #pragma once
 
 #include <ATen/ExpandUtils.h>
@@ -29,7 +29,7 @@ struct Masked {
   static constexpr Gradient kGradient{"TorchOpsFakeQuantizeBackward", "_fake_quantize", backward};
 };
 
-// The fields of QParams and the roundings in torch_ops/quant/options.py.
+// The fields of QParams and the roundings in torch_ops/_ops/quant/static/options.py.
 enum QParam { kScale, kZeroPoint, kNumbers, kEnabled = 9 };
 constexpr std::string_view kQParamTypes = "TTrrIiiIiT";
 constexpr int64_t kTorchRounding = 0, kFractionalRounding = 3;

@@ -21,7 +21,7 @@ struct NormTensor {
 // What a launch returns for a fusion that no kernel has for this layout. Python then composes it.
 constexpr int64_t kNotFused = -1;
 
-// torch_ops/norm/options.py has the same numbers.
+// torch_ops/_ops/norm/options.py has the same numbers.
 enum class Activation { kNone, kSilu, kSigmoid };
 
 // Parameters that broadcast: rows take `count` sets of them in turn, `run` rows at a time.

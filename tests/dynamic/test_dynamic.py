@@ -13,8 +13,8 @@ from helpers import DTYPES, LAYOUTS, allocated_bytes, assert_same_bits, native_c
 
 import torch_ops
 from torch_ops import dynamic_fake_quantize, schemes
-from torch_ops.dynamic import spec as rules
-from torch_ops.dynamic.spec import Spec
+from torch_ops._ops.quant.dynamic import spec as rules
+from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops.schemes import AsymmetricInt, Float8, Float8ThenInt4, MinMaxInt, SymmetricInt
 
 ROW_SCHEMES = [

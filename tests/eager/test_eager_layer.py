@@ -274,7 +274,7 @@ def test_a_sum_of_frozen_terms_needs_no_gradient(device):
 def test_an_error_in_a_python_backward_pass_keeps_its_type(device, monkeypatch):
     x = torch.randn(4, 8, device=device, requires_grad=True)
     output = torch_ops.layer_norm(x, 8)
-    monkeypatch.setattr("torch_ops.norm.reference.norm_backward", lambda *_: {}["absent"])
+    monkeypatch.setattr("torch_ops._ops.norm.reference.norm_backward", lambda *_: {}["absent"])
     with pytest.raises(KeyError, match="absent"):
         torch.autograd.grad(output, x, x, create_graph=True)
 

@@ -11,8 +11,8 @@ from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
 import torch_ops
+from torch_ops._accelerate.norms import Norm
 from torch_ops._core import eager
-from torch_ops.integrations.norms import Norm
 
 pytestmark = pytest.mark.versioned
 

@@ -12,11 +12,13 @@ from torch.utils._pytree import tree_map_only
 
 import torch_ops
 from torch_ops import qat, schemes
-from torch_ops.dynamic import op, reference
-from torch_ops.dynamic.spec import GIVEN
+from torch_ops._ops.quant import precision
+from torch_ops._ops.quant.dynamic import op, reference
+from torch_ops._ops.quant.dynamic.spec import GIVEN
+from torch_ops._ops.quant.static import observer_reference
+from torch_ops._ops.quant.static.options import Observation
+from torch_ops._torch_ao import observers, observing
 from torch_ops.qat.recipes import NAMED
-from torch_ops.quant import observer_reference, observers, observing, precision
-from torch_ops.quant.options import Observation
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

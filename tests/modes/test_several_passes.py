@@ -18,8 +18,8 @@ from torch.autograd import graph
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_ops
+from torch_ops._torch_ao import recomputation
 from torch_ops.nn import FakeQuantize
-from torch_ops.quant import recomputation
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_compiler"),

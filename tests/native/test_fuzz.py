@@ -17,7 +17,7 @@ from torch.ao import quantization as ao
 
 import torch_ops
 from torch_ops._core import native, workspace
-from torch_ops.dynamic import magnitudes
+from torch_ops._ops.quant.dynamic import magnitudes
 from torch_ops.schemes import MinMaxInt
 
 each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("TORCH_OPS_FUZZ_SEEDS", 60))))

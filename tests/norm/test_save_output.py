@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ops
 from torch_ops._core import eager
-from torch_ops.norm import kept_columns
+from torch_ops._ops.norm import kept_columns
 
 OPS = pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
 FUSED = {"norm": 1, "keep_columns": 1, "norm_backward_from_output": 1}

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_ops import qat, schemes
 from torch_ops._core import eager
-from torch_ops.dynamic import magnitudes
+from torch_ops._ops.quant.dynamic import magnitudes
 from torch_ops.qat.recipes import NAMED
 
 CLIPPING = qat.Recipe(schemes.SymmetricInt(4, group_size=8))

@@ -30,7 +30,7 @@ from torch.nn.functional import linear
 import torch_ops
 from torch_ops import dynamic_fake_quantize, qat, schemes
 from torch_ops._core import eager
-from torch_ops.dynamic import magnitudes
+from torch_ops._ops.quant.dynamic import magnitudes
 from torch_ops.qat.recipes import NAMED
 
 
@@ -117,7 +117,7 @@ def test_parameters_keys_and_optimizers_stay(tmp_path, kind):
 def test_no_rounded_weight_is_kept(device, kind, lora, monkeypatch):
     from torch.multiprocessing.reductions import StorageWeakRef
 
-    from torch_ops.dynamic import op
+    from torch_ops._ops.quant.dynamic import op
 
     model, made, real = build(kind, device=device), [], op.fake_quantize
     model = qat.prepare(with_lora(model) if lora else model, "w4a16")

@@ -11,7 +11,7 @@ from torch.ao import quantization as ao
 from torch.library import opcheck
 
 import torch_ops
-from torch_ops.quant import observers
+from torch_ops._torch_ao import observers
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

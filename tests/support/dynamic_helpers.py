@@ -6,7 +6,7 @@ import torch
 from helpers import assert_same_bits, with_grads
 
 from torch_ops import dynamic_fake_quantize, quantize
-from torch_ops.dynamic import codes, reference
+from torch_ops._ops.quant.dynamic import codes, reference
 from torch_ops.schemes import MinMaxInt
 
 

@@ -4,8 +4,8 @@ import torch
 from helpers import with_grads
 
 import torch_ops
-from torch_ops.norm import reference
-from torch_ops.norm.options import Options
+from torch_ops._ops.norm import reference
+from torch_ops._ops.norm.options import Options
 
 OPS = ["layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"]
 

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-import torch_ops.quant.observing  # noqa: F401 (it registers the ops that load on first use)
-from torch_ops.dynamic import spec as rules
-from torch_ops.quant import options
+import torch_ops._torch_ao.observing  # noqa: F401 (it registers the ops that load on first use)
+from torch_ops._ops.quant.dynamic import spec as rules
+from torch_ops._ops.quant.static import options
 from torch_ops.schemes import NVFP4, Float8
 
 REGISTERED = sorted(

@@ -5,16 +5,16 @@ import re
 import torch
 from op_arguments import call, tensors_of, written_by
 
-from torch_ops.dynamic import codes, magnitudes
-from torch_ops.dynamic import reference as dynamic
-from torch_ops.dynamic.spec import Spec
-from torch_ops.group import reference as group
-from torch_ops.norm import reference as norm
-from torch_ops.norm.options import ACTIVATIONS, GateOptions, Options
-from torch_ops.quant import observer_reference
-from torch_ops.quant import reference as quant
-from torch_ops.quant.checks import torch_rounding
-from torch_ops.quant.options import Observation, QParams
+from torch_ops._ops.norm import reference as norm
+from torch_ops._ops.norm.group import reference as group
+from torch_ops._ops.norm.options import ACTIVATIONS, GateOptions, Options
+from torch_ops._ops.quant.dynamic import codes, magnitudes
+from torch_ops._ops.quant.dynamic import reference as dynamic
+from torch_ops._ops.quant.dynamic.spec import Spec
+from torch_ops._ops.quant.static import observer_reference
+from torch_ops._ops.quant.static import reference as quant
+from torch_ops._ops.quant.static.checks import torch_rounding
+from torch_ops._ops.quant.static.options import Observation, QParams
 
 
 def _norm(op, a):

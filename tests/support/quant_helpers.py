@@ -7,7 +7,7 @@ import torch
 from helpers import assert_same_bits, with_grads
 
 import torch_ops
-from torch_ops.quant import checks, reference
+from torch_ops._ops.quant.static import checks, reference
 
 CONVENTIONS = ["torch", "onnx", "megengine"]
 INF, NAN = float("inf"), float("nan")

@@ -9,9 +9,9 @@ from torch.ao import quantization as ao
 
 import torch_ops
 from torch_ops import schemes
-from torch_ops.dynamic import reference as dynamic_reference
-from torch_ops.quant import options
-from torch_ops.quant import reference as quant_reference
+from torch_ops._ops.quant.dynamic import reference as dynamic_reference
+from torch_ops._ops.quant.static import options
+from torch_ops._ops.quant.static import reference as quant_reference
 
 SHAPE = (4, 6, 5, 16)
 CHANNELS, WIDTH = SHAPE[1], SHAPE[-1]

@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import compat, routing
-from torch_ops.dynamic.spec import Spec
+from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops.qat import placement
 from torch_ops.qat.rounding import Prepared, rounded_weight
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
-from torch_ops.dynamic import magnitudes
+from torch_ops._ops.quant.dynamic import magnitudes
 from torch_ops.qat import lora, wrappers
 from torch_ops.qat.rounding import rounding_of
 

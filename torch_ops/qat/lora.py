@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_ops._core import routing
+from torch_ops._ops.quant import precision
 from torch_ops.qat import mixins, wrappers
 from torch_ops.qat.rounding import rounding_of
-from torch_ops.quant import precision
 
 # A scaling for each adapter, and the A and the B of each in turn.
 Adapters = tuple[Sequence[float], Sequence[Tensor]]

@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import eager, passes, routing
-from torch_ops.dynamic.spec import Spec
+from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops.qat import lora
 from torch_ops.qat.rounding import Rounding, rounded_weight
 

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 
 from torch_ops._core import checks
-from torch_ops.dynamic.spec import Spec, number_of
+from torch_ops._ops.quant.dynamic.spec import Spec, number_of
 from torch_ops.schemes import MX, NVFP4, Q4_0, Float8, Scheme, SymmetricInt
 
 

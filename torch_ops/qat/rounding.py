@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from torch_ops._core import routing
 from torch_ops._core.checks import compute_dtype
-from torch_ops.dynamic import magnitudes, op
-from torch_ops.dynamic.spec import Spec
+from torch_ops._ops.quant.dynamic import magnitudes, op
+from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops.qat.mixins import Mixin
 from torch_ops.qat.recipes import Recipe
 

@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 from torch.nn import Module, Parameter
 
 from torch_ops._core.passes import Tensors
-from torch_ops.dynamic import codes, quantize_op
+from torch_ops._ops.quant.dynamic import codes, quantize_op
 from torch_ops.qat import arguments, computed, placement, proof, trained, wrappers
 from torch_ops.qat.recipes import Recipe
 from torch_ops.qat.rounding import rounded_weight, rounding_of

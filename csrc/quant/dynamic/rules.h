@@ -1,6 +1,6 @@
 // The rules that turn a group's range into its qparams.
 //
-// Each repeats, rounding by rounding, the library that defines it. torch_ops/dynamic/scales.py says
+// Each repeats, rounding by rounding, the library that defines it. torch_ops/_ops/quant/dynamic/scales.py says
 // the same in torch primitives.
 #pragma once
 

@@ -1,6 +1,6 @@
 // A dynamic scheme as data, and the part of it that kernels are compiled for.
 //
-// torch_ops/dynamic/spec.py has the same numbers for the two enums.
+// torch_ops/_ops/quant/dynamic/spec.py has the same numbers for the two enums.
 #pragma once
 
 #include <optional>

@@ -1,6 +1,6 @@
 // Turns a tensor's largest magnitude into the `amax` of NVFP4, and keeps a running maximum of it.
 //
-// torch_ops/dynamic/magnitudes.py explains both rules, and states them in torch primitives.
+// torch_ops/_ops/quant/dynamic/magnitudes.py explains both rules, and states them in torch primitives.
 #pragma once
 
 #include <cfloat>

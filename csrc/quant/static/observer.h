@@ -1,7 +1,7 @@
 // One step of a min/max observer: from a segment's range to its statistics, scale and zero point.
 //
 // It repeats torch.ao's arithmetic rounding by rounding, which differs between the CPU and CUDA.
-// torch_ops/quant/observer_reference.py says the same in torch primitives.
+// torch_ops/_ops/quant/static/observer_reference.py says the same in torch primitives.
 #pragma once
 
 #include "quant/static/magnitude.h"
@@ -9,7 +9,7 @@
 
 namespace torch_ops {
 
-// How a range becomes qparams. torch_ops/quant/options.py has the same numbers.
+// How a range becomes qparams. torch_ops/_ops/quant/static/options.py has the same numbers.
 enum class QParamRule {
   kAffine = 0,
   kSymmetric = 1,

@@ -8,7 +8,7 @@ namespace torch_ops {
 // After merging. Torch's own CUDA kernels have the same limit.
 constexpr int kMaxQuantDims = 25;
 
-// How a value becomes a code. torch_ops/quant/options.py has the same numbers.
+// How a value becomes a code. torch_ops/_ops/quant/static/options.py has the same numbers.
 enum class Rounding {
   kTorch = 0,       // rne(x * (1/s)) + rne(z)
   kOnnx = 1,        // rne(x / s) + rne(z)

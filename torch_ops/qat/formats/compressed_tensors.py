@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_ops._core.passes import Tensors
-from torch_ops.dynamic import quantize_op
+from torch_ops._ops.quant.dynamic import quantize_op
 from torch_ops.qat.formats.base import Format, Matrix, Options
 from torch_ops.qat.recipes import Recipe
 from torch_ops.schemes import MX, NVFP4, Float8, Scheme, SymmetricInt

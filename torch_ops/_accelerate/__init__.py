@@ -1,0 +1,1 @@
+"""`accelerate`, `restore` and `report`, which move the modules of a model to our kernels."""

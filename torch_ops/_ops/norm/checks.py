@@ -1,0 +1,172 @@
+"""The norms' argument checks."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_ops._core import checks, routing
+from torch_ops._ops.norm import reference
+from torch_ops._ops.norm.options import Options
+
+Shape = Sequence[int] | int
+
+# Messages about shapes end as torch's begin, for callers that match on those.
+_EMPTY_SHAPE = "Expected normalized_shape to be at least 1-dimensional"
+
+
+def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
+    if isinstance(normalized_shape, checks.INTEGERS):
+        return (normalized_shape,)
+    if not isinstance(normalized_shape, Sequence):
+        checks.reject_type(op, "normalized_shape", "a sequence of sizes", normalized_shape)
+    if not normalized_shape:
+        checks.reject(op, f"normalized_shape must name at least one dimension. {_EMPTY_SHAPE}")
+    return tuple(normalized_shape)
+
+
+def locate(op: str, input: Tensor, shape: tuple[int, ...], dim: int | None) -> int:
+    """The first of the dimensions of `input` that a `normalized_shape` names."""
+    first = -len(shape) if dim is None else check_dim(op, input, dim)
+    if tuple(input.shape[first:][: len(shape)]) != shape:
+        place = "trailing dimensions" if dim is None else f"dimensions from {dim} on"
+        checks.reject(
+            op,
+            f"normalized_shape {list(shape)} does not match the {place} of input, "
+            f"whose shape is {list(input.shape)}. Given normalized_shape={list(shape)}",
+        )
+    return first
+
+
+def check_dim(op: str, input: Tensor, dim: int) -> int:
+    if not isinstance(dim, checks.INTEGERS):
+        checks.reject_type(op, "dim", "an integer or None", dim)
+    if not -input.ndim <= dim < input.ndim:
+        raise IndexError(
+            f"torch_ops.{op}: dim {dim} is out of range for an input of shape {list(input.shape)}"
+        )
+    return int(dim) % input.ndim
+
+
+def check_numbers(op: str, eps: float | None, weight_offset: float = 0.0) -> float:
+    """Returns `eps`."""
+    if eps is None or not isinstance(eps, checks.NUMBERS):
+        checks.reject_type(op, "eps", "a number", eps)
+    if not isinstance(weight_offset, checks.NUMBERS):
+        checks.reject_type(op, "weight_offset", "a number", weight_offset)
+    if not -math.inf < eps < math.inf:
+        checks.reject(op, f"eps must be finite, got {eps}")
+    if not -math.inf < weight_offset < math.inf:
+        checks.reject(op, f"weight_offset must be finite, got {weight_offset}")
+    return eps
+
+
+def check_tensors(op: str, input: Tensor, **optional: Tensor | None) -> None:
+    checks.check_tensor(op, "input", input)
+    for name, tensor in optional.items():
+        if tensor is not None:
+            checks.check_tensor(op, name, tensor)
+
+
+def check_activation(op: str, activation: object, known: tuple[str | None, ...]) -> None:
+    if not (activation is None or isinstance(activation, str)) or activation not in known:
+        checks.reject(op, f"activation must be {known[0]!r} or {known[1]!r}, got {activation!r}")
+
+
+def check_flag(op: str, name: str, flag: object) -> None:
+    if not isinstance(flag, bool):
+        checks.reject_type(op, name, "a bool", flag)
+
+
+def check_residual(op: str, input: Tensor, residual: Tensor, name: str = "residual") -> None:
+    """Or a gate."""
+    checks.check_strided(op, input=input, **{name: residual})
+    checks.check_floating(op, "input", input.dtype)
+    checks.check_beside(op, name, residual, input)
+    checks.check_shape(op, name, residual, tuple(input.shape))
+    if residual.dtype is not input.dtype and {input.dtype, residual.dtype} not in (
+        {torch.float32, torch.float16},
+        {torch.float32, torch.bfloat16},
+    ):
+        checks.reject(
+            op,
+            f"{name} must have the input's dtype, {input.dtype}, unless one is torch.float32 and "
+            f"the other has 16 bits, got {residual.dtype}",
+        )
+
+
+def broadcast_parameters(
+    op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+) -> tuple[Tensor | None, Tensor | None]:
+    """If one of them broadcasts, gives both the one shape that the kernels take."""
+    if input.is_nested or not (options.broadcasts(weight) or options.broadcasts(bias)):
+        return weight, bias
+    checks.check_strided(op, input=input, weight=weight, bias=bias)
+    check_parameter_shapes(op, input, weight, bias, options)
+    axes, given = options.axes(input), [p for p in (weight, bias) if p is not None]
+    varies = [p.shape for p in given if options.broadcasts(p)]
+    shape = tuple(
+        size if axis in axes or any(own[axis] != 1 for own in varies) else 1
+        for axis, size in enumerate(input.shape)
+    )
+    if all(tuple(p.shape) == shape for p in given):
+        return weight, bias
+    check_parameters(op, input, weight, bias)
+    if routing.runs_eagerly(input, weight, bias):
+        checks.check_allocated(op, weight=weight, bias=bias)
+    # Widened, so that a gradient is rounded only after the sum that the expansion brings.
+    like = input.new_empty([1] * input.ndim, dtype=checks.compute_dtype(input.dtype))
+    weight, bias = (
+        p if p is None else reference.spread(p, like, options).expand(shape) for p in (weight, bias)
+    )
+    return weight, bias
+
+
+def check_parameter_shapes(
+    op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+) -> None:
+    shape = list(options.shape(input))
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is None or list(parameter.shape) == shape:
+            continue
+        if not (
+            options.broadcasts(parameter)
+            and parameter.ndim == input.ndim
+            and all(
+                own == 1 or own == size
+                for own, size in zip(parameter.shape, input.shape, strict=True)
+            )
+        ):
+            checks.reject(
+                op,
+                f"{name} must have shape {shape}, got {list(parameter.shape)}. It may also have "
+                "the "
+                "input's number of dimensions, and broadcast against it. "
+                f"Expected {name} to be of same shape as normalized_shape",
+            )
+
+
+def check_operands(
+    op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+) -> None:
+    checks.check_strided(op, input=input, weight=weight, bias=bias)
+    checks.check_floating(op, "input", input.dtype)
+    check_parameter_shapes(op, input, weight, bias, options)
+    check_parameters(op, input, weight, bias)
+
+
+def check_parameters(op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+    """Their devices and dtypes."""
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is None:
+            continue
+        checks.check_beside(op, name, parameter, input)
+        if parameter.dtype not in (input.dtype, checks.compute_dtype(input.dtype)):
+            also = ", or torch.float32" if input.dtype.itemsize == 2 else ""
+            checks.reject(
+                op,
+                f"{name} must have the input's dtype, {input.dtype}{also}, got {parameter.dtype}",
+            )
+    if weight is not None and bias is not None and bias.dtype != weight.dtype:
+        checks.reject(op, f"bias must have dtype {weight.dtype}, got {bias.dtype}")

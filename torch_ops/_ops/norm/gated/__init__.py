@@ -1,0 +1,1 @@
+"""The RMS norm that is multiplied by an activated gate."""

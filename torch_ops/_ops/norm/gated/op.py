@@ -1,0 +1,118 @@
+"""Settles a gated norm's arguments, and describes the op to the router."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ops._core import fx, routing
+from torch_ops._core.checks import check_allocated, check_tensor, compute_dtype
+from torch_ops._core.router import Op, serve
+from torch_ops._core.routing import Route
+from torch_ops._core.sharding import Shards
+from torch_ops._ops.norm import checks, dtypes, op, reference
+from torch_ops._ops.norm.gated import passes as gated_passes
+from torch_ops._ops.norm.gated.passes import OP
+from torch_ops._ops.norm.options import ACTIVATIONS, GateOptions
+
+
+class Call(NamedTuple):
+    input: Tensor
+    gate: Tensor
+    weight: Tensor | None
+    out_dtype: torch.dtype
+    options: GateOptions
+    shape: tuple[int, ...]
+
+    def common_dtype(self) -> torch.dtype:
+        """That in which the input and the gate are read."""
+        if self.out_dtype is torch.float64:
+            return torch.float64
+        return torch.promote_types(self.input.dtype, self.gate.dtype)
+
+
+def _check(call: Call, route: Route) -> None:
+    if route is not Route.STOCK:  # which has checks of its own
+        checks.check_residual(OP, call.input, call.gate, "gate")
+        checks.check_operands(OP, call.input, call.weight, None, call.options.norm)
+
+
+def _on_kernels(call: Call, is_eager: bool) -> Tensor:
+    input, gate, weight, out_dtype, options, _ = call
+    if is_eager:
+        check_allocated(OP, input=input, gate=gate, weight=weight)
+    common = call.common_dtype()
+    dtype = common if out_dtype is common else compute_dtype(common)
+    if weight is not None and weight.dtype is not dtype:
+        weight = weight.to(compute_dtype(dtype))
+    output = gated_passes.FORWARD(
+        is_eager, input.to(common), gate.to(common), weight, dtype, options
+    )
+    return output["output"].to(out_dtype)
+
+
+def _reference(call: Call) -> Tensor:
+    return reference.gated(
+        call.input.to(call.common_dtype()), *call[1:3], call.options, call.out_dtype
+    )
+
+
+def _stock(call: Call) -> Tensor:
+    input = call.input.to(call.common_dtype())
+    return reference.gated(
+        input, *call[1:3], call.options, call.out_dtype, functools.partial(op.aten_norm, call.shape)
+    )
+
+
+def _on_shards(call: Call) -> Tensor:
+    shards = Shards(call.input, call.options.norm.axes(call.input))
+    local = shards.local(call.input), shards.local(call.gate), shards.parameter(call.weight)
+    return shards.join(serve(GATED_NORM, Call(*local, *call[3:])))
+
+
+GATED_NORM = Op(lambda call: call[1:3], _check, _on_kernels, _reference, _stock, _on_shards)
+
+
+def normalize(
+    input: Tensor,
+    gate: Tensor,
+    normalized_shape: checks.Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    activation: str = "silu",
+    gate_first: bool = False,
+    out_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+    route: Route | None = None,
+) -> Tensor:
+    if fx.has_proxy(input, gate, weight):
+        keywords = {
+            "activation": activation,
+            "gate_first": gate_first,
+            "out_dtype": out_dtype,
+            "weight_offset": weight_offset,
+        }
+        recorded: Tensor = fx.record_call(
+            OP, input, gate, normalized_shape, weight, eps, **keywords
+        )
+        return recorded
+    checks.check_tensors(OP, input, weight=weight)
+    check_tensor(OP, "gate", gate)
+    checks.check_activation(OP, activation, ("silu", "sigmoid"))
+    checks.check_flag(OP, "gate_first", gate_first)
+    eps = checks.check_numbers(
+        OP, dtypes.default_eps(input.dtype) if eps is None else eps, weight_offset
+    )
+    route = routing.route(input, gate, weight) if route is None else route
+    if eps < 0 and route in (Route.EAGER, Route.REGISTERED):  # as for the other norms
+        route = Route.REFERENCE
+    out_dtype = dtypes.result_dtype(OP, input, out_dtype, False)
+    shape = checks.as_shape(OP, normalized_shape)
+    if not input.is_nested:
+        checks.locate(OP, input, shape, None)
+    options = GateOptions(len(shape), eps, weight_offset, ACTIVATIONS[activation], gate_first)
+    weight, _ = dtypes.settle_parameters(input, weight, None, False)
+    weight, _ = checks.broadcast_parameters(OP, input, weight, None, options.norm)
+    output: Tensor = serve(GATED_NORM, Call(input, gate, weight, out_dtype, options, shape), route)
+    return output

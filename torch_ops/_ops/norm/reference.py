@@ -1,0 +1,136 @@
+"""The norms in torch primitives: the definition, and the path for modes that no kernel serves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ops._core.checks import compute_dtype
+from torch_ops._ops.norm.options import SILU, GateOptions, Options
+
+
+def normalize(input: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    x, axes = input.to(compute_dtype(input.dtype)), options.axes(input)
+    if options.centered:
+        x = x - x.mean(axes, keepdim=True)
+        x = x - x.detach().mean(axes, keepdim=True)  # what the first mean's rounding left
+    scale = torch.rsqrt(x.square().mean(axes, keepdim=True) + options.eps)
+    return x * scale, scale
+
+
+def spread(parameter: Tensor, like: Tensor, options: Options) -> Tensor:
+    """`parameter` in the dtype of `like`, and with dimensions that broadcast against it."""
+    inner = 0 if options.broadcasts(parameter) else like.ndim - 1 - options.axes(like)[-1]
+    return parameter.to(like.dtype).reshape(*parameter.shape, *[1] * inner)
+
+
+def weigh(x: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    return x if weight is None else x * (spread(weight, x, options) + options.weight_offset)
+
+
+def affine(normal: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> Tensor:
+    output = weigh(normal, weight, options)
+    return output if bias is None else output + spread(bias, output, options)
+
+
+def over_rows(terms: Tensor, parameter: Tensor | None, options: Options) -> Tensor:
+    """Sums over the rows that share an element of the parameter."""
+    axes = [axis for axis in range(terms.ndim) if axis not in options.axes(terms)]
+    keeps = options.broadcasts(parameter)
+    if parameter is not None and keeps:
+        axes = [axis for axis in axes if parameter.shape[axis] == 1]
+    return terms.sum(axes, keepdim=keeps) if axes else terms
+
+
+def norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: Options,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """A layer norm, or an RMS norm. A fused add is this, of `input + residual`."""
+    output = affine(normalize(input, options)[0], weight, bias, options).to(out_dtype)
+    return output if options.keeps_format(input) else output.contiguous()
+
+
+def norm_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    wanted: Sequence[bool],
+    bias: Tensor | None = None,
+) -> list[Tensor | None]:
+    """The `wanted` gradients of input, weight and bias: unrounded, and themselves differentiable.
+
+    The statistics are recomputed, because saved ones carry no history. Of `bias` it needs only the
+    shape, if that broadcasts.
+    """
+    axes = options.axes(input)
+    normal, scale = normalize(input, options)
+    grad = grad_output.to(normal.dtype)
+    grad_input = None
+    if wanted[0]:
+        scaled = weigh(grad, weight, options)
+        slope = (scaled * normal).mean(axes, keepdim=True)
+        if options.centered:
+            scaled = scaled - scaled.mean(axes, keepdim=True)
+        grad_input = (scaled - normal * slope) * scale
+    return [
+        grad_input,
+        over_rows(grad * normal, weight, options) if wanted[1] else None,
+        over_rows(grad, bias, options) if wanted[2] else None,
+    ]
+
+
+def activate(x: Tensor, activation: int) -> tuple[Tensor, Tensor]:
+    """The value and the derivative."""
+    sigmoid = x.sigmoid()
+    if activation != SILU:
+        return sigmoid, sigmoid * (1 - sigmoid)
+    return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))
+
+
+def gated(
+    input: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    options: GateOptions,
+    out_dtype: torch.dtype,
+    norm: Callable[..., Tensor] = norm,
+) -> Tensor:
+    """Another `norm` composes it from kernels, or from ATen's op."""
+    real = compute_dtype(input.dtype)
+    gate = gate.to(real)
+    activated = torch.nn.functional.silu(gate) if options.activation == SILU else gate.sigmoid()
+    weight = None if weight is None else weight.to(real)
+    if options.gate_first:
+        output = norm(input * activated, weight, None, options.norm, real)
+    else:
+        output = norm(input, weight, None, options.norm, real) * activated
+    return output.to(out_dtype).contiguous()
+
+
+def gated_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    options: GateOptions,
+    with_weight: bool,
+    norm: Callable[..., Tensor] = norm,
+    norm_backward: Callable[..., Any] = norm_backward,
+) -> list[Any]:
+    """The gradients of input, gate and weight, as `norm_backward` gives them."""
+    real, wanted = compute_dtype(input.dtype), (True, with_weight, False)
+    activated, slope = activate(gate.to(real), options.activation)
+    x, weight = input.to(real), None if weight is None else weight.to(real)
+    if options.gate_first:
+        of_product, of_weight, _ = norm_backward(
+            grad_output, x * activated, weight, options.norm, wanted
+        )
+        return [of_product * activated, of_product * x * slope, of_weight]
+    of_input, of_weight, _ = norm_backward(grad_output * activated, x, weight, options.norm, wanted)
+    return [of_input, grad_output * norm(x, weight, None, options.norm, real) * slope, of_weight]

@@ -1,0 +1,1 @@
+"""Fake quantization with scales that are derived from the input."""

@@ -1,0 +1,123 @@
+"""Codes and scales as they are stored, and the way there and back in torch primitives."""
+
+import torch
+from torch import Tensor
+
+from torch_ops._core.checks import compute_dtype
+from torch_ops._core.passes import Tensors
+from torch_ops._ops.quant.dynamic import reference
+from torch_ops._ops.quant.dynamic import spec as rules
+from torch_ops._ops.quant.dynamic.spec import Spec
+from torch_ops._ops.quant.precision import cast, product, quotient, rounded
+
+Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+def _dtype_of_codes(spec: Spec) -> torch.dtype:
+    if spec.exponent_bits > 3:
+        return torch.float8_e4m3fn if spec.exponent_bits == 4 else torch.float8_e5m2
+    return torch.uint8 if spec.packs_codes() or spec.quant_min == 0 else torch.int8
+
+
+def _dtype_of_scales(input: Tensor, spec: Spec) -> torch.dtype:
+    if spec.scale_rule in rules.POWER_RULES:
+        return torch.float8_e8m0fnu
+    return (
+        torch.float8_e4m3fn
+        if spec.scale_rule in rules.GLOBAL_RULES
+        else spec.dtype_of_scales(input)
+    )
+
+
+def layouts(input: Tensor, spec: Spec, amax: Tensor | None) -> Layouts:
+    """The shape and dtype of each result that the scheme has."""
+    real, rule, shape = compute_dtype(input.dtype), spec.scale_rule, tuple(input.shape)
+    of_codes = (*shape[:-1], shape[-1] // 2) if spec.packs_codes() else shape
+    of_whole = () if amax is None else tuple(amax.shape)
+    of_scales = of_whole if spec.has_one_scale() else spec.shape_of_scales(input)
+    found: Layouts = {
+        "codes": (of_codes, _dtype_of_codes(spec)),
+        "scales": (of_scales, _dtype_of_scales(input, spec)),
+    }
+    if spec.has_zero_points():
+        found["zero_points"] = of_scales, real if rule == rules.MIN_MAX else torch.int32
+    if rule in rules.GLOBAL_RULES:
+        found["global_scale"] = of_whole, real
+    return found
+
+
+def _pack(levels: Tensor, spec: Spec) -> Tensor:
+    if spec.exponent_bits > 0:  # an index into e2m1's 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and a sign
+        size = levels.abs()
+        nibbles = torch.where(size < 2, 2 * size, (size + 2).clamp(max=7)) + 8 * levels.signbit()
+    else:
+        nibbles = levels + 8 * (spec.quant_min < 0)
+    nibbles = nibbles.nan_to_num().int()
+    return nibbles[..., ::2] + 16 * nibbles[..., 1::2]
+
+
+def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
+    """As `layouts` lists them."""
+    wanted, x = layouts(input, spec, amax), reference.in_groups(rounded(input), spec)
+    found: dict[str, Tensor | None]
+    if spec.scale_rule == rules.MIN_MAX:
+        codes, scale, middle = reference.encode_min_max(x, spec)
+        found = {"scales": scale, "zero_points": middle}
+    else:
+        qparams = reference.find_qparams(x, spec, amax)
+        scale, zero_point, _, block_scale, global_scale = qparams
+        if zero_point is not None and reference.is_torchaos_int(spec):
+            codes = reference.unclamped_codes(x, scale, zero_point)
+        else:
+            codes = reference.unclamped_levels(x, qparams, spec)
+        codes = reference.levels_of(codes, spec)
+        scale = scale if block_scale is None else block_scale
+        found = {"scales": scale, "zero_points": zero_point, "global_scale": global_scale}
+    codes = reference.out_of_groups(codes, input, spec)
+    found["codes"] = _pack(codes, spec) if spec.packs_codes() else codes
+    return {
+        name: tensor.to(dtype).reshape(shape).contiguous()
+        for name, (shape, dtype) in wanted.items()
+        if (tensor := found[name]) is not None
+    }
+
+
+def _levels_of(codes: Tensor, spec: Spec, real: torch.dtype) -> Tensor:
+    if not spec.packs_codes():
+        return codes.to(real)
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    if spec.exponent_bits == 0:
+        return nibbles.to(real) - 8 * (spec.quant_min < 0)
+    index = (nibbles & 7).to(real)
+    size = torch.where(index < 4, index / 2, torch.where(index < 7, index - 2, 6))
+    return torch.where(nibbles > 7, -size, size)
+
+
+def decode(
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    global_scale: Tensor | None,
+    spec: Spec,
+    dtype: torch.dtype,
+) -> Tensor:
+    real = compute_dtype(dtype)
+    levels, scale = _levels_of(codes, spec, real), scale.to(real)
+    if levels.numel() == 0:
+        return levels.to(dtype)
+    if global_scale is not None:
+        scale = (
+            quotient(scale, global_scale)
+            if spec.scale_rule == rules.GLOBAL_DIVISOR
+            else scale * global_scale
+        )
+    if spec.scale_rule != rules.SIGNED_MAX:  # under an infinite scale, the codes are those of NaN
+        scale = torch.where(scale.isinf(), torch.nan, scale)
+    x, scale = reference.in_groups(levels, spec), scale.unsqueeze(-1)
+    if zero_point is None:
+        values = x * scale
+    elif spec.scale_rule == rules.MIN_MAX:
+        values = product(x - reference.middle_code(spec), scale) + zero_point.unsqueeze(-1)
+    else:
+        values = (x - zero_point.unsqueeze(-1)) * scale
+    return reference.out_of_groups(cast(values, dtype), levels, spec)

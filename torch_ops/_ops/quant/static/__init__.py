@@ -1,0 +1,1 @@
+"""Fake quantization with scales and zero points that the caller gives."""

@@ -1,0 +1,1 @@
+"""The observing and learnable fake quantizers, which build on `torch.ao.quantization`."""

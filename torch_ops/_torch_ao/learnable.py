@@ -1,0 +1,241 @@
+"""A fake quantizer whose scale and zero point are trained (LSQ)."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.ao.quantization import FakeQuantizeBase, MinMaxObserver
+from torch.nn import Parameter
+from torch.nn.utils import parametrize
+
+from torch_ops._core import compat, fx, routing
+from torch_ops._core.checks import check_shape, is_integer, reject, reject_type
+from torch_ops._ops.quant.static import checks, op
+from torch_ops._ops.quant.static.options import QParams
+from torch_ops._ops.quant.static.reference import movement
+from torch_ops._torch_ao import observer_step, observers, recomputation
+from torch_ops._torch_ao.parametrized import assign_parametrized
+from torch_ops._torch_ao.switches import RemembersSwitch
+
+_OP = "nn.LearnableFakeQuantize"
+_SMALLEST_SCALE = torch.finfo(torch.float32).eps
+_PER_CHANNEL_SCHEMES = (torch.per_channel_affine, torch.per_channel_symmetric)
+
+
+def _is_uncalibrated(scale: Tensor, lowest_seen: Tensor | None) -> bool:
+    if lowest_seen is None or scale.is_meta:
+        return False
+    return bool(lowest_seen.isposinf().all() and (scale == 1).all())
+
+
+def _version_of(switch: Tensor) -> int:
+    """A tensor that was made in inference mode has none."""
+    return 0 if switch.is_inference() else compat.version_of(switch)
+
+
+def _is_deferred(input: Tensor) -> bool:
+    """Whether writes are only recorded. Tracing makes them too, and torch.compile right after."""
+    return routing.is_replayed(input) and not compat.is_jit_tracing()
+
+
+class LearnableFakeQuantize(FakeQuantizeBase, RemembersSwitch):
+    """Starts from what `observer` makes of the first batch, and learns from there.
+
+    Args:
+        observer: A torch.ao observer class, or its `with_args`. It gives the quantized dtype, the
+            scheme and the channel axis. Under a symmetric scheme the zero point stays fixed.
+        quant_min: The lowest code, by default the observer's.
+        quant_max: The highest code, by default the observer's.
+        channel_len: The number of channels. Without it, the first batch resizes the parameters.
+        use_grad_scaling: Divides their gradients by `sqrt(quant_max * elements for each scale)`.
+        observer_kwargs: Passed on to `observer`.
+    """
+
+    scale: Tensor
+    zero_point: Tensor
+    needs_initializing: Tensor
+    _switch_name = "needs_initializing"
+
+    def __init__(
+        self,
+        observer: Callable[..., Any] = MinMaxObserver,
+        quant_min: int | None = None,
+        quant_max: int | None = None,
+        *,
+        channel_len: int | None = None,
+        use_grad_scaling: bool = True,
+        **observer_kwargs: Any,
+    ) -> None:
+        super().__init__()
+        if (quant_min is None) != (quant_max is None):
+            raise ValueError(f"torch_ops.{_OP}: quant_min and quant_max must be given together")
+        if quant_min is not None and quant_max is not None:
+            for name, bound in (("quant_min", quant_min), ("quant_max", quant_max)):
+                if not is_integer(bound):
+                    reject_type(_OP, name, "an integer or None", bound)
+            if quant_min >= quant_max:
+                raise ValueError(
+                    f"torch_ops.{_OP}: quant_min ({quant_min}) must be below "
+                    f"quant_max ({quant_max})"
+                )
+            observer_kwargs.update(quant_min=int(quant_min), quant_max=int(quant_max))
+        first: Any = observer(**observer_kwargs)
+        self.activation_post_process = first
+        self.dtype, self.qscheme = first.dtype, first.qscheme
+        self.quant_min, self.quant_max = first.quant_min, first.quant_max
+        self.ch_axis = getattr(first, "ch_axis", -1)
+        self.is_per_channel = self.qscheme in _PER_CHANNEL_SCHEMES
+        self.channel_len, self.use_grad_scaling = channel_len, use_grad_scaling
+        self._check_arguments(channel_len)
+
+        size = int(channel_len or 1)
+        self.scale = Parameter(torch.ones(size))
+        if self.qscheme in observers.SYMMETRIC_SCHEMES:
+            self.register_buffer("zero_point", torch.zeros(size))
+        else:
+            self.zero_point = Parameter(torch.zeros(size))
+        # The buffer decides, so that a captured graph initializes once. The attribute spares later
+        # calls the launches, once the module's own buffer has really been cleared.
+        self.register_buffer("needs_initializing", torch.ones(1, dtype=torch.uint8))
+        self._may_need_initializing = True
+
+    def _check_arguments(self, channel_len: int | None) -> None:
+        problem, limits = None, torch.iinfo(self.dtype)
+        if self.qscheme == torch.per_channel_affine_float_qparams:
+            problem = f"qscheme {self.qscheme} has no integer zero point, which LSQ needs"
+        elif self.quant_min < limits.min or self.quant_max > limits.max:
+            problem = f"range [{self.quant_min}, {self.quant_max}] does not fit dtype {self.dtype}"
+        elif channel_len is not None and not self.is_per_channel:
+            problem = f"channel_len needs a per-channel qscheme, got {self.qscheme}"
+        elif channel_len is not None and not (is_integer(channel_len) and channel_len > 0):
+            problem = f"channel_len must be a positive integer, got {channel_len!r}"
+        if problem:
+            raise ValueError(f"torch_ops.{_OP}: {problem}")
+
+    def forward(self, X: Tensor) -> Tensor:
+        if fx.has_proxy(X):
+            recorded: Tensor | None = fx.record_module(self, X)
+            if recorded is None:
+                reject(_OP, "torch.fx can trace it only inside another module")
+            return recorded
+        checks.check_input(X)
+        axis = observers.channel_axis(self, X)
+        if X.numel() == 0:
+            return X
+        if not routing.is_dry_run(X):
+            if not self._is_surely_initialized(X):
+                self._initialize(X, axis)
+        elif axis is not None and self.scale.numel() != X.shape[axis]:
+            return X.clone()  # a graph that held the parameters would pin their shape
+        sharing = X.numel() if axis is None else X.numel() // X.shape[axis]
+        factor = (sharing * max(self.quant_max, 1)) ** -0.5 if self.use_grad_scaling else 1.0
+        scale, zero_point, place = self.scale, self.zero_point, recomputation.locate(self, X)
+        bounds = self.quant_min, self.quant_max
+        # An optimizer's step may have left the scale negative or the zero point out of range.
+        if routing.runs_eagerly(X, scale):
+            scale.data.clamp_(min=_SMALLEST_SCALE)  # unseen by autograd, which may have saved it
+            zero_point.data.clamp_(*bounds)
+            enabled = recomputation.pinned(self, place, scale, zero_point)[2]
+            if torch.is_grad_enabled():  # buffers may change before the backward pass reads them
+                enabled = enabled.clone()
+                zero_point = zero_point if zero_point.requires_grad else zero_point.clone()
+        else:  # a graph cannot write parameters, and would recompile for each factor in the op
+            *values, enabled = recomputation.pinned(
+                self, place, scale.detach(), zero_point.detach()
+            )
+            scale = values[0].clamp(min=_SMALLEST_SCALE) + movement(scale) * factor
+            zero_point = values[1].clamp(*bounds) + movement(zero_point) * factor
+            enabled, factor = enabled.clone(), 1.0
+        qparams = QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
+        is_deployed = not self.training and routing.is_exporting()  # which gets torch's own op
+        return op.fake_quantize(X, qparams, None if is_deployed else factor)
+
+    def _is_surely_initialized(self, input: Tensor) -> bool:
+        """Where this cannot tell, `_initialize` leaves the decision to the buffer."""
+        switch, own = self.needs_initializing, self._own_switch
+        if torch.compiler.is_compiling():  # a graph cannot see whether the buffer was written
+            is_known = compat.is_exporting() or switch is own.tensor or routing.is_transformed()
+            return is_known and not self._may_need_initializing
+        is_remembered = switch is own.tensor and not self._may_need_initializing
+        if is_remembered and (own.version == _version_of(switch) or routing.is_replayed(input)):
+            return True
+        # Torch.func would refuse the writes, even those that change nothing.
+        return compat.is_functorch_active() and not torch.func.debug_unwrap(switch).any()
+
+    @routing.unwatched
+    @torch.no_grad()
+    def _initialize(self, input: Tensor, axis: int | None) -> None:
+        observer = self.activation_post_process
+        flag = self.needs_initializing * self.observer_enabled
+        is_first = self._may_need_initializing and self._has_own_switch()
+        if axis is not None:
+            if is_first or (self.scale.numel() != input.shape[axis] and self.needs_initializing):
+                self._resize(input.shape[axis], input)
+            check_shape(checks.OP, "scale", self.scale, (input.shape[axis],))
+        state = {"scale": self.scale.detach(), "zero_point": self.zero_point.detach()}
+        if not (is_first or torch.compiler.is_compiling() or routing.is_transformed()):
+            # This most likely changes nothing, and autograd may have saved the parameters.
+            state = {name: tensor.data for name, tensor in state.items()}
+        computed = [name for name in state if parametrize.is_parametrized(self, name)]
+        state.update({name: state[name].clone() for name in computed})
+        if observers.is_known(observer):
+            if axis is not None:
+                observers.make_room(observer, input, axis)
+            rule = observers.rule_of(observer)
+            step = observers.step_of(observer, rule, axis, flag, flag, *state.values())
+            observer_step.observe(input, step)
+        elif flag:
+            observer(input.detach().float())
+            for tensor, values in zip(state.values(), observer.calculate_qparams(), strict=True):
+                tensor.copy_(values)
+        if computed and flag:
+            for name in computed:
+                assign_parametrized(_OP, self, name, state[name])
+        self.needs_initializing.zero_()
+        is_real = not (flag.is_meta or routing.is_fake(flag) or _is_deferred(input))
+        if is_real and self._has_own_switch():
+            self._may_need_initializing = False
+            if not torch.compiler.is_compiling():
+                self._own_switch.version = _version_of(self.needs_initializing)
+
+    def _resize(self, size: int, input: Tensor | None = None) -> None:
+        """Keeps the Parameter objects, which an optimizer may hold already."""
+        if self.channel_len is not None or self.scale.numel() == size:
+            return
+        if torch.compiler.is_compiling() or (input is not None and routing.is_replayed(input)):
+            reject(
+                _OP, "a graph cannot resize parameters: pass channel_len, or run one batch first"
+            )
+        if parametrize.is_parametrized(self):
+            reject(_OP, "a parametrized scale cannot be resized: pass channel_len")
+        with torch.inference_mode(False):
+            self.scale.data = self.scale.new_ones(size)
+            self.zero_point.data = self.zero_point.new_zeros(size)
+
+    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+        """The scale and the zero point that the forward pass uses, for `convert`."""
+        zero_point = self.zero_point.detach().round().long().clamp(self.quant_min, self.quant_max)
+        return self.scale.detach().clamp(min=_SMALLEST_SCALE).float(), zero_point
+
+    def extra_repr(self) -> str:
+        return (
+            f"quant_min={self.quant_min}, quant_max={self.quant_max}, dtype={self.dtype}, "
+            f"qscheme={self.qscheme}, ch_axis={self.ch_axis}, "
+            f"use_grad_scaling={self.use_grad_scaling}"
+        )
+
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        scale = state_dict.get(prefix + "scale")
+        if self.is_per_channel and scale is not None:
+            self._resize(scale.numel())
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if scale is not None and prefix + "needs_initializing" not in state_dict:
+            # From another kind of quantizer: a warm start, unless that one has seen nothing.
+            lowest_seen = state_dict.get(prefix + "activation_post_process.min_val")
+            self.needs_initializing.fill_(_is_uncalibrated(scale, lowest_seen))
+        self._adopt_switch()
+        if not self.needs_initializing.is_meta:
+            self._may_need_initializing = bool(self.needs_initializing)

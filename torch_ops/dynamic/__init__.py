@@ -1,1 +1,0 @@
-"""Fake quantization whose scales come from the input itself."""

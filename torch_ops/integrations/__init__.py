@@ -1,1 +1,0 @@
-"""`accelerate`, `restore` and `report`."""

@@ -1,1 +1,0 @@
-"""Fake quantization. Private: use the names that `torch_ops` exports."""
