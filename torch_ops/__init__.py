@@ -10,10 +10,10 @@ from torch_ops._introspection import list_devices, list_targets, settings
 from torch_ops._ops.norm.functional import (
     add_layer_norm,
     add_rms_norm,
-    gated_rms_norm,
     layer_norm,
     rms_norm,
 )
+from torch_ops._ops.norm.gated.functional import gated_rms_norm
 from torch_ops._ops.norm.group.functional import group_norm
 from torch_ops._ops.quant.dynamic.functional import dynamic_fake_quantize, quantize
 from torch_ops._ops.quant.dynamic.quantized import Quantized

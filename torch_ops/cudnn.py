@@ -40,6 +40,25 @@ class TempSpaceSizes(NamedTuple):
     reserve: int
 
 
+_SPEC_NUMBERS = ("input_size", "hidden_size", "num_layers", "bidirectional", "proj_size")
+
+
+class _NativeSpec(ctypes.Structure):
+    """Mirrors the struct in which csrc/cudnn/ takes an `RNNSpec`."""
+
+    _fields_ = (
+        *((name, ctypes.c_char_p) for name in ("cell", "bias_mode", "dtype")),
+        *((name, ctypes.c_int64) for name in _SPEC_NUMBERS),
+    )
+
+
+def _pointer_to(spec: RNNSpec) -> object:
+    """Returns a C pointer to a copy of `spec`. The pointer keeps the copy alive."""
+    names = (spec.cell, spec.bias_mode, _library.dtype_name(spec.dtype))
+    numbers = (_library.saturated(getattr(spec, name)) for name in _SPEC_NUMBERS)
+    return ctypes.byref(_NativeSpec(*(name.encode() for name in names), *numbers))
+
+
 def get_num_weights(spec: RNNSpec) -> int:
     """The number of elements in cuDNN's weight buffer for `spec`.
 
@@ -51,10 +70,10 @@ def get_num_weights(spec: RNNSpec) -> int:
 
 def _count_weights(op: str, spec: RNNSpec) -> int:
     check_spec(f"cudnn.{op}", spec)
-    _library.call(op, "check_limits", spec, 1, 1)
+    _library.call(op, "check_limits", _pointer_to(spec), 1, 1)
     size = ctypes.c_size_t()
     with _library.handle(op) as handle:
-        _library.call(op, "weight_bytes", handle, spec, ctypes.byref(size))
+        _library.call(op, "weight_bytes", handle, _pointer_to(spec), ctypes.byref(size))
     count, remainder = divmod(size.value, spec.dtype.itemsize)
     needed = num_weights(spec)
     if count != needed and needed * spec.dtype.itemsize >= 2**31:
@@ -89,11 +108,11 @@ def temp_space_sizes(
     if not isinstance(training, bool):
         checks.reject_type(f"cudnn.{op}", "training", "a bool", training)
     batch = int(seq_len), int(batch_size)
-    _library.call(op, "check_limits", spec, *batch)
+    _library.call(op, "check_limits", _pointer_to(spec), *batch)
     _count_weights(op, spec)
     sizes = (ctypes.c_size_t * 2)()
     with _library.handle(op) as handle:
-        _library.call(op, "temp_bytes", handle, spec, *batch, training, sizes)
+        _library.call(op, "temp_bytes", handle, _pointer_to(spec), *batch, training, sizes)
     return TempSpaceSizes(*sizes)
 
 

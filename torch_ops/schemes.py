@@ -14,7 +14,8 @@ import torch
 
 from torch_ops._core import checks
 from torch_ops._ops.quant.dynamic import spec as rules
-from torch_ops._ops.quant.dynamic.spec import OP, Spec, number_of
+from torch_ops._ops.quant.dynamic.scheme import Scheme
+from torch_ops._ops.quant.dynamic.spec import Spec, number_of
 
 __all__ = [
     "MX",
@@ -38,14 +39,6 @@ _SCALE_ROUNDINGS = {
 }
 
 
-def _reject_scheme(scheme: object, op: str = OP) -> NoReturn:
-    checks.reject_type(op, "scheme", "an instance of a subclass in torch_ops.schemes", scheme)
-
-
-def _spec_of(scheme: object, op: str = OP) -> Spec:
-    return scheme._spec() if isinstance(scheme, Scheme) else _reject_scheme(scheme, op)
-
-
 def _float_spec(format: str, group_size: int | None, rule: int, scaling: int, **rest: Any) -> Spec:
     exponent_bits, mantissa_bits, top = _FLOATS[format]
     return Spec(group_size, exponent_bits, mantissa_bits, -top, top, rule, scaling, **rest)
@@ -56,12 +49,8 @@ def _is_size(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Scheme:
-    """The base class of the schemes, for annotations and `isinstance`."""
-
-    def _spec(self) -> Spec:
-        """What the kernels and the reference are handed."""
-        _reject_scheme(self)
+class _Checked(Scheme):
+    """Holds the argument checks that several schemes share."""
 
     def _reject(self, name: str, expected: str) -> NoReturn:
         raise ValueError(
@@ -95,7 +84,7 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class _Int(Scheme):
+class _Int(_Checked):
     bits: int = 8
     _: KW_ONLY
     group_size: int | None = None
@@ -165,7 +154,7 @@ class SymmetricInt(_Int):
 
 
 @dataclass(frozen=True)
-class MinMaxInt(Scheme):
+class MinMaxInt(_Checked):
     """Even steps from a group's lowest value to its highest, which get a gradient for it.
 
     Args:
@@ -188,7 +177,7 @@ class MinMaxInt(Scheme):
 
 
 @dataclass(frozen=True)
-class Float8(Scheme):
+class Float8(_Checked):
     """An 8-bit float, scaled so that its largest value stands for the largest magnitude.
 
     Args:
@@ -236,7 +225,7 @@ class Float8(Scheme):
 
 
 @dataclass(frozen=True)
-class Float8ThenInt4(Scheme):
+class Float8ThenInt4(_Checked):
     """Each row to e4m3, and then each group to a signed int4: weights beside fp8 activations.
 
     Args:
@@ -255,7 +244,7 @@ class Float8ThenInt4(Scheme):
 
 
 @dataclass(frozen=True)
-class MX(Scheme):
+class MX(_Checked):
     """OCP's microscaling formats: blocks of 32 small floats, each under a power of two.
 
     Args:
@@ -276,7 +265,7 @@ class MX(Scheme):
 
 
 @dataclass(frozen=True)
-class NVFP4(Scheme):
+class NVFP4(_Checked):
     """Blocks of 16 e2m1 floats, each under an e4m3 scale, and all under one float32 scale.
 
     Args:

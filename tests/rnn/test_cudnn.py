@@ -209,7 +209,15 @@ def places_in_cudnn(spec):
     with library.handle("test") as handle:
         for pseudo_layer, suffix in enumerate(suffixes):
             for gate, kind in enumerate(kinds):
-                library.call("test", "gate_places", handle, spec, pseudo_layer, gate, found)
+                library.call(
+                    "test",
+                    "gate_places",
+                    handle,
+                    cudnn._pointer_to(spec),
+                    pseudo_layer,
+                    gate,
+                    found,
+                )
                 for role, (first_byte, elements) in (("weight", found[:2]), ("bias", found[2:])):
                     if elements:
                         piece = first_byte / spec.dtype.itemsize, elements

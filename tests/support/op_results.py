@@ -6,6 +6,7 @@ import torch
 from op_arguments import call, tensors_of, written_by
 
 from torch_ops._ops.norm import reference as norm
+from torch_ops._ops.norm.gated import reference as gated
 from torch_ops._ops.norm.group import reference as group
 from torch_ops._ops.norm.options import ACTIVATIONS, GateOptions, Options
 from torch_ops._ops.quant.dynamic import codes, magnitudes
@@ -40,10 +41,10 @@ def _gated(op, a):
     )
     operands = a["input"], a["gate"], a["weight"], options
     if "grad_output" in a:
-        grads = norm.gated_backward(a["grad_output"], *operands, True)
+        grads = gated.gated_backward(a["grad_output"], *operands, True)
         return dict(zip(("grad_input", "grad_gate", "grad_weight"), grads, strict=True))
     moments = (a["input"] * norm.activate(a["gate"].float(), activation)[0]).square().mean(-1)
-    return {"output": norm.gated(*operands, a["input"].dtype), "moments": moments}
+    return {"output": gated.gated(*operands, a["input"].dtype), "moments": moments}
 
 
 def _group(op, a):

@@ -8,12 +8,10 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from torch_ops._core import native
-from torch_ops.rnn.spec import RNNSpec
 
 _CUDNN = "libcudnn.so.9"
 MAX_RANK = 8
@@ -26,16 +24,6 @@ class Geometry(ctypes.Structure):
         ("rank", ctypes.c_int64),
         ("sizes", ctypes.c_int64 * MAX_RANK),
         ("strides", ctypes.c_int64 * MAX_RANK),
-    )
-
-
-_SPEC_NUMBERS = ("input_size", "hidden_size", "num_layers", "bidirectional", "proj_size")
-
-
-class _Spec(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_char_p) for name in ("cell", "bias_mode", "dtype")),
-        *((name, ctypes.c_int64) for name in _SPEC_NUMBERS),
     )
 
 
@@ -81,17 +69,13 @@ def version() -> str:
     return f"{major}.{rest // 100}.{rest % 100}"
 
 
-def _converted(argument: Any) -> Any:
-    if isinstance(argument, RNNSpec):
-        names = (argument.cell, argument.bias_mode, dtype_name(argument.dtype))
-        numbers = (saturated(getattr(argument, name)) for name in _SPEC_NUMBERS)
-        return ctypes.byref(_Spec(*(name.encode() for name in names), *numbers))
+def _converted(argument: object) -> object:
     if isinstance(argument, str):
         return argument.encode()
     return ctypes.c_int64(saturated(argument)) if isinstance(argument, int) else argument
 
 
-def call(op: str, function: str, *arguments: Any) -> None:
+def call(op: str, function: str, *arguments: object) -> None:
     """Calls a function of csrc/bindings/cudnn.cpp on behalf of the public function `op`."""
     helper, _ = _load()
     if outcome := getattr(helper, f"torch_ops_{function}")(*map(_converted, arguments)):

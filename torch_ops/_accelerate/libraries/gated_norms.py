@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_ops._accelerate import verify as trial
 from torch_ops._accelerate.formula import Objection
 from torch_ops._accelerate.libraries.handwritten_norms import RMSNorm, in_groups
-from torch_ops._ops.norm.functional import gated_rms_norm
+from torch_ops._ops.norm.gated.functional import gated_rms_norm
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 

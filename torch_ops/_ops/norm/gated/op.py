@@ -11,8 +11,9 @@ from torch_ops._core.checks import check_allocated, check_tensor, compute_dtype
 from torch_ops._core.router import Op, serve
 from torch_ops._core.routing import Route
 from torch_ops._core.sharding import Shards
-from torch_ops._ops.norm import checks, dtypes, op, reference
+from torch_ops._ops.norm import checks, dtypes, op
 from torch_ops._ops.norm.gated import passes as gated_passes
+from torch_ops._ops.norm.gated import reference
 from torch_ops._ops.norm.gated.passes import OP
 from torch_ops._ops.norm.options import ACTIVATIONS, GateOptions
 

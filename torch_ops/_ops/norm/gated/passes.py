@@ -10,7 +10,8 @@ from torch_ops._core import native, routing, workspace
 from torch_ops._core.checks import check_shape, reject
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.routing import Route
-from torch_ops._ops.norm import passes, reference
+from torch_ops._ops.norm import passes
+from torch_ops._ops.norm.gated import reference
 from torch_ops._ops.norm.options import GATE_SCHEMA, GateOptions, Options
 from torch_ops._ops.norm.passes import like_parameter, packed, run_fused, to_save
 

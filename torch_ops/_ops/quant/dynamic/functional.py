@@ -12,8 +12,8 @@ from torch_ops._ops.quant.dynamic.checks import (
     spread_over_leading,
 )
 from torch_ops._ops.quant.dynamic.quantized import Quantized, moved
+from torch_ops._ops.quant.dynamic.scheme import Scheme, spec_of
 from torch_ops._ops.quant.dynamic.spec import OP, Spec
-from torch_ops.schemes import Scheme, _spec_of
 
 
 def _checked(
@@ -53,7 +53,7 @@ def dynamic_fake_quantize(
         recorded: Tensor = fx.record_call(OP, input, scheme, **options)
         return recorded
     checks.check_tensor(OP, "input", input)
-    spec = _spec_of(scheme)
+    spec = spec_of(scheme)
     if not is_plain:
         dim, amax = _checked(OP, input, spec, dim, amax)
     return moved(op.fake_quantize(moved(input, dim, -1), spec, amax=amax), -1, dim)
@@ -80,7 +80,7 @@ def quantize(
     checks.check_tensor(name, "input", input)
     if input.is_nested:
         checks.reject(name, "input must not be nested: quantize its components")
-    spec = _spec_of(scheme, name)
+    spec = spec_of(scheme, name)
     dim, amax = _checked(name, input, spec, dim, amax)
     check_packable(name, input, spec, dim)
     found = quantize_op.quantize(moved(input, dim, -1), spec, amax)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from torch_ops._ops.quant.dynamic.checks import check_dim_type
 from torch_ops._ops.quant.dynamic.functional import dynamic_fake_quantize
+from torch_ops._ops.quant.dynamic.scheme import Scheme, spec_of
 from torch_ops._ops.quant.dynamic.spec import OP
-from torch_ops.schemes import Scheme, _spec_of
 
 
 class DynamicFakeQuantize(torch.nn.Module):
@@ -21,7 +21,7 @@ class DynamicFakeQuantize(torch.nn.Module):
 
     def __init__(self, scheme: Scheme, *, dim: int = -1) -> None:
         super().__init__()
-        _spec_of(scheme)  # refuses anything else now, and not in the first batch
+        spec_of(scheme)  # refuses anything else now, and not in the first batch
         check_dim_type(OP, dim)
         self.scheme, self.dim, self.enabled = scheme, dim, True
 

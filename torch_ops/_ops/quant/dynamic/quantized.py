@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._ops.quant.dynamic import codes
-from torch_ops.schemes import Scheme, _spec_of
+from torch_ops._ops.quant.dynamic.scheme import Scheme, spec_of
 
 
 def moved(tensor: Tensor, source: int, destination: int) -> Tensor:
@@ -47,4 +47,4 @@ class Quantized:
             None if t is None else moved(t, dim, -1) for t in (self.zero_points, self.global_scale)
         )
         parts = moved(self.codes, dim, -1), moved(self.scales, dim, -1), zero_points, global_scale
-        return moved(codes.decode(*parts, _spec_of(self.scheme), self.dtype), -1, dim)
+        return moved(codes.decode(*parts, spec_of(self.scheme), self.dtype), -1, dim)

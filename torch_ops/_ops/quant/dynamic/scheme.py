@@ -1,0 +1,35 @@
+"""The base class of the schemes. The schemes themselves are in `torch_ops/schemes.py`."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from torch_ops._core import checks
+from torch_ops._ops.quant.dynamic.spec import OP, Spec
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The base class of the schemes, for use in annotations and with `isinstance`.
+
+    A scheme is an immutable, hashable value. It says which elements share a scale, how that scale
+    is derived from them, and which values they are rounded to. Only the subclasses can be used to
+    quantize.
+
+    Example:
+        >>> from torch_ops import schemes
+        >>> isinstance(schemes.SymmetricInt(4, group_size=32), schemes.Scheme)
+        True
+    """
+
+    def _spec(self) -> Spec:
+        """Returns the scheme in the form that the kernels and the reference take."""
+        _reject(OP, self)
+
+
+def spec_of(scheme: object, op: str = OP) -> Spec:
+    """Checks the `scheme` argument of the public function `op`, and returns its `Spec`."""
+    return scheme._spec() if isinstance(scheme, Scheme) else _reject(op, scheme)
+
+
+def _reject(op: str, scheme: object) -> NoReturn:
+    checks.reject_type(op, "scheme", "an instance of a subclass in torch_ops.schemes", scheme)
