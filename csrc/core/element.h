@@ -1,4 +1,5 @@
-// Element types, their conversions, and dispatch from a run-time dtype to a C++ type.
+// The element types of tensors, the conversions between them, and the dispatch from a run-time
+// dtype to a C++ type. Both the CPU and the CUDA kernels use this file.
 #pragma once
 
 #include <cmath>
@@ -27,11 +28,12 @@ constexpr bool is_floating(DType dtype) {
   return is_16_bit_float(dtype) || dtype == DType::kFloat32 || dtype == DType::kFloat64;
 }
 
-// Of a floating dtype.
+// Returns the size of one element. The dtype must be a floating one.
 constexpr int element_bytes(DType dtype) {
   return is_16_bit_float(dtype) ? 2 : dtype == DType::kFloat32 ? 4 : 8;
 }
 
+// The two 16-bit types only store bits. To compute with one, `widen` it to a float first.
 struct Half {
   uint16_t bits;
 };
@@ -40,11 +42,12 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// The type in which arithmetic on elements of type T is done.
+// The compute type of T: arithmetic on elements of type T is done in this type. Throughout the
+// kernels, a compute type is called `Real`.
 template <class T>
 using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// The unsigned integer of a compute type's size.
+// The unsigned integer type that has the same size as `Real`.
 template <class Real>
 using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
 
@@ -52,6 +55,7 @@ constexpr DType compute_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }
 
+// Reinterprets the bits of a value as another type, as std::bit_cast does in C++20.
 template <class To, class From>
 TORCH_OPS_HOST_DEVICE To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -60,6 +64,7 @@ TORCH_OPS_HOST_DEVICE To bits_as(From from) {
   return to;
 }
 
+// `widen` converts an element to its compute type, which is always exact.
 TORCH_OPS_HOST_DEVICE float widen(float value) {
   return value;
 }
@@ -96,7 +101,7 @@ TORCH_OPS_HOST_DEVICE uint16_t round_off_bits(uint32_t bits) {
   return static_cast<uint16_t>((bits + just_under_half + (bits >> kDropped & 1)) >> kDropped);
 }
 
-// Rounds to T, half to even.
+// Converts a value from the compute type to T, rounding half to even.
 template <class T>
 TORCH_OPS_HOST_DEVICE T narrow(Compute<T> value) {
   return value;
@@ -130,10 +135,12 @@ TORCH_OPS_HOST_DEVICE Half narrow<Half>(float value) {
   return {bits};
 }
 
+// Rounds a value to the precision of T, and returns it in the compute type.
 template <class T>
 TORCH_OPS_HOST_DEVICE Compute<T> rounded_to(Compute<T> value) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (std::is_same_v<T, BFloat16>) {  // the high half of a word is already widened
+  // A bf16 in the high half of a word, with zeros below it, is already the float that we want.
+  if constexpr (std::is_same_v<T, BFloat16>) {
     uint32_t word;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(value), "f"(0.0f));
     return __uint_as_float(word);
@@ -142,7 +149,8 @@ TORCH_OPS_HOST_DEVICE Compute<T> rounded_to(Compute<T> value) {
   return widen(narrow<T>(value));
 }
 
-// A float64 is left as it is.
+// Rounds a float to the precision of a dtype that is only known at run time. A double is returned
+// unchanged.
 template <class Real>
 TORCH_OPS_HOST_DEVICE Real rounded_to(DType dtype, Real value) {
   if constexpr (std::is_same_v<Real, float>) {
@@ -152,7 +160,8 @@ TORCH_OPS_HOST_DEVICE Real rounded_to(DType dtype, Real value) {
   return value;
 }
 
-// A product that is never fused into a later addition. Host code is built without contraction.
+// Returns a * b, rounded on its own: the compiler cannot fuse it with a later addition into an FMA.
+// On the host a plain product is enough, because host code is built with -ffp-contract=off.
 template <class Real>
 TORCH_OPS_HOST_DEVICE Real rounded_product(Real a, Real b) {
 #ifdef __CUDA_ARCH__
@@ -162,7 +171,7 @@ TORCH_OPS_HOST_DEVICE Real rounded_product(Real a, Real b) {
 #endif
 }
 
-// Unlike fmin and fmax, these keep a NaN.
+// `min_nan` and `max_nan` return NaN if either operand is NaN, whereas fmin and fmax ignore it.
 template <class Real>
 TORCH_OPS_HOST_DEVICE Real min_nan(Real a, Real b) {
 #if __CUDA_ARCH__ >= 800

@@ -1,4 +1,4 @@
-// Integer arithmetic for indices and addresses.
+// Integer arithmetic for indices and addresses, and the description of a call's scratch memory.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,8 @@
 
 namespace torch_ops {
 
-// The widest memory access that a GPU thread can make.
+// The size of a pack: a run of neighbouring elements that a GPU thread loads or stores with one
+// instruction. 16 bytes is the widest such access.
 constexpr int kPackBytes = 16;
 
 TORCH_OPS_HOST_DEVICE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
@@ -22,25 +23,28 @@ TORCH_OPS_HOST_DEVICE constexpr int64_t smaller(int64_t a, int64_t b) {
   return a < b ? a : b;
 }
 
-// The least power of two from `value` on, but no more than `most`.
+// Returns the smallest power of two that is at least `value`, capped at the power of two `most`.
 inline int power_of_two(int64_t value, int most) {
   int power = 1;
   while (power < value && power < most) power *= 2;
   return power;
 }
 
-// Scratch memory in the compute dtype, aligned to a pack.
+// Scratch memory that the caller has allocated. It is aligned to a pack, and `size` counts elements
+// of the compute dtype.
 struct Workspace {
   void* data;
   int64_t size;
 };
 
-// True for a null pointer too, so an absent operand never rules out a vector kernel.
+// Returns whether an address is a multiple of the pack size. A null pointer counts as aligned, so
+// an absent operand never rules out a vectorized kernel.
 inline bool is_pack_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % kPackBytes == 0;
 }
 
-// Divides non-negative 64-bit indices by multiplication: GPUs have no integer divider.
+// Divides non-negative 64-bit indices by a fixed divisor. It multiplies by a precomputed
+// reciprocal, because GPUs have no instruction for integer division.
 class Divider {
  public:
   struct Result {
@@ -58,7 +62,7 @@ class Divider {
 #else
     const int64_t estimate = static_cast<unsigned __int128>(value) * reciprocal_ >> 64;
 #endif
-    // The reciprocal is rounded down, so the estimate is exact or one short.
+    // The reciprocal is rounded down, so the estimated quotient is either exact or too small by 1.
     const int64_t rest = value - estimate * divisor_;
     return rest < divisor_ ? Result{estimate, rest} : Result{estimate + 1, rest - divisor_};
   }

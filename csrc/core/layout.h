@@ -1,10 +1,12 @@
-// Maps a flat index to the offset of an element in each of several strided tensors of one shape.
+// `Layout` maps a flat index to an element's offset in each of several strided tensors that have
+// the same shape. It is built on the host, and kernels receive it by value.
 #pragma once
 
 #include "core/index.h"
 
 namespace torch_ops {
 
+// One offset, or one stride, for each tensor.
 template <int kTensors>
 struct Offsets {
   int64_t values[kTensors];
@@ -17,17 +19,18 @@ struct Offsets {
   }
 };
 
-// Dimensions are numbered from the innermost.
+// The sizes and strides of up to kMaxDims dimensions. Dimension 0 is the innermost one, whose index
+// changes fastest.
 template <int kTensors, int kMaxDims>
 class Layout {
  public:
   using Strides = Offsets<kTensors>;
 
-  // A single element.
+  // A new layout describes a single element. `add_outer` then adds the dimensions.
   Layout() { dims_[0] = {{}, Divider(1)}; }
 
-  // Adds a dimension outside those present, merging it with its neighbour where all strides allow.
-  // Returns false if there is no room for it.
+  // Adds a dimension outside the existing ones. It is merged into the previous dimension if the
+  // strides of all tensors allow that. Returns false if more than kMaxDims would be needed.
   bool add_outer(int64_t size, const Strides& strides) {
     if (size == 1) return true;
     Dim& last = dims_[rank_ - 1];
@@ -52,7 +55,8 @@ class Layout {
   TORCH_OPS_HOST_DEVICE int64_t size(int dim) const { return dims_[dim].size.divisor(); }
   TORCH_OPS_HOST_DEVICE const Strides& strides(int dim) const { return dims_[dim].strides; }
 
-  // Whether each of the tensor's offsets is the index times `step`.
+  // Returns whether the tensor's offset equals `index * step` for every index. With a step of 1,
+  // this asks whether the tensor is contiguous.
   bool has_step(int tensor, int64_t step) const {
     for (int dim = 0; dim < rank_; step *= size(dim++)) {
       if (size(dim) > 1 && strides(dim)[tensor] != step) return false;
@@ -60,7 +64,7 @@ class Layout {
     return true;
   }
 
-  // Whether each of the tensor's offsets is a multiple of `unit`, leaving out inner dimensions.
+  // Returns whether the tensor's strides are multiples of `unit`, from dimension `first_dim` on.
   bool has_multiples_of(int tensor, int64_t unit, int first_dim = 0) const {
     for (int dim = first_dim; dim < rank_; ++dim) {
       if (strides(dim)[tensor] % unit != 0) return false;
@@ -68,12 +72,15 @@ class Layout {
     return true;
   }
 
-  // From an index to the end of the innermost dimension.
+  // A run is the elements from some index to the end of the innermost dimension. `offsets` locates
+  // the first of them, and `length` counts them.
   struct Run {
     Offsets<kTensors> offsets;
     int64_t length;
   };
 
+  // Returns the run that starts at `index`. With kExists, the caller promises that the index is in
+  // range, so the outermost dimension needs no division.
   template <bool kExists = false>
   TORCH_OPS_HOST_DEVICE Run run_at(int64_t index) const {
     Run run{{}, size(0) - index};
@@ -95,7 +102,7 @@ class Layout {
     return run;
   }
 
-  // The same with one division less, for an index that is known to exist.
+  // A faster `run_at` for an index that is known to be in range.
   TORCH_OPS_HOST_DEVICE Run run_within(int64_t index) const { return run_at<true>(index); }
 
   TORCH_OPS_HOST_DEVICE Offsets<kTensors> offsets_at(int64_t index) const {

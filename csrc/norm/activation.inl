@@ -1,7 +1,9 @@
 // The activations that a norm can be fused with, and their derivatives.
 //
-// As for arithmetic.inl, V is a number or a vector. Each back end defines `sigmoid` too.
+// As in arithmetic.inl, V is a number on the GPU and a vector on the CPU. Each back end defines
+// `sigmoid` and `multiply_add` before it includes this file.
 
+// An activation's value at some point, and its derivative there.
 template <class V>
 struct Activated {
   V value, slope;

@@ -1,4 +1,8 @@
-// What the norm kernels of every device are handed.
+// The arguments of the layer norm and RMS norm kernels, on the CPU and on CUDA, and the helpers
+// that dispatch on their dtypes.
+//
+// The kernels see each tensor as a matrix of `rows` by `width` elements, and normalize each row. A
+// row's mean and variance are called its moments.
 #pragma once
 
 #include "core/layout.h"
@@ -6,7 +10,7 @@
 
 namespace torch_ops {
 
-// A tensor of the input's shape. An absent one has no data.
+// A tensor that has the input's shape. `data` is null if the call does not have this tensor.
 struct NormTensor {
   void* data;
   DType dtype;
@@ -18,55 +22,64 @@ struct NormTensor {
   }
 };
 
-// What a launch returns for a fusion that no kernel has for this layout. Python then composes it.
+// A launch returns this if no kernel has the requested fusion for the call's layout and dtypes.
+// Python then composes the op from plain ones.
 constexpr int64_t kNotFused = -1;
 
-// torch_ops/_ops/norm/options.py has the same numbers.
+// The activation of a gate. torch_ops/_ops/norm/options.py uses the same numbers.
 enum class Activation { kNone, kSilu, kSigmoid };
 
-// Parameters that broadcast: rows take `count` sets of them in turn, `run` rows at a time.
+// Describes a weight and a bias that differ between rows, such as one pair for each sample of a
+// batch. Each such pair is a set, and there are `count` sets. The first `run` rows use set 0, the
+// next `run` rows use set 1, and so on, starting again after the last set.
 struct ParameterSets {
   Divider run{1}, count{1};
-  int64_t weight_pitch = 0, bias_pitch = 0;  // between sets; their gradients have no gaps
+  // The elements from one set to the next. The parameters' gradients are always contiguous.
+  int64_t weight_pitch = 0, bias_pitch = 0;
 
   TORCH_OPS_HOST_DEVICE bool are_many() const { return count.divisor() > 1; }
 
+  // Returns the set that a row uses.
   TORCH_OPS_HOST_DEVICE int64_t of_row(int64_t row) const {
     return are_many() ? count.divide(run.divide(row).quotient).remainder : 0;
   }
 
-  // The row that is the set's `index`th. Past its last, that lies past all rows.
+  // Returns the number of the `index`th row that uses `set`. If the set has too few rows for that,
+  // the result lies past the last row of the tensor.
   TORCH_OPS_HOST_DEVICE int64_t row_at(int64_t set, int64_t index) const {
     const auto [turn, within] = run.divide(index);
     return (turn * count.divisor() + set) * run.divisor() + within;
   }
 };
 
-// A row is the elements that are normalized together.
+// The arguments that the forward and the backward pass share. A row consists of the `width`
+// elements that are normalized together.
 struct NormProblem {
   int64_t rows, width;
   double eps;
-  double weight_offset;       // added to the weight; zero without one
+  double weight_offset;       // added to the weight; zero if there is no weight
   bool centered;              // false for an RMS norm
-  DType parameter;            // of the weight, the bias and their gradients
+  DType parameter;            // the dtype of the weight, the bias and their gradients
   const void *weight, *bias;  // [sets, width] or null
   void* mean;                 // [rows] in the compute dtype; null unless centered
   void* variance;             // [rows], biased and without eps
   ParameterSets sets;
-  // Of a gate, which multiplies an RMS norm's output or, if it comes first, its input.
+  // A gated RMS norm multiplies by activation(gate). With `gate_first`, the input is multiplied
+  // before it is normalized. Otherwise the output is multiplied.
   Activation activation;
   bool gate_first;
 
   TORCH_OPS_HOST_DEVICE bool is_gated() const { return activation != Activation::kNone; }
 };
 
-// The normalized input, in the columns where the output does not tell it. See kept_columns.h.
+// Holds the normalized input for those columns in which the backward pass cannot recover it from
+// the output. See kept_columns.h.
 struct KeptColumns {
-  int32_t* slots;  // [width]: each column's place in `values`, or -1
+  int32_t* slots;  // [width]: each column's index in a row of `values`, or -1 if it is not kept
   void* values;    // [rows, capacity], in the output's dtype
   int64_t capacity;
 
-  // A column that found no room has no value.
+  // Returns a kept value. If the column did not fit into `capacity`, the result is NaN.
   template <class Out>
   TORCH_OPS_HOST_DEVICE Compute<Out> at(int64_t row, int32_t slot) const {
     return slot < capacity ? widen(static_cast<const Out*>(values)[row * capacity + slot]) : NAN;
@@ -86,21 +99,30 @@ TORCH_OPS_HOST_DEVICE Moments<Real> saved_moments(const NormProblem& problem, in
           static_cast<const Real*>(problem.variance)[offset]};
 }
 
-// With an addend, it normalizes summed = input + addend, rounded to the input's dtype. The addend
-// has that dtype too, or 16 bits beside float32. A gate, in the input's dtype, takes its place.
+// The arguments of a forward pass. In the enum, the tensors from kFirstWritten on are written, and
+// those before it are read.
+//
+// With an addend, the pass normalizes summed = input + addend, rounded to the input's dtype, and
+// writes that sum too. The addend has the input's dtype, or a 16-bit dtype if the input is float32.
+// A gated norm has no addend, so its gate uses that entry. The gate has the input's dtype.
 struct NormForward : NormProblem {
   enum { kInput, kAddend, kOutput, kSummed, kTensors, kFirstWritten = kOutput, kGate = kAddend };
 
-  // Whether `mean` and `variance` are read. Otherwise they are written, unless null.
+  // If true, `mean` and `variance` are inputs. Otherwise the pass writes those that are not null.
   bool moments_given;
   NormTensor tensors[kTensors];
 
+  // Whether the call needs a fusion that only some layouts have, so that a launch may return
+  // kNotFused. An addend does not count, because it works with every layout.
   bool is_fused() const { return is_gated() || sets.are_many(); }
 };
 
-// The input is what was normalized. The gradient that reaches it directly, `kGradSummed`, is added
-// to `kGradInput`; `kGradAddend` is a 16-bit copy of a float32 `kGradInput`. A gate and its
-// gradient take the places of those two.
+// The arguments of a backward pass. `kInput` is the tensor that was normalized, which is the sum if
+// the forward pass had an addend.
+//
+// `kGradSummed` is the gradient that reaches that sum from its other uses, and the pass adds it to
+// `kGradInput`. `kGradAddend` receives a 16-bit copy of a float32 `kGradInput`. A gated norm has
+// neither of the two, so its gate and the gate's gradient use their entries.
 struct NormBackward : NormProblem {
   enum {
     kInput,
@@ -116,7 +138,8 @@ struct NormBackward : NormProblem {
 
   NormTensor tensors[kTensors];
   void *grad_weight, *grad_bias;  // [sets, width] or null
-  // With its slots, `kInput` is the norm's output, and `kGradInput` may be float32 beside 16 bits.
+  // If `kept.slots` is set, the pass works from the norm's output, which `kInput` then holds. In
+  // that case `kGradInput` may be float32 although `kInput` has 16 bits.
   KeptColumns kept;
 
   bool is_from_output() const { return kept.slots; }
@@ -124,24 +147,28 @@ struct NormBackward : NormProblem {
   TORCH_OPS_HOST_DEVICE bool wants_parameter_grads() const { return grad_weight || grad_bias; }
 };
 
-// Where the elements of `Args::tensors` lie. Absent tensors have strides of zero.
+// The strides of `Args::tensors`. An element's offset is the sum of its row's offset and its
+// column's offset. Absent tensors have strides of zero.
 template <class Args>
 struct NormLayout {
   static constexpr int kMaxDims = 25;  // as in torch's own CUDA kernels
-  // Rows may be visited in any order, so `mean` and `variance` have offsets too.
+  // `collapse` in layout.h may reorder the rows, so `rows` has one more entry, at this index. It
+  // gives a row's offset in `mean` and `variance`.
   static constexpr int kMoments = Args::kTensors;
 
   Layout<Args::kTensors + 1, kMaxDims> rows;
   Layout<Args::kTensors, kMaxDims> columns;
 };
 
-// The dtype pairs that have kernels. Python casts for the others, which are rare.
+// Returns whether there are kernels for this pair of dtypes. The other pairs are rare, and Python
+// casts the tensors for them.
 constexpr bool has_norm_kernel(DType input, DType output) {
   return input == output || (is_16_bit_float(input) && output == DType::kFloat32) ||
          (input == DType::kFloat32 && is_16_bit_float(output));
 }
 
-// Calls `body(T{})` with the type of a tensor that `has_norm_kernel` accepts beside an input `In`.
+// Calls `body(T{})`, where T is the C++ type of `dtype`. Only the types that `has_norm_kernel`
+// accepts together with an input of type `In` are instantiated, and `dtype` must be one of them.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable  // `body` may be a host lambda
 #endif
@@ -160,6 +187,7 @@ TORCH_OPS_HOST_DEVICE auto dispatch_beside(DType dtype, Body&& body) {
   }
 }
 
+// Reads one element of a weight or a bias whose dtype is only known at run time.
 template <class Real>
 TORCH_OPS_HOST_DEVICE Real parameter_at(const void* parameter, DType dtype, int64_t index) {
   return dispatch_beside<Real>(dtype, [&](auto type) -> Real {
@@ -177,7 +205,8 @@ TORCH_OPS_HOST_DEVICE void dispatch_addend(DType dtype, Body&& body) {
   }
 }
 
-// Calls `write(T{}, tensor)` for each tensor that takes the input's gradient.
+// Calls `write(T{}, tensor)` for each tensor that receives the input's gradient: `kGradInput`, and
+// its 16-bit copy `kGradAddend` if there is one. T is that tensor's element type.
 template <class In, class Write>
 TORCH_OPS_HOST_DEVICE void for_each_input_gradient(const NormBackward& args, Write&& write) {
   if (!args.tensors[NormBackward::kGradInput]) return;
@@ -198,7 +227,8 @@ auto dispatch_norm(const Args& args, int other, Body&& body) {
   });
 }
 
-// Calls `body(In{}, Other{}, Parameter{})`. A problem never mixes the two 16-bit types.
+// Calls `body(In{}, Other{}, Parameter{})`, where the third type is that of the weight and the
+// bias. One call never mixes fp16 with bf16, so those combinations are not instantiated.
 template <class Args, class Body>
 auto dispatch_norm_with_parameter(const Args& args, int other, Body&& body) {
   return dispatch_norm(args, other, [&](auto in, auto type) {

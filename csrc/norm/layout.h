@@ -1,4 +1,5 @@
-// Collapses the dimensions of a norm's tensors into rows and columns.
+// Collapses the dimensions of a norm's tensors into rows and columns, merging dimensions wherever
+// the strides allow.
 #pragma once
 
 #include <algorithm>
@@ -16,8 +17,8 @@ struct NormShape {
   bool is_normalized(int dim) const { return dim >= first && dim < first + count; }
 };
 
-// `strides[tensor]` is null for an absent tensor. No size may be zero. Returns false if too many
-// dimensions remain.
+// Fills in `layout` from the tensors' shape and strides. `strides[tensor]` is null for an absent
+// tensor, and no size may be zero. Returns false if too many dimensions remain after merging.
 template <class Args>
 bool collapse(const NormShape& shape, const int64_t* const (&strides)[Args::kTensors],
               NormLayout<Args>& layout) {
@@ -49,7 +50,9 @@ bool collapse(const NormShape& shape, const int64_t* const (&strides)[Args::kTen
     fits = fits && layout.rows.add_outer(size, all);
   };
 
-  // Where a row's elements lie apart, rows that are neighbours in memory must be taken together.
+  // If the elements of a row are not adjacent in some tensor, the kernels must process together the
+  // rows that are neighbours in that tensor's memory. The first such tensor is the leader, and the
+  // dimensions of the rows are sorted by its strides.
   int leader = 0;
   while (leader < Args::kTensors && layout.columns.strides(0)[leader] <= 1) ++leader;
   if (leader == Args::kTensors) {

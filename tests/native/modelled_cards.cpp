@@ -1,5 +1,10 @@
-// Runs the planners for the card that the arguments describe, and prints each plan that breaks one
-// of its limits. Then it prints how many plans of each kind it saw. test_plans.py builds it.
+// Checks the launch planners against the limits of a modelled GPU, without needing a real one.
+// test_plans.py builds this program and runs it for each card in its table.
+//
+// The five arguments describe the card: its number of SMs, the threads of an SM, the KB of shared
+// memory for a block and for an SM, and the number of SMs that a cluster can span. The program
+// plans for many widths and element sizes, and prints a line for each limit that a plan breaks. At
+// the end it prints how many plans of each kind it has checked.
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -19,10 +24,11 @@ namespace {
 
 Device device;
 int sm_threads, sm_shared_bytes, most_cluster_blocks;
-constexpr int kStaticSharedBytes = 5 << 10;  // more than any team's slots
-constexpr int kReservedSharedBytes = 1024;   // by the driver, for each block
+constexpr int kStaticSharedBytes = 5 << 10;  // an upper bound on any Team::Shared
+constexpr int kReservedSharedBytes = 1024;   // the driver reserves this for each block
+// The case that is being checked: the width of a row, and the size of an element.
 int64_t width;
-int bytes;  // of an element
+int bytes;
 std::map<std::string, int> seen;
 
 #define REQUIRE(condition) \
@@ -44,7 +50,7 @@ void check_forward(const char* kind, std::optional<ForwardPlan> plan, int64_t ro
   REQUIRE(plan->cluster_blocks == 1 || plan->block_packs * (plan->cluster_blocks - 1) < row_packs);
 }
 
-// With `width` pixels.
+// Checks the group norm's plans, for images that have `width` pixels.
 void check_group_norms() {
   for (int64_t channels : {1, 10, 40, 1280}) {
     for (bool is_packed : {false, true}) {
@@ -77,7 +83,7 @@ void check_forward_plans(int pack_size) {
     for (int parameter_bytes : {bytes, 4}) {
       const auto plan = plan_direct_forward(packs, pack_size, parameter_bytes, false, device);
       check_forward(kind, plan, packs);
-      REQUIRE(plan || packs > 8192);  // 128 KB stay in registers on every card
+      REQUIRE(plan || packs > 8192);  // every card can hold a row of 128 KB in registers
       REQUIRE(!plan || plan->block.threads() <= forward_threads(plan->packs_per_thread));
       REQUIRE(!plan || plan->cluster_blocks == 1 || forward_has_clusters(plan->packs_per_thread));
     }
@@ -113,7 +119,8 @@ void check_backward(const char* kind, BackwardKind path, int pack_size, StagingN
   const SplitPlan splits = plan_periodic_splits(1 << 20, period, resident, 2 * resident);
   REQUIRE(splits.splits > 0 && splits.splits * plan->cluster_blocks <= blocks * device.sm_count);
   REQUIRE(splits.splits % (splits.launches == 1 ? period : period - 1) == 0);
-  // Less workspace than the splits can use would leave SMs idle in silence.
+  // If the recommended workspace were too small for these splits, SMs would stay idle without any
+  // error.
   const int64_t sums = 2 * round_up(width, 4) * splits.splits * splits.launches;
   REQUIRE(sums <= plan_partial_sums(width << 20, width, device.sm_count));
   if (!wants_tail(width << 30, width, device.sm_count)) return;
@@ -145,7 +152,8 @@ void check_spread(int columns, int stage_bytes) {
   if (!plan) return;
   check_block(kind, {plan->workers + kWarpSize, 1});
   REQUIRE(plan->workers <= kSpreadWarps * kWarpSize);
-  REQUIRE(plan->splits * plan->blocks <= device.sm_count);  // or they would wait for ever
+  // The blocks wait for each other, so they would hang unless all can run at once.
+  REQUIRE(plan->splits * plan->blocks <= device.sm_count);
   REQUIRE(plan->workers / kWarpSize * plan->stages * plan->stage_bytes <= shared_bytes);
   REQUIRE(plan->stages > plan->ahead && plan->stages - plan->ahead <= kMaxSpreadLag);
   REQUIRE(plan->workers * columns >= plan->block_width);

@@ -1,3 +1,5 @@
+// Defines the vector primitives for AVX2, and compiles all CPU kernels with them. isa_portable.cpp
+// explains what each primitive does.
 #include "core/cpu/kernels.h"
 
 #ifdef __x86_64__
@@ -45,7 +47,8 @@ inline uint32_t equal_lanes(Doubles a, Doubles b) {
   return _mm256_movemask_pd((__m256d)(a == b));
 }
 
-// Masked moves take whole words; an odd 16-bit element goes by itself.
+// The masked loads and stores of AVX2 move whole 32-bit words, so a last 16-bit element that has no
+// partner is moved separately.
 inline Words load_bytes(const void* from, int bytes) {
   constexpr Words kWord = {0, 1, 2, 3, 4, 5, 6, 7};
   const uint32_t words = bytes / 4;

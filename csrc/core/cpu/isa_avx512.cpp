@@ -1,3 +1,5 @@
+// Defines the vector primitives for AVX-512, and compiles all CPU kernels with them.
+// isa_portable.cpp explains what each primitive does.
 #include "core/cpu/kernels.h"
 
 #ifdef __x86_64__

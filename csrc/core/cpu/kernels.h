@@ -1,8 +1,10 @@
-// The single-threaded kernels that each instruction set provides.
+// The table of single-threaded kernels that each instruction set provides, and the types of their
+// arguments.
 //
-// An isa_*.cpp file includes this header, switches the compiler's target, defines a few vector
-// primitives and includes kernels.inl. Every shared header must come in here, ahead of the switch:
-// the linker merges inline functions, and could keep a copy that this processor cannot run.
+// Each isa_*.cpp file includes this header, switches the compiler's target, defines a few vector
+// primitives, and then includes kernels.inl. Every header that these files share must be included
+// here, before the target is switched. Otherwise its inline functions would be compiled for each
+// instruction set, and the linker could keep a copy that the processor cannot run.
 #pragma once
 
 #include <algorithm>
@@ -23,20 +25,22 @@
 
 namespace torch_ops::cpu {
 
-// Some rows of each of a norm's tensors, over some columns that are adjacent in memory.
+// The piece of a norm that one call of a kernel processes: up to kMaxRows rows of each tensor, over
+// a range of columns. Within a row, the columns are adjacent in memory.
 template <class Args>
 struct NormTile {
   static constexpr int64_t kMaxRows = 64;
 
   struct Rows {
     char* first;
-    int64_t pitch;  // in bytes
+    int64_t pitch;  // the bytes from one row to the next
   };
 
   int64_t rows, first_column, columns;
+  // These locate the rows' statistics in `mean` and `variance`.
   int64_t first_moments, moments_stride;
   Rows tensors[Args::kTensors];
-  char* scratch;  // for a fusion: two tiles in the compute dtype
+  char* scratch;  // room for two tiles in the compute dtype; only fusions have it
 
   template <class T>
   T* row(int tensor, int64_t index) const {
@@ -45,29 +49,34 @@ struct NormTile {
   int64_t moments_offset(int64_t index) const { return first_moments + index * moments_stride; }
 };
 
-// `measure` computes the statistics or sums of each row of a tile. `apply` writes the outputs.
+// The steps that a kernel runs on a tile. `measure` computes each row's statistics, or its sums in
+// a backward pass. `apply` uses those to write the results.
 struct NormSteps {
   bool measure, apply;
 };
 
-// A row's two sums of `add_gradient_terms`.
+// The two sums over a row that `add_gradient_terms` in norm/arithmetic.inl accumulates. The group
+// norm uses the same type for the two sums of a channel.
 using GradientSums = std::array<double, 2>;
 
-// In the compute dtype, the weight's and then the bias's. Null unless a parameter wants a gradient.
+// Buffers in the compute dtype that accumulate the gradient of the weight, followed by that of the
+// bias. Both pointers are null if neither gradient is wanted.
 struct ParameterSums {
-  void* totals;  // [2, width], which a tile's rows are added to
-  void* recent;  // [2, the tile's columns], of scratch memory
+  void* totals;  // [2, width]: the kernel adds the tile's rows to these
+  void* recent;  // [2, the tile's columns]: scratch memory for the sums of the last few rows
 };
 
-// Some channels and pixels of one image.
+// The piece of a group norm that one call of a kernel processes: a range of channels and a range of
+// pixels of one image.
 struct GroupTile {
   enum { kMean, kScale, kShift, kSlope, kOffset, kConstants };
 
   int64_t image, first_channel, channels, first_pixel, pixels;
-  // [kConstants, channels] in the compute dtype. To measure a forward pass, the mean is the pivot.
+  // A table of shape [kConstants, channels] in the compute dtype. While a forward pass measures,
+  // the row kMean holds the pivots, which are first estimates of the means.
   const void* constants;
 
-  // A function from a channel and a pixel of the tile to their address.
+  // Returns a function that maps a channel and a pixel of the tile to that element's address.
   template <class T>
   auto elements(const Images& tensor) const {
     return [first = tensor.at<T>(image, first_channel, first_pixel), across = tensor.channel_stride,
@@ -77,10 +86,11 @@ struct GroupTile {
   }
 };
 
-// The most elements in a piece of a SegmentTiling.
+// The largest number of elements in a piece of a SegmentTiling (see quant/static/segments.h).
 constexpr int kSegmentPiece = 256;
 
-// Some of a slot's items, and where their result for each of its segments goes.
+// One task of a quantizer's reduction, in the terms of quant/static/segments.h. It reduces the
+// items [first_item, end_item) of a slot, and writes one result for each segment of that slot.
 struct SegmentTask {
   SegmentTiling::Slot slot;
   int64_t first_item, end_item;
@@ -89,30 +99,33 @@ struct SegmentTask {
 
 struct Kernels {
   const char* name;
-  // `moments` is a Moments in the compute dtype for each row.
+  // `moments` points to one Moments in the compute dtype for each row of the tile. The measuring
+  // step writes them, and the applying step reads them. `row_sums` works in the same way.
   void (*norm_forward)(const NormForward& args, const NormTile<NormForward>& tile, NormSteps steps,
                        void* moments);
   void (*norm_backward)(const NormBackward& args, const NormTile<NormBackward>& tile,
                         NormSteps steps, GradientSums* row_sums, ParameterSums sums);
-  // With `sums`, which start at zero, they measure each channel. Without, they write the result.
+  // If `sums` is given, these two measure each channel into it, and it must start at zero. If it is
+  // null, they write the result.
   void (*group_norm_forward)(const GroupNormForward& args, const GroupTile& tile,
                              GradientSums* sums);
   void (*group_norm_backward)(const GroupNormBackward& args, const GroupTile& tile,
                               GradientSums* sums);
-  // Over the elements [begin, end), where `begin` starts a mask byte.
+  // These two process the elements [begin, end). `begin` must be a multiple of 8, so that it starts
+  // a byte of the mask.
   void (*quant_forward)(const QuantForward& args, int64_t begin, int64_t end);
   void (*quant_backward)(const QuantBackward& args, int64_t begin, int64_t end);
   void (*quant_gradients)(const QuantGradients& args, const SegmentTiling& tiling,
                           const SegmentTask& task);
   void (*quant_range)(const Observation& args, const SegmentTiling& tiling,
                       const SegmentTask& task);
-  // Over the groups [begin, end). `scratch` holds one group of each tensor whose members are not
-  // adjacent.
+  // Processes the groups [begin, end). `scratch` must have room for one group of each tensor in
+  // which a group's elements are not adjacent.
   void (*scheme_pass)(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       int64_t begin, int64_t end, void* scratch);
 };
 
-// The kernels of the best instruction set that this processor has.
+// Returns the kernels of the best instruction set that this processor has.
 const Kernels& kernels();
 
 namespace portable {
@@ -125,6 +138,7 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 
+// `Vector` is the compiler's built-in vector type, which has the usual arithmetic operators.
 template <class Element, int kCount>
 struct VectorOf {
   typedef Element type __attribute__((vector_size(sizeof(Element) * kCount)));
@@ -135,6 +149,7 @@ using Vector = typename VectorOf<Element, kCount>::type;
 
 }  // namespace torch_ops::cpu
 
+// Functions between TORCH_OPS_BEGIN_TARGET and TORCH_OPS_END_TARGET may use the named instructions.
 #define TORCH_OPS_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define TORCH_OPS_BEGIN_TARGET(features) \

@@ -1,9 +1,10 @@
-// The kernels, written once over the primitives of the including isa_*.cpp file.
+// Collects all CPU kernels into the table `kKernels`. Each isa_*.cpp file includes this file, so
+// the kernels are written once and compiled for every instruction set.
 
 #include "core/cpu/vector.inl"
-// The kernels build on the vector helpers.
+// All kernels use the vector helpers above, so the order of these includes matters.
 #include "norm/cpu/kernels.inl"
-// And these on the plain norms.
+// The group norm and the fusions also use the plain norms' code.
 #include "group_norm/cpu/kernels.inl"
 #include "norm/cpu/fusions.inl"
 #include "quant/dynamic/cpu/kernels.inl"

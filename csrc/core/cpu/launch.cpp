@@ -1,4 +1,4 @@
-// Picks an instruction set.
+// Chooses, at run time, the instruction set whose kernels this process uses.
 #include <cstdlib>
 #include <string_view>
 
@@ -9,10 +9,11 @@ namespace {
 
 const Kernels& choose_kernels() {
 #ifdef __x86_64__
-  // Torch's own switch for holding its kernels to an older instruction set.
+  // This variable limits torch's own kernels to an older instruction set, so ours obey it too.
   const char* variable = std::getenv("ATEN_CPU_CAPABILITY");
   const std::string_view limit = variable ? variable : "";
-  // No processor has AVX2 without F16C, which older compilers cannot ask for.
+  // The kernels also need F16C, which older compilers cannot test for. Every processor with AVX2
+  // has it.
   if (limit != "default" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     const bool has_avx512 =
         __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&

@@ -1,4 +1,5 @@
-// The CPU kernels' entry points. They trust their arguments.
+// The entry points of the CPU kernels, which csrc/bindings/ calls. They do not check their
+// arguments.
 #pragma once
 
 #include <functional>
@@ -13,16 +14,18 @@ namespace torch_ops::cpu {
 
 using RangeBody = std::function<void(int64_t begin, int64_t end)>;
 
-// Less work than this does not pay for waking a thread.
+// Waking another thread does not pay for fewer elements than this.
 constexpr int64_t kGrainElements = 32768;
 
 // The caller's thread pool.
 struct Pool {
   int64_t threads;
-  // Covers [0, count) with ranges of about `grain` items or more.
+  // Calls `body` in parallel on ranges that cover [0, count), each of about `grain` items or more.
   void (*parallel_for)(int64_t count, int64_t grain, const RangeBody& body);
 
-  // Calls `body(task, pool)`. Threads take whole tasks if that keeps them busy, or else share each.
+  // Calls `body(task, pool)` for each of `count` tasks. If there are enough tasks to keep the
+  // threads busy, each task runs on one thread and gets a serial pool. If there are only a few
+  // large ones, they run one after another, and each gets the whole pool.
   template <class Body>
   void share_tasks(int64_t count, int64_t task_elements, Body body) const {
     if (count == 1 || (count < 4 * threads && task_elements > threads * kGrainElements)) {
@@ -36,7 +39,8 @@ struct Pool {
   }
 };
 
-// These need no workspace, and so return 0 or kNotFused (see core/cuda/launch.h).
+// The CPU kernels need no workspace, so these functions return 0 or kNotFused. core/cuda/launch.h
+// explains the return values.
 int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace,
                Pool pool);
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout, Workspace,
@@ -51,7 +55,8 @@ int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace, 
 void launch(const QuantForward& args, Pool pool);
 void launch(const QuantBackward& args, Pool pool);
 
-// Returns false, having done nothing, if `after_float8` must be done as two launches.
+// Returns false, and does nothing, if the scheme has `after_float8` and the kernel cannot do both
+// roundings at once. The caller then runs them separately.
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Pool pool);
 
 #ifdef __x86_64__

@@ -1,6 +1,8 @@
-// Loads, stores, loops and sums over vectors.
+// Loads, stores, loops and sums over SIMD vectors, built on the primitives of the isa_*.cpp file
+// that includes this one.
 
-// How many lanes of a vector hold elements. Only a loop's last vector is Partial.
+// A `count` argument has one of these two types, which say how many lanes of a vector hold
+// elements. Only the last vector of a loop is Partial, so the others need no masking.
 struct Full {};
 struct Partial {
   int lanes;
@@ -17,17 +19,20 @@ Lanes<Real> broadcast(Real value) {
   return value - Lanes<Real>{};
 }
 
-// a * b + c, rounded once where that is free.
+// Returns a * b + c, as a fused multiply-add if the instruction set has one.
 template <class V>
 V multiply_add(V a, V b, V c) {
   return kHasFusedMultiplyAdd ? fused_multiply_add(a, b, c) : a * b + c;
 }
 
-// These two keep a NaN in `x`. The bound is a number or a vector.
+// These two clamp `x` from one side, and leave a NaN in `x` as it is. The bound can be a number or
+// a vector.
 constexpr auto at_least = [](auto x, auto bound) { return x < bound ? bound : x; };
 constexpr auto at_most = [](auto x, auto bound) { return x > bound ? bound : x; };
 
-// exp(x) = 2^n * exp(r), where |r| <= ln(2) / 2 leaves a Taylor series to r^7 under half an ulp.
+// Computes exp(x) as 2^n * exp(r), where n is the integer nearest to x / ln(2). Then |r| <= ln(2) /
+// 2, so the Taylor series of exp(r) up to r^7 is accurate to half an ulp. Adding 1.5 * 2^23 rounds
+// to an integer, and leaves n in the low bits of `shifted`.
 inline Floats exponential(Floats x) {
   const Floats within = at_most(at_least(x, -87.0f), 88.0f),
                shifted = within * 1.44269504f + 0x1.8p23f;
@@ -51,7 +56,7 @@ V sigmoid(V x) {
   return 1 / (1 + exponential(-x));
 }
 
-// A vector's elements as they lie in memory.
+// A vector of elements in their stored type, before they are widened.
 template <class T>
 using Stored = std::conditional_t<sizeof(T) == 2, Shorts, Lanes<T>>;
 
@@ -80,7 +85,7 @@ void store_stored(T* to, Stored<T> stored, Partial count) {
   store_bytes(to, words, count.lanes * sizeof(T));
 }
 
-// Lanes past `count` are zero.
+// Loads a vector and widens it to the compute type. The lanes past `count` are zero.
 template <class T, class Count>
 Lanes<T> load(const T* from, Count count) {
   const Stored<T> stored = load_stored(from, count);
@@ -93,6 +98,7 @@ Lanes<T> load(const T* from, Count count) {
   }
 }
 
+// Rounds a vector to T, half to even, and stores its first `count` lanes.
 template <class T, class Count>
 void store(T* to, Lanes<T> values, Count count) {
   if constexpr (std::is_same_v<T, Half>) {
@@ -106,7 +112,7 @@ void store(T* to, Lanes<T> values, Count count) {
   }
 }
 
-// Zeroes each lane whose bit is clear.
+// Returns `values` with lane i set to zero wherever bit i of `bits` is clear.
 template <class V>
 V keep_lanes(V values, uint32_t bits) {
   using Bit = std::conditional_t<sizeof(values[0]) == 2, uint16_t, Bits<decltype(values[0])>>;
@@ -118,13 +124,14 @@ V keep_lanes(V values, uint32_t bits) {
   return (lane_bits & static_cast<Bit>(bits)) != 0 ? values : V{};
 }
 
+// Returns `values` with the lanes past `count` set to zero.
 template <class V, class Count>
 V keep_first(V values, Count count) {
   if constexpr (std::is_same_v<Count, Partial>) return keep_lanes(values, (1u << count.lanes) - 1);
   return values;
 }
 
-// Calls `body(index, count)` for each vector of `size` elements.
+// Steps through `size` elements a vector at a time, and calls `body(index, count)` for each vector.
 template <class T, class Body>
 void for_each_vector(int64_t size, Body body) {
   int64_t index = 0;
@@ -143,11 +150,12 @@ Real sum_lanes(Vector<Real, kCount> values) {
   }
 }
 
-// N sums over `size` elements: `add(index, count, sums)` adds one vector to each of them.
-// Short blocks are added up in double, so the error does not grow with the size.
+// Computes N sums over `size` elements. `add(index, count, sums)` must add the terms of one vector
+// to each of the N `sums`. Only short blocks are summed in `Real`. The blocks' totals are added in
+// double, so the rounding error does not grow with the size.
 template <class Real, int N, class Add>
 std::array<double, N> sum_vectors(int64_t size, Add add) {
-  constexpr int kChains = 4;  // independent additions, to cover their latency
+  constexpr int kChains = 4;  // independent accumulators, which hide the latency of an addition
   constexpr int kStep = kChains * kLanes<Real>;
   constexpr int kBlock = 16 * kStep;
   std::array<double, N> totals{};

@@ -1,9 +1,10 @@
-// The vectors of an instruction set whose registers hold kVectorBytes.
+// The vector types of one instruction set. The isa_*.cpp file that includes this one first defines
+// kVectorBytes, the size of its registers.
 
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(Compute<T>);
 
-// One register of T's compute type.
+// A vector that fills one register with values of T's compute type.
 template <class T>
 using Lanes = Vector<Compute<T>, kLanes<T>>;
 

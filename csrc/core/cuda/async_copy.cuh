@@ -1,5 +1,5 @@
-// Copies from global to shared memory that hold no register while in flight.
-// Before sm_80 they are ordinary loads and stores.
+// Asynchronous copies from global to shared memory (cp.async), which occupy no register while they
+// are in flight. Before sm_80 they fall back to ordinary loads and stores.
 #pragma once
 
 #include "core/element.h"
@@ -10,8 +10,9 @@ TORCH_OPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Shared memory is addressed by 32-bit numbers. With a pointer, the compiler would recompute the
-// base address at every use.
+// Returns the address of the block's dynamic shared memory. The kernels address shared memory with
+// 32-bit integers, because with a pointer the compiler would recompute the base address at every
+// use. The empty asm statement makes it keep the address in a register.
 TORCH_OPS_DEVICE uint32_t shared_memory() {
   extern __shared__ __align__(128) char dynamic_shared_memory[];
   uint32_t address = shared_address(dynamic_shared_memory);
@@ -19,12 +20,15 @@ TORCH_OPS_DEVICE uint32_t shared_memory() {
   return address;
 }
 
+// Returns the T at a 32-bit address in shared memory.
 template <class T>
 TORCH_OPS_DEVICE T& in_shared(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// Fills an aligned T with the first `bytes` at `global`, and zeros, and waits for them.
+// Copies the first `bytes` bytes of a T from global to shared memory, and fills the rest of the T
+// with zeros. The copy is synchronous and reads nothing past `bytes`. Both addresses must be
+// aligned for a T.
 template <class T>
 TORCH_OPS_DEVICE void copy_now(uint32_t shared, const void* global, int bytes) {
   if (bytes == sizeof(T) || bytes == 0) {
@@ -40,7 +44,8 @@ TORCH_OPS_DEVICE void copy_now(uint32_t shared, const void* global, int bytes) {
   for (int i = 0; i < sizeof(T) / 2; ++i) in_shared<uint16_t>(shared + 2 * i) = halves[i];
 }
 
-// The same copy, asynchronous. Unless `bytes` is 0, the whole T must lie inside the tensor.
+// Starts an asynchronous copy with the same result as `copy_now`. Unless `bytes` is 0, the whole T
+// must lie inside the tensor, even if only a part of it is copied.
 template <class T>
 TORCH_OPS_DEVICE void copy_async(uint32_t shared, const void* global, int bytes = sizeof(T)) {
 #if __CUDA_ARCH__ >= 800
@@ -58,14 +63,14 @@ TORCH_OPS_DEVICE void copy_async(uint32_t shared, const void* global, int bytes 
 #endif
 }
 
-// Closes a group of copies.
+// Makes the copies that this thread has started since the last commit into one group.
 TORCH_OPS_DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-// Waits for all but the thread's newest groups.
+// Waits until all of this thread's copies have arrived, except those in its newest kGroups groups.
 template <int kGroups>
 TORCH_OPS_DEVICE void await_copies_but() {
 #if __CUDA_ARCH__ >= 800
@@ -73,7 +78,8 @@ TORCH_OPS_DEVICE void await_copies_but() {
 #endif
 }
 
-// One or two stages of shared memory that are filled in turn.
+// A ring of one or two buffers in shared memory, called stages. With two, the copies into one stage
+// are in flight while the kernel works on the other.
 class Ring {
  public:
   TORCH_OPS_DEVICE Ring(uint32_t memory, int stage_bytes, int stages)

@@ -1,4 +1,5 @@
-// Arithmetic on the two 16-bit elements of a word at once, with each result rounded to their type.
+// Instructions that work on two fp16 or bf16 elements at once, held in one 32-bit word. Each result
+// is rounded to the elements' type.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -16,15 +17,16 @@ namespace torch_ops::cuda {
     return y;                                                    \
   }
 
-// From sm_80 on.
+// The minimum and the maximum propagate NaN. They need sm_80 or later.
 TORCH_OPS_HALF2(half2_min, "min.NaN")
 TORCH_OPS_HALF2(half2_max, "max.NaN")
-// From sm_86 on. The sign of the result means nothing.
+// This gives the larger magnitude, with a sign that the caller must ignore. It needs sm_86 or
+// later.
 TORCH_OPS_HALF2(half2_max_magnitude, "max.NaN.xorsign.abs")
-// From sm_90 on.
+// These need sm_90 or later.
 TORCH_OPS_HALF2(half2_add, "add.rn")
 TORCH_OPS_HALF2(half2_mul, "mul.rn")
-TORCH_OPS_HALF2(half2_equal, "set.eq.u32")  // all ones in each half that is equal
+TORCH_OPS_HALF2(half2_equal, "set.eq.u32")  // sets all bits of each half where x == y
 
 #undef TORCH_OPS_HALF2
 

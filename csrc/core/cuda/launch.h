@@ -1,4 +1,5 @@
-// The CUDA kernels' entry points. They trust their arguments, and expect `device` to be current.
+// The entry points of the CUDA kernels, which csrc/bindings/ calls. They do not check their
+// arguments, and they expect the stream's device to be the current one.
 #pragma once
 
 #include "core/cuda/device.h"
@@ -15,8 +16,9 @@ struct GroupNormBackward;
 
 namespace torch_ops::cuda {
 
-// These return 0, or launch nothing and return the size of the workspace that they need, or
-// kNotFused.
+// These functions return 0 on success. If the workspace is too small, they launch nothing and
+// return the size that they need. If no kernel has the requested fusion for this layout, they
+// launch nothing and return kNotFused.
 int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace workspace,
                Stream stream);
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
@@ -33,13 +35,15 @@ int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace w
 void launch(const QuantForward& args, Stream stream);
 void launch(const QuantBackward& args, Stream stream);
 
-// Returns false, having done nothing, if `after_float8` must be done as two launches.
+// Returns false, and launches nothing, if the scheme has `after_float8` and no kernel can do both
+// roundings at once. The caller then launches them separately.
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Stream stream);
 
-// The workspace with which a norm's backward pass is fastest. It runs with less, too.
+// Returns the size of the workspace with which a norm's backward pass is fastest. The pass also
+// runs with a smaller one.
 int64_t norm_backward_workspace(int64_t elements, int64_t width, int sm_count);
 
-// The version of the toolkit that compiled the kernels: 1000 * major + 10 * minor.
+// Returns the version of the CUDA toolkit that compiled the kernels, as 1000 * major + 10 * minor.
 int toolkit_version();
 
 }  // namespace torch_ops::cuda

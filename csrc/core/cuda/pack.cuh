@@ -1,14 +1,18 @@
-// Neighbouring elements that a thread moves in one memory access.
+// Packs, and the loads and stores that move them. A pack is up to 16 bytes of neighbouring
+// elements, which a thread moves with one memory access.
 #pragma once
 
 #include "core/index.h"
 
 namespace torch_ops::cuda {
 
-// The elements in a pack. The wider type sets the count, so a warp reads both without gaps.
+// The number of elements in a pack, for a kernel that moves tensors of types A and B. The wider
+// type sets the number, so that a warp's accesses to both tensors have no gaps. A pack of the
+// narrower type then has only 8 bytes.
 template <class A, class B = A>
 constexpr int kPackSize = kPackBytes / (sizeof(A) > sizeof(B) ? sizeof(A) : sizeof(B));
 
+// Rounds two floats to the 16-bit type T, and returns both in one 32-bit word.
 template <class T>
 TORCH_OPS_DEVICE uint32_t narrow_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 800
@@ -24,8 +28,9 @@ TORCH_OPS_DEVICE uint32_t narrow_pair(float low, float high) {
 #endif
 }
 
-// Held as 32-bit words, so that 16-bit elements take half a register each. Index it only with
-// constants: anything else moves it to local memory.
+// N elements of type T. They are held as 32-bit words, so that two 16-bit elements share a
+// register. Index a pack only with compile-time constants, or the compiler moves it to local
+// memory. `element(i)` returns the stored type, and `pack[i]` returns the compute type.
 template <class T, int N>
 struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
   static constexpr int kWords = sizeof(T) * N / 4;
@@ -75,7 +80,7 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
     }
   }
 
-  // Rounds each sum to T.
+  // Adds two packs elementwise, and rounds each sum to T.
   template <class Other>
   TORCH_OPS_DEVICE Pack operator+(const Pack<Other, N>& other) const {
     Compute<T> sums[N];
@@ -90,7 +95,7 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
     return other;
   }
 
-  // Zeroes the elements outside [begin, end).
+  // Returns a copy in which the elements outside [begin, end) are zero.
   TORCH_OPS_DEVICE Pack within(int begin, int end) const {
     const auto keeps = [&](int i) { return i >= begin && i < end; };
     Pack pack;
@@ -102,8 +107,10 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
     return pack;
   }
 
-  // Stops the compiler from keeping float32 copies of the elements, which take twice the registers.
-  // Branch-free code needs a real instruction for that, so it adds blockIdx.z, which is always 0.
+  // Stops the compiler from keeping float32 copies of 16-bit elements for later use, which would
+  // take twice the registers. It does so by pretending to change the words. In code without
+  // branches an empty asm statement is not enough, so kBranchFree issues a real instruction: it
+  // adds blockIdx.z, which is always 0 in those kernels.
   template <bool kBranchFree>
   TORCH_OPS_DEVICE void forget_widened() {
     if constexpr (sizeof(T) == 2) {
@@ -119,18 +126,21 @@ struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Pack {
   }
 };
 
-// A block's lanes take the packs of a row in turn. This is how far apart a thread's packs start.
+// The threads along x take the packs of a row in turn, so that a warp's accesses are contiguous.
+// Returns the number of columns from a thread's first pack to the one `packs` places later.
 template <int N>
 TORCH_OPS_DEVICE int pack_distance(int packs) {
   return packs * (blockDim.x * N);
 }
 
+// Returns the column at which this thread's pack number `pack` starts, within the block's columns.
 template <int N>
 TORCH_OPS_DEVICE int pack_column(int pack) {
   return threadIdx.x * N + pack_distance<N>(pack);
 }
 
-// Makes the compiler keep an address in registers, where it would derive it anew for each pack.
+// Makes the compiler keep a global address in registers. It would otherwise recompute the address
+// for each pack.
 template <class T>
 TORCH_OPS_DEVICE T* in_registers(T* global) {
   asm("" : "+l"(global));
@@ -138,7 +148,9 @@ TORCH_OPS_DEVICE T* in_registers(T* global) {
   return global;
 }
 
-// The aligned pairs of words around a pack that is not aligned itself.
+// Reads a pack from an address that is not aligned. The window loads the aligned 8-byte pairs of
+// words that cover the pack, which is one pair more than the pack has, and then shifts the pack
+// out.
 template <class T, int N>
 struct PackWindow {
   static constexpr int kWords = Pack<T, N>::kWords;
@@ -163,7 +175,7 @@ struct PackWindow {
     return window;
   }
 
-  // The pack that starts `skipped` bytes in, which is less than kSpareBytes.
+  // Returns the pack that starts `skipped` bytes into the window, where skipped < kSpareBytes.
   TORCH_OPS_DEVICE Pack<T, N> pack(unsigned skipped) const {
     const auto word = [&](int i) {
       return sizeof(T) < 8 && skipped >= 4 ? words[i + 1] : words[i];
@@ -177,13 +189,15 @@ struct PackWindow {
   }
 };
 
-// For data that is read again, such as a norm's parameters.
+// Loads a pack with an ordinary cached load. Use it for data that is read many times, such as a
+// norm's weight.
 template <int N, class T>
 TORCH_OPS_DEVICE Pack<T, N> load_cached(const T* address) {
   return *reinterpret_cast<const Pack<T, N>*>(address);
 }
 
-// From `column` on in an array of `width` elements. A column outside it repeats the nearest.
+// Loads the N elements from `column` on, one at a time, from an array of `width` elements. Columns
+// outside the array are clamped to its first or last element.
 template <int N, class T>
 TORCH_OPS_DEVICE Pack<T, N> load_clamped(const T* array, int column, int width) {
   T elements[N];
@@ -196,22 +210,24 @@ TORCH_OPS_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// Asks the L2 cache for whole, aligned packs. Before sm_90 it does nothing.
+// Prefetches a range into the L2 cache. The address and the size must be multiples of 16 bytes.
+// Before sm_90 this does nothing.
 TORCH_OPS_DEVICE void prefetch_to_l2(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
 
-// What the caches do with an access.
+// The cache policy of a load or a store. With kPastL1, the access bypasses the L1 cache.
 enum class Caching {
   kUsual,
   kPastL1,
   kEvictFirst,  // for stores that should not push the data that is read next out of L2
 };
 
-// For data that is read once. The load is volatile, so the compiler does not delay it. The L2 cache
-// fetches the whole line, because neighbouring threads need the rest.
+// Loads a pack of data that is read only once. The asm statement is volatile, so the compiler does
+// not move the load down to its first use. The hint L2::128B makes the L2 cache fetch the whole
+// line, since neighbouring threads need the rest of it.
 template <int N, Caching kCaching = Caching::kUsual, class T>
 TORCH_OPS_DEVICE Pack<T, N> load_once(const T* address) {
   Pack<T, N> pack;
@@ -237,7 +253,8 @@ TORCH_OPS_DEVICE Pack<T, N> load_once(const T* address) {
                ".v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),                      \
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int{condition}))
 
-// The condition becomes a predicate, since a branch would also delay the loads that feed the pack.
+// Stores a pack if `condition` holds. The store is predicated, because with a branch the compiler
+// would also delay the loads that the pack depends on.
 template <Caching kCaching = Caching::kUsual, class T, int N>
 TORCH_OPS_DEVICE void store(T* address, const Pack<T, N>& pack, bool condition = true) {
   const uint32_t* words = pack.words;
@@ -257,7 +274,8 @@ TORCH_OPS_DEVICE void store(T* address, const Pack<T, N>& pack, bool condition =
 
 #undef TORCH_OPS_STORE_PACK
 
-// The elements [begin, end) of a pack, in whole words as far as they go.
+// Stores only the elements [begin, end) of a pack. Two 16-bit elements that share a word are stored
+// together.
 template <class T, int N>
 TORCH_OPS_DEVICE void store_within(T* address, const Pack<T, N>& pack, int begin, int end) {
   const auto keeps = [&](int i) { return i >= begin && i < end; };

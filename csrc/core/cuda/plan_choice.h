@@ -1,4 +1,6 @@
-// Chooses a launch plan by a linear cost model. `python -m benchmarks.tune` fits the models.
+// Chooses a launch plan, which is the shape of a kernel launch, with a linear cost model. Each
+// candidate plan has some amount of each cost term, such as padding or idle threads, and a table
+// gives the cost of one unit of each term. `python -m benchmarks.tune` fits the tables.
 #pragma once
 
 #include <array>
@@ -10,8 +12,9 @@
 #include "core/cuda/device.h"
 #include "core/element.h"
 
-// The body of a struct of cost terms. One value of that struct, a table, holds what a unit of each
-// term costs, in percent of the kernel's time. Another holds how much of each term a plan has.
+// Declares the members of a struct of cost terms: a float for each term, and a string of their
+// names for the tuner. The struct has two uses. In a CostTable, it holds the cost of one unit of
+// each term, in percent of the kernel's time. For a plan, it holds the amount of each term.
 #define TORCH_OPS_COST_TERMS(...) \
   float __VA_ARGS__;              \
   static constexpr const char* kNames = #__VA_ARGS__
@@ -24,12 +27,13 @@ struct CostTable {
   Terms costs;
 };
 
-// Sees every candidate, and returns whether it may be chosen. That is how a plan is forced.
+// If a filter is set, it is called for every candidate and returns whether that one may be chosen.
+// The tuner and the tests use it to list plans and to force one (see benchmarks/plans.py).
 using PlanFilter = bool (*)(const char* table, const char* plan, const char* term_names,
                             const float* costs, const float* amounts);
 inline std::atomic<PlanFilter> plan_filter;
 
-// Keeps the cheapest of the plans that it is offered, and the first of equals.
+// Keeps the cheapest of the plans that it is offered. If several cost the same, the first one wins.
 template <class Plan>
 struct Cheapest {
   std::optional<Plan> plan;
@@ -49,8 +53,9 @@ struct Cheapest {
   }
 };
 
-// Planning takes a microsecond, so each call site keeps its thread's last plan for each of a few
-// keys. `make` must depend on nothing but `key` and the device.
+// Returns `make()`, from a small cache if possible, because planning takes about a microsecond.
+// Each call site has its own cache in each host thread. The result of `make` must depend on nothing
+// but `key` and the device.
 template <class Make>
 auto memoized(int64_t key, const Device& device, Make make) {
   thread_local std::tuple<int64_t, Device, decltype(make())> slots[13];
@@ -62,7 +67,7 @@ auto memoized(int64_t key, const Device& device, Make make) {
   return plan;
 }
 
-// A part of a plan's description.
+// Formats one field of a plan's description, such as "lanes=32 ".
 inline std::string field(const char* name, int value) {
   return name + ("=" + std::to_string(value)) + " ";
 }

@@ -1,3 +1,4 @@
+// Queries the properties of devices and streams, and turns CUDA errors into exceptions.
 #include <dlfcn.h>
 
 #include <mutex>
@@ -9,9 +10,11 @@
 namespace torch_ops::cuda {
 namespace {
 
-// Its attributes tell which architecture's code the driver chose for a device.
+// An empty kernel for queries. Its attributes tell which architecture's code the driver has chosen
+// for a device.
 __global__ void probe() {}
 
+// Returns advice to append to the message of an error that the user can fix.
 const char* remedy(cudaError_t status) {
   switch (status) {
     case cudaErrorNoKernelImageForDevice:
@@ -27,6 +30,7 @@ const char* remedy(cudaError_t status) {
   }
 }
 
+// Fills in `resident_clusters`. Each block asks for all the shared memory, so that it fills an SM.
 void count_clusters(Device& facts, Stream stream) {
   for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
     facts.resident_clusters[blocks] = Launch(dim3(1, blocks), kWarpSize, stream, facts.shared_bytes)
@@ -35,7 +39,8 @@ void count_clusters(Device& facts, Stream stream) {
   }
 }
 
-// Whether the stream belongs to a green context. Only the driver knows, from CUDA 12.4 on.
+// Returns whether the stream belongs to a green context. Only the driver API can tell, and only
+// from CUDA 12.4 on, so its function is looked up at run time.
 bool is_green(void* stream) {
   static const auto get_context = [] {
     void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
@@ -74,7 +79,8 @@ void check(cudaError_t status) {
 }
 
 const Device& device_facts(int device) {
-  // Not call_once: on some C libraries it hangs when called again after an exception.
+  // This uses a mutex, because with some C libraries std::call_once hangs when it is called again
+  // after an exception.
   static std::mutex mutex;
   static Device facts[kMaxDevices];
   const std::lock_guard<std::mutex> lock(mutex);

@@ -1,4 +1,6 @@
-// Checked kernel launches.
+// Helpers that launch kernels and check for errors, and the device side of programmatic dependent
+// launch (PDL). With PDL, which needs sm_90, a kernel may start before the previous kernel in its
+// stream has ended.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,15 +15,16 @@ namespace torch_ops::cuda {
 // Throws unless `status` is success.
 void check(cudaError_t status);
 
+// The configuration of one launch. Use it as `Launch(grid, block, stream).run(kernel, args...)`.
 class Launch {
  public:
-  // A grid's y extent is the cluster size when `as_clusters` is called.
   Launch(dim3 grid, dim3 block, Stream stream, size_t shared_bytes = 0)
       : config_{grid,        block, shared_bytes, static_cast<cudaStream_t>(stream.handle),
                 attributes_, 0},
         device_(stream.device) {}
   Launch(const Launch&) = delete;
 
+  // Groups the blocks along y into clusters, so that gridDim.y is the cluster size.
   Launch& as_clusters() {
     if (config_.gridDim.y > 1) {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {1, config_.gridDim.y, 1};
@@ -29,7 +32,7 @@ class Launch {
     return *this;
   }
 
-  // None, for a size that the GPU refuses.
+  // Returns how many clusters can run at once, or 0 if the GPU does not support their size.
   template <class Kernel>
   int max_active_clusters(Kernel kernel) const {
     int clusters;
@@ -37,7 +40,8 @@ class Launch {
                                                                                       : 0;
   }
 
-  // From sm_90 on, the kernel may start before the one ahead of it ends. It must call `pdl_wait`.
+  // Launches the kernel, with PDL where the GPU has it. The kernel must therefore call `pdl_wait`
+  // before it reads or writes global memory.
   template <class Kernel, class... Args>
   void run(Kernel kernel, const Args&... args) {
     if (device_facts(device_).runs_sm90_code) {
@@ -47,8 +51,9 @@ class Launch {
     check(cudaLaunchKernelEx(&config_, kernel, args...));
   }
 
-  // Starts all the blocks together. Returns false, with nothing launched, if they do not fit, as in
-  // a process that has only a share of the GPU.
+  // Launches the kernel cooperatively, so that all its blocks run at the same time. Returns false,
+  // and launches nothing, if they do not all fit. That can happen in a process that has only a
+  // share of the GPU.
   template <class Kernel, class... Args>
   bool run_cooperatively(Kernel kernel, const Args&... args) {
     add(cudaLaunchAttributeCooperative).cooperative = 1;
@@ -70,8 +75,8 @@ class Launch {
   int device_;
 };
 
-// Lets a kernel have more dynamic shared memory than the default 48 KB, and larger clusters than
-// are portable.
+// Allows a kernel more dynamic shared memory than the default 48 KB, and clusters of more than the
+// portable 8 blocks.
 template <class Kernel>
 void lift_limits(Kernel kernel, int shared_bytes, const Device& device) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
@@ -80,7 +85,8 @@ void lift_limits(Kernel kernel, int shared_bytes, const Device& device) {
   }
 }
 
-// Does that once for each device.
+// Lifts the limits of kKernel once for each device. Later calls do nothing, so every call must pass
+// the same `shared_bytes`.
 template <auto kKernel>
 void lift_limits(int shared_bytes, Stream stream) {
   static std::atomic<bool> done[kMaxDevices];
@@ -89,13 +95,15 @@ void lift_limits(int shared_bytes, Stream stream) {
   done[stream.device] = true;
 }
 
-// The dynamic shared memory that is left for a kernel whose static part is a `Static`.
+// Returns how much dynamic shared memory a kernel can have if its static shared memory holds one
+// object of type `Static`.
 template <class Static>
 int dynamic_shared_limit(const Device& device) {
   return device.shared_bytes - round_up(sizeof(Static), 1024);
 }
 
-// Calls `body` with the listed constant that equals `value`, and returns what it returns.
+// Turns a run-time value into a compile-time one. It calls `body` with a std::integral_constant of
+// whichever template argument equals `value`, and returns the result.
 template <int kFirst, int... kRest, class Body>
 auto dispatch_constant(int value, Body body) {
   if constexpr (sizeof...(kRest) > 0) {
@@ -105,13 +113,15 @@ auto dispatch_constant(int value, Body body) {
   return body(std::integral_constant<int, kFirst>{});
 }
 
-// Waits for the previous kernel (PDL). Before it, global memory may only be prefetched into L2.
+// Waits until the previous kernel has ended and its writes are visible. Before this call, a kernel
+// may prefetch global memory into the L2 cache, but must not read or write it.
 TORCH_OPS_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
+// Lets the next kernel in the stream start, once every block has called this or has ended.
 TORCH_OPS_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

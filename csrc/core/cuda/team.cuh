@@ -1,7 +1,10 @@
-// A team is the threads that share a row: blockDim.x threads in each of gridDim.y blocks.
+// Sums over a team: the threads that work together on one row or one group. A team can be a part of
+// a warp, several warps, or threads in all the blocks of a cluster.
 //
-// blockDim.x is a power of two up to a warp, or whole warps. A block holds blockDim.y teams and is
-// made of whole warps. With gridDim.y > 1, the blocks along y must be one cluster.
+// The launch must have this shape:
+//   blockDim.x   A team's threads in one block: a power of two up to 32, or a multiple of 32.
+//   blockDim.y   The teams in a block. The block must consist of whole warps.
+//   gridDim.y    The blocks that a team spans. If there are several, they must form one cluster.
 #pragma once
 
 #include "core/cuda/async_copy.cuh"
@@ -9,6 +12,7 @@
 
 namespace torch_ops::cuda {
 
+// N running sums that are reduced together.
 template <class Real, int N>
 struct alignas(sizeof(Real) * N) Sums {
   Real values[N];
@@ -22,7 +26,8 @@ struct alignas(sizeof(Real) * N) Sums {
   }
 };
 
-// Adds over aligned groups of `lanes` lanes. Every lane of a group gets the same bits.
+// Sums over each aligned group of `lanes` lanes of a warp, with a butterfly of shuffles. Every lane
+// of a group gets exactly the same result.
 template <int kMaxLanes, class Real, int N>
 TORCH_OPS_DEVICE Sums<Real, N> sum_lanes(Sums<Real, N> sums, int lanes = kMaxLanes) {
 #pragma unroll
@@ -37,13 +42,16 @@ TORCH_OPS_DEVICE Sums<Real, N> sum_lanes(Sums<Real, N> sums, int lanes = kMaxLan
   return sums;
 }
 
-// All threads of the block or cluster, at most kMaxThreads, must make the same calls.
+// All threads of the block, or of the cluster, must make the same calls on their Team, because
+// those contain barriers. kMaxThreads is an upper bound on the number of these threads.
 template <class Real, int kMaxThreads, bool kClustered = false>
 class Team {
  public:
-  // Two rounds of slots, so that a fast warp cannot overwrite what a slow one has yet to read.
+  // Each warp writes its partial sums to a slot. Consecutive sums alternate between two sets of
+  // slots, so that a fast warp cannot overwrite what a slow one has yet to read.
   struct Shared {
     Sums<Real, 2> slots[2][kMaxThreads / kWarpSize];
+    // In a cluster, an mbarrier for each set of slots counts the bytes that have arrived.
     uint64_t arrivals[2];
   };
 
@@ -51,14 +59,16 @@ class Team {
     if (blocks() > 1) open_cluster();
   }
 
-  // Call it once before the first sum, as late as possible: it waits for the whole cluster.
+  // Waits until every block of the cluster has set up its mbarriers. Call this once before the
+  // first `sum`, and as late as possible, so that other work hides the wait.
   TORCH_OPS_DEVICE void assemble() {
 #if __CUDA_ARCH__ >= 900
     if (blocks() > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
   }
 
-  // Gives each member the team's totals, added in a fixed order.
+  // Returns the team's totals to each of its threads. N is 1 or 2. The order of the additions is
+  // fixed, so results repeat bit for bit.
   template <int N>
   TORCH_OPS_DEVICE Sums<Real, N> sum(Sums<Real, N> sums) {
     if (blockDim.x < kWarpSize) return sum_lanes<kWarpSize / 2>(sums, blockDim.x);
@@ -78,6 +88,7 @@ class Team {
     }
     ++round_;
 
+    // Each group of eight lanes adds up the slots of all the team's warps.
     constexpr int kReaders = 8;
     sums = {};
 #pragma unroll 1
@@ -98,6 +109,7 @@ class Team {
 
   TORCH_OPS_DEVICE static bool leads_block() { return threadIdx.x == 0 && threadIdx.y == 0; }
 
+  // Sets up this block's mbarriers, and arrives at the cluster barrier that `assemble` waits on.
   TORCH_OPS_DEVICE void open_cluster() {
 #if __CUDA_ARCH__ >= 900
     if (leads_block()) {
@@ -111,8 +123,9 @@ class Team {
 #endif
   }
 
-  // Writes a warp's sums to its slot in every block, and waits for all of this block's slots.
-  // A cluster barrier would also wait for the thread's earlier stores to reach global memory.
+  // Writes a warp's sums to its slot in every block of the cluster, and waits until all the slots
+  // of this block are filled. This uses an mbarrier, because a cluster barrier would also wait for
+  // the thread's earlier stores to reach global memory.
   TORCH_OPS_DEVICE void exchange_in_cluster(Sums<Real, 2>* slot, Sums<Real, 2> sums) {
 #if __CUDA_ARCH__ >= 900
     const uint32_t arrivals = shared_address(&shared_.arrivals[round_ % 2]);
@@ -138,6 +151,7 @@ class Team {
   }
 
 #if __CUDA_ARCH__ >= 900
+  // Maps an address in this block's shared memory to the same place in another block's.
   TORCH_OPS_DEVICE static uint32_t in_block(uint32_t address, int block) {
     uint32_t mapped;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(block));

@@ -1,4 +1,5 @@
-// Eight elements of any type, in as many packs as that takes.
+// Vectors of eight elements. The quantizers work on eight at a time whatever the dtype, because
+// eight elements fill one byte of their mask.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -7,7 +8,7 @@ namespace torch_ops::cuda {
 
 constexpr int kVecSize = 8;
 
-// The elements in the compute type.
+// Eight elements that have been widened to the compute type.
 template <class Real>
 struct Wide8 {
   Real lanes[kVecSize];
@@ -15,6 +16,7 @@ struct Wide8 {
   TORCH_OPS_DEVICE Real operator[](int i) const { return lanes[i]; }
 };
 
+// Returns the Wide8 whose element i is `lane(i)`.
 template <class Lane>
 TORCH_OPS_DEVICE auto from_lanes(Lane lane) {
   Wide8<decltype(lane(0))> result;
@@ -23,7 +25,7 @@ TORCH_OPS_DEVICE auto from_lanes(Lane lane) {
   return result;
 }
 
-// The elements as they lie in memory.
+// Eight elements in their stored type. They take one, two or four packs, depending on the type.
 template <class T>
 struct Vec8 {
   using Real = Compute<T>;

@@ -1,7 +1,8 @@
-// The gate, and the backward pass from the output. They hand the plain norms a tile of scratch
-// memory, which stays in the cache, in the place of a tensor.
+// The CPU kernels of the gated norm, and of the backward pass from a saved output. Both wrap the
+// plain kernels of kernels.inl. They compute a tile into scratch memory, which stays in the cache,
+// and hand that to the plain kernel in place of one of its tensors.
 
-// A call of a plain norm, in which tensors can be left out or replaced.
+// A copy of the arguments for a plain kernel, in which tensors can be left out or replaced.
 template <class Args, class Real>
 struct PlainCall {
   Args args;
@@ -9,7 +10,7 @@ struct PlainCall {
 
   void leave_out(int tensor) { args.tensors[tensor] = {}; }
 
-  // `index` is 0 or 1.
+  // Replaces a tensor by one of the two tiles of scratch memory, so `index` is 0 or 1.
   void use_scratch(int tensor, int index) {
     const int64_t pitch = tile.columns * sizeof(Real);
     tile.tensors[tensor] = {tile.scratch + index * tile.rows * pitch, pitch};
@@ -36,7 +37,8 @@ __attribute__((flatten)) void multiply_by_gate(PlainCall<Args, Compute<In>>& cal
   }
 }
 
-// In either order, the moments are applied to the product.
+// Whether the gate comes before or after the norm, the kernel normalizes the product of the input
+// and the activated gate. The order only decides whether it measures that product or the input.
 template <class In>
 void gated_forward(const NormForward& args, const NormTile<NormForward>& tile, NormSteps steps,
                    void* moments) {
@@ -83,7 +85,8 @@ __attribute__((flatten)) void gated_backward(const NormBackward& args,
   }
 }
 
-// Restores an input with a mean of zero, which has the same gradients.
+// Rebuilds an input from the saved output (see norm/kept_columns.h), and runs the plain backward
+// pass on it. The rebuilt input has a mean of zero, which does not change any gradient.
 template <class Out, class Parameter>
 __attribute__((flatten)) void backward_from_output(const NormBackward& args,
                                                    const NormTile<NormBackward>& tile,
@@ -94,6 +97,8 @@ __attribute__((flatten)) void backward_from_output(const NormBackward& args,
   PlainCall<A, Real> call{args, tile};
   call.args.mean = nullptr;
   call.use_scratch(A::kInput, 0);
+  // The rebuilt input is float32, so the plain kernel writes a float32 gradient. A 16-bit result is
+  // therefore passed as `kGradAddend`, which receives a 16-bit copy of that gradient.
   if (is_16_bit_float(args.tensors[A::kGradInput].dtype) && args.tensors[A::kGradInput]) {
     call.args.tensors[A::kGradAddend] = args.tensors[A::kGradInput];
     call.tile.tensors[A::kGradAddend] = tile.tensors[A::kGradInput];

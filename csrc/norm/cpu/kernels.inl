@@ -1,5 +1,6 @@
-// The norms on a tile, a row at a time. Only the first pass over a row reads memory, so the last
-// one prefetches the next row.
+// The CPU kernels of the plain layer norm and RMS norm, which process a tile one row at a time.
+// Only the first pass over a row reads from memory, and the later ones find it in the cache. The
+// last pass therefore prefetches the next row, to keep memory busy.
 
 #include "norm/activation.inl"
 #include "norm/arithmetic.inl"
@@ -26,11 +27,13 @@ Moments<Compute<In>> row_moments(const In* input, int64_t width, bool centered) 
 
 template <class Real>
 Real rstd_of(Real variance, double eps) {
-  // An infinite variance would give zeros, which look like a valid result.
+  // If the variance has overflowed, an rstd of 0 would give zeros that look like a valid result. So
+  // this returns NaN instead.
   return std::isinf(variance) ? NAN : 1 / std::sqrt(variance + eps);
 }
 
-// A weight or a bias, from a tile's first column on.
+// Reads a weight or a bias from element `first` on, and adds `offset` to it. If the call has no
+// such parameter, every element reads as `absent`.
 template <class Parameter>
 class TileParameter {
  public:
@@ -100,7 +103,8 @@ __attribute__((flatten)) void norm_forward_tile(const NormForward& args,
   }
 }
 
-// Adds a tile's rows into a parameter's gradient, 8 rows at a time to limit rounding error.
+// Accumulates a parameter's gradient over the rows of a tile. Up to eight rows are summed in
+// `recent` before they are added to `totals`, which limits the rounding error.
 template <class Real>
 class ColumnSums {
  public:
@@ -186,6 +190,7 @@ __attribute__((flatten)) void norm_backward_tile(const NormBackward& args,
   }
 }
 
+// These two dispatch on the dtypes of a call. fusions.inl has the entry points that call them.
 __attribute__((noinline)) void plain_forward(const NormForward& args,
                                              const NormTile<NormForward>& tile, NormSteps steps,
                                              void* moments) {

@@ -1,5 +1,6 @@
-// Shares a norm out among threads. A thread takes whole rows, unless they are too long for its
-// cache: then each part of each row is measured first, and the merged results are applied after.
+// The entry points of the CPU norms, which divide the work among threads. A thread normally takes
+// whole rows. Rows that are too long for its cache are cut into parts. A first pass then measures
+// each part of each row, and a second pass applies the merged results.
 #include "core/cpu/launch.h"
 
 #include <cstdlib>
@@ -13,6 +14,7 @@ namespace {
 
 constexpr NormSteps kMeasure{true, false}, kApply{false, true}, kBothSteps{true, true};
 
+// The ranges of columns into which each row is cut. Most rows have a single part.
 class RowParts {
  public:
   explicit RowParts(int64_t width)
@@ -23,7 +25,8 @@ class RowParts {
     return {part * part_width_, std::min((part + 1) * part_width_, width_)};
   }
 
-  // Calls `body(part, rows)` for runs of rows that together cover every part of all the rows.
+  // Calls `body(part, rows)` in parallel, on ranges of rows that together cover every part of every
+  // row.
   template <class Body>
   void share(int64_t rows, Pool pool, Body body) const {
     pool.parallel_for(count() * rows, kGrainElements / part_width_,
@@ -45,6 +48,7 @@ constexpr unsigned bit(int tensor) {
   return 1u << tensor;
 }
 
+// These return the tensors that the given steps read and write, so that only those are buffered.
 TensorUse use_of(const NormForward& args, NormSteps steps) {
   using A = NormForward;
   const unsigned output = steps.apply ? bit(A::kOutput) : 0;
@@ -66,7 +70,8 @@ void run_forward(const NormForward& args, const NormLayout<NormForward>& layout,
   using Tiles = TileIterator<NormForward>;
   const RowParts parts(args.width);
   const bool measures_first = parts.count() > 1 && !args.moments_given;
-  // [parts, rows], of which the first become those of the whole rows.
+  // The moments of each part of each row, as [parts, rows]. Merging overwrites those of part 0 with
+  // the moments of the whole rows.
   std::vector<Moments<Real>> measured(measures_first ? parts.count() * args.rows : 0);
   if (measures_first) {
     parts.share(args.rows, pool, [&](int64_t part, Range rows) {
@@ -103,7 +108,7 @@ void run_forward(const NormForward& args, const NormLayout<NormForward>& layout,
   });
 }
 
-// Aligned to a cache line. Null unless a parameter wants a gradient.
+// Allocates `count` sums, aligned to a cache line. Returns null if no parameter needs a gradient.
 template <class Real>
 auto allocate_sums(const NormBackward& args, int64_t count) {
   constexpr int64_t kLine = 64;
@@ -114,14 +119,15 @@ auto allocate_sums(const NormBackward& args, int64_t count) {
   return sums;
 }
 
-// Sums for the parameter gradients, [2, width] for each of a few groups of rows.
+// The partial sums of the parameter gradients. The rows are divided into a few groups, and each
+// group has its own [2, width] sums, for the weight and the bias.
 template <class Real>
 class GroupSums {
  public:
   GroupSums(const NormBackward& args, int64_t groups)
       : args_(args), groups_(groups), sums_(allocate_sums<Real>(args, groups * 2 * args.width)) {}
 
-  // A group's sums, with the given columns zeroed.
+  // Zeroes the given columns of a group's sums, and returns a pointer to those sums.
   Real* start(int64_t group, Range columns) const {
     if (!sums_) return nullptr;
     Real* sums = sums_.get() + group * 2 * args_.width;
@@ -130,6 +136,7 @@ class GroupSums {
     return sums;
   }
 
+  // Adds up the groups' sums in double, and writes the gradients of one set of parameters.
   void write_totals(int64_t set, Pool pool) const {
     if (!sums_) return;
     pool.parallel_for(args_.width, kGrainElements / (2 * groups_), [&](int64_t begin, int64_t end) {
@@ -164,7 +171,8 @@ class GroupSums {
   std::unique_ptr<Real, void (*)(void*)> sums_;
 };
 
-// Small groups keep the fp32 sums accurate, and an equal number for each thread balances the load.
+// Returns the number of groups to divide the rows into. Small groups keep the float32 sums
+// accurate, and the same number of groups for each thread balances the load.
 int64_t plan_row_groups(int64_t rows, int64_t width, int64_t parts, int64_t threads) {
   constexpr int64_t kRowsPerSum = 64, kMaxSums = 64;
   const int64_t busy_threads = std::min(threads, ceil_div(rows * width, kGrainElements));
@@ -177,7 +185,7 @@ void run_backward(const NormBackward& args, const NormLayout<NormBackward>& layo
   using Tiles = TileIterator<NormBackward>;
   const RowParts parts(args.width);
   const bool measures_first = parts.count() > 1 && args.tensors[NormBackward::kGradInput];
-  // As in the forward pass.
+  // The sums of each part of each row, as [parts, rows]. The other parts are then added to part 0.
   std::vector<GradientSums> measured(measures_first ? parts.count() * args.rows : 0);
   if (measures_first) {
     parts.share(args.rows, pool, [&](int64_t part, Range rows) {
@@ -232,7 +240,8 @@ int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, W
 
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout, Workspace,
                Pool pool) {
-  // A set's rows are found by their numbers.
+  // The backward pass finds the rows of a set by their numbers, so it cannot work on a layout that
+  // has reordered the rows.
   if (args.sets.are_many() && !layout.rows.has_step(layout.kMoments, 1)) return kNotFused;
   const bool is_double = args.tensors[NormBackward::kInput].dtype == DType::kFloat64;
   (is_double ? run_backward<double> : run_backward<float>)(args, layout, pool);

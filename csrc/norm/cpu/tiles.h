@@ -1,5 +1,6 @@
-// Cuts a norm's tensors into tiles whose rows are contiguous. A tensor whose rows are not passes
-// through a buffer of one tile, which stays in the cache.
+// Cuts a norm's tensors into tiles with contiguous rows, which is the only layout that the CPU
+// kernels handle. If a tensor's rows are not contiguous, each tile of it is copied to or from a
+// buffer that is small enough to stay in the cache.
 #pragma once
 
 #include <memory>
@@ -14,7 +15,7 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
-// Which tensors a step touches, as a bit for each.
+// The tensors that a step reads and those that it writes, as masks with one bit for each tensor.
 struct TensorUse {
   unsigned read, written;
 };
@@ -31,7 +32,8 @@ class TileIterator {
   template <class Visit>
   void for_each(Range rows, Range columns, Visit visit) {
     constexpr int64_t kBufferElements = 1 << 16;
-    // Where a column's elements are the adjacent ones, fewer rows would waste most of a cache line.
+    // If the columns of a tensor are contiguous, a tile with fewer rows than this would use only a
+    // small part of each cache line.
     constexpr int64_t kLeastRows = 8;
     const int64_t most_rows =
         std::min(rows.size(), std::clamp(kBufferElements / columns.size(), kLeastRows, kMaxRows));
@@ -45,7 +47,8 @@ class TileIterator {
         if (!is_in(use_.read | use_.written, tensor)) continue;
         const int bytes = element_bytes(args_.tensors[tensor].dtype);
         if (is_buffered(tensor)) {
-          // Padded, so that the rows of a tile do not all fall into one cache set.
+          // The pitch is an odd number of cache lines, so that the rows do not all fall into one
+          // cache set.
           const int64_t pitch = round_up(columns.size() * bytes, 2 * kLineBytes) + kLineBytes;
           tile.tensors[tensor] = {buffer(tensor, most_rows * pitch), pitch};
           if (is_in(use_.read, tensor)) move<true>(tile, tensor, run.offsets[tensor]);
@@ -85,13 +88,15 @@ class TileIterator {
     return buffers_[tensor].get();
   }
 
+  // Copies a tile from the tensor to its buffer if kGathers is true, and otherwise back.
   template <bool kGathers>
   void move(const NormTile<Args>& tile, int tensor, int64_t offset) const {
     dispatch_floating(args_.tensors[tensor].dtype, [&](auto type) {
       using T = decltype(type);
       const int64_t row_stride = layout_.rows.strides(0)[tensor];
       const int64_t column_stride = layout_.columns.strides(0)[tensor];
-      // A cache line of each buffered row at a time, which suits either direction of the tensor.
+      // Copy 16 columns of every row at a time, which is one cache line of floats. That uses the
+      // cache well whether the tensor is contiguous along its rows or along its columns.
       for (int64_t column = 0; column < tile.columns;) {
         const auto run = layout_.columns.run_at(tile.first_column + column);
         const int64_t count =

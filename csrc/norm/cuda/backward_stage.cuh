@@ -1,4 +1,5 @@
-// What the backward kernels copy to shared memory ahead of their work.
+// The layout of a stage in the direct and the spread backward kernels. A stage is a buffer in
+// shared memory, into which a later row is copied while the kernel works on the current one.
 #pragma once
 
 #include "core/cuda/async_copy.cuh"
@@ -8,7 +9,8 @@
 
 namespace torch_ops::cuda {
 
-// What does not exist reads as zero.
+// Starts to copy a row's mean and variance to the shared addresses `mean` and `variance`. Both
+// become zero if the row does not exist, and the mean also does in an RMS norm.
 template <class Real>
 TORCH_OPS_DEVICE void fetch_moments(const NormBackward& args, int64_t offset, bool exists,
                                     uint32_t mean, uint32_t variance) {
@@ -17,7 +19,8 @@ TORCH_OPS_DEVICE void fetch_moments(const NormBackward& args, int64_t offset, bo
   copy_async<Real>(variance, static_cast<const Real*>(args.variance) + offset, bytes);
 }
 
-// A share of a row for each thread of a warp. The last member takes room only where it is used.
+// The stage of one warp, which holds each thread's share of its row. `grad_summed` comes last, so
+// that a call without that tensor can leave it out (see `bytes`).
 template <class In, class Grad, int kPacks, int N = kPackSize<In, Grad>>
 struct BackwardStage {
   using Real = Compute<In>;

@@ -1,3 +1,4 @@
+// The CUDA kernel that chooses and stores the kept columns. norm/kept_columns.h explains them.
 #include "core/cuda/runtime.cuh"
 #include "norm/cuda/plan.h"
 #include "norm/kept_columns.h"
@@ -5,7 +6,9 @@
 namespace torch_ops::cuda {
 namespace {
 
-// Every block numbers the columns for itself, a thread for each, and then keeps some of the rows.
+// Each block goes through all the columns, blockDim.x at a time, and numbers the kept ones with a
+// prefix sum. All blocks get the same numbers, so they need not communicate, and only block 0
+// writes the slots. The blocks then share the work of storing those columns' elements.
 template <class In>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     norm_keep_columns(const __grid_constant__ KeepColumns args,

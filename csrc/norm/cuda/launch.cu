@@ -1,11 +1,13 @@
-// Gives each norm to the fastest kernels that take it.
+// The entry points of the CUDA norms. They try the paths of paths.h, fastest first, until one
+// accepts the call.
 #include "norm/cuda/paths.h"
 #include "norm/cuda/resident/backward_plan.h"
 
 namespace torch_ops::cuda {
 namespace {
 
-// Only the direct path has the fusions.
+// Runs a call with a gate, with several sets of parameters, or from a saved output. Only the direct
+// path has kernels for these.
 template <class Args>
 bool try_fused(const NormCall<Args>& call) {
   if constexpr (std::is_same_v<Args, NormBackward>) {
@@ -18,6 +20,7 @@ template <class Args>
 int64_t run(NormCall<Args> call) {
   if (call.args.is_fused()) return try_fused(call) ? 0 : kNotFused;
   int64_t reserved = 0;
+  // The spread kernels exchange their sums through a buffer at the start of the workspace.
   if (may_spread(call.args)) {
     const int bytes = AllReduceBuffer::kWordsPerSm * call.device.sm_count * sizeof(uint64_t);
     reserved = bytes / element_bytes(compute_dtype(call.args.tensors[Args::kInput].dtype));

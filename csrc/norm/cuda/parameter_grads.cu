@@ -1,3 +1,5 @@
+// The kernel that ends a backward pass. It adds up the partial sums that the splits wrote, to give
+// the gradients of the weight and the bias. See parameter_grads.cuh.
 #include "core/cuda/runtime.cuh"
 #include "norm/cuda/parameter_grads.cuh"
 
@@ -5,10 +7,12 @@ namespace torch_ops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-// Loads in flight for a thread. With 16 slices, one batch covers a split on each of 144 SMs.
+// The number of loads that a thread has in flight. With 16 slices, one batch covers 144 splits,
+// which is enough for one split on each SM of an H100.
 constexpr int kBatch = 9;
 
-// The sum of `term(first)` to `term(first + kCount - 1)` as a tree, which loses less than a chain.
+// Returns term(first) + ... + term(first + kCount - 1). It adds in a tree, which has less rounding
+// error than adding the terms one after another.
 template <int kCount, class Term>
 TORCH_OPS_DEVICE auto sum_pairwise(int first, Term term) {
   if constexpr (kCount == 1) {
@@ -19,8 +23,11 @@ TORCH_OPS_DEVICE auto sum_pairwise(int first, Term term) {
   }
 }
 
-// A thread takes a pack of columns along x, and one of kSlices slices of the splits along y. All
-// that follows the wait adds to a step's time, so the addresses are found before it.
+// threadIdx.x selects a pack of columns, and threadIdx.y selects a slice, which is every kSlices-th
+// split. blockIdx.y selects the weight or the bias, and blockIdx.z the set of parameters.
+//
+// Only the work before `pdl_wait` overlaps with the previous kernel, so all addresses are computed
+// there. The empty asm statement stops the compiler from moving that work past the wait.
 template <class Total, int kSlices>
 __global__ void __launch_bounds__(kThreads, 4) norm_add_partials(ParameterGrads grads) {
   using Real = Compute<Total>;
@@ -68,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, 4) norm_add_partials(ParameterGrads 
 
 template <class Total>
 void launch_add_partials(const ParameterGrads& grads, Stream stream) {
-  // Wide rows have few splits, and narrow ones many.
+  // Wide rows come with few splits and narrow rows with many, so the block's shape follows suit.
   const int slices =
       grads.splits() < 4 ? 1 : std::max<int>(4, power_of_two(ceil_div(grads.splits(), kBatch), 32));
   const int lanes = kThreads / slices, columns = lanes * kPackSize<Compute<Total>>;

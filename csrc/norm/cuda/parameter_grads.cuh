@@ -1,7 +1,9 @@
-// The sums over rows that give the gradients of a norm's weight and bias.
+// The gradients of a norm's weight and bias, which are sums over all rows.
 //
-// Each split (the blocks that visit the same rows) sums its own rows, and a second kernel adds the
-// splits' partial sums in a fixed order. Without atomics, results repeat bit for bit.
+// A backward kernel divides the rows among splits. A split is a block, or the blocks that share the
+// columns of the same rows. Each split sums over its own rows and writes these partial sums to the
+// workspace. A second kernel, in parameter_grads.cu, then adds them in a fixed order. There are no
+// atomics, so results repeat bit for bit.
 #pragma once
 
 #include <algorithm>
@@ -13,13 +15,14 @@ namespace torch_ops::cuda {
 
 enum ParameterKind { kWeight, kBias, kParameterKinds };
 
-// The backward pass of `affine`, for a thread that has the same kColumns columns in every row.
+// The backward pass of normal * weight + bias, for a thread that has the same kColumns columns in
+// every row. It holds the weight of those columns, and their running sums for both gradients.
 template <class Real, int kColumns, class Sum = Real>
 struct AffineBackward {
   Real weight[kColumns];
   Sum sums[kParameterKinds][kColumns] = {};
 
-  // From the output's gradient to that of the normalized input.
+  // Returns the gradient of the normalized input, given the gradient of the output.
   TORCH_OPS_DEVICE Real operator()(int own, Real grad) const {
     return rounded_product(grad, weight[own]);
   }
@@ -30,7 +33,9 @@ struct AffineBackward {
   }
 };
 
-// Each set of parameters has `splits` of its own, and a split's number counts over all of them.
+// Tells a kernel where to write its sums. The partial sums in the workspace have the shape [sets *
+// splits, kParameterKinds, pitch]. Each set of parameters has its own `splits` splits, and the
+// splits are numbered consecutively across the sets.
 class ParameterGrads {
  public:
   ParameterGrads(const NormCall<NormBackward>& call, int splits)
@@ -43,7 +48,8 @@ class ParameterGrads {
         splits_(splits),
         sets_(call.args.sets.count.divisor()) {}
 
-  // How many of the `wanted` splits the workspace has room for. One needs no room.
+  // Returns how many of the `wanted` splits the workspace has room for. That is at least 1, because
+  // a single split writes the gradients directly.
   static int affordable_splits(const NormCall<NormBackward>& call, int wanted) {
     if (!call.args.wants_parameter_grads()) return wanted;
     const int64_t each = kParameterKinds * pitch_for(call.args) * call.args.sets.count.divisor();
@@ -59,6 +65,7 @@ class ParameterGrads {
   int sets() const { return sets_; }
   TORCH_OPS_HOST_DEVICE int64_t width() const { return width_; }
   TORCH_OPS_HOST_DEVICE int64_t split_pitch() const { return kParameterKinds * pitch_; }
+  // Returns the gradient tensor of the weight or of the bias, or null if it is not wanted.
   TORCH_OPS_HOST_DEVICE void* total(int kind) const { return kind == kWeight ? weight_ : bias_; }
 
   template <class Real>
@@ -66,6 +73,7 @@ class ParameterGrads {
     return static_cast<Real*>(partials_) + (split * kParameterKinds + kind) * pitch_ + column;
   }
 
+  // Rounds the final sums of N columns to the parameters' dtype, and writes them to the gradient.
   template <class Real, int N>
   TORCH_OPS_DEVICE void write_totals(int set, int kind, int64_t column, Sums<Real, N> sums) const {
     dispatch_beside<Real>(dtype_, [&](auto type) {
@@ -87,22 +95,24 @@ class ParameterGrads {
     });
   }
 
-  // Writes a split's partial sums for N columns. With one split, they are the totals.
+  // Writes a split's partial sums for N columns. If each set has only one split, these are the
+  // final sums, and the split's number is the set's.
   template <class Real, int N>
   TORCH_OPS_DEVICE void write(int split, int kind, int64_t column, Sums<Real, N> sums) const {
     if (splits_ == 1) return write_totals(split, kind, column, sums);
     *reinterpret_cast<Sums<Real, N>*>(partial<Real>(split, kind, column)) = sums;
-    if (N == 1 && column + 1 == width_) {  // the second kernel reads whole packs
+    // The second kernel reads whole packs, so the padding after the last column must be zeroed.
+    if (N == 1 && column + 1 == width_) {
 #pragma unroll 1
       while (++column < pitch_) *partial<Real>(split, kind, column) = 0;
     }
   }
 
-  // Launches the kernel that adds the splits' sums.
+  // Launches the kernel that adds the splits' partial sums, if there are any to add.
   void add_partials(Stream stream) const;
 
  private:
-  // Rounded up, so that sums can be written a pack at a time.
+  // The width is rounded up, so that the sums can be written a pack at a time.
   static int64_t pitch_for(const NormBackward& args) {
     return round_up(args.width, kPackBytes / sizeof(float));
   }

@@ -1,4 +1,7 @@
-// The ways to run a norm on a GPU, and the questions about a layout that choose among them.
+// Declares the paths of the CUDA norms, and the tests on a layout with which they accept or decline
+// a call. A path is a family of kernels for one kind of memory layout, and has a folder of its own.
+// The direct, peeled and staged paths share the kernels in resident/. docs/architecture.md compares
+// the paths.
 #pragma once
 
 #include <optional>
@@ -8,15 +11,17 @@
 
 namespace torch_ops::cuda {
 
+// Everything that a path needs to know about one call.
 template <class Args>
 struct NormCall {
   const Args& args;
   const NormLayout<Args>& layout;
   Workspace workspace;
   Stream stream;
-  Device device;  // as much of it as the stream has
+  Device device;  // the part of the GPU that the stream can use
 
-  // Whether the tensor's rows are whole, aligned packs of `size` elements. True if it is absent.
+  // Returns whether each row of the tensor consists of whole, aligned packs of `size` elements. An
+  // absent tensor counts as packed.
   bool is_packed(int tensor, int size) const {
     return !args.tensors[tensor] ||
            (args.width % size == 0 && is_pack_aligned(args.tensors[tensor].data) &&
@@ -37,7 +42,7 @@ struct NormCall {
                0;
   }
 
-  // Whether every tensor is contiguous, and starts at a pack.
+  // Returns whether every tensor is contiguous and starts at an address that is aligned to a pack.
   bool is_dense() const {
     for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
       if (args.tensors[tensor] && !layout.rows.has_step(tensor, args.width)) return false;
@@ -45,10 +50,12 @@ struct NormCall {
     return are_all_packed(1) && layout.rows.has_step(layout.kMoments, 1);
   }
 
-  // Where the rows of the tensors that are read begin.
+  // Maps a row's number to its offset in each of the tensors that are read.
   using RowMap = Layout<Args::kFirstWritten, 3>;
 
-  // For the direct kernels, which write the rows and their moments in order.
+  // Returns the RowMap for the direct kernels, or nullopt if they cannot handle the layout. They
+  // need every row to consist of aligned packs. The tensors that they read may have gaps between
+  // rows, but those that they write, and the moments, must be contiguous.
   std::optional<RowMap> direct_rows(int pack_size) const {
     if (!are_all_packed(pack_size) || !layout.rows.has_step(layout.kMoments, 1))
       return std::nullopt;
@@ -67,8 +74,8 @@ struct NormCall {
   }
 };
 
-// These read each tensor once. They return false, with no result written, where the rows do not
-// suit them.
+// Each of these functions launches the kernels of one path, which read each tensor from memory only
+// once. It returns false, and writes no result, if the call does not suit that path.
 bool try_spread(const NormCall<NormForward>& call, AllReduceBuffer buffer);
 bool try_spread(const NormCall<NormBackward>& call, AllReduceBuffer buffer);
 bool try_direct(const NormCall<NormForward>& call);
@@ -85,7 +92,8 @@ bool try_crosswise(const NormCall<NormBackward>& call);
 bool try_staged(const NormCall<NormForward>& call);
 bool try_staged(const NormCall<NormBackward>& call);
 
-// The streaming kernels take anything, and read it twice. These return what `launch` does.
+// The streaming kernels accept any layout, but read their inputs twice. These functions return 0,
+// or launch nothing and return the size of the workspace that they need.
 int64_t run_streaming(const NormCall<NormForward>& call);
 int64_t run_streaming(const NormCall<NormBackward>& call);
 

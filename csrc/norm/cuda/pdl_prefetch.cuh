@@ -1,5 +1,6 @@
-// Under PDL a kernel starts before the previous one ends. While its blocks wait, each prefetches a
-// share of the first inputs into the L2 cache.
+// With programmatic dependent launch (PDL), a kernel starts before the previous one ends, and has
+// to wait for it. Its blocks use that wait to prefetch the inputs that they will read first into
+// the L2 cache.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -7,7 +8,8 @@
 
 namespace torch_ops::cuda {
 
-// Every span must start at a multiple of kPackBytes.
+// Up to kMaxSpans spans of memory to prefetch. The host adds the spans, and each of the kernel's
+// `blocks` prefetches an equal share of each. Every span must start at a multiple of kPackBytes.
 class PdlPrefetch {
  public:
   explicit PdlPrefetch(int blocks) : blocks_(blocks) {}
@@ -18,13 +20,14 @@ class PdlPrefetch {
     ends_[spans_++] = static_cast<const char*>(start) + (bytes & -kPackBytes);
   }
 
-  // A forward pass starts with the first rows of a contiguous input.
+  // Adds the start of the input, which a forward pass reads first. The input must be contiguous.
   void add_first_rows(const NormForward& args, int most_bytes) {
     const NormTensor& input = args.tensors[NormForward::kInput];
     add(input.data, smaller(args.rows * args.width * element_bytes(input.dtype), most_bytes));
   }
 
-  // A backward pass starts with the last rows of a contiguous input and gradient.
+  // Adds the ends of the input and of the incoming gradient, which a backward pass reads first.
+  // Both must be contiguous.
   void add_last_rows(const NormBackward& args, int most_bytes) {
     for (int tensor : {NormBackward::kInput, NormBackward::kGradOutput}) {
       const NormTensor& read = args.tensors[tensor];

@@ -1,6 +1,8 @@
-// What the launch plans of the norm's paths share. Their tables were fitted on an H100.
+// Helpers that the planners of all the norm's paths share. A plan is the shape of a launch, and
+// core/cuda/plan_choice.h explains how cost tables choose one. The tables were fitted on an H100.
 //
-// No cost depends on the number of rows, so a batch that is split into chunks gives the same bits.
+// No cost depends on the number of rows. A row therefore gets the same plan, and exactly the same
+// result, when a batch is split into chunks.
 #pragma once
 
 #include <algorithm>
@@ -13,15 +15,17 @@ namespace torch_ops::cuda {
 constexpr int kMaxBlockThreads = 1024;
 constexpr int kSectorBytes = 32;  // the unit in which the L2 cache is read and written
 
-// The smallest team of at least `wanted` threads, as many times as fit in `block_threads`.
+// Returns a block whose teams have the smallest valid size of at least `wanted` threads. It holds
+// as many teams as fit into `block_threads`, and at least one.
 inline BlockShape block_of_teams(int wanted, int block_threads) {
   const int lanes =
       wanted > kWarpSize ? round_up(wanted, kWarpSize) : power_of_two(wanted, kWarpSize);
   return {lanes, std::max(1, block_threads / lanes)};
 }
 
-// Calls `consider(cluster_blocks, block_packs)` for each way to share a row among the blocks of a
-// cluster. All but the last take whole cache lines, and at least `least_packs`.
+// Calls `consider(cluster_blocks, block_packs)` for a single block, and for each cluster size among
+// which a row can be divided. In a cluster, each block but the last takes `block_packs` packs. That
+// number is a multiple of 8, to make whole cache lines, and is at least `least_packs`.
 template <class Consider>
 void for_each_cluster(int64_t row_packs, int least_packs, const Device& device, Consider consider) {
   consider(1, row_packs);
@@ -34,35 +38,47 @@ void for_each_cluster(int64_t row_packs, int least_packs, const Device& device, 
   }
 }
 
-// What a plan has to know about the tensors that go through shared memory (see tiling.h).
+// Describes, for the planners, the tensors that pass through shared memory (see staged/tiling.h).
 struct StagingNeeds {
-  int read_bytes, written_bytes;  // for one element of each
-  int column_element_bytes;       // the least of those whose lines are columns, or 0
+  // The sum of the element sizes of the staged tensors that are read, and of those that are
+  // written.
+  int read_bytes, written_bytes;
+  // The smallest element size among the tensors whose columns are contiguous, or 0 if there is
+  // none.
+  int column_element_bytes;
+  // Whether one of the tensors with contiguous columns is written.
   bool writes_columns;
+  // The size of the innermost dimension of the rows.
   int64_t inner_rows;
 };
 
-// Fills in the terms that the forward and the backward tables have in common.
+// Fills in the cost terms for memory accesses, which the forward and the backward tables share.
+// `splits_sectors` says that rows do not end on a sector boundary. `needs` is null unless tiles are
+// staged in shared memory.
 template <class Terms>
 void add_access_terms(Terms& terms, BlockShape block, bool splits_sectors,
                       const StagingNeeds* needs) {
-  // Teams that are narrower than a warp break its accesses into short stretches.
+  // If a team is narrower than a warp, each access of the warp breaks into several short stretches.
   if (block.lanes < kWarpSize)
     (splits_sectors ? terms.narrow_unaligned : terms.narrow) = 1.0f / block.lanes;
   if (!needs) return;
-  // A tile may reach past the innermost dimension of the rows, and its columns are short lines.
+  // A tile cannot cross the end of the rows' innermost dimension, so the last tile of that
+  // dimension may have idle teams.
   terms.overhang = 1.0f * round_up(needs->inner_rows, block.teams) / needs->inner_rows;
+  // Where columns are contiguous, each contiguous stretch has only one element for each team.
   if (needs->column_element_bytes == 0) return;
   (needs->writes_columns ? terms.short_writes : terms.short_reads) =
       1.0f / (block.teams * needs->column_element_bytes);
 }
 
-// The shared memory that a plan may count on, before lines and teams are padded.
+// Returns how much shared memory a plan may count on. An eighth is held back for the padding that
+// is added later, between the lines of a tile and between the sums of the teams.
 inline int without_padding(int shared_bytes) {
   return shared_bytes - shared_bytes / 8;
 }
 
-// How many of the `available` splits should share `steps` steps.
+// Returns how many of the `available` splits should share `steps` steps of work, such as tiles. A
+// split is a block, or a group of blocks, that loops over its own share of the rows.
 inline int64_t plan_splits(int64_t steps, int64_t available) {
   constexpr int kFewRounds = 8;
   const int64_t rounds = ceil_div(steps, available);

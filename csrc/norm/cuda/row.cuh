@@ -1,5 +1,7 @@
-// What every CUDA path needs beside the shared arithmetic: a row's constants, its statistics, and
-// the loading of its parameters.
+// Device code that all the norm's paths share: the constants of a row, the computation of its
+// moments, and the loading of the weight and the bias.
+//
+// In all paths, an index called `own` counts the columns that one thread holds, starting from 0.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -8,6 +10,7 @@
 
 namespace torch_ops::cuda {
 
+// The primitives that activation.inl and arithmetic.inl are written in.
 template <class Real>
 TORCH_OPS_DEVICE Real multiply_add(Real a, Real b, Real c) {
   return fma(a, b, c);
@@ -18,7 +21,8 @@ TORCH_OPS_DEVICE Real broadcast(Real value) {
 }
 
 TORCH_OPS_DEVICE float sigmoid(float x) {
-  float power, result;  // flushing what is subnormal spares the instructions that would scale it
+  // The .ftz forms flush subnormal numbers to zero, which saves the instructions that scale them.
+  float power, result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
   return result;
@@ -30,16 +34,18 @@ TORCH_OPS_DEVICE double sigmoid(double x) {
 #include "norm/activation.inl"
 #include "norm/arithmetic.inl"
 
-// rsqrtf and a Newton step. Without it, rsqrtf's two ulps would dominate an fp32 output's error.
+// Refines rsqrtf with one Newton step. Without that step, the two ulps by which rsqrtf can be off
+// would be the largest error in a float32 output.
 TORCH_OPS_DEVICE float inverse_sqrt(float value) {
   const float estimate = rsqrtf(value);
   return fmaf(fmaf(-value * estimate, estimate, 1), estimate / 2, estimate);
 }
 TORCH_OPS_DEVICE double inverse_sqrt(double value) {
-  return isinf(value) ? NAN : 1 / sqrt(value);  // an overflow gives NaN, as in fp32
+  return isinf(value) ? NAN : 1 / sqrt(value);  // an infinite variance gives NaN, as in float32
 }
 
-// Converted on the host, because a thread has too few elements to hide the conversions.
+// The scalars of a call, converted to the compute type. The host converts them, because a thread
+// has too few elements to hide the cost of the conversions.
 template <class Real>
 struct RowConstants {
   Real width, inverse_width, eps, weight_offset;
@@ -53,13 +59,14 @@ struct RowConstants {
         centered(problem.centered) {}
   explicit RowConstants(const NormProblem& problem) : RowConstants(problem, problem.width) {}
 
-  // sum / width, without the branches of a division.
+  // Returns sum / width. It multiplies by the reciprocal and corrects the result once, which avoids
+  // the branches of a real division.
   TORCH_OPS_DEVICE Real average(Real sum) const {
     const Real estimate = sum * inverse_width;
     return fma(fma(-estimate, width, sum), inverse_width, estimate);
   }
 
-  // From the sums of the offsets from `pivot`, and of their squares.
+  // Returns the moments, given the row's sums of (x - pivot) and of (x - pivot)^2.
   TORCH_OPS_DEVICE Moments<Real> moments(Real pivot, Sums<Real, 2> sums) const {
     return moments_about(pivot, centered ? average(sums[0]) : 0, average(sums[1]));
   }
@@ -69,7 +76,7 @@ struct RowConstants {
     return Normalizer<Real>::of(moments, rstd(moments.variance));
   }
 
-  // From the sums of `add_gradient_terms` over the whole row.
+  // Returns the two means of the backward pass, given the row's sums from `add_gradient_terms`.
   TORCH_OPS_DEVICE RowGradient<Real> gradient(Sums<Real, 2> sums) const {
     return {centered ? average(sums[0]) : 0, average(sums[1])};
   }
@@ -77,13 +84,18 @@ struct RowConstants {
   TORCH_OPS_DEVICE Real weight(Real stored) const { return stored + weight_offset; }
 };
 
-// Whether the pivot is the mean of one element from each pack. That lies within sqrt(7) deviations
-// of the mean, and so costs three bits of the variance at most, which a 16-bit output cannot show.
+// Whether the pivot, the first estimate of a row's mean, is the mean of only one element from each
+// pack of eight. Such an estimate lies within sqrt(7) standard deviations of the true mean. The
+// variance then loses at most three bits, which is too little to show in a 16-bit output.
 template <class In, class Out>
 constexpr bool kSamplesPivot = sizeof(In) == 2 && sizeof(Out) == 2;
 
-// `for_each(visit)` calls `visit(x, present)` on this thread's elements of the row, and may add
-// zeros that are not `present`. `estimate(visit)` does so for those whose mean is the pivot.
+// Computes a row's moments in two sums over its team: first the pivot, and then the offsets from
+// it.
+//
+// `for_each(visit)` must call `visit(x, present)` for each of this thread's elements. It may also
+// pass zeros for padding, with `present` false. `estimate(visit)` does the same for the elements
+// whose mean is the pivot, and `inverse_count` is 1 over their number in the whole row.
 template <class Real, class RowTeam, class Estimate, class ForEach>
 TORCH_OPS_DEVICE Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row,
                                            Real inverse_count, Estimate estimate,
@@ -100,8 +112,10 @@ TORCH_OPS_DEVICE Moments<Real> row_moments(RowTeam& team, RowConstants<Real> row
   return row.moments(pivot, team.sum(sums));
 }
 
-// Widens kPacks packs of the weight, and of the bias unless that is nullptr, with all the loads in
-// flight together. `load(data, pack)` reads one pack from a pointer of its type.
+// Loads kPacks packs of the weight into `weight`, in the compute type and with the weight offset
+// added. It does the same for the bias, unless `bias` is nullptr. An absent weight reads as 1, and
+// an absent bias as 0. `load(data, pack)` must read one pack from a typed pointer. All loads are
+// issued before any conversion, so that they are in flight together.
 template <class In, int N, int kPacks, class Bias, class Load>
 TORCH_OPS_DEVICE void load_affine(const NormProblem& args, const RowConstants<Compute<In>>& row,
                                   Compute<In>* weight, Bias bias, Load load) {
@@ -125,7 +139,8 @@ TORCH_OPS_DEVICE void load_affine(const NormProblem& args, const RowConstants<Co
   });
 }
 
-// A block's columns, where the blocks of a cluster take `block_width` each and the last the rest.
+// The columns of a row that this block handles. In a cluster, each block takes `block_width`
+// columns, and the last block takes all that remain.
 struct BlockColumns {
   int first, count;
 

@@ -1,12 +1,14 @@
+// The backward pass of the crosswise path. squares.cuh explains the method and its terms.
 #include "norm/cuda/crosswise/squares.cuh"
 #include "norm/cuda/parameter_grads.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-constexpr int kShares = 2;  // the sums of `add_gradient_terms`
+constexpr int kShares = 2;  // for each row, a thread shares the two sums of `add_gradient_terms`
 
-// A block walks over the tiles, from the last. Its threads keep their columns, and so their sums.
+// A block loops over the tiles, starting from the last. A thread has the same columns in every
+// tile, so its sums for the parameter gradients stay in registers.
 template <class In, class Grad, int N>
 __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
     norm_backward_crosswise(const __grid_constant__ NormBackward args,
@@ -33,7 +35,7 @@ __global__ void __launch_bounds__(kCrosswiseBackwardThreads, 1)
                                          ? saved_moments<float>(args, place.moments_offset(row))
                                          : Moments<float>{0, 0, 1};
       mean[row] = moments.mean;
-      rstd[row] = moments.variance;  // converted below, once the loads are under way
+      rstd[row] = moments.variance;  // becomes rstd below, once all the loads are under way
     }
     x.orient(map.tensors[NormBackward::kInput]);
     grad.orient(map.tensors[NormBackward::kGradOutput]);

@@ -1,11 +1,14 @@
+// The forward pass of the crosswise path. squares.cuh explains the method and its terms.
 #include "norm/cuda/crosswise/squares.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// A thread sums each row's offsets from a pivot of its own, so one exchange serves both passes.
+// The numbers that a thread shares for each row: its pivot, which is its own estimate of the mean,
+// and the sums of its offsets from that pivot and of their squares. Since each thread has its own
+// pivot, one exchange gives both the mean and the variance.
 enum { kPivot, kOffsets, kSquares, kShares };
-// A row's result.
+// The numbers that the exchange returns for each row.
 enum { kMean, kRstd, kShift, kVariance };
 
 template <class In, class Out, int N>
@@ -17,7 +20,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   const CrosswisePlace<NormForward, N> place(args, map, blockIdx.x);
   pdl_wait();
   Patch<In, N> x = place.template load<In>(NormForward::kInput);
-  // An SM's first block prefetches the parameters, so that they arrive with the input.
+  // The first block on each SM prefetches the parameters into L1, so that they arrive with the
+  // input.
   if (threadIdx.x == 0 && blockIdx.x < sm_count) {
     const int first = threadIdx.y * kColumns * element_bytes(args.parameter);
     for (const void* data : {args.weight, args.bias}) {

@@ -1,8 +1,14 @@
-// What the crosswise kernels share. They serve tensors whose contiguous direction crosses the rows,
-// such as the channels of NCHW or a transposed matrix, beside any whose rows are contiguous.
+// Code that the forward and the backward crosswise kernels share. This path takes tensors whose
+// columns are contiguous instead of their rows, as in a norm over the channels of NCHW or over a
+// transposed matrix. Other tensors of the same call may have contiguous rows.
 //
-// A thread holds squares of N rows by N columns, which it can move as packs along either direction.
-// A block's threads run over the rows along x, and cover all the columns along y.
+// A thread holds squares of N rows by N columns, where N is the number of elements in a pack. It
+// can load or store a square as N packs in either direction, and transposes it in registers. The
+// terms are:
+//   band      N consecutive rows. threadIdx.x selects one, and a block's bands make up its tile.
+//   patch     A thread's squares in one band, which together have kCrosswiseColumns columns.
+//   sharers   The threads along y, which together cover all the columns of a band.
+//   shares    The partial sums that one sharer contributes to a row.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -12,25 +18,25 @@
 
 namespace torch_ops::cuda {
 
-// How a tensor's squares lie in memory, in elements.
+// Describes how a tensor's squares lie in memory. The strides are in elements.
 struct Squares {
-  bool transposed;        // whether a pack holds one column's rows
+  bool transposed;        // whether a pack runs along a column instead of along a row
   int64_t pack_stride;    // between the packs of a square
-  int64_t square_stride;  // between the squares of one thread and of the next along y
+  int64_t square_stride;  // between the squares of two neighbouring sharers
 };
 
 template <class Args>
 struct CrosswiseMap {
   static constexpr int kMoments = Args::kTensors;
 
-  int64_t bands;  // of N rows
+  int64_t bands;  // the number of bands in the whole tensor
   int64_t moments_stride;
   int sharers;    // the threads along y that have columns
   int row_lanes;  // the threads that add up one row's shares
   Squares tensors[Args::kTensors];
-  Layout<Args::kTensors + 1, 4> offsets;  // of each band
+  Layout<Args::kTensors + 1, 4> offsets;  // maps a band's number to its offsets
 
-  // Nothing unless every tensor consists of aligned squares.
+  // Returns nullopt unless every tensor consists of aligned squares of n by n elements.
   static std::optional<CrosswiseMap> of(const NormCall<Args>& call, int n,
                                         const CrosswisePlan& plan) {
     const auto& rows = call.layout.rows;
@@ -64,7 +70,7 @@ struct Patch {
   static constexpr int kSquares = kCrosswiseColumns / N;
   Pack<T, N> packs[kSquares][N] = {};
 
-  // `at` and `set_row` are for a patch that is `oriented`, which makes each pack a row.
+  // `at` and `set_row` expect each pack to run along a row, as it does after a load and `orient`.
   TORCH_OPS_DEVICE Compute<T> at(int row, int column) const {
     return packs[column / N][row][column % N];
   }
@@ -83,7 +89,8 @@ struct Patch {
     }
   }
 
-  // From the tensor's direction to rows, or back.
+  // Transposes each square if the tensor is transposed. After a load, this makes each pack run
+  // along a row. Before a store, it restores the tensor's own direction.
   TORCH_OPS_DEVICE void orient(const Squares& squares) {
     if (!squares.transposed) return;
     const Patch old = *this;
@@ -103,7 +110,7 @@ struct Patch {
   }
 };
 
-// A thread's place in one of the block's tiles.
+// Locates, loads and stores a thread's patch in one tile.
 template <class Args, int N>
 class CrosswisePlace {
  public:
@@ -160,14 +167,16 @@ class CrosswisePlace {
   Offsets<Args::kTensors + 1> offsets_;
 };
 
-// Where a thread's square starts. A thread without columns repeats those of the last one.
+// Returns the column at which one of the thread's squares starts. A thread that has no columns gets
+// those of the last sharer, so that its loads of the parameters stay in bounds.
 template <int N>
 TORCH_OPS_DEVICE int square_column(int square, int sharers) {
   return (square * sharers + min(static_cast<int>(threadIdx.y), sharers - 1)) * N;
 }
 
-// Each thread leaves `kShares` numbers for each of its N rows in shared memory. A few lanes a row
-// combine them into a result, which all the row's threads then read.
+// Reduces over the sharers of each row, through shared memory. In `share`, each thread stores
+// `kShares` numbers for each of its N rows. In `combine`, a few lanes for each row reduce them to
+// one Result. All the row's threads then read that with `result`.
 template <int N, int kShares>
 class RowExchange {
   static constexpr int kGroup = 4;  // floats in a pack
@@ -177,7 +186,8 @@ class RowExchange {
 
   TORCH_OPS_DEVICE RowExchange() : memory_(shared_memory()) {}
 
-  // `measure(row, shares)` adds to this thread's `shares[kShares]`, which start at zero.
+  // Calls `measure(row, shares)` for each of the thread's rows. It must add to the kShares numbers
+  // in `shares`, which start at zero.
   template <class Measure>
   TORCH_OPS_DEVICE void share(Measure measure) const {
 #pragma unroll
@@ -193,14 +203,15 @@ class RowExchange {
     }
   }
 
-  // `combine(sum)` returns one row's Result. `sum(term)` adds up `term(share)` over the row's
-  // sharers, where `share(kind)` is one sharer's number.
+  // Calls `combine(sum)` for each row, which must return the row's Result. It can call `sum(term)`
+  // to add up `term(share)` over the row's sharers, where `share(kind)` reads one of a sharer's
+  // numbers.
   template <class Combine>
   TORCH_OPS_DEVICE void combine(int sharers, int row_lanes, Combine combine) const {
     __syncthreads();
     const int thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread & (row_lanes - 1);
     const int rows = blockDim.x * N, shift = __ffs(row_lanes) - 1;
-    // The lanes shuffle, so a warp takes each turn as a whole.
+    // The loop contains shuffles, so all lanes of a warp must run the same iterations.
 #pragma unroll 1
     for (int turn = thread & -kWarpSize; turn >> shift < rows; turn += blockDim.x * blockDim.y) {
       const unsigned wanted = (turn + thread % kWarpSize) >> shift, row = min(wanted, rows - 1);
@@ -236,8 +247,8 @@ class RowExchange {
   uint32_t memory_;
 };
 
-// Returns `launch(In{}, Other{}, pack_size)` if the rows of some tensor cross its contiguous
-// direction.
+// Returns `launch(In{}, Other{}, pack_size)` if the call may suit this path, and otherwise false.
+// It only does if in some tensor the elements of a row are not adjacent.
 template <class Args, class Launcher>
 bool dispatch_crosswise(const NormCall<Args>& call, int other, Launcher launch) {
   const auto& strides = call.layout.columns.strides(0).values;
@@ -247,7 +258,8 @@ bool dispatch_crosswise(const NormCall<Args>& call, int other, Launcher launch) 
   dispatch_norm(call.args, other, [&](auto in, auto type) {
     constexpr int N = kPackSize<decltype(in), decltype(type)>;
     if constexpr (N == 8) launched = launch(in, type, std::integral_constant<int, 8>{});
-    // 16-bit tensors take half packs where whole ones do not fit, as in images of 14 by 14.
+    // 16-bit tensors fall back to packs of four elements if packs of eight do not fit their layout,
+    // as with images of 14 by 14 pixels.
     if constexpr (N >= 4) launched = launched || launch(in, type, std::integral_constant<int, 4>{});
   });
   return launched;

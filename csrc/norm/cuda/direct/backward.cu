@@ -1,4 +1,5 @@
-// The direct and the peeled backward kernels of the plain norms, and of those with an add.
+// Instantiates the direct and the peeled backward kernels for the plain norms, with or without a
+// fused add. pipeline.cuh has their code.
 #include "norm/cuda/direct/pipeline.cuh"
 
 namespace torch_ops::cuda {

@@ -1,4 +1,5 @@
-// The direct forward kernels of the plain norms, and of those with an add.
+// Instantiates and launches the direct forward kernels for the plain norms, with or without a fused
+// add. row.cuh has their loads and stores.
 #include "norm/cuda/direct/row.cuh"
 
 namespace torch_ops::cuda {
@@ -23,7 +24,9 @@ bool try_plain(const NormCall<NormForward>& call) {
       });
 }
 
-// Beside a float32 input, only a 16-bit addend brings 16-bit parameters, and all have one type.
+// Says which combinations of types have a direct kernel. If the addend has the input's type, or
+// there is none, the parameters must be at least as wide as the input. If a 16-bit addend is added
+// to a float32 input, the output and the parameters must each be float32 or of the addend's type.
 template <class In, class Addend, class Out, class Parameter>
 constexpr bool kIsBuilt =
     sizeof(Addend) == sizeof(In) ? sizeof(Parameter) >= sizeof(In)

@@ -1,14 +1,20 @@
-// The resident forward kernel on dense rows of any width. The few elements before a row's first
-// aligned pack and after its last go one at a time, and the parameters are shifted to match.
+// The peeled forward path, for contiguous tensors whose width is not a multiple of the pack size.
+//
+// Such rows start at different places within a pack. The kernel moves the aligned middle of each
+// row as packs, and peels off the few elements before and after it, called edges, to move them one
+// at a time. The matching packs of the weight and the bias are then misaligned, so they are read
+// through a PackWindow.
 #include "norm/cuda/resident/forward.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// The packs stop this far short of the row's end, so that the parameters' loads stay inside them.
+// A PackWindow reads a few bytes past its pack. So a row's packs stop at least this many columns
+// before its end, which keeps those reads inside the weight and the bias.
 template <class Parameter>
 constexpr int kMargin = PackWindow<Parameter, 4>::kSpareBytes / sizeof(Parameter);
 
+// The Row class (see resident/forward.cuh) of the peeled path.
 template <class In, class Out, class Parameter, int kPacks>
 class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
  public:
@@ -66,6 +72,7 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
  private:
   TORCH_OPS_DEVICE static int64_t row() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
   TORCH_OPS_DEVICE int64_t start() const { return row() * static_cast<unsigned>(args_.width); }
+  // Returns how many bytes past an 8-byte boundary this row's packs of the parameters start.
   TORCH_OPS_DEVICE unsigned skipped() const {
     return head_ * sizeof(Parameter) % LoadedParameter::kSpareBytes;
   }
@@ -74,7 +81,8 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
     return args_.tensors[NormForward::kOutput].as<Out>() + start();
   }
 
-  // The lanes of the team's first block take the edges in turn.
+  // Calls `use(element, column)` for each of this thread's edges. The team's threads in the first
+  // block of the cluster take the edges in turn.
   template <class Use>
   TORCH_OPS_DEVICE void for_each_slot(Use use) {
     const int count = exists() && blockIdx.y == 0 ? edges() : 0;
@@ -87,7 +95,7 @@ class PeeledRow : public RowShare<In, Out, Parameter, kPacks> {
   }
 
   const NormForward& args_;
-  int head_, body_;  // the columns before the first pack, and in packs
+  int head_, body_;  // the number of columns before the first pack, and the number inside packs
   In edges_[kPeeledEdgeSlots];
 };
 

@@ -1,10 +1,13 @@
-// The backward pass from the output, as a prologue of the direct kernel. See norm/kept_columns.h.
+// The backward pass of a norm that saved its output instead of its input. It is a prologue of the
+// direct backward kernel, and norm/kept_columns.h explains the method.
 #include "norm/cuda/direct/pipeline.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// No registers are left for the bias, so it reads both parameters anew for each row.
+// Recovers the normalized row as (output - bias) / weight, and takes the kept columns from
+// `args.kept`. No registers are left to hold the bias, so both parameters are read again for each
+// row.
 template <class Pipeline>
 class FromOutput : public AffineBackward<float, Pipeline::kColumns> {
   using Out = typename Pipeline::In;
@@ -22,6 +25,7 @@ class FromOutput : public AffineBackward<float, Pipeline::kColumns> {
   template <class Visit>
   TORCH_OPS_DEVICE void normalize(const NormBackward& args, const Visit& visit,
                                   const typename Pipeline::Row& row, float, float* normal) {
+    // The bias is loaded into `normal`, where the loop below replaces it.
     load_affine<Out, N, Pipeline::kPacks>(
         args, constants_, this->weight, normal,
         [&](auto* data, int pack) { return visit.pipeline.load_weight(data, pack); });
@@ -44,8 +48,8 @@ class FromOutput : public AffineBackward<float, Pipeline::kColumns> {
     return args.kept.slots[pipeline.weight_column(own / N) + own % N];
   }
 
-  RowConstants<float> constants_;  // with a reference here, nvcc 13.0 never finishes
-  unsigned kept_ = 0;              // a bit for each of the thread's columns
+  RowConstants<float> constants_;  // a copy, because nvcc 13.0 hangs if this is a reference
+  unsigned kept_ = 0;              // has a bit set for each of the thread's kept columns
 };
 
 }  // namespace

@@ -1,13 +1,15 @@
-// The gated RMS norm, as policies of the direct kernels.
+// The gated RMS norm, written as prologues and an epilogue for the direct kernels.
 //
-// In either order its output is x * activated * rstd * weight. The order only says whether rstd is
-// that of the product, or of x.
+// Whether the gate is applied before or after the norm, the output is x * activation(gate) * rstd *
+// weight. The only difference is that with `gate_first`, rstd is computed from x *
+// activation(gate), and otherwise from x.
 #include "norm/cuda/direct/pipeline.cuh"
 #include "norm/cuda/direct/row.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
+// The forward prologue. It multiplies the row by the activated gate, and computes the mean square.
 template <class Row>
 class Gate {
  public:
@@ -41,6 +43,7 @@ class Gate {
   Sums<float, 1> squares_{};
 };
 
+// The backward prologue. The gate uses the entry of `kGradSummed`, so `read_grad_summed` reads it.
 template <class Pipeline>
 struct FromGated : FromInput<Pipeline> {
   using FromInput<Pipeline>::FromInput;
@@ -58,13 +61,14 @@ struct FromGated : FromInput<Pipeline> {
     });
   }
 
-  // There is no bias, whose sums would take a register for each column.
+  // A gated norm has no bias. Leaving out the bias's sums saves a register for each column.
   TORCH_OPS_DEVICE void accumulate(int own, float grad, float normal) {
     this->sums[kWeight][own] = fma(grad, normal, this->sums[kWeight][own]);
   }
 };
 
-// It holds x and the gate as packs, and activates the gate a second time.
+// The backward epilogue, which writes the gradients of x and of the gate. To save registers, it
+// holds both as packs, and computes the activation a second time.
 template <class Pipeline>
 class GateBackward {
   using In = typename Pipeline::In;
@@ -83,6 +87,8 @@ class GateBackward {
   template <class Visit>
   TORCH_OPS_DEVICE void write(const NormBackward& args, const Visit& visit,
                               RowGradient<float> row_gradient, float rstd, float* g, const float*) {
+    // `pull` scales the part of the gradient that flows through rstd. That part goes to whichever
+    // value rstd was computed from: the product x * activation(gate), or x alone.
     const float pull = row_gradient.mean_g_normal * rstd;
     const float on_product = args.gate_first ? pull : 0, on_x = args.gate_first ? 0 : pull;
     float of_gate[Pipeline::kColumns];
@@ -108,7 +114,7 @@ class GateBackward {
   Pack<In, N> x_[kPacks], gate_[kPacks];
 };
 
-// Models give it no output that is narrower than its input.
+// Only the types that models use have kernels: no float64, and no output narrower than the input.
 template <class In, class Out>
 constexpr bool kIsBuilt = sizeof(In) <= sizeof(Out) && sizeof(In) < 8;
 

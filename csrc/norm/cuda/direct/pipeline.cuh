@@ -1,9 +1,10 @@
-// The resident backward kernel on rows that move as aligned packs. Each thread reads only what it
-// copied to shared memory itself, so it needs no barrier, and it writes straight from its
-// registers.
+// The Pipeline class (see resident/backward.cuh) of the direct and the peeled backward paths, in
+// which rows move as aligned packs. Each thread reads only the packs that it copied to shared
+// memory itself, so no barrier is needed. It writes its results straight from its registers.
 //
-// With kPeeled, the rows are dense and of any width, so that a row may start and end inside a pack.
-// The launch makes sure that all the rows of a team start at the same place in theirs.
+// With kPeeled, the tensors are contiguous and can have any width, so a row may start and end in
+// the middle of a pack. The launch makes sure that all the rows of one team start at the same place
+// within a pack, so that each thread keeps its columns.
 #pragma once
 
 #include "norm/cuda/resident/backward.cuh"
@@ -35,7 +36,7 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
     left_ = min(schedule.block_width, static_cast<int>(args.width) - first) - pack_column<N>(0);
   }
 
-  // How many columns before its rows the packs of `team` start.
+  // Returns how many columns before the start of its rows the first aligned pack of `team` begins.
   TORCH_OPS_DEVICE int shift(unsigned team) const {
     if constexpr (!kPeeled) return 0;
     return (static_cast<unsigned>(first_tile_) * blockDim.y + team) *
@@ -48,7 +49,8 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
                    : load_cached<N>(weight + weight_column(pack));
   }
 
-  // A pack that lies past the row's end repeats the last.
+  // Returns the column at which one of the thread's packs of the weight starts. A pack past the end
+  // of the row is clamped to the last one, so that it is safe to load.
   TORCH_OPS_DEVICE int weight_column(int pack) const {
     return min(column_ + pack_distance<N>(pack), static_cast<int>(args_.width) - N);
   }
@@ -62,6 +64,8 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
   TORCH_OPS_DEVICE void fetch_row(int64_t row, Stage& stage) const {
     const int left = exists(row) ? left_ : 0;
     const auto offsets = map_.offsets_at(row);
+    // The last pack of a peeled row near the tensor's end may reach past that end. `copy_async`
+    // does not allow that, so the partial packs of such a row go through `copy_now`.
     const bool may_pass_end =
         kPeeled && (args_.rows - 1 - row) * static_cast<unsigned>(args_.width) < N;
     const auto copy = [&](auto& packs, auto type, int tensor) {
@@ -93,6 +97,7 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
     }
   }
 
+  // Gives a thread access to its share of row `index`, which has arrived in `stage`.
   struct Visit {
     const DirectPipeline& pipeline;
     const Stage& stage;
@@ -106,6 +111,7 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
         row.grad[pack] = stage.grad[pack][lane()];
       }
       if constexpr (kPeeled) {
+        // The first pack may begin with elements of the previous row, which must read as zeros.
         row.x[0] = row.x[0].within(-pipeline.column_, N);
         row.grad[0] = row.grad[0].within(-pipeline.column_, N);
       }
@@ -161,11 +167,13 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
   const NormBackward& args_;
   const Map& map_;
   int64_t first_tile_;
-  int column_;  // at which the thread's first pack starts
-  int left_;    // the columns from there to the end of the block's
+  int column_;  // the column at which the thread's first pack starts, which can be negative
+  int left_;    // the number of columns from there to the end of the block's columns
   Ring ring_;
 };
 
+// Plans and launches the backward kernel with the given prologue and epilogue. Returns false if the
+// layout does not suit this path, or if no plan fits.
 template <class In, class Grad, class Written, bool kPeeled, template <class> class Prologue,
           template <class> class Epilogue>
 bool try_direct_backward(const NormCall<NormBackward>& call) {

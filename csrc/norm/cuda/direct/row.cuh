@@ -1,11 +1,13 @@
-// The resident forward kernel on rows of aligned packs, which go straight to registers and back.
+// The Row class (see resident/forward.cuh) of the direct forward path, and its launchers. This path
+// is for rows of whole, aligned packs, which go straight from global memory to registers and back.
 #pragma once
 
 #include "norm/cuda/resident/forward.cuh"
 
 namespace torch_ops::cuda {
 
-// `kFused` is for a prologue that holds another tensor, and so needs more registers.
+// `kFused` is true if the prologue holds a second tensor, such as an addend or a gate. The kernel
+// then needs more registers, and so has other launch bounds.
 template <class In, class Out, class Parameter, int kPacks, bool kInClusters, bool kFused = false>
 class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
   static constexpr Caching kCaching =
@@ -34,7 +36,8 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
     read<true>(NormForward::kInput, this->x);
   }
 
-  // Starts to load the thread's packs of a tensor. The kernel's first load has to wait for PDL.
+  // Starts to load the thread's packs of a tensor. The kernel's first load sets kIsFirst, to wait
+  // for the previous kernel once the address has been computed.
   template <bool kIsFirst = false, class T>
   TORCH_OPS_DEVICE void read(int tensor, Pack<T, N> (&packs)[kPacks]) const {
     const T* from = in_registers(args_.tensors[tensor].as<T>() + offsets_[tensor] + this->column);
@@ -66,7 +69,7 @@ class DirectRow : public RowShare<In, Out, Parameter, kPacks> {
   Offsets<NormForward::kFirstWritten> offsets_;
 };
 
-// Calls `launch(plan, tiles, rows)` if the direct path takes the call.
+// If the direct path can take the call, this calls `launch(plan, tiles, rows)` and returns true.
 template <int N, class Parameter, bool kFused, class Launcher>
 bool try_direct_forward(const NormCall<NormForward>& call, Launcher launch) {
   const auto rows = call.direct_rows(N);
@@ -80,7 +83,7 @@ bool try_direct_forward(const NormCall<NormForward>& call, Launcher launch) {
   return bool(plan);
 }
 
-// With the prologue `Prologue<Row, Extra...>`.
+// Tries to launch the direct forward kernel with the prologue `Prologue<Row, Extra...>`.
 template <class In, class Out, class Parameter, template <class...> class Prologue, class... Extra>
 bool try_fused_forward(const NormCall<NormForward>& call) {
   constexpr int N = kPackSize<In, Out>;

@@ -1,3 +1,4 @@
+// The backward pass of the images path. slabs.cuh explains the method and its terms.
 #include "norm/cuda/images/slabs.cuh"
 #include "norm/cuda/parameter_grads.cuh"
 
@@ -9,8 +10,9 @@ struct Channel {
   float weight, sums[kParameterKinds];
 };
 
-// Adds the sums of a batch's packs to those of their channels. A pack has two for its first
-// channel, and then two for its second.
+// Adds the parameter-gradient sums of one batch of packs to the sums of their channels. A pack can
+// span two channels, so `shared.of_packs` has four numbers for it: the sums for the weight and the
+// bias of its first channel, and then those of its second.
 template <int N>
 TORCH_OPS_DEVICE void add_to_channels(ImageShared<N>& shared, int pixels, Channel* channels,
                                       int count) {
@@ -28,7 +30,8 @@ TORCH_OPS_DEVICE void add_to_channels(ImageShared<N>& shared, int pixels, Channe
   __syncthreads();
 }
 
-// A block walks over the images, from the last.
+// A block loops over the images, starting from the last, and sweeps over each twice. The first
+// sweep finds the sums of each pixel and of each channel. The second writes the input's gradient.
 template <class In, class Grad>
 __global__ void __launch_bounds__(kImageThreads, 1)
     norm_backward_images(const __grid_constant__ NormBackward args, RowConstants<float> constants,
@@ -36,7 +39,8 @@ __global__ void __launch_bounds__(kImageThreads, 1)
                          const __grid_constant__ ImageMap map) {
   constexpr int N = kPackSize<In, Grad>;
   __shared__ ImageShared<N> shared;
-  Channel* channels = &in_shared<Channel>(shared_memory());  // and one more, as in the forward pass
+  // There is one spare entry, because a thread always reads the next channel's weight too.
+  Channel* channels = &in_shared<Channel>(shared_memory());
   const SlabPlace<N> place(map);
   const NormTensor &input = args.tensors[NormBackward::kInput],
                    &grad = args.tensors[NormBackward::kGradOutput],

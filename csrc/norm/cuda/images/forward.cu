@@ -1,3 +1,4 @@
+// The forward pass of the images path. slabs.cuh explains the method and its terms.
 #include "norm/cuda/images/slabs.cuh"
 
 namespace torch_ops::cuda {
@@ -5,11 +6,14 @@ namespace {
 
 template <class In, class Out>
 __global__ void __launch_bounds__(kImageThreads, 2)
+    // A block takes one image. It sweeps over it to estimate each pixel's mean (unless this is an
+    // RMS norm), again to find the moments, and a last time to write the output.
     norm_forward_images(const __grid_constant__ NormForward args, RowConstants<float> constants,
                         const __grid_constant__ ImageMap map) {
   constexpr int N = kPackSize<In, Out>;
   __shared__ ImageShared<N> shared;
-  // With room for the channel after the last, which no element is in.
+  // Each channel's weight and bias. There is one spare entry, because a thread always reads the
+  // next channel's too. No element uses the values in that entry.
   float2* parameters = &in_shared<float2>(shared_memory());
   const SlabPlace<N> place(map);
   const NormTensor& input = args.tensors[NormForward::kInput];

@@ -1,9 +1,14 @@
-// What the image kernels share. They take the channels of small NCHW images, such as 7 by 7, whose
-// planes are no whole packs.
+// Code that the forward and the backward image kernels share. This path normalizes over the
+// channels of small NCHW images, such as 7 by 7, in which the pixels of one channel do not make
+// whole packs. Each pixel is thus a row of the norm, and each channel is a column.
 //
-// A slab is N planes, and so a pack for each pixel. A thread has the same pack of every slab that
-// it visits, and so the same N pixels, in at most two channels. A block sweeps over one image
-// several times, all but the first from the cache.
+// A slab is N consecutive channels of an image, where N is the number of elements in a pack. It
+// consists of exactly as many aligned packs as there are pixels. A thread takes the pack at the
+// same position in every slab that it visits. Its packs therefore always hold the same N pixels,
+// and each spans at most two channels.
+//
+// A block passes over an image several times, and each pass is called a sweep. Only the first sweep
+// reads from memory, and the others find the image in the cache.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -19,12 +24,14 @@ constexpr int kSweepBatch = 4;  // the packs of a tensor that a thread has in fl
 struct ImageMap {
   int64_t images;
   int pixels, image_packs;
+  // The slabs that a block covers in one step of a sweep, with one thread for each pack.
   int slabs_at_once;
 
   TORCH_OPS_HOST_DEVICE int busy_threads() const { return slabs_at_once * pixels; }
   int threads() const { return round_up(busy_threads(), kWarpSize); }
 
-  // Nothing unless every tensor is dense NCHW of such images.
+  // Returns nullopt unless every tensor is contiguous NCHW, with images of a size that suits this
+  // path. `n` is the number of elements in a pack.
   template <class Args>
   static std::optional<ImageMap> of(const NormCall<Args>& call, int n) {
     constexpr int kMostChannels = 4096, kLeastElements = 8192;
@@ -45,16 +52,20 @@ struct ImageMap {
   }
 };
 
+// The static shared memory of both kernels. `add_up` reduces `shares` to `of_slabs`, and those to
+// `results`. Only the backward pass uses `of_packs`.
 template <int N>
 struct ImageShared {
   union {
-    Sums<float, 2> shares[N][kImageThreads + 2];  // padded, to spread a pixel's over the banks
+    // The padding spreads the shares of one pixel over the banks.
+    Sums<float, 2> shares[N][kImageThreads + 2];
     Sums<float, 4> of_packs[kSweepBatch * kImageThreads];
   };
   Sums<float, 2> of_slabs[kImageThreads];
   Sums<float, 4> results[kMostImagePixels];
 };
 
+// Locates a thread's packs in an image, and the pixels and channels of their elements.
 template <int N>
 class SlabPlace {
  public:
@@ -66,20 +77,21 @@ class SlabPlace {
         in_first_((channel_ + 1) * map.pixels - threadIdx.x * N),
         steps_(is_busy() ? (map.image_packs - threadIdx.x - 1) / map.busy_threads() + 1 : 0) {}
 
-  // Whether element `i` of a pack is in the first of its channels.
+  // Returns whether element `i` of the thread's packs is in the first of a pack's two channels.
   TORCH_OPS_DEVICE bool is_in_first(int i) const { return i < in_first_; }
   TORCH_OPS_DEVICE int pixel(int i) const {
     return (is_in_first(i) ? map_.pixels : 0) - in_first_ + i;
   }
 
-  // A sweep's steps each cover `slabs_at_once`.
+  // Returns the index, within the image, of the thread's pack in one step of a sweep.
   TORCH_OPS_DEVICE int pack(int step) const { return step * map_.busy_threads() + threadIdx.x; }
   TORCH_OPS_DEVICE bool has(int step) const { return step < steps_; }
   TORCH_OPS_DEVICE int first_channel(int step) const {
     return step * map_.slabs_at_once * N + channel_;
   }
 
-  // Calls `body(first)` for each batch of steps, in all threads alike.
+  // Calls `body(first)` for each batch of kSweepBatch steps, where `first` is the batch's first
+  // step. All threads make the same calls, so `body` may contain barriers.
   template <class Body>
   TORCH_OPS_DEVICE void sweep(Body body) const {
 #pragma unroll 1
@@ -111,8 +123,8 @@ class SlabPlace {
                    map_.image_packs * N * sizeof(T) / kPackBytes * kPackBytes);
   }
 
-  // Adds the threads' `sums` for each pixel, in a fixed order, and leaves `finish(pixel, total)`
-  // in the shared results.
+  // Adds up all threads' `sums` for each pixel, in a fixed order, and stores `finish(pixel, total)`
+  // in `shared.results`.
   template <class Finish>
   TORCH_OPS_DEVICE void add_up(ImageShared<N>& shared, const Sums<float, 2> (&sums)[N],
                                Finish finish) const {
@@ -145,7 +157,8 @@ class SlabPlace {
   int slab_, place_, channel_, in_first_, steps_;
 };
 
-// Returns `launch(In{}, Other{}, map)` if the tensors are such images.
+// Returns `launch(In{}, Other{}, map)` if the tensors are images that suit this path, and otherwise
+// false.
 template <class Args, class Launcher>
 bool dispatch_images(const NormCall<Args>& call, int other, Launcher launch) {
   bool launched = false;

@@ -1,11 +1,18 @@
-// The backward pass in one read of the input and of the incoming gradients.
+// The resident backward kernel, which keeps a row in registers and so reads each tensor only once.
+// The direct, peeled and staged paths all use it.
 //
-// A block walks over tiles, which have one row for each team. A thread keeps the same columns in
-// every row, so the weight and the sums for the parameter gradients stay in its registers. Columns
-// and rows past the end read as zeros, which add nothing to any sum.
+// A block loops over tiles, and a tile has one row for each of the block's teams. A thread has the
+// same columns in every row, so the weight and the sums for the parameter gradients stay in its
+// registers. Columns and rows past the end read as zeros, which add nothing to any sum.
 //
-// `Pipeline` brings the tiles in and out, through a ring of stages in shared memory. fusions.cuh
-// explains the prologue and the epilogue.
+// Each path supplies a `Pipeline`, which moves the tiles through a ring of stages in shared memory:
+//   fetch(tile)   starts to copy a tile into the oldest stage; a negative number copies nothing
+//   visit(tile)   waits for the oldest stage, and returns an object that reads the thread's share
+//                 of the row and writes its results
+//   release()     makes sure that the stage has been read, so that it can be filled again
+//   load_weight   loads one of the thread's packs of a parameter
+//   shift(team)   returns how many columns before the start of its row a team's packs begin
+// fusions.cuh explains the prologue and the epilogue.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -20,7 +27,9 @@ namespace torch_ops::cuda {
 template <class Real>
 using BackwardTeam = Team<Real, backward_threads(16) * kMaxClusterBlocks, true>;
 
-// A thread's share of a row: `kWords` 32-bit words in the compute type.
+// The base of every Pipeline, with the types and sizes of a thread's share of a row. The share
+// takes `kWords` 32-bit words once it is widened to the compute type. `WrittenType` is the element
+// type of the input's gradient.
 template <class InType, class GradType, int kWords, class WrittenType = InType>
 struct BackwardShare {
   using In = InType;
@@ -41,13 +50,17 @@ struct BackwardShare {
   };
 };
 
-// The tiles that a launch covers: `taken` consecutive ones out of every `period`. Blocks start at
-// the last tile, because the previous kernel left its last rows in the L2 cache. Those after the
-// first `splits` share the tiles below `tail_tiles`.
+// Tells each block which tiles to process. A block starts near the last tile and steps backwards,
+// because the previous kernel has left its last rows in the L2 cache.
+//
+// A launch covers `taken` consecutive tiles out of every `period`. That is all of them, unless a
+// peeled pass needs two launches (see SplitPlan in backward_plan.h). The first `splits` blocks
+// along x share the tiles from `tail_tiles` on. Any further blocks share the tiles below that,
+// which are the tail (see `wants_tail` in the same file).
 struct TileSchedule {
   int64_t last_tile;
   int taken, period, step;
-  int first_split;  // the splits of an earlier launch come first
+  int first_split;  // the number of splits in the earlier launch, if there is one
   int splits, tail_tiles;
   int block_width, stages;
   BlockSumsPlan block_sums;
@@ -111,6 +124,7 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
   }
 
   pdl_launch_dependents();
+  // After the last row, add up the teams' sums for the parameter gradients and write them out.
   const int first_column = blockIdx.y * schedule.block_width;
   BlockSums<Pipeline>::write(grads, pipeline, schedule.block_sums,
                              {schedule.split(), first_column, schedule.block_width}, prologue.sums);
@@ -121,8 +135,10 @@ int backward_shared_limit(const Device& device) {
   return dynamic_shared_limit<typename BackwardTeam<Real>::Shared>(device);
 }
 
-// `tiles` counts those of one set of parameters. A block's tiles lie a multiple of `period` apart.
-// Returns false, with nothing launched, if too few splits can run for that.
+// Launches the kernel, followed by the one that adds the partial sums. `tiles` is the number of
+// tiles for each set of parameters. The tiles of one block must lie a multiple of `period` apart.
+// Returns false, and launches nothing, if too few splits can run for that, or if there are too many
+// sets.
 template <class Pipeline, class Prologue = FromInput<Pipeline>,
           class Epilogue = AddResidualBackward<Pipeline>>
 bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& plan, int64_t tiles,

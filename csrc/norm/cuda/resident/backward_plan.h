@@ -1,4 +1,6 @@
-// Launch plans of the resident backward kernel.
+// Chooses the launch plan of the resident backward kernel, and divides the rows among splits. A
+// split is a block, or a cluster, that loops over its own share of the rows (see
+// ../parameter_grads.cuh).
 #pragma once
 
 #include <cmath>
@@ -8,28 +10,29 @@
 
 namespace torch_ops::cuda {
 
-// A column costs five registers (two sums, weight, x, gradient), so this many threads with `words`
-// 32-bit words of each fill the register file.
+// Returns how many threads fill an SM's register file if each holds `words` 32-bit words of a row.
+// Each word costs five registers: the input, the gradient, the weight and two sums.
 constexpr int backward_threads(int words) {
   return words == 16 ? 512 : words == 24 ? 384 : 256;
 }
 
-// The bytes of each input that are prefetched during the PDL wait.
+// The bytes of each input that the kernel prefetches while it waits for the previous kernel.
 constexpr int kPdlPrefetchBytes = 1 << 20;
 
 struct BackwardPlan {
   int words_per_thread;
   BlockShape block;
   int cluster_blocks;
-  int block_packs;  // a block's share of a row
+  int block_packs;  // the packs of a row that one block handles
   int blocks_per_sm;
-  int stages;  // rows in flight for each team
+  int stages;  // the rows that each team has in flight to shared memory
 
   std::string describe() const {
     return field("words", words_per_thread) + field("lanes", block.lanes) +
            field("teams", block.teams) + field("cluster", cluster_blocks) +
            field("blocks_per_sm", blocks_per_sm);
   }
+  // Returns how many splits the GPU can run at the same time.
   int resident_splits(const Device& device) const {
     return blocks_per_sm * device.resident_clusters[cluster_blocks];
   }
@@ -44,18 +47,25 @@ struct BackwardProblem {
   StagingNeeds needs;
   int shared_bytes;
 
-  // The tiles after which a team's rows start at the same place in a pack again.
+  // Peeled rows start at different places within a pack. Returns the number of tiles after which a
+  // team's row starts at the same place again. For the other kinds of rows, that is 1.
   int period(int teams) const {
     return kind == BackwardKind::kPeeled ? pack_size / std::gcd(width * teams, pack_size) : 1;
   }
 };
 
-// A split's tiles must lie a multiple of the period apart, so the number of splits is such a
-// multiple. If that leaves many SMs idle, a second launch takes one tile of each period.
+// The number of splits in each launch, and the number of launches.
+//
+// A thread keeps its columns only if the tiles of its split lie a multiple of the period apart, so
+// the number of splits must be a multiple of the period. If that leaves many SMs idle, there are
+// two launches. The first takes all tiles of each period but one, which only needs a multiple of
+// period - 1 splits. The second takes the remaining tiles.
 struct SplitPlan {
   int splits, launches;
 
-  // `affordable` counts the splits of all launches.
+  // Returns the plan with the most splits, and takes two launches only if that gives at least half
+  // as many again. `resident` splits can run at once, and the workspace has room for the partial
+  // sums of `affordable` splits, counted over all launches.
   static SplitPlan largest(int period, int resident, int affordable) {
     const auto whole = [](int count, int unit) { return count - count % unit; };
     const int once = whole(std::min(resident, affordable), period);
@@ -70,21 +80,27 @@ inline SplitPlan plan_periodic_splits(int64_t tiles, int period, int resident, i
   if (period == 1 || tiles <= available)
     return {static_cast<int>(plan_splits(tiles, available)), 1};
   SplitPlan split_plan = SplitPlan::largest(period, resident, affordable);
-  // With an even number of periods, some splits would get only misaligned rows, and lag.
+  // If the number of splits were an even multiple of the period, some splits would get only
+  // misaligned rows, and would finish later than the others.
   if (split_plan.splits >= kManyPeriods * period && split_plan.splits % (2 * period) == 0)
     split_plan.splits -= period;
   return split_plan;
 }
 
-// Blocks with equal shares end far apart, because some GPCs get less bandwidth for each SM. So the
-// last tiles go to a second wave of splits, which start wherever an SM comes free. Their start
-// and their partial sums cost more than that saves on a smaller tensor, and on odd or wider rows.
+// Returns whether to leave the last tiles, called the tail, to a second wave of splits.
+//
+// Blocks with equal shares of the rows finish at quite different times, because some GPCs get less
+// bandwidth for each SM. The blocks of a second wave start wherever an SM comes free, which evens
+// that out. But they have to start up, and they write partial sums of their own. That costs more
+// than it saves if the tensor is small, if the rows are very wide, or if the width is not a
+// multiple of 8.
 inline bool wants_tail(int64_t elements, int64_t width, int sm_count) {
   constexpr int64_t kLeastElementsPerSm = 250000, kWidest = 8192;
   return width % 8 == 0 && width <= kWidest && elements >= kLeastElementsPerSm * sm_count;
 }
 
-// The second wave's tiles. They leave the first wave whole rounds, and at least one.
+// Returns the number of tiles in the tail, which is about a twelfth of them. It is chosen so that
+// every split of the first wave gets the same number of tiles, and at least one.
 inline int plan_tail(int64_t tiles, int splits) {
   constexpr int kShare = 12;
   constexpr int64_t kMostTiles = 1 << 30;
@@ -92,11 +108,12 @@ inline int plan_tail(int64_t tiles, int splits) {
   return tiles - std::max<int64_t>(rounds, 1) * splits;
 }
 
-// For each of several sets of parameters, whose blocks may take their turns in waves. There are
-// none for very many sets of few rows, where a block would spend its time starting and ending.
+// Plans the splits of each set when there are several sets of parameters. There may then be more
+// blocks than can run at once, so they run in waves. Returns zero splits for very many sets of few
+// rows each, because a block would spend most of its time on starting and ending.
 inline SplitPlan plan_set_splits(int64_t sets, int64_t tiles, int resident, int affordable) {
-  constexpr int kStartAndEnd = 2;   // in tiles
-  constexpr int kMostSets = 65535;  // a grid's extent along z
+  constexpr int kStartAndEnd = 2;   // a block's fixed cost, in units of the time for one tile
+  constexpr int kMostSets = 65535;  // the limit of gridDim.z
   if (sets > kMostSets || (tiles == 1 && sets > 32 * resident)) return {0, 0};
   const auto cost = [&](int splits) {
     return ceil_div(sets * splits, resident) * (ceil_div(tiles, splits) + kStartAndEnd);
@@ -109,20 +126,24 @@ inline SplitPlan plan_set_splits(int64_t sets, int64_t tiles, int resident, int 
   return {best, 1};
 }
 
+// The cost terms of a backward plan, with the amount of each that a plan has:
+//   words16 ... words32   1 for the term that matches the plan's words per thread
+//   padding               the words that a team has room for, divided by the words that it uses
+//   round                 8192 divided by the words that an SM processes at a time
+//   partial_sums          the size of one parameter's partial sums, in millions of words
+//   launch                1 if a second launch is needed
+//   idle                  the fraction of the SMs that stay idle
+//   cluster               log2 of the number of blocks in a cluster
+//   short_share           in a cluster, 32 minus the words per thread, because threads with
+//                         fewer words exchange their sums more often
+//   padded_share          short_share * (padding - 1), if a pack has eight elements
+//   extra_block           the number of blocks on an SM, minus 1
+//   lone_team             1 if an SM has only one team, so that no other can hide its waits
+// `add_access_terms` in ../plan.h explains the remaining terms.
 struct BackwardTerms {
-  TORCH_OPS_COST_TERMS(
-      words16, words24, words32,  // 1 for the words of a row that a thread has
-      padding,                    // the slots for words, over the words
-      round,                      // 8192 / the words that an SM takes at a time
-      partial_sums,               // millions of words of them
-      launch,                     // 1 for a second launch
-      idle,                       // the share of the SMs
-      cluster,                    // log2 of its blocks
-      short_share,   // in a cluster, 32 less a thread's words: it exchanges sums more often
-      padded_share,  // that times the idle slots for each busy one, if a pack has eight elements
-      extra_block,   // those on an SM after the first
-      lone_team,     // 1 if an SM has no other team to cover its waits
-      narrow, narrow_unaligned, overhang, short_reads, short_writes);  // see `add_access_terms`
+  TORCH_OPS_COST_TERMS(words16, words24, words32, padding, round, partial_sums, launch, idle,
+                       cluster, short_share, padded_share, extra_block, lone_team, narrow,
+                       narrow_unaligned, overhang, short_reads, short_writes);
 };
 
 // clang-format off
@@ -138,13 +159,15 @@ constexpr CostTable<BackwardTerms> kStagedBackward{"kStagedBackward", {
     .short_reads = 700, .short_writes = 2500}};
 // clang-format on
 
-// A second stage keeps memory busy while a thread computes, which takes longest on 16-bit rows.
-// Otherwise more bytes in flight only scatter the accesses to memory.
+// A second stage keeps memory busy while the threads compute. That pays on 16-bit rows, which need
+// the most arithmetic for each byte, and on staged tiles. Elsewhere, more bytes in flight only
+// scatter the accesses to memory.
 inline bool wants_two_stages(const BackwardProblem& problem, BlockShape block) {
   if (problem.kind == BackwardKind::kStaged) return true;
   return problem.input_bytes == 2 && (problem.kind == BackwardKind::kDirect || block.lanes > 8);
 }
 
+// Computes the cost terms of one candidate plan, and offers it to `cheapest`.
 inline void offer_backward(Cheapest<BackwardPlan>& cheapest, const BackwardProblem& problem,
                            const BackwardPlan& plan, SplitPlan splits, const Device& device) {
   const BlockShape block = plan.block;
@@ -161,8 +184,9 @@ inline void offer_backward(Cheapest<BackwardPlan>& cheapest, const BackwardProbl
   terms.padded_share = problem.pack_size == 8 ? terms.short_share * (terms.padding - 1) : 0;
   terms.extra_block = blocks - 1;
   terms.lone_team = blocks * block.teams == 1;
-  // Tiles that are only read through shared memory plan as direct ones do, so that a gradient of
-  // stride 0 gives the bits of its dense copy.
+  // A staged call that only reads rows through shared memory is costed like a direct one. It then
+  // gets the same shape of launch, so a gradient with a stride of 0 gives the same bits as its
+  // dense copy.
   const bool staged = problem.needs.written_bytes > 0 || problem.needs.column_element_bytes > 0;
   add_access_terms(terms, block, problem.width * problem.input_bytes % kSectorBytes != 0,
                    staged ? &problem.needs : nullptr);
@@ -174,11 +198,13 @@ inline void offer_backward(Cheapest<BackwardPlan>& cheapest, const BackwardProbl
                  terms);
 }
 
+// Returns the cheapest plan that fits the GPU, or nullopt if there is none.
 inline std::optional<BackwardPlan> plan_backward(const BackwardProblem& problem,
                                                  const Device& device) {
-  constexpr int kLeastBlockWords = 1024;  // in a cluster, whose teams must be whole warps
+  // The fewest words of a row for each block of a cluster, in which a team must be whole warps.
+  constexpr int kLeastBlockWords = 1024;
   const bool peeled = problem.kind == BackwardKind::kPeeled;
-  // A 16-bit row this short would mostly be stored an element at a time, and does better staged.
+  // Most of a shorter 16-bit row would be stored one element at a time, so staging it is faster.
   constexpr int kLeastPeeledWidth = 49;
   if (peeled && problem.input_bytes == 2 && problem.width < kLeastPeeledWidth) return std::nullopt;
   const int most_shift =
@@ -187,7 +213,7 @@ inline std::optional<BackwardPlan> plan_backward(const BackwardProblem& problem,
   const int pack_words = problem.pack_size * problem.real_bytes / 4;
 
   const int shared_bytes = without_padding(problem.shared_bytes);
-  // Fewer than four lanes would split sectors in every access.
+  // With fewer than four threads in a team, every access would use only a part of some sector.
   const int least_lanes = problem.needs.written_bytes == 0 && row_packs >= 4 ? 4 : 1;
 
   Cheapest<BackwardPlan> cheapest;
@@ -218,12 +244,16 @@ inline std::optional<BackwardPlan> plan_backward(const BackwardProblem& problem,
   return cheapest.plan;
 }
 
-// Room for the splits' partial sums, in numbers of the compute dtype. The GPU's size bounds it.
+// Returns the room that the splits' partial sums can need, in elements of the compute dtype.
+// However large the tensor is, the result is bounded by the size of the GPU.
 inline int64_t plan_partial_sums(int64_t elements, int64_t width, int sm_count) {
-  // Up to this size, one block adds up the parameter gradients sooner than a second kernel starts.
+  // Up to this size, a single block sums the parameter gradients in less time than it takes to
+  // start a second kernel.
   if (elements <= 32768) return 0;
-  int64_t columns = int64_t{backward_threads(24)} * 24 * sm_count;  // the most that an SM holds
-  const bool peeled = width % 8 != 0;  // it may take two launches, and its sums are padded
+  // This is the largest number of columns that all SMs together can hold.
+  int64_t columns = int64_t{backward_threads(24)} * 24 * sm_count;
+  // A peeled pass may take two launches, and its partial sums are padded to whole packs.
+  const bool peeled = width % 8 != 0;
   if (peeled || wants_tail(elements, width, sm_count)) columns *= 2;
   if (peeled) elements += 3 * elements / width;
   return 2 * std::min(elements, columns);

@@ -1,5 +1,6 @@
-// The end of the resident backward kernel: it adds up the sums that a block's teams hold for the
-// parameter gradients, and hands them on as one split's.
+// The last step of the resident backward kernel. Each team of a block holds sums for the parameter
+// gradients over its own rows. This step adds them across the teams, through shared memory, and
+// writes the result as the partial sums of the block's split.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -8,12 +9,13 @@
 namespace torch_ops::cuda {
 
 struct BlockSumsPlan {
-  int kinds_at_once;  // both, if both are wanted and shared memory holds them
-  int column_lanes;   // the threads that add up one column
+  // 2 if both the weight's and the bias's sums are wanted and fit, or else 1
+  int kinds_at_once;
+  int column_lanes;  // the threads that work together to add up one group of columns
   int shared_bytes;
 };
 
-// A block's columns, and its split.
+// The number of a block's split, the block's first column, and its number of columns.
 struct BlockPlace {
   int split, first, width;
 };
@@ -31,7 +33,8 @@ class BlockSums {
     const int kind_bytes = block.teams * team_bytes(block.lanes);
     const bool has_room = 2 * kind_bytes + sizeof(Group) <= shared_bytes;
     const int kinds = args.grad_weight && args.grad_bias && has_room ? 2 : 1;
-    // Count both kinds, so that a gradient's bits do not depend on whether the other is wanted.
+    // This always counts both the weight and the bias. The order of the additions, and so the bits
+    // of one gradient, then do not depend on whether the other gradient is wanted.
     const int thread_groups = kParameterKinds * Pipeline::kColumns / kGroup;
     int lanes = 1;
     while (lanes < kWarpSize && 2 * lanes * thread_groups <= block.teams) lanes *= 2;
@@ -56,17 +59,20 @@ class BlockSums {
   }
 
  private:
-  // A group of padding comes first, so that neighbouring teams start in different banks.
+  // Returns the shared memory for one team's sums. They begin with one group of padding, so that
+  // neighbouring teams start in different banks.
   TORCH_OPS_HOST_DEVICE static int team_bytes(int lanes) {
     return (lanes * Pipeline::kColumns + kGroup) * sizeof(Real);
   }
 
   TORCH_OPS_DEVICE static uint32_t address(int team, int column) {
-    // Where a pack is two groups, they swap in every other line, to reach all the banks.
+    // If a pack has two groups, a warp that stores one group of each pack would use only half of
+    // the banks. So the two groups swap places in every other 128-byte line.
     if constexpr (Pipeline::N > kGroup && !Pipeline::kShifts) column ^= column >> 3 & kGroup;
     return shared_memory() + team * team_bytes(blockDim.x) + (kGroup + column) * sizeof(Real);
   }
 
+  // Stores this thread's sums in shared memory, in the order of their columns.
   TORCH_OPS_DEVICE static void share(int team, const Real* sums) {
 #pragma unroll
     for (int own = 0; own < Pipeline::kColumns; own += kGroup) {
@@ -78,10 +84,12 @@ class BlockSums {
     }
   }
 
+  // Adds up the teams' sums in shared memory, and writes the totals. A task is one group of columns
+  // of one parameter.
   TORCH_OPS_DEVICE static void add_teams(const ParameterGrads& grads, const Pipeline& pipeline,
                                          const BlockSumsPlan& plan, BlockPlace place,
                                          int first_kind) {
-    // The teams of a cluster all have one shift, so that its blocks' columns do not overlap.
+    // In a cluster, all teams have the same shift, so the columns of its blocks do not overlap.
     const int begin = place.first - pipeline.shift(0);
     const int end = min(static_cast<int>(grads.width()), begin + place.width);
     const int origin = max(begin, 0) & -kGroup, groups = (end - origin + kGroup - 1) / kGroup;

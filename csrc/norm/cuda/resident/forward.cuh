@@ -1,12 +1,15 @@
-// The forward pass in one read: a team holds its row in registers, from the statistics to the
-// output.
+// The resident forward kernel. A team keeps its row in registers from the moments to the output, so
+// it reads the input only once. The direct, peeled and staged paths all use this kernel.
 //
-// `Row` brings a thread's share of the row in and out. Its constructor starts the loads. It has
-//   x               the thread's packs, of which it `has` some
-//   column          the row's column at which the first of them starts
-//   samples()       how many packs and edge elements the whole row has
-//   for_each_edge   calls `use(column, x, write)` for the thread's elements outside whole packs
-// and the steps that the kernel calls below. fusions.cuh has the prologues and the epilogues.
+// Each path supplies a `Row` class, which loads and stores a thread's share of a row. Its
+// constructor calls `pdl_wait` and starts the loads. Elements of the row that lie outside whole
+// packs are called edges. The main members of a Row are:
+//   x, has(pack)         the thread's packs, and whether one of them lies inside the row
+//   column               the column at which the thread's first pack starts
+//   samples()            the number of packs plus the number of edges in the whole row
+//   for_each_edge(use)   calls `use(column, x, write)` for each of the thread's edges
+//   writer<T>(tensor)    returns a function that stores one of the thread's packs
+// fusions.cuh explains the prologue and the epilogue.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -19,7 +22,7 @@ namespace torch_ops::cuda {
 template <class Real, bool kClustered>
 using ForwardTeam = Team<Real, kClustered ? kForwardClusterThreads : kMaxBlockThreads, kClustered>;
 
-// What every kind of row has.
+// The base of every Row class, with the common members and defaults for the optional ones.
 template <class InType, class OutType, class ParameterType, int kPackCount>
 struct RowShare {
   using In = InType;
@@ -30,14 +33,15 @@ struct RowShare {
 
   Pack<In, N> x[kPacks] = {};
   int column;
-  int left;  // the columns from there to the end of the block's packs
+  int left;  // the number of columns from `column` to the end of the block's packs
 
   TORCH_OPS_DEVICE bool has(int pack) const { return pack_distance<N>(pack) < left; }
 
   static constexpr bool kHasSets = false;
   TORCH_OPS_DEVICE int64_t parameter_set() const { return 0; }
 
-  // Two steps, so that the loads of the weight and the bias are in flight together.
+  // A parameter is loaded in one step and unpacked in another, so that the loads of the weight and
+  // of the bias are in flight together.
   using LoadedParameter = Pack<Parameter, N>;
   TORCH_OPS_DEVICE static LoadedParameter load_parameter(const Parameter* address) {
     return load_cached<N>(address);
@@ -50,8 +54,9 @@ struct RowShare {
   TORCH_OPS_DEVICE void finish_writing() {}
 };
 
-// Memory would idle while all of an SM's blocks compute. So each block prefetches into the L2 cache
-// the part of a dense input that a later block will read.
+// Memory would be idle whenever all the blocks of an SM are computing. To keep it busy, each block
+// prefetches into the L2 cache a part of the input that a later block will read. This is only done
+// for contiguous tensors.
 class Lookahead {
  public:
   Lookahead(const NormCall<NormForward>& call, const ForwardPlan& plan) {
@@ -67,7 +72,8 @@ class Lookahead {
     share_bytes_ = tile_bytes_ / plan.cluster_blocks & -kPackBytes;
   }
 
-  // No block prefetches for the first ones, so they do it themselves during the PDL wait.
+  // No earlier block prefetches for the first blocks of the grid, so they prefetch their own rows
+  // while they wait for the previous kernel.
   TORCH_OPS_DEVICE void prefetch_own() const { prefetch(first_tiles_, 0); }
   TORCH_OPS_DEVICE void prefetch() const { prefetch(tiles_, distance_); }
 
@@ -99,7 +105,8 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
   Prologue prologue(row);
   pdl_launch_dependents();
   const Epilogue epilogue{args, constants, row};
-  // An SM's first block prefetches the parameters, so that they arrive with the input.
+  // The first block on each SM prefetches the parameters into L1, so that they arrive with the
+  // input.
   if (blockIdx.x * (Row::kClustered ? gridDim.y : 1) < sm_count) {
 #pragma unroll 1
     for (int pack = 0; row.has(pack); ++pack) epilogue.prefetch(pack);
@@ -109,10 +116,11 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
   row.finish_loading();
   prologue.apply(args, row);
 
-  // Visits the first `count` elements of each pack, and the edges.
+  // Returns a function that visits the first `count` elements of each pack, and all the edges.
   const auto elements = [&](int count) {
     return [&row, count](auto visit) {
-    // In reverse, or the compiler puts additions between the loads and so serializes them.
+    // The loop runs backwards. Otherwise the compiler would put additions between the loads, and
+    // each load would wait for the one before it.
 #pragma unroll
       for (int pack = kPacks - 1; pack >= 0; --pack) {
         const bool skips = !kBranchFree && count == N;

@@ -1,45 +1,54 @@
-// Launch plans of the resident forward kernel.
+// Chooses the launch plan of the resident forward kernel: the packs that each thread holds, the
+// shape of a block, and the size of a cluster. It also has the compile-time limits of the kernel's
+// variants, which the planner must respect.
 #pragma once
 
 #include "norm/cuda/plan.h"
 
 namespace torch_ops::cuda {
 
+// The largest number of threads in all the blocks of a cluster together.
 constexpr int kForwardClusterThreads = 8192;
 
-// Short tiles are compiled for small blocks, so that they take fewer registers.
+// These two give the launch bounds of the plain direct kernel: the most threads in a block, and the
+// fewest blocks on an SM. The variants with few packs per thread are compiled for several small
+// blocks on an SM, so that they take fewer registers.
 constexpr int forward_threads(int packs) {
   return packs <= 4 ? 256 : kMaxBlockThreads;
 }
 constexpr int forward_blocks(int packs, bool needs_registers) {
-#if __CUDA_ARCH__ == 750  // which has room for only 1024 threads
+#if __CUDA_ARCH__ == 750  // an SM of sm_75 has room for only 1024 threads
   needs_registers = true;
 #endif
   return packs > 4 ? 1 : needs_registers ? 4 : packs == 4 ? 5 : 6;
 }
 
+// Returns whether the plain direct kernel with this many packs per thread is built for clusters.
 constexpr bool forward_has_clusters(int packs) {
   return packs == 6 || packs == 8;
 }
 
-// Longer tiles have no registers to spare for finding a row's set of parameters.
+// Returns whether a variant supports several sets of parameters. With more than 6 packs, a thread
+// has no registers left for finding its row's set.
 constexpr bool forward_has_sets(int packs) {
   return packs <= 6;
 }
 
-// With many packs a thread, few blocks fit an SM and a warp must hide its own latency. So it takes
-// no branch between its packs, unless wider parameters leave too few registers for that.
+// With many packs per thread, few blocks fit on an SM, and a warp must hide its own latency. Such a
+// variant therefore has no branches between its packs. The exception is an output or a parameter
+// that is wider than the input, which leaves too few registers for that.
 constexpr bool forward_is_branch_free(int packs, int input_bytes, int widest_bytes) {
   return input_bytes == widest_bytes &&
          (input_bytes == 2 ? packs > 4 : input_bytes == 4 && packs == 8);
 }
 
-// The widest 16-bit rows go past the L1 cache, so that their parameters stay in it.
+// The widest 16-bit rows bypass the L1 cache, so that they do not evict the weight and the bias.
 constexpr bool forward_bypasses_l1(int packs, int input_bytes) {
   return input_bytes == 2 && packs == 8;
 }
 
-// How far ahead the L2 cache is asked for the input. Much further, and it is evicted unread.
+// Returns how far ahead the kernel prefetches the input into the L2 cache. From much further ahead,
+// the data would be evicted before it is read.
 constexpr int lookahead_bytes(int tensors_read) {
   return (3 << 20) / tensors_read;
 }
@@ -48,7 +57,7 @@ struct ForwardPlan {
   int packs_per_thread;
   BlockShape block;
   int cluster_blocks;
-  int block_packs;  // a block's share of a row
+  int block_packs;  // the packs of a row that one block handles
 
   std::string describe() const {
     return field("packs", packs_per_thread) + field("lanes", block.lanes) +
@@ -56,21 +65,32 @@ struct ForwardPlan {
   }
 };
 
+// The cost terms of a forward plan, with the amount of each that a plan has:
+//   packs2 ... packs8   1 for the term that matches the plan's packs per thread
+//   padding             the packs that a team has room for, divided by the packs that it uses
+//   lone_block          1 / (blocks on an SM)^2, because a block loads nothing while it sums, and
+//                       only other blocks can keep memory busy then
+//   idle_threads        the fraction of an SM's threads that no block uses
+//   cluster             1 if the plan uses clusters
+//   cluster_block       the number of blocks in a cluster
+//   cluster_threads     the number of threads in a cluster, divided by 128
+//   threads             for staged tiles, the threads of a block, which all wait at its barriers
+// `add_access_terms` in ../plan.h explains the remaining terms.
 struct ForwardTerms {
-  TORCH_OPS_COST_TERMS(
-      packs2, packs3, packs4, packs5, packs6, packs7, packs8,  // 1 for the packs that a thread has
-      padding,       // the slots for packs, over the packs
-      lone_block,    // 1 / (blocks on an SM)^2: a block loads nothing while it adds up
-      idle_threads,  // the share of an SM's threads that no block uses
-      cluster, cluster_block, cluster_threads,  // 1, and its blocks, and its threads / 128
-      threads,  // of a block, which all wait at a staged tile's barriers
-      narrow, narrow_unaligned, overhang, short_reads, short_writes);  // see `add_access_terms`
+  TORCH_OPS_COST_TERMS(packs2, packs3, packs4, packs5, packs6, packs7, packs8, padding, lone_block,
+                       idle_threads, cluster, cluster_block, cluster_threads, threads, narrow,
+                       narrow_unaligned, overhang, short_reads, short_writes);
 };
 using ForwardTable = CostTable<ForwardTerms>;
 
-// Packs of eight elements take more arithmetic than shorter ones, which favours other tiles.
-// Float32 parameters beside them crowd the registers of the longest. Rows that one block cannot
-// hold gain from long tiles all the same, since those keep the blocks of a cluster small.
+// The plain direct kernel has four tables, because the best number of packs per thread varies:
+//   kLongPackForward           is for packs of eight elements, which take the most arithmetic.
+//   kWideParameterForward      is for the same packs with float32 parameters, which leave the
+//                              variants with the most packs short of registers.
+//   kShortPackForward          is for packs of four or two elements.
+//   kShortPackClusterForward   is for those packs if a row is too wide for one block.
+// Rows that are too wide for one block always gain from many packs per thread, which keep the
+// blocks of a cluster small. So such rows never use kWideParameterForward.
 // clang-format off
 constexpr ForwardTable kLongPackForward{"kLongPackForward", {
     .packs2 = 3.5, .packs4 = 0.2, .packs5 = 3.7, .packs6 = 3.9, .packs7 = 4.6, .packs8 = 7,
@@ -103,13 +123,17 @@ constexpr ForwardTable kStagedForward{"kStagedForward", {
 struct ForwardProblem {
   int64_t row_packs;
   bool splits_sectors;
-  bool is_plain = false;  // whether `forward_threads` and `forward_has_clusters` limit its kernels
+  // Whether this is the plain direct kernel, which `forward_threads` and `forward_has_clusters`
+  // limit.
+  bool is_plain = false;
   int least_lanes = 1;
   const StagingNeeds* needs = nullptr;
-  int shared_packs = 0;  // with `needs`, how many packs of each tensor shared memory holds
+  // For staged tiles, which have `needs`: how many packs of each tensor fit into shared memory.
+  int shared_packs = 0;
 };
 
-// `built` lists the packs for each thread that the path has kernels for.
+// Returns the cheapest plan that fits the GPU, or nullopt if there is none. `built` lists the
+// numbers of packs per thread for which the path has kernels.
 inline std::optional<ForwardPlan> plan_forward(const ForwardProblem& problem,
                                                std::initializer_list<int> built,
                                                const ForwardTable& table, const Device& device) {
@@ -127,7 +151,7 @@ inline std::optional<ForwardPlan> plan_forward(const ForwardProblem& problem,
     terms.cluster = blocks > 1;
     terms.cluster_block = terms.cluster * blocks;
     terms.cluster_threads = terms.cluster_block * block.threads() / 128;
-    // A staged tile also tries more teams, which make its lines longer.
+    // For a staged tile, also try blocks with more teams, whose contiguous stretches are longer.
     for (; block.threads() <= max_threads; block.teams *= 2) {
       if (problem.needs && block.teams * (block_packs + 1) > problem.shared_packs) break;
       const int threads = block.threads(), neighbours = kMaxBlockThreads / threads;
@@ -157,15 +181,16 @@ inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pac
       fits_block && parameter_bytes > 2 ? kWideParameterForward : kLongPackForward;
   ForwardTable table = pack_size == 8 ? long_packs : short_packs;
   if (!has_sets) return plan_forward(problem, {2, 3, 4, 5, 6, 7, 8}, table, device);
-  table.costs.padding *= 2;  // an idle thread looks for its set too
+  table.costs.padding *= 2;  // padding costs more, since idle threads also look up their set
   return plan_forward(problem, {2, 3, 4, 5, 6}, table, device);
 }
 
-constexpr int kPeeledEdgeSlots = 3;  // a thread's registers for elements outside the packs
+// The number of edges, which are elements outside the whole packs, that one thread can hold.
+constexpr int kPeeledEdgeSlots = 3;
 
 inline std::optional<ForwardPlan> plan_peeled_forward(int64_t row_packs, int most_edges,
                                                       const Device& device) {
-  constexpr int kLeastPacks = 19;  // shorter rows are mostly edges, and do better staged
+  constexpr int kLeastPacks = 19;  // shorter rows are mostly edges, so staging them is faster
   if (row_packs < kLeastPacks) return std::nullopt;
   const int least_lanes = ceil_div(most_edges, kPeeledEdgeSlots);
   return plan_forward({row_packs, true, false, least_lanes}, {4, 6, 8}, kPeeledForward, device);

@@ -1,27 +1,32 @@
-// What the resident kernels do before and after the normalization itself.
+// The prologues and epilogues of the resident kernels. These are template arguments that say what a
+// kernel does before and after the normalization itself. This file has those of the plain norms and
+// of the fused add. direct/gated.cu and direct/from_output.cu have the others.
 //
-// Forward, a prologue changes the row before its statistics are taken, and an epilogue turns
-// normalized packs into the output. Backward, a prologue turns the incoming gradient into that of
-// the normalized row, and an epilogue turns the row's gradient into those of the op's inputs.
+// In the forward pass, a prologue changes the row before its moments are computed, and an epilogue
+// turns the normalized elements into the output. In the backward pass, a prologue finds the
+// normalized row and its gradient, and an epilogue writes the gradients of the op's inputs.
 #pragma once
 
 #include "norm/cuda/parameter_grads.cuh"
 
 namespace torch_ops::cuda {
 
-// The constructor starts a prologue's loads, and `apply` may then change `row.x`.
+// The forward prologue that does nothing. In other prologues, the constructor starts any further
+// loads, and `apply` may change `row.x` once the row has been loaded.
 template <class Row>
 struct NoPrologue {
-  static constexpr bool kMeasures = false;  // whether it finds the row's `moments` itself
+  // A prologue that sets this computes the row's moments itself, in a method called `moments`.
+  static constexpr bool kMeasures = false;
 
   TORCH_OPS_DEVICE explicit NoPrologue(const Row&) {}
   TORCH_OPS_DEVICE void apply(const NormForward&, Row&) const {}
 
-  // The element that the moments are applied to.
+  // Returns the value to normalize for element `i` of a pack.
   TORCH_OPS_DEVICE auto at(const Row& row, int pack, int i) const { return row.x[pack][i]; }
 };
 
-// Normalizes input + addend, rounded to the input's type, and writes that sum too.
+// The forward prologue of a fused add. It replaces the row by input + addend, rounded to the
+// input's type, and also writes that sum to `kSummed`.
 template <class Row, class Addend>
 struct AddResidual : NoPrologue<Row> {
   Pack<Addend, Row::N> addend[Row::kPacks] = {};
@@ -41,7 +46,8 @@ struct AddResidual : NoPrologue<Row> {
   }
 };
 
-// The epilogue normal * weight + bias. The kernel calls `load` for a pack ahead of `apply`.
+// The forward epilogue that computes normal * weight + bias. For each pack, the kernel first calls
+// `load` to fetch the parameters, and later calls `apply` on each element.
 template <class Row>
 struct Affine {
   using Real = typename Row::Real;
@@ -71,13 +77,14 @@ struct Affine {
     if (present && args.bias) to.bias = row.load_parameter(bias + pack_distance<N>(pack));
   }
 
-  // For element `i` of the loaded pack.
+  // Returns the output for element `i` of the pack whose parameters are in `from`.
   TORCH_OPS_DEVICE Real apply(const Loaded& from, int i, Real normal) const {
     const Real stored = row.parameter(from.weight)[i];
     return affine(normal, constants.weight(stored), row.parameter(from.bias)[i]);
   }
 
-  // For an element outside the packs, which only peeled and staged rows have.
+  // Returns the output for an element outside the whole packs. Only peeled and staged rows have
+  // such elements. They never have several sets of parameters.
   TORCH_OPS_DEVICE Real apply_at(int column, Real normal) const {
     const auto at = [&](const void* parameter, Real absent) -> Real {
       return parameter ? widen(static_cast<const Parameter*>(parameter)[column]) : absent;
@@ -86,7 +93,8 @@ struct Affine {
   }
 };
 
-// The backward prologue. The blocks along z take a set of parameters each.
+// The usual backward prologue, which computes the normalized row from the saved input. blockIdx.z
+// selects the set of parameters.
 template <class Pipeline>
 struct FromInput : AffineBackward<typename Pipeline::Real, Pipeline::kColumns> {
   using Real = typename Pipeline::Real;
@@ -100,7 +108,7 @@ struct FromInput : AffineBackward<typename Pipeline::Real, Pipeline::kColumns> {
         });
   }
 
-  // Finds what the forward pass multiplied by the weight.
+  // Fills `normal` with the values that the forward pass multiplied by the weight.
   template <class Visit>
   TORCH_OPS_DEVICE void normalize(const NormBackward&, const Visit&,
                                   const typename Pipeline::Row& row, Real rstd,
@@ -112,13 +120,15 @@ struct FromInput : AffineBackward<typename Pipeline::Real, Pipeline::kColumns> {
   }
 };
 
-// The backward pass of AddResidual. It branches at run time, so it serves plain norms as well.
+// The backward epilogue of a fused add. It tests at run time whether there is a `kGradSummed`, so
+// the plain norms use it as well.
 template <class Pipeline>
 struct AddResidualBackward {
   using Real = typename Pipeline::Real;
   static constexpr int N = Pipeline::N;
 
-  // Comes while the row is still in shared memory. `g` is rstd times the prologue's result.
+  // The kernel calls this while the row is still in shared memory. `g` holds the gradient of the
+  // normalized row, times rstd.
   template <class Visit>
   TORCH_OPS_DEVICE void read(const NormBackward& args, const Visit& visit,
                              const typename Pipeline::Row&, Real* g) {
@@ -129,7 +139,8 @@ struct AddResidualBackward {
     });
   }
 
-  // `row_gradient` has been multiplied by `rstd` too.
+  // The kernel calls this after it has summed over the team. Like `g`, `row_gradient` has already
+  // been multiplied by rstd.
   template <class Visit>
   TORCH_OPS_DEVICE void write(const NormBackward& args, const Visit& visit,
                               RowGradient<Real> row_gradient, Real, Real* g, const Real* normal) {

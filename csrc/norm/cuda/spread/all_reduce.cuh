@@ -1,5 +1,7 @@
-// One warp of each block runs this all-reduce of the blocks' sums along y, through global memory.
-// It waits for the other blocks, so the launch must be cooperative.
+// An all-reduce, through global memory, over the blocks that share a row in the spread kernels.
+// Those are the blocks along y. One warp of each block runs it, once for each row, and each such
+// exchange is called a round. The warp spins until the other blocks' sums arrive, so the launch
+// must be cooperative.
 #pragma once
 
 #include "core/cuda/team.cuh"
@@ -14,7 +16,8 @@ class AllReduce {
 
   TORCH_OPS_DEVICE explicit AllReduce(AllReduceBuffer buffer) : buffer_(buffer) {}
 
-  // Overwrites the message of `round - kRounds`, which every block must have received.
+  // Publishes this block's sums for a round. This overwrites its message from kRounds rounds
+  // earlier, which every block must have received by now.
   TORCH_OPS_DEVICE void send(unsigned round, Message message) const {
     const int lane = threadIdx.x % kWarpSize;
     const auto parts = bits_as<Parts>(message);
@@ -26,7 +29,8 @@ class AllReduce {
                  "l"(uint64_t{round + 1} << 32 | part));
   }
 
-  // The sum of all blocks' messages, in a fixed order.
+  // Waits for the messages of all blocks for a round, and returns their sum, added in a fixed
+  // order.
   TORCH_OPS_DEVICE Message receive(unsigned round) const {
     Message total{};
 #pragma unroll 1
@@ -47,10 +51,12 @@ class AllReduce {
   }
 
  private:
-  // Each word of a message has 32 bits of the sums and the round's number. A word arrives whole, so
-  // the reader needs no fence.
+  // Each 64-bit word of a message holds 32 bits of the sums, and the round's number plus 1. A word
+  // is written atomically, so a reader that sees the right number also has the data, without a
+  // fence.
   static constexpr int kWords = sizeof(Message) / 4;
-  static constexpr int kBatch = 5;  // messages that a lane has in flight: all of an H100's
+  // The messages that a lane reads at once. With five, a warp covers all the SMs of an H100.
+  static constexpr int kBatch = 5;
   struct Parts {
     uint32_t values[kWords];
   };

@@ -1,4 +1,5 @@
-// The backward pass on rows of aligned packs that are spread over many blocks.
+// The backward pass of the spread path, for very wide rows of aligned packs. kernel.cuh has the
+// kernel itself.
 #include "norm/cuda/backward_stage.cuh"
 #include "norm/cuda/parameter_grads.cuh"
 #include "norm/cuda/spread/kernel.cuh"
@@ -6,7 +7,8 @@
 namespace torch_ops::cuda {
 namespace {
 
-// It takes the rows from the last, as the resident kernel does.
+// The Work class (see kernel.cuh) of the backward pass. Like the resident kernel, it starts with
+// the last row, which is the most likely to be in the L2 cache.
 template <class In, class Grad>
 class SpreadBackward {
   using Real = Compute<In>;
@@ -98,7 +100,7 @@ class SpreadBackward {
   TORCH_OPS_DEVICE static unsigned lane() { return threadIdx.x % kWarpSize; }
   TORCH_OPS_DEVICE bool adds() const { return bool(call_.args.tensors[NormBackward::kGradSummed]); }
 
-  // Calls `use(own, grad, normal)`.
+  // Calls `use(own, grad, normal)` for each element of one of the thread's packs.
   template <class Use>
   TORCH_OPS_DEVICE void for_each_element(const Stage& stage, int pack, Use use) const {
     const Real mean = stage.mean[lane()], rstd = call_.constants.rstd(stage.variance[lane()]);

@@ -1,12 +1,17 @@
-// The forward pass on rows of aligned packs that are spread over many blocks.
+// The forward pass of the spread path, for very wide rows of aligned packs. kernel.cuh has the
+// kernel itself.
 #include "norm/cuda/spread/kernel.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// A row has one all-reduce, so no shared pivot can be found first. Each thread sums about its own
-// pivot, and moves the sums to the row's first element in float64. That element is within
-// sqrt(width) deviations of the mean, which leaves the variance 30 bits or more.
+// The Work class (see kernel.cuh) of the forward pass.
+//
+// There is only one all-reduce for each row, so the blocks cannot first agree on an estimate of the
+// mean to use as the pivot. Instead, each thread sums its offsets from a pivot of its own. It then
+// converts those sums, in float64, to a pivot that all threads know: the row's first element. That
+// element is within sqrt(width) standard deviations of the mean, so the variance keeps at least 30
+// correct bits.
 template <class In, class Out>
 class SpreadForward {
  public:

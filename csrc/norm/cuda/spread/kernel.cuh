@@ -1,15 +1,18 @@
-// The frame of the kernels that read rows once although no cluster holds them: a row is spread over
-// the blocks along y, each of which has an SM to itself.
+// The kernel of the spread path, which reads very wide rows only once, even if no cluster can hold
+// them. Each row is spread over the blocks along y, and each block has an SM to itself. The blocks
+// along x take different rows, one in each round.
 //
-// The all-reduce takes microseconds. So a block measures each row as it arrives, keeps it in shared
-// memory, and applies the totals some rounds later. Its last warp runs the all-reduce.
+// The blocks of a row combine their sums in an all-reduce, which takes microseconds. To hide that,
+// a block measures each row as it arrives, keeps it in shared memory, and applies the totals `lag`
+// rounds later. The block's last warp runs the all-reduce, and the other threads are its workers.
 //
-// A thread's `Work` has a type for its sums, `Total`, and these steps:
+// The forward and the backward pass each supply a `Work` class. It names the type of its sums,
+// `Total`, and has these methods, which each worker calls:
 //   fetch(row, stage)           starts to copy the thread's share of a row, which it alone reads
-//   load_parameters()
-//   measure(stage)              returns its sums
-//   apply(row, stage, totals)   writes its results
-//   finish()
+//   load_parameters()           loads the thread's columns of the parameters
+//   measure(stage)              returns the thread's sums over its share of a row
+//   apply(row, stage, totals)   writes the thread's results, given the sums of the whole row
+//   finish()                    runs after the last row
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -21,11 +24,11 @@
 
 namespace torch_ops::cuda {
 
-// A thread's packs of a row.
+// Locates, loads and stores a thread's packs of a row.
 template <int N, int kPacks>
 struct SpreadColumns {
-  int column;  // at which the first starts
-  int left;    // the columns from there to the end of the block's
+  int column;  // the column at which the first pack starts
+  int left;    // the number of columns from there to the end of the block's columns
   int distance;
 
   TORCH_OPS_DEVICE SpreadColumns(int width, const SpreadPlan& plan)
@@ -40,7 +43,8 @@ struct SpreadColumns {
     return load_cached<N>(parameter + (has(pack) ? column + pack * distance : 0));
   }
 
-  // Absent packs read as zeros.
+  // Starts to copy the thread's packs to shared memory. Packs past the block's columns become
+  // zeros.
   template <class T>
   TORCH_OPS_DEVICE void copy(const T* row, Pack<T, N> (&packs)[kPacks][kWarpSize]) const {
     const T* from = in_registers(row + column);
@@ -59,7 +63,8 @@ struct SpreadColumns {
 
 template <class Total>
 struct SpreadShared {
-  // Even and odd rounds have their own slots, so one barrier a round is enough.
+  // The workers pass each warp's sums to the all-reduce warp, which passes the totals back. Even
+  // and odd rounds have separate slots, so one barrier in each round is enough.
   Sums<Total, 2> of_warps[2][kSpreadWarps], totals[2];
 };
 
@@ -68,6 +73,8 @@ TORCH_OPS_DEVICE void block_barrier() {
   asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
 }
 
+// The main loop of the all-reduce warp. In each round, it receives the totals of the row that was
+// measured `lag` rounds earlier, and sends the block's sums for the current row.
 template <class Total>
 TORCH_OPS_DEVICE void all_reduce_rounds(SpreadShared<Total>& shared, AllReduceBuffer buffer,
                                         int rounds, int lag) {
@@ -86,6 +93,8 @@ TORCH_OPS_DEVICE void all_reduce_rounds(SpreadShared<Total>& shared, AllReduceBu
   }
 }
 
+// The main loop of a worker. In each round, it measures the row that has just arrived, applies the
+// totals to the oldest row in the ring, and starts to fetch a new row into that row's stage.
 template <class Work>
 TORCH_OPS_DEVICE void work_rounds(SpreadShared<typename Work::Total>& shared, Work work,
                                   const SpreadPlan& plan, int rounds, int lag) {
@@ -137,7 +146,9 @@ __global__ void __launch_bounds__((kSpreadWarps + 1) * kWarpSize, 1)
   }
 }
 
-// It also does the PDL prefetch, which a cooperative launch cannot.
+// Zeroes the all-reduce buffer, so that no stale word passes for a message. This kernel also
+// prefetches the first inputs while the previous kernel ends. The main kernel cannot do that,
+// because a cooperative launch does not use PDL.
 static __global__ void norm_clear_all_reduce(AllReduceBuffer buffer, PdlPrefetch pdl_prefetch) {
   pdl_prefetch.prefetch();
   pdl_wait();
@@ -166,7 +177,8 @@ PdlPrefetch spread_pdl_prefetch(const NormCall<Args>& call) {
   return pdl_prefetch;
 }
 
-// Returns false, with no result written, if the blocks cannot all run at once.
+// Clears the buffer and launches the main kernel. Returns false, and writes no result, if the
+// blocks cannot all run at once.
 template <class Work, class Args>
 bool launch_spread(const NormCall<Args>& call, const typename Work::Call& work,
                    const SpreadPlan& plan, AllReduceBuffer buffer) {

@@ -1,18 +1,21 @@
-// The resident backward kernel on tiles that the whole block copies: odd widths, misaligned starts,
-// and rows whose elements lie far apart beside those of the next row.
+// The staged backward path, which runs the resident kernel on tiles that the whole block copies to
+// and from shared memory. It handles odd widths, misaligned tensors, and transposed layouts, in
+// which the columns are contiguous instead of the rows. tiling.h describes the tiles.
 #include "norm/cuda/resident/backward.cuh"
 #include "norm/cuda/staged/tensor.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// Shared memory holds the tiles that are written, then the ring. A stage holds the tiles that are
-// read, then each thread's copy of its row's moments.
+// Returns the size of one stage of the ring. A stage holds the tiles that are read, followed by
+// each thread's copy of its row's moments. In shared memory, the ring comes after the tiles that
+// are written.
 template <class Real>
 TORCH_OPS_HOST_DEVICE int stage_bytes(const Tiling<NormBackward>& tiling, int threads) {
   return tiling.read_bytes + 2 * sizeof(Real) * threads;
 }
 
+// The Pipeline class (see resident/backward.cuh) of the staged path.
 template <class In, class Grad, int kWords>
 class StagedPipeline : public BackwardShare<In, Grad, kWords> {
   using Share = BackwardShare<In, Grad, kWords>;
@@ -51,11 +54,12 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
     });
   }
 
+  // Gives a thread access to its share of a tile that has arrived in `stage`.
   struct Visit {
     StagedTile<NormBackward, N> tile;
     uint32_t stage;
     Sums<Real, 2> moments;
-    int left;  // the columns from this thread's first to the end of the block's
+    int left;  // the number of columns from this thread's first to the end of the block's columns
 
     TORCH_OPS_DEVICE Row read() const {
       Row row{tile.has_row(), moments.values[0], moments.values[1]};
@@ -82,7 +86,8 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
 
     TORCH_OPS_DEVICE void finish_writing() const { tile.flush(shared_memory()); }
 
-    // What lies past the row's end becomes zeros.
+    // Reads the thread's packs of a tensor. If the row ends inside a pack, the rest of it is
+    // zeroed.
     template <class T>
     TORCH_OPS_DEVICE void read_whole_packs(int tensor, Pack<T, N> (&packs)[kPacks]) const {
       tile.tensor(tensor, stage).template read<T, kPacks>(left, [&](int pack, Pack<T, N> read) {
@@ -97,7 +102,8 @@ class StagedPipeline : public BackwardShare<In, Grad, kWords> {
     }
   };
 
-  // Its barrier also ends the flush of the tile before.
+  // Waits for a tile to arrive. The barrier also makes sure that all threads have flushed the
+  // previous tile's results before new ones overwrite them.
   TORCH_OPS_DEVICE Visit visit(int64_t index) const {
     const StagedTile<NormBackward, N> tile(tiling_, index, columns_);
     ring_.await_oldest();
@@ -136,7 +142,7 @@ bool try_staged_as(const NormCall<NormBackward>& call) {
   const auto pipeline_bytes = [&] {
     return tiling.written_bytes + plan->stages * stage_bytes<Real>(tiling, plan->block.threads());
   };
-  // The plan does not count the padding between lines.
+  // The planner does not know the exact padding between lines, so check that the tiles really fit.
   if (pipeline_bytes() * plan->blocks_per_sm > problem.shared_bytes) plan->stages = 1;
   if (pipeline_bytes() > problem.shared_bytes) return false;
 

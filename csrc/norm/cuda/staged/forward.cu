@@ -1,11 +1,14 @@
-// The resident forward kernel on rows that pass through shared memory: odd widths, misaligned
-// starts, and rows whose elements lie far apart beside those of the next row.
+// The staged forward path, which runs the resident kernel on tiles that the whole block copies to
+// and from shared memory. It handles odd widths, misaligned tensors, and transposed layouts, in
+// which the columns are contiguous instead of the rows. tiling.h describes the tiles.
 #include "norm/cuda/resident/forward.cuh"
 #include "norm/cuda/staged/tensor.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
+// The Row class (see resident/forward.cuh) of the staged path. It handles an addend itself, in a
+// run-time branch, so that a fused add needs no kernels of its own.
 template <class In, class Out, class Parameter, int kPacks>
 class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
  public:
@@ -44,7 +47,7 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
 
     const NormTensor& addend = args_.tensors[NormForward::kAddend];
     if (addend) dispatch_addend<In>(addend.dtype, [&](auto type) { add<decltype(type)>(); });
-    // What is written takes the place of what was read.
+    // The results reuse the shared memory of the inputs, so all threads must finish reading first.
     if (tiling_.written_bytes > 0) __syncthreads();
     if (addend) write_summed();
   }
@@ -65,14 +68,15 @@ class StagedRow : public RowShare<In, Out, Parameter, kPacks> {
   TORCH_OPS_DEVICE void finish_writing() { tile_.flush(shared_memory()); }
 
  private:
-  // The block's columns that lie in whole packs.
+  // Returns how many of the block's columns lie in whole packs.
   TORCH_OPS_DEVICE int body() const { return columns_.count & -N; }
 
   TORCH_OPS_DEVICE StagedTensor<N> tensor(int tensor) const {
     return tile_.tensor(tensor, shared_memory());
   }
 
-  // The team's lanes take the elements past the last whole pack in turn.
+  // Calls `use(element, index)` for this thread's share of the elements after the last whole pack.
+  // The team's threads take those elements in turn.
   template <class Use>
   TORCH_OPS_DEVICE void for_each_slot(Use use) {
     const int count = exists() ? columns_.count - body() : 0;

@@ -1,4 +1,5 @@
-// Moves a tile between global memory, shared memory and registers, as tiling.h lays it out.
+// The device code that moves a tile between global memory, shared memory and registers. tiling.h
+// describes how a tile is laid out, and what its lines are.
 #pragma once
 
 #include "core/cuda/async_copy.cuh"
@@ -7,7 +8,8 @@
 
 namespace torch_ops::cuda {
 
-// 16-bit elements to any address, in whole words as far as they go.
+// Writes a pack of 16-bit elements to an address in shared memory that need not be aligned to a
+// word. It uses 32-bit stores wherever it can.
 template <class T, int N>
 TORCH_OPS_DEVICE void write_unaligned(uint32_t address, const Pack<T, N>& pack) {
   constexpr int kWords = Pack<T, N>::kWords;
@@ -25,8 +27,10 @@ TORCH_OPS_DEVICE void write_unaligned(uint32_t address, const Pack<T, N>& pack) 
   }
 }
 
-// One tensor's tile. A thread owns packs of N columns in the row of its team. The caller puts a
-// barrier between `fetch` and reading, and between writing and `flush`.
+// The block's tile of one tensor. `fetch` and `flush` move it between global and shared memory, and
+// all threads of the block take part. The reads and writes then move a thread's own packs, of N
+// columns each, in its team's row. The caller must put a barrier between `fetch` and the reads, and
+// another between the writes and `flush`.
 template <int N>
 class StagedTensor {
  public:
@@ -38,7 +42,8 @@ class StagedTensor {
         rows_(rows),
         columns_(columns.count) {}
 
-  // For a tensor that has lines. The packs at the ends of a line may hold bytes outside it.
+  // Starts to copy the tile to shared memory. The tensor's `lines` must not be Lines::kNone. The
+  // copy moves whole aligned packs, so it may include bytes just before and after each line.
   TORCH_OPS_DEVICE void fetch() const {
     for_each_line([&](uint32_t shared, char* global, int bytes, int rank, int ranks) {
       // The tensor may end inside the line's last pack.
@@ -50,6 +55,8 @@ class StagedTensor {
     });
   }
 
+  // Copies the tile to global memory. The aligned middle of each line moves as packs, and its two
+  // ends move 16 bits at a time.
   TORCH_OPS_DEVICE void flush() const {
     for_each_line([](uint32_t shared, char* global, int bytes, int rank, int ranks) {
       const int head = min(bytes, -phase(global) & (kPackBytes - 1));
@@ -68,7 +75,8 @@ class StagedTensor {
     });
   }
 
-  // Calls `use(pack, elements)` for this thread's packs within `left` columns of its first.
+  // Reads this thread's packs from shared memory, and calls `use(pack, elements)` on each. It stops
+  // at the first pack that starts `left` or more columns after the thread's first column.
   template <class T, int kPacks, class Use>
   TORCH_OPS_DEVICE void read(int left, Use use) const {
     const uint32_t first = own_address(), step = blockDim.x * staging_.pack_pitch;
@@ -100,7 +108,8 @@ class StagedTensor {
     char* global;
     uint32_t shared;
 
-    // The first `count` elements of one of this thread's packs, where 0 < count.
+    // Writes the first `count` elements of one of this thread's packs, where count > 0. They go to
+    // shared memory, or straight to global memory if the tensor is not staged.
     template <class T>
     TORCH_OPS_DEVICE void operator()(int pack, Pack<T, N> elements, int count = N) const {
       if (staging.lines == Lines::kNone) {
@@ -119,12 +128,13 @@ class StagedTensor {
   };
 
   TORCH_OPS_DEVICE Writer writer() const {
+    // The empty asm statement makes the compiler keep this address in a register.
     uint32_t shared = own_address();
     asm("" : "+r"(shared));
     return {staging_, global_ + threadIdx.y * staging_.row_stride, shared};
   }
 
-  // Element `index` of the pack that starts at `column` in this team's row.
+  // These two access element `index` of the pack that starts at `column` in this team's row.
   template <class T>
   TORCH_OPS_DEVICE T read(unsigned column, int index) const {
     return in_shared<T>(address(column / N, index));
@@ -136,6 +146,7 @@ class StagedTensor {
   }
 
  private:
+  // Returns how many bytes past the start of an aligned pack an address lies.
   TORCH_OPS_DEVICE static int phase(const char* address) {
     return reinterpret_cast<uintptr_t>(address) % kPackBytes;
   }
@@ -147,7 +158,8 @@ class StagedTensor {
 
   TORCH_OPS_DEVICE uint32_t own_address() const { return address(threadIdx.x, 0); }
 
-  // Calls `move(shared, global, bytes, rank, ranks)` on each line that this thread helps to move.
+  // Calls `move(shared, global, bytes, rank, ranks)` for each line that this thread helps to move.
+  // `ranks` threads share that line, and this thread is number `rank` among them.
   template <class Move>
   TORCH_OPS_DEVICE void for_each_line(Move move) const {
     const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
@@ -180,7 +192,7 @@ class StagedTensor {
   int rows_, columns_;
 };
 
-// The block's tile of every tensor.
+// The block's tiles of all the tensors of a call.
 template <class Args, int N>
 class StagedTile {
  public:
@@ -201,7 +213,7 @@ class StagedTile {
     }
   }
 
-  // Includes the barrier after the writes.
+  // Waits at a barrier for all threads' writes, and then copies the written tiles to global memory.
   TORCH_OPS_DEVICE void flush(uint32_t memory) const {
     if (tiling_.written_bytes == 0) return;
     __syncthreads();
@@ -211,7 +223,7 @@ class StagedTile {
     }
   }
 
-  // Of this thread's team.
+  // Returns whether the tile has a row for this thread's team.
   TORCH_OPS_DEVICE bool has_row() const { return threadIdx.y < rows_; }
   TORCH_OPS_DEVICE int64_t moments_offset() const {
     return offsets_[tiling_.kMoments] + threadIdx.y * tiling_.moments_stride;

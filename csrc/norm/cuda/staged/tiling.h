@@ -1,8 +1,11 @@
-// Lays a block's tile of each tensor out in shared memory. tensor.cuh moves the tiles.
+// Host code that lays out a block's tile of each tensor in shared memory, for the staged path.
+// tensor.cuh has the device code that moves the tiles.
 //
-// A tile is one row for each team, over the block's columns. It is copied as lines: the stretches
-// that are contiguous in global memory. Each line keeps its offset within a pack, so whole aligned
-// packs move whatever the width or the alignment, and an element's address stays linear in its row.
+// A tile has one row for each team, and spans the block's columns. It is copied as lines, which are
+// the stretches of it that are contiguous in global memory. In shared memory, each line starts at
+// the same offset within a 16-byte pack as it does in global memory. So the copy can move whole
+// aligned packs whatever the width and the alignment are. An element's address in shared memory is
+// still a linear function of its row.
 #pragma once
 
 #include <algorithm>
@@ -12,14 +15,16 @@
 
 namespace torch_ops::cuda {
 
+// Says what the lines of a tensor's tile are.
 enum class Lines {
-  kNone,     // absent, or written straight from registers
-  kWhole,    // the rows follow each other without a gap
-  kRows,     // a row's elements are adjacent, or all the same one
-  kColumns,  // a column's elements are adjacent
+  kNone,     // the tensor is absent, or is written straight from registers
+  kWhole,    // the tile is a single line, because its rows follow each other without a gap
+  kRows,     // each row is a line: its elements are adjacent, or have a stride of 0
+  kColumns,  // each column is a line: its elements are adjacent
 };
 
-// Divides a thread's index in its block by multiplication.
+// Divides a block into `count` groups of `size` threads. A thread finds its group without a
+// division, as `thread * reciprocal >> kShift`.
 struct ThreadGroups {
   static constexpr int kShift = 20;
   int size, count, reciprocal;
@@ -30,36 +35,46 @@ struct ThreadGroups {
   }
 };
 
-// All in bytes.
+// Describes how one tensor is staged. Strides apply to global memory, and the offset and the
+// pitches apply to shared memory. All are in bytes.
 struct Staging {
   char *data, *end;
-  int64_t row_stride, column_stride, block_stride;  // in global memory
+  int64_t row_stride, column_stride, block_stride;
   Lines lines;
   int element_bytes;
-  int offset;                               // in shared memory, as are the pitches
-  int row_pitch, column_pitch, pack_pitch;  // between teams, within a pack, and between packs
-  ThreadGroups groups;                      // each copies a line at a time
+  int offset;  // where the tile starts
+  // The distances between two rows, between two columns within a pack, and between two packs.
+  int row_pitch, column_pitch, pack_pitch;
+  ThreadGroups groups;  // each group of threads copies one line at a time
 };
 
+// Describes all the `count` tiles of a call. The kernel receives it as an argument.
 template <class Args>
 struct Tiling {
-  // A tile stays within the innermost dimension of the rows, which has `inner_rows`.
+  // `tiles` has two entries after those of the tensors. One is the offset of a tile's moments. The
+  // other is the index of its first row within the innermost dimension of the rows. That dimension
+  // has `inner_rows` rows, and a tile never crosses its end.
   static constexpr int kMoments = Args::kTensors, kInnerRow = Args::kTensors + 1;
   static constexpr int kMaxDims = 4;
 
   int64_t count, inner_rows, moments_stride;
   int block_width;
-  int read_bytes, written_bytes;  // of shared memory; `Staging::offset` counts within each part
-  Layout<Args::kTensors + 2, kMaxDims> tiles;  // the tensors' offsets are in bytes
+  // The shared memory for the tiles that are read, and for those that are written. A tensor's
+  // `Staging::offset` counts from the start of its own part.
+  int read_bytes, written_bytes;
+  // Maps a tile's number to its offsets. Those of the tensors are in bytes.
+  Layout<Args::kTensors + 2, kMaxDims> tiles;
   Staging tensors[Args::kTensors];
 };
 
+// Builds a Tiling in two steps: `needs` informs the planner, and `tile` applies the chosen plan.
 template <class Args>
 class Tiler {
  public:
   Tiler(const NormCall<Args>& call, int pack_size) : call_(call), pack_size_(pack_size) {}
 
-  // Nothing if some tensor has no contiguous lines.
+  // Returns nullopt if the call cannot be staged, for example because some tensor is contiguous
+  // neither along its rows nor along its columns.
   std::optional<StagingNeeds> needs() const {
     const auto& rows = call_.layout.rows;
     if (call_.layout.columns.rank() > 1 || rows.rank() > Tiling<Args>::kMaxDims)
@@ -79,7 +94,8 @@ class Tiler {
     return needs;
   }
 
-  // `columns` is the most that a block takes.
+  // Lays out the tiles. The blocks of a cluster start `block_width` columns apart, and `columns` is
+  // the largest number of columns that any of them takes.
   Tiling<Args> tile(BlockShape block, int block_width, int columns) const {
     const auto& rows = call_.layout.rows;
     Tiling<Args> tiling;
@@ -127,8 +143,9 @@ class Tiler {
   }
 
  private:
-  static constexpr int kBankBytes = 128;  // one word in each bank
-  // For the first line's offset within its pack, and for reads past the last line's end.
+  static constexpr int kBankBytes = 128;  // one word in each of the 32 banks of shared memory
+  // Extra room after a tile. Its first line may start in the middle of a pack, and reads may go
+  // past the end of its last line.
   static constexpr int kSlackBytes = 3 * kPackBytes;
 
   static bool is_written(int tensor) { return tensor >= Args::kFirstWritten; }
@@ -140,12 +157,13 @@ class Tiler {
 
   int64_t column_stride(int tensor) const { return call_.layout.columns.strides(0)[tensor]; }
 
-  // The least pitch from `least` on that differs from `stride` by a multiple of `unit`.
+  // Returns the smallest pitch that is at least `least` and equals `stride` modulo `unit`.
   static int pitch_like(int64_t stride, int least, int unit = kPackBytes) {
     return least + ((stride - least) & (unit - 1));
   }
 
-  // These return the bytes that the tile spans.
+  // These two functions fill in the lines and the pitches, and return the size of the tile in
+  // bytes.
   int lay_out_rows(Staging& staging, BlockShape block, int columns) const {
     staging.column_pitch = staging.column_stride;
     staging.pack_pitch = pack_size_ * staging.column_pitch;
@@ -176,7 +194,8 @@ class Tiler {
         aligned ? line_bytes : pitch_like(staging.column_stride, line_bytes + kPackBytes - 1);
     staging.groups = ThreadGroups::of(ceil_div(line_bytes, kPackBytes) + !aligned, block.threads());
 
-    // A warp's lanes read the same column of neighbouring packs, so those start in different banks.
+    // The lanes of a warp read the same column of neighbouring packs. The packs are therefore
+    // padded to start in different banks.
     const int pack_bytes = pack_size_ * staging.column_pitch;
     const int warp_rows = std::max(1, kWarpSize / block.lanes);
     const int spread = std::clamp(warp_rows * staging.element_bytes, kPackBytes, kBankBytes);

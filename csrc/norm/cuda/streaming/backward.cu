@@ -1,3 +1,6 @@
+// The backward pass of the streaming path, in the three steps that parts.cuh describes. The first
+// two find each row's sums for the input's gradient. The third writes that gradient, and also sums
+// the gradients of the weight and the bias.
 #include "norm/cuda/parameter_grads.cuh"
 #include "norm/cuda/streaming/parts.cuh"
 
@@ -8,6 +11,7 @@ using BackwardLayout = NormLayout<NormBackward>;
 
 template <class In, class Grad, Access kAccess>
 __global__ void __launch_bounds__(kStreamingThreads)
+    // Step 1: each team computes the two sums of `add_gradient_terms` over one part of one row.
     norm_sum_gradient_parts(const __grid_constant__ NormBackward args, Divider parts,
                             RowConstants<Compute<In>> constants, Sums<Compute<In>, 2>* partials,
                             const __grid_constant__ BackwardLayout layout) {
@@ -41,6 +45,7 @@ __global__ void __launch_bounds__(kStreamingThreads)
 
 template <class Real>
 __global__ void __launch_bounds__(kStreamingThreads)
+    // Step 2: each team adds up the sums of all the parts of one row.
     norm_merge_gradient_sums(RowResults<Sums<Real, 2>> results, int64_t rows) {
   __shared__ StreamingTeam<double>::Shared shared;
   StreamingTeam<double> team(shared);
@@ -56,7 +61,8 @@ __global__ void __launch_bounds__(kStreamingThreads)
   if (threadIdx.x == 0 && row < rows) results.totals[row] = totals;
 }
 
-// Adds the sums of a block's teams, and hands them on as one split's.
+// Adds up the sums that a block's teams hold for one parameter's gradient, and writes them as the
+// partial sums of the block's split.
 template <class Real, class Columns, class Sum>
 TORCH_OPS_DEVICE void write_block_sums(const ParameterGrads& grads, int split, int kind,
                                        const Columns& columns, const Sum (&sums)[Columns::N]) {
@@ -77,7 +83,9 @@ TORCH_OPS_DEVICE void write_block_sums(const ParameterGrads& grads, int split, i
   }
 }
 
-// A thread keeps its columns, and walks over the rows a batch at a time.
+// Step 3: writes the input's gradient. A thread has the same columns in every row, so that it can
+// sum the parameter gradients in registers. It loops over the rows from the last, a batch at a
+// time.
 template <class In, class Grad, Access kAccess>
 __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
     norm_apply_gradient(const __grid_constant__ NormBackward args, Divider parts,
@@ -93,7 +101,8 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
   const bool adds = bool(args.tensors[NormBackward::kGradSummed]);
   pdl_wait();
 
-  // Long sums need float64 beside a float32 input, and this kernel is bound by memory anyway.
+  // A thread sums over many rows, which needs float64 to be accurate enough for a float32 input.
+  // That costs little, because this kernel is bound by memory.
   AffineBackward<Real, N, std::conditional_t<sizeof(In) == 2, float, double>> parameters;
   load_affine<In, N, 1>(args, constants, parameters.weight, nullptr,
                         [&](auto* data, int) { return columns.load_parameter(data, 0); });

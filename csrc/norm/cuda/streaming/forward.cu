@@ -1,3 +1,5 @@
+// The forward pass of the streaming path, in the three steps that parts.cuh describes. If the
+// caller gives the moments, only the last step runs.
 #include "norm/cuda/streaming/parts.cuh"
 
 namespace torch_ops::cuda {
@@ -5,12 +7,14 @@ namespace {
 
 using ForwardLayout = NormLayout<NormForward>;
 
+// The constants for a part of full width, and for the last part of a row, which may be shorter.
 template <class Real>
 struct PartConstants {
   RowConstants<Real> whole, last;
 };
 
-// Also writes `summed`, which the last step then reads in place of the input.
+// Step 1: each team computes the moments of one part of one row. With an addend, it also writes
+// `kSummed`, which step 3 then reads instead of the input.
 template <class In, class Out, Access kAccess>
 __global__ void __launch_bounds__(kStreamingThreads)
     norm_measure_parts(const __grid_constant__ NormForward args, Divider parts,
@@ -53,6 +57,7 @@ __global__ void __launch_bounds__(kStreamingThreads)
 
 template <class Real>
 __global__ void __launch_bounds__(kStreamingThreads)
+    // Step 2: each team merges the moments of all the parts of one row.
     norm_merge_moments(RowResults<Moments<Real>> results, int64_t rows, int64_t width,
                        int64_t part_width) {
   __shared__ StreamingTeam<double>::Shared shared;
@@ -71,6 +76,8 @@ __global__ void __launch_bounds__(kStreamingThreads)
 
 template <class In, class Out, Access kAccess>
 __global__ void __launch_bounds__(kStreamingThreads)
+    // Step 3: normalizes the rows and saves their moments. A thread takes the same columns in
+    // kStreamingBatch rows.
     norm_apply_moments(const __grid_constant__ NormForward args, Divider parts,
                        RowConstants<Compute<In>> constants, const Moments<Compute<In>>* totals,
                        const __grid_constant__ ForwardLayout layout) {

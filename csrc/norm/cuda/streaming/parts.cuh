@@ -1,6 +1,12 @@
-// What the streaming kernels share. They serve rows that no cluster can hold, and layouts without
-// contiguous lines, in three steps: measure each part of each row, merge a row's parts, and apply
-// the result. The last step starts from the last rows, which the first left in the L2 cache.
+// Code that the forward and the backward streaming kernels share. The streaming path takes every
+// call that the other paths decline, such as rows that are too wide to stay on the chip, and
+// tensors that are contiguous in no direction.
+//
+// It cuts each row into parts and runs three kernels:
+//   1. Measure each part of each row.
+//   2. Merge the results of a row's parts. This is skipped if a row has only one part.
+//   3. Read the rows again, and apply the merged result.
+// Step 3 starts from the last rows, because step 1 has left those in the L2 cache.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -13,19 +19,23 @@ namespace torch_ops::cuda {
 template <class Real>
 using StreamingTeam = Team<Real, kStreamingThreads>;
 
+// How a kernel finds the address of a column.
 enum class Access {
-  kPacked,   // every tensor's rows are aligned packs
-  kStrided,  // their columns have one stride each
+  kPacked,   // the rows of every tensor consist of aligned packs
+  kStrided,  // each tensor has a single stride between its columns
+  // The columns span several dimensions that cannot be merged, so each offset takes divisions.
   kIndexed,
 };
 
-// Out of line: it would otherwise be repeated for every element of every tensor.
+// This function is not inlined, because its code would be repeated for every element of every
+// tensor.
 template <int kTensor, class Columns>
 __device__ __noinline__ int64_t indexed_offset(const Columns& columns, int64_t column) {
   return columns.offsets_at(column)[kTensor];
 }
 
-// One element in each register, since packing two together would wait for both loads.
+// N elements that are loaded one by one. Unlike a Pack, this gives each its own register, because
+// combining two 16-bit elements into one word would have to wait for both loads.
 template <class T, int N>
 struct Scalars {
   T elements[N];
@@ -33,8 +43,9 @@ struct Scalars {
   TORCH_OPS_DEVICE Compute<T> operator[](int i) const { return widen(elements[i]); }
 };
 
-// A thread's columns in one of the parts into which a row is cut: kGroups groups of N. A group is a
-// pack, or else columns a team apart, so that those of a warp are adjacent.
+// Loads and stores a thread's columns in one part of a row. The thread has kGroups groups of N
+// columns. With Access::kPacked, a group is one pack. Otherwise the thread's columns lie blockDim.x
+// apart, so that neighbouring threads access neighbouring columns.
 template <class Args, class In, class Other, Access kAccess, int kGroups>
 class PartColumns {
   static constexpr bool kPacked = kAccess == Access::kPacked;
@@ -53,14 +64,14 @@ class PartColumns {
     TORCH_OPS_DEVICE Compute<T> operator[](int own) const { return groups[own / N][own % N]; }
   };
 
-  // Without a row, the thread has no columns.
+  // If `has_row` is false, the thread has no columns: its loads give zeros, and it stores nothing.
   TORCH_OPS_DEVICE PartColumns(const Args& args, const NormLayout<Args>& layout, int64_t part,
                                bool has_row = true)
       : args_(args),
         layout_(layout),
         first_(part * (blockDim.x * kCount) + threadIdx.x * (kPacked ? N : 1)),
         left_(has_row ? min(args.width - first_, int64_t{INT32_MAX}) : 0) {
-    asm("" : "+r"(left_));  // or the compiler derives it anew for each element
+    asm("" : "+r"(left_));  // stops the compiler from recomputing this for each element
   }
 
   TORCH_OPS_DEVICE int64_t column(int own) const { return first_ + distance(own); }
@@ -68,7 +79,7 @@ class PartColumns {
     return distance(kPacked ? own - own % N : own) < left_;
   }
 
-  // Absent columns read as zeros.
+  // Loads the thread's columns of a row. Columns past the end of the row read as zeros.
   template <class T, int kTensor>
   TORCH_OPS_DEVICE Elements<T> load(const RowOffsets& row) const {
     Elements<T> loaded{};
@@ -94,7 +105,8 @@ class PartColumns {
     });
   }
 
-  // An absent column reads as the first of the row.
+  // Loads one group of the weight or the bias. For columns past the end of the row, it reads the
+  // start of the parameter instead.
   template <class T>
   TORCH_OPS_DEVICE Pack<T, N> load_parameter(const T* data, int group) const {
     const auto address = [&](int own) { return has(own) ? data + first_ + distance(own) : data; };
@@ -113,7 +125,8 @@ class PartColumns {
     return kPacked ? pack_distance<N>(own / N) + own % N : own * blockDim.x;
   }
 
-  // Of each pack or element that is present.
+  // Calls `use(own, address)` for each of the thread's packs, or elements, that lies inside the
+  // row.
   template <class T, int kTensor, class Use>
   TORCH_OPS_DEVICE void for_each_address(const RowOffsets& row, Use use) const {
     constexpr int kStep = kPacked ? N : 1;
@@ -136,12 +149,13 @@ class PartColumns {
   int left_;
 };
 
-// A grid whose blocks cover the parts of a row, for one batch of rows after another.
+// The shape of a streaming launch. The grid has one block for each part of each batch of rows, and
+// consecutive blocks take the parts of the same batch.
 struct StreamingGrid {
   BlockShape block;
   Divider parts;
 
-  // A thread takes `columns` of each part.
+  // `columns` is the number of columns that one thread takes in a part.
   StreamingGrid(int64_t width, int columns)
       : block(plan_streaming_block(ceil_div(width, columns))),
         parts(ceil_div(width, block.lanes * columns)) {}
@@ -152,7 +166,8 @@ struct StreamingGrid {
   }
 };
 
-// The result of each row's parts, and of the whole rows. With one part they are the same memory.
+// Locates, in the workspace, the results of step 1 (`partials`) and of step 2 (`totals`). If a row
+// has only one part, the two are the same memory.
 template <class Result>
 struct RowResults {
   int64_t parts;
@@ -165,7 +180,8 @@ struct RowResults {
 
   static int64_t count(int64_t rows, int64_t parts) { return rows * (parts > 1 ? parts + 1 : 1); }
 
-  // For the team of `row`: the sum of `term(part)` over its parts.
+  // Returns the sum of `term(result, part)` over the parts of `row`. The row's whole team calls
+  // this.
   template <class Term>
   TORCH_OPS_DEVICE double sum(StreamingTeam<double>& team, int64_t row, bool exists,
                               Term term) const {
@@ -176,7 +192,8 @@ struct RowResults {
     return team.sum(total)[0];
   }
 
-  // Launches `kernel(*this, rows, args...)` with a team for each row, if there is more than a part.
+  // Launches `kernel(*this, rows, args...)` with one team for each row, unless there is only one
+  // part and so nothing to merge.
   template <class Kernel, class... Args>
   void merge(int64_t rows, Stream stream, Kernel kernel, const Args&... args) const {
     if (parts == 1) return;
@@ -186,7 +203,8 @@ struct RowResults {
   }
 };
 
-// Returns `run(In{}, Other{}, access)`, where the type of `access` holds its value.
+// Returns `run(In{}, Other{}, access)`, where `access` is a std::integral_constant of the fastest
+// Access that the layout allows.
 template <class Args, class Run>
 int64_t dispatch_streaming(const NormCall<Args>& call, int other, Run run) {
   return dispatch_norm(call.args, other, [&](auto in, auto type) {
