@@ -1,4 +1,5 @@
-// The CPU library: the native ops' schemas and their CPU kernels.
+// The main file of the CPU library. It defines the schemas of all native ops, and registers their
+// CPU kernels.
 #include <torch/csrc/stable/ops.h>
 
 #include "bindings/registration.h"
@@ -21,6 +22,7 @@ struct CpuBackend {
 
 }  // namespace
 
+// These two macros are the arguments that the dynamic schemes' ops have in common.
 #define TORCH_OPS_SCHEME                                                                  \
   "int? group_size, int exponent_bits, int mantissa_bits, int quant_min, int quant_max, " \
   "int scale_rule, int scaling, int? scale_dtype, float? min_scale, float min_range, "    \

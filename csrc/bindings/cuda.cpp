@@ -1,4 +1,5 @@
-// The CUDA library: the native ops' CUDA kernels, on torch's current stream.
+// The main file of the CUDA library. It registers the native ops' CUDA kernels, which run on
+// torch's current stream.
 #include <dlfcn.h>
 #include <torch/csrc/stable/accelerator.h>
 
@@ -9,7 +10,8 @@
 namespace torch_ops::bindings {
 namespace {
 
-// Looked up rather than linked, so that a CPU-only torch can build the library too.
+// Returns torch's current stream on a device. Torch's function for that is looked up at run time
+// rather than linked, so that this library can be built against a CPU-only torch too.
 void* current_stream(int32_t device_index) {
   static const auto get_stream = [] {
     void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
@@ -58,7 +60,8 @@ TORCH_OPS_EXPORT void torch_ops_set_plan_filter(torch_ops::cuda::PlanFilter filt
 #define TORCH_OPS_QUOTE(words) #words
 #define TORCH_OPS_TEXT_OF(macro) TORCH_OPS_QUOTE(macro)
 
-// setup.py defines the macro, as in sm_80:sm_90:compute_90.
+// Returns the architectures that the kernels were compiled for, such as "sm_80:sm_90:compute_90".
+// setup.py defines the macro.
 TORCH_OPS_EXPORT const char* torch_ops_targets() {
   return TORCH_OPS_TEXT_OF(TORCH_OPS_CUDA_TARGETS);
 }

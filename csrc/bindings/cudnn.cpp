@@ -1,4 +1,5 @@
-// The cuDNN library's C interface, which _core/cudnn_library.py calls. No tensor crosses it.
+// The C interface of our cuDNN library, which torch_ops/_core/cudnn_library.py calls through
+// ctypes. It takes only plain data and no tensors, so it does not depend on torch.
 #include "cudnn/rnn.h"
 #include "cudnn/tensor_descriptor.h"
 
@@ -10,6 +11,8 @@ enum Outcome { kDone, kBadArgument, kFailed };
 
 thread_local std::string last_error;
 
+// Runs `body`, and turns an exception into an Outcome. Python then gets the message from
+// `torch_ops_last_error`.
 template <class Body>
 int guarded(Body body) {
   try {
@@ -53,7 +56,7 @@ int torch_ops_destroy_descriptor(cudnnTensorDescriptor_t descriptor) {
   return guarded([&] { TORCH_OPS_CALL_CUDNN(cudnnDestroyTensorDescriptor, descriptor); });
 }
 
-// For the current GPU.
+// Creates a handle for the current GPU.
 int torch_ops_create_handle(cudnnHandle_t* handle) {
   return guarded([&] { TORCH_OPS_CALL_CUDNN(cudnnCreate, handle); });
 }

@@ -1,4 +1,6 @@
-// The two ways into a native op: from torch's dispatcher, and directly from the eager layer.
+// Generates the two entry points of each native op. Torch's dispatcher calls `boxed`, and the eager
+// layer calls `direct` through a function pointer. Both convert their arguments to the same types
+// and call the same function, so both get the same checks.
 #pragma once
 
 #include <utility>
@@ -7,7 +9,8 @@
 
 namespace torch_ops::bindings {
 
-// How an op's parameter arrives on each way.
+// Converts one argument to the type that the op takes. It arrives as a `Boxed` from the dispatcher,
+// and as an `Argument` from the eager layer. This general form serves numbers.
 template <class Number>
 struct Parameter {
   using Boxed = Number;
@@ -76,6 +79,8 @@ struct Entries<kOp> {
     return kOp(Parameter<Parameters>::of(arguments)...);
   }
 
+  // No exception leaves this function, because the caller may have been built by another compiler.
+  // It reports a failure through `error`, whose text lasts until the thread's next failure.
   static int64_t direct(const Argument* arguments, int64_t count, const char** error) {
     try {
       if (count != sizeof...(Parameters)) throw std::logic_error("torch_ops: wrong argument count");

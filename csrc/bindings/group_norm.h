@@ -1,6 +1,8 @@
-// The group norm's native ops, for any back end: check, then launch.
+// The native ops of the group norm, for any back end. Each checks its operands and then launches a
+// kernel.
 //
-// Each returns 0, or writes nothing and returns the size of the workspace that it needs.
+// An op returns 0 if it has run. If its workspace is too small, it writes nothing and returns the
+// size that it needs.
 #pragma once
 
 #include "bindings/norm_checks.h"
@@ -8,13 +10,14 @@
 
 namespace torch_ops::bindings {
 
-// Builds a kernel's arguments from operands, checking each against those before it.
+// Builds the arguments of a group norm kernel, and checks each operand against those before it.
 template <class Args>
 class CheckedGroupNorm {
  public:
   Args args{};
 
-  // With `channels_last` each tensor's channels must be adjacent, and without it its pixels.
+  // With `channels_last`, the channels of every tensor must be adjacent in memory. Without it, the
+  // pixels must be.
   CheckedGroupNorm(const Operand& input, int64_t groups, double eps, bool silu, bool channels_last)
       : input_(input.floating()) {
     if (input.sizes.size() < 2)
@@ -37,12 +40,14 @@ class CheckedGroupNorm {
     args.input = images_of(input);
   }
 
-  // The output, or its gradient.
+  // Checks the dtype of the output or of its gradient, and returns `images_of` it.
   Images beside(const Operand& operand) const {
     check_beside(operand, input_.dtype);
     return images_of(operand);
   }
 
+  // Views a tensor of the input's shape as [batch, channels, pixels]. The stride of a dimension of
+  // size 1 is arbitrary, so it is replaced with the one that a dense tensor would have.
   Images images_of(const Operand& operand) const {
     if (!operand) return {};
     const Sizes sizes = operand.has_shape(input_.sizes).sizes, strides = operand.strides;
@@ -67,7 +72,8 @@ class CheckedGroupNorm {
     return images;
   }
 
-  // A weight, a bias or a gradient of one. They share a dtype.
+  // Adds a weight, a bias or the gradient of one, and returns its data. All of them must have the
+  // same dtype.
   void* add_parameter(const Operand& parameter) {
     if (!parameter) return nullptr;
     check_parameter_dtype(parameter.has_shape({args.channels}).contiguous(), input_.dtype);

@@ -1,14 +1,16 @@
-// The native norm ops, for any back end: check, then launch.
+// The native ops of the layer norm and the RMS norm, for any back end. Each checks its operands and
+// then launches a kernel.
 //
-// Each returns 0, or writes nothing and returns the size of the workspace that it needs, or
-// kNotFused.
+// An op returns 0 if it has run. If its workspace is too small, it writes nothing and returns the
+// size that it needs. If no kernel has the requested fusion for this layout, it returns kNotFused.
 #pragma once
 
 #include "bindings/norm_checks.h"
 
 namespace torch_ops::bindings {
 
-// With an addend, `input` is whichever of the two terms has the dtype of their sum.
+// Normalizes `input`, or the sum of `input` and `addend`. If the two differ in dtype, `input` must
+// be the one that has the dtype of the sum.
 template <class Backend>
 int64_t norm_into(Tensor input_tensor, OptionalTensor addend_tensor, OptionalTensor weight_tensor,
                   OptionalTensor bias_tensor, int64_t dim, int64_t dims, double eps,
@@ -60,7 +62,8 @@ int64_t norm_backward_into(Tensor grad_tensor, OptionalTensor grad_summed_tensor
   norm.add_beside(NormBackward::kGradOutput, grad);
   norm.add_like_input(NormBackward::kGradSummed, grad_summed);
   norm.add_like_input(NormBackward::kGradInput, grad_input);
-  // The input may be a float32 sum with a 16-bit addend, whose dtype the parameters then have.
+  // The input may be the float32 sum of a fused add with a 16-bit addend. The parameters may then
+  // have the addend's dtype.
   norm.allow_narrow_parameters({&grad, &weight, &grad_weight, &grad_bias});
   norm.allow_sets();
   norm.add_weight(weight, weight_offset);
@@ -71,7 +74,8 @@ int64_t norm_backward_into(Tensor grad_tensor, OptionalTensor grad_summed_tensor
   return norm.template run<Backend>(workspace);
 }
 
-// The ops behind torch_ops.lowlevel: over the last dimension, and in place if asked.
+// The ops below serve torch_ops.lowlevel. They normalize over the last dimension, and their result
+// may overwrite the input, or in the backward pass the incoming gradient.
 
 template <class Backend, bool kMomentsGiven>
 int64_t lowlevel_forward_into(Tensor input_tensor, OptionalTensor weight_tensor,

@@ -1,4 +1,4 @@
-// Builds a norm kernel's arguments from operands, checking each against those before it.
+// Checks the operands of a norm, and builds the kernel's arguments from them.
 #pragma once
 
 #include <cfloat>
@@ -10,13 +10,14 @@ namespace torch_ops::bindings {
 
 inline void check_eps(const Operand& input, double eps) {
   if (!(eps >= 0)) fail(input.op(), "eps must be zero or positive, got ", eps);
-  // The CUDA kernels take an infinite sum with the variance for an overflow, and give NaN.
+  // The CUDA kernels treat an infinite variance + eps as an overflow, and would return NaN.
   if (eps > (input.dtype == DType::kFloat64 ? DBL_MAX : FLT_MAX)) {
     fail(input.op(), "eps must be finite in ", describe(compute_dtype(input.dtype)), ", got ", eps);
   }
 }
 
-// For an output, or its gradient.
+// Checks that kernels exist for an output, or an output's gradient, of this dtype together with an
+// input of dtype `input`.
 inline void check_beside(const Operand& operand, DType input) {
   if (!has_norm_kernel(input, operand.dtype)) {
     operand.reject("cannot be ", describe(operand.dtype), " beside an input of ", describe(input));
@@ -31,12 +32,15 @@ inline void check_parameter_dtype(const Operand& parameter, DType input) {
   }
 }
 
+// Builds the arguments of a norm kernel. Each `add_...` method checks one operand against those
+// that were added before it, and `run` launches the kernel.
 template <class Args>
 class CheckedNorm {
  public:
   Args args{};
 
-  // Over `dims` dimensions of `input` from `dim` on, which counts from the end if negative.
+  // The norm is taken over `dims` dimensions of `input`, starting at `dim`. A negative `dim` counts
+  // from the end.
   CheckedNorm(const Operand& input, int64_t dim, int64_t dims, double eps, bool centered)
       : input_(input), narrowest_(input.floating().dtype) {
     const int64_t rank = input.sizes.size(), first = dim < 0 ? dim + rank : dim;
@@ -56,12 +60,14 @@ class CheckedNorm {
     add_tensor(Args::kInput, input);
   }
 
-  // These three take a tensor of the input's shape.
+  // Adds a tensor that has the input's shape and dtype. `tensor` is its index in `Args::tensors`.
   void add_like_input(int tensor, const Operand& operand) {
     add_tensor(tensor, operand.has_dtype(input_.dtype));
   }
 
-  // Of the input's dtype, or of 16 bits beside float32. What is added later goes with its dtype.
+  // Adds a tensor that has the input's shape, and either its dtype or, if the input is float32, a
+  // 16-bit one. Outputs and parameters that are added later are checked against this tensor's
+  // dtype.
   void add_narrower(int tensor, const Operand& operand) {
     if (!operand) return;
     if (!is_16_bit_float(operand.dtype) || input_.dtype != DType::kFloat32)
@@ -70,13 +76,14 @@ class CheckedNorm {
     add_tensor(tensor, operand);
   }
 
-  // The output, or its gradient.
+  // Adds the output or its gradient. It has the input's shape, and a dtype that `check_beside`
+  // accepts.
   void add_beside(int tensor, const Operand& operand) {
     check_beside(operand, narrowest_);
     add_tensor(tensor, operand);
   }
 
-  // Beside a float32 input, lets the parameters have the first 16-bit dtype among `operands`.
+  // If the input is float32, allows the parameters to have the first 16-bit dtype among `operands`.
   void allow_narrow_parameters(std::initializer_list<const Operand*> operands) {
     for (const Operand* operand : operands) {
       if (narrowest_ == DType::kFloat32 && is_16_bit_float(operand->dtype))
@@ -84,11 +91,13 @@ class CheckedNorm {
     }
   }
 
-  // Lets the parameters that follow have the input's rank, and broadcast over its rows.
+  // Allows the parameters that are added later to have the input's rank, and to broadcast over its
+  // rows. Different rows can then have different weights, each of which is called a *set*.
   void allow_sets() { allows_sets_ = true; }
 
-  // A weight, a bias or a gradient of one. They share a dtype, and their sets.
-  // Only with a `pitch` to note may its sets have gaps between them.
+  // Adds a weight, a bias or the gradient of one, and returns its data. All of them must have the
+  // same dtype and shape. If `pitch` is given, it receives the stride from one set to the next.
+  // Without it, the parameter must be contiguous.
   void* add_parameter(const Operand& parameter, int64_t* pitch = nullptr) {
     if (!parameter) return nullptr;
     const bool may_broadcast = allows_sets_ && shape_.rank > shape_.count;
@@ -120,6 +129,7 @@ class CheckedNorm {
     args.gate_first = gate_first;
   }
 
+  // Adds the columns that a backward pass from the output needs (see norm/kept_columns.h).
   void add_kept(const Operand& slots, const Operand& kept) {
     slots.has_dtype(DType::kInt32).has_shape({args.width}).contiguous();
     if (kept.sizes.size() != 2) kept.reject("must have 2 dimensions, got ", describe(kept.sizes));
@@ -128,7 +138,8 @@ class CheckedNorm {
     args.kept = {static_cast<int32_t*>(slots.data), kept.data, kept.sizes[1]};
   }
 
-  // The means, if the norm is centered, then the variances.
+  // Adds the moments as one tensor. It has a row of means if the norm is centered, and then a row
+  // of variances.
   void add_moments(const Operand& moments) {
     const DType dtype = compute_dtype(input_.dtype);
     moments.has_dtype(dtype).has_shape({args.centered ? 2 : 1, args.rows}).contiguous();
@@ -138,7 +149,8 @@ class CheckedNorm {
     args.variance = static_cast<char*>(moments.data) + args.rows * element_bytes(dtype);
   }
 
-  // Each of the input's shape, with a last dimension of 1.
+  // Adds the moments as two tensors. Each has the input's shape, except that its last dimension is
+  // 1.
   void add_moments(const Operand& mean, const Operand& variance) {
     std::vector<int64_t> sizes(input_.sizes.begin(), input_.sizes.end());
     sizes.back() = 1;
@@ -163,7 +175,9 @@ class CheckedNorm {
   }
 
  private:
-  // The kernels take sets that vary over neighbouring dimensions of the rows, at one pitch.
+  // Works out which rows use which set. The kernels need sets that vary over neighbouring row
+  // dimensions, lie one fixed stride apart, and have contiguous columns. For any other broadcast,
+  // `run` returns kNotFused.
   void add_sets(const Operand& parameter, int64_t* pitch) {
     int64_t run = 1, count = 1, inner_rows = 1;
     Layout<1, 1> columns, sets;
@@ -197,7 +211,7 @@ class CheckedNorm {
   }
 
   const Operand& input_;
-  DType narrowest_;
+  DType narrowest_;  // the dtype that outputs and parameters are checked against
   NormShape shape_;
   const int64_t* strides_[Args::kTensors] = {};
   const Operand* first_parameter_ = nullptr;

@@ -1,5 +1,5 @@
-// The native ops of the gated norm, and of a norm that saves its output. They return what the
-// plain ones do.
+// The native ops of the gated RMS norm, and of a norm whose backward pass works from its output.
+// Their return values mean the same as those of the ops in norm.h.
 #pragma once
 
 #include "bindings/norm_checks.h"
@@ -7,7 +7,7 @@
 
 namespace torch_ops::bindings {
 
-// Over the last `dims` dimensions.
+// The gated norm is taken over the last `dims` dimensions.
 template <class Backend>
 int64_t gated_norm_into(Tensor input_tensor, Tensor gate_tensor, OptionalTensor weight_tensor,
                         int64_t dims, double eps, double weight_offset, int64_t activation,
@@ -58,7 +58,9 @@ int64_t gated_norm_backward_into(Tensor grad_tensor, Tensor input_tensor, Tensor
   return norm.template run<Backend>(workspace);
 }
 
-// It follows `norm_into`. `kept` has the output's dtype, and is written only in the slots in use.
+// Saves the normalized input of the columns in which it cannot be recovered from the output. Call
+// it after `norm_into`, whose moments it reads. `kept` has the output's dtype, and only those of
+// its slots that are in use are written.
 template <class Backend>
 int64_t keep_columns_into(Tensor input_tensor, OptionalTensor weight_tensor,
                           OptionalTensor bias_tensor, Tensor moments_tensor, int64_t dim,
@@ -80,7 +82,7 @@ int64_t keep_columns_into(Tensor input_tensor, OptionalTensor weight_tensor,
   return norm.template run<Backend>(Operand(op, "workspace", std::nullopt));
 }
 
-// `grad_input` has the output's dtype, or is float32 beside 16 bits.
+// `grad_input` must have the output's dtype, or be float32 if the output has 16 bits.
 template <class Backend>
 int64_t norm_backward_from_output_into(
     Tensor grad_tensor, Tensor output_tensor, OptionalTensor weight_tensor,
@@ -103,7 +105,7 @@ int64_t norm_backward_from_output_into(
   norm.add_like_input(NormBackward::kGradOutput, grad);
   if (grad_input.dtype != compute_dtype(output.dtype)) grad_input.has_dtype(output.dtype);
   if (grad_input) norm.add_beside(NormBackward::kGradInput, grad_input);
-  // The input may have had 16 bits, and the parameters with it.
+  // A float32 output may have come from a 16-bit input, whose dtype the parameters may then have.
   norm.allow_narrow_parameters({&weight, &bias, &grad_weight, &grad_bias});
   norm.add_weight(weight, weight_offset);
   norm.add_bias(bias);

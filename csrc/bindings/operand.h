@@ -1,4 +1,5 @@
-// A tensor argument, and the checks that stand between it and a kernel.
+// Defines `Operand`, which wraps a tensor argument of a native op and checks it. The kernels trust
+// their arguments, so every tensor must pass these checks before it reaches one.
 #pragma once
 
 #include <torch/csrc/stable/tensor.h>
@@ -19,6 +20,7 @@ using Tensor = TensorView;
 using OptionalTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
+// Throws std::runtime_error with the op's name, followed by all the `parts`.
 template <class... Parts>
 [[noreturn]] __attribute__((cold, noinline)) void fail(const char* op, const Parts&... parts) {
   std::ostringstream message;
@@ -33,7 +35,8 @@ inline std::string describe(Sizes sizes) {
   return "[" + text + "]";
 }
 
-// The one of the `known` enumerators whose number an op was handed.
+// Returns the enumerator in `known` that has this number, or throws. `name` is the argument's name
+// for the error message.
 template <class Enum>
 Enum enumerator(const char* op, const char* name, int64_t number,
                 std::initializer_list<Enum> known) {
@@ -45,7 +48,7 @@ Enum enumerator(const char* op, const char* name, int64_t number,
 
 struct DTypeEntry {
   DType dtype;
-  int32_t code;
+  int32_t code;  // torch's number for the dtype
   int bytes;
   const char* name;
 };
@@ -67,7 +70,9 @@ inline const char* describe(DType dtype) {
   return std::find_if(std::begin(kDTypes), std::end(kDTypes), matches)->name;
 }
 
-// An absent operand has a null `data` and passes every check. The tensor must outlive it.
+// A tensor argument, with the names of the op and of the argument for error messages. Each check
+// throws or returns the operand, so checks can be chained. An optional tensor that is absent has a
+// null `data`, and passes every check. The tensor must outlive the operand.
 class Operand {
  public:
   Operand(const char* op, const char* name, const OptionalTensor& tensor) : op_(op), name_(name) {
@@ -120,7 +125,9 @@ class Operand {
     return *this;
   }
 
-  // Sufficient, not necessary: each stride must pass over all the smaller ones.
+  // Checks that no two elements share an address. Each stride must exceed the span of all
+  // dimensions with smaller strides. That is stricter than necessary, and refuses some interleaved
+  // layouts.
   const Operand& without_shared_elements() const {
     if (!*this || numel == 0 || tensor_->is_contiguous) return *this;
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
@@ -139,6 +146,7 @@ class Operand {
     return *this;
   }
 
+  // Checks that the operand is on the same device as `other`.
   const Operand& beside(const Operand& other) const {
     if (*this && (device_type != other.device_type || device_index != other.device_index)) {
       reject("is on ", device_name(), ", but ", other.name_, " is on ", other.device_name());
@@ -146,9 +154,11 @@ class Operand {
     return *this;
   }
 
-  // Lets this output be the very same elements as `input`, for kernels that read before they write.
+  // Allows this output to be exactly the same view as `input`, for kernels that read each element
+  // before they write it. A partial overlap is still refused.
   void may_replace(const Operand& input) { replaceable_ = &input; }
 
+  // Checks that the address ranges of the two operands do not overlap.
   const Operand& apart_from(const Operand& other) const {
     if (this == &other || (replaceable_ == &other && is_same_view(other))) return *this;
     if (begin() < other.end() && other.begin() < end() && numel && other.numel) {
@@ -157,7 +167,7 @@ class Operand {
     return *this;
   }
 
-  // Gives a copy-on-write tensor memory of its own.
+  // Gives a copy-on-write tensor memory of its own, and updates `data`.
   void prepare_for_writing() {
     if (!*this || !tensor_->handle) return;
     const auto handle = static_cast<AtenTensorHandle>(tensor_->handle);
@@ -182,7 +192,8 @@ class Operand {
     int64_t last = 0;
     for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
     span_bytes_ = (last + 1) * entry->bytes;
-    // Sharded training frees a parameter by resizing its storage to nothing.
+    // Sharded training frees a parameter by resizing its storage to zero bytes, while the tensor
+    // keeps its shape.
     if (tensor.storage_offset * entry->bytes + span_bytes_ > tensor.storage_bytes) {
       reject("reaches past the end of its storage, which has ", tensor.storage_bytes, " bytes");
     }
@@ -214,8 +225,8 @@ class Operand {
   int64_t span_bytes_ = 0;
 };
 
-// Requires that all operands share the first input's device, and that no output overlaps another
-// operand.
+// Checks that all operands are on the first input's device, and that no output overlaps another
+// operand. It also prepares the outputs for writing.
 inline void check_placement(std::initializer_list<const Operand*> inputs,
                             std::initializer_list<Operand*> outputs) {
   const Operand& first = **inputs.begin();

@@ -1,6 +1,8 @@
-// The native fake-quantization ops, for any back end: check, then launch.
+// The native ops of static fake quantization, for any back end. Each checks its operands and then
+// launches a kernel.
 //
-// Those with a workspace return 0, or the size that they must be called again with.
+// An op that takes a workspace returns 0 if it has run. Otherwise it returns the size of the
+// workspace with which the call must be repeated.
 #pragma once
 
 #include "bindings/quant_checks.h"
@@ -53,7 +55,8 @@ void fake_quantize_backward_into(Tensor grad_tensor, Tensor mask_tensor, Tensor 
                                                 static_cast<const uint8_t*>(mask.data)});
 }
 
-// For an empty input, it writes nothing.
+// The backward pass that works from the input, and can also give the gradients of the qparams. It
+// writes nothing for an empty input.
 template <class Backend>
 int64_t fake_quantize_grads_into(Tensor grad_tensor, Tensor input_tensor,
                                  OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
@@ -75,7 +78,8 @@ int64_t fake_quantize_grads_into(Tensor grad_tensor, Tensor input_tensor,
   grad_input.may_replace(grad);
   check_placement({&input, &grad, &scale, &zero_point, &enabled},
                   {&grad_input, &grad_scale, &grad_zero_point, &workspace});
-  // A repeated call would find the gradient overwritten.
+  // These two gradients may need a larger workspace after some groups have already run. The call is
+  // then repeated, so its first attempt must not overwrite `grad`.
   if (grad_scale || grad_zero_point) grad.apart_from(grad_input);
   if (!std::isfinite(grad_factor)) fail(kOp, "grad_factor must be finite, got ", grad_factor);
 
@@ -92,7 +96,7 @@ int64_t fake_quantize_grads_into(Tensor grad_tensor, Tensor input_tensor,
       workspace);
 }
 
-// An empty input changes nothing.
+// Runs one step of an observer, and updates its state in place. An empty input changes nothing.
 template <class Backend>
 int64_t observe_into(Tensor input_tensor, Tensor observing_tensor, Tensor deriving_tensor,
                      Tensor eps_tensor, Tensor min_tensor, Tensor max_tensor, Tensor scale_tensor,
@@ -106,7 +110,8 @@ int64_t observe_into(Tensor input_tensor, Tensor observing_tensor, Tensor derivi
   Operand min_value(kOp, "min_val", min_tensor), max_value(kOp, "max_val", max_tensor),
       scale(kOp, "scale", scale_tensor), zero_point(kOp, "zero_point", zero_point_tensor),
       workspace(kOp, "workspace", workspace_tensor);
-  scale.beside(input);  // first, as the name that a user knows
+  // If the state is on the wrong device, the error should name the scale, which users know best.
+  scale.beside(input);
   check_placement({&input, &observing, &deriving, &eps},
                   {&min_value, &max_value, &scale, &zero_point, &workspace});
 

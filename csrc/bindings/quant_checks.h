@@ -1,4 +1,5 @@
-// Checks the operands of a fake-quantization op against its input, and gathers their strides.
+// Checks the operands of a static fake-quantization op against its input, and builds the kernel's
+// layouts from their strides.
 #pragma once
 
 #include <array>
@@ -17,8 +18,10 @@ inline Switch switch_of(const Operand& flag) {
   return {static_cast<const uint8_t*>(flag.data)};
 }
 
-// With `axis`, the per-segment tensors have one value for each index of that dimension. Without,
-// they broadcast against the input, and with `group_size` their last dimension counts groups.
+// The per-segment tensors (the qparams, and results such as their gradients) can relate to the
+// input in two ways. With `axis`, they have one value for each index of that dimension. Without it,
+// they broadcast against the input. If `group_size` is given then, their last dimension has one
+// value for each group.
 class CheckedQuant {
  public:
   using Role = SegmentLayout::Role;
@@ -55,7 +58,7 @@ class CheckedQuant {
     operands_[tensor] = &operand;
   }
 
-  // Each number stands in for a tensor that is None.
+  // Adds the scale and the zero point. If either tensor is absent, the matching number is used.
   QParamTable add_qparams(const Operand& scale, const Operand& zero_point, double scale_number,
                           double zero_point_number, int64_t quant_min, int64_t quant_max,
                           int64_t rounding, const Operand& enabled) {
@@ -86,7 +89,8 @@ class CheckedQuant {
     }
   }
 
-  // Comes after the qparams: each of them must have a result of its own.
+  // Adds a per-segment result. Call it after `add_qparams`, because it checks that each pair of a
+  // scale and a zero point has an element of the result to itself.
   void add_result(const Operand& result, DType dtype) {
     if (!result) return;
     result.has_dtype(dtype).contiguous();
@@ -100,7 +104,7 @@ class CheckedQuant {
     }
   }
 
-  // Of an input that is not empty.
+  // Returns the dimensions of all the operands that were added. The input must not be empty.
   QuantShape shape() const {
     QuantShape shape(operands_[Role::kWritten] ? Role::kWritten : Role::kInput);
     for (int64_t dim = rank_ - 1; dim >= 0; --dim) {
@@ -113,7 +117,8 @@ class CheckedQuant {
     return shape;
   }
 
-  // From the input to the written tensor, which a mask requires to be dense and aligned.
+  // Returns the elementwise pass from the input to the written tensor. If there is a mask, the
+  // written tensor must be dense and aligned.
   QuantPass pass(const QuantShape& shape, const Operand& mask) const {
     const Operand& written = *operands_[Role::kWritten];
     if (mask && !shape.is_dense(Role::kWritten)) written.reject("must be dense, with no gaps");
@@ -138,7 +143,8 @@ class CheckedQuant {
     }
   }
 
-  // Returns 0, or the size of the workspace with which the call must be repeated.
+  // Runs a reduction over segments, with a second launch for any short last groups. Returns 0, or
+  // the size of the workspace with which the call must be repeated.
   template <class Backend, class Args>
   int64_t run_on_segments(const Args& args, const Operand& workspace) const {
     workspace.has_dtype(compute_dtype(input_.dtype)).contiguous().pack_aligned();
@@ -172,6 +178,8 @@ class CheckedQuant {
     return (group_ > 1 ? "the input's groups, " : "the input's, ") + describe(Sizes(sizes));
   }
 
+  // Returns a tensor's stride along one of the input's dimensions. It is 0 if the tensor is absent,
+  // or broadcasts along that dimension.
   int64_t stride(int tensor, int64_t dim) const {
     const Operand* operand = operands_[tensor];
     if (!operand) return 0;

@@ -1,4 +1,5 @@
-// Binds every native op to a back end. The schemas are in cpu.cpp, whose library always loads.
+// Lists the native ops, and binds them to a back end (the CPU or CUDA). Their schemas are defined
+// in cpu.cpp, because the CPU library is always loaded.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -10,12 +11,13 @@
 #include "bindings/quant.h"
 #include "bindings/scheme.h"
 
-// For the functions that Python calls through ctypes.
+// Marks a function that Python calls through ctypes.
 #define TORCH_OPS_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace torch_ops::bindings {
 
-// `Backend::run(device_index, args...)` launches the kernel that takes `args`.
+// Calls `visit(name, entries)` for each native op. The back end must provide
+// `Backend::run(device_index, args...)`, which launches the kernel that takes `args`.
 template <class Backend, class Visit>
 void for_each_op(Visit visit) {
   visit("_norm_into", Entries<&norm_into<Backend>>{});
@@ -47,6 +49,7 @@ void register_kernels(Library& library) {
   });
 }
 
+// Returns the entry point through which the eager layer calls an op, or null for an unknown name.
 template <class Backend>
 DirectOp find_op(std::string_view wanted) {
   DirectOp found = nullptr;

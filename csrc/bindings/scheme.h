@@ -1,4 +1,5 @@
-// The native ops of dynamic fake quantization, for any back end: check, then launch.
+// The native ops of dynamic fake quantization, for any back end. Each checks its operands and then
+// launches a kernel.
 #pragma once
 
 #include "bindings/quant.h"
@@ -6,8 +7,8 @@
 
 namespace torch_ops::bindings {
 
-// The lowest and the highest element. Returns 0, or the workspace that it must be called with.
-// For an empty input, it writes nothing.
+// Writes the input's lowest and highest element to `range`, or nothing if the input is empty.
+// Returns 0, or the size of the workspace with which the call must be repeated.
 template <class Backend>
 int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor workspace_tensor) {
   const Operand input(kSchemeOp, "input", input_tensor);
@@ -21,7 +22,8 @@ int64_t range_into(Tensor input_tensor, Tensor range_tensor, OptionalTensor work
   return quant.run_on_segments<Backend>(search, workspace);
 }
 
-// The same for NVFP4's `amax`, which moves a running maximum if there is one.
+// Writes NVFP4's `amax`, and updates the running maximum if one is given (see
+// quant/static/magnitude.h). It treats an empty input and its workspace as `range_into` does.
 template <class Backend>
 int64_t amax_into(Tensor input_tensor, int64_t headroom, Tensor amax_tensor,
                   OptionalTensor running_tensor, OptionalTensor outliers_tensor,
@@ -46,8 +48,9 @@ int64_t amax_into(Tensor input_tensor, int64_t headroom, Tensor amax_tensor,
   return quant.run_on_segments<Backend>(search, workspace);
 }
 
-// `Fields` are the arguments of `CheckedScheme::add_scheme`. Without `group_size`, a group is a
-// row. With `range` or `amax` and no global scale, it is all that shares that.
+// The three ops that take a scheme. `Fields` are the types of the arguments of
+// `CheckedScheme::add_scheme`. Without `group_size`, each row is a group. If `range` or `amax` is
+// given and the scheme has no global scale, all the elements that share that range share one scale.
 template <class Backend, class... Fields>
 struct SchemeOpsOf {
   static void forward(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor amax_tensor,
@@ -74,7 +77,7 @@ struct SchemeOpsOf {
     scheme.run<Backend>();
   }
 
-  // For an empty input, it writes nothing.
+  // The backward pass that works from the input. It writes nothing for an empty input.
   static void backward(Tensor grad_tensor, Tensor input_tensor, OptionalTensor range_tensor,
                        OptionalTensor amax_tensor, OptionalTensor scale_tensor,
                        OptionalTensor zero_point_tensor, OptionalInt group_size, Fields... fields,
@@ -99,6 +102,7 @@ struct SchemeOpsOf {
     scheme.run<Backend>();
   }
 
+  // Writes the codes and the qparams, rather than the rounded values.
   static void quantize(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor amax_tensor,
                        OptionalInt group_size, Fields... fields, Tensor codes_tensor,
                        Tensor scales_tensor, OptionalTensor zero_points_tensor,

@@ -1,4 +1,4 @@
-// Checks the operands of a dynamic fake-quantization op, and lays out its groups.
+// Checks the operands of a dynamic fake-quantization op, lays out its groups and launches it.
 #pragma once
 
 #include "bindings/quant_checks.h"
@@ -12,7 +12,8 @@ inline void check_range_of(const Operand& input, const Operand& range) {
   range.has_dtype(compute_dtype(input.dtype)).has_shape({2}).contiguous().pack_aligned();
 }
 
-// The `add_` calls come in the order in which they stand here.
+// Builds the arguments of a dynamic scheme's kernel. Call the `add_...` methods that an op needs in
+// the order in which they are declared, because each relies on the earlier ones. Then call `run`.
 class CheckedScheme {
  public:
   CheckedScheme(const Operand& input, std::optional<int64_t> group_size)
@@ -24,8 +25,8 @@ class CheckedScheme {
     pass_.input = input.data;
   }
 
-  // Without `scale_dtype`, scales have the input's dtype. Without `min_scale`, the smallest normal
-  // number of that dtype is the bound.
+  // Without `scale_dtype`, the scales have the input's dtype. Without `min_scale`, they are at
+  // least the smallest normal number of the input's dtype.
   void add_scheme(int64_t exponent_bits, int64_t mantissa_bits, int64_t quant_min,
                   int64_t quant_max, int64_t scale_rule, int64_t scaling,
                   std::optional<int64_t> scale_dtype, std::optional<double> min_scale,
@@ -91,7 +92,8 @@ class CheckedScheme {
     pass_.writes_codes = true;
   }
 
-  // What stands for the whole tensor's range.
+  // Adds the range that many groups share, if there is one. It is either the whole tensor's
+  // `range`, or the largest magnitudes in `amax`.
   void add_whole_range(const Operand& range, const Operand& amax) {
     check_range_of(input_, range);
     const bool has_global_scale = scheme_.traits()->has_global_scale;
@@ -111,7 +113,8 @@ class CheckedScheme {
     if (amax) add_amax(amax);
   }
 
-  // What takes the place of each group's own qparams.
+  // Adds the qparams that the caller supplies. ScaleRule::kGiven needs them, and every other rule
+  // refuses them.
   void add_given(const Operand& scale, const Operand& zero_point) {
     const bool is_given = has(Origin::kGivenZeroPoint);
     if (bool(scale) != is_given || bool(zero_point) != is_given) {
@@ -138,12 +141,13 @@ class CheckedScheme {
     pass_.mask = static_cast<uint8_t*>(mask.data);
   }
 
+  // Adds the tensors in which a forward pass reports the qparams that it has derived.
   void add_found_qparams(const Operand& scale, const Operand& zero_point) {
     add_qparams(scale, zero_point,
                 has(Origin::kZeroPoint) && !scheme_.after_float8 && whole_ranges_ < 0);
   }
 
-  // Those that go with the codes.
+  // Adds the tensors that receive the qparams when the op writes codes.
   void add_scales(const Operand& scale, const Operand& zero_point, const Operand& global_scale) {
     if (has(Origin::kZero) && zero_point) zero_point.reject("does not go with this scheme");
     add_qparams(scale, zero_point, true);
@@ -186,6 +190,8 @@ class CheckedScheme {
       const GroupLayout rows = with_room(shape(input_).in_groups(width_));
       pass_.inner_members = members_;
       if (launch(pass_, scheme_, rows)) return;
+      // No kernel runs both stages for this call. We round the rows to fp8 into the written tensor,
+      // and run the integer stage on that tensor in place.
       launch({pass_.dtype, pass_.input, nullptr, pass_.written}, Scheme::float8_stage(pass_.dtype),
              rows);
       pass_.input = pass_.written;
@@ -201,7 +207,8 @@ class CheckedScheme {
     return FloatVariant::serves(scheme_) && !scheme_.traits()->has_global_scale;
   }
 
-  // Tiles may be ragged, and no other groups.
+  // Checks the shape of the groups. Tiles may be cut short at the edges, but the size of any other
+  // group must divide the last dimension.
   void add_tiles(std::optional<int64_t> rows) {
     tile_rows_ = rows;
     if (!rows && has_groups_ && width_ % members_ != 0) {
@@ -215,7 +222,8 @@ class CheckedScheme {
     }
   }
 
-  // It has the input's leading sizes, short of the last, and then ones.
+  // The shape of `amax` must be some of the input's leading sizes followed by ones. It may not vary
+  // along the input's last dimension, so each of its values serves whole rows.
   void add_amax(const Operand& amax) {
     if (amax.dtype != input_.dtype) amax.has_dtype(compute_dtype(input_.dtype));
     size_t leading = amax.contiguous().sizes.size();
@@ -262,7 +270,8 @@ class CheckedScheme {
     return {int(exponent_bits), int(mantissa_bits), int(quant_min), int(quant_max)};
   }
 
-  // The numbers are those of SCALE_DTYPES in torch_ops/_ops/quant/dynamic/spec.py.
+  // `number` is an index into SCALE_DTYPES of torch_ops/_ops/quant/dynamic/spec.py. A float64 input
+  // always has float64 scales.
   DType checked_scale_dtype(std::optional<int64_t> number) const {
     constexpr DType kScaleDTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32};
     if (number && (*number < 0 || *number > 2))
@@ -330,12 +339,12 @@ class CheckedScheme {
   }
 
   const Operand& input_;
-  const Operand* written_ = nullptr;  // unless it holds codes
+  const Operand* written_ = nullptr;  // null if the op writes codes
   const Operand* grad_ = nullptr;
   const bool has_groups_;
   int64_t width_, members_;
   std::optional<int64_t> tile_rows_;
-  int64_t whole_ranges_ = -1;  // how many there are, or -1 where each group has only its own
+  int64_t whole_ranges_ = -1;  // the number of shared ranges, or -1 if there are none
   Scheme scheme_;
   SchemePass pass_{};
 };

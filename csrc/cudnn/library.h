@@ -1,4 +1,5 @@
-// cuDNN 9, found at run time, and checked calls of it.
+// Loads cuDNN 9 at run time, and calls its functions with their status checked. Nothing links
+// against cuDNN, so the process can use the copy that torch has loaded.
 #pragma once
 
 #include <cudnn.h>
@@ -15,13 +16,15 @@ static_assert(CUDNN_MAJOR == 9, "the helper is written for cuDNN 9");
 
 namespace torch_ops::cudnn {
 
+// Looks up a cuDNN function by its name, and gives it the type that cudnn.h declares.
 #define TORCH_OPS_CUDNN_SYMBOL(function) \
   reinterpret_cast<decltype(&function)>(torch_ops::cudnn::find_symbol(#function))
 
+// Calls a cuDNN function, and throws if it fails.
 #define TORCH_OPS_CALL_CUDNN(function, ...) \
   torch_ops::cudnn::check(TORCH_OPS_CUDNN_SYMBOL(function)(__VA_ARGS__), #function)
 
-// Defines the class `Name`, which owns a new cudnn<Name>_t.
+// Defines the class `Name`, which creates a cudnn<Name>_t and destroys it again.
 #define TORCH_OPS_CUDNN_OWNER(Name)                                                      \
   class Name {                                                                           \
    public:                                                                               \
@@ -41,7 +44,7 @@ namespace torch_ops::cudnn {
 // cuDNN takes 32-bit sizes, and some of its functions do not notice an overflow.
 constexpr int64_t kIntLimit = INT32_MAX;
 
-// Throws std::invalid_argument for a `key` that is not among the `choices`.
+// Returns the value that `choices` lists for `key`. Throws std::invalid_argument if there is none.
 template <class Value>
 Value choose(const char* name, std::string_view key,
              std::initializer_list<std::pair<std::string_view, Value>> choices) {
@@ -62,14 +65,16 @@ inline void* open(const std::string& path) {
   return opened;
 }
 
-// Comes before any call. `path` is that of libcudnn.so.9, or its bare name.
+// Loads cuDNN, and must be called before any cuDNN function. `path` is the path of libcudnn.so.9,
+// or just that file name.
 inline void open_library(const char* path) {
   void* opened = open(path);
   Dl_info found;
   if (!dladdr(dlsym(opened, "cudnnGetVersion"), &found)) {
     throw std::runtime_error(std::string(path) + " is not cuDNN");
   }
-  // libcudnn loads its parts on first use, and aborts the process if one is missing.
+  // libcudnn loads its sublibraries on first use, and aborts the process if one is missing. Loading
+  // them here turns that into an exception.
   const std::string file = found.dli_fname, folder = file.substr(0, file.rfind('/') + 1);
   for (const char* part : {"graph", "ops", "adv"}) open(folder + "libcudnn_" + part + ".so.9");
   library = opened;
@@ -86,7 +91,7 @@ inline size_t version() {
   return TORCH_OPS_CUDNN_SYMBOL(cudnnGetVersion)();
 }
 
-// Throws, with cuDNN's own text, unless `status` is success.
+// Throws std::runtime_error with cuDNN's own message, unless `status` is success.
 inline void check(cudnnStatus_t status, const char* function) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   char detail[512] = "";
@@ -96,7 +101,7 @@ inline void check(cudnnStatus_t status, const char* function) {
                            (*detail ? ": " : "") + detail);
 }
 
-// Throws std::invalid_argument unless `value` lies in [low, high].
+// Returns `value` as an int. Throws std::invalid_argument unless it lies in [low, high].
 inline int within(const std::string& name, int64_t value, int64_t low, int64_t high = kIntLimit) {
   if (value >= low && value <= high) return value;
   const std::string problem = value < low ? " is below cuDNN's limit of " + std::to_string(low)
@@ -104,7 +109,7 @@ inline int within(const std::string& name, int64_t value, int64_t low, int64_t h
   throw std::invalid_argument(name + " (" + std::to_string(value) + ")" + problem);
 }
 
-// From torch's name for it.
+// Returns cuDNN's data type for the name of a torch dtype.
 inline cudnnDataType_t data_type(std::string_view dtype) {
   return choose<cudnnDataType_t>("dtype", dtype,
                                  {{"float16", CUDNN_DATA_HALF},

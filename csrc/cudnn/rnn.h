@@ -1,4 +1,5 @@
-// What cuDNN says about an RNN's memory. The queries need a handle, and so a GPU.
+// Asks cuDNN about an RNN's memory: the size of its weight buffer, the place of each weight in it,
+// and the sizes of its temporary buffers. These queries need a cuDNN handle, and so a GPU.
 #pragma once
 
 #include <vector>
@@ -7,7 +8,7 @@
 
 namespace torch_ops::cudnn {
 
-// torch_ops.rnn.RNNSpec.
+// The fields of `torch_ops.rnn.RNNSpec`, as Python passes them through ctypes.
 struct RnnSpec {
   const char *cell, *bias_mode, *dtype;
   int64_t input_size, hidden_size, num_layers, bidirectional, proj_size;
@@ -17,7 +18,8 @@ struct TempBytes {
   size_t workspace, reserve;
 };
 
-// A matrix or a bias vector in the weight buffer. One that does not exist has no elements.
+// The place of a matrix or a bias vector in the weight buffer. If the RNN does not have that
+// tensor, `elements` is 0.
 struct Place {
   int64_t first_byte, elements;
 };
@@ -32,7 +34,8 @@ TORCH_OPS_CUDNN_OWNER(RNNDataDescriptor);
 
 constexpr int64_t kMostSteps = 65535;
 
-// These two throw std::invalid_argument for what is beyond cuDNN's limits, and call nothing.
+// `check_limits` and `check_batch` throw std::invalid_argument for sizes beyond cuDNN's limits.
+// They do not call cuDNN, so they work without it.
 inline void check_limits(const RnnSpec& spec) {
   within("input_size", spec.input_size, 1);
   within("hidden_size", spec.hidden_size, 1);
@@ -50,7 +53,8 @@ inline void check_batch(int64_t seq_len, int64_t batch_size) {
   }
 }
 
-// Set up as torch does it for padded batches: the standard algorithm, TF32 allowed and no dropout.
+// Owns an RNN descriptor. It is set up as torch sets one up for padded batches, with the standard
+// algorithm, TF32 allowed and no dropout.
 class Rnn {
  public:
   Rnn(cudnnHandle_t handle, const RnnSpec& spec) {
@@ -109,12 +113,14 @@ inline TempBytes temp_bytes(cudnnHandle_t handle, const RnnSpec& spec, int64_t s
   return bytes;
 }
 
-// `pseudo_layer` counts layers and directions. `gate` counts the input's gates, then the recurrent
-// ones, then the projection.
+// Returns where one gate's matrix and bias lie in the weight buffer. `pseudo_layer` numbers each
+// direction of each layer. `gate` numbers the gates of the input first, then the recurrent gates,
+// and then the projection.
 inline GatePlaces gate_places(cudnnHandle_t handle, const RnnSpec& spec, int64_t pseudo_layer,
                               int64_t gate) {
   const Rnn rnn(handle, spec);
-  // cuDNN only adds to the buffer's address, so any aligned one will do.
+  // cuDNN only adds offsets to the buffer's address and never reads it, so any aligned address will
+  // do.
   constexpr uintptr_t kBuffer = 1 << 20;
   TensorDescriptor matrix, bias;
   void *matrix_address = nullptr, *bias_address = nullptr;

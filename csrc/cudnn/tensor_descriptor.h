@@ -1,4 +1,4 @@
-// Tensor descriptors. They need no GPU.
+// Creates cuDNN's tensor descriptors and reads them back. Neither needs a GPU.
 #pragma once
 
 #include "cudnn/library.h"
@@ -12,8 +12,8 @@ struct Geometry {
   int64_t sizes[CUDNN_DIM_MAX], strides[CUDNN_DIM_MAX];
 };
 
-// With a `format` of "nchw" or "nhwc", through cuDNN's call for dense tensors of rank 4. With "nd",
-// through the one that takes strides. The caller owns the result.
+// Returns a new descriptor, which the caller must destroy. A `format` of "nchw" or "nhwc" uses
+// cuDNN's function for dense tensors of rank 4. A `format` of "nd" uses the one that takes strides.
 inline cudnnTensorDescriptor_t create_tensor_descriptor(std::string_view dtype,
                                                         std::string_view format,
                                                         const Geometry& geometry) {

@@ -1,4 +1,5 @@
-// All that cuDNN's headers take from CUDA's, so that the helper builds without a CUDA toolkit.
+// Stands in for the CUDA header of this name. With library_types.h, it declares the only three CUDA
+// types that cuDNN's headers use, so that our cuDNN library builds without a CUDA toolkit.
 #pragma once
 
 #include <stddef.h>

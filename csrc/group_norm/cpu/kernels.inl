@@ -1,9 +1,13 @@
-// The group norm's two steps on a tile. Vectors run along whichever direction is adjacent.
+// The group norm's CPU kernels, which work on a tile of some channels and pixels of one image. Each
+// pass has two steps: `measure_group_tile` computes two sums for each channel, and
+// `apply_group_tile` writes the result. Vectors run along the channels or the pixels, whichever are
+// adjacent in memory.
 
 #include "group_norm/arithmetic.inl"
 
-// Calls `body(channel, pixel, pixels, count)` for vectors of channels, a few pixels at a time. That
-// keeps the lines in the cache, and float sums short.
+// Calls `body(channel, pixel, pixels, count)` for each vector of channels in a channels-last tile,
+// over up to 16 pixels at a time. So few pixels stay in the cache from one vector to the next, and
+// their sums are short enough to be accurate in float.
 template <class Real, class Body>
 void for_each_run(const GroupTile& tile, Body body) {
   constexpr int64_t kRun = 16;
@@ -14,7 +18,8 @@ void for_each_run(const GroupTile& tile, Body body) {
   }
 }
 
-// The constants of the channel at `index`, or of as many as `count` says from there on.
+// Reads the table of a tile's constants as vectors. With only an index, a method broadcasts the
+// constant of that channel. With a count too, it loads those of consecutive channels.
 template <class Real>
 struct TileConstants {
   const Real* table;
@@ -41,7 +46,7 @@ struct TileConstants {
   }
 };
 
-// Calls `body(affine, pull, channel, pixel, count)` for each vector.
+// Calls `body(affine, pull, channel, pixel, count)` for each vector of the tile, in memory order.
 template <class Real, class Body>
 void for_each_with_constants(const GroupNormProblem& args, const GroupTile& tile, Body body) {
   const TileConstants<Real> constants{static_cast<const Real*>(tile.constants), tile.channels};
@@ -62,6 +67,9 @@ void for_each_with_constants(const GroupNormProblem& args, const GroupTile& tile
   }
 }
 
+// Adds each channel's sums of x - pivot and of its square to `sums`. The vector loops subtract a
+// local pivot that lies close to their elements, and `add` converts their sums to the group's pivot
+// in double.
 template <class In>
 __attribute__((flatten)) void measure_group_tile(const GroupNormForward& args,
                                                  const GroupTile& tile, GradientSums* sums) {
@@ -154,7 +162,8 @@ __attribute__((flatten)) void apply_group_tile(const GroupNormBackward& args,
       });
 }
 
-// Calls `body(silu, In{}, Other{})`.
+// Calls `body(silu, In{}, Other{})` with a constant for the activation, and the element types of
+// the input and of `other`.
 template <class Body>
 void dispatch_group_norm(const GroupNormProblem& args, const Images& other, Body body) {
   dispatch_floating(args.input.dtype, [&](auto in) {

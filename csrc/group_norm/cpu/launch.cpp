@@ -1,5 +1,8 @@
-// Shares a group norm out among threads. A slab is some whole groups of one image: it is measured
-// in parts, and applied while it is still in the cache. No result depends on the number of threads.
+// Shares the work of a group norm among the CPU's threads.
+//
+// The unit of work is a *slab*, which consists of some whole groups of one image. A slab is
+// measured, and its result is then written while its input is still in the cache. Its pixels are
+// cut into parts of a fixed size, so no result depends on the number of threads.
 #include "core/cpu/launch.h"
 
 #include <vector>
@@ -21,13 +24,13 @@ class Slab {
         constants_(GroupTile::kConstants * groups * size_),
         whole_{image, first_group * size_, groups * size_, 0, args.pixels, constants_.data()} {}
 
-  // Calls `body(index, channel)`, with a channel's place in the slab and in the image.
+  // Calls `body(index, channel)` for each channel, with its index in the slab and in the image.
   template <class Body>
   void for_each_channel(Body body) const {
     for (int64_t i = 0; i < whole_.channels; ++i) body(i, whole_.first_channel + i);
   }
 
-  // The same for the first channel of each group.
+  // Calls `body(index, channel)` for the first channel of each group.
   template <class Body>
   void for_each_group(Body body) const {
     for (int64_t i = 0; i < whole_.channels; i += size_) body(i, whole_.first_channel + i);
@@ -44,7 +47,8 @@ class Slab {
     });
   }
 
-  // Each channel's sums.
+  // Measures every part, and adds the parts in order. The first entries of the result are the sums
+  // of the slab's channels.
   template <class Kernel, class Args>
   std::vector<GradientSums> measure(Kernel kernel, const Args& args) const {
     std::vector<GradientSums> sums(parts_ * whole_.channels);
@@ -85,7 +89,8 @@ class Slab {
   GroupTile whole_;
 };
 
-// Calls `body(slab, image)`.
+// Calls `body(slab, image)` for each slab. A slab has enough groups to reach 8192 elements. In a
+// channels-last image the groups are interleaved, so it has all of them.
 template <class Real, class Body>
 void for_each_slab(const GroupNormProblem& args, Pool pool, Body body) {
   const int64_t groups =

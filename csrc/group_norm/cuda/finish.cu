@@ -1,15 +1,19 @@
-// Adds the group norm's partial sums: for each group, or for each channel over the batch.
+// The small CUDA kernels that add up the group norm's partial sums. They produce each group's
+// statistics, each group's pull (see GroupPull), or each channel's parameter gradients.
 #include "group_norm/cuda/walk.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
+// Returns the index of the group or the channel that this thread's team adds up.
 TORCH_OPS_DEVICE int64_t own_result() {
   return int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
 }
 
-// A team's sum of `term(0)` to `term(count - 1)`. Only its first thread `leads`, if it has a
-// result.
+// Adds `term(0)` to `term(count - 1)` over a team, in double. `leads` is true for the one thread
+// that should write the result, and for none in a team beyond the last of the `results`. With
+// `are_ready`, the terms do not come from the previous kernel, so the wait for that kernel comes
+// after the sum.
 struct Total {
   Sums<double, 2> sums{};
   bool leads;

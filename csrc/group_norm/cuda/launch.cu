@@ -1,4 +1,5 @@
-// Gives each group norm to the fastest kernels that take it.
+// The CUDA entry points of the group norm. They use the resident kernels where those take the call,
+// and otherwise the streaming ones.
 #include "group_norm/cuda/walk.cuh"
 
 namespace torch_ops::cuda {

@@ -1,4 +1,5 @@
-// Launch plans of the group norm. A thread moves vectors of eight elements.
+// The launch plans of the group norm's CUDA kernels. In these kernels, a *vector* is the eight
+// elements that a thread moves together.
 #pragma once
 
 #include "norm/cuda/plan.h"
@@ -9,30 +10,36 @@ constexpr int kGroupVecSize = 8;
 constexpr int kGroupClusterThreads = 8192;
 constexpr int kGroupStreamingThreads = 256;
 
-// How many vectors of each tensor a resident thread holds: 32 registers' worth, or a little less.
+// Returns how many vectors of each tensor a thread of a resident kernel holds. They fill 32
+// registers, or somewhat fewer. `bytes_per_element` is the sum over the tensors that it reads.
 constexpr int resident_vectors(int bytes_per_element) {
   return 16 / bytes_per_element;
 }
 
-// A team holds a group, and each of its threads has one channel.
+// A team holds one group in registers, and each of its threads works on a single channel.
 struct ResidentGroupPlan {
-  int channel_threads;
-  int sum_lanes;  // the threads of a channel that write one partial sum
+  int channel_threads;  // the threads that share a channel
+  int sum_lanes;        // the threads of a channel that add up to one partial sum
   BlockShape block;
   int cluster_blocks;
 
   int parts() const { return channel_threads / sum_lanes; }
 };
 
+// Returns no plan if a group of `channels` by `pixels` does not fit in the registers of a cluster.
 inline std::optional<ResidentGroupPlan> plan_resident_group(int64_t channels, int64_t pixels,
                                                             int vectors, bool is_packed,
                                                             const Device& device) {
-  constexpr int kBlockThreads = 320;  // several blocks on an SM cover each other's waits
+  // Blocks should be no larger than this, so that several fit on an SM and hide each other's waits.
+  constexpr int kBlockThreads = 320;
   const int64_t channel_vectors = ceil_div(pixels, kGroupVecSize);
   int64_t wanted = ceil_div(channel_vectors, vectors);
-  // Single elements need more lanes side by side to fill a sector.
+  // Neighbouring lanes should fill a 32-byte memory sector together. That takes more lanes if they
+  // move single elements than if they move packs.
   wanted = std::max<int64_t>(wanted, power_of_two(channel_vectors, is_packed ? 2 : 16));
   if (wanted * channels > kGroupClusterThreads) return std::nullopt;
+  // A channel's threads are rounded up to a multiple of `lanes`, so that shuffles can add their
+  // sums. We take the largest power of two that adds no more than an eighth to the threads.
   int lanes = kWarpSize;
   while (8 * round_up(wanted, lanes) > 9 * wanted) lanes /= 2;
   const int channel_threads = round_up(wanted, lanes), threads = channel_threads * channels;
@@ -50,7 +57,8 @@ inline std::optional<ResidentGroupPlan> plan_resident_group(int64_t channels, in
   return plan;
 }
 
-// A block has a part of the pixels of some channels. Its lanes run along the adjacent direction.
+// The channels are cut into `tiles` and the pixels into `parts`, and a block takes one part of one
+// tile. Its lanes run along the channels or the pixels, whichever are adjacent in memory.
 struct StreamingGroupPlan {
   BlockShape block;
   int tile_channels, part_pixels;
@@ -59,7 +67,8 @@ struct StreamingGroupPlan {
 
 inline StreamingGroupPlan plan_streaming_group(int64_t channels, int64_t pixels, bool channels_last,
                                                bool is_packed) {
-  // Shorter parts spend their time starting and ending, and longer ones leave a ragged last wave.
+  // A thread takes up to this many vectors. With fewer, a block spends most of its time starting
+  // and finishing. With more, the last wave of blocks leaves SMs idle for long.
   constexpr int kMostSteps = 16;
   const int64_t vectors = ceil_div(channels_last ? channels : pixels, kGroupVecSize);
   int lanes = power_of_two(ceil_div(vectors, 4), kGroupStreamingThreads);

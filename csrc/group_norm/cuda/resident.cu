@@ -1,4 +1,5 @@
-// The group norm in one read, where pixels are adjacent: a team holds its group in registers.
+// The group norm's resident kernels, for tensors whose pixels are adjacent. A team keeps a whole
+// group in registers, so the input is read only once.
 #include "group_norm/cuda/walk.cuh"
 #include "norm/cuda/resident/forward_plan.h"
 
@@ -7,7 +8,7 @@ namespace {
 
 using GroupTeam = Team<float, kGroupClusterThreads, true>;
 
-// Where the threads of a launch find their vectors.
+// Tells each thread of a launch its group, its channel and its vectors.
 class ResidentMap {
  public:
   ResidentMap(const GroupNormProblem& args, const ResidentGroupPlan& plan, bool is_packed)
@@ -27,7 +28,7 @@ class ResidentMap {
     return has_group() && rank() / channel_threads_ < args.group_channels.divisor();
   }
 
-  // An idle thread has the first channel, and none of its pixels.
+  // An idle thread gets channel 0 and no pixels, so that it can load a weight without a check.
   TORCH_OPS_DEVICE Walk walk(const GroupNormProblem& args) const {
     const auto [image, within] = groups_.divide(group());
     const int pixel = place_in_channel() * (is_packed_ ? kVecSize : 1), threads = channel_threads_;
@@ -52,7 +53,9 @@ class ResidentMap {
   bool is_packed_;
 };
 
-// As the other norms' Lookahead: a block prefetches what a later one will read of a dense tensor.
+// Lets each block prefetch into the L2 cache the part of a dense tensor that a later block will
+// read, as the resident layer norm does. For a tensor that is not dense and aligned, it does
+// nothing.
 class GroupLookahead {
  public:
   GroupLookahead(const GroupNormProblem& args, const Images& tensor, const ResidentGroupPlan& plan,

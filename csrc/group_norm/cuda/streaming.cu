@@ -1,13 +1,15 @@
-// The group norm in two reads, for channels-last and for groups of any size.
+// The group norm's streaming kernels, which read the input twice. They serve channels-last tensors,
+// float64, and groups of any size.
 //
-// One kernel measures each part of each channel, a small one adds the parts up, and a third applies
-// the result. The first starts from the end, so that the third finds the start in the L2 cache.
+// A pass takes three kernels. The first computes sums for each part of each channel, a small one
+// from finish.cu adds them up, and the third writes the result. The first starts at the end of the
+// tensor, so that the third finds the start in the L2 cache.
 //
-// The small one lets the third start only once the first has ended. So the third may read the
-// inputs before its own PDL wait.
+// The small kernel lets the third start only after the first has ended. By then the inputs are
+// complete, so the third may start to read them before its own `pdl_wait`.
 //
-// Each of a thread's eight columns keeps its channel from vector to vector. Where pixels are
-// adjacent, all eight have the same.
+// A *column* is one of the eight positions in a thread's vectors. A column belongs to the same
+// channel in all of those vectors. If pixels are adjacent, all eight columns belong to one channel.
 #include "group_norm/cuda/walk.cuh"
 
 namespace torch_ops::cuda {
@@ -15,9 +17,10 @@ namespace {
 
 constexpr int kThreads = kGroupStreamingThreads;
 
-// On an SM, as far as their registers go.
+// The number of blocks that should fit on an SM, which limits the registers of each thread.
 constexpr int kBlocks = 3;
 
+// The parts of a StreamingGroupPlan that the kernels need to find their tiles.
 struct StreamingMap {
   Divider tiles, parts;
   int tile_channels, part_pixels;
@@ -29,7 +32,8 @@ struct StreamingMap {
         part_pixels(plan.part_pixels) {}
 };
 
-// A block's channels and pixels. Blocks follow each other as those do in memory.
+// The channels and pixels that one block takes. Consecutive blocks take tiles that are consecutive
+// in memory.
 class Tile {
  public:
   int64_t part, first_channel;
@@ -63,7 +67,8 @@ class Tile {
 
   TORCH_OPS_DEVICE static int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
-  // Gives each column `find(channel)`, which one thread works out for each channel.
+  // Sets each column's value to `find(channel)` for its channel. One thread computes the value of
+  // each channel, and the others read it from shared memory.
   template <class Value, class Find>
   TORCH_OPS_DEVICE void share(Value (&columns)[kVecSize], Find find) const {
     __shared__ Value table[kThreads];
@@ -73,13 +78,14 @@ class Tile {
     for (int i = 0; i < kVecSize; ++i) columns[i] = table[min(channel_of(i), channels - 1)];
   }
 
-  // How many of the thread's vectors have the column.
+  // Returns the number of this thread's vectors in which the column exists.
   TORCH_OPS_DEVICE int count(int column) const {
     const int left = walk.pixels_left - (walk.channels_last ? 0 : column * walk.spread);
     return max(left + walk.step - 1, 0) >> (__ffs(walk.step) - 1);
   }
 
-  // Adds `sums_of(column)` over each channel's columns, and calls `write(channel, sums)`.
+  // Adds `sums_of(column)` over all the block's columns that belong to a channel. One thread then
+  // calls `write(channel, sums)` for that channel.
   template <class Sum, class SumsOf, class Write>
   TORCH_OPS_DEVICE void add_up(SumsOf sums_of, Write write) const {
     if (!walk.channels_last) {
@@ -91,7 +97,7 @@ class Tile {
       if (threadIdx.x == 0 && own_ < channels) write(walk.channel, sums);
       return;
     }
-    // Padded, so that the lanes' stores fall into different banks.
+    // The rows are padded, so that neighbouring lanes access different banks of shared memory.
     __shared__ Sums<Sum, 2> table[kVecSize][kThreads + 1];
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) table[i][thread()] = sums_of(i);
@@ -112,11 +118,12 @@ class Tile {
     return own_ + (walk.channels_last ? column * walk.spread : 0);
   }
 
-  int own_;  // the first column's channel, within the block's
+  int own_;  // the channel of this thread's first column, counted from `first_channel`
 };
 
-// Brings a thread's vectors of one or two tensors. Packs come through a ring in shared memory, so
-// that several are on their way without holding a register.
+// Reads a thread's vectors from one or two tensors. Packs are copied asynchronously into a ring of
+// stages in shared memory, so that several are in flight without occupying registers. Vectors that
+// are not packs are loaded directly.
 template <bool kPacked, class... Read>
 class Reader {
   static constexpr int kStageBytes = kThreads * (sizeof(Vec8<Read>) + ...);
@@ -134,7 +141,8 @@ class Reader {
     for (int stage = 0; kPacked && stage < kStages; ++stage) fetch(stage, stage * kStageBytes);
   }
 
-  // Calls `use(vector, elements...)` for each. An element that does not exist is zero.
+  // Calls `use(vector, elements...)` for each vector, with one Vec8 for each tensor. Elements that
+  // do not exist are zero.
   template <class Use>
   TORCH_OPS_DEVICE void for_each(Use use) {
 #pragma unroll 2
@@ -146,14 +154,15 @@ class Reader {
     }
   }
 
-  // Of the first tensor, ahead of `for_each`.
+  // Returns the first vector of the first tensor. Call it before `for_each`.
   TORCH_OPS_DEVICE auto first_vector() {
     await_copies_but<kStages - 1>();
     return call([](int, auto x) { return x; }, 0, 0, std::index_sequence<0>{});
   }
 
  private:
-  // Each pack of a thread's vectors has a line of the stage, with a place for each thread.
+  // Returns this thread's address in a stage. The stage has one line for each pack of each tensor's
+  // vector, and a line has room for one pack from every thread.
   TORCH_OPS_DEVICE uint32_t address(int stage, int line) const {
     return own_ + stage + line * kThreads * kPackBytes;
   }
@@ -200,7 +209,7 @@ class Reader {
   uint32_t own_ = shared_memory() + Tile::thread() * kPackBytes;
 };
 
-// Stores a thread's vectors in their order.
+// Stores a thread's vectors, which must be handed to it in order.
 template <class T>
 class Writer {
  public:
@@ -231,7 +240,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 1 : kBlocks)
   Real group_pivots[kVecSize];
   tile.share(group_pivots, [&](int64_t channel) { return args.pivot_of<In>(walk.image, channel); });
 
-  // A column's own pivot is its first element, unless the group's is its mean already.
+  // Each column subtracts its own first element, and its sums are converted to the group's pivot in
+  // double afterwards. When float64 is measured again, the group's pivot is the mean and is used as
+  // it is.
   const Vec8<In> first = reader.first_vector();
   const Wide8<Real> pivots = from_lanes(
       [&](int i) { return sizeof(In) == 8 && args.has_first_mean ? group_pivots[i] : first[i]; });
@@ -341,7 +352,8 @@ class StreamingLaunch {
 
   int64_t parts() const { return plan_.parts; }
 
-  // Calls `body(In{}, Other{}, packed)`.
+  // Calls `body(In{}, Other{}, packed)` with the element types of the input and of `other`, and a
+  // constant that says whether the tensors move as packs.
   template <class Body>
   auto dispatch(const Images& other, Body body) const {
     return dispatch_floating(args_.input.dtype, [&](auto in) {

@@ -1,4 +1,5 @@
-// What the group norm's kernels share: the way of a thread through its vectors, and partial sums.
+// The code that the group norm's CUDA kernels share. `Walk` says which elements a thread takes, and
+// loads and stores them. `PartialSums` is the workspace through which the kernels pass sums.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -13,7 +14,8 @@ namespace torch_ops::cuda {
 
 static_assert(kGroupVecSize == kVecSize);
 
-// Whether every line along the adjacent direction consists of whole, aligned vectors.
+// Returns whether the tensors can be moved as packs. For that, each contiguous line of channels or
+// of pixels must consist of whole, aligned vectors.
 inline bool are_packed(const GroupNormProblem& args, std::initializer_list<Images> tensors) {
   return (args.channels_last ? args.channels : args.pixels) % kVecSize == 0 &&
          std::all_of(tensors.begin(), tensors.end(), [&](const Images& tensor) {
@@ -22,18 +24,22 @@ inline bool are_packed(const GroupNormProblem& args, std::initializer_list<Image
          });
 }
 
-// A thread's vectors lie `step` pixels apart. Their elements run along the adjacent direction,
-// `spread` apart: 1 in a pack, and else the lanes' number, so that these read side by side.
+// The elements that one thread takes, as a sequence of vectors that lie `step` pixels apart. A
+// vector's eight elements run along the channels or the pixels, whichever are adjacent in memory,
+// and lie `spread` apart. In a pack, `spread` is 1. Otherwise it is the number of lanes, so that
+// neighbouring lanes access neighbouring elements.
 struct Walk {
-  int64_t image, channel, pixel;  // of the first element
-  int pixels_left;                // from there to the end of the block's; none for an idle thread
-  int channels_left;              // likewise
+  int64_t image, channel, pixel;  // the place of the thread's first element
+  // These count the pixels and the channels from there to the end of the block's share. An idle
+  // thread has no pixels left.
+  int pixels_left;
+  int channels_left;
   int step, spread;
   bool channels_last, is_packed;
 
   TORCH_OPS_DEVICE bool has(int vector) const { return vector * step < pixels_left; }
 
-  // Of a vector that it has.
+  // Returns whether element `i` of a vector exists. The vector itself must exist.
   TORCH_OPS_DEVICE bool has_element(int vector, int i) const {
     return is_packed || i * spread < (channels_last ? channels_left : pixels_left - vector * step);
   }
@@ -43,7 +49,8 @@ struct Walk {
     return in_registers(tensor.at<T>(image, channel, pixel + vector * step));
   }
 
-  // `from` is the vector's `start`. An element that does not exist keeps its value in `to`.
+  // Loads one vector from the address that `start` gives for it. Elements that do not exist keep
+  // the values that they have in `to`.
   template <class T>
   TORCH_OPS_DEVICE void load(const T* from, int vector, Vec8<T>& to) const {
     constexpr int N = Vec8<T>::N;
@@ -64,7 +71,8 @@ struct Walk {
     }
   }
 
-  // The first vectors. With one branch around them, packs are in flight together.
+  // Loads the thread's first kCount vectors. It branches on `is_packed` once, outside the loop, so
+  // that all the packs are in flight together.
   template <class T, int kCount>
   TORCH_OPS_DEVICE void load(const Images& tensor, Vec8<T> (&to)[kCount]) const {
     const T* from = start<T>(tensor, 0);
@@ -78,7 +86,7 @@ struct Walk {
     is_packed ? load_as(true) : load_as(false);
   }
 
-  // `to` is the vector's `start`.
+  // Stores one vector at the address that `start` gives for it.
   template <class T>
   TORCH_OPS_DEVICE void store(T* to, int vector, const Wide8<Compute<T>>& values) const {
     constexpr int N = Vec8<T>::N;
@@ -97,13 +105,13 @@ struct Walk {
   }
 };
 
-// Two sums for each part of each channel of each image, in that order from the innermost.
+// An array of shape [batch, channels, parts] in the workspace, with two sums in each entry.
 template <class Sum>
 struct PartialSums {
   Sums<Sum, 2>* sums;
   int64_t parts;
 
-  // In numbers of the compute dtype.
+  // Returns the size of the array, counted in elements of the compute dtype as a workspace is.
   static int64_t size(const GroupNormProblem& args, int64_t parts) {
     const int real_bytes = element_bytes(compute_dtype(args.input.dtype));
     return round_up(args.batch * args.channels * parts * 2 * sizeof(Sum), kPackBytes) / real_bytes;
@@ -115,17 +123,19 @@ struct PartialSums {
   }
 };
 
-// These launch the small kernels that add partial sums, in a fixed order.
+// These three launch the small kernels of finish.cu, which add the partial sums in a fixed order.
 void finish_statistics(const GroupNormForward& args, PartialSums<double> partials, Stream stream);
 template <class Real>
 void finish_pulls(const GroupNormBackward& args, PartialSums<Real> partials, GroupPull<Real>* pulls,
                   Stream stream);
-// `are_ready` says that the sums were written before the previous kernel, which it then overlaps.
+// `are_ready` says that the sums were complete before the previous kernel started. This kernel can
+// then add them while that one is still running.
 template <class Real>
 void finish_parameter_grads(const GroupNormBackward& args, PartialSums<Real> partials,
                             bool are_ready, Stream stream);
 
-// These return what `launch` does. The resident kernels return nothing if a group does not fit.
+// These return 0, or launch nothing and return the size of the workspace that they need.
+// `try_resident` returns no value if a group does not fit in registers.
 std::optional<int64_t> try_resident(const GroupNormForward& args, Workspace, Stream stream);
 std::optional<int64_t> try_resident(const GroupNormBackward& args, Workspace, Stream stream);
 int64_t run_streaming(const GroupNormForward& args, Workspace workspace, Stream stream);

@@ -1,21 +1,25 @@
-// What the dynamic fake-quantization kernels of every device are handed, beside a Scheme.
+// The arguments of the dynamic fake-quantization kernels, which the CPU and CUDA share. A kernel
+// gets a SchemePass with its tensors, a GroupLayout and a Scheme.
 #pragma once
 
 #include "quant/dynamic/rules.h"
 
 namespace torch_ops {
 
-// Groups of equally spaced elements, in the memory order of one of a kernel's tensors.
+// Says where the groups of a launch lie in each tensor. A group's elements, its *members*, are
+// equally spaced. The groups are listed in the memory order of one of the tensors.
 struct GroupLayout {
-  // kNumber is a group's place among the scales.
+  // The first three roles are tensors. The offset for kNumber is a group's index among the scales.
   enum Role { kInput, kGrad, kWritten, kNumber };
   using Start = Offsets<4>;
 
+  // The number of groups, and the number of members in each.
   int64_t count, members;
-  Start steps;  // from one member to the next
-  Start origin;
-  Layout<4, kMaxQuantDims> starts;
-  // A tile has several rows, each of that many `members`.
+  Start steps;                      // the strides from one member to the next
+  Start origin;                     // the offsets of the first group
+  Layout<4, kMaxQuantDims> starts;  // maps a group to its offsets from `origin`
+  // A group that is a tile has several rows. Each has `members` elements, and they lie `row_steps`
+  // apart.
   int64_t rows = 1;
   Start row_steps{};
 
@@ -25,38 +29,49 @@ struct GroupLayout {
     return start;
   }
 
+  // Returns whether each group is one contiguous stretch of this tensor.
   TORCH_OPS_HOST_DEVICE bool is_adjacent(int role) const { return steps[role] == 1 && rows == 1; }
 };
 
-// A forward pass, or with `grad` a backward pass that works from the input.
+// The tensors of a forward pass or, if `grad` is not null, of a backward pass that works from the
+// input. A GroupLayout gives the offsets into `input`, `grad` and `written`.
 struct SchemePass {
   DType dtype;
-  const void* input;  // these three through a GroupLayout
+  const void* input;
   const void* grad;
-  void* written;  // the output or the input's gradient; it may be `input`
-  // Whether `written` holds codes. The layout then counts them, and they are contiguous.
+  void* written;  // the output, the codes or the input's gradient; it may be the same as `input`
+  // Whether `written` receives codes. Those are contiguous, and the layout's offsets count codes
+  // rather than bytes.
   bool writes_codes;
-  // As in quant/static/args.h, or null. Each group's members are then adjacent, and fill whole
-  // bytes.
+  // The mask that quant/static/args.h describes, or null. With a mask, each group's members must be
+  // adjacent in `written`, and fill whole bytes of the mask.
   uint8_t* mask;
-  // The whole tensor's range, as a Pair in the compute dtype or as largest magnitudes, each for
-  // `groups_per_amax` groups. Without a global scale, it stands for each group's own range.
+  // A range that many groups share can come in two forms. `range` is the whole tensor's lowest and
+  // highest element, as a Pair in the compute dtype. `amax` holds largest magnitudes, each of which
+  // serves `groups_per_amax` groups. NVFP4 derives its global scale from the shared range. The
+  // other rules use it in place of each group's own range.
   const void* range;
   QParamTensor amax;
   bool has_many_amaxes;
   Divider groups_per_amax;
-  QParamTensor scale, zero_point;  // [groups], for ScaleRule::kGiven
-  // One for each range, or null. A forward pass stores its scales in the scheme's dtype, and its
-  // zero points as int32, or for Origin::kMinimum the value of level 0 in the compute dtype. A
-  // backward pass stores the gradients of given ones in the compute dtype.
+  QParamTensor scale, zero_point;  // one of each for each group, with ScaleRule::kGiven
+  // These two receive one number for each group, or for each shared range if that replaces the
+  // groups' own. Either may be null. A forward pass stores the scales in the scheme's dtype and the
+  // zero points as int32. With Origin::kMinimum, it stores the value of level 0 in place of a zero
+  // point, in the compute dtype. A backward pass stores the gradients of the given qparams, in the
+  // compute dtype.
   void* scale_result;
   void* zero_point_result;
-  void* global_scale_result;  // in the compute dtype, for each of the whole tensor's ranges
-  int64_t inner_members;      // a group's size, where `after_float8` makes the layout one of rows
+  // This receives NVFP4's global scale for each shared range, in the compute dtype.
+  void* global_scale_result;
+  // With `after_float8`, each group of the layout is a whole row, and this is the size of the
+  // integer groups within it.
+  int64_t inner_members;
 
   TORCH_OPS_HOST_DEVICE bool has_whole_range() const { return range || amax.data; }
 
-  // Of the group with this number. It calls `measure` if it needs the group's own `range`.
+  // Returns the qparams of the group with this number. It calls `measure()` only if the rule needs
+  // the group's own range, and sets `own` to the range that it used.
   template <class Variant, class T, class Measure, class Real = Compute<T>>
   TORCH_OPS_HOST_DEVICE GroupQParams<Real> qparams(const SchemeRules<T>& rules, int64_t number,
                                                    Measure measure, Pair<Real>& own) const {
@@ -69,6 +84,8 @@ struct SchemePass {
     return rules.template qparams<Variant>(own, whole);
   }
 
+  // Writes a group's qparams to the results. Where groups share a range, only the first of them
+  // writes what they have in common.
   template <class Variant, class T, class Real = Compute<T>>
   TORCH_OPS_HOST_DEVICE void store_qparams(const SchemeRules<T>& rules, int64_t number,
                                            GroupQParams<Real> qparams) const {
@@ -107,6 +124,8 @@ struct SchemePass {
   }
 
  private:
+  // Whether any rule of the variant accepts a shared range. The other variants compile no code for
+  // one.
   template <class Variant>
   static constexpr bool kMayShare =
       Variant::kOrigin != Origin::kMinimum && Variant::kScaling != Scaling::kHalfUp;
@@ -116,6 +135,7 @@ struct SchemePass {
     if (results) static_cast<Value*>(results)[index] = value;
   }
 
+  // Returns the index of a group's shared range, and the group's place among those that share it.
   TORCH_OPS_HOST_DEVICE Divider::Result place_of_amax(int64_t number) const {
     return has_many_amaxes ? groups_per_amax.divide(number) : Divider::Result{0, number};
   }

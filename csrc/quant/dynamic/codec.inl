@@ -1,14 +1,21 @@
-// The one `encode` and the one `decode` of the dynamic schemes, for the CPU and for CUDA.
+// Rounds elements to a dynamic scheme's format (`encode`), and turns them back into values
+// (`decode`). Every kernel of the CPU and of CUDA uses this code.
 //
-// They work on a vector V of one group's elements. Each back end defines the functions that are
-// called on V here, and `Divisor`, and then includes this file in its namespace.
+// The functions work on a vector V that holds elements of one group. Each back end defines
+// `Divisor` and the functions that are called on V here, and then includes this file in its own
+// namespace.
 
 template <class V>
 struct Encoded {
-  V levels;            // each element's code minus the zero point, or its value in a float format
-  uint32_t unclipped;  // a bit for each element; a NaN counts as clipped
+  // For integers, each element's code minus the zero point. For a float format, its rounded value
+  // in units of the scale.
+  V levels;
+  // One bit for each element, which is set if the gradient passes. Where clipping is tracked, a NaN
+  // counts as clipped.
+  uint32_t unclipped;
 };
 
+// Encodes and decodes with the qparams of one group.
 template <class T, class Variant>
 struct Codec {
   using Real = Compute<T>;
@@ -24,7 +31,8 @@ struct Codec {
         qparams(qparams),
         by_scale(kOrigin == Origin::kZero && qparams.scale == 0 ? 1 : qparams.scale) {}
 
-  // Each element in units of the scale. `kFinite` promises that none of them overflows.
+  // Returns each element in units of the scale. With `kFinite`, the caller promises that no result
+  // overflows, which allows a shorter division.
   template <bool kFinite = false, class V>
   TORCH_OPS_DEVICE V scaled(V x) const {
     if constexpr (kOrigin == Origin::kMinimum) x = x - qparams.minimum;
@@ -37,8 +45,9 @@ struct Codec {
     return kIsTorchsInt && sizeof(T) == 2 && rules.rounds_products ? round_lanes_to<T>(x) : x;
   }
 
-  // Where it clips ahead of a division, no quotient overflows. That of the bound is within a
-  // rounding of the last level.
+  // The variants that divide and clip do the clipping first, at the last level times the scale, so
+  // that no quotient overflows. Dividing that bound by the scale gives the last level up to a
+  // rounding error, which the rounding to the format removes.
   template <class V>
   TORCH_OPS_DEVICE Encoded<V> encode(V x) const {
     if constexpr (Variant::kIsFloat) {
@@ -52,6 +61,7 @@ struct Codec {
       } else {
         x = within(scaled(x), rules.quant_max);
       }
+      // This rounds to the format in the way that `SmallFloat::round` explains.
       const V units = magnitude(x);
       const Real shift = rules.elements.shift;
       const V power = at_least(power_of_two_below(x), rules.elements.smallest_normal);
@@ -72,7 +82,8 @@ struct Codec {
       return {round_lanes_to<T>(round_lanes_to<T>(clamped) - rounded_to<T>(qparams.zero_point)),
               equal_lanes(clamped, codes)};
     } else {
-      // The zero point is whole, so it can move the two bounds instead of every code.
+      // The zero point is a whole number, so we subtract it from the two bounds rather than add it
+      // to every code.
       const V levels = round_to_level(scaled(x));
       const V clamped = at_most(at_least(levels, rules.quant_min - qparams.zero_point),
                                 rules.quant_max - qparams.zero_point);

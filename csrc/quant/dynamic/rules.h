@@ -1,7 +1,8 @@
-// The rules that turn a group's range into its qparams.
+// The scale rules of the dynamic schemes, which turn a group's range into its qparams. The CPU and
+// CUDA share this code.
 //
-// Each repeats, rounding by rounding, the library that defines it. torch_ops/_ops/quant/dynamic/scales.py says
-// the same in torch primitives.
+// Each rule rounds at the same steps as the library that defines it, and so gives the same bits.
+// torch_ops/_ops/quant/dynamic/scales.py states the same rules in torch primitives.
 #pragma once
 
 #include <cfloat>
@@ -15,11 +16,14 @@ namespace torch_ops {
 template <class Real>
 struct GroupQParams {
   Real scale, inverse_scale, zero_point;
-  Real minimum = 0;                        // for Origin::kMinimum
-  Real block_scale = 0, global_scale = 0;  // the two parts of `scale`, where it has two
+  // The group's lowest element. Only Origin::kMinimum uses it.
+  Real minimum = 0;
+  // The two parts that `scale` is made of in NVFP4.
+  Real block_scale = 0, global_scale = 0;
 };
 
-// A Scheme for elements of type T, converted on the host to what the kernels compute with.
+// A Scheme for inputs of type T. The host converts its fields once, to the types and constants that
+// the kernels compute with.
 template <class T>
 struct SchemeRules {
   using Real = Compute<T>;
@@ -28,14 +32,16 @@ struct SchemeRules {
   ScaleRule rule;
   DType scale_dtype;
   Real quant_min, quant_max, steps, inverse_steps, min_scale, min_range, max_range;
-  SmallFloat<Real> elements;  // if they are floats
-  // In torch, arithmetic between 16-bit operands of one dtype rounds to that dtype.
+  SmallFloat<Real> elements;  // the element format, if it is a float format
+  // In torch, arithmetic on two 16-bit operands of one dtype rounds to that dtype. These say
+  // whether that happens when the input is scaled, and again when the zero point is added.
   bool rounds_products, rounds_codes;
   bool has_global_scale, packs_codes;
-  // Compressed-tensors adds a zero point of 0, which turns -0 into 0. Adding -0 changes nothing.
+  // A zero that is added to each quotient of a float format. Compressed-tensors adds a zero point
+  // of +0, which turns -0 into +0. The other rules add -0, which changes nothing.
   Real added_zero;
-  // Added to an integer code, it leaves the stored bits lowest. Signed ones of 4 bits count from
-  // -8.
+  // Adding this float to an integer code leaves the bits to be stored at the low end of the sum's
+  // mantissa. A signed code of 4 bits is stored as code + 8.
   float code_offset;
 
   SchemeRules(const Scheme& scheme, DType dtype)
@@ -63,8 +69,9 @@ struct SchemeRules {
                             ? (kMantissaMask + 1) >> (scheme.format.mantissa_bits + 1)
                             : 0) {}
 
-  // `range` is the group's lowest and highest element, and `whole` the tensor's. A NaN in either
-  // must reach the scale. For kSignedMax, both ends of `range` are the element that it goes by.
+  // Returns a group's qparams. `range` is the group's lowest and highest element, and `whole` is
+  // the same for the whole tensor. A NaN in either must make the scale NaN. For kSignedMax, both
+  // ends of `range` hold the first element with the largest magnitude.
   template <class Variant>
   TORCH_OPS_HOST_DEVICE QParams qparams(Pair<Real> range, Pair<Real> whole) const {
     const auto largest = [](Pair<Real> ends) { return max_nan(-ends.first, ends.second); };
@@ -86,24 +93,28 @@ struct SchemeRules {
     }
   }
 
-  // What kMinMax adds to the gradient of a group's highest element, from that of the scale.
+  // For kMinMax, turns the scale's gradient into that of the group's highest element. The lowest
+  // element gets the negative of this. It is zero if `min_range` determined the scale.
   TORCH_OPS_HOST_DEVICE Real through_range(Pair<Real> range, Real grad_scale) const {
     return range.second - range.first >= min_range ? grad_scale * inverse_steps : 0;
   }
 
-  // Divides a range or a largest magnitude by `steps`, within the scheme's bounds.
+  // Returns the scale for a range or a largest magnitude: `span / steps`, within the scheme's
+  // bounds.
   TORCH_OPS_HOST_DEVICE Real scale_for(Real span) const {
     const Real bounded = min_nan(max_nan(span, min_range), max_range);
     return max_nan(rounded_to<T>(over_steps(bounded)), min_scale);
   }
 
-  // Rounds to `scale_dtype`. The inverse stays finite, so that zeros stay zeros.
+  // Rounds the scale and its reciprocal to `scale_dtype`. The reciprocal is kept finite, so that an
+  // input of zero stays zero even if the scale is zero.
   TORCH_OPS_HOST_DEVICE QParams qparams_of(Real scale, Real zero_point) const {
     scale = rounded_to(scale_dtype, scale);
     return {scale, min_nan(rounded_to(scale_dtype, 1 / scale), kLargest), zero_point};
   }
 
-  // Of a scale that is stored in a byte: in e4m3 under a global scale, and else in e8m0.
+  // Returns the byte that stores a block format's scale. It is an e4m3 number in NVFP4, and an e8m0
+  // number (a bare exponent) in the MX formats.
   TORCH_OPS_HOST_DEVICE uint8_t code_of_scale(const QParams& qparams) const {
     return has_global_scale ? SmallFloat<Real>(4, 3).code_of(std::fabs(qparams.block_scale))
                             : bits_as<uint32_t>(float(qparams.scale)) >> 23;
@@ -120,11 +131,13 @@ struct SchemeRules {
     const Real low = min_nan(range.first, Real{0}), high = max_nan(range.second, Real{0});
     const Real scale = scale_for(rounded_to<T>(high - low));
     const Real zero_point = quant_min - std::rint(rounded_to<T>(low / scale));
-    // fmax drops the NaN of 0/0, where the scale has underflowed.
+    // If the scale has underflowed to 0, the quotient can be 0/0. fmax turns that NaN into
+    // quant_min.
     return qparams_of(scale, std::fmin(std::fmax(zero_point, quant_min), quant_max));
   }
 
-  // The codes go by the scale as it was before it became a float16.
+  // GGUF stores the scale as a float16, but computes the codes with the unrounded scale. The
+  // reciprocal is therefore that of the unrounded scale.
   TORCH_OPS_HOST_DEVICE QParams signed_max(Real peak) const {
     const Real scale =
         std::fabs(peak) <= kLargest ? rounded_product(peak, -inverse_steps) : Real(NAN);
@@ -135,12 +148,14 @@ struct SchemeRules {
     return bits_as<Real>(Bits<Real>(exponent + kBias) << kMantissaBits);
   }
 
+  // Returns the qparams of the four MX rules.
   TORCH_OPS_HOST_DEVICE QParams power_of_two(Real largest) const {
     int exponent =
         int((bits_as<Bits<Real>>(largest) + exponent_carry_) >> kMantissaBits) - top_exponent_;
     if (rule == ScaleRule::kPowerOfRatio) {
-      // Torchao rounds up a logarithm that is itself rounded, and so whole just above a power of
-      // two. The doubling keeps 2^-127 a normal number.
+      // Torchao computes ceil(log2(ratio)) in floating point. Just above a power of two the
+      // logarithm rounds to a whole number, and so is not raised. The sum below rounds in the same
+      // way. The ratio is doubled, so that 2^-127 is a normal number and has an exponent to read.
       const auto ratio = bits_as<Bits<Real>>(2 * over_steps(largest));
       const Real excess = bits_as<Real>((ratio & kMantissaMask) | bits_as<Bits<Real>>(Real{1})) - 1;
       exponent = int(ratio >> kMantissaBits) - kBias - 1;
@@ -151,10 +166,13 @@ struct SchemeRules {
     return {scale, two_to_the(-exponent), 0};
   }
 
+  // Rounds to e4m3, the format of NVFP4's block scales.
   TORCH_OPS_HOST_DEVICE static Real to_block_scale(Real value) {
     return SmallFloat<Real>(4, 3).round(min_nan(value, kTopBlockScale));
   }
 
+  // Returns NVFP4's qparams for kGlobalDivisor. `largest` is the group's largest magnitude, and
+  // `whole` is the tensor's.
   TORCH_OPS_HOST_DEVICE QParams under_divisor(Real largest, Real whole) const {
     Real global = rounded_product(1 / whole, kTopBlockScale * steps);
     if (std::fabs(global) == INFINITY) global = 1;
@@ -163,6 +181,7 @@ struct SchemeRules {
     return {block / global, 0, 0, 0, block, global};
   }
 
+  // Returns NVFP4's qparams for kGlobalFactor, from the same two magnitudes.
   TORCH_OPS_HOST_DEVICE QParams under_factor(Real largest, Real whole) const {
     Real global = over(whole, kTopBlockScale * steps, inverse_global_steps_);
     if (global == 0) global = 1;
@@ -171,7 +190,8 @@ struct SchemeRules {
     return {rounded_product(global, block), inverse, 0, 0, block, global};
   }
 
-  // Torch's CUDA kernel divides by a Python number through its reciprocal.
+  // Divides as torch divides a tensor by a Python number. On CUDA, torch multiplies by the number's
+  // reciprocal.
   TORCH_OPS_HOST_DEVICE static Real over(Real value, Real number, Real reciprocal) {
 #ifdef __CUDA_ARCH__
     return rounded_product(value, reciprocal);
@@ -185,7 +205,9 @@ struct SchemeRules {
   }
 
   Real inverse_global_steps_;
-  int top_exponent_;  // of quant_max, with its bias
+  int top_exponent_;  // the exponent field of quant_max, which includes the bias
+  // This is added to the bits of a magnitude. It carries into the exponent where an MX rule rounds
+  // up.
   Bits<Real> exponent_carry_;
 };
 

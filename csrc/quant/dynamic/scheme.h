@@ -1,6 +1,8 @@
-// A dynamic scheme as data, and the part of it that kernels are compiled for.
+// Describes a dynamic scheme: the format that elements are rounded to, and the rule that derives a
+// group's scale from its elements. A `Scheme` is run-time data, and a `Variant` is the part of it
+// that a kernel is compiled for.
 //
-// torch_ops/_ops/quant/dynamic/spec.py has the same numbers for the two enums.
+// torch_ops/_ops/quant/dynamic/spec.py has the same numbers for ScaleRule and Scaling.
 #pragma once
 
 #include <optional>
@@ -9,72 +11,84 @@
 
 namespace torch_ops {
 
+// How a group's qparams are found. rules.h has the arithmetic.
 enum class ScaleRule {
-  kAsymmetric = 0,  // the range, widened to hold 0, covers all the codes
-  kSymmetric = 1,   // the largest magnitude covers half of the codes
+  kAsymmetric = 0,  // the range, widened to include 0, is spread over all the codes
+  kSymmetric = 1,   // the largest magnitude is spread over half of the codes
   kAbsMax = 2,      // the largest magnitude maps to the largest code of either sign
   kMinMax = 3,      // the lowest element maps to code 0 and the highest to quant_max, in float32
-  kGiven = 4,       // the caller has a scale and a zero point for each group
-  kSignedMax = 5,   // the first element of the largest magnitude maps to quant_min (GGUF)
-  // MX. The largest magnitude is rounded to a power of two, which maps to the format's highest.
-  kPowerFloor = 6,
-  kPowerCeil = 7,
-  kPowerEven = 8,     // down, after it has been rounded to the format's mantissa
-  kPowerOfRatio = 9,  // kAbsMax's scale, rounded up to a power of two
-  // NVFP4. A group's scale is an e4m3 number under a global scale for the whole tensor.
-  kGlobalDivisor = 10,  // as in compressed-tensors
-  kGlobalFactor = 11,   // as in torchao
+  kGiven = 4,       // the caller supplies a scale and a zero point for each group
+  kSignedMax = 5,   // the first element with the largest magnitude maps to quant_min (GGUF)
+  // The MX formats, whose scales are powers of two. The first three rules round the largest
+  // magnitude to a power of two, which then maps to the highest power of two in the format.
+  kPowerFloor = 6,    // rounds down
+  kPowerCeil = 7,     // rounds up
+  kPowerEven = 8,     // rounds to the format's mantissa bits first, and then down
+  kPowerOfRatio = 9,  // takes the scale of kAbsMax, and rounds that up to a power of two
+  // NVFP4. Each group has an e4m3 block scale, and the whole tensor has a global scale.
+  kGlobalDivisor = 10,  // scale = block scale / global scale, as in compressed-tensors
+  kGlobalFactor = 11,   // scale = block scale * global scale, as in torchao
 };
 
-// How an element is expressed in units of its scale. The first two differ in the last bit, and
-// round ties to even. The third multiplies by the reciprocal too, but rounds ties up.
+// How an element is converted to units of its scale. kReciprocal multiplies by the scale's
+// reciprocal and kDivide divides by the scale, which can differ in the last bit. Both then round
+// ties to even. kHalfUp multiplies by the reciprocal too, but rounds ties up.
 enum class Scaling { kReciprocal = 0, kDivide = 1, kHalfUp = 2 };
 
-// A group's codes count from 0, an integer zero point, the caller's, or its lowest element.
+// What a group's codes are counted from: zero, an integer zero point that is derived from the
+// group, a zero point that the caller supplies, or the group's lowest element.
 enum class Origin { kZero, kZeroPoint, kGivenZeroPoint, kMinimum };
 
 struct ElementFormat {
-  int exponent_bits, mantissa_bits;  // both 0 for integers
+  int exponent_bits, mantissa_bits;  // both are 0 for integers
   int quant_min, quant_max;
 
   bool is_float() const { return exponent_bits > 0; }
 
-  // Codes of 4 bits share a byte. Any other has one to itself.
+  // Returns the bits that a stored code takes. Two codes of 4 bits share a byte, and a code of any
+  // other format has a byte to itself.
   int code_bits() const {
     const bool is_int4 = quant_min == 0 ? quant_max == 15 : quant_max == 7 && quant_min >= -8;
     return (is_float() ? exponent_bits + mantissa_bits == 3 : is_int4) ? 4 : 8;
   }
 };
 
-// The group's size is part of the layout that comes with a scheme.
+// A scheme, apart from the size of its groups. That is part of the GroupLayout which a kernel gets
+// with the scheme.
 struct Scheme {
   ElementFormat format;
   ScaleRule rule;
   Scaling scaling;
   DType scale_dtype;
-  double min_scale, min_range, max_range;  // of the first three rules; kMinMax uses min_range
-  bool after_float8 = false;               // whether `float8_stage` rounds each row first
+  // Bounds on the scale, and on the range or largest magnitude that it is derived from.
+  // kAsymmetric, kSymmetric and kAbsMax use all three, and kMinMax uses only `min_range`.
+  double min_scale, min_range, max_range;
+  // Whether each row is first rounded with the scheme that `float8_stage` returns.
+  bool after_float8 = false;
   DType zero_point_dtype = DType::kInt32;
 
   static Scheme float8_stage(DType dtype) {
     return {{4, 3, -448, 448}, ScaleRule::kAbsMax, Scaling::kDivide, dtype, 0, 1e-12, INFINITY};
   }
 
+  // What the kernels and the bindings need to know about a scale rule.
   struct RuleTraits {
     Origin origin;
-    double steps;          // what the range is divided by
-    bool fits = true;      // the format and the scaling, as far as a Variant does not tell
+    double steps;  // the number that the range or the largest magnitude is divided by
+    // Whether the rule can be used with the scheme's format and scaling. Only combinations that the
+    // list in `dispatch_variant` would let through need to be ruled out here.
+    bool fits = true;
     bool in_byte = false;  // whether a scale is stored as an 8-bit float
     bool has_global_scale = false;
   };
 
-  // Empty for a number that is no ScaleRule.
+  // Returns nothing if `rule` holds a number that is not a ScaleRule.
   std::optional<RuleTraits> traits() const {
     const double all_steps = format.quant_max - format.quant_min;
     const double top = std::fmax(-format.quant_min, format.quant_max);
     const bool divides = scaling == Scaling::kDivide, multiplies = scaling == Scaling::kReciprocal;
     const bool is_float = format.is_float();
-    // Torchao's integers with a zero point of 0 share the kernels of those with any.
+    // Torchao's symmetric integers use the kernels of its asymmetric ones, with zero point 0.
     const Origin zero = multiplies ? Origin::kZeroPoint : Origin::kZero;
     switch (rule) {
       case ScaleRule::kAsymmetric:
@@ -103,13 +117,13 @@ struct Scheme {
   }
 };
 
-// The part of a scheme that a kernel is compiled for. It reads the rest at run time.
+// The part of a scheme that a kernel is compiled for. The kernel reads the rest at run time.
 template <bool kFloatFormat, Scaling kScalingOf, Origin kOriginOf>
 struct Variant {
   static constexpr bool kIsFloat = kFloatFormat;
   static constexpr Scaling kScaling = kScalingOf;
   static constexpr Origin kOrigin = kOriginOf;
-  // Whether its gradient may differ from the incoming one.
+  // Whether the input's gradient can differ from the incoming one, and so may need a kernel.
   static constexpr bool kHasBackward =
       kOrigin != Origin::kZero || (kIsFloat && kScaling == Scaling::kDivide);
 
@@ -123,7 +137,8 @@ struct Variant {
 using IntVariant = Variant<false, Scaling::kReciprocal, Origin::kZeroPoint>;
 using FloatVariant = Variant<true, Scaling::kDivide, Origin::kZero>;
 
-// Returns `body(Variant{})`, or false if no kernels are built for the scheme.
+// Calls `body` with the Variant that serves the scheme, and returns its result. Returns false if no
+// kernels are built for the scheme.
 template <class Body>
 bool dispatch_variant(const Scheme& scheme, Body body) {
   const auto first_of = [&](auto... built) {

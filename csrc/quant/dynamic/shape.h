@@ -1,4 +1,5 @@
-// Turns the sizes and strides of a dynamic fake-quantization call into groups.
+// Turns the sizes and strides of a dynamic fake-quantization call into the GroupLayouts that its
+// kernels take.
 #pragma once
 
 #include <algorithm>
@@ -9,20 +10,22 @@
 
 namespace torch_ops {
 
-// Of tensors that are not empty. A layout is missing if it has no room for the dimensions.
+// Collects the dimensions of tensors that are not empty. Each `in_...` method returns nothing if a
+// layout has no room for that many dimensions.
 class GroupShape {
  public:
   using Strides = GroupLayout::Start;
 
-  // Groups are laid out in the memory order of the `leader`.
+  // The groups will be listed in the memory order of the tensor `leader`.
   explicit GroupShape(GroupLayout::Role leader) : leader_(leader) {}
 
-  // The last dimension comes first.
+  // Adds a dimension. Call it for the tensors' last dimension first. The last two are kept even if
+  // their size is 1, because groups and tiles are cut from them.
   void add_outer(int64_t size, const Strides& strides) {
     if (size > 1 || rank_ < 2) dims_[rank_++] = {size, strides};
   }
 
-  // Each run of `members` along the last dimension is a group.
+  // Makes a group of each `members` consecutive elements along the last dimension.
   std::optional<GroupLayout> in_groups(int64_t members) && {
     if (rank_ == 0) add_outer(1, {});
     const Strides steps = dims_[0].strides;
@@ -35,7 +38,9 @@ class GroupShape {
     return lay_out(members, steps, 0);
   }
 
-  // Tiles of the last two dimensions: the whole ones, and then those that the edges cut short.
+  // Makes a group of each tile of the last two dimensions. All the groups of a layout have one
+  // size, so this returns up to four: one for the whole tiles, and others for the tiles that are
+  // cut short by the right edge, the bottom edge or both.
   std::optional<std::vector<GroupLayout>> in_tiles(int64_t rows, int64_t columns) && {
     const int64_t sides[] = {columns, rows};
     int64_t number = 1;
@@ -58,7 +63,7 @@ class GroupShape {
         if (is_edge) origin.advance(whole, part.dims_[i].strides);
       }
       if (within[0].size == 0 || within[1].size == 0) continue;
-      // A tile's own rows are those of the written tensor's memory.
+      // The rows within a tile run along whichever dimension is innermost in the written tensor.
       if (within[1].size > 1 && comes_first(within[1], within[0], GroupLayout::kWritten)) {
         std::swap(within[0], within[1]);
       }
@@ -73,7 +78,9 @@ class GroupShape {
     return parts;
   }
 
-  // Where all elements share one range, any of them may be a group.
+  // Cuts the tensor into chunks in the order of its memory. If all elements share one range, it
+  // does not matter how they are grouped. The remainders that do not fill a chunk get a layout of
+  // their own.
   std::optional<std::vector<GroupLayout>> in_chunks() && {
     constexpr int64_t kChunk = 2048;
     if (rank_ == 0) add_outer(1, {});
@@ -132,7 +139,9 @@ class GroupShape {
 
   GroupLayout::Role leader_;
   int rank_ = 0;
-  Dim dims_[65];  // all but two have 2 or more indices, and their product fits in 63 bits
+  // All sizes but two are at least 2, and their product fits in 63 bits, so this array cannot
+  // overflow.
+  Dim dims_[65];
 };
 
 }  // namespace torch_ops

@@ -1,6 +1,8 @@
-// Turns a tensor's largest magnitude into the `amax` of NVFP4, and keeps a running maximum of it.
+// Turns a tensor's largest magnitude into the `amax` from which NVFP4's tensor scale is derived,
+// and keeps a running maximum of that `amax`.
 //
-// torch_ops/_ops/quant/dynamic/magnitudes.py explains both rules, and states them in torch primitives.
+// torch_ops/_ops/quant/dynamic/magnitudes.py explains both rules, and states them in torch
+// primitives.
 #pragma once
 
 #include <cfloat>
@@ -13,11 +15,19 @@ struct MagnitudeSearch {
   static constexpr int kOutlierRatio = 16, kLargeToAdopt = 5, kSmallToAdopt = 64;
   static constexpr int kMostHeadroom = 256;
 
-  void* amax;         // one number in the compute dtype, like `running`
-  void* running;      // may be null
-  int32_t* outliers;  // [2]: how many batches were too large, and how many in a row too small
-  int headroom;       // a power of two, or 0 to leave the magnitude as it is
+  // The result, which is one number in the compute dtype.
+  void* amax;
+  // The running maximum, which is one number in the compute dtype, or null if none is kept.
+  void* running;
+  // Two counts that go with `running`: how many batches were far above it, and how many in a row
+  // were far below it.
+  int32_t* outliers;
+  // A power of two by which the rounded magnitude is multiplied. With 0, the magnitude is neither
+  // rounded nor multiplied.
+  int headroom;
 
+  // Writes `amax`, and updates the running maximum. `range` is the tensor's lowest and highest
+  // element.
   template <class Real>
   TORCH_OPS_HOST_DEVICE void finish(Pair<Real> range) const {
     Real found = max_nan(max_nan(std::fabs(range.first), std::fabs(range.second)), Real{FLT_MIN});
@@ -27,7 +37,8 @@ struct MagnitudeSearch {
   }
 
  private:
-  // The least 2688 * 2^k that is not below `magnitude`. 2688 is 1.3125 * 2^11.
+  // Returns the least 2688 * 2^k that is not below `magnitude`. The tensor scale is 2688 / amax, so
+  // such an `amax` makes it a power of two. The code uses that 2688 is 1.3125 * 2^11.
   template <class Real>
   TORCH_OPS_HOST_DEVICE static Real next_anchor(Real magnitude) {
     constexpr Bits<Real> kMantissa = (Bits<Real>{1} << (sizeof(Real) == 4 ? 23 : 52)) - 1;
@@ -35,9 +46,14 @@ struct MagnitudeSearch {
     return anchor < magnitude ? 2 * anchor : anchor;
   }
 
+  // Updates the running maximum `kept` with one batch's `amax`. A batch that is more than
+  // kOutlierRatio times larger or smaller is only counted. It replaces the maximum once there have
+  // been kLargeToAdopt large batches, or kSmallToAdopt small ones in a row.
   template <class Real>
   TORCH_OPS_HOST_DEVICE void track(Real found, Real& kept) const {
-    constexpr Real kSilent = 2 * FLT_MIN;  // a batch of zeros gives less
+    // With a headroom of 0 or 1, a batch of zeros gives less than this. Such a batch then neither
+    // starts nor lowers the maximum.
+    constexpr Real kSilent = 2 * FLT_MIN;
     int32_t &large = outliers[0], &small = outliers[1];
     if (!(kept >= kSilent)) {
       kept = found;
@@ -58,6 +74,8 @@ struct MagnitudeSearch {
         ++small;
       } else {
         kept = found;
+        // Clipping does more harm than a scale that is too large, so the next large batch is
+        // adopted at once.
         large = kLargeToAdopt - 1;
         small = 0;
       }

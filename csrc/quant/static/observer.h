@@ -1,7 +1,8 @@
-// One step of a min/max observer: from a segment's range to its statistics, scale and zero point.
+// One step of a min/max observer. It merges a segment's range into the running minimum and maximum,
+// and derives the segment's scale and zero point from those.
 //
-// It repeats torch.ao's arithmetic rounding by rounding, which differs between the CPU and CUDA.
-// torch_ops/_ops/quant/static/observer_reference.py says the same in torch primitives.
+// The code rounds at the same steps as torch.ao does, and those differ between the CPU and CUDA.
+// torch_ops/_ops/quant/static/observer_reference.py states the same rules in torch primitives.
 #pragma once
 
 #include "quant/static/magnitude.h"
@@ -9,7 +10,10 @@
 
 namespace torch_ops {
 
-// How a range becomes qparams. torch_ops/_ops/quant/static/options.py has the same numbers.
+// How a range becomes qparams. The first three rules are those of torch.ao's observers, of which
+// kFractional gives a floating zero point. The fused rules are those of
+// `torch.fused_moving_avg_obs_fake_quant`. torch_ops/_ops/quant/static/options.py has the same
+// numbers.
 enum class QParamRule {
   kAffine = 0,
   kSymmetric = 1,
@@ -24,24 +28,30 @@ constexpr bool kOnCuda = true;
 constexpr bool kOnCuda = false;
 #endif
 
+// The arguments of an observer's step. It is a reduction over segments, and has the methods that
+// segments.h lists. The dynamic schemes use the same reduction to find a whole tensor's range.
 struct Observation {
   DType dtype;
-  const void* input;  // through a SegmentLayout
-  Switch observing;   // whether the statistics move
-  Switch deriving;    // whether the qparams are set from them
-  float* min_value;   // [segments], like the next three
+  const void* input;  // a SegmentLayout gives its offsets
+  Switch observing;   // whether the running minimum and maximum are updated
+  Switch deriving;    // whether the qparams are derived from them
+  // These four have one element for each segment, and are updated in place.
+  float* min_value;
   float* max_value;
   float* scale;
   void* zero_point;
-  bool has_float_zero_point;  // or else int32
-  const float* eps;           // [1]: the smallest scale
+  bool has_float_zero_point;  // whether `zero_point` holds float32 rather than int32
+  const float* eps;           // points to the smallest scale that is allowed
+  // Whether the statistics are moving averages, rather than the extremes of all batches.
   bool averages;
   float averaging_constant;
   QParamRule rule;
   int64_t quant_min, quant_max, symmetric_zero_point;
-  // If not null, only the range of the one segment is written here, as a Pair in the compute dtype.
+  // If this is not null, the input is one segment, and the only result is its range. That is
+  // written here, as a Pair in the compute dtype.
   void* bare_range;
-  // If this has an `amax`, only the largest magnitude of the one segment is used.
+  // If `magnitude.amax` is not null, the input is one segment, and its range goes to `magnitude`
+  // instead of the observer's state.
   MagnitudeSearch magnitude;
 
   TORCH_OPS_HOST_DEVICE bool reads_input() const { return observing.is_on(); }
@@ -57,7 +67,8 @@ struct Observation {
     return {min_nan(a.first, b.first), max_nan(a.second, b.second)};
   }
 
-  // `range` is the segment's lowest and highest input. It is ignored while `observing` is off.
+  // Updates one segment's state. `range` is the segment's lowest and highest input, and is ignored
+  // while `observing` is off.
   template <class Real>
   TORCH_OPS_HOST_DEVICE void finish(const SegmentLayout::SegmentOffsets& segment,
                                     Pair<Real> range) const {
@@ -91,16 +102,19 @@ struct Observation {
     return rule == QParamRule::kFusedAffine || rule == QParamRule::kFusedSymmetric;
   }
 
-  // A NaN gives `low`.
+  // Clamps `value` to [low, high]. A NaN becomes `low`.
   TORCH_OPS_HOST_DEVICE static double clamped(double value, double low, double high) {
     return value > high ? high : value > low ? value : low;
   }
 
-  // Torch's CUDA kernel divides by a Python number through its reciprocal.
+  // Divides as torch divides a tensor by a Python number. On CUDA, torch multiplies by the number's
+  // reciprocal.
   TORCH_OPS_HOST_DEVICE static float divided(float value, float number) {
     return kOnCuda ? value * (1 / number) : value / number;
   }
 
+  // Takes one step of the moving average. On CUDA, torch's fused op rounds the step once, whereas
+  // its observers round the product and the sum separately.
   TORCH_OPS_HOST_DEVICE float averaged(float old, float next, bool is_first) const {
     if (is_fused() ? std::fabs(old) == INFINITY : is_first) return next;
 #ifdef __CUDA_ARCH__
@@ -111,7 +125,7 @@ struct Observation {
 #endif
   }
 
-  // What an observer's `calculate_qparams` gives.
+  // Returns the qparams that a torch.ao observer's `calculate_qparams` gives for this range.
   TORCH_OPS_HOST_DEVICE QParams<double> observer_qparams(float low, float high) const {
     const float steps = quant_max - quant_min;
     if (rule == QParamRule::kFractional) {
@@ -128,7 +142,7 @@ struct Observation {
     return {step, clamped(quant_min - double{std::rint(low / step)}, quant_min, quant_max)};
   }
 
-  // What `torch.fused_moving_avg_obs_fake_quant` gives.
+  // Returns the qparams that `torch.fused_moving_avg_obs_fake_quant` gives for this range.
   TORCH_OPS_HOST_DEVICE QParams<double> fused_qparams(float low, float high) const {
     const int64_t steps = quant_max - quant_min;
     const bool is_centered = rule == QParamRule::kFusedSymmetric && low < 0 && high > 0;
@@ -150,7 +164,8 @@ struct Observation {
       high = from_zero ? full : high * growth;
       step = kSmallestCpuScale;
     }
-    // From whichever end the subtraction loses less.
+    // Either end of the range gives the zero point. As in torch, we take the end whose terms are
+    // smaller, because its subtraction has the smaller rounding error.
     const double lowest = quant_min, highest = quant_max;
     const double below = low / double{step}, above = high / double{step};
     const bool from_low = std::fabs(lowest) - below < std::fabs(highest) + above;

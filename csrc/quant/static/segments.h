@@ -1,12 +1,21 @@
-// The layout of a reduction over the elements that share a scale.
+// The layout of a reduction over the elements that share a scale, as observers and the LSQ
+// gradients need it. The kernels use these terms:
 //
-// Those elements are a *segment*, and its *members*. The dimension that is innermost in memory is
-// the *run*. It lies along one segment (a row of a weight) or across many (channels-last), and
-// kernels cut it into *pieces*. A *slot* is what has sums of its own: a segment, or across segments
-// a piece's worth of them. Its *items* are the pieces that add to those sums.
+// - A *segment* is a set of elements that share qparams. Those elements are its *members*.
+// - The *run* is the dimension that is innermost in memory. It lies either *along* one segment, as
+//   a row of a weight does, or *across* many, as the channels of a channels-last image do.
+// - A *piece* is a stretch of the run that a thread handles at once. On CUDA it is a pack.
+// - A *slot* is the unit that has running results of its own. If the run lies along a segment, a
+//   slot is that segment. If it lies across segments, a slot is all the segments in one piece.
+// - A slot's *items* are the pieces that contribute to its results.
 //
-// A reduction's arguments say whether it `reads_input` and `has_results`, what `nothing` gives, how
-// to `merge` two results, and how to `finish` a segment.
+// The arguments of a reduction (QuantGradients or Observation) define it with these methods:
+//
+// - `reads_input()` says whether the input has to be read at all.
+// - `has_results()` says whether any result is wanted for each segment.
+// - `nothing()` returns the result for no elements.
+// - `merge(a, b)` combines two partial results.
+// - `finish(segment, result)` receives the final result of a segment.
 #pragma once
 
 #include "quant/static/qparams.h"
@@ -18,24 +27,29 @@ struct alignas(2 * sizeof(Real)) Pair {
   Real first, second;
 };
 
-// How many packs of a run are walked together where the gradient is contiguous another way.
+// If the gradient is contiguous along another dimension than the run, the kernels take only this
+// many packs along the run before they step along that other dimension.
 constexpr int kCrossedPacks = 4;
 
 struct SegmentLayout {
-  // The first three have an element for each member, the others one for each segment.
+  // The tensors of a reduction. The first three have an element for each member, and the others
+  // have one for each segment.
   enum Role { kInput, kGrad, kWritten, kScale, kZeroPoint, kResult };
   using MemberOffsets = Offsets<3>;
   using SegmentOffsets = Offsets<6>;
 
+  // The offsets of the first element that this layout covers.
   SegmentOffsets origin{};
-  bool across = false;
-  int64_t run = 1;
+  bool across = false;  // whether the run lies across segments
+  int64_t run = 1;      // the length of the run
   SegmentOffsets run_strides{};
-  // These leave out the run.
+  // The dimensions other than the run, split into those that lead to another segment and those that
+  // stay within one. The two counts are the products of their sizes.
   Layout<6, kMaxQuantDims> segments;
   Layout<3, kMaxQuantDims> members;
   int64_t segment_count = 1, member_count = 1;
-  // Whether the gradient's contiguous direction and the run differ in crossing segments.
+  // Whether the gradient is contiguous across segments while the run lies along one, or the other
+  // way round.
   bool is_crossed = false;
 
   TORCH_OPS_HOST_DEVICE int64_t all_segments() const {
@@ -57,11 +71,12 @@ struct SegmentLayout {
 
 // A SegmentLayout whose run is cut into pieces.
 struct SegmentTiling : SegmentLayout {
-  Divider pieces;  // of one run
+  Divider pieces;  // the number of pieces in one run
   int piece_size;
   int64_t slots, items;
 
-  // A run that may start up to `slack` elements into its first piece can need one more.
+  // A run may start up to `slack` elements into its first piece, so that the pieces are aligned in
+  // memory. It may then need one more piece.
   SegmentTiling(const SegmentLayout& layout, int piece_size, int slack = 0)
       : SegmentLayout(layout),
         pieces(ceil_div(run + slack, piece_size)),
@@ -70,10 +85,10 @@ struct SegmentTiling : SegmentLayout {
         items(across ? member_count : member_count * pieces.divisor()) {}
 
   struct Slot {
-    SegmentOffsets offsets;  // at the start of the run
-    int64_t column;          // of its first segment within the run
+    SegmentOffsets offsets;  // the offsets at the start of the run
+    int64_t column;          // where the slot's first segment lies within the run
     int64_t first_segment;
-    int width;  // in segments
+    int width;  // the number of segments in the slot
 
     TORCH_OPS_HOST_DEVICE SegmentOffsets segment(const SegmentLayout& layout, int index) const {
       SegmentOffsets moved = offsets;
@@ -95,8 +110,8 @@ struct SegmentTiling : SegmentLayout {
   }
 
   struct Item {
-    MemberOffsets offsets;  // at the start of the run
-    int64_t column;
+    MemberOffsets offsets;  // the offsets at the start of the run
+    int64_t column;         // where the piece starts within the run
   };
 
   template <bool kAcross>

@@ -1,4 +1,5 @@
-// Turns the sizes and strides of a fake-quantization call into the layouts that its kernels tiling.
+// Turns the sizes and strides of a static fake-quantization call into the layouts that its kernels
+// take.
 #pragma once
 
 #include <optional>
@@ -7,15 +8,17 @@
 
 namespace torch_ops {
 
-// The dimensions with more than one index, from the innermost in the memory of one of the tensors.
-// The functions that build a layout return false if it has no room for them.
+// Collects the dimensions that have more than one index. They are sorted by their strides in one of
+// the tensors, the `leader`, with the innermost first. Each `lay_out` method returns false if the
+// layout has no room for that many dimensions.
 class QuantShape {
  public:
   using Strides = SegmentLayout::SegmentOffsets;
 
   explicit QuantShape(SegmentLayout::Role leader) : leader_(leader) {}
 
-  // With `group`, the strides of the per-segment tensors lead from one group to the next.
+  // Adds a dimension. If `group` is above 1, each `group` indices share qparams, and the strides of
+  // the per-segment tensors lead from one group to the next.
   void add(int64_t size, const Strides& strides, int64_t group = 1) {
     if (!varies(strides) || group == 1) return insert({size, strides, 1});
     if (size % group != 0) return insert({size, strides, group});
@@ -53,7 +56,8 @@ class QuantShape {
     return true;
   }
 
-  // Segments must be of one size. This takes the short last groups away, if there are any.
+  // A reduction needs segments of equal size. If the last group of a dimension is short, this
+  // removes those groups from the shape, and returns them as a shape of their own.
   std::optional<QuantShape> split_off_short_groups() {
     const Dim* ragged = dims_;
     while (ragged != dims_ + rank_ && ragged->ragged_group == 1) ++ragged;
@@ -86,8 +90,9 @@ class QuantShape {
                              : layout.members.add_outer(size, {strides[0], strides[1], strides[2]});
     };
 
-    // A transposed gradient is read an element at a time. Short runs, and its own direction next,
-    // let neighbours in the walk share its cache lines.
+    // A transposed gradient is read one element at a time. So that consecutive pieces share its
+    // cache lines, we make its contiguous dimension the next one after the run, and shorten the run
+    // where that is possible.
     int crossing = 0;
     for (int dim = 1; dim < merged.rank() && layout.run_strides[SegmentLayout::kGrad] > 1; ++dim) {
       if (merged.strides(dim)[SegmentLayout::kGrad] == 1) crossing = dim;
@@ -113,9 +118,10 @@ class QuantShape {
   struct Dim {
     int64_t size;
     Strides strides;
-    int64_t ragged_group;  // a group size that does not divide `size`, or 1
+    int64_t ragged_group;  // the group size if that does not divide `size`, and otherwise 1
   };
 
+  // Returns whether a step with these strides leads to another segment.
   static bool varies(const Strides& strides) {
     return strides[SegmentLayout::kScale] || strides[SegmentLayout::kZeroPoint] ||
            strides[SegmentLayout::kResult];
@@ -126,6 +132,7 @@ class QuantShape {
     return strides;
   }
 
+  // Adds one dimension within a group, and one that leads from group to group.
   void add_groups(int64_t groups, int64_t group, const Strides& strides) {
     insert({group, {strides[0], strides[1], strides[2]}, 1});
     insert({groups, between_groups(group, strides), 1});
@@ -133,7 +140,7 @@ class QuantShape {
 
   void insert(const Dim& dim) {
     if (dim.size == 1) return;
-    // As an unsigned number, so that a dimension with stride 0 goes last.
+    // The key is stride - 1 as an unsigned number, so that a dimension with stride 0 sorts last.
     const auto place = [&](const Dim& d) { return static_cast<uint64_t>(d.strides[leader_] - 1); };
     int i = rank_++;
     for (; i > 0 && place(dims_[i - 1]) > place(dim); --i) dims_[i] = dims_[i - 1];
@@ -143,7 +150,8 @@ class QuantShape {
   SegmentLayout::Role leader_;
   Strides origin_{};
   int rank_ = 0;
-  Dim dims_[64];  // sizes are 2 or more, and their product fits in 63 bits
+  // Every size is at least 2 and their product fits in 63 bits, so this array cannot overflow.
+  Dim dims_[64];
 };
 
 }  // namespace torch_ops

@@ -1,12 +1,15 @@
-// Dynamic fake quantization, a group at a time, after the vector functions that the codec needs.
+// The CPU kernel of the dynamic schemes, which works on one group at a time. The file first defines
+// the vector functions that codec.inl needs, and then the passes over a group.
 
-constexpr auto round_to_level = [](auto x) { return round_even(x) + 0; };  // never -0
+// Adding 0 turns -0 into +0, as a conversion to an integer would.
+constexpr auto round_to_level = [](auto x) { return round_even(x) + 0; };
 constexpr auto round_down = [](auto x) {
   return round_even(x) > x ? round_even(x) - 1 : round_even(x);
 };
 constexpr auto add_exact_product = [](auto x, auto y, auto z) { return x + y * z; };
 
-// The bits of `x` that are set in `pattern`, and those of `rest` elsewhere.
+// Takes from `x` the bits that are set in the floating-point number `pattern`, and the other bits
+// from `rest`.
 template <class V>
 V select_bits(double pattern, V x, V rest) {
   using Real = std::decay_t<decltype(x[0])>;
@@ -65,7 +68,8 @@ Integer highest_lane(Vector<Integer, kCount> values) {
   }
 }
 
-// The bits that stand for each level.
+// Returns the code that is stored for each level. For floats, it is `SmallFloat::code_of` on a
+// vector.
 template <class T, class Variant>
 Vector<int32_t, kLanes<T>> codes_of(const Codec<T, Variant>& codec, Lanes<T> wide) {
   using Codes = Vector<int32_t, kLanes<T>>;
@@ -82,7 +86,8 @@ Vector<int32_t, kLanes<T>> codes_of(const Codec<T, Variant>& codec, Lanes<T> wid
   }
 }
 
-// One group, with its members adjacent: in place if they are so already, and else in buffers.
+// Gives dense access to one group. Its members are used in place if they are adjacent in memory,
+// and otherwise pass through scratch memory.
 template <class T>
 class DenseGroup {
  public:
@@ -94,7 +99,7 @@ class DenseGroup {
     uint32_t unclipped;
   };
 
-  // `scratch` has room for a group of each tensor whose members are not adjacent.
+  // `scratch` must have room for one group of each tensor whose members are not adjacent.
   DenseGroup(const SchemePass& pass, const GroupLayout& layout, int64_t group, T* scratch)
       : pass_(pass), layout_(layout), start_(layout.start_of(group)), scratch_(scratch) {
     input = read(GroupLayout::kInput, pass.input);
@@ -107,6 +112,7 @@ class DenseGroup {
   int64_t number() const { return start_[GroupLayout::kNumber]; }
   int64_t size() const { return layout_.members * layout_.rows; }
 
+  // Returns the lowest and the highest element. Both are NaN if any element is.
   Pair<Real> range() const {
     const V first = broadcast<Real>(widen(input[0]));
     V low = first, high = first;
@@ -121,7 +127,8 @@ class DenseGroup {
     return merge_lane_ranges<Real, kLanes<T>>(low, high);
   }
 
-  // As integers, magnitudes keep their order, and a NaN is above them all.
+  // Returns the largest magnitude. It compares the bits as integers, which keeps the order of
+  // magnitudes and puts a NaN above them all.
   Real largest() const {
     using Integer = std::make_signed_t<Bits<Real>>;
     Vector<Integer, kLanes<T>> highest{};
@@ -131,7 +138,7 @@ class DenseGroup {
     return bits_as<Real>(highest_lane<Integer, kLanes<T>>(highest));
   }
 
-  // The first element of the largest magnitude.
+  // Returns the first element that has the largest magnitude, with its sign.
   Real peak() const {
     const auto [low, high] = range();
     if (-low != high) return -low > high ? low : high;
@@ -139,7 +146,8 @@ class DenseGroup {
                                [top = high](T x) { return std::fabs(widen(x)) == top; }));
   }
 
-  // As much of the range as the rule reads.
+  // Returns the range that `SchemeRules::qparams` expects. A rule that needs only the largest
+  // magnitude gets {-largest, largest}, which is faster to find.
   template <class Variant>
   Pair<Real> measure(ScaleRule rule) const {
     if (Variant::kScaling == Scaling::kHalfUp) {
@@ -151,7 +159,7 @@ class DenseGroup {
     return {-top, top};
   }
 
-  // Stores `make(index, count)` for each vector.
+  // Stores the values and the mask's bits that `make(index, count)` returns for each vector.
   template <class Make>
   void write(Make make) {
     T* const place = static_cast<T*>(pass_.written) + start_[GroupLayout::kWritten];
@@ -226,7 +234,8 @@ class DenseGroup {
   T* scratch_;
 };
 
-// kMinMax's backward pass. Elements that tie for an end of the range share its gradient.
+// The backward pass of kMinMax. The scale depends on the group's lowest and highest element, so
+// those receive its gradient on top of their own. Elements that tie for one end share it equally.
 template <class T, class Variant, class Real = Compute<T>, class V = Lanes<T>>
 void differentiate_range(const Codec<T, Variant>& codec, Pair<Real> range, DenseGroup<T>& group) {
   const Real low = range.first, high = range.second;
@@ -247,7 +256,7 @@ void differentiate_range(const Codec<T, Variant>& codec, Pair<Real> range, Dense
   });
 }
 
-// LSQ's gradients for given qparams.
+// Computes and stores the gradients of a given scale and zero point, as in LSQ.
 template <class T, class Variant, class Real = Compute<T>, class V = Lanes<T>>
 void differentiate_given(const Codec<T, Variant>& codec, const SchemePass& pass,
                          const DenseGroup<T>& group) {
@@ -263,6 +272,7 @@ void differentiate_given(const Codec<T, Variant>& codec, const SchemePass& pass,
   pass.store_grads<Real>(group.number(), sums[0], 0 - sums[1] * scale);
 }
 
+// Writes everything that the pass produces for one group.
 template <class Variant, class T>
 void write_group(const SchemePass& pass, const Codec<T, Variant>& codec, Pair<Compute<T>> range,
                  DenseGroup<T>& group) {
@@ -283,8 +293,9 @@ void write_group(const SchemePass& pass, const Codec<T, Variant>& codec, Pair<Co
   pass.store_qparams<Variant>(codec.rules, group.number(), codec.qparams);
 }
 
-// A scale is a long chain of dependent steps. Those of several short groups overlap if they are
-// found together. The arguments are copies, which no store can alias.
+// Runs the pass on the groups [begin, end). Finding a scale is a long chain of dependent
+// instructions, so short groups are taken in batches, whose chains the processor can overlap. The
+// arguments are passed by value, so that the compiler knows that no store changes them.
 template <class Variant, class T>
 __attribute__((flatten)) void pass_groups(const SchemePass pass, const SchemeRules<T> rules,
                                           const GroupLayout layout, int64_t begin, int64_t end,

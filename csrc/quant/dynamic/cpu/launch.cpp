@@ -1,4 +1,4 @@
-// Shares dynamic fake quantization's groups out among threads.
+// Shares the groups of a dynamic scheme among the CPU's threads.
 #include "core/cpu/launch.h"
 
 #include <vector>
@@ -8,6 +8,7 @@
 namespace torch_ops::cpu {
 
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout, Pool pool) {
+  // The CPU has no kernel for both stages at once, so the caller launches them one after the other.
   if (scheme.after_float8) return false;
   const int64_t size = layout.members * layout.rows;
   int64_t scratch_bytes = 0;

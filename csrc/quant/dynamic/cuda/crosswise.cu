@@ -1,12 +1,14 @@
-// Dynamic fake quantization of groups that run across memory. A thread keeps its members in
-// registers and moves them one by one, and a warp's accesses are contiguous.
+// The CUDA kernel for dynamic schemes whose groups run across memory, as in a transposed tensor. A
+// thread keeps its members of a group in registers, and moves them one at a time. Neighbouring
+// threads take neighbouring groups, so each access of a warp is contiguous.
 #include "quant/dynamic/cuda/passes.cuh"
 #include "quant/static/cuda/elementwise.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// A block holds blockDim.x groups, and each has blockDim.y lanes.
+// The `Group` (see passes.cuh) of this kernel. A block holds blockDim.x groups, and each group has
+// blockDim.y lanes.
 template <class T, int kVecs, Writes kWritesOf>
 class CrosswiseGroup {
  public:
@@ -22,7 +24,8 @@ class CrosswiseGroup {
     pdl_wait();
 #pragma unroll
     for (int k = 0; k < kVecs; ++k) {
-      // Only a group's last Vec8 can be missing, and only where a thread holds two.
+      // The plan gives a thread four Vec8s only if all of them exist. With two, the second one may
+      // lie past the end of the group.
       const bool is_within = k != 1 || kVecs > 2 || member(k) < int(layout_.members);
       parts_[k].count = exists_ && is_within ? kVecSize : 0;
       parts_[k].place = place() + member(k);
@@ -35,7 +38,8 @@ class CrosswiseGroup {
   TORCH_OPS_DEVICE int64_t place() const { return start_[GroupLayout::kWritten]; }
   TORCH_OPS_DEVICE bool leads() const { return threadIdx.y == 0 && exists_; }
 
-  // In a fixed order. A kernel may call it once for each type of value.
+  // Merges in a fixed order. A kernel may call this only once for each type of value, because no
+  // barrier protects the shared memory from a second call.
   template <class Value, class Merge>
   TORCH_OPS_DEVICE Value merge(Value own, Merge merge) const {
     if (blockDim.y == 1) return own;
@@ -75,6 +79,7 @@ class CrosswiseGroup {
 
   TORCH_OPS_DEVICE static int member(int k) { return (threadIdx.y * kVecs + k) * kVecSize; }
 
+  // Returns the address that lies `members` members after `address`, with a single instruction.
   template <class Element>
   TORCH_OPS_DEVICE Element* after(Element* address, GroupLayout::Role role, int members) const {
     const int bytes = int(layout_.steps[role]) * int(sizeof(T));
@@ -92,7 +97,8 @@ class CrosswiseGroup {
   TORCH_OPS_DEVICE Vec8<T> load(const void* data, GroupLayout::Role role, int k) const {
     const T* first = first_of(static_cast<const T*>(data), role, k);
     Vec8<T> vec;
-    // An incoming gradient often runs along the groups.
+    // The incoming gradient is often contiguous along the group even though the input is not. It
+    // can then be loaded as packs.
     if (role == GroupLayout::kGrad && layout_.steps[role] == 1 && bytes_into_pack(first) == 0) {
 #pragma unroll
       for (int i = 0; i < vec.kPacks; ++i) vec.packs[i] = load_cached<N>(first + i * N);

@@ -1,4 +1,5 @@
-// Tries the dynamic schemes' kernels, the fastest first.
+// The CUDA entry point of the dynamic schemes. It tries the kernels from the fastest to the most
+// general, and launches the first that takes the call.
 #include "quant/dynamic/cuda/passes.cuh"
 
 namespace torch_ops::cuda {
@@ -6,6 +7,8 @@ namespace torch_ops::cuda {
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
             Stream stream) {
   if (launch_resident(pass, scheme, layout, stream)) return true;
+  // Only the resident kernel runs both stages at once. Otherwise the caller launches each by
+  // itself.
   if (scheme.after_float8) return false;
   if (!launch_crosswise(pass, scheme, layout, stream) &&
       !launch_tiles(pass, scheme, layout, stream)) {

@@ -1,8 +1,16 @@
-// What a team of threads does with one group, wherever the group's elements are kept.
+// The work that a team of CUDA threads does on one group of a dynamic scheme. The four kernels
+// share this code, and differ only in how they hold a group's elements.
 //
-// A `Group` has its `number`, says which thread `leads` it, can `merge` a value over the team, and
-// hands a thread its own `Part`s: to `visit`, and to `write` what a function makes of them. If it
-// `is_aligned()`, a Part is whole or empty, and its codes start at a multiple of 8.
+// Each kernel supplies a `Group` class with these members:
+//
+// - `number()` returns the group's index among the scales.
+// - `place()` returns the offset of its first element in the written tensor. Tiles do not need it.
+// - `leads()` is true for the one thread that writes the group's qparams.
+// - `merge(value, combine)` reduces a value over the team, and gives every thread the result.
+// - `visit(f)` calls `f` on each `Part` of the group that belongs to this thread.
+// - `write(f)` does the same, and stores the `Rounded` that `f` returns.
+// - `is_aligned()` promises that every Part is either whole or empty, and that its codes start at a
+//   multiple of 8.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -12,10 +20,11 @@
 
 namespace torch_ops::cuda {
 
-// What a kernel is compiled to write. One that could write any would need more registers.
+// What a kernel is compiled to write. A kernel that chose at run time would need more registers.
 enum class Writes { kValues, kCodes, kGradient };
 
-// Returns `body(constant)` for what the pass writes, or false if the variant has no such pass.
+// Calls `body` with a compile-time constant that says what the pass writes, and returns its result.
+// Returns false if the variant has no such pass.
 template <class Variant, class Body>
 bool dispatch_writes(const SchemePass& pass, Body body) {
   if constexpr (Variant::kHasBackward) {
@@ -28,21 +37,23 @@ bool dispatch_writes(const SchemePass& pass, Body body) {
          body(std::integral_constant<Writes, Writes::kValues>{});
 }
 
-// Elements from `count` on repeat others of the group, and must not be added to anything.
+// Up to eight elements of a group, which one thread holds. Only the first `count` exist. The others
+// repeat elements of the group, so they do no harm in a range but must be left out of sums.
 template <class T>
 struct Part {
   Vec8<T> x, grad;
   int count;
-  int64_t place;  // of its first code, among all that the pass writes
+  int64_t place;  // the offset of its first element, or code, in the written tensor
 };
 
-// What a pass writes for a Part, and the mask's bits.
+// The values that a pass writes for a Part, and the Part's bits of the mask.
 template <class T>
 struct Rounded {
   Vec8<T> values;
   uint32_t unclipped;
 };
 
+// The arguments of a kernel. `float8_rules` serves the first stage of `after_float8`.
 template <class T>
 struct SchemeCall {
   SchemePass pass;
@@ -56,6 +67,8 @@ struct SchemeCall {
         layout(layout) {}
 };
 
+// Merges a value over each aligned set of `lanes` threads, which must be a power of two. Every
+// thread gets the result.
 template <class Value, class Merge>
 TORCH_OPS_DEVICE Value merge_in_warp(Value own, int lanes, Merge merge) {
 #pragma unroll
@@ -72,8 +85,9 @@ TORCH_OPS_DEVICE Value merge_in_warp(Value own, int lanes, Merge merge) {
   return own;
 }
 
-// Over the warps of a block, in a fixed order. A thread's value goes with that of the same `column`
-// in each warp. A kernel may call it once for each type of value.
+// Merges values over the warps of a block, in a fixed order. Each warp has `columns` separate
+// values, and the lane with the number `column` supplies each. A kernel may call this only once for
+// each type of value, because no barrier protects the shared memory from a second call.
 template <int kSlots, class Value, class Merge>
 TORCH_OPS_DEVICE Value merge_warps(Value own, int column, int columns, Merge merge) {
   __shared__ Value slots[kSlots];
@@ -130,11 +144,13 @@ TORCH_OPS_DEVICE Compute<T> largest_in(Group& group) {
   return group.merge(largest, max_nan<Compute<T>>);
 }
 
-// The first element of the largest magnitude.
+// Returns the group's first element that has the largest magnitude, with its sign.
 template <class T, class Group>
 TORCH_OPS_DEVICE Compute<T> peak_in(Group& group) {
   const Compute<T> largest = largest_in<T>(group);
-  uint32_t first = ~0u;  // twice the place of its Part, plus its sign bit
+  // The key is twice the Part's offset in the group plus the element's sign bit. The least key
+  // therefore has the sign of the first such element.
+  uint32_t first = ~0u;
   group.visit([&](const Part<T>& part) {
     Compute<T> own = NAN;
 #pragma unroll
@@ -145,7 +161,8 @@ TORCH_OPS_DEVICE Compute<T> peak_in(Group& group) {
                                                                                   : largest;
 }
 
-// As much of the group's range as the variant's rules read.
+// Returns the range that `SchemeRules::qparams` expects. A variant that needs only the largest
+// magnitude gets {-largest, largest}, which is faster to find.
 template <class Variant, class T, class Group>
 TORCH_OPS_DEVICE Pair<Compute<T>> measure(Group& group) {
   if constexpr (Variant::kScaling == Scaling::kHalfUp) {
@@ -192,12 +209,15 @@ TORCH_OPS_DEVICE Rounded<T> select_grad(const Part<T>& part, uint32_t unclipped)
   return {Vec8<T>::of(from_lanes([&](int i) { return unclipped >> i & 1 ? part.grad[i] : 0; }))};
 }
 
-// kMinMax's backward pass. Elements that tie for an end of the range share its gradient.
+// The backward pass of kMinMax. The scale depends on the group's lowest and highest element, so
+// those receive its gradient on top of their own. Elements that tie for one end share it equally.
 template <class T, class Variant, class Group>
 TORCH_OPS_DEVICE void differentiate_range(const Codec<T, Variant>& codec, Pair<Compute<T>> range,
                                           Group& group) {
   using Real = Compute<T>;
-  Totals<Real> own{};  // the scale's gradient, and the ties for the lowest and the highest
+  // The sums are the scale's gradient, and the numbers of elements that equal the lowest and the
+  // highest.
+  Totals<Real> own{};
   group.visit([&](const Part<T>& part) {
     const Wide8<Real> units = codec.template scaled<true>(part.x.widened());
 #pragma unroll
@@ -223,13 +243,15 @@ TORCH_OPS_DEVICE void differentiate_range(const Codec<T, Variant>& codec, Pair<C
   });
 }
 
-// kGiven's backward pass, with LSQ's gradients for the qparams.
+// The backward pass of kGiven. It also computes the gradients of the scale and the zero point, as
+// in LSQ.
 template <class T, class Variant, class Group>
 TORCH_OPS_DEVICE void differentiate_given(const Codec<T, Variant>& codec, const SchemePass& pass,
                                           Group& group) {
   using Real = Compute<T>;
   const Real scale = codec.qparams.scale, inverse_scale = 1 / scale;
-  Totals<Real> own{};  // the scale's gradient, and the incoming one at clipped elements
+  // The sums are the scale's gradient, and the incoming gradient of the clipped elements.
+  Totals<Real> own{};
   group.write([&](const Part<T>& part) {
     const auto [levels, unclipped] = codec.encode(part.x.widened());
 #pragma unroll
@@ -246,7 +268,7 @@ TORCH_OPS_DEVICE void differentiate_given(const Codec<T, Variant>& codec, const 
   if (group.leads()) pass.store_grads(group.number(), totals.first, 0 - totals.second * scale);
 }
 
-// The forward or the backward pass of any scheme without `after_float8`.
+// Runs the forward or the backward pass on one group, for any scheme without `after_float8`.
 template <class Variant>
 struct GroupPass {
   static constexpr Origin kOrigin = Variant::kOrigin;
@@ -271,7 +293,8 @@ struct GroupPass {
         return kIsBackward ? select_grad(part, y.unclipped) : y;
       });
     }
-    // Beside values, only torchao's integers show their qparams.
+    // A pass that writes codes always stores the qparams. One that writes values stores them only
+    // for torchao's integers, since no other caller asks for them.
     constexpr bool kShows = kOrigin == Origin::kZeroPoint && Group::kWrites == Writes::kValues;
     if ((kShows || Group::kWrites == Writes::kCodes) && group.leads()) {
       pass.store_qparams<Variant>(call.rules, group.number(), codec.qparams);
@@ -279,8 +302,9 @@ struct GroupPass {
   }
 };
 
-// Both stages of `after_float8` in one forward pass. The team holds a row, and each of the row's
-// groups lies in neighbouring lanes of one warp.
+// Runs both stages of `after_float8` in one forward pass. The team holds a whole row, which it
+// rounds to fp8. Each integer group within the row lies in neighbouring lanes of one warp, so
+// shuffles find its largest magnitude.
 struct AfterFloat8Pass {
   template <class T, class Group>
   TORCH_OPS_DEVICE static void run(const SchemeCall<T>& call, Group& group) {
@@ -295,7 +319,8 @@ struct AfterFloat8Pass {
       const Real largest = merge_in_warp(largest_of(x), lanes, max_nan<Real>);
       const Codec<T, IntVariant> second(rules, rules.qparams_of(rules.scale_for(largest), 0));
 #if __CUDA_ARCH__ >= 900
-      // Half2 gives the same bits in a third of the instructions, if the scale has type T too.
+      // If the scale has type T too, half2 instructions give the same bits, and only a third as
+      // many are needed.
       if constexpr (sizeof(T) == 2) {
         if (rules.rounds_products && rules.quant_max - rules.quant_min < Narrow8<T>::kShift / 3 &&
             second.qparams.inverse_scale < FLT_MAX) {
@@ -309,7 +334,8 @@ struct AfterFloat8Pass {
   }
 };
 
-// These three return false, having done nothing, for a call that they do not take.
+// Each of these three launches its kernel and returns true, or does nothing and returns false if
+// the kernel does not take the call.
 bool launch_resident(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                      Stream stream);
 bool launch_crosswise(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
@@ -317,7 +343,7 @@ bool launch_crosswise(const SchemePass& pass, const Scheme& scheme, const GroupL
 bool launch_tiles(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                   Stream stream);
 
-// For any layout, and any scheme without `after_float8`.
+// The streaming kernel takes any layout, and any scheme without `after_float8`.
 void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       Stream stream);
 

@@ -1,4 +1,5 @@
-// Launch heuristics of the dynamic fake-quantization kernels, measured on an H100.
+// The launch plans of the dynamic schemes' four CUDA kernels. Their constants were measured on an
+// H100. A Vec8 is eight neighbouring elements, and a lane is one thread of a group's team.
 #pragma once
 
 #include "quant/dynamic/args.h"
@@ -8,22 +9,25 @@ namespace torch_ops::cuda {
 
 constexpr int kMaxResidentLanes = 1024;
 
-// The Vec8s of each tensor that a thread holds: 32 bytes of them, or 64.
+// The number of Vec8s of each tensor that a thread of the resident kernel holds, which come to 32
+// bytes. With `holds_many`, it holds twice as many.
 template <class T>
 constexpr int kFewVecs = 4 / sizeof(T);
 
-// A team of `lanes` threads keeps a group in registers. One that is wider than a warp has a block
-// to itself.
+// A team of `lanes` threads keeps a group in registers, and a block has `threads` threads. A team
+// that is wider than a warp has a block to itself.
 struct ResidentPlan {
   int lanes, threads;
-  bool holds_many;
-  bool has_empty_vecs;  // whether it holds many, and no lane needs them all
-  bool is_unaligned;    // whether it moves elements, for want of whole, aligned Vec8s
-  // A block asks the L2 cache for the input that lies this many groups ahead, unless that is 0.
+  bool holds_many;      // whether a thread holds 64 bytes rather than 32
+  bool has_empty_vecs;  // whether it holds many, and the last Vec8 is empty in every lane
+  bool is_unaligned;    // whether elements move one by one, as the Vec8s are not whole and aligned
+  // A block prefetches into the L2 cache the input that lies this many groups ahead. With 0, it
+  // prefetches nothing.
   int lookahead;
 };
 
-// Whether each row of each group starts a pack in every tensor, and its codes at a multiple of 8.
+// Returns whether every row of every group consists of whole Vec8s, and starts at an aligned pack
+// in each tensor. In a tensor of codes, a row must start at a multiple of 8 codes.
 template <class T>
 bool has_aligned_rows(const SchemePass& pass, const GroupLayout& layout) {
   const void* tensors[] = {pass.input, pass.grad, pass.written};
@@ -38,7 +42,7 @@ bool has_aligned_rows(const SchemePass& pass, const GroupLayout& layout) {
   return is_aligned;
 }
 
-// Empty for groups whose elements are apart, or do not fit.
+// Returns no plan if a group's members are not adjacent, or do not fit in a block's registers.
 template <class T>
 std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_float8,
                                           const GroupLayout& layout) {
@@ -47,8 +51,9 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
   }
   ResidentPlan plan{};
   plan.is_unaligned = !has_aligned_rows<T>(pass, layout);
-  // A mask, codes and inner groups need neighbours in one thread, and short groups are mostly
-  // padding.
+  // In the unaligned kernel, neighbouring elements go to different threads. A mask, codes and the
+  // inner groups of `after_float8` all need them in one thread. In a short group, most of that
+  // kernel's work would be padding.
   constexpr int kLeastUnalignedMembers = 16, kLeastUnalignedLanes = 8;
   if (plan.is_unaligned &&
       (pass.mask || pass.writes_codes || after_float8 || layout.members < kLeastUnalignedMembers)) {
@@ -56,11 +61,14 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
   }
   const int64_t vecs = ceil_div(layout.members, 8);
 
-  // More Vec8s a thread spread the cost of the scale, as long as the lanes still fill sectors.
+  // Every thread computes the scale, so more Vec8s for each thread spread that cost. The group must
+  // still have enough lanes for each of their accesses to fill a memory sector.
   plan.holds_many = !pass.grad && (vecs >= 16 || plan.is_unaligned);
   int64_t lanes = ceil_div(vecs, kFewVecs<T> << plan.holds_many);
   if (plan.is_unaligned) lanes = std::max<int64_t>(lanes, smaller(vecs, kLeastUnalignedLanes));
   if (after_float8) {
+    // An inner group is reduced with shuffles, so its Vec8s must be a power of two that fits a
+    // warp.
     const int64_t inner_lanes = pass.inner_members / 8;
     if (inner_lanes * 8 != pass.inner_members ||
         power_of_two(inner_lanes, kWarpSize) != inner_lanes) {
@@ -72,7 +80,8 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
   plan.lanes = lanes > kWarpSize ? round_up(lanes, kWarpSize) : power_of_two(lanes, kWarpSize);
   plan.has_empty_vecs = plan.holds_many && vecs <= plan.lanes * (2 * kFewVecs<T> - 1);
   plan.threads = plan.lanes > kWarpSize ? plan.lanes : 128;
-  // No prefetch in a backward pass, which has enough in flight, or for one lane, which has no time.
+  // A backward pass does not prefetch, because it has enough loads in flight already. Neither does
+  // a team of one lane, which has no time to spare for it.
   const bool is_dense =
       layout.starts.has_step(GroupLayout::kInput, layout.members) && is_pack_aligned(pass.input);
   constexpr int kLookaheadBytes = 3 << 20;
@@ -83,13 +92,14 @@ std::optional<ResidentPlan> plan_resident(const SchemePass& pass, bool after_flo
 
 constexpr int kMaxCrosswiseGroupThreads = 512;
 
-// Neighbouring threads take `columns` groups that are neighbours in memory. A group has `lanes`
-// threads, each of which holds `vecs` Vec8s in a row.
+// A block takes `columns` groups that are neighbours in memory, and gives them to neighbouring
+// threads. Each group has `lanes` threads, and each of those holds `vecs` consecutive Vec8s of it.
 struct CrosswiseGroupPlan {
   int columns, lanes, vecs;
 };
 
-// Empty unless the groups run across the input's memory, in whole Vec8s, and fit.
+// Returns a plan only if the groups run across the input's memory, consist of whole Vec8s, and fit
+// in a block's registers.
 inline std::optional<CrosswiseGroupPlan> plan_crosswise_groups(const SchemePass& pass,
                                                                const GroupLayout& layout) {
   constexpr int kInput = GroupLayout::kInput, kWritten = GroupLayout::kWritten;
@@ -102,7 +112,8 @@ inline std::optional<CrosswiseGroupPlan> plan_crosswise_groups(const SchemePass&
   }
   const int vecs = layout.members % 32 == 0 && !pass.grad ? 4 : 2;
   const int64_t lanes = ceil_div(layout.members, 8 * vecs);
-  // Its addresses take one instruction each if the steps are 32-bit numbers.
+  // The kernel computes each address with one instruction, for which the steps in bytes must fit in
+  // 32 bits.
   const int64_t longest = std::max({layout.steps[0], layout.steps[1], layout.steps[2]});
   if (lanes > kMaxCrosswiseGroupThreads / kWarpSize || longest > INT32_MAX / 8) return std::nullopt;
   return CrosswiseGroupPlan{lanes == 1 ? 128 : lanes <= 4 ? 64 : kWarpSize, int(lanes), vecs};
@@ -110,11 +121,11 @@ inline std::optional<CrosswiseGroupPlan> plan_crosswise_groups(const SchemePass&
 
 constexpr int kMaxTileThreads = 512;
 
-// A thread holds 128 bytes of a tile.
+// The number of Vec8s of a tile that a thread holds, which come to 128 bytes.
 template <class T>
 constexpr int kTileVecs = 16 / sizeof(T);
 
-// A block holds a tile, and 2^`lane_bits` of its threads share a row.
+// A block holds one tile, and 2^lane_bits of its threads share each row.
 struct TilePlan {
   int lane_bits, threads;
 };
@@ -134,12 +145,13 @@ std::optional<TilePlan> plan_tiles(const SchemePass& pass, const GroupLayout& la
 
 constexpr int kMaxStreamingThreads = 512;
 
-// With `across`, a warp's lanes take 32 groups that are neighbours in memory, and a team is one
-// lane of each warp.
+// A team of `lanes` threads shares a group, and a block has `threads` threads. With `across`, the
+// threads of a warp take 32 groups that are neighbours in memory, and a team consists of one thread
+// from each warp.
 struct StreamingPlan {
   int lanes, threads;
   bool across;
-  Divider row_vecs;  // the Vec8s in each row of a group
+  Divider row_vecs;  // the number of Vec8s in each row of a group
 };
 
 inline StreamingPlan plan_streaming(const GroupLayout& layout) {

@@ -1,10 +1,12 @@
-// Dynamic fake quantization of groups that stay in registers, so that each is read once.
+// The CUDA kernel for dynamic schemes whose groups are contiguous and fit in registers. It reads
+// each group once.
 #include "quant/dynamic/cuda/passes.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// Out of line, or every thread would work out the address that only one needs.
+// Prefetches into the L2 cache the input of a block's groups, `lookahead` groups further on. It is
+// not inlined, because every thread would then compute an address that only one of them needs.
 template <class T>
 __device__ __noinline__ void prefetch_block(const T* input, int64_t start, int members,
                                             int64_t groups_left, int lookahead) {
@@ -14,8 +16,9 @@ __device__ __noinline__ void prefetch_block(const T* input, int64_t start, int m
                  members * blockDim.y / N * N * sizeof(T));
 }
 
-// blockDim.x lanes take a group's Vec8s in turn, or with kUnaligned its single elements. A block
-// holds blockDim.y groups. kSkipsEmpty branches around a Vec8 that no lane has.
+// The `Group` (see passes.cuh) of this kernel. A block holds blockDim.y groups. The blockDim.x
+// lanes of a group take its Vec8s in turn, or with kUnaligned its single elements. With
+// kSkipsEmpty, `write` branches around a Vec8 that is empty in every lane.
 template <class T, int kVecs, Writes kWritesOf, bool kUnaligned, bool kSkipsEmpty>
 class ResidentGroup {
  public:
@@ -134,14 +137,15 @@ __global__ void __launch_bounds__(kMaxResidentLanes)
 template <class T>
 using Kernel = void (*)(SchemeCall<T>, int);
 
-// Null for what is not built.
+// Returns the kernel for a plan, or null if that kernel is not built. The call then goes to a more
+// general one.
 template <class T, class Variant, Writes kWrites>
 Kernel<T> kernel_for(const ResidentPlan& plan) {
   using Pass = GroupPass<Variant>;
   constexpr int kFew = kFewVecs<T>, kMany = 2 * kFew;
   constexpr bool kBackward = kWrites == Writes::kGradient;
   if (plan.is_unaligned) {
-    // The block formats' sizes make for aligned rows.
+    // The block formats get no unaligned kernel, because their group sizes are multiples of 8.
     if constexpr (Variant::kHasBackward && kWrites != Writes::kCodes) {
       return dynamic_fake_quantize_resident < T, Pass, kBackward ? kFew : kMany, kWrites, true > ;
     }
@@ -149,13 +153,16 @@ Kernel<T> kernel_for(const ResidentPlan& plan) {
     return plan.holds_many ? dynamic_fake_quantize_resident<T, Pass, kMany, kWrites>
                            : dynamic_fake_quantize_resident<T, Pass, kFew, kWrites>;
   } else if constexpr (Variant::kOrigin == Origin::kMinimum ||
-                       Variant::kOrigin == Origin::kGivenZeroPoint) {  // the others keep a mask
+                       Variant::kOrigin == Origin::kGivenZeroPoint) {
+    // Only these two get an aligned backward kernel. For aligned groups, the other variants save a
+    // mask and do not read the input again.
     return dynamic_fake_quantize_resident<T, Pass, kFew, kWrites>;
   }
   return nullptr;
 }
 
-// It is not bound by memory, as the others are, and so gains by skipping empty Vec8s.
+// This kernel is limited by arithmetic, whereas the others are limited by memory. It therefore
+// gains by skipping empty Vec8s.
 template <class T>
 Kernel<T> after_float8_kernel(const ResidentPlan& plan) {
   constexpr int kFew = kFewVecs<T>, kMany = 2 * kFew;

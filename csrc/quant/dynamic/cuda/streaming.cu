@@ -1,12 +1,14 @@
-// Dynamic fake quantization of groups of any size and layout, which it reads once for each step.
+// The CUDA kernel for dynamic schemes whose groups have any size and layout. It keeps no group in
+// registers, and reads it again for each step of the pass.
 #include "quant/dynamic/cuda/passes.cuh"
 #include "quant/static/cuda/elementwise.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// `left` of the group's elements remain from `address` on. Out of line, since each pass has
-// several loops that would repeat these.
+// `load_vec` and `store_vec` move a Vec8 whose elements lie `step` apart. At least `left` elements
+// of the group's row exist from `address` on. The two are not inlined, because each pass has
+// several loops that would each get a copy.
 template <class T>
 __device__ __noinline__ Vec8<T> load_vec(const T* address, int64_t step, int left) {
   Vec8<T> vec;
@@ -26,6 +28,7 @@ __device__ __noinline__ void store_vec(T* address, int64_t step, int left, Vec8<
   }
 }
 
+// The `Group` (see passes.cuh) of this kernel. Each `visit` loads the thread's Vec8s from memory.
 template <class T, Writes kWritesOf>
 class StreamedGroup {
  public:

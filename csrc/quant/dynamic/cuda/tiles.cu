@@ -1,10 +1,12 @@
-// Dynamic fake quantization of tiles, each of which stays in the registers of one block.
+// The CUDA kernel for dynamic schemes whose groups are two-dimensional tiles. Each tile stays in
+// the registers of one block, so it is read once.
 #include "quant/dynamic/cuda/passes.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
-// A thread keeps its columns, and takes one row in each turn.
+// The `Group` (see passes.cuh) of this kernel. A thread holds the same eight columns of several
+// rows.
 template <class T, Writes kWritesOf>
 class TileGroup {
  public:

@@ -1,4 +1,5 @@
-// The vectors that a CUDA thread runs the codec on: eight elements, which fill a byte of the mask.
+// Defines for CUDA the vector functions that codec.inl needs, and then includes it. A vector has
+// eight elements, because those fill one byte of the mask.
 #pragma once
 
 #include "core/cuda/half2.cuh"
@@ -8,7 +9,8 @@
 
 namespace torch_ops::cuda {
 
-// Each operation rounds by itself, as torch's eager ops do.
+// Defines a function that works on each lane of a Wide8. Every operation rounds its own result, as
+// torch's eager ops do, so a product is never fused into a later sum.
 #define TORCH_OPS_LANEWISE(name, value, ...)                 \
   template <class Real>                                      \
   TORCH_OPS_DEVICE Wide8<Real> name(__VA_ARGS__) {           \
@@ -28,7 +30,7 @@ TORCH_OPS_LANEWISE(power_of_two_below,
                    Wide8<Real> x)
 #undef TORCH_OPS_LANEWISE
 
-// Clips magnitudes, and keeps a NaN.
+// Clips each element to [-bound, bound]. A NaN stays NaN.
 template <class Real>
 TORCH_OPS_DEVICE Wide8<Real> within(Wide8<Real> x, Real bound) {
 #if __CUDA_ARCH__ >= 860
@@ -42,14 +44,16 @@ TORCH_OPS_DEVICE Wide8<Real> within(Wide8<Real> x, Real bound) {
   return with_sign_of(at_most(magnitude(x), bound), x);
 }
 
-// As `round_even` for anything near a code, but never -0. Two additions are faster than rint.
+// Rounds to a whole number with ties to even, and never gives -0. It is exact only up to a third of
+// kShift, which is far beyond any code. The two additions are faster than rint.
 template <class Real>
 TORCH_OPS_DEVICE Wide8<Real> round_to_level(Wide8<Real> x) {
   constexpr Real kShift = sizeof(Real) == 4 ? 0x1.8p23 : 0x1.8p52;
   return x + kShift - kShift;
 }
 
-// For codes that are not negative. Two additions are faster than floor.
+// Rounds down numbers that are not negative, and lie in the range of codes. The two additions are
+// faster than floor.
 template <class Real>
 TORCH_OPS_DEVICE Wide8<Real> round_down(Wide8<Real> x) {
   return from_lanes([&](int i) -> Real {
@@ -72,7 +76,7 @@ TORCH_OPS_DEVICE uint32_t equal_lanes(Wide8<Real> x, Wide8<Real> y) {
   return bits;
 }
 
-// Correctly rounded quotients by one divisor.
+// Divides vectors by one number, and rounds each quotient correctly.
 template <class Real>
 struct Divisor {
   Quantizer<Real> by;
@@ -86,10 +90,12 @@ struct Divisor {
   }
 };
 
-// Eight 16-bit elements that are not widened: each instruction takes two, and rounds to T.
+// Eight 16-bit elements that are computed on without widening them. Each instruction handles two
+// elements, and rounds its results to T.
 template <class T>
 struct Narrow8 {
-  // Adding this rounds to a whole number, for magnitudes of up to a third of it.
+  // Adding this number and subtracting it again rounds to a whole number. That holds for magnitudes
+  // of up to a third of it.
   static constexpr float kShift = std::is_same_v<T, Half> ? 0x1.8p10 : 0x1.8p7;
   Pack<T, kVecSize> pack;
 

@@ -1,15 +1,18 @@
-// Fake quantization, a tile at a time. Strided tensors and the elements' qparams are laid out
-// densely in small buffers, so that one vector loop serves every case.
+// The CPU kernels of static fake quantization's elementwise passes. They work on tiles of kTile
+// consecutive elements. A tile's strided elements and its qparams are copied into small dense
+// buffers, so that one vector loop serves every layout.
 
 constexpr int kTile = 1024;
 
-// The elements [begin, begin + size) of a tensor: in place if they are dense, and else in a buffer.
+// Gives dense access to the elements [begin, begin + size) of a tensor. They are used in place if
+// they are adjacent in memory, and otherwise pass through a buffer.
 template <class T>
 class DenseTile {
  public:
   DenseTile(const void* data, const QuantLayout& layout)
       : data_(static_cast<T*>(const_cast<void*>(data))), layout_(layout) {}
 
+  // Selects a tile, and returns the address at which its elements are to be read or written.
   T* place(int64_t begin, int size) {
     begin_ = begin;
     size_ = size;
@@ -24,7 +27,7 @@ class DenseTile {
     return tile;
   }
 
-  // What was written to the last `place`.
+  // Copies the buffer back to the tensor, if the last call of `place` returned the buffer.
   void write() {
     move([](const T& buffered, T& stored) { stored = buffered; });
   }
@@ -49,7 +52,7 @@ class DenseTile {
   T buffer_[kTile];
 };
 
-// The qparams of each element of a tile.
+// Holds a scale and a zero point for each element of a tile.
 template <class Real>
 class QParamTile {
  public:
@@ -59,7 +62,8 @@ class QParamTile {
       : qparams_(qparams), map_(map), period_(map.period(count)) {}
 
   void lay_out(int64_t begin, int size) {
-    // The last layout can be reused inside one segment, and where the period divides a tile.
+    // The previous tile's buffers can be kept if both tiles lie in one segment, or start at the
+    // same place in the qparams' period. The key is equal in just those cases.
     const QParamMap::Run first = map_.run_at(begin);
     const bool has_one_qparams = map_.is_constant() && first.length >= size;
     const int64_t key = has_one_qparams ? -begin - first.length : begin % period_;
@@ -99,7 +103,8 @@ V round_half_away(V value) {
   return lost == tie ? value + tie : even;
 }
 
-// A vector's codes, before and after clipping. They differ where the input is NaN, too.
+// The codes of one vector, before and after clipping. The two compare unequal where an element was
+// clipped, and also where it is NaN.
 template <class Real>
 struct Codes {
   using V = Lanes<Real>;
@@ -119,7 +124,8 @@ struct Codes {
   }
 };
 
-// The `count` bits of the vector at `index`: two bytes, one byte or a part of one.
+// Writes the mask's `count` bits for the vector that starts at element `index`. They fill up to two
+// bytes, or only a part of one if a vector has fewer than eight lanes.
 template <class T>
 void write_mask_bits(uint8_t* mask, int64_t index, uint32_t bits, int count) {
   bits &= (1u << count) - 1;
@@ -137,7 +143,8 @@ inline uint32_t read_mask_bits(const uint8_t* mask, int64_t index, int count) {
   return count > 8 ? byte[0] | byte[1] << 8 : byte[0] >> index % 8;
 }
 
-// What torch's CPU kernel does with a floating zero point. Its CUDA kernel stays in float.
+// Computes (q - zero_point) * scale in double, as torch's CPU kernel does for a floating zero
+// point. Torch's CUDA kernel stays in float.
 template <class Real>
 Lanes<Real> dequantize_in_double(Lanes<Real> q, Lanes<Real> zero_point, Lanes<Real> scale) {
   using Wide = Vector<double, kLanes<Real>>;

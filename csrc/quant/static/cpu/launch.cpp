@@ -1,4 +1,4 @@
-// Shares fake quantization's work out among threads.
+// Shares the work of static fake quantization among the CPU's threads.
 #include "core/cpu/launch.h"
 
 #include <vector>
@@ -8,7 +8,8 @@
 namespace torch_ops::cpu {
 namespace {
 
-// Threads must not share a mask byte, and should not share a cache line of them.
+// Gives each thread a multiple of 512 elements, whose mask fills a cache line. Threads must not
+// write to the same byte of the mask, and are slow if they write to the same line.
 template <class Args>
 void launch_elementwise(const Args& args, Pool pool,
                         void (*kernel)(const Args&, int64_t, int64_t)) {
@@ -20,16 +21,19 @@ void launch_elementwise(const Args& args, Pool pool,
                     });
 }
 
-// A task's sums are in the compute dtype, so this bounds their error. It does not depend on the
-// thread count, and so the results do not either.
+// A task sums in the compute dtype, so this limit on its size bounds the rounding error. The limit
+// does not depend on the number of threads, and so neither do the results.
 constexpr int64_t kItemsPerTask = 256;
 
+// Hands a segment's result to `args.finish`, in the compute dtype.
 template <class Args>
 void finish(const Args& args, const SegmentLayout::SegmentOffsets& segment, Pair<double> result) {
   if (args.dtype == DType::kFloat64) return args.finish(segment, result);
   args.finish(segment, Pair<float>{float(result.first), float(result.second)});
 }
 
+// Runs a reduction over segments (segments.h has the terms). Each task reduces one part of a slot's
+// items. If a slot has several parts, a second loop merges them in order, in double.
 template <class Args>
 void launch_on_segments(const Args& args, const SegmentLayout& layout, Pool pool,
                         void (*kernel)(const Args&, const SegmentTiling&, const SegmentTask&)) {

@@ -1,7 +1,10 @@
-// Reductions over the elements that share a scale. Each column of a piece has running results of
-// its own: across segments they are the task's results, and along one they are merged at the end.
+// The CPU kernels of the reductions over segments (segments.h has the terms): the LSQ gradients and
+// the observers' ranges.
+//
+// Each column of a piece has running results of its own. If the run lies across segments, each
+// column is a segment. If it lies along one, the columns are merged at the end of the task.
 
-// A task's pieces, and their running results.
+// Steps through the pieces of one task, and holds the two running results of each column.
 template <class T>
 class PieceIterator {
  public:
@@ -20,7 +23,7 @@ class PieceIterator {
     }
   }
 
-  // Calls `body(size)` for each piece, which the functions below then refer to.
+  // Calls `body(size)` for each piece. Within `body`, `read` and `write` refer to that piece.
   template <class Body>
   void for_each(Body body) {
     for (int64_t number = task_.first_item; number < task_.end_item; ++number) {
@@ -31,7 +34,8 @@ class PieceIterator {
     }
   }
 
-  // The piece's elements, in place if they are dense and in `buffer` if not.
+  // Returns the piece's elements. They are used in place if they are adjacent, and otherwise copied
+  // to `buffer`.
   const T* read(int role, const void* tensor, T* buffer) const {
     const T* from = static_cast<const T*>(tensor) + offset(role);
     const int64_t stride = tiling_.run_strides[role];
@@ -40,7 +44,8 @@ class PieceIterator {
     return buffer;
   }
 
-  // Lets `fill(elements)` write the piece, unless `tensor` is null.
+  // Calls `fill(elements)`, and stores those elements in the piece of `tensor`. If `tensor` is
+  // null, they are discarded.
   template <class Fill>
   void write(void* tensor, Fill fill) const {
     T buffer[kSegmentPiece];
@@ -50,6 +55,7 @@ class PieceIterator {
     for (int i = 0; tensor && stride != 1 && i < size_; ++i) to[i * stride] = buffer[i];
   }
 
+  // Writes the task's results, one for each segment of its slot.
   template <class Args>
   void hand_in() const {
     for (int i = 0; i < columns; ++i) {
@@ -101,7 +107,8 @@ __attribute__((flatten)) void quant_gradients(const QuantGradients& args,
           const Codes<Real> q(x, scale, zero_point, rounding, quant_min, quant_max);
           const uint32_t passing = equal_lanes(q.clamped, q.unclamped) | never_clipped;
           store_stored(grad_input + i, keep_lanes(load_stored(grad + i, count), passing), count);
-          // Lanes past the end have a scale of zero, and so count as NaN.
+          // Lanes past the end were loaded with an input and a scale of zero. Their codes are
+          // therefore NaN, and add to neither sum.
           const V steps = q.clamped - zero_point;
           const V residual = fused_multiply_add(steps, scale, -x) * (1 / scale);
           const V slope = q.clamped == q.unclamped ? residual : steps;

@@ -1,4 +1,5 @@
-// The straight-through gradient, from the mask.
+// The CUDA kernels of the backward pass that works from the mask. They compute the straight-through
+// gradient, which is the incoming gradient with zeros where an element was clipped.
 #include "core/cuda/runtime.cuh"
 #include "quant/static/cuda/elementwise.cuh"
 #include "quant/static/cuda/plan.h"
@@ -6,6 +7,7 @@
 namespace torch_ops::cuda {
 namespace {
 
+// Returns the mask's bits from the element at `index` to the end of its byte.
 TORCH_OPS_DEVICE uint32_t mask_bits(const uint8_t* mask, int64_t index) {
   return mask[index >> 3] >> (index & 7);
 }
@@ -21,11 +23,13 @@ __global__ void __launch_bounds__(kQuantThreads)
   });
 }
 
-// A gradient that is contiguous along one dimension, for a result that is so along another.
+// The layout of an incoming gradient that is contiguous along another dimension than the result.
+// Both tensors are cut into `count` squares, each side of which is a pack long.
 struct Crossing {
-  // From a square's number to its corner in the gradient and in the result.
+  // Maps a square's number to the offsets of its first element in the gradient and in the result.
   Layout<2, kMaxQuantDims + 2> squares;
   int64_t count;
+  // The distance between a square's packs in each tensor.
   int64_t grad_pitch, result_pitch;
 };
 
@@ -56,7 +60,8 @@ __global__ void __launch_bounds__(kQuantThreads)
   }
 }
 
-// Empty unless the tensors are made of aligned squares with `side` elements each way.
+// Returns nothing unless the gradient is transposed, and both tensors consist of aligned squares of
+// `side` by `side` elements.
 std::optional<Crossing> find_crossing(const QuantPass& pass, int side) {
   const QuantLayout& layout = pass.source_layout;
   int64_t result_strides[kMaxQuantDims] = {1};
@@ -117,7 +122,7 @@ void launch_on(const QuantBackward& args, Stream stream) {
 
 void launch(const QuantBackward& args, Stream stream) {
   dispatch_floating(args.pass.dtype, [&](auto element) {
-    // Selecting does no arithmetic, so one 16-bit kernel serves both types.
+    // The kernels only copy or zero elements, so those for float16 serve bfloat16 too.
     using T = decltype(element);
     launch_on<std::conditional_t<sizeof(T) == 2, Half, T>>(args, stream);
   });

@@ -1,4 +1,5 @@
-// Packs of tensors with any strides, for kernels that treat each element by itself.
+// Loads and stores packs of tensors with any strides, for kernels that treat each element by
+// itself.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -6,11 +7,14 @@
 
 namespace torch_ops::cuda {
 
-// The part of a pack that lies in a run of equally spaced elements. The run may go on past `end`.
+// The elements [begin, end) of a pack that lie within a run of equally spaced elements. If the run
+// continues after the pack, `end` exceeds the pack's size. That tells `load_part` that it may read
+// a little beyond the pack.
 struct Extent {
   int begin, end;
 
-  // For a pack that starts `column` elements into the run, or before it if that is negative.
+  // Returns the extent of a pack that starts `column` elements into a run of `run` elements. A
+  // negative `column` means that the pack starts before the run.
   template <int N>
   TORCH_OPS_DEVICE static Extent in_run(int64_t column, int64_t run) {
     return {column < 0 ? static_cast<int>(-column) : 0,
@@ -26,12 +30,14 @@ TORCH_OPS_DEVICE unsigned bytes_into_pack(const T* address) {
   return reinterpret_cast<uintptr_t>(address) % kPackBytes;
 }
 
-// Keeps the compiler from preparing each element's address ahead of a loop that hardly needs them.
+// Hides the stride and the extent from the compiler up to this point. It would otherwise compute
+// every element's address ahead of the enclosing loop, although only a rare path needs them.
 TORCH_OPS_DEVICE void derive_here(int64_t& stride, Extent& extent) {
   asm volatile("" : "+l"(stride), "+r"(extent.begin), "+r"(extent.end));
 }
 
-// An element outside the extent, which must not be empty, repeats the nearest.
+// Loads the elements of a pack that lie in `extent`, which must not be empty. Each element outside
+// the extent gets the value of the nearest one inside it.
 template <class T, int N = kPackSize<T>>
 TORCH_OPS_DEVICE Pack<T, N> load_part(const T* address, int64_t stride, Extent extent) {
   using Window = PackWindow<T, N>;
@@ -54,6 +60,7 @@ TORCH_OPS_DEVICE Pack<T, N> load_part(const T* address, int64_t stride, Extent e
   return Pack<T, N>::of_elements(elements);
 }
 
+// Stores the elements of a pack that lie in `extent`.
 template <class T, int N>
 TORCH_OPS_DEVICE void store_part(T* address, int64_t stride, Extent extent,
                                  const Pack<T, N>& pack) {
@@ -65,7 +72,7 @@ TORCH_OPS_DEVICE void store_part(T* address, int64_t stride, Extent extent,
   }
 }
 
-// Zeroes each element whose bit is clear.
+// Returns the pack with a zero in place of each element whose bit is clear.
 template <class T, int N>
 TORCH_OPS_DEVICE Pack<T, N> keep_elements(const Pack<T, N>& pack, uint32_t bits) {
   T selected[N];
@@ -74,9 +81,11 @@ TORCH_OPS_DEVICE Pack<T, N> keep_elements(const Pack<T, N>& pack, uint32_t bits)
   return Pack<T, N>::of_elements(selected);
 }
 
-// These move the pack that starts at an element's number. `available` says how many of its
-// elements exist; the rest read as zero.
+// The three tensor types below load or store the pack that starts at the element with a given
+// number. `available` says how many of the pack's elements exist, which is fewer than N only at the
+// end of the tensor. The others are loaded as zeros. `fits` says whether a type can serve a layout.
 
+// An aligned tensor in which each element's offset is its number.
 template <class T>
 struct DenseTensor {
   static constexpr int N = kPackSize<T>;
@@ -106,13 +115,14 @@ struct DenseTensor {
   }
 };
 
-// Runs of whole, aligned packs, such as a slice of columns. It can only be read.
+// A tensor whose rows consist of whole, aligned packs but have gaps between them, such as a slice
+// of a matrix's columns. It can only be read.
 template <class T>
 struct SlicedTensor {
   static constexpr int N = kPackSize<T>;
   static constexpr int kMaxDims = 3;
   const T* data;
-  // From the innermost. The outermost dimension's size is not needed.
+  // The sizes of the dimensions, from the innermost. The outermost one's size is not needed.
   Divider sizes[kMaxDims - 1];
   int64_t outer_strides[kMaxDims - 1];
   bool has_third_dim;
@@ -141,6 +151,7 @@ struct SlicedTensor {
   }
 };
 
+// A tensor with any strides.
 template <class T>
 struct StridedTensor {
   static constexpr int N = kPackSize<T>;
@@ -173,7 +184,8 @@ struct StridedTensor {
   }
 
  private:
-  // For a pack that spans runs. That is rare, so these are short rather than fast.
+  // `gather` and `scatter` move a pack that spans several runs. That is rare, so their code is kept
+  // short rather than fast.
   TORCH_OPS_DEVICE Pack<T, N> gather(int64_t index, int available) const {
     T elements[N] = {};
     for_each(index, available, [&](int i, const T& element) { elements[i] = element; });
@@ -203,13 +215,14 @@ TORCH_OPS_DEVICE int available_at(int64_t index, int64_t count) {
   return max(int64_t{0}, smaller(N, count - index));
 }
 
-// Calls `body(index, available)` on this thread's pack. Whole warps make the call, with `available`
-// at zero past the end.
+// Calls `body(index, available)` for this thread's pack. Threads past the end of the tensor make
+// the call too, with `available` at zero, so `body` may use warp shuffles.
 template <int N, class Body>
 TORCH_OPS_DEVICE void with_own_pack(int64_t count, Body body) {
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
   if (blockIdx.x + 1 < gridDim.x) {
-    body(index, N);  // a constant, so this copy of the body has no bounds checks
+    // `available` is a constant here, so this copy of the body has no bounds checks.
+    body(index, N);
   } else {
     body(index, available_at<N>(index, count));
   }

@@ -1,4 +1,5 @@
-// Fake quantization's forward kernels. They differ in how often a thread looks up qparams.
+// The CUDA kernels of static fake quantization's forward pass. There are three, which differ in how
+// often a thread looks up qparams, and `launch_on` chooses among them.
 #include "core/cuda/runtime.cuh"
 #include "quant/static/cuda/elementwise.cuh"
 #include "quant/static/cuda/plan.h"
@@ -7,6 +8,8 @@
 namespace torch_ops::cuda {
 namespace {
 
+// The arguments and the steps that the three kernels share. `Tensor` is one of the tensor types of
+// elementwise.cuh.
 template <class T, template <class> class Tensor>
 struct Forward {
   using Real = Compute<T>;
@@ -25,7 +28,7 @@ struct Forward {
 
   struct Rounded {
     Pack<T, N> values;
-    uint32_t inside;  // the mask's bits
+    uint32_t inside;  // the pack's bits of the mask
   };
 
   template <int kQuantizers>
@@ -40,19 +43,21 @@ struct Forward {
     return {Pack<T, N>::of(y), codes.inside_bits()};
   }
 
-  // Rounds with the qparams of the element at `index`. Sets `sharing` to how many elements use
-  // them.
+  // Rounds the whole pack with the qparams of the element at `index`. Sets `sharing` to the number
+  // of elements from `index` on, up to N, for which those are the right qparams.
   TORCH_OPS_DEVICE Rounded round_as(int64_t index, Pack<T, N> x, int& sharing) const {
     const QParamMap::Run run = map.run_at(index);
     sharing = map.is_constant() ? smaller(run.length, N) : 1;
     Quantizer<Real> quantizer[1];
     look_up(qparams, run.offsets, {}, 1, quantizer);
-    x.template forget_widened<false>();  // or the lookup would wait for the pack
+    // This keeps the compiler from widening the pack before the lookup, which would then have to
+    // wait for the pack's load.
+    x.template forget_widened<false>();
     return round(x, quantizer);
   }
 
-  // Whole warps must call it: neighbouring lanes pool their bits where a pack fills less than a
-  // byte.
+  // Stores the pack and its bits of the mask. Whole warps must call it, because neighbouring lanes
+  // combine their bits with shuffles if a pack has fewer than eight elements.
   TORCH_OPS_DEVICE void write(int64_t index, int available, const Rounded& y) const {
     output.store(index, available, y.values);
     if (!mask) return;
@@ -65,11 +70,11 @@ struct Forward {
   }
 };
 
-// Asks the L2 cache for the part of a dense input that a later block will take.
+// Prefetches into the L2 cache the part of a dense input that a later block will read.
 template <class T>
 TORCH_OPS_DEVICE void look_ahead(const T* input, BlocksAhead lookahead) {
   if (threadIdx.x < kWarpSize && blockIdx.x < lookahead.last_block) {
-    __syncwarp();  // keeps this a branch, which the other warps skip
+    __syncwarp();  // forces a real branch, so that the other warps skip this code
     const int64_t block = int64_t{blockIdx.x} + lookahead.blocks;
     if (threadIdx.x == 0) {
       prefetch_to_l2(input + block * kQuantThreads * kPackSize<T>, kQuantThreads * kPackBytes);
@@ -77,7 +82,7 @@ TORCH_OPS_DEVICE void look_ahead(const T* input, BlocksAhead lookahead) {
   }
 }
 
-// For layouts in which all the elements of a pack have the same qparams.
+// This kernel serves layouts in which all the elements of a pack have the same qparams.
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
     fake_quantize_forward_packs(const __grid_constant__ Forward<T, Tensor> call,
@@ -94,7 +99,8 @@ __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks)
   });
 }
 
-// For any layout: a thread rounds its pack once for each segment in it.
+// This kernel serves any layout. A thread rounds its pack once for each segment that the pack
+// touches, and keeps each result only for that segment's elements.
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks * 5 / 8)
     fake_quantize_forward_runs(const __grid_constant__ Forward<T, Tensor> call) {
@@ -117,6 +123,8 @@ __global__ void __launch_bounds__(kQuantThreads, kQuantBlocks * 5 / 8)
   call.write(index, available, y);
 }
 
+// Returns the quantizer of a single element. It is not inlined, because a thread calls it for each
+// element of a pack.
 template <class Real>
 __device__ __noinline__ Quantizer<Real> look_up_one(const QParamTable& qparams,
                                                     const QParamMap& map, int64_t index) {
@@ -125,7 +133,8 @@ __device__ __noinline__ Quantizer<Real> look_up_one(const QParamTable& qparams,
   return quantizer[0];
 }
 
-// For qparams that change within a pack but repeat: a thread reuses them for several packs.
+// This kernel serves qparams that change within a pack but repeat at a fixed distance. A thread
+// looks up a quantizer for each element of a pack, and uses those for several packs.
 template <class T, template <class> class Tensor>
 __global__ void __launch_bounds__(kQuantThreads, kRepeatBlocks)
     fake_quantize_forward_repeats(const __grid_constant__ Forward<T, Tensor> call,
@@ -133,7 +142,7 @@ __global__ void __launch_bounds__(kQuantThreads, kRepeatBlocks)
   using Real = Compute<T>;
   using Rounded = typename Forward<T, Tensor>::Rounded;
   constexpr int N = kPackSize<T>;
-  // A strided tensor's loads take many instructions and registers.
+  // A strided tensor's loads take many instructions and registers, so fewer of them are in flight.
   constexpr int kBatch = Forward<T, Tensor>::kIsStrided ? 2 : kRepeatBatch;
   pdl_wait();
   const int64_t distance = repeats.distance.divisor();

@@ -1,17 +1,19 @@
-// The backward pass from the input: the straight-through gradient, and the LSQ sums beside it.
+// The CUDA backward pass that works from the input. It writes the straight-through gradient, and in
+// the same pass sums the gradients of learned scales and zero points (LSQ).
 #include "quant/static/cuda/qparam_lookup.cuh"
 #include "quant/static/cuda/segmented_reduce.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
+// The `Reduction` that segmented_reduce.cuh runs for QuantGradients.
 template <class T, bool kAcross>
 class GradientSums {
  public:
   using Args = QuantGradients;
   using Real = Compute<T>;
   static constexpr int N = kPackSize<T>, kBatch = 2, kQuantizers = kAcross ? N : 1;
-  static constexpr int kBlocks = kAcross ? 2 : 3;  // on an SM
+  static constexpr int kBlocks = kAcross ? 2 : 3;  // the blocks that should fit on an SM
   static constexpr bool kFinishesInPlace = true;
 
   struct Loaded {
@@ -52,6 +54,8 @@ class GradientSums {
       const Quantizer<Real>& quantizer = quantizers_[i % kQuantizers];
       const Real steps = codes.clamped[i] - quantizer.zero_point;
       const Real residual = fma(steps, quantizer.scale, -loaded.x[i]) * quantizer.inverse_scale;
+      // d(output)/d(scale) is the rounding error in units of the scale for an unclipped element,
+      // and the level for a clipped one. A NaN adds to neither sum.
       Pair<Real>& sum = sums[i % kQuantizers];
       if (codes.is_inside(i)) {
         sum.first += loaded.grad[i] * residual;
@@ -66,7 +70,7 @@ class GradientSums {
   const SegmentTiling& tiling_;
   const CodeRange<Real> range_;
   Quantizer<Real> quantizers_[kQuantizers];
-  uint32_t never_clipped_;
+  uint32_t never_clipped_;  // all ones while fake quantization is switched off
 };
 
 }  // namespace

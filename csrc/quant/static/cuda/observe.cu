@@ -1,18 +1,20 @@
-// Each segment's lowest and highest value, for an observer.
+// The observers' reduction, which finds the lowest and the highest element of each segment.
 #include "quant/static/cuda/range.cuh"
 #include "quant/static/cuda/segmented_reduce.cuh"
 
 namespace torch_ops::cuda {
 namespace {
 
+// The `Reduction` that segmented_reduce.cuh runs for an Observation.
 template <class T, bool kAcross>
 class Range {
  public:
   using Args = Observation;
   using Real = Compute<T>;
   static constexpr int N = kPackSize<T>, kBatch = 4;
-  static constexpr int kBlocks = 4;  // on an SM
-  // The observer's arithmetic would cost every thread registers.
+  static constexpr int kBlocks = 4;  // the blocks that should fit on an SM
+  // The second kernel always finishes the segments. Here the observer's arithmetic would take
+  // registers from every thread.
   static constexpr bool kFinishesInPlace = false;
   using Loaded = Pack<T, N>;
 

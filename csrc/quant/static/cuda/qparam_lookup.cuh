@@ -1,11 +1,12 @@
-// Reads qparams and flags. A thread's time is its chain of loads, so all start before any is used.
+// Loads qparams and flags from global memory. A thread's time is set by its longest chain of
+// dependent loads, so this code starts all of its loads before it uses any of them.
 #pragma once
 
 #include "quant/static/cuda/quantizer.cuh"
 
 namespace torch_ops::cuda {
 
-// A Switch whose load starts in the constructor, and is waited for only in `is_on`.
+// Reads a Switch in two steps. The constructor starts the load, and only `is_on` waits for it.
 class LateSwitch {
  public:
   TORCH_OPS_DEVICE explicit LateSwitch(Switch flag) {
@@ -24,7 +25,9 @@ class LateSwitch {
   uint32_t value_ = 1;
 };
 
-// An element, or the number, with no branch on the dtype. Only with `kWide` may it have 8 bytes.
+// Returns the element at `offset`, or the number that stands in for the tensor. It uses predicated
+// loads, because a branch on the dtype would keep the loads from overlapping. Dtypes of 8 bytes are
+// supported only with `kWide`.
 template <class Real, bool kWide>
 TORCH_OPS_DEVICE Real load_any(const QParamTensor& parameter, int64_t offset) {
   const int bytes = parameter.bytes;
@@ -44,7 +47,9 @@ TORCH_OPS_DEVICE Real load_any(const QParamTensor& parameter, int64_t offset) {
       : "+r"(four), "+r"(two), "+r"(one)
       : "l"(address), "r"(bytes));
   const int unused = parameter.dtype == DType::kUInt8 ? 0 : (32 - 8 * bytes) & 31;
-  const int raised = (four | two | one) << unused;  // which makes a float32 of a bfloat16
+  // Shifting the bits to the top of the word turns a bfloat16 into a float32. Shifting them back
+  // extends an integer's sign.
+  const int raised = (four | two | one) << unused;
   const float half = widen(Half{static_cast<uint16_t>(two)});
   Real floating = parameter.dtype == DType::kFloat16 ? half : __int_as_float(raised);
   Real integer = raised >> unused;
@@ -53,7 +58,8 @@ TORCH_OPS_DEVICE Real load_any(const QParamTensor& parameter, int64_t offset) {
   return bytes == 0 ? static_cast<Real>(parameter.number) : stored;
 }
 
-// The quantizers at `offsets` and on by `step`. From `count` on, they repeat the last.
+// Loads the qparams at `offsets`, `offsets + step` and so on into `quantizers`. Only `count` of
+// them exist, and the remaining quantizers repeat the last one.
 template <class Real, int kCount>
 TORCH_OPS_DEVICE void look_up(const QParamTable& qparams, QParamOffsets offsets, QParamOffsets step,
                               int count, Quantizer<Real> (&quantizers)[kCount]) {
@@ -72,14 +78,16 @@ TORCH_OPS_DEVICE void look_up(const QParamTable& qparams, QParamOffsets offsets,
                               load_any<Real, wide.value>(zero_point, offsets[1]));
     });
   };
-  if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kInt32) {  // torch's choice
+  // The usual cases have branches of their own: torch's default dtypes, plain numbers, and the
+  // float32 pairs of learned qparams.
+  if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kInt32) {
     each([&] {
       return QParams<Real>{scale.stored<float>(offsets[0]),
                            static_cast<Real>(zero_point.stored<int32_t>(offsets[1]))};
     });
   } else if (scale.bytes == 0 && zero_point.bytes == 0) {
     each([&] { return qparams.of<Real>(scale.number, zero_point.number); });
-  } else if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kFloat32) {  // learned
+  } else if (scale.dtype == DType::kFloat32 && zero_point.dtype == DType::kFloat32) {
     each([&] {
       return qparams.of<Real>(scale.stored<float>(offsets[0]),
                               zero_point.stored<float>(offsets[1]));

@@ -1,11 +1,12 @@
-// Fake quantization's arithmetic on the elements that a thread holds.
+// The arithmetic of static fake quantization, on the elements that a CUDA thread holds in
+// registers.
 #pragma once
 
 #include "quant/static/qparams.h"
 
 namespace torch_ops::cuda {
 
-// What all qparams of a launch share.
+// The settings that all the qparams of a launch share, converted to the compute type.
 template <class Real>
 struct CodeRange {
   Real quant_min, quant_max;
@@ -15,6 +16,7 @@ struct CodeRange {
       : quant_min(qparams.quant_min), quant_max(qparams.quant_max), rounding(qparams.rounding) {}
 };
 
+// One scale and its zero point, with the scale's reciprocal.
 template <class Real>
 struct Quantizer {
   Real scale, inverse_scale, zero_point;
@@ -23,37 +25,42 @@ struct Quantizer {
     return {qparams.scale, 1 / qparams.scale, qparams.zero_point};
   }
 
-  // Far enough from overflow and underflow that neither can change a code in `divide`.
+  // Returns whether `divide` and `divide_finite` may be used. They need a float32 scale that is so
+  // far from overflow and underflow that neither can change a code.
   TORCH_OPS_DEVICE bool can_divide() const {
     return std::is_same_v<Real, float> && fabs(scale) > 0x1p-60f && fabs(scale) < 0x1p60f;
   }
 
-  // value / scale, correctly rounded: the steps of CUDA's own division, with the reciprocal kept.
-  // The excess is subtracted, so that a quotient of -0 keeps its sign.
+  // Returns value / scale, correctly rounded, if that is finite. These are the steps of CUDA's own
+  // division, except that the reciprocal is computed once for many values. The estimate's excess is
+  // subtracted, rather than its shortfall added, so that a quotient of -0 keeps its sign.
   TORCH_OPS_DEVICE Real divide_finite(Real value) const {
     const Real estimate = value * inverse_scale;
     return fma(-fma(estimate, scale, -value), inverse_scale, estimate);
   }
 
-  // The same, where the quotient may be infinite.
+  // Returns value / scale where that may be infinite. The correction would turn an infinite
+  // quotient into NaN, so the uncorrected estimate is returned in that case.
   TORCH_OPS_DEVICE Real divide(Real value) const {
     const Real corrected = divide_finite(value);
     return corrected == corrected ? corrected : value * inverse_scale;
   }
 };
 
-// Out of line: it is long, and only scales far from 1 need it.
+// The ordinary division, for float64 and for scales that are far from 1. It is not inlined, because
+// it is long and rarely needed.
 template <class Real>
 __device__ __noinline__ Real divide_slowly(Real value, Real scale) {
   return value / scale;
 }
 
-// The codes of N values, before and after clipping. They differ where a value is NaN, too.
+// The codes of N values, before and after clipping. The two compare unequal where a value was
+// clipped, and also where it is NaN.
 template <class Real, int N>
 struct Codes {
   Real unclamped[N], clamped[N];
 
-  // With one quantizer for all values, or one for each.
+  // `quantizers` holds either one quantizer for all the values, or one for each.
   template <class Values, int kQuantizers>
   TORCH_OPS_DEVICE Codes(const Values& x, const Quantizer<Real> (&quantizers)[kQuantizers],
                          const CodeRange<Real>& range) {
@@ -91,6 +98,7 @@ struct Codes {
 
   TORCH_OPS_DEVICE bool is_inside(int i) const { return clamped[i] == unclamped[i]; }
 
+  // Returns the bits of the mask: bit i is set if value i was not clipped.
   TORCH_OPS_DEVICE uint32_t inside_bits() const {
     uint32_t bits = 0;
 #pragma unroll

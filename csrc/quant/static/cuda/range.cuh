@@ -1,4 +1,5 @@
-// The lowest and the highest of some elements. A NaN reaches both.
+// Finds the lowest and the highest element of a pack, and merges such ranges. If any element is
+// NaN, both ends of the range are NaN.
 #pragma once
 
 #include "core/cuda/half2.cuh"

@@ -1,7 +1,13 @@
-// A reduction over segments (see segments.h), in a fixed order and without atomics.
+// The CUDA kernels of a reduction over segments (segments.h has the terms). They merge in a fixed
+// order and use no atomics, so their results repeat bit for bit.
 //
-// A `Reduction` is built by each thread from the arguments. It can `load` a piece, `open` a slot,
-// and `add` what it loaded to one result or, across segments, to one for each element of a pack.
+// A `Reduction` class says what is computed. Each thread constructs one from the arguments, and
+// calls these methods:
+//
+// - `load(piece)` starts the loads of one piece.
+// - `open(slot)` reads what the thread needs once for its slot, such as the qparams.
+// - `add(piece, loaded, results)` adds a piece to the running results. There is one result if the
+//   run lies along a segment, and one for each element of a pack if it lies across segments.
 #pragma once
 
 #include "core/cuda/runtime.cuh"
@@ -10,13 +16,14 @@
 
 namespace torch_ops::cuda {
 
-// A pack's place in the tensors that have an element for each member.
+// The place of one pack in the tensors that have an element for each member.
 struct Piece {
   SegmentLayout::MemberOffsets offsets;
   Extent extent;
 };
 
-// Merges the results of `lanes` threads that are `stride` apart, into those of the first.
+// Merges the results of `lanes` threads that lie `stride` apart in the block. The first of those
+// threads ends up with the merged results. All threads of the block must call it.
 template <class Args, class Real, int kCount>
 TORCH_OPS_DEVICE void merge_lanes(Pair<Real> (&results)[kCount], int lanes, int stride) {
   __shared__ Pair<Real> shared[kCount][kQuantThreads];
@@ -40,13 +47,15 @@ TORCH_OPS_DEVICE void merge_lanes(Pair<Real> (&results)[kCount], int lanes, int 
   }
 }
 
-// Makes the pieces of a run start where the packs of one tensor do.
+// Shifts the pieces of a misaligned run, so that they coincide with the aligned packs of the tensor
+// `role`. The run's first and last piece are then only partly filled.
 struct Peeling {
-  uintptr_t data;  // or 0, for pieces that start with the run
+  uintptr_t data;  // that tensor's address, or 0 if the pieces are not shifted
   SegmentLayout::Role role;
 };
 
-// Without `partial`, the launch has one part and finishes its segments itself.
+// Each block reduces one part of the items of some slots, and writes its results to `partial`. If
+// `partial` is null, there is only one part, and the kernel finishes the segments itself.
 template <class Reduction, bool kAcross>
 __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
     fake_quantize_reduce(const __grid_constant__ typename Reduction::Args args,
@@ -58,14 +67,16 @@ __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
   pdl_wait();
   if (!args.reads_input()) return;
 
-  // Start at the end, which the previous kernel left in L2, and leave the start there for the next.
+  // Blocks start at the end of the tensor, which the previous kernel left in the L2 cache. They
+  // finish at its start, which is then in the cache for the next kernel.
   const unsigned block = gridDim.x - 1 - blockIdx.x, slot_blocks = plan.slot_blocks;
   const int64_t part = block / slot_blocks;
   const int lane = kAcross ? threadIdx.y : threadIdx.x;
   const int64_t slot_number =
       int64_t{block % slot_blocks} * plan.slots_per_block + (kAcross ? threadIdx.x : threadIdx.y);
   const bool has_slot = slot_number < tiling.slots;
-  // Recomputed at each use, because keeping the offsets would hold registers through the loop.
+  // The slot is computed anew at each use, because its offsets would otherwise occupy registers
+  // throughout the loop. The empty asm statement keeps the compiler from reusing an earlier result.
   const auto own_slot = [&] {
     int64_t number = has_slot ? slot_number : 0;
     asm volatile("" : "+l"(number));
@@ -102,7 +113,8 @@ __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
       pieces[k] = piece_at(number + k * plan.lanes);
       if (!pieces[k].extent.is_empty()) loaded[k] = reduction.load(pieces[k]);
     }
-    if (number == first) reduction.open(own_slot());  // while those loads are under way
+    // The slot is opened here, so that its loads overlap with those of the first pieces.
+    if (number == first) reduction.open(own_slot());
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       if (!pieces[k].extent.is_empty()) reduction.add(pieces[k], loaded[k], results);
@@ -124,7 +136,7 @@ __global__ void __launch_bounds__(kQuantThreads, Reduction::kBlocks)
   }
 }
 
-// blockDim.y threads merge each segment's parts.
+// Merges the parts of each segment, with blockDim.y threads for each, and finishes the segment.
 template <class Args, class Real>
 __global__ void __launch_bounds__(kQuantThreads)
     fake_quantize_finish(const __grid_constant__ Args args,
@@ -144,7 +156,8 @@ __global__ void __launch_bounds__(kQuantThreads)
   if (segment < segments && threadIdx.y == 0) args.finish(layout.segment_at(segment), result[0]);
 }
 
-// `leader` is the tensor whose packs the pieces follow. Returns 0, or the workspace that it needs.
+// Launches a reduction. The pieces are aligned to the tensor `role`, whose data is at `leader`.
+// Returns 0, or launches nothing and returns the size of the workspace that it needs.
 template <template <class, bool> class Reduction, class T, class Args>
 int64_t reduce_segments(const Args& args, const SegmentLayout& layout, SegmentLayout::Role role,
                         const void* leader, Workspace workspace, Stream stream) {
