@@ -67,7 +67,8 @@ class CheckedGroupNorm {
     const int64_t step = args.channels_last ? images.channel_stride : images.pixel_stride;
     if (operand.numel > 0 && (!is_regular || step != 1)) {
       operand.reject("must have evenly spaced pixels, and adjacent ",
-                     args.channels_last ? "channels" : "ones", ", got strides ", describe(strides));
+                     args.channels_last ? "channels" : "pixels", ", got strides ",
+                     describe(strides));
     }
     return images;
   }

@@ -134,7 +134,7 @@ class CheckedNorm {
     slots.has_dtype(DType::kInt32).has_shape({args.width}).contiguous();
     if (kept.sizes.size() != 2) kept.reject("must have 2 dimensions, got ", describe(kept.sizes));
     kept.has_shape({args.rows, kept.sizes[1]}).contiguous();
-    if (args.width > INT32_MAX / 2) input_.reject("has too many columns to number");
+    if (args.width > INT32_MAX / 2) input_.reject("has too many columns for 32-bit indices");
     args.kept = {static_cast<int32_t*>(slots.data), kept.data, kept.sizes[1]};
   }
 
