@@ -1,20 +1,25 @@
-"""The ways in which `dynamic_fake_quantize` derives a scale from a range, and rounds to it.
+"""The schemes of `dynamic_fake_quantize` and `quantize`.
 
-A scheme has one scale for each row (or token): each run of the call's `dim`. With `group_size`
-it has one for each run of that many elements in a row, and with `per_tensor` one in all.
-Pickles name the schemes by this path.
+A scheme says which elements share a scale, how the scale is derived from them, and which values
+they are rounded to. By default each row (or token) has a scale, where a row runs along the `dim` of
+the call. With `group_size`, each group of that many neighbours in a row has one. With `per_tensor`,
+the whole tensor has one.
+
+In the formulas, `x` is an element, and `min`, `max` and `amax` are the lowest value, the highest
+value and the largest magnitude of its group. `round` rounds ties to even. docs/numerics.md says in
+which precision each step is computed.
 """
 
 import math
 import numbers
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
 import torch
 
 from torch_ops._core import checks
 from torch_ops._ops.quant.dynamic import spec as rules
-from torch_ops._ops.quant.dynamic.scheme import Scheme
+from torch_ops._ops.quant.dynamic.scheme import Scheme, Storage
 from torch_ops._ops.quant.dynamic.spec import Spec, number_of
 
 __all__ = [
@@ -29,7 +34,7 @@ __all__ = [
     "SymmetricInt",
 ]
 
-# Exponent bits, mantissa bits and the largest value.
+# For each float format: its exponent bits, its mantissa bits and its largest value.
 _FLOATS = {"e2m1": (2, 1, 6), "e4m3": (4, 3, 448), "e5m2": (5, 2, 57344)}
 _SCALE_ROUNDINGS = {
     "floor": rules.POWER_FLOOR,
@@ -39,12 +44,24 @@ _SCALE_ROUNDINGS = {
 }
 
 
-def _float_spec(format: str, group_size: int | None, rule: int, scaling: int, **rest: Any) -> Spec:
+def _float_spec(
+    format: str,
+    group_size: int | None,
+    rule: int,
+    scaling: int,
+    per_tensor: bool = False,
+    min_range: float = 0.0,
+    max_range: float = math.inf,
+    tile_rows: int | None = None,
+) -> Spec:
     exponent_bits, mantissa_bits, top = _FLOATS[format]
-    return Spec(group_size, exponent_bits, mantissa_bits, -top, top, rule, scaling, **rest)
+    return Spec(
+        group_size, exponent_bits, mantissa_bits, -top, top, rule, scaling,
+        min_range=min_range, max_range=max_range, tile_rows=tile_rows, per_tensor=per_tensor
+    )  # fmt: skip
 
 
-def _is_size(value: Any) -> bool:
+def _is_size(value: int) -> bool:
     return checks.is_integer(value) and 0 < value < 2**63
 
 
@@ -85,6 +102,8 @@ class _Checked(Scheme):
 
 @dataclass(frozen=True)
 class _Int(_Checked):
+    """Holds the fields that `AsymmetricInt` and `SymmetricInt` share."""
+
     bits: int = 8
     _: KW_ONLY
     group_size: int | None = None
@@ -109,15 +128,29 @@ class _Int(_Checked):
 
 @dataclass(frozen=True)
 class AsymmetricInt(_Int):
-    """Integers with a zero point, over a range that is widened to hold 0.
+    """Signed integers with a zero point. The group's range is first widened to include 0.
+
+        qmin, qmax = -2 ** (bits - 1), 2 ** (bits - 1) - 1
+        scale = (max - min) / (qmax - qmin)
+        zero_point = qmin - round(min / scale)
+        output = (clamp(round(x / scale) + zero_point, qmin, qmax) - zero_point) * scale
+
+    The gradient passes straight through where the code was not clamped, and is zero elsewhere.
 
     Args:
-        bits: From 2 to 8.
-        group_size: It must divide the size of `dim`.
-        per_tensor: One scale for the whole input.
-        scale_dtype: What the scale and its reciprocal are rounded to. None is the input's dtype.
-        eps: The smallest scale. None is the smallest normal number of the input's dtype.
-            The reciprocal of a float16 scale overflows below about 2e-5.
+        bits: The number of bits of a code, from 2 to 8.
+        group_size: The number of neighbours that share a scale. It must divide the size of `dim`.
+            None means a whole row.
+        per_tensor: Whether the whole input shares one scale.
+        scale_dtype: The dtype that the scale and its reciprocal are rounded to. None means the
+            input's dtype.
+        eps: The smallest scale. None means the smallest normal number of the input's dtype. Note
+            that the reciprocal of a float16 scale overflows below about 2e-5.
+
+    Example:
+        >>> x = torch.tensor([-1.0, 0.2, 0.8, 2.0])
+        >>> torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.AsymmetricInt(2))
+        tensor([-1.,  0.,  1.,  2.])
     """
 
     def _spec(self) -> Spec:
@@ -126,16 +159,30 @@ class AsymmetricInt(_Int):
 
 @dataclass(frozen=True)
 class SymmetricInt(_Int):
-    """Signed integers around 0.
+    """Signed integers without a zero point.
+
+        qmin, qmax = -2 ** (bits - 1), 2 ** (bits - 1) - 1
+        scale = amax / ((qmax - qmin) / 2)
+        output = clamp(round(x / scale), qmin, qmax) * scale
+
+    The gradient passes straight through where the code was not clamped, and is zero elsewhere.
 
     Args:
-        bits: From 2 to 8.
-        group_size: It must divide the size of `dim`.
-        per_tensor: One scale for the whole input.
-        scale_dtype: What the scale and its reciprocal are rounded to. None is the input's dtype.
+        bits: The number of bits of a code, from 2 to 8.
+        group_size: The number of neighbours that share a scale. It must divide the size of `dim`.
+            None means a whole row.
+        per_tensor: Whether the whole input shares one scale.
+        scale_dtype: The dtype that the scale and its reciprocal are rounded to. None means the
+            input's dtype.
         eps: The smallest scale, as in `AsymmetricInt`.
-        narrow_range: Leaves the lowest code out, so that the largest magnitude is a level: 7 for 4
-            bits. Elements are divided by the scale, and the gradient passes unchanged.
+        narrow_range: Whether to leave out the lowest code, so that `qmin = -qmax` and the largest
+            magnitude maps exactly to a code (7 for 4 bits). Elements are then divided by the scale
+            instead of multiplied by its reciprocal, and the gradient passes everywhere.
+
+    Example:
+        >>> x = torch.tensor([-7.5, 0.4, 2.6, 7.5])
+        >>> torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.SymmetricInt(4))
+        tensor([-8.,  0.,  3.,  7.])
     """
 
     _: KW_ONLY
@@ -152,14 +199,30 @@ class SymmetricInt(_Int):
             return spec._replace(quant_min=-spec.quant_max, scaling=rules.DIVIDE)
         return spec
 
+    def _storage(self) -> Storage | None:
+        if self.per_tensor or self.scale_dtype is torch.float16:
+            return None
+        return Storage(f"int{int(self.bits)}", "float", self.bits == 8 and self.group_size is None)
+
 
 @dataclass(frozen=True)
 class MinMaxInt(_Checked):
-    """Even steps from a group's lowest value to its highest, which get a gradient for it.
+    """Unsigned integers that span a group from its lowest value to its highest in even steps.
+
+        scale = maximum(max - min, 1e-6) / (2 ** bits - 1)
+        output = round((x - min) / scale) * scale + min
+
+    The gradient passes straight through the rounding, and also flows through `min` and `max`.
 
     Args:
-        bits: From 2 to 8.
-        group_size: It must divide the size of `dim`. None is a whole row.
+        bits: The number of bits of a code, from 2 to 8.
+        group_size: The number of neighbours that share a scale. It must divide the size of `dim`.
+            None means a whole row.
+
+    Example:
+        >>> x = torch.tensor([10.0, 10.8, 12.3, 13.0])
+        >>> torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.MinMaxInt(2, group_size=4))
+        tensor([10., 11., 12., 13.])
     """
 
     bits: int = 4
@@ -178,15 +241,27 @@ class MinMaxInt(_Checked):
 
 @dataclass(frozen=True)
 class Float8(_Checked):
-    """An 8-bit float, scaled so that its largest value stands for the largest magnitude.
+    """8-bit floats, scaled so that the largest magnitude maps to the format's largest value.
+
+        scale = clamp(amax, min_amax, max_amax) / (448 if format == "e4m3" else 57344)
+        output = round_to_format(x / scale) * scale
+
+    The gradient passes straight through, except where `max_amax` clips an element.
 
     Args:
         format: "e4m3" or "e5m2".
-        group_size: It must divide the size of `dim`.
-        per_tensor: One scale for the whole input.
+        group_size: The number of neighbours that share a scale. It must divide the size of `dim`.
+            None means a whole row.
+        per_tensor: Whether the whole input shares one scale.
         min_amax: A lower bound for the largest magnitude.
-        max_amax: An upper bound for it. Values beyond it are clipped, and get no gradient.
-        block: The rows and the columns of tiles that share a scale. The edges may be ragged.
+        max_amax: An upper bound for the largest magnitude. Elements beyond it are clipped.
+        block: The numbers of rows and columns of tiles that share a scale, such as (128, 128).
+            Tiles cover the last two dimensions, and those at the edges may be smaller.
+
+    Example:
+        >>> x = torch.tensor([1.1, 101.0, 448.0])
+        >>> torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.Float8("e4m3"))
+        tensor([  1.1250, 104.0000, 448.0000])
     """
 
     format: Literal["e4m3", "e5m2"] = "e4m3"
@@ -214,7 +289,7 @@ class Float8(_Checked):
             self._reject("block", "two positive integers or None")
         if self.group_size is not None or self.per_tensor:
             self._reject("block", "None with a group_size or per_tensor=True")
-        object.__setattr__(self, "block", tuple(map(int, self.block)))  # a list has no hash
+        object.__setattr__(self, "block", tuple(map(int, self.block)))  # A list is not hashable.
 
     def _spec(self) -> Spec:
         rows, columns = (None, self.group_size) if self.block is None else self.block
@@ -223,13 +298,33 @@ class Float8(_Checked):
             max_range=self.max_amax or math.inf, tile_rows=rows, per_tensor=self.per_tensor
         )  # fmt: skip
 
+    def _weight_spec(self) -> Spec:
+        return self._spec()._replace(scale_dtype=number_of(torch.bfloat16))
+
+    def _storage(self) -> Storage | None:
+        is_plain = self == Float8(group_size=self.group_size)
+        return None if self.per_tensor else Storage(self.format, "float", is_plain)
+
 
 @dataclass(frozen=True)
 class Float8ThenInt4(_Checked):
-    """Each row to e4m3, and then each group to a signed int4: weights beside fp8 activations.
+    """Rounds each row to e4m3 and then each group to int4, for weights used with fp8 activations.
+
+    The first stage is `Float8("e4m3")`. The second is applied to its result:
+
+        scale = maximum(amax / 8, 1e-6)
+        output = clamp(round(x / scale), -8, 7) * scale
+
+    The gradient passes straight through where the int4 code was not clamped, and is zero elsewhere.
 
     Args:
-        group_size: It must divide the size of `dim`. None is a whole row.
+        group_size: The number of neighbours that share an int4 scale. It must divide the size of
+            `dim`. None means a whole row.
+
+    Example:
+        >>> x = torch.tensor([-448.0, 50.0, 120.0, 448.0])
+        >>> torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.Float8ThenInt4(group_size=4))
+        tensor([-448.,   56.,  112.,  392.])
     """
 
     _: KW_ONLY
@@ -245,11 +340,25 @@ class Float8ThenInt4(_Checked):
 
 @dataclass(frozen=True)
 class MX(_Checked):
-    """OCP's microscaling formats: blocks of 32 small floats, each under a power of two.
+    """The OCP microscaling formats: blocks of 32 small floats that share a power-of-two scale.
+
+        scale = 2 ** (floor(log2(amax)) - floor(log2(largest_value_of_format)))
+        output = round_to_format(x / scale) * scale
+
+    That is the scale for `scale_rounding="floor"`. The size of `dim` must be a multiple of 32. The
+    gradient passes straight through everywhere.
 
     Args:
-        format: "e2m1" for MXFP4; "e4m3" or "e5m2" for MXFP8.
-        scale_rounding: "floor", "ceil", "rceil" or "even", as in torchao's `ScaleCalculationMode`.
+        format: "e2m1" for MXFP4, or "e4m3" or "e5m2" for MXFP8.
+        scale_rounding: How the scale becomes a power of two, as in torchao's
+            `ScaleCalculationMode`. "floor" rounds `log2(amax)` down, and "ceil" rounds it up.
+            "even" rounds `amax` to the format's mantissa and then does as "floor" does. "rceil"
+            rounds `amax / largest_value_of_format` up to a power of two.
+
+    Example:
+        >>> x = torch.linspace(0, 12, 32)
+        >>> torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.MX("e2m1")).unique()
+        tensor([ 0.,  1.,  2.,  3.,  4.,  6.,  8., 12.])
     """
 
     format: Literal["e2m1", "e4m3", "e5m2"] = "e2m1"
@@ -263,14 +372,29 @@ class MX(_Checked):
     def _spec(self) -> Spec:
         return _float_spec(self.format, 32, _SCALE_ROUNDINGS[self.scale_rounding], rules.RECIPROCAL)
 
+    def _storage(self) -> Storage:
+        return Storage(self.format, "e8m0", self.scale_rounding == "even")
+
 
 @dataclass(frozen=True)
 class NVFP4(_Checked):
-    """Blocks of 16 e2m1 floats, each under an e4m3 scale, and all under one float32 scale.
+    """NVIDIA's 4-bit floats: e2m1 in blocks of 16, with a scale for each block and for the tensor.
+
+        global_scale = 448 * 6 / amax_of_tensor
+        scale = round_to_e4m3(global_scale * amax / 6) / global_scale
+        output = round_to_e2m1(x / scale) * scale
+
+    The size of `dim` must be a multiple of 16. The gradient passes straight through everywhere.
 
     Args:
-        convention: Whose roundings to follow: "compressed-tensors", with float32 statistics, or
-            "torchao".
+        convention: The library whose roundings are reproduced. "compressed-tensors" is the formula
+            above, with float32 statistics. "torchao" stores the reciprocal of that global scale,
+            and multiplies by reciprocals where the formula divides.
+
+    Example:
+        >>> x = torch.linspace(0, 6, 16)
+        >>> torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.NVFP4()).unique()
+        tensor([0.0000, 0.5000, 1.0000, 1.5000, 2.0000, 3.0000, 4.0000, 6.0000])
     """
 
     _: KW_ONLY
@@ -284,10 +408,28 @@ class NVFP4(_Checked):
             return _float_spec("e2m1", 16, rules.GLOBAL_FACTOR, rules.RECIPROCAL, per_tensor=True)
         return _float_spec("e2m1", 16, rules.GLOBAL_DIVISOR, rules.DIVIDE, per_tensor=True)
 
+    def _amax_headroom(self, wanted: int) -> int:
+        # Torchao's own conversion goes by the exact magnitude.
+        return 0 if self.convention == "torchao" else wanted
+
+    def _storage(self) -> Storage | None:
+        return None if self.convention == "torchao" else Storage("e2m1", "e4m3", True)
+
 
 @dataclass(frozen=True)
 class Q4_0(Scheme):
-    """GGUF's blocks of 32 integers of 4 bits, each under a float16 scale."""
+    """GGUF's Q4_0 format: blocks of 32 integers of 4 bits that share a float16 scale.
+
+        scale = element_of_largest_magnitude / -8
+        output = clamp(floor(x / scale + 0.5), -8, 7) * round_to_float16(scale)
+
+    The size of `dim` must be a multiple of 32. The gradient passes straight through everywhere.
+
+    Example:
+        >>> x = torch.linspace(-8, 0, 32)
+        >>> torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.Q4_0()).unique()
+        tensor([-8., -7., -6., -5., -4., -3., -2., -1.,  0.])
+    """
 
     def _spec(self) -> Spec:
         return Spec(32, 0, 0, -8, 7, rules.SIGNED_MAX, rules.HALF_UP, number_of(torch.float16))
