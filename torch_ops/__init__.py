@@ -1,6 +1,7 @@
-"""Normalization and fake quantization for PyTorch, at the speed of a memory copy.
+"""Fast norms, fake quantization and quantization-aware training for PyTorch.
 
-The public interface is what `__all__` lists here and in the six modules that it names.
+The public interface is what `__all__` lists, here and in the modules `cudnn`, `lowlevel`, `nn`,
+`qat`, `rnn` and `schemes`. Everything else is private.
 """
 
 from torch_ops import _stored, cudnn, lowlevel, nn, qat, rnn, schemes

@@ -1,4 +1,4 @@
-"""What is installed: devices, built targets and settings."""
+"""Reports the machine's devices, the targets that were built, and the settings in use."""
 
 import dataclasses
 import importlib.metadata
@@ -14,9 +14,11 @@ from torch_ops._core import cudnn_library, devices, eager, native
 
 @dataclasses.dataclass(frozen=True)
 class DeviceInfo:
+    """Describes one device in the result of `list_devices`."""
+
     device: str  # as torch names it: "cpu", "cuda:0"
     name: str
-    capability: tuple[int, int] | None  # a GPU's
+    capability: tuple[int, int] | None  # a GPU's compute capability, or None for the CPU
     memory: int  # in bytes
     supported: bool  # whether this build has kernels for it
 
@@ -28,7 +30,16 @@ def _cpu_name() -> str:
 
 
 def list_devices() -> list[DeviceInfo]:
-    """The CPU, and then each GPU that torch sees."""
+    """Returns a record for the CPU, followed by one for each GPU that torch sees.
+
+    A record has the fields `device`, `name`, `capability`, `memory` (in bytes) and `supported`,
+    which says whether this build has kernels for the device.
+
+    Example:
+        >>> cpu = torch_ops.list_devices()[0]
+        >>> cpu.device, cpu.supported
+        ('cpu', True)
+    """
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     found = [DeviceInfo("cpu", _cpu_name(), None, memory, True)]
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
@@ -40,7 +51,15 @@ def list_devices() -> list[DeviceInfo]:
 
 
 def list_targets() -> dict[str, list[str]]:
-    """What was built: "cuda" has architectures ("compute_90" is PTX), "cpu" instruction sets."""
+    """Returns the targets that the kernels were compiled for.
+
+    The key "cuda" lists GPU architectures, where "sm_90" is machine code and "compute_90" is PTX.
+    The key "cpu" lists instruction sets.
+
+    Example:
+        >>> sorted(torch_ops.list_targets())
+        ['cpu', 'cuda']
+    """
     return {"cuda": list(native.CUDA_TARGETS), "cpu": list(native.CPU_TARGETS)}
 
 
@@ -54,7 +73,15 @@ def _own_version() -> str | None:
 
 
 def settings() -> dict[str, str | int | None]:
-    """Versions, and the choices made at run time. None stands for what is absent."""
+    """Returns the versions in use and the choices made at run time, as a bug report needs them.
+
+    A value is None if that part is absent. "cudnn_problem" and "eager_layer_problem" say why cuDNN
+    or the C++ eager layer cannot be used.
+
+    Example:
+        >>> torch_ops.settings()["cpu_threads"] == torch.get_num_threads()
+        True
+    """
     cudnn, cudnn_problem = None, None
     try:
         cudnn = cudnn_library.version()

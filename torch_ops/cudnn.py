@@ -1,8 +1,8 @@
-"""cuDNN's own answers about an RNN's memory, and its tensor descriptors.
+"""Asks cuDNN how much memory an RNN needs, and creates cuDNN tensor descriptors.
 
-These call the cuDNN 9 that torch loaded. Descriptors need no GPU; the sizes are those for the
-current one. What is beyond cuDNN's limits raises ValueError. A failure inside cuDNN, or a missing
-cuDNN, helper or GPU, raises RuntimeError.
+These functions call the cuDNN 9 that torch loaded. Descriptors need no GPU. The sizes do, and are
+those for the current GPU. An argument beyond cuDNN's limits raises ValueError. RuntimeError means
+that cuDNN failed, or that cuDNN, the compiled helper library or a GPU is missing.
 """
 
 import ctypes
@@ -29,11 +29,16 @@ __all__ = [
 
 
 class TempSpaceSizes(NamedTuple):
-    """An RNN's scratch memory, in bytes.
+    """The scratch memory that an RNN needs, as `temp_space_sizes` returns it.
 
     Attributes:
-        workspace: What a pass needs while it runs.
-        reserve: What carries a forward pass's results to the backward pass.
+        workspace: The bytes that a pass needs while it runs.
+        reserve: The bytes that carry results from the forward pass to the backward pass.
+
+    Example:
+        >>> sizes = torch_ops.cudnn.TempSpaceSizes(workspace=4096, reserve=1024)
+        >>> sum(sizes)
+        5120
     """
 
     workspace: int
@@ -60,10 +65,17 @@ def _pointer_to(spec: RNNSpec) -> object:
 
 
 def get_num_weights(spec: RNNSpec) -> int:
-    """The number of elements in cuDNN's weight buffer for `spec`.
+    """Asks cuDNN for the number of elements in an RNN's weight buffer. This needs a GPU.
+
+    `torch_ops.rnn.num_weights` computes the same number without cuDNN.
 
     Args:
         spec: A `torch_ops.rnn.RNNSpec`.
+
+    Example:
+        >>> spec = torch_ops.rnn.RNNSpec("gru", input_size=10, hidden_size=20)
+        >>> torch_ops.cudnn.get_num_weights(spec)  # doctest: +SKIP
+        1920
     """
     return _count_weights("get_num_weights", spec)
 
@@ -92,13 +104,20 @@ def _count_weights(op: str, spec: RNNSpec) -> int:
 def temp_space_sizes(
     spec: RNNSpec, seq_len: int, batch_size: int, training: bool
 ) -> TempSpaceSizes:
-    """The scratch memory that cuDNN asks for to run a padded batch, without dropout.
+    """Asks cuDNN how much scratch memory an RNN needs for a padded batch. This needs a GPU.
+
+    The sizes are those for an RNN without dropout.
 
     Args:
         spec: A `torch_ops.rnn.RNNSpec`.
-        seq_len: The number of steps, at most 65,535.
+        seq_len: The number of time steps, at most 65,535.
         batch_size: The number of sequences.
         training: Whether a backward pass follows.
+
+    Example:
+        >>> spec = torch_ops.rnn.RNNSpec("lstm", input_size=128, hidden_size=256)
+        >>> torch_ops.cudnn.temp_space_sizes(spec, 50, 8, True).reserve > 0  # doctest: +SKIP
+        True
     """
     op = "temp_space_sizes"
     check_spec(f"cudnn.{op}", spec)
@@ -109,7 +128,7 @@ def temp_space_sizes(
         checks.reject_type(f"cudnn.{op}", "training", "a bool", training)
     batch = int(seq_len), int(batch_size)
     _library.call(op, "check_limits", _pointer_to(spec), *batch)
-    _count_weights(op, spec)
+    _count_weights(op, spec)  # This rejects a model that overflows cuDNN's arithmetic.
     sizes = (ctypes.c_size_t * 2)()
     with _library.handle(op) as handle:
         _library.call(op, "temp_bytes", handle, _pointer_to(spec), *batch, training, sizes)
@@ -117,9 +136,16 @@ def temp_space_sizes(
 
 
 class TensorDescriptor:
-    """Owns a `cudnnTensorDescriptor_t`. The two `create_` functions make one.
+    """Owns a `cudnnTensorDescriptor_t`.
 
-    It is freed once: by `close`, at the end of a `with` block, or when it is collected.
+    Get one from `create_tensor_descriptor` or `create_tensor_nd_descriptor`. The handle is freed
+    exactly once: by `close`, at the end of a `with` block, or when the object is collected.
+
+    Example:
+        >>> with torch_ops.cudnn.create_tensor_descriptor(torch.empty(2, 3, 4, 5)) as descriptor:
+        ...     handle = descriptor.value  # to pass to cuDNN
+        >>> descriptor.closed
+        True
     """
 
     def __init__(self, shape: TensorShape, format: str, op: str) -> None:
@@ -144,12 +170,12 @@ class TensorDescriptor:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """As cuDNN reports them."""
+        """The sizes, as cuDNN reports them."""
         return self._read("sizes")
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """As cuDNN reports them, in elements."""
+        """The strides in elements, as cuDNN reports them."""
         return self._read("strides")
 
     def _read(self, field: str) -> tuple[int, ...]:
@@ -170,7 +196,7 @@ class TensorDescriptor:
             self._free()
 
     def __enter__(self) -> "TensorDescriptor":
-        _ = self.value
+        _ = self.value  # This raises if the descriptor has been closed.
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -196,12 +222,18 @@ def _known_shape(op: str, tensor: Tensor | TensorShape) -> TensorShape:
 def create_tensor_descriptor(
     tensor: Tensor | TensorShape, format: str = "nchw"
 ) -> TensorDescriptor:
-    """Describes a tensor of rank 2 to 8 that is dense in `format`.
+    """Creates a cuDNN descriptor for a tensor of 2 to 8 dimensions that is dense in `format`.
 
     Args:
-        tensor: A tensor or a `TensorShape`. Its sizes are in torch's order for both formats.
-        format: "nchw" is row-major, and "nhwc" has dimension 1 innermost, as torch's channels-last
-            does.
+        tensor: A tensor or a `TensorShape`. Its sizes are in torch's order, (N, C, ...), for both
+            formats.
+        format: "nchw" for row-major, or "nhwc" for dimension 1 innermost, as in torch's
+            channels-last format.
+
+    Example:
+        >>> images = torch.empty(2, 3, 4, 5, memory_format=torch.channels_last)
+        >>> torch_ops.cudnn.create_tensor_descriptor(images, "nhwc")
+        TensorDescriptor(sizes=(2, 3, 4, 5), strides=(60, 1, 15, 3))
     """
     op = "create_tensor_descriptor"
     shape = _known_shape(op, tensor)
@@ -218,10 +250,15 @@ def create_tensor_descriptor(
 
 
 def create_tensor_nd_descriptor(tensor: Tensor | TensorShape) -> TensorDescriptor:
-    """Describes a tensor of rank 2 to 8 with its own strides.
+    """Creates a cuDNN descriptor for a tensor of 2 to 8 dimensions, with its own strides.
 
     Args:
         tensor: A tensor or a `TensorShape`.
+
+    Example:
+        >>> every_other_column = torch.empty(2, 3, 4, 10)[..., ::2]
+        >>> torch_ops.cudnn.create_tensor_nd_descriptor(every_other_column)
+        TensorDescriptor(sizes=(2, 3, 4, 5), strides=(120, 40, 10, 2))
     """
     op = "create_tensor_nd_descriptor"
     return TensorDescriptor(_known_shape(op, tensor), "nd", op)

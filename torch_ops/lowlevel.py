@@ -1,10 +1,11 @@
-"""Single passes of the kernels, with no autograd and no autocast.
+"""Runs a single forward or backward pass on the kernels, without autograd or autocast.
 
-`out=` takes the caller's buffers, in the order of the results; where it or an entry is None, the
-result is allocated. A buffer of the wrong shape, dtype or device, or one that overlaps another
-operand, is refused before anything is written.
+`out=` takes buffers that the caller owns, in the order of the results. If `out` or one of its
+entries is None, that result is allocated. A buffer with the wrong shape, dtype or device, or one
+that overlaps another operand, raises an error before anything is written.
 
-As with `torch.cuda.stream`, ordering a `stream=` against other streams is up to the caller.
+`stream=` names the CUDA stream to run on. As with `torch.cuda.stream`, the caller must synchronize
+it with other streams.
 """
 
 from torch_ops._ops.norm.lowlevel import (

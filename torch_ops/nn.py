@@ -1,4 +1,7 @@
-"""Drop-in replacements for `torch.nn` and `torch.ao.quantization` modules."""
+"""Modules for the norms and for fake quantization.
+
+Most are drop-in replacements for those of `torch.nn` and `torch.ao.quantization`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -22,8 +25,8 @@ __all__ = [
     "RMSNorm",
 ]
 
-# These build on torch.ao.quantization, which is deprecated. They load on first use, so that
-# everything else outlives it.
+# These build on torch.ao.quantization, which is deprecated. They are imported on first use, so that
+# the rest of the package keeps working once torch has removed it.
 _QUANTIZERS = {
     "FakeQuantize": "torch_ops._torch_ao.modules",
     "FusedMovingAvgObsFakeQuantize": "torch_ops._torch_ao.modules",

@@ -1,1 +1,4 @@
-"""What the families of ops share: the native libraries, routing, and torch's modes."""
+"""What all ops share: loading the native libraries, and routing a call in each of torch's modes.
+
+Nothing here knows a particular family of ops.
+"""

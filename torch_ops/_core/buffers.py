@@ -1,38 +1,43 @@
-"""What native ops write into: the `out=` and `stream=` arguments of `lowlevel`."""
+"""Implements the `out=` and `stream=` arguments of the functions in `torch_ops.lowlevel`."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_ops._core import checks, routing
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def single_pass(function: Function) -> Function:
-    """Hides a pass from dispatch modes, which may skip its write and keep its allocations."""
+def single_pass(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorates a `lowlevel` function so that dispatch modes do not see the ops inside it.
+
+    Such a function allocates its results and then writes into them. A mode that caches ops, as
+    selective checkpointing does, could keep the allocation and skip the write.
+    """
     unwatched = routing.unwatched(function)
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if not routing.is_watched() or routing.is_dry_run(args[0] if args else None):
             return function(*args, **kwargs)
         out = kwargs.get("out")
         for buffer in out if isinstance(out, tuple | list) else [out]:
             if isinstance(buffer, Tensor) and not buffer.requires_grad:
-                buffer.copy_(buffer)  # which moves nothing, and tells the mode of the write
+                buffer.copy_(buffer)  # This moves no data, but shows the mode a write.
         return unwatched(*args, **kwargs)
 
-    return cast(Function, call)
+    return call
 
 
 @contextlib.contextmanager
 def on_stream(op: str, input: Tensor, stream: torch.cuda.Stream | None) -> Iterator[None]:
-    """Runs kernels and allocations on `stream`, and records no gradient."""
+    """Runs the block's kernels and allocations on `stream`, with gradients disabled."""
     if stream is not None:
         if not isinstance(stream, torch.Stream):
             checks.reject_type(op, "stream", "a torch.cuda.Stream or None", stream)
@@ -49,7 +54,10 @@ def on_stream(op: str, input: Tensor, stream: torch.cuda.Stream | None) -> Itera
 def take_buffers(
     op: str, out: Sequence[Tensor | None] | None, **allocators: Callable[[], Tensor]
 ) -> list[Tensor]:
-    """The caller's buffer for each named result, or a new one where that is None."""
+    """Checks the buffers in `out`, and allocates one for each result that has None there.
+
+    `allocators` has the name of each result, in order, with a function that allocates it.
+    """
     if out is None:
         out = [None] * len(allocators)
     if not isinstance(out, tuple | list) or len(out) != len(allocators):
@@ -72,5 +80,5 @@ def take_buffers(
 
 
 def mark_written(buffers: Sequence[Tensor]) -> None:
-    """Lets autograd notice if a buffer was saved for a backward pass."""
+    """Bumps the buffers' versions, so that autograd notices if it had saved one of them."""
     torch.autograd.graph.increment_version(buffers)

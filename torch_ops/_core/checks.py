@@ -1,4 +1,7 @@
-"""Argument checks that several ops share. The messages follow those of the native ops."""
+"""Argument checks that several ops share. Their messages match those of the native ops.
+
+`op` is always the name of the public function, which starts the message.
+"""
 
 import numbers
 from typing import NoReturn
@@ -7,23 +10,24 @@ import torch
 from torch import Tensor
 
 FLOATING_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# The built-in types come first because the abstract ones, there for NumPy's scalars, test slowly.
+# The abstract types let NumPy's scalars pass. `isinstance` is slow for them, so the built-in types
+# come first.
 INTEGERS = (int, numbers.Integral, torch.SymInt)
 NUMBERS = (float, int, numbers.Real, torch.SymFloat, torch.SymInt)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which arithmetic on `dtype` is done."""
+    """Returns the dtype in which arithmetic on `dtype` is done: float32, or float64 for float64."""
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 def is_integer(value: object) -> bool:
-    """A bool does not count."""
+    """Returns whether `value` is an integer other than a bool."""
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def reject(op: str, message: str) -> NoReturn:
-    """Raises the type that torch's op raises, so that a caller's handler goes on working."""
+    """Raises RuntimeError, as torch's own ops do, so that a caller's `except` keeps working."""
     raise RuntimeError(f"torch_ops.{op}: {message}")
 
 
@@ -37,6 +41,7 @@ def check_tensor(op: str, name: str, value: object) -> None:
 
 
 def check_strided(op: str, **tensors: Tensor | None) -> None:
+    """Checks that each tensor is an ordinary one, and not sparse or quantized. None is skipped."""
     for name, tensor in tensors.items():
         if tensor is not None and (tensor.layout != torch.strided or tensor.is_quantized):
             kind = tensor.dtype if tensor.is_quantized else tensor.layout
@@ -44,7 +49,10 @@ def check_strided(op: str, **tensors: Tensor | None) -> None:
 
 
 def check_allocated(op: str, **tensors: Tensor | None) -> None:
-    """Sharded training frees a tensor's storage, and torch's copy of such a tensor crashes."""
+    """Checks that each tensor still has its storage. None is skipped.
+
+    Sharded training frees the storage of parameters, and torch crashes if it copies such a tensor.
+    """
     for name, tensor in tensors.items():
         if tensor is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
             reject(op, f"{name} reaches past the end of its storage, which has 0 bytes")
@@ -61,5 +69,6 @@ def check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int, ...]) -> N
 
 
 def check_beside(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
+    """Checks that `tensor` is on the same device as `input`."""
     if tensor.device != input.device:
         reject(op, f"{name} is on {tensor.device}, but input is on {input.device}")

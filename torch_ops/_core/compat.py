@@ -1,7 +1,8 @@
-"""Every private or deprecated API of torch that the package uses, so that a rename ends here.
+"""Wraps every private or deprecated API of torch that the package uses.
 
-Each but FSDP's has a fallback that is right but slower.
-`PRIVATE_APIS` lists those that are looked up by name.
+If torch renames one, only this file has to change. Each has a fallback that is correct but slower,
+except the one that reads FSDP's settings. `PRIVATE_APIS` lists those that are looked up by name,
+and the tests run with each of them hidden.
 """
 
 import concurrent.futures
@@ -21,7 +22,7 @@ PRIVATE_APIS: list[str] = []
 
 
 def _find(name: str) -> Any:
-    """None if this torch lacks it."""
+    """Returns the object called "module:attribute", or None if this torch lacks it."""
     PRIVATE_APIS.append(name)
     try:
         return pkgutil.resolve_name(name)
@@ -31,7 +32,7 @@ def _find(name: str) -> Any:
 
 class _WithoutTransformRules(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any) -> None:
+    def forward(ctx: object) -> None:
         pass
 
 
@@ -44,12 +45,13 @@ def _is_refused(probe: Callable[[], object]) -> bool:
 
 
 def _constant(function: Callable[[], bool]) -> Callable[[], bool]:
-    """Dynamo calls it while it traces, and does not look inside."""
+    """Makes Dynamo call `function` once while tracing, and treat its result as a constant."""
     marked: Callable[[], bool] = torch.compiler.assume_constant_result(function)
     return marked
 
 
-# Torch.func refuses a Function that has no `setup_context`.
+# Whether a transform of torch.func is running. The fallback relies on those transforms refusing an
+# autograd Function that has no `setup_context`.
 is_functorch_active: Callable[[], bool] = _find(
     "torch._C:_are_functorch_transforms_active"
 ) or _constant(lambda: _is_refused(_WithoutTransformRules.apply))
@@ -65,17 +67,20 @@ else:
         return forward_ad._current_level >= 0
 
 
-# Whether it is one of the gradients of `is_grads_batched`. Those have no storage.
+# Whether a tensor is a batched gradient of `autograd.grad(is_grads_batched=True)`. The fallback
+# relies on such a tensor having no storage.
 is_legacy_batched: Callable[[Tensor], bool] = _find(
     "torch._C._functorch:is_legacy_batchedtensor"
 ) or (lambda tensor: _is_refused(tensor.untyped_storage))
 
 count_dispatch_modes: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack") or (lambda: 1)
 
-# What a compiler traces under once autograd, checkpointing and every other mode have had their say.
+# The dispatch mode that functionalizes a graph. It is the last to see an op before a compiler does,
+# after autograd, checkpointing and every other mode.
 FUNCTIONALIZATION: Any = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")
 
-# How many owners it has in C++, where Python counts as one and so does each autograd node.
+# The C++ reference count of a tensor. Python holds one reference, and so does each autograd node
+# that has saved the tensor.
 count_owners: Callable[[Tensor], int] = _find("torch:Tensor._use_count") or (lambda _: 2)
 
 is_exporting: Callable[[], bool]
@@ -84,11 +89,11 @@ if _find("torch.compiler:_is_exporting_flag") is None:
 else:
 
     def is_exporting() -> bool:
-        """In torch 2.11, the public function is true under any torch.compile."""
+        # In torch 2.11, the public function also returns True under torch.compile.
         return bool(vars(torch.compiler)["_is_exporting_flag"])
 
 
-# What is left of TorchScript.
+# TorchScript is deprecated, so these may disappear.
 is_jit_tracing: Callable[[], bool] = _find("torch.jit:is_tracing") or (lambda: False)
 jit_export: Callable[[Result], Result] = _find("torch.jit:export") or (lambda method: method)
 SCRIPT_MODULES: Any = _find("torch.jit:ScriptModule") or ()
@@ -101,7 +106,10 @@ _suggest_memory_format = _find("torch._prims_common:suggest_memory_format")
 
 
 def is_channels_last(images: Tensor) -> bool:
-    """As torch's ops judge a tensor of 4 or 5 dimensions. The fallback misses those with gaps."""
+    """Returns whether torch's ops treat a tensor of 4 or 5 dimensions as channels-last.
+
+    The fallback does not recognize such a tensor if it has gaps between its elements.
+    """
     if _suggest_memory_format is None:
         return images.movedim(1, -1).is_contiguous()
     return _suggest_memory_format(images) is not torch.contiguous_format
@@ -111,10 +119,12 @@ _disable_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
 
 
 def without_dispatch_modes(work: Callable[[], Result]) -> Result:
+    """Calls `work` with every dispatch mode switched off, and returns its result."""
     if _disable_modes is not None:
         with _disable_modes():
             return work()
-    # Modes belong to a thread, and so do these.
+    # Modes are thread-local, so the fallback runs `work` in a new thread. The current stream and
+    # the grad modes are thread-local too, and have to be carried over.
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
@@ -128,8 +138,8 @@ def without_dispatch_modes(work: Callable[[], Result]) -> Result:
         return pool.submit(elsewhere).result()
 
 
-def argument_names(overload: Any) -> list[str]:
-    """For messages."""
+def argument_names(overload: object) -> list[str]:
+    """Returns the names of an op's arguments, for use in error messages."""
     schema = getattr(overload, "_schema", None)
     if schema is None:
         return [f"argument {position}" for position in range(1, 64)]
@@ -140,12 +150,16 @@ _is_zero_tensor = _find("torch:Tensor._is_zerotensor")
 _ExcludeKeys = _find("torch._C:_ExcludeDispatchKeyGuard")
 
 
-def zero_tensor_kernel(overload: Any) -> Callable[..., Any] | None:
-    """For zeros without memory, such as sgn's gradient. Torch's own passes them with stride 0."""
+def zero_tensor_kernel(overload: Any) -> Callable[..., object] | None:
+    """Returns a kernel for the op's ZeroTensor dispatch key, or None if torch lacks the APIs.
+
+    A ZeroTensor is all zeros and has no memory; the gradient of `sgn` is one. Torch's own fallback
+    passes such a tensor on with strides of 0. This kernel passes real, dense zeros.
+    """
     if _is_zero_tensor is None or _ExcludeKeys is None or not hasattr(overload, "_schema"):
         return None
 
-    def fill_in_zeros(*values: Any) -> Any:
+    def fill_in_zeros(*values: object) -> object:
         filled = [
             v.clone() if isinstance(v, Tensor) and _is_zero_tensor(v) and not a.is_write else v
             for a, v in zip(overload._schema.arguments, values, strict=False)
@@ -156,28 +170,30 @@ def zero_tensor_kernel(overload: Any) -> Callable[..., Any] | None:
     return fill_in_zeros
 
 
-# Methods of Module that an instance can override. If torch stops calling the first, a takeover that
-# something removes stays removed. Without the second, DataParallel has another way to copy.
+# `accelerate` overrides these two methods of Module on the instances that it patches. If torch
+# stops calling the first, a patch that another library removes is not put back. If it stops calling
+# the second, DataParallel must be copying modules in another way.
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    """By `torch.compile(module)` or by `module.compile()`."""
+    """Returns whether `module` came from `torch.compile` or has had `module.compile()` called."""
     is_wrapper = type(module).__name__ == "OptimizedModule"
     return is_wrapper or getattr(module, "_compiled_call_impl", None) is not None
 
 
-def may_have_forward_hooks(module: Any) -> bool:
+def may_have_forward_hooks(module: object) -> bool:
+    """Returns whether `module` has forward hooks or pre-hooks, or True if torch does not tell."""
     return bool(
         getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True)
     )
 
 
-def graph_being_recorded() -> Any:
-    """That of make_fx, which torch.compile and torch.export use too. Otherwise None."""
+def graph_being_recorded() -> torch.fx.Graph | None:
+    """Returns the graph that `make_fx` is recording, or None. Compile and export use it too."""
     if not count_dispatch_modes():
         return None
-    # It takes long to import.
+    # This module is slow to import, so it is imported only when it is needed.
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     mode = get_proxy_mode()
@@ -188,21 +204,25 @@ _top_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_h
 
 
 def has_saved_tensor_hooks() -> bool:
-    """Or True, if this torch does not tell."""
+    """Returns whether saved-tensor hooks are active, or True if this torch does not tell."""
     return _top_saved_tensor_hooks is None or _top_saved_tensor_hooks(False) is not None
 
 
 def version_of(tensor: Tensor) -> int:
-    """It grows with each change in place."""
+    """Returns the tensor's version counter, which grows with each change in place."""
     return getattr(tensor, "_version", 0)
 
 
 def fsdp_param_dtype(module: Any, inherited: torch.dtype | None) -> torch.dtype | None:
-    """What FSDP casts the module's parameters to. A wrong guess would be a wrong result."""
+    """Returns the dtype that FSDP casts the module's parameters to, or None if it does not cast.
+
+    A module that FSDP does not wrap has the `inherited` dtype of its parent. There is no fallback,
+    because a wrong guess would give wrong results.
+    """
     kinds = {kind.__name__ for kind in type(module).__mro__}
     if "FullyShardedDataParallel" in kinds:
-        of_unit: torch.dtype | None = module.mixed_precision.param_dtype
-        return of_unit
+        unit_dtype: torch.dtype | None = module.mixed_precision.param_dtype
+        return unit_dtype
     if "FSDPModule" not in kinds:
         return inherited
     dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
@@ -213,47 +233,56 @@ def fsdp_param_dtype(module: Any, inherited: torch.dtype | None) -> torch.dtype 
 # calling it, a quantizer that has been moved checks its buffers in every call.
 CONVERT = "_apply"
 
-# It is false while the forward pass of any autograd Function runs, and in inference mode.
+# This returns False while the forward pass of any autograd Function runs, and in inference mode.
 is_forward_grad_enabled: Callable[[], bool] = (
     _find("torch._C:_is_fwd_grad_enabled") or torch.is_grad_enabled
 )
 
-# What a checkpoint that is not reentrant keeps from its forward pass until its graph is freed.
+# A non-reentrant checkpoint keeps an object of this class from its forward pass until its autograd
+# graph is freed.
 _CheckpointFrame: Any = _find("torch.utils.checkpoint:_CheckpointFrame") or ()
 _CHECKPOINTING = "torch.utils.checkpoint"
 
 
 class Scope(NamedTuple):
-    """Something on the call stack that bears on whether a call is, or will be, run again.
+    """A caller on the stack that decides whether the current call is, or will be, recomputed.
 
-    The kinds are "checkpoint" (torch's own, reentrant or not), "compiled" (a graph of
-    torch.compile), "function" (any other autograd Function), "engine" (the start of a backward
-    pass) and "cuda graph" (one that Inductor is warming up or capturing).
+    Its `kind` is one of these:
+
+    - "checkpoint": torch's activation checkpointing, reentrant or not.
+    - "compiled": a graph of torch.compile.
+    - "function": any other autograd Function.
+    - "engine": the start of a backward pass.
+    - "cuda graph": a CUDA graph that Inductor is warming up or capturing.
     """
 
     kind: str
-    # The same object in the forward and the backward pass. It lives as long as the autograd graph.
-    owner: Any = None
-    # None in the forward pass. Else the locals of a frame that lasts for this one recomputation.
+    # An object that identifies the scope in both the forward and the backward pass. It lives as
+    # long as the autograd graph.
+    owner: object = None
+    # This is None in the forward pass. In a recomputation it holds the local variables of a stack
+    # frame that lasts exactly as long as that recomputation.
     rerun: Any = None
 
 
-def _kind_of_function(context: Any) -> str:
+def _kind_of_function(context: object) -> str:
     module = getattr(context, "_forward_cls", type(context)).__module__
     if module == _CHECKPOINTING:
         return "checkpoint"
     return "compiled" if module.startswith("torch._functorch") else "function"
 
 
-def _checkpoint_among(values: Iterable[Any]) -> Any:
+def _checkpoint_among(values: Iterable[object]) -> object:
     return next((value for value in values if isinstance(value, _CheckpointFrame)), None)
 
 
 def _scope_of(frame: FrameType, module: str | None, name: str) -> Scope | None:
+    """Returns the scope that a frame of the function `name` in `module` stands for, or None."""
     if name == "forward" or module == "torch.autograd.function":
         code = frame.f_code
         first = code.co_varnames[0] if code.co_argcount else "self"
-        if name == "forward" and first == "self":  # a module's, whose locals take long to read
+        # A `forward(self, ...)` belongs to a module. It is skipped because `f_locals` is slow.
+        if name == "forward" and first == "self":
             return None
         context = frame.f_locals.get(first)
         if not isinstance(context, torch.autograd.function.BackwardCFunction):
@@ -266,11 +295,13 @@ def _scope_of(frame: FrameType, module: str | None, name: str) -> Scope | None:
         return Scope("cuda graph")
     if name == "unpack_hook":
         owner = _checkpoint_among(frame.f_locals.values())
-        return owner and Scope("checkpoint", owner, frame.f_locals)
-    for value in frame.f_locals.values():  # a generator waits around the checkpointed function
+        return None if owner is None else Scope("checkpoint", owner, frame.f_locals)
+    # In the forward pass, the owner is a local variable of a generator that is suspended while the
+    # checkpointed function runs.
+    for value in frame.f_locals.values():
         if isinstance(value, GeneratorType) and value.gi_frame is not None:
             owner = _checkpoint_among(value.gi_frame.f_locals.values())
-            return owner and Scope("checkpoint", owner)
+            return None if owner is None else Scope("checkpoint", owner)
     return None
 
 
@@ -280,7 +311,10 @@ _SCOPE_MODULES = frozenset(
 
 
 def scopes() -> Iterator[Scope]:
-    """Those around the caller, from the innermost outwards. Torch has no way to ask for them."""
+    """Yields the scopes around the caller, from the innermost outwards.
+
+    Torch has no API for this, so the function walks the Python call stack.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
@@ -290,11 +324,12 @@ def scopes() -> Iterator[Scope]:
         frame = frame.f_back
 
 
-def owner_of_saved_tensor_hooks() -> tuple[bool, Any]:
-    """Whether the innermost hooks are not torch's checkpoint's, and the owner of their `Scope`.
+def owner_of_saved_tensor_hooks() -> tuple[bool, object]:
+    """Inspects the innermost saved-tensor hooks, and returns `(are_unknown, owner)`.
 
-    The owner is None unless they belong to a checkpoint's forward pass. This finds a checkpoint
-    that module hooks have begun, which the call stack does not show.
+    `are_unknown` is True if there may be hooks other than those of torch's checkpoint. `owner` is
+    the owner of the checkpoint's `Scope` if the hooks belong to its forward pass, and else None.
+    This finds a checkpoint that module hooks have begun, which the call stack does not show.
     """
     if _top_saved_tensor_hooks is None:
         return True, None

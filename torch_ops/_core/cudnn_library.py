@@ -1,4 +1,7 @@
-"""Loads the compiled cuDNN helper and cuDNN itself on first use, and calls the helper."""
+"""Loads cuDNN and the helper library that wraps it on first use, and calls the helper.
+
+The helper is compiled from csrc/cudnn/ and csrc/bindings/cudnn.cpp, and has a C interface.
+"""
 
 import contextlib
 import ctypes
@@ -18,8 +21,9 @@ MAX_RANK = 8
 _BAD_ARGUMENT = 1
 
 
-# These mirror the structs of csrc/cudnn/.
 class Geometry(ctypes.Structure):
+    """Mirrors the struct in which csrc/cudnn/ takes a tensor's sizes and strides."""
+
     _fields_ = (
         ("rank", ctypes.c_int64),
         ("sizes", ctypes.c_int64 * MAX_RANK),
@@ -28,7 +32,7 @@ class Geometry(ctypes.Structure):
 
 
 def saturated(number: int) -> int:
-    """For ctypes, which would wrap a huge number round to one that passes the helper's checks."""
+    """Clamps `number` to int64. Ctypes would wrap it around, perhaps to a valid value."""
     return max(-(2**63), min(number, 2**63 - 1))
 
 
@@ -37,7 +41,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _find_cudnn() -> str:
-    """The copy that torch loaded. Beside a torch without one, that of a wheel or of the system."""
+    """Returns the cuDNN to load: torch's if it has one, else a wheel's, else the system's."""
     with contextlib.suppress(OSError):
         ctypes.CDLL(_CUDNN, os.RTLD_NOLOAD)
         return _CUDNN
@@ -47,6 +51,7 @@ def _find_cudnn() -> str:
 
 @functools.cache
 def _load() -> tuple[ctypes.CDLL, int]:
+    """Returns the helper library and cuDNN's version number."""
     if not native.CUDNN_HELPER.is_file():
         raise RuntimeError(
             "torch_ops was built without its cuDNN helper, for want of cuDNN 9's headers. Install "
@@ -64,7 +69,7 @@ def _load() -> tuple[ctypes.CDLL, int]:
 
 
 def version() -> str:
-    """Of cuDNN. Raises RuntimeError, saying what is missing, if it cannot be used."""
+    """Returns cuDNN's version. If cuDNN cannot be used, raises a RuntimeError that says why."""
     major, rest = divmod(_load()[1], 10000)
     return f"{major}.{rest // 100}.{rest % 100}"
 
@@ -83,14 +88,14 @@ def call(op: str, function: str, *arguments: object) -> None:
         raise error(f"torch_ops.cudnn.{op}: {helper.torch_ops_last_error().decode()}")
 
 
-# One for each GPU, for the life of the process: destroying a handle waits for the device.
+# Each GPU has one cuDNN handle. It is never destroyed, because that would wait for the device.
 _handles: dict[int, ctypes.c_void_p] = {}
 _handle_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def handle(op: str) -> Iterator[ctypes.c_void_p]:
-    """That of the current GPU, for one thread at a time."""
+    """Yields the cuDNN handle of the current GPU, which only one thread may use at a time."""
     if not torch.cuda.is_available():
         raise RuntimeError(
             f"torch_ops.cudnn.{op}: cuDNN needs a GPU for this, and torch sees none. "
@@ -99,7 +104,7 @@ def handle(op: str) -> Iterator[ctypes.c_void_p]:
     device = torch.cuda.current_device()
     with _handle_lock:
         if device not in _handles:
-            torch.cuda.mem_get_info(device)  # gives this thread the device's context
+            torch.cuda.mem_get_info(device)  # This gives the thread the device's CUDA context.
             created = ctypes.c_void_p()
             call(op, "create_handle", ctypes.byref(created))
             _handles[device] = created

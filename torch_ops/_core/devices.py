@@ -1,4 +1,4 @@
-"""Which devices this build has kernels for. The others get the primitives."""
+"""Tells which devices this build has kernels for. On the others, the references run instead."""
 
 import functools
 import re
@@ -12,7 +12,7 @@ _OLDEST_GPU = (7, 5)
 
 
 def _parse(targets: list[str]) -> list[tuple[tuple[int, int], bool, str]]:
-    """Each target's capability, whether it is PTX, and its suffix."""
+    """Splits targets such as "sm_90a" into the capability, whether it is PTX, and the suffix."""
     matches = (re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", target) for target in targets)
     return [((int(m[2]), int(m[3])), m[1] == "compute", m[4]) for m in matches if m]
 
@@ -21,9 +21,12 @@ _TARGETS = _parse(native.CUDA_TARGETS)
 
 
 def serves(capability: tuple[int, int]) -> bool:
-    """Machine code serves the rest of its generation, and PTX every later GPU."""
+    """Returns whether any compiled target runs on a GPU of this compute capability.
+
+    Machine code also runs on the later GPUs of its generation, and PTX on every later GPU.
+    """
     for built, is_ptx, suffix in _TARGETS:
-        # The suffix "a" narrows either to one GPU, and "f" to one generation.
+        # The suffix "a" limits a target to its own capability, and "f" to its own generation.
         crosses_generations = is_ptx and not suffix
         if built == capability or (
             built < capability
@@ -35,7 +38,8 @@ def serves(capability: tuple[int, int]) -> bool:
 
 
 def has_kernels(device: torch.device) -> bool:
-    """ROCm's GPUs are called "cuda" too."""
+    """Returns whether this build has kernels for `device`."""
+    # ROCm also calls its GPUs "cuda", and there are no kernels for those.
     if device.type != "cuda" or torch.version.hip is not None:
         return device.type == "cpu"
     return serves(torch.cuda.get_device_capability(device))
@@ -43,7 +47,7 @@ def has_kernels(device: torch.device) -> bool:
 
 @functools.cache
 def gpu_has_kernels(index: int) -> bool:
-    """The same for eager calls. It warns once where another build would have them."""
+    """Caches `has_kernels` for eager calls, and warns once if a rebuild would add the kernels."""
     if has_kernels(torch.device("cuda", index)):
         return True
     capability = torch.cuda.get_device_capability(index)

@@ -1,4 +1,4 @@
-"""Compiles the eager layer for the running torch, once, into a cache that processes share."""
+"""Compiles the C++ eager layer for the running torch, into a cache that all processes share."""
 
 import contextlib
 import hashlib
@@ -19,11 +19,13 @@ from torch_ops._core import native
 SWITCH, COMMAND = "TORCH_OPS_EAGER_LAYER", "python -m torch_ops build"
 NEWEST_TORCH = (2, 16)
 SOURCES = native.FOLDER / "_eager"
-# After this long a process stops waiting for another's build, and makes its own.
+# After this long, a process stops waiting for another process's build and compiles for itself.
 _PATIENCE_SECONDS = 180
 
 
 class Unavailable(Exception):
+    """Says why the eager layer cannot be used, and what the user can do about it."""
+
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}. {remedy}")
 
@@ -47,7 +49,7 @@ def _digest(*parts: bytes) -> str:
 
 
 def cache_folder() -> Path:
-    """One for each torch, Python and source."""
+    """Returns the cache's folder for this torch, this Python and this version of the sources."""
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or f"{caches}/torch_extensions"
     versions = torch.__version__, torch.version.git_version, torch.version.cuda, torch.version.hip
@@ -57,12 +59,19 @@ def cache_folder() -> Path:
 
 
 def _find(folder: Path) -> Path | None:
-    """A library is named by its digest, so that one which a crash has cut short is passed over."""
+    """Returns the cached library, if there is an intact one.
+
+    A library is named after the digest of its contents, so one that a crash has truncated is
+    ignored.
+    """
     return next((p for p in folder.glob("*.so") if p.stem == _digest(p.read_bytes())), None)
 
 
 def _compile(folder: Path, log: Path) -> Path | None:
-    """In a private folder, from which only a whole file moves into the cache."""
+    """Compiles the library and returns its path. If that fails, writes `log` and returns None.
+
+    The compiler writes into a temporary folder, so only a complete file ever enters the cache.
+    """
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         remedy = f"Install one or set CXX, and run `{COMMAND}`"
@@ -83,13 +92,17 @@ def _compile(folder: Path, log: Path) -> Path | None:
         if done.returncode == 0:
             log.unlink(missing_ok=True)
             return built.replace(folder / f"{_digest(built.read_bytes())}.so")
-        if done.returncode < 0:  # which says nothing about the next attempt
+        if done.returncode < 0:  # The next attempt may succeed, so no failure is logged.
             raise Unavailable("its compiler was killed", f"Run `{COMMAND}`")
         log.write_bytes(f"{shlex.join(command)}\n".encode() + done.stdout)
     return None
 
 
 def ensure_built(retries: bool = False) -> Path:
+    """Returns the path of the library, after compiling it if necessary, or raises `Unavailable`.
+
+    A build that has failed before is tried again only if `retries` is set.
+    """
     if _torch_release() > NEWEST_TORCH and os.environ.get(SWITCH) != "1":
         remedy = f"Update torch_ops, or set {SWITCH}=1 to compile it all the same"
         raise Unavailable(f"it has not been tested with torch {torch.__version__}", remedy)
@@ -100,7 +113,8 @@ def ensure_built(retries: bool = False) -> Path:
             return library
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            # The kernel frees the lock of a process that is killed. It only spares work.
+            # The lock only avoids duplicate builds, so it is safe to go on without it. The
+            # operating system releases it if its holder is killed.
             with contextlib.suppress(filelock.Timeout, NotImplementedError):
                 stack.enter_context(filelock.FileLock(folder / "lock", _PATIENCE_SECONDS))
             library = _find(folder)

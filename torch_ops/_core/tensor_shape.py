@@ -16,7 +16,10 @@ _CHANNELS_LAST_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 def dense_strides(sizes: Sequence[int | None], channels_last: bool = False) -> Numbers:
-    """Row-major, or else with dimension 1 innermost. Outside an unknown size they are unknown."""
+    """Returns the strides of a dense tensor: row-major, or with dimension 1 innermost.
+
+    A stride that depends on an unknown size is None.
+    """
     inner_first = list(reversed(range(len(sizes))))
     if channels_last and len(sizes) > 1:
         inner_first.insert(0, inner_first.pop(-2))
@@ -44,15 +47,21 @@ def _checked(name: str, numbers: Iterable[int | None]) -> Numbers:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class TensorShape:
-    """A tensor without its data.
+    """An immutable description of a tensor: its dtype, sizes and strides, without its data.
 
     Args:
-        dtype: That of the elements.
-        sizes: One for each dimension. None stands for an unknown number.
-        strides: In elements, and row-major by default. They may be None too.
+        dtype: The dtype of the elements.
+        sizes: The size of each dimension. None stands for an unknown size.
+        strides: The stride of each dimension, in elements. None stands for an unknown stride. The
+            default is row-major.
+
+    Example:
+        >>> batch = torch_ops.TensorShape(torch.float16, (None, 3, 32))
+        >>> batch.strides, batch.numel()
+        ((96, 32, 1), None)
     """
 
-    __module__ = "torch_ops"  # the name that pickles store
+    __module__ = "torch_ops"  # Pickles then name the class by its public path.
 
     dtype: torch.dtype
     sizes: Numbers
@@ -76,7 +85,7 @@ class TensorShape:
 
     @classmethod
     def from_tensor(cls, tensor: Tensor) -> "TensorShape":
-        """The dtype, the sizes and the strides of `tensor`.
+        """Returns the dtype, the sizes and the strides of `tensor`.
 
         Args:
             tensor: A strided tensor. A symbolic size or stride becomes None.
@@ -96,21 +105,23 @@ class TensorShape:
         return len(self.sizes)
 
     def numel(self) -> int | None:
-        """The number of elements, or None if it is unknown."""
+        """Returns the number of elements, or None if it is unknown."""
         known = [size for size in self.sizes if size is not None]
         return math.prod(known) if len(known) == self.ndim or 0 in known else None
 
     @property
     def nbytes(self) -> int | None:
-        """Of the elements, as torch counts them: without gaps, and with repeats."""
+        """The number of elements times the size of one, as in torch, or None if it is unknown."""
         count = self.numel()
         return None if count is None else count * self.dtype.itemsize
 
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
-        """Whether the strides are those that the format would give these sizes, known or not.
+        """Returns whether the strides are those that `memory_format` gives to these sizes.
+
+        An unknown stride counts as right where it depends on an unknown size.
 
         Args:
-            memory_format: Torch's contiguous format, or one of its two channels-last ones.
+            memory_format: Torch's contiguous format, or one of its two channels-last formats.
         """
         if memory_format == torch.contiguous_format:
             return self._is_dense(False)

@@ -1,6 +1,7 @@
-"""The one buffer in which cuDNN keeps an RNN's weights. Nothing here needs a GPU or cuDNN.
+"""Describes and builds the single buffer in which cuDNN expects all of an RNN's weights.
 
-The public interface is what `__all__` lists; the submodules are private.
+Nothing here needs a GPU or cuDNN. The public interface is what `__all__` lists, and the submodules
+are private.
 """
 
 from torch_ops.rnn.flatten import flatten_, why_not_flat

@@ -1,7 +1,7 @@
-"""Whether a torch RNN's weights lie as cuDNN wants them, and how to make them."""
+"""Checks whether a torch RNN's weights are laid out as cuDNN needs them, and moves them there."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,12 +18,16 @@ _Module = TypeVar("_Module", bound=Module)
 
 
 def why_not_flat(module: Module) -> str | None:
-    """Why torch has to copy an RNN's weights into one buffer for each cuDNN call, or None.
+    """Returns why torch must copy an RNN's weights for each cuDNN call, or None if it need not.
 
-    For a whole model, it is the reason of the first such RNN, after its name.
+    For a whole model, the result is the reason of the first such RNN, prefixed with its name.
 
     Args:
-        module: An `nn.LSTM`, `nn.GRU` or `nn.RNN`, or a model that holds some.
+        module: An `nn.LSTM`, `nn.GRU` or `nn.RNN`, or a model that contains some.
+
+    Example:
+        >>> torch_ops.rnn.why_not_flat(torch.nn.LSTM(8, 16))  # doctest: +ELLIPSIS
+        'weight_hh_l0 is not in the same buffer as weight_ih_l0 ...'
     """
     for prefix, rnn in _rnns_in("why_not_flat", module).items():
         if reason := _why_not_flat(rnn):
@@ -34,10 +38,17 @@ def why_not_flat(module: Module) -> str | None:
 def flatten_(module: _Module) -> _Module:
     """Moves the weights of an RNN, or of each RNN in a model, into one buffer. Returns `module`.
 
-    The Parameter objects stay, with their values and gradients. Call it after the last `.to()`.
+    The Parameter objects stay the same and keep their values and gradients, so an optimizer keeps
+    working. Call this after the last `.to()`. If a weight is tied or is computed for each call, a
+    ValueError is raised and nothing is changed.
 
     Args:
-        module: An `nn.LSTM`, `nn.GRU` or `nn.RNN`, or a model that holds some.
+        module: An `nn.LSTM`, `nn.GRU` or `nn.RNN`, or a model that contains some.
+
+    Example:
+        >>> lstm = torch_ops.rnn.flatten_(torch.nn.LSTM(8, 16, dtype=torch.bfloat16))
+        >>> print(torch_ops.rnn.why_not_flat(lstm))
+        None
     """
     rnns = _rnns_in("flatten_", module)
     scattered = {prefix: rnn for prefix, rnn in rnns.items() if _why_not_flat(rnn)}
@@ -58,11 +69,13 @@ def flatten_(module: _Module) -> _Module:
     return module
 
 
-def separate_storages(module: RNNBase, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+def separate_storages(
+    module: RNNBase, state_dict: dict[str, object], prefix: str, _: object
+) -> None:
     """Gives each weight in a state_dict a storage of its own, over the same memory.
 
-    Safetensors and Accelerate take tensors with one storage for tied ones, and keep just one.
-    Pickles of a flattened module name this function.
+    Safetensors and Accelerate treat tensors that share a storage as tied, and save only one of
+    them. This is a state_dict hook, so pickles of a flattened module refer to it by its path.
     """
     for name in _weights(module):
         weight = state_dict.get(prefix + name)
@@ -75,7 +88,7 @@ def separate_storages(module: RNNBase, state_dict: dict[str, Any], prefix: str, 
 
 
 def _rnns_in(op: str, model: Module) -> dict[str, RNNBase]:
-    """By what the names of their weights start with."""
+    """Returns the RNNs in `model`, each under the prefix of its parameters' names."""
     modules = model.named_modules() if isinstance(model, Module) else ()
     rnns = {name and f"{name}.": rnn for name, rnn in modules if isinstance(rnn, RNNBase)}
     if not rnns:
@@ -89,7 +102,7 @@ def _tie(name: str, twin: str) -> str:
 
 
 def _find_partial_tie(module: RNNBase, rnns: dict[str, RNNBase]) -> str | None:
-    """Two RNNs can share a buffer only if they share all of it."""
+    """Reports a weight that `module` shares with another RNN, unless the two share all weights."""
     own = {id(weight): name for name, weight in _weights(module).items()}
     for prefix, other in rnns.items():
         theirs = {id(weight): name for name, weight in _weights(other).items()}
@@ -99,7 +112,10 @@ def _find_partial_tie(module: RNNBase, rnns: dict[str, RNNBase]) -> str | None:
 
 
 def _find_alias(module: RNNBase, model: Module) -> str | None:
-    """Another tensor of the model over a weight's memory, which the weight would leave behind."""
+    """Reports another tensor of the model that shares memory with one of the RNN's weights.
+
+    Moving the weight would leave that tensor behind.
+    """
     own = {id(weight): name for name, weight in _weights(module).items()}
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
     for pair in overlapping_pairs(tensors):
@@ -137,12 +153,15 @@ def _flatten(module: RNNBase) -> None:
 
 
 def _buffer_spec(module: RNNBase) -> RNNSpec:
-    """Torch always asks cuDNN for both biases, and leaves zeros where a module has none."""
+    """Returns the spec of the buffer that torch passes to cuDNN.
+
+    That buffer always has room for both biases, and holds zeros there if the module has none.
+    """
     return dataclasses.replace(RNNSpec.from_module(module), bias_mode="double")
 
 
 def _weights(module: RNNBase) -> dict[str, Tensor]:
-    """Those that exist now. Reading a parametrized one would run its code."""
+    """Returns the weights that are stored. Parametrized ones are skipped, as reading runs code."""
     return {
         name: weight
         for name in weight_layout(RNNSpec.from_module(module))
@@ -152,7 +171,7 @@ def _weights(module: RNNBase) -> dict[str, Tensor]:
 
 
 def _find_obstacle(module: RNNBase) -> str | None:
-    """What no moving of memory can mend."""
+    """Reports a problem that moving the weights cannot fix, or returns None."""
     weights = _weights(module)
     for name in weight_layout(RNNSpec.from_module(module)):
         if not isinstance(weights.get(name), Parameter):
@@ -168,7 +187,11 @@ def _find_obstacle(module: RNNBase) -> str | None:
 
 
 def _find_displacement(spec: RNNSpec, weights: dict[str, Tensor]) -> str | None:
-    """Torch takes the whole storage of the first weight as the buffer, if the rest agree."""
+    """Reports the first weight that is not in its slot of the buffer, or returns None.
+
+    Torch uses the first weight's whole storage as the buffer, if every weight lies where cuDNN
+    expects it in that storage.
+    """
     layout, (first_name, first) = weight_layout(spec), next(iter(weights.items()))
     storage = first.untyped_storage()
     for name, weight in weights.items():

@@ -1,4 +1,7 @@
-"""Where each weight lies in the buffer. cuDNN does not promise this, so a GPU test checks it."""
+"""Computes where each weight lies in the buffer.
+
+cuDNN does not document this layout, so a GPU test compares it with cuDNN's own answers.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,25 +10,38 @@ from torch_ops.rnn.spec import BIASES, GATES, RNNSpec, check_spec
 
 
 class WeightSlot(NamedTuple):
-    """The place of a row-major tensor in the buffer.
+    """The place of one row-major weight or bias in the buffer.
 
     Attributes:
-        offset: The elements before it.
-        shape: That of torch's parameter.
+        offset: The number of elements before it in the buffer.
+        shape: The shape of torch's parameter.
+
+    Example:
+        >>> spec = torch_ops.rnn.RNNSpec("gru", input_size=10, hidden_size=20)
+        >>> torch_ops.rnn.weight_layout(spec)["weight_hh_l0"]
+        WeightSlot(offset=600, shape=(60, 20))
     """
 
     offset: int
     shape: tuple[int, ...]
 
 
-WeightSlot.__module__ = "torch_ops.rnn"  # the name that pickles store
+WeightSlot.__module__ = "torch_ops.rnn"  # Pickles then name the class by its public path.
 
 
 def num_weights(spec: RNNSpec) -> int:
-    """The number of elements in the buffer.
+    """Returns the number of elements in the weight buffer.
+
+    Each direction of each layer has this many, where `state` is `proj_size or hidden_size`:
+
+        hidden_size * (gates * (layer_input_size + state + bias_vectors) + proj_size)
 
     Args:
         spec: An `RNNSpec`.
+
+    Example:
+        >>> torch_ops.rnn.num_weights(torch_ops.rnn.RNNSpec("gru", input_size=10, hidden_size=20))
+        1920
     """
     check_spec("rnn.num_weights", spec)
     directions, layers = 1 + spec.bidirectional, spec.num_layers
@@ -36,12 +52,17 @@ def num_weights(spec: RNNSpec) -> int:
 
 
 def weight_layout(spec: RNNSpec) -> dict[str, WeightSlot]:
-    """Each of torch's parameter names with its slot, in the buffer's order.
+    """Returns a dict from torch's parameter names to their slots, in the buffer's order.
 
     The matrices of every layer and direction come first, and then all the biases.
 
     Args:
         spec: An `RNNSpec`.
+
+    Example:
+        >>> layout = torch_ops.rnn.weight_layout(torch_ops.rnn.RNNSpec("tanh", 2, 3))
+        >>> {name: slot.offset for name, slot in layout.items()}
+        {'weight_ih_l0': 0, 'weight_hh_l0': 6, 'bias_ih_l0': 15, 'bias_hh_l0': 18}
     """
     check_spec("rnn.weight_layout", spec)
     directions = ("", "_reverse") if spec.bidirectional else ("",)

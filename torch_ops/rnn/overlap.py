@@ -1,4 +1,4 @@
-"""Finds out whether tensors share memory, which moving one of them would end."""
+"""Finds tensors that share memory. Moving one of them into a buffer would end that sharing."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -9,7 +9,9 @@ from torch.nn.parameter import is_lazy
 
 
 class _Place(NamedTuple):
-    space: str  # addresses can be compared only within one
+    """The range of addresses that a tensor spans."""
+
+    space: str  # Addresses can be compared only within one address space.
     start: int
     end: int
 
@@ -21,11 +23,12 @@ def _has_own_memory(tensor: Tensor) -> bool:
 
 
 def _place(tensor: Tensor) -> _Place:
-    """The bytes that it spans. One whose memory cannot be seen overlaps nothing but itself."""
+    """Returns the bytes that `tensor` spans. If its memory is hidden, it overlaps only itself."""
     if not _has_own_memory(tensor):
         return _Place(f"tensor {id(tensor)}", 0, 1)
     storage = tensor.untyped_storage()
-    # Two storages may lie over the same memory, so addresses decide wherever there are any.
+    # Two storages may cover the same memory, so real addresses are compared. A storage without an
+    # address, such as a meta tensor's, is an address space of its own.
     space = str(tensor.device) if storage.data_ptr() else f"storage {id(storage)}"
     start = storage.data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -33,7 +36,7 @@ def _place(tensor: Tensor) -> _Place:
 
 
 def _offsets(tensor: Tensor) -> Tensor:
-    """How many bytes each element lies after the first, in ascending order."""
+    """Returns each element's distance in bytes from the first element, in ascending order."""
     offsets = torch.zeros((), dtype=torch.int64, device="cpu")
     for size, step in zip(tensor.shape, tensor.stride(), strict=True):
         offsets = offsets[..., None] + torch.arange(size, device="cpu") * (step * tensor.itemsize)
@@ -41,14 +44,17 @@ def _offsets(tensor: Tensor) -> Tensor:
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
-    """Whether two of its elements have one address, as in an expanded tensor."""
+    """Returns whether two elements of `tensor` have the same address, as after `expand`."""
     if not _has_own_memory(tensor) or tensor.is_contiguous():
         return False
     return bool((_offsets(tensor).diff() == 0).any())
 
 
 def _share_a_byte(first: Tensor, second: Tensor, distance: int) -> bool:
-    """The second starts `distance` bytes after the first starts, and before it ends."""
+    """Returns whether two tensors whose spans overlap really have a byte in common.
+
+    `second` starts `distance` bytes after the start of `first`, and before its end.
+    """
     if first.is_contiguous():
         return True
     starts, others = _offsets(first), _offsets(second) + distance
@@ -58,7 +64,10 @@ def _share_a_byte(first: Tensor, second: Tensor, distance: int) -> bool:
 
 
 def overlapping_pairs(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str]]:
-    """The names of those that have a byte in common. Two sets of one matrix's columns have none."""
+    """Yields the names of each two tensors that have a byte in common.
+
+    Tensors that merely interleave, such as different columns of one matrix, do not count.
+    """
     places = {name: _place(tensor) for name, tensor in tensors.items()}
     unfinished: list[str] = []
     for name in sorted(places, key=lambda name: places[name][:2]):

@@ -1,4 +1,4 @@
-"""Between named tensors and the one buffer."""
+"""Converts between an RNN's named weights and the single buffer that holds them all."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ def _listed(names: list[str]) -> str:
 
 
 def misfit(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
-    """Why `tensor` cannot fill a slot, if it cannot."""
+    """Returns why `tensor` does not fit a slot of this shape and dtype, or None if it fits."""
     if tensor.layout != torch.strided:
         return f"{name} must be a strided tensor, got a {tensor.layout} one"
     if tensor.shape != shape:
@@ -35,7 +35,10 @@ def misfit(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype
 
 
 def find_misfit(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> str | None:
-    """Why the tensors, all of which are in the layout, cannot share one buffer."""
+    """Returns why the tensors cannot share one buffer, or None if they can.
+
+    Every name in `tensors` must be in the layout of `spec`.
+    """
     layout, (first_name, first) = weight_layout(spec), next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if problem := misfit(name, tensor, layout[name].shape, spec.dtype):
@@ -46,11 +49,20 @@ def find_misfit(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def pack(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> Tensor:
-    """A new buffer that holds `tensors`. Gradients flow back to them.
+    """Copies an RNN's weights into a new buffer, in cuDNN's layout. Gradients flow back to them.
 
     Args:
         spec: An `RNNSpec`.
         tensors: A dict with the names and the shapes of `weight_layout(spec)`.
+
+    Returns:
+        A tensor of shape `(num_weights(spec),)`.
+
+    Example:
+        >>> gru = torch.nn.GRU(10, 20)
+        >>> spec = torch_ops.rnn.RNNSpec.from_module(gru)
+        >>> torch_ops.rnn.pack(spec, dict(gru.named_parameters())).shape
+        torch.Size([1920])
     """
     op = "rnn.pack"
     check_spec(op, spec)
@@ -68,24 +80,31 @@ def pack(spec: RNNSpec, tensors: Mapping[str, Tensor]) -> Tensor:
     if problem := find_misfit(spec, tensors):
         _reject(op, problem)
     pieces = [tensors[name].reshape(-1) for name in layout]
-    with torch.autocast("cpu", enabled=False):  # whose `cat` refuses the other 16-bit dtype
+    # Under CPU autocast, `cat` rejects tensors of the 16-bit dtype that autocast is not set to.
+    with torch.autocast("cpu", enabled=False):
         return torch.cat(pieces)
 
 
 def unpack(spec: RNNSpec, flat: Tensor, copy: bool = False) -> dict[str, Tensor]:
-    """The tensors in a buffer, by the names of torch's parameters.
+    """Splits a weight buffer into its tensors, and returns them by torch's parameter names.
 
     Args:
         spec: An `RNNSpec`.
-        flat: A buffer of one dimension, with `num_weights(spec)` elements.
+        flat: A tensor of shape `(num_weights(spec),)`.
         copy: Whether the tensors get memory of their own. By default they are views of `flat`.
+
+    Example:
+        >>> spec = torch_ops.rnn.RNNSpec("gru", input_size=10, hidden_size=20)
+        >>> torch_ops.rnn.unpack(spec, torch.zeros(1920))["weight_ih_l0"].shape
+        torch.Size([60, 10])
     """
     op = "rnn.unpack"
     check_spec(op, spec)
     checks.check_tensor(op, "flat", flat)
     if problem := misfit("flat", flat, (num_weights(spec),), spec.dtype):
         _reject(op, problem)
-    # Not `split`, whose views autograd forbids to change: torch's modules move their weights.
+    # Torch's RNN modules change their weights in place when they flatten them. Autograd forbids
+    # that for the views that `split` returns, so this uses `narrow`.
     views = {
         name: flat.narrow(0, offset, math.prod(shape)).view(shape)
         for name, (offset, shape) in weight_layout(spec).items()

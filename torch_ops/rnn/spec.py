@@ -1,4 +1,4 @@
-"""What decides the size and the layout of an RNN's weights."""
+"""The settings of an RNN that decide the size and the layout of its weights."""
 
 import dataclasses
 from typing import NoReturn
@@ -7,6 +7,7 @@ import torch
 
 from torch_ops._core import checks
 
+# The number of gates of each cell, and the bias vectors of each bias mode.
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 BIASES = {
     "none": (),
@@ -14,26 +15,34 @@ BIASES = {
     "recurrent": ("bias_hh",),
     "double": ("bias_ih", "bias_hh"),
 }
-# Far beyond any model, and low enough that a layout is listed at once.
+# This is far more than any model has, but few enough that `weight_layout` returns quickly.
 MAX_LAYERS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class RNNSpec:
-    """What decides the layout of an RNN's weights. An impossible one raises ValueError.
+    """The settings of an RNN that decide the layout of its weights.
+
+    An impossible setting raises a ValueError that names the field.
 
     Attributes:
         cell: "lstm", "gru", "tanh" or "relu".
-        input_size: The features of the first layer's input.
-        hidden_size: The features of the hidden state.
-        num_layers: At most 4,096.
+        input_size: The number of features in the first layer's input.
+        hidden_size: The number of features in the hidden state.
+        num_layers: The number of layers, at most 4,096.
         bidirectional: Whether each layer runs in both directions.
-        proj_size: The size of an LSTM's projected state, below `hidden_size`; or 0 for none.
+        proj_size: The size of an LSTM's projected state, which must be less than `hidden_size`. 0
+            means no projection.
         bias_mode: Which bias vectors exist: "none", "input", "recurrent" or "double" (both).
-        dtype: float16, bfloat16, float32 or float64.
+        dtype: The dtype of the weights: float16, bfloat16, float32 or float64.
+
+    Example:
+        >>> from torch_ops.rnn import RNNSpec
+        >>> RNNSpec("lstm", 10, 20, num_layers=2) == RNNSpec.from_module(torch.nn.LSTM(10, 20, 2))
+        True
     """
 
-    __module__ = "torch_ops.rnn"  # the name that pickles store
+    __module__ = "torch_ops.rnn"  # Pickles then name the class by its public path.
 
     cell: str
     input_size: int
@@ -56,7 +65,7 @@ class RNNSpec:
         for field, low in lowest.items():
             if not checks.is_integer(value := getattr(self, field)) or value < low:
                 self._reject(field, f"an integer of at least {low}")
-            object.__setattr__(self, field, int(value))  # a NumPy integer would overflow
+            object.__setattr__(self, field, int(value))  # A NumPy integer could overflow.
         if self.num_layers > MAX_LAYERS:
             self._reject("num_layers", f"at most {MAX_LAYERS}")
         if not isinstance(self.bidirectional, bool):
@@ -72,7 +81,7 @@ class RNNSpec:
 
     @classmethod
     def from_module(cls, module: torch.nn.RNNBase) -> "RNNSpec":
-        """The spec whose tensors are the weights of `module`.
+        """Returns the spec that describes the weights of `module`.
 
         Args:
             module: An `nn.LSTM`, `nn.GRU` or `nn.RNN`.

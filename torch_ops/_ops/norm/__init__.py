@@ -1,1 +1,1 @@
-"""The layer and RMS norms, and what the gated and group norms share with them."""
+"""The layer and RMS norms, and the code that the gated and group norms share with them."""

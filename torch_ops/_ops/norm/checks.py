@@ -1,4 +1,4 @@
-"""The norms' argument checks."""
+"""Checks the arguments of the norms. `op` is the name of the public function, for messages."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ from torch_ops._ops.norm.options import Options
 
 Shape = Sequence[int] | int
 
-# Messages about shapes end as torch's begin, for callers that match on those.
+# Each message about a shape ends with the first words of torch's own message, so that code which
+# matches on torch's text keeps working.
 _EMPTY_SHAPE = "Expected normalized_shape to be at least 1-dimensional"
 
 
 def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
+    """Checks `normalized_shape`, and returns it as a tuple."""
     if isinstance(normalized_shape, checks.INTEGERS):
         return (normalized_shape,)
     if not isinstance(normalized_shape, Sequence):
@@ -27,7 +29,10 @@ def as_shape(op: str, normalized_shape: Shape) -> tuple[int, ...]:
 
 
 def locate(op: str, input: Tensor, shape: tuple[int, ...], dim: int | None) -> int:
-    """The first of the dimensions of `input` that a `normalized_shape` names."""
+    """Checks that `input` has the sizes `shape` from `dim` on, and returns where they start.
+
+    If `dim` is None, the sizes must be the trailing ones, and the result is negative.
+    """
     first = -len(shape) if dim is None else check_dim(op, input, dim)
     if tuple(input.shape[first:][: len(shape)]) != shape:
         place = "trailing dimensions" if dim is None else f"dimensions from {dim} on"
@@ -40,6 +45,7 @@ def locate(op: str, input: Tensor, shape: tuple[int, ...], dim: int | None) -> i
 
 
 def check_dim(op: str, input: Tensor, dim: int) -> int:
+    """Checks that `dim` is a dimension of `input`, and returns its non-negative form."""
     if not isinstance(dim, checks.INTEGERS):
         checks.reject_type(op, "dim", "an integer or None", dim)
     if not -input.ndim <= dim < input.ndim:
@@ -50,7 +56,7 @@ def check_dim(op: str, input: Tensor, dim: int) -> int:
 
 
 def check_numbers(op: str, eps: float | None, weight_offset: float = 0.0) -> float:
-    """Returns `eps`."""
+    """Checks that `eps` and `weight_offset` are finite numbers, and returns `eps`."""
     if eps is None or not isinstance(eps, checks.NUMBERS):
         checks.reject_type(op, "eps", "a number", eps)
     if not isinstance(weight_offset, checks.NUMBERS):
@@ -80,7 +86,7 @@ def check_flag(op: str, name: str, flag: object) -> None:
 
 
 def check_residual(op: str, input: Tensor, residual: Tensor, name: str = "residual") -> None:
-    """Or a gate."""
+    """Checks that a residual, or a gate, has the input's shape and a dtype that goes with it."""
     checks.check_strided(op, input=input, **{name: residual})
     checks.check_floating(op, "input", input.dtype)
     checks.check_beside(op, name, residual, input)
@@ -99,7 +105,10 @@ def check_residual(op: str, input: Tensor, residual: Tensor, name: str = "residu
 def broadcast_parameters(
     op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
 ) -> tuple[Tensor | None, Tensor | None]:
-    """If one of them broadcasts, gives both the one shape that the kernels take."""
+    """If the weight or the bias broadcasts against the input, expands both to one shape.
+
+    The kernels need the two to have the same shape, with every normalized dimension in full.
+    """
     if input.is_nested or not (options.broadcasts(weight) or options.broadcasts(bias)):
         return weight, bias
     checks.check_strided(op, input=input, weight=weight, bias=bias)
@@ -115,7 +124,8 @@ def broadcast_parameters(
     check_parameters(op, input, weight, bias)
     if routing.runs_eagerly(input, weight, bias):
         checks.check_allocated(op, weight=weight, bias=bias)
-    # Widened, so that a gradient is rounded only after the sum that the expansion brings.
+    # The backward pass of `expand` is a sum. The parameters are cast to the compute dtype first, so
+    # that their gradients are rounded to 16 bits after that sum and not before it.
     like = input.new_empty([1] * input.ndim, dtype=checks.compute_dtype(input.dtype))
     weight, bias = (
         p if p is None else reference.spread(p, like, options).expand(shape) for p in (weight, bias)
@@ -126,6 +136,7 @@ def broadcast_parameters(
 def check_parameter_shapes(
     op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
 ) -> None:
+    """Checks that each parameter has the normalized shape, or broadcasts against the input."""
     shape = list(options.shape(input))
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is None or list(parameter.shape) == shape:
@@ -141,8 +152,7 @@ def check_parameter_shapes(
             checks.reject(
                 op,
                 f"{name} must have shape {shape}, got {list(parameter.shape)}. It may also have "
-                "the "
-                "input's number of dimensions, and broadcast against it. "
+                "the input's number of dimensions, and broadcast against it. "
                 f"Expected {name} to be of same shape as normalized_shape",
             )
 
@@ -150,6 +160,7 @@ def check_parameter_shapes(
 def check_operands(
     op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
 ) -> None:
+    """Checks the layouts, shapes, devices and dtypes of a norm's input and parameters."""
     checks.check_strided(op, input=input, weight=weight, bias=bias)
     checks.check_floating(op, "input", input.dtype)
     check_parameter_shapes(op, input, weight, bias, options)
@@ -157,7 +168,7 @@ def check_operands(
 
 
 def check_parameters(op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
-    """Their devices and dtypes."""
+    """Checks that the weight and the bias are on the input's device, in a dtype that fits it."""
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is None:
             continue

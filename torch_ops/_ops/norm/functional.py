@@ -1,4 +1,8 @@
-"""The public norm functions, and the registered ops of the same names."""
+"""The public layer and RMS norms, and the registered ops of the same names.
+
+Each function first offers the call to the C++ eager layer, which returns None if it does not handle
+the call. Dynamo cannot trace that layer, so compiled code skips it.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -30,19 +34,37 @@ def layer_norm(
 ) -> Tensor:
     """Normalizes `input` to zero mean and unit variance, as `torch.nn.functional.layer_norm` does.
 
+        output = (input - mean) / sqrt(var + eps) * (weight + weight_offset) + bias
+
+    The mean and the biased variance are taken over the normalized dimensions. The arithmetic is
+    done in float32, or in float64 for a float64 input.
+
     Args:
         input: A float16, bfloat16, float32 or float64 tensor with any strides. It is not copied.
         normalized_shape: The sizes of the dimensions to normalize over.
-        weight: An optional factor of shape `normalized_shape`. It has the input's dtype, or is
-            float32 beside a 16-bit input. It may also have the input's number of dimensions, and
-            broadcast against it.
-        bias: An optional offset, likewise, and in the weight's dtype.
-        eps: Added to the variance.
-        dim: The first of the normalized dimensions. The result then keeps the input's memory
-            format. By default they are the trailing ones, and the result has torch's strides.
-        out_dtype: The result's dtype. By default the input's, or float32 under CUDA autocast.
-        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
-        save_output: The backward pass works from the output, so that the input can be freed.
+        weight: An optional factor of shape `normalized_shape`. It may instead have as many
+            dimensions as the input, and broadcast against it. It has the input's dtype, or is
+            float32 if the input has 16 bits.
+        bias: An optional offset. It follows the same rules as the weight, and has the same dtype.
+        eps: A number that is added to the variance.
+        dim: The first of the normalized dimensions. If it is given, the output keeps the input's
+            memory format. By default the trailing dimensions are normalized, and the output has the
+            strides that torch would give it.
+        out_dtype: The output's dtype. The default is the input's, or float32 under CUDA autocast.
+        weight_offset: A number that is added to the weight, if there is one. With 1.0 the factor is
+            `1 + weight`.
+        save_output: Whether to save the output for the backward pass instead of the input, which
+            can then be freed. The output must not be changed in place.
+
+    Returns:
+        A tensor of the input's shape.
+
+    Example:
+        >>> torch_ops.layer_norm(torch.tensor([[1.0, 2.0, 3.0]]), 3)
+        tensor([[-1.2247,  0.0000,  1.2247]])
+        >>> images = torch.randn(2, 64, 8, 8)
+        >>> torch_ops.layer_norm(images, 64, dim=1).shape  # over the channels
+        torch.Size([2, 64, 8, 8])
     """
     call = (
         input,
@@ -56,8 +78,8 @@ def layer_norm(
         weight_offset,
         save_output,
     )
-    served: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
-    return normalize("layer_norm", *call) if served is None else served
+    output: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
+    return normalize("layer_norm", *call) if output is None else output
 
 
 @scripting.scripted_as(scripting.rms_norm)
@@ -74,18 +96,32 @@ def rms_norm(
 ) -> Tensor:
     """Divides `input` by its root mean square, as `torch.nn.functional.rms_norm` does.
 
+        output = input / sqrt(mean(input ** 2) + eps) * (weight + weight_offset)
+
+    The mean is taken over the normalized dimensions. The arithmetic is done in float32, or in
+    float64 for a float64 input.
+
     Args:
         input: A float16, bfloat16, float32 or float64 tensor with any strides.
         normalized_shape: The sizes of the dimensions to normalize over.
         weight: An optional factor of shape `normalized_shape`, or one that broadcasts as in
             `layer_norm`. It may have any floating dtype.
-        eps: Added to the mean square. None is the epsilon of float32, or of float64 for a float64
-            input.
+        eps: A number that is added to the mean square. None means the epsilon of float32, or of
+            float64 for a float64 input.
         dim: The first of the normalized dimensions. By default they are the trailing ones.
-        out_dtype: The result's dtype. By default the input's, or under CUDA autocast that of
-            torch's RMS norm.
-        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
-        save_output: The backward pass works from the output, so that the input can be freed.
+        out_dtype: The output's dtype. The default is the input's. Under CUDA autocast it is the
+            dtype that torch's RMS norm returns.
+        weight_offset: A number that is added to the weight, if there is one. With 1.0 the factor is
+            `1 + weight`.
+        save_output: Whether to save the output for the backward pass instead of the input, which
+            can then be freed. The output must not be changed in place.
+
+    Returns:
+        A tensor of the input's shape.
+
+    Example:
+        >>> torch_ops.rms_norm(torch.tensor([[1.0, -7.0]]), 2)
+        tensor([[ 0.2000, -1.4000]])
     """
     call = (
         input,
@@ -99,8 +135,8 @@ def rms_norm(
         weight_offset,
         save_output,
     )
-    served: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
-    return normalize("rms_norm", *call) if served is None else served
+    output: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
+    return normalize("rms_norm", *call) if output is None else output
 
 
 @scripting.scripted_as(scripting.add_layer_norm)
@@ -116,24 +152,33 @@ def add_layer_norm(
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Computes `summed = input + residual` and its `layer_norm` in one pass.
+    """Adds a residual to `input` and applies `layer_norm` to the sum, in one pass over memory.
+
+        summed = input + residual
+        output = layer_norm(summed, normalized_shape, weight, bias, eps)
 
     Args:
         input: A float16, bfloat16, float32 or float64 tensor with any strides.
-        residual: It has the input's shape and dtype, or one of the two is float32 and the other has
-            16 bits.
+        residual: A tensor of the input's shape and dtype. The dtypes may differ if one is float32
+            and the other has 16 bits.
         normalized_shape: The sizes of the dimensions to normalize over.
-        weight: An optional factor, as in `layer_norm`. Its dtype goes by that of `input`.
-        bias: An optional offset, likewise.
-        eps: Added to the variance.
+        weight: An optional factor, as in `layer_norm`. Its dtype must go with that of `input`.
+        bias: An optional offset, as in `layer_norm`.
+        eps: A number that is added to the variance.
         dim: The first of the normalized dimensions. By default they are the trailing ones.
-        out_dtype: The normalized tensor's dtype. By default the input's, or float32 under CUDA
+        out_dtype: The dtype of `output`. The default is the input's, or float32 under CUDA
             autocast.
-        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
+        weight_offset: A number that is added to the weight, if there is one. With 1.0 the factor is
+            `1 + weight`.
 
     Returns:
-        The normalized tensor, and `summed` in the wider of the two dtypes. Gradients flow through
-        both.
+        The pair `(output, summed)`. Both have the input's shape, and gradients flow through both.
+        `summed` has the wider of the dtypes of `input` and `residual`.
+
+    Example:
+        >>> x, residual = torch.tensor([[1.0, 1.0, 1.0]]), torch.tensor([[0.0, 1.0, 2.0]])
+        >>> torch_ops.add_layer_norm(x, residual, 3)
+        (tensor([[-1.2247,  0.0000,  1.2247]]), tensor([[1., 2., 3.]]))
     """
     if residual is None:
         checks.reject_type("add_layer_norm", "residual", "a tensor", residual)
@@ -149,8 +194,8 @@ def add_layer_norm(
         weight_offset,
         False,
     )
-    served: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
-    return normalize("add_layer_norm", *call) if served is None else served
+    output: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
+    return normalize("add_layer_norm", *call) if output is None else output
 
 
 @scripting.scripted_as(scripting.add_rms_norm)
@@ -165,24 +210,34 @@ def add_rms_norm(
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Computes `summed = input + residual` and its `rms_norm` in one pass.
+    """Adds a residual to `input` and applies `rms_norm` to the sum, in one pass over memory.
+
+        summed = input + residual
+        output = rms_norm(summed, normalized_shape, weight, eps)
 
     Args:
         input: A float16, bfloat16, float32 or float64 tensor with any strides.
-        residual: It has the input's shape and dtype, or one of the two is float32 and the other has
-            16 bits.
+        residual: A tensor of the input's shape and dtype. The dtypes may differ if one is float32
+            and the other has 16 bits.
         normalized_shape: The sizes of the dimensions to normalize over.
         weight: An optional factor of shape `normalized_shape`, or one that broadcasts as in
             `layer_norm`. It may have any floating dtype.
-        eps: Added to the mean square. None is the epsilon of float32, or of float64 for a float64
-            input.
+        eps: A number that is added to the mean square. None means the epsilon of float32, or of
+            float64 for a float64 input.
         dim: The first of the normalized dimensions. By default they are the trailing ones.
-        out_dtype: The normalized tensor's dtype. By default that of `rms_norm(input)`.
-        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
+        out_dtype: The dtype of `output`. The default is the dtype that `rms_norm(input)` has.
+        weight_offset: A number that is added to the weight, if there is one. With 1.0 the factor is
+            `1 + weight`.
 
     Returns:
-        The normalized tensor, and `summed` in the wider of the two dtypes. Gradients flow through
-        both.
+        The pair `(output, summed)`. Both have the input's shape, and gradients flow through both.
+        `summed` has the wider of the dtypes of `input` and `residual`.
+
+    Example:
+        >>> x, residual = torch.randn(4, 64, dtype=torch.bfloat16), torch.randn(4, 64)
+        >>> output, summed = torch_ops.add_rms_norm(x, residual, 64)
+        >>> output.dtype, summed.dtype
+        (torch.bfloat16, torch.float32)
     """
     if residual is None:
         checks.reject_type("add_rms_norm", "residual", "a tensor", residual)
@@ -198,19 +253,20 @@ def add_rms_norm(
         weight_offset,
         False,
     )
-    served: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
-    return normalize("add_rms_norm", *call) if served is None else served
+    output: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
+    return normalize("add_rms_norm", *call) if output is None else output
 
 
-def _define_op(function: Callable[..., Any]) -> None:
+def _define_op(function: Callable[..., object]) -> None:
+    """Registers `torch.ops.torch_ops.<name>` for one of the four functions above."""
     op = function.__name__
     adds, centered = op.startswith("add_"), op.endswith("layer_norm")
 
-    def routed(*arguments: Any, route: routing.Route, **keywords: Any) -> Any:
+    def routed(*arguments: object, route: routing.Route, **keywords: object) -> object:
         bound = inspect.signature(function).bind(*arguments, **keywords)
         bound.apply_defaults()
         named: dict[str, Any] = {"residual": None, "bias": None, **bound.arguments}
-        if adds:  # the dispatcher lets None pass for a tensor
+        if adds:  # The dispatcher accepts None even for an argument that is not optional.
             checks.check_tensor(op, "residual", named["residual"])
         return normalize(op, **named, route=route)
 

@@ -1,4 +1,4 @@
-"""Layer norm's passes one at a time. `torch_ops.lowlevel` has what they share."""
+"""The layer norm's functions in `torch_ops.lowlevel`, which explains `out` and `stream`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,11 +34,13 @@ def _check(
 
 
 def _contiguous(op: str, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    """Copies strided statistics, after checking that their storage has not been freed."""
     check_allocated(op, mean=mean, var=var)
     return mean.contiguous(), var.contiguous()
 
 
 def _like(input: Tensor) -> Callable[[], Tensor]:
+    """Returns a function that allocates a contiguous tensor of the input's shape and dtype."""
     return lambda: empty_like(input, memory_format=contiguous_format)
 
 
@@ -52,18 +54,27 @@ def layer_norm_forward(
     out: Sequence[Tensor | None] | None = None,
     stream: torch.cuda.Stream | None = None,
 ) -> Triple:
-    """Normalizes `input` over its last dimension, and returns `(output, mean, var)`.
+    """Normalizes `input` over its last dimension, and also returns the statistics of each row.
 
-    `mean` and `var` have the input's shape with a last dimension of 1. They are float32, or float64
-    for a float64 input. `var` is the biased variance, without `eps`.
+        output = (input - mean) / sqrt(var + eps) * weight + bias
 
     Args:
-        input: A float16, bfloat16, float32 or float64 tensor with any strides.
-        weight: A factor for each column, or None.
-        bias: An offset for each column, or None.
-        eps: Added to the variance. It must not be negative.
-        out: A buffer or None for each result. That of `output` may be `input` itself.
-        stream: The CUDA stream to run and allocate on, in place of the current one.
+        input: A float16, bfloat16, float32 or float64 tensor of shape (..., N), with any strides.
+        weight: A factor of shape (N,), or None.
+        bias: An offset of shape (N,), or None.
+        eps: A number that is added to the variance. It must not be negative.
+        out: A buffer, or None, for each of the three results. The buffer for `output` may be
+            `input` itself.
+        stream: The CUDA stream to run and allocate on. The default is the current one.
+
+    Returns:
+        The tuple `(output, mean, var)`. `mean` and `var` have the shape (..., 1). They are float32,
+        or float64 for a float64 input. `var` is the biased variance, without `eps`.
+
+    Example:
+        >>> x = torch.tensor([[1.0, 5.0]])
+        >>> torch_ops.lowlevel.layer_norm_forward(x, None, None, 0.0)
+        (tensor([[-1.,  1.]]), tensor([[3.]]), tensor([[4.]]))
     """
     op = "layer_norm_forward"
     _check(op, eps, weight, bias, input=input)
@@ -96,19 +107,35 @@ def layer_norm_backward(
     out: Sequence[Tensor | None] | None = None,
     stream: torch.cuda.Stream | None = None,
 ) -> Triple:
-    """Returns `(grad_input, grad_weight, grad_bias)`, from what `layer_norm_forward` returned.
+    """Computes a layer norm's gradients from the statistics that `layer_norm_forward` returned.
+
+        normal = (input - mean) / sqrt(var + eps)
+        g = grad * weight
+        grad_input = (g - row_mean(g) - normal * row_mean(g * normal)) / sqrt(var + eps)
+        grad_weight = sum_over_rows(grad * normal)
+        grad_bias = sum_over_rows(grad)
 
     Args:
-        grad: The output's gradient.
-        input: That of the forward pass.
-        weight: Likewise. With None, the parameters' gradients are those of a weight of ones in the
-            input's dtype.
-        mean: From the forward pass.
-        var: From the forward pass.
-        eps: That of the forward pass.
-        out: A buffer or None for each result. They are overwritten, not added to. That of
-            `grad_input` may be `grad` itself.
-        stream: The CUDA stream to run and allocate on, in place of the current one.
+        grad: The gradient of the output, in the input's shape.
+        input: The input of the forward pass, of shape (..., N).
+        weight: The weight of the forward pass. None stands for ones in the input's dtype.
+        mean: The mean that the forward pass returned.
+        var: The variance that the forward pass returned.
+        eps: The `eps` of the forward pass.
+        out: A buffer, or None, for each of the three results. Buffers are overwritten, not added
+            to. The buffer for `grad_input` may be `grad` itself.
+        stream: The CUDA stream to run and allocate on. The default is the current one.
+
+    Returns:
+        The tuple `(grad_input, grad_weight, grad_bias)`. The last two have the shape (N,).
+
+    Example:
+        >>> from torch_ops import lowlevel
+        >>> x, weight, grad = torch.randn(4, 3), torch.ones(3), torch.ones(4, 3)
+        >>> _, mean, var = lowlevel.layer_norm_forward(x, weight, None, 1e-5)
+        >>> _, _, grad_bias = lowlevel.layer_norm_backward(grad, x, weight, mean, var, 1e-5)
+        >>> grad_bias
+        tensor([4., 4., 4.])
     """
     op = "layer_norm_backward"
     _check(op, eps, weight, None, input=input, grad=grad, mean=mean, var=var)
@@ -144,20 +171,30 @@ def layer_norm_inference(
     out: Tensor | None = None,
     stream: torch.cuda.Stream | None = None,
 ) -> Tensor:
-    """Normalizes `input` with the given `mean` and `var`, which it only reads.
+    """Normalizes `input` over its last dimension with statistics that the caller supplies.
 
-    Ordinary evaluation wants `torch_ops.layer_norm`: a layer norm has no running statistics, and
-    measures each row even at inference time.
+        output = (input - mean) / sqrt(var + eps) * weight + bias
+
+    To evaluate a model, use `torch_ops.layer_norm` instead. A layer norm has no running statistics,
+    and computes each row's own even at inference time.
 
     Args:
-        input: A float16, bfloat16, float32 or float64 tensor with any strides.
-        weight: A factor for each column, or None.
-        bias: An offset for each column, or None.
-        mean: In the shape and dtype that `layer_norm_forward` gives it.
-        var: Likewise.
-        eps: Added to the variance. It must not be negative.
+        input: A float16, bfloat16, float32 or float64 tensor of shape (..., N), with any strides.
+        weight: A factor of shape (N,), or None.
+        bias: An offset of shape (N,), or None.
+        mean: A tensor of shape (..., 1). It is float32, or float64 for a float64 input.
+        var: A tensor of the same shape and dtype as `mean`.
+        eps: A number that is added to the variance. It must not be negative.
         out: A buffer for the result, which may be `input` itself.
-        stream: The CUDA stream to run and allocate on, in place of the current one.
+        stream: The CUDA stream to run and allocate on. The default is the current one.
+
+    Returns:
+        A tensor of the input's shape.
+
+    Example:
+        >>> x, mean, var = torch.tensor([[2.0, 6.0]]), torch.zeros(1, 1), torch.full((1, 1), 4.0)
+        >>> torch_ops.lowlevel.layer_norm_inference(x, None, None, mean, var, 0.0)
+        tensor([[1., 3.]])
     """
     op = "layer_norm_inference"
     _check(op, eps, weight, bias, input=input, mean=mean, var=var)

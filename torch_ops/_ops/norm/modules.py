@@ -1,8 +1,8 @@
-"""The normalization modules. Pickles name them by this path, so they must stay importable here."""
+"""The layer and RMS norm modules."""
 
 from torch import Tensor
 
-# Not from torch.nn, where Liger may have put its own classes.
+# Liger replaces classes in torch.nn with its own, so the base classes come from their own module.
 from torch.nn.modules import normalization
 
 from torch_ops._core import checks, fx
@@ -11,11 +11,12 @@ from torch_ops._ops.norm.functional import layer_norm, rms_norm
 
 
 def _leave_unchecked(input: Tensor) -> None:
-    pass
+    pass  # TorchScript cannot compile `check_images`, and compiles this function instead.
 
 
 @scripted_as(_leave_unchecked)
 def check_images(input: Tensor) -> None:
+    """Checks that the input of a `LayerNorm2d` has four dimensions."""
     if not fx.has_proxy(input):
         checks.check_tensor("LayerNorm2d", "input", input)
         if input.ndim != 4:
@@ -23,15 +24,25 @@ def check_images(input: Tensor) -> None:
 
 
 class LayerNorm(normalization.LayerNorm):
-    """`torch.nn.LayerNorm` on torch_ops's kernels, with the same arguments and state_dict.
+    """A drop-in replacement for `torch.nn.LayerNorm`, with the same arguments and state_dict.
+
+        output = (input - mean) / sqrt(var + eps) * weight + bias
+
+    The input's shape ends in `normalized_shape`, and the mean and the variance are taken over those
+    dimensions. The output has the input's shape.
 
     Args:
         normalized_shape: The sizes of the trailing dimensions to normalize over.
-        eps: Added to the variance.
-        elementwise_affine: Whether there are parameters.
-        bias: Whether those include a bias.
-        device: Of the parameters.
-        dtype: Of the parameters.
+        eps: A number that is added to the variance.
+        elementwise_affine: Whether the module has a learnable weight and bias.
+        bias: If False, the module has a weight but no bias.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Example:
+        >>> norm = torch_ops.nn.LayerNorm(64)
+        >>> norm(torch.randn(2, 10, 64)).shape
+        torch.Size([2, 10, 64])
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -39,17 +50,26 @@ class LayerNorm(normalization.LayerNorm):
 
 
 class LayerNorm2d(normalization.LayerNorm):
-    """A layer norm over the channels of an (N, C, H, W) input, whose memory format it keeps.
+    """A layer norm over the channels of images, as ConvNeXt uses it.
 
-    It has the arguments and state_dict of `torch.nn.LayerNorm`.
+        output = (input - mean) / sqrt(var + eps) * weight + bias
+
+    The input has the shape (N, C, H, W), and the mean and the variance are taken over C for each
+    pixel. The output keeps the input's shape and memory format. The arguments and the state_dict
+    are those of `torch.nn.LayerNorm`.
 
     Args:
         normalized_shape: The number of channels, C.
-        eps: Added to the variance.
-        elementwise_affine: Whether there are parameters.
-        bias: Whether those include a bias.
-        device: Of the parameters.
-        dtype: Of the parameters.
+        eps: A number that is added to the variance.
+        elementwise_affine: Whether the module has a learnable weight and bias.
+        bias: If False, the module has a weight but no bias.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Example:
+        >>> norm = torch_ops.nn.LayerNorm2d(64)
+        >>> norm(torch.randn(2, 64, 7, 7)).shape
+        torch.Size([2, 64, 7, 7])
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -58,15 +78,25 @@ class LayerNorm2d(normalization.LayerNorm):
 
 
 class RMSNorm(normalization.RMSNorm):
-    """`torch.nn.RMSNorm` on torch_ops's kernels, with the same arguments and state_dict.
+    """A drop-in replacement for `torch.nn.RMSNorm`, with the same arguments and state_dict.
+
+        output = input / sqrt(mean(input ** 2) + eps) * weight
+
+    The input's shape ends in `normalized_shape`, and the mean is taken over those dimensions. The
+    output has the input's shape.
 
     Args:
         normalized_shape: The sizes of the trailing dimensions to normalize over.
-        eps: Added to the mean square. None is the epsilon of float32, or of float64 for a float64
-            input.
-        elementwise_affine: Whether there is a weight.
-        device: Of the weight.
-        dtype: Of the weight.
+        eps: A number that is added to the mean square. None means the epsilon of float32, or of
+            float64 for a float64 input.
+        elementwise_affine: Whether the module has a learnable weight.
+        device: The device of the weight.
+        dtype: The dtype of the weight.
+
+    Example:
+        >>> norm = torch_ops.nn.RMSNorm(64, eps=1e-6)
+        >>> norm(torch.randn(2, 10, 64)).shape
+        torch.Size([2, 10, 64])
     """
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""The norms in torch primitives: the definition, and the path for modes that no kernel serves."""
+"""Defines the norms in plain torch operations, which also run wherever no kernel can.
+
+A row is a set of elements that are normalized together.
+"""
 
 from collections.abc import Sequence
 
@@ -10,31 +13,34 @@ from torch_ops._ops.norm.options import SILU, Options
 
 
 def normalize(input: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Returns the normalized input and each row's `1 / sqrt(var + eps)`, in the compute dtype."""
     x, axes = input.to(compute_dtype(input.dtype)), options.axes(input)
     if options.centered:
         x = x - x.mean(axes, keepdim=True)
-        x = x - x.detach().mean(axes, keepdim=True)  # what the first mean's rounding left
+        x = x - x.detach().mean(axes, keepdim=True)  # removes the first mean's rounding error
     scale = torch.rsqrt(x.square().mean(axes, keepdim=True) + options.eps)
     return x * scale, scale
 
 
 def spread(parameter: Tensor, like: Tensor, options: Options) -> Tensor:
-    """`parameter` in the dtype of `like`, and with dimensions that broadcast against it."""
+    """Casts `parameter` to the dtype of `like`, and reshapes it to broadcast against `like`."""
     inner = 0 if options.broadcasts(parameter) else like.ndim - 1 - options.axes(like)[-1]
     return parameter.to(like.dtype).reshape(*parameter.shape, *[1] * inner)
 
 
 def weigh(x: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    """Multiplies `x` by `weight + weight_offset`, if there is a weight."""
     return x if weight is None else x * (spread(weight, x, options) + options.weight_offset)
 
 
 def affine(normal: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> Tensor:
+    """Applies the weight and the bias to a normalized tensor."""
     output = weigh(normal, weight, options)
     return output if bias is None else output + spread(bias, output, options)
 
 
 def over_rows(terms: Tensor, parameter: Tensor | None, options: Options) -> Tensor:
-    """Sums over the rows that share an element of the parameter."""
+    """Sums `terms` over the rows that share an element of `parameter`, to give its gradient."""
     axes = [axis for axis in range(terms.ndim) if axis not in options.axes(terms)]
     keeps = options.broadcasts(parameter)
     if parameter is not None and keeps:
@@ -49,7 +55,7 @@ def norm(
     options: Options,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """A layer norm, or an RMS norm. A fused add is this, of `input + residual`."""
+    """Returns a layer norm or an RMS norm. For a fused add, pass `input + residual`."""
     output = affine(normalize(input, options)[0], weight, bias, options).to(out_dtype)
     return output if options.keeps_format(input) else output.contiguous()
 
@@ -62,10 +68,11 @@ def norm_backward(
     wanted: Sequence[bool],
     bias: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """The `wanted` gradients of input, weight and bias: unrounded, and themselves differentiable.
+    """Returns the gradients of the input, the weight and the bias, or None where not `wanted`.
 
-    The statistics are recomputed, because saved ones carry no history. Of `bias` it needs only the
-    shape, if that broadcasts.
+    The gradients are in the compute dtype, and can be differentiated again. For that the statistics
+    are recomputed, since the ones that a kernel saved have no autograd history. Only the shape of
+    `bias` is used, and only if it broadcasts.
     """
     axes = options.axes(input)
     normal, scale = normalize(input, options)
@@ -85,7 +92,7 @@ def norm_backward(
 
 
 def activate(x: Tensor, activation: int) -> tuple[Tensor, Tensor]:
-    """The value and the derivative."""
+    """Returns the value and the derivative of SiLU or the sigmoid at `x`."""
     sigmoid = x.sigmoid()
     if activation != SILU:
         return sigmoid, sigmoid * (1 - sigmoid)

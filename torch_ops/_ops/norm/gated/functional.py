@@ -24,22 +24,37 @@ def gated_rms_norm(
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
 ) -> Tensor:
-    """Computes `rms_norm(input) * activation(gate)` in one pass, as a contiguous tensor.
+    """Applies `rms_norm` and multiplies by an activated gate, in one pass over memory.
+
+        output = rms_norm(input, normalized_shape, weight, eps) * activation(gate)
+
+    With `gate_first`, the gate is applied before the norm:
+
+        output = rms_norm(input * activation(gate), normalized_shape, weight, eps)
 
     Args:
         input: A float16, bfloat16, float32 or float64 tensor with any strides.
-        gate: It has the input's shape and dtype, or one of the two is float32 and the other has 16
-            bits. It may be a slice of a wider tensor.
+        gate: A tensor of the input's shape and dtype, which may be a slice of a wider tensor. The
+            dtypes may differ if one is float32 and the other has 16 bits.
         normalized_shape: The sizes of the trailing dimensions to normalize over.
         weight: An optional factor of shape `normalized_shape`, or one that broadcasts as in
             `layer_norm`. It may have any floating dtype.
-        eps: Added to the mean square. None is the epsilon of float32, or of float64 for a float64
-            input.
+        eps: A number that is added to the mean square. None means the epsilon of float32, or of
+            float64 for a float64 input.
         activation: "silu" or "sigmoid".
-        gate_first: Computes `rms_norm(input * activation(gate))` instead.
-        out_dtype: The result's dtype. By default the input's, or under CUDA autocast that of
-            torch's RMS norm.
-        weight_offset: Added to the weight, if there is one: 1.0 multiplies by `1 + weight`.
+        gate_first: Whether to multiply by the gate before the norm, as Mamba 2 does.
+        out_dtype: The output's dtype. The default is the input's. Under CUDA autocast it is the
+            dtype that torch's RMS norm returns.
+        weight_offset: A number that is added to the weight, if there is one. With 1.0 the factor is
+            `1 + weight`.
+
+    Returns:
+        A contiguous tensor of the input's shape.
+
+    Example:
+        >>> x, gate = torch.tensor([[1.0, -7.0]]), torch.zeros(1, 2)
+        >>> torch_ops.gated_rms_norm(x, gate, 2, activation="sigmoid")
+        tensor([[ 0.1000, -0.7000]])
     """
     call = (
         input,
@@ -52,8 +67,8 @@ def gated_rms_norm(
         out_dtype,
         weight_offset,
     )
-    served: Tensor | None = None if is_dynamo_compiling() else eager.layer.gated_norm(*call)
-    return normalize(*call) if served is None else served
+    output: Tensor | None = None if is_dynamo_compiling() else eager.layer.gated_norm(*call)
+    return normalize(*call) if output is None else output
 
 
 define_public_op(

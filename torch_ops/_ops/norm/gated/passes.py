@@ -102,6 +102,7 @@ def _launch_backward(to: Tensors, grad: Tensor, input: Tensor, gate: Tensor, *re
         grad, input, gate, weight, options, with_weight, _plain_norm(), norm_backward
     )
     for result, value in zip(to.values(), found, strict=False):
+        assert value is not None
         result.copy_(value)
 
 

@@ -1,7 +1,10 @@
-"""The gated norm in torch primitives."""
+"""Defines the gated norm in plain torch operations, which also run wherever no kernel can.
 
-from collections.abc import Callable
-from typing import Any
+Both functions take the plain norm as an argument. A caller can pass one that runs on the plain
+kernels, for layouts that have no fused kernel, or one that calls ATen's op, for export.
+"""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +22,7 @@ def gated(
     out_dtype: torch.dtype,
     norm: Callable[..., Tensor] = norm,
 ) -> Tensor:
-    """Another `norm` composes it from kernels, or from ATen's op."""
+    """Returns the output of the gated norm. `norm` takes the arguments of the reference norm."""
     real = compute_dtype(input.dtype)
     gate = gate.to(real)
     activated = torch.nn.functional.silu(gate) if options.activation == SILU else gate.sigmoid()
@@ -39,16 +42,23 @@ def gated_backward(
     options: GateOptions,
     with_weight: bool,
     norm: Callable[..., Tensor] = norm,
-    norm_backward: Callable[..., Any] = norm_backward,
-) -> list[Any]:
-    """The gradients of input, gate and weight, as `norm_backward` gives them."""
+    norm_backward: Callable[..., Sequence[Tensor | None]] = norm_backward,
+) -> list[Tensor | None]:
+    """Returns the gradients of the input, the gate and the weight, in the compute dtype.
+
+    The weight's gradient is None unless `with_weight` is set.
+    """
     real, wanted = compute_dtype(input.dtype), (True, with_weight, False)
     activated, slope = activate(gate.to(real), options.activation)
     x, weight = input.to(real), None if weight is None else weight.to(real)
     if options.gate_first:
-        of_product, of_weight, _ = norm_backward(
+        grad_product, grad_weight, _ = norm_backward(
             grad_output, x * activated, weight, options.norm, wanted
         )
-        return [of_product * activated, of_product * x * slope, of_weight]
-    of_input, of_weight, _ = norm_backward(grad_output * activated, x, weight, options.norm, wanted)
-    return [of_input, grad_output * norm(x, weight, None, options.norm, real) * slope, of_weight]
+        assert grad_product is not None
+        return [grad_product * activated, grad_product * x * slope, grad_weight]
+    grad_input, grad_weight, _ = norm_backward(
+        grad_output * activated, x, weight, options.norm, wanted
+    )
+    grad_gate = grad_output * norm(x, weight, None, options.norm, real) * slope
+    return [grad_input, grad_gate, grad_weight]

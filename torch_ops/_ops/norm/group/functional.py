@@ -22,20 +22,32 @@ def group_norm(
 ) -> Tensor:
     """Normalizes groups of channels, as `torch.nn.functional.group_norm` does.
 
+        output = activation((input - mean) / sqrt(var + eps) * weight + bias)
+
+    The channels of each image are split into `num_groups` groups. The mean and the biased variance
+    are taken over all the channels and pixels of a group.
+
     Args:
-        input: A float16, bfloat16, float32 or float64 tensor of shape (N, C, ...). A channels-last
-            one gives a channels-last result, and any other a contiguous one.
-        num_groups: It divides C.
-        weight: An optional factor of shape (C,). It has the input's dtype, or is float32 beside a
-            16-bit input.
+        input: A float16, bfloat16, float32 or float64 tensor of shape (N, C, ...).
+        num_groups: The number of groups, which must divide C.
+        weight: An optional factor of shape (C,). It has the input's dtype, or is float32 if the
+            input has 16 bits.
         bias: An optional offset, with the weight's shape and dtype.
-        eps: Added to the variance.
-        activation: None, or "silu" to apply that before the result is rounded.
-        out_dtype: The result's dtype. By default the input's, or float32 under CUDA autocast.
+        eps: A number that is added to the variance.
+        activation: None, or "silu" to apply SiLU before the result is rounded to `out_dtype`.
+        out_dtype: The output's dtype. The default is the input's, or float32 under CUDA autocast.
+
+    Returns:
+        A tensor of the input's shape. It is channels-last if the input is, and otherwise
+        contiguous.
+
+    Example:
+        >>> torch_ops.group_norm(torch.tensor([[1.0, 3.0, 10.0, 30.0]]), 2)
+        tensor([[-1.0000,  1.0000, -1.0000,  1.0000]])
     """
     call = input, num_groups, weight, bias, eps, activation, out_dtype
-    served: Tensor | None = None if is_dynamo_compiling() else eager.layer.group_norm(*call)
-    return normalize(*call) if served is None else served
+    output: Tensor | None = None if is_dynamo_compiling() else eager.layer.group_norm(*call)
+    return normalize(*call) if output is None else output
 
 
 define_public_op(

@@ -1,4 +1,4 @@
-"""The group norm's module. Pickles name it by this path, so it must stay importable here."""
+"""The group norm module."""
 
 from typing import Any
 
@@ -10,14 +10,24 @@ from torch_ops._ops.norm.group.functional import group_norm
 
 
 class GroupNorm(normalization.GroupNorm):
-    """`torch.nn.GroupNorm` on torch_ops's kernels, with the same arguments and state_dict.
+    """A drop-in replacement for `torch.nn.GroupNorm` that can also apply SiLU.
+
+        output = activation((input - mean) / sqrt(var + eps) * weight + bias)
+
+    The input and the output have the shape (N, C, ...). The mean and the variance are taken over
+    each group of channels in each image. The state_dict is that of torch's module.
 
     Args:
-        num_groups: It divides `num_channels`.
-        num_channels: The size of the input's dimension 1.
-        args: Torch's further arguments, such as `eps` and `affine`.
-        activation: None, or "silu" to apply that in the same kernel.
-        kwargs: The same, by name.
+        num_groups: The number of groups, which must divide `num_channels`.
+        num_channels: The number of channels, C.
+        args: Further arguments of `torch.nn.GroupNorm`, such as `eps` and `affine`.
+        activation: None, or "silu" to apply SiLU in the same kernel.
+        kwargs: Further keyword arguments of `torch.nn.GroupNorm`.
+
+    Example:
+        >>> norm = torch_ops.nn.GroupNorm(8, 64, activation="silu")
+        >>> norm(torch.randn(2, 64, 16, 16)).shape
+        torch.Size([2, 64, 16, 16])
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The group norm in torch primitives: the definition, and the path for modes without a kernel."""
+"""Defines the group norm in plain torch operations, which also run wherever no kernel can."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,17 +11,18 @@ from torch_ops._ops.norm import reference
 
 
 class Options(NamedTuple):
-    """In the order of the native ops."""
+    """A group norm's arguments other than tensors, in the order that the native ops take them."""
 
     num_groups: int
     eps: float
     silu: bool
 
-    def of_rows(self, input: Tensor) -> rows.Options:
-        """The layer norm that this is of `in_groups(input)`."""
+    def as_layer_norm(self, input: Tensor) -> rows.Options:
+        """Returns the options of the layer norm that normalizes `in_groups(input)`."""
         return rows.Options(2, input.ndim - 1, self.eps, 0.0, True, False)
 
     def in_groups(self, tensor: Tensor) -> Tensor:
+        """Reshapes (N, C, ...) to (N, num_groups, C / num_groups, ...)."""
         batch, channels, *pixels = tensor.shape
         return tensor.reshape(batch, self.num_groups, channels // self.num_groups, *pixels)
 
@@ -30,13 +31,14 @@ SCHEMA = "int num_groups, float eps, bool silu"
 
 
 def is_channels_last(input: Tensor) -> bool:
-    """Whether the results are. As in torch, any other input gives contiguous ones."""
+    """Returns whether the results for `input` are channels-last, and not contiguous."""
     return (
         input.ndim in (4, 5) and not input.is_contiguous() and input.movedim(1, -1).is_contiguous()
     )
 
 
 def in_format_of(input: Tensor, result: Tensor) -> Tensor:
+    """Returns `result` in the memory format that a group norm of `input` has."""
     if not is_channels_last(input):
         return result.contiguous()
     return result.movedim(1, input.ndim - 1).contiguous().movedim(input.ndim - 1, 1)
@@ -52,9 +54,8 @@ def _affine(normal: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
 
 
 def _normalize(input: Tensor, options: Options) -> Tensor:
-    return reference.normalize(options.in_groups(input), options.of_rows(input))[0].reshape(
-        input.shape
-    )
+    normal, _ = reference.normalize(options.in_groups(input), options.as_layer_norm(input))
+    return normal.reshape(input.shape)
 
 
 def group_norm(
@@ -77,17 +78,20 @@ def group_norm_backward(
     options: Options,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The `wanted` gradients of input, weight and bias: unrounded, and differentiable."""
+    """Returns the gradients of the input, the weight and the bias, or None where not `wanted`.
+
+    The gradients are in the compute dtype, and can be differentiated again.
+    """
     normal = _normalize(input, options)
     grad, others = grad_output.to(normal.dtype), [0, *range(2, input.ndim)]
     if options.silu:
         grad = grad * reference.activate(_affine(normal, weight, bias), rows.SILU)[1]
     grouped = options.in_groups(_affine(grad, weight, None)), options.in_groups(input)
-    of_input = reference.norm_backward(
-        *grouped, None, options.of_rows(input), (wanted[0], False, False)
+    grad_input = reference.norm_backward(
+        *grouped, None, options.as_layer_norm(input), (wanted[0], False, False)
     )[0]
     return [
-        None if of_input is None else of_input.reshape(input.shape),
+        None if grad_input is None else grad_input.reshape(input.shape),
         (grad * normal).sum(others) if wanted[1] else None,
         grad.sum(others) if wanted[2] else None,
     ]

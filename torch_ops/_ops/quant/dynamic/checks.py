@@ -1,4 +1,4 @@
-"""Checks the arguments of the dynamic schemes, and brings them into the kernels' form."""
+"""Checks the arguments of dynamic quantization, and converts them to what the kernels take."""
 
 from torch import Tensor
 
@@ -7,6 +7,7 @@ from torch_ops._ops.quant.dynamic.spec import SCALE_DTYPES, Spec
 
 
 def check_input(op: str, input: Tensor, spec: Spec, dim: int = -1) -> None:
+    """Checks that `input` is a floating tensor that can be split into the groups of `spec`."""
     checks.check_strided(op, input=input)
     checks.check_floating(op, "input", input.dtype)
     if spec.scale_dtype not in (None, *range(len(SCALE_DTYPES))):
@@ -24,7 +25,7 @@ def check_input(op: str, input: Tensor, spec: Spec, dim: int = -1) -> None:
 
 
 def check_packable(op: str, input: Tensor, spec: Spec, dim: int = -1) -> None:
-    """Two groups cannot share a byte."""
+    """Checks that groups of 4-bit codes have an even size, since two groups cannot share a byte."""
     if spec.packs_codes() and (spec.group_size or _width(input, dim)) % 2:
         what = f"group_size {spec.group_size}" if spec.group_size else _describe(input, dim)
         checks.reject(op, f"codes of 4 bits are packed in pairs, so {what} must be even")
@@ -45,7 +46,7 @@ def check_dim_type(op: str, dim: object) -> None:
 
 
 def checked_dim(op: str, input: Tensor, dim: int) -> int:
-    """Counted from the end."""
+    """Checks that `dim` is a dimension of `input`, and returns its negative form."""
     check_dim_type(op, dim)
     rank = max(input.ndim, 1)
     if not -rank <= dim < rank:
@@ -57,7 +58,7 @@ def checked_dim(op: str, input: Tensor, dim: int) -> int:
 
 
 def checked_amax(op: str, input: Tensor, amax: Tensor, spec: Spec, dim: int) -> Tensor:
-    """With no dimension, or with as many as `input`. A calibrated one gets no gradient."""
+    """Checks `amax`, and returns it detached, with no dimensions or with as many as `input`."""
     checks.check_tensor(op, "amax", amax)
     if not spec.per_tensor:
         checks.reject(
@@ -76,7 +77,8 @@ def checked_amax(op: str, input: Tensor, amax: Tensor, spec: Spec, dim: int) -> 
         checks.reject(
             op, f"amax must have no dimension for a nested input, got shape {list(amax.shape)}"
         )
-    # With fewer dimensions, a 1 could be meant for either end of the input's shape.
+    # An amax with fewer dimensions must have the input's leading sizes exactly. If it could
+    # broadcast, it would be unclear which end of the input's shape it lines up with.
     is_leading = amax.numel() == 1 or amax.shape == input.shape[: amax.ndim]
     sizes = (*amax.shape, *[1] * (input.ndim - amax.ndim))
     if not (
@@ -86,7 +88,7 @@ def checked_amax(op: str, input: Tensor, amax: Tensor, spec: Spec, dim: int) -> 
     ):
         checks.reject(
             op,
-            f"amax must have one element, or the leading sizes of input, or broadcast to it with "
+            "amax must have one element, or the leading sizes of input, or broadcast to it with "
             "as many dimensions, and must not vary along dim: "
             f"got shape {list(amax.shape)} for an input of {list(input.shape)}",
         )
@@ -94,7 +96,7 @@ def checked_amax(op: str, input: Tensor, amax: Tensor, spec: Spec, dim: int) -> 
 
 
 def spread_over_leading(amax: Tensor, input: Tensor) -> Tensor:
-    """For the kernels, which take it contiguous, with the input's leading sizes and then ones."""
+    """Expands `amax` for the kernels: contiguous, with the input's leading sizes and then ones."""
     if amax.ndim == 0:
         return amax
     leading = max([0, *(dim + 1 for dim, size in enumerate(amax.shape) if size != 1)])

@@ -1,4 +1,7 @@
-"""Codes and scales as they are stored, and the way there and back in torch primitives."""
+"""Defines how codes and scales are stored, and converts to and from that form in plain torch.
+
+A level is the number that a code stands for before it is scaled: an integer or a small float.
+"""
 
 import torch
 from torch import Tensor
@@ -13,13 +16,13 @@ from torch_ops._ops.quant.precision import cast, product, quotient, rounded
 Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
-def _dtype_of_codes(spec: Spec) -> torch.dtype:
+def _codes_dtype(spec: Spec) -> torch.dtype:
     if spec.exponent_bits > 3:
         return torch.float8_e4m3fn if spec.exponent_bits == 4 else torch.float8_e5m2
     return torch.uint8 if spec.packs_codes() or spec.quant_min == 0 else torch.int8
 
 
-def _dtype_of_scales(input: Tensor, spec: Spec) -> torch.dtype:
+def _scales_dtype(input: Tensor, spec: Spec) -> torch.dtype:
     if spec.scale_rule in rules.POWER_RULES:
         return torch.float8_e8m0fnu
     return (
@@ -30,24 +33,26 @@ def _dtype_of_scales(input: Tensor, spec: Spec) -> torch.dtype:
 
 
 def layouts(input: Tensor, spec: Spec, amax: Tensor | None) -> Layouts:
-    """The shape and dtype of each result that the scheme has."""
+    """Returns the shape and the dtype of each tensor that `quantize` produces for this scheme."""
     real, rule, shape = compute_dtype(input.dtype), spec.scale_rule, tuple(input.shape)
-    of_codes = (*shape[:-1], shape[-1] // 2) if spec.packs_codes() else shape
-    of_whole = () if amax is None else tuple(amax.shape)
-    of_scales = of_whole if spec.has_one_scale() else spec.shape_of_scales(input)
+    codes_shape = (*shape[:-1], shape[-1] // 2) if spec.packs_codes() else shape
+    amax_shape = () if amax is None else tuple(amax.shape)
+    scales_shape = amax_shape if spec.has_one_scale() else spec.shape_of_scales(input)
     found: Layouts = {
-        "codes": (of_codes, _dtype_of_codes(spec)),
-        "scales": (of_scales, _dtype_of_scales(input, spec)),
+        "codes": (codes_shape, _codes_dtype(spec)),
+        "scales": (scales_shape, _scales_dtype(input, spec)),
     }
     if spec.has_zero_points():
-        found["zero_points"] = of_scales, real if rule == rules.MIN_MAX else torch.int32
+        found["zero_points"] = scales_shape, real if rule == rules.MIN_MAX else torch.int32
     if rule in rules.GLOBAL_RULES:
-        found["global_scale"] = of_whole, real
+        found["global_scale"] = amax_shape, real
     return found
 
 
 def _pack(levels: Tensor, spec: Spec) -> Tensor:
-    if spec.exponent_bits > 0:  # an index into e2m1's 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and a sign
+    """Packs 4-bit levels two to a byte, with the even element in the low nibble."""
+    if spec.exponent_bits > 0:
+        # An e2m1 code is a sign bit and an index into 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
         size = levels.abs()
         nibbles = torch.where(size < 2, 2 * size, (size + 2).clamp(max=7)) + 8 * levels.signbit()
     else:
@@ -57,7 +62,7 @@ def _pack(levels: Tensor, spec: Spec) -> Tensor:
 
 
 def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
-    """As `layouts` lists them."""
+    """Quantizes `input`, and returns the tensors that `layouts` lists."""
     wanted, x = layouts(input, spec, amax), reference.in_groups(rounded(input), spec)
     found: dict[str, Tensor | None]
     if spec.scale_rule == rules.MIN_MAX:
@@ -83,6 +88,7 @@ def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
 
 
 def _levels_of(codes: Tensor, spec: Spec, real: torch.dtype) -> Tensor:
+    """Converts stored codes to their levels in the dtype `real`, undoing `_pack`."""
     if not spec.packs_codes():
         return codes.to(real)
     nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
@@ -101,6 +107,7 @@ def decode(
     spec: Spec,
     dtype: torch.dtype,
 ) -> Tensor:
+    """Returns the values that stored codes and scales stand for, in `dtype`."""
     real = compute_dtype(dtype)
     levels, scale = _levels_of(codes, spec, real), scale.to(real)
     if levels.numel() == 0:
@@ -111,7 +118,8 @@ def decode(
             if spec.scale_rule == rules.GLOBAL_DIVISOR
             else scale * global_scale
         )
-    if spec.scale_rule != rules.SIGNED_MAX:  # under an infinite scale, the codes are those of NaN
+    if spec.scale_rule != rules.SIGNED_MAX:
+        # A group whose scale is infinite must decode to NaN, and most formats have no code for NaN.
         scale = torch.where(scale.isinf(), torch.nan, scale)
     x, scale = reference.in_groups(levels, spec), scale.unsqueeze(-1)
     if zero_point is None:

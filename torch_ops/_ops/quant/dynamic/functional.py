@@ -1,4 +1,7 @@
-"""The public functions of the dynamic schemes."""
+"""The public functions of dynamic quantization.
+
+The ops below them always form groups along the last dimension, so `dim` is moved there and back.
+"""
 
 from torch import Tensor
 
@@ -19,7 +22,10 @@ from torch_ops._ops.quant.dynamic.spec import OP, Spec
 def _checked(
     op: str, input: Tensor, spec: Spec, dim: int, amax: Tensor | None
 ) -> tuple[int, Tensor | None]:
-    """`dim` from the end, and `amax` as it goes with an input that has `dim` last."""
+    """Checks the arguments, and returns `dim` as a negative number and `amax` for the kernels.
+
+    The returned `amax` goes with an input whose `dim` has been moved to the end.
+    """
     dim = checked_dim(op, input, dim)
     if not input.is_nested:
         check_input(op, input, spec, dim)
@@ -32,20 +38,32 @@ def _checked(
 def dynamic_fake_quantize(
     input: Tensor, scheme: Scheme, *, dim: int = -1, amax: Tensor | None = None
 ) -> Tensor:
-    """Rounds each row or group of `input` to a scale that comes from its own range.
+    """Rounds each row or group of `input` with a scale that is derived from its own values.
 
-    The results are those of the library that defines the scheme, on the same device, bit for bit.
+    For a symmetric scheme this is, in outline:
+
+        scale = max(abs(group)) / largest_code
+        output = round_to_nearest_code(group / scale) * scale
+
+    Each class in `torch_ops.schemes` gives its exact formula and its gradient. The output equals,
+    bit for bit, that of the library that defines the scheme, on the same device.
 
     Args:
         input: A float16, bfloat16, float32 or float64 tensor with any strides. It is not copied.
-        scheme: One of `torch_ops.schemes`. It says what a group is, and how it is rounded.
+        scheme: An instance of a class in `torch_ops.schemes`. It says which elements form a group,
+            and how they are rounded.
         dim: The dimension that rows and groups run along.
-        amax: Stands for the tensor's largest magnitude, in a scheme with a scale for the whole
-            tensor. It is on the input's device, and may have an element for each index of the
-            leading dimensions. It gets no gradient.
+        amax: A value to use instead of the tensor's largest magnitude, for `NVFP4` and for schemes
+            with `per_tensor=True`. It is a tensor on the input's device, with one element or with
+            one for each index of the leading dimensions. It gets no gradient.
 
     Returns:
-        A tensor of the input's shape and dtype, and of its strides if it is dense.
+        A tensor of the input's shape and dtype. If the input is dense, it has its strides too.
+
+    Example:
+        >>> scheme = torch_ops.schemes.SymmetricInt(4, group_size=2, narrow_range=True)
+        >>> torch_ops.dynamic_fake_quantize(torch.tensor([1.2, 7.0, 12.0, 70.0]), scheme)
+        tensor([ 1.,  7., 10., 70.])
     """
     is_plain = type(dim) is int and dim == -1 and amax is None
     if fx.has_proxy(input):
@@ -62,16 +80,26 @@ def dynamic_fake_quantize(
 def quantize(
     input: Tensor, scheme: Scheme, *, dim: int = -1, amax: Tensor | None = None
 ) -> Quantized:
-    """The codes and scales behind `dynamic_fake_quantize`, as a checkpoint holds them.
+    """Returns the codes and scales behind `dynamic_fake_quantize`, as a checkpoint stores them.
+
+        quantize(input, scheme).dequantize() == dynamic_fake_quantize(input, scheme)
 
     Args:
         input: A float16, bfloat16, float32 or float64 tensor with any strides.
-        scheme: One of `torch_ops.schemes`.
+        scheme: An instance of a class in `torch_ops.schemes`.
         dim: The dimension that rows and groups run along.
-        amax: Stands for the tensor's largest magnitude, as in `dynamic_fake_quantize`.
+        amax: A value to use instead of the tensor's largest magnitude, as in
+            `dynamic_fake_quantize`.
 
     Returns:
-        Tensors without a gradient, which are contiguous once `dim` is moved to the end.
+        A `Quantized`, which describes the shapes of its tensors. They have no gradient, and are
+        contiguous once `dim` is moved to the end.
+
+    Example:
+        >>> scheme = torch_ops.schemes.SymmetricInt(8, narrow_range=True)
+        >>> stored = torch_ops.quantize(torch.tensor([[-20.4, 254.0]]), scheme)
+        >>> stored.codes, stored.scales
+        (tensor([[-10, 127]], dtype=torch.int8), tensor([[2.]]))
     """
     name = quantize_op.OP
     if fx.has_proxy(input):

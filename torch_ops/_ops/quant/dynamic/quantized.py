@@ -1,4 +1,4 @@
-"""The result of `quantize`. Pickles name it by this path."""
+"""The result of `torch_ops.quantize`."""
 
 from dataclasses import dataclass
 
@@ -10,26 +10,36 @@ from torch_ops._ops.quant.dynamic.scheme import Scheme, spec_of
 
 
 def moved(tensor: Tensor, source: int, destination: int) -> Tensor:
-    """What goes by the whole tensor may have no dimension to move."""
+    """Moves a dimension like `movedim`, but leaves a scalar, such as a per-tensor scale, alone."""
     if source == destination or tensor.ndim == 0:
         return tensor
-    # The tracing ONNX exporter gets negative dimensions wrong here.
+    # The TorchScript-based ONNX exporter mistranslates negative dimensions in `movedim`.
     return tensor.movedim(source % tensor.ndim, destination % tensor.ndim)
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """A tensor's codes and scales. Their dimensions are in the order of that tensor's.
+    """The codes and scales of a tensor, as `torch_ops.quantize` returns them.
+
+    The tensors keep the input's order of dimensions. A scale for the whole tensor has no
+    dimensions, unless `amax` had some.
 
     Attributes:
-        codes: One for each element. Two of 4 bits share a byte along `dim`, the even one in
-            the low nibble.
-        scales: One for each group.
-        zero_points: Likewise, or None for a symmetric scheme.
-        global_scale: NVFP4's scale for the whole tensor, or None.
-        scheme: What `quantize` was called with.
-        dim: The dimension that groups run along, counted from the end.
-        dtype: That of the input.
+        codes: One code for each element. Codes of 4 bits are packed two to a byte along `dim`, with
+            the even element in the low nibble.
+        scales: One scale for each group.
+        zero_points: One zero point for each group, or None for a symmetric scheme.
+        global_scale: NVFP4's scale for the whole tensor, or None for any other scheme.
+        scheme: The scheme that `quantize` was called with.
+        dim: The dimension that groups run along, as a negative number.
+        dtype: The dtype of the input.
+
+    Example:
+        >>> stored = torch_ops.quantize(torch.randn(8, 64), torch_ops.schemes.NVFP4())
+        >>> stored.codes.shape, stored.scales.shape, stored.global_scale.shape
+        (torch.Size([8, 32]), torch.Size([8, 4]), torch.Size([]))
+        >>> stored.dequantize().shape
+        torch.Size([8, 64])
     """
 
     codes: Tensor
@@ -41,7 +51,7 @@ class Quantized:
     dtype: torch.dtype
 
     def dequantize(self) -> Tensor:
-        """The values that `dynamic_fake_quantize` gives, bit for bit."""
+        """Returns the values that the codes stand for, as `dynamic_fake_quantize` gives them."""
         dim = self.dim
         zero_points, global_scale = (
             None if t is None else moved(t, dim, -1) for t in (self.zero_points, self.global_scale)

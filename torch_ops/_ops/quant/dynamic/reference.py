@@ -1,8 +1,9 @@
-"""The dynamic schemes in torch primitives: their definition, and the path where no kernel serves.
+"""Defines the dynamic schemes in plain torch operations, which also run wherever no kernel can.
 
-Each step has the dtype that it has in the library that defines the scheme, and so the same
-rounding, which `quant.precision` keeps under a compiler. An `x` has one group in its last
-dimension.
+Each step uses the same dtype as in the library that defines the scheme, and so rounds in the same
+way. The functions of `quant/precision.py` preserve those roundings under a compiler.
+
+A tensor called `x` has been reshaped by `in_groups`, so its last dimension holds one group.
 """
 
 import torch
@@ -17,11 +18,15 @@ from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops._ops.quant.precision import cast, product, quotient, rounded
 from torch_ops._ops.quant.static.reference import movement
 
+# The first stage of `Float8ThenInt4`, which rounds each row to e4m3.
 FLOAT8_STAGE = Spec(None, 4, 3, -448, 448, rules.ABS_MAX, rules.DIVIDE, min_range=1e-12)
 
 
 def in_groups(input: Tensor, spec: Spec) -> Tensor:
-    """It has the shape of the scales, and then the members. Zeros fill ragged tiles."""
+    """Reshapes `input` to the shape of its scales, plus a last dimension for a group's elements.
+
+    Tiles at the edges are padded with zeros.
+    """
     if spec.group_size is None or input.ndim == 0:
         return input.unsqueeze(-2) if input.ndim else input.reshape(1)
     if spec.tile_rows is None:
@@ -34,6 +39,7 @@ def in_groups(input: Tensor, spec: Spec) -> Tensor:
 
 
 def out_of_groups(x: Tensor, input: Tensor, spec: Spec) -> Tensor:
+    """Undoes `in_groups`, and returns `x` in the shape of `input`."""
     if spec.tile_rows is None:
         return x.reshape(input.shape)
     *outer, down, across = x.shape[:-1]
@@ -48,25 +54,27 @@ def _tile_of(input: Tensor, spec: Spec) -> tuple[int, int]:
 
 
 def find_qparams(x: Tensor, spec: Spec, amax: Tensor | None = None) -> QParams:
-    """They broadcast against `x`."""
+    """Returns the qparams of each group, shaped to broadcast against `x`."""
     return scales.find(x, spec, None if amax is None else amax.unsqueeze(-1))
 
 
 def _passing(output: Tensor, x: Tensor, inside: Tensor | None) -> Tensor:
-    """`output`, with the gradient of `x` where it is `inside`. A subtraction keeps -0."""
+    """Returns `output` with a straight-through gradient to `x`, masked by `inside` if given."""
     passed = x if inside is None else torch.where(inside, x, 0)
-    return output - movement(-passed)
+    return output - movement(-passed)  # Adding 0 would turn an output of -0 into +0.
 
 
 def unclamped_codes(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    """Of torchao's integers."""
+    """Returns the integer codes of `x` before they are clamped, computed as torchao does."""
     units = x.detach() * scales.finite_reciprocal(scale.detach()).to(compute_dtype(x.dtype))
     codes = cast(units, torch.promote_types(x.dtype, scale.dtype)).round() + zero_point.detach()
-    # Every dtype holds the whole numbers that are not clipped.
+    # With an integer zero point, each code that is not clipped is a small whole number. Every dtype
+    # holds those exactly, so there is nothing to round.
     return rounded(codes) if zero_point.is_floating_point() else codes
 
 
 def _to_int(x: Tensor, scale: Tensor, zero_point: Tensor, spec: Spec, learns: bool) -> Tensor:
+    """Fake-quantizes `x` to integers as torchao does. With `learns`, the qparams get gradients."""
     real, value, s, z = compute_dtype(x.dtype), x.detach(), scale.detach(), zero_point.detach()
     unclamped = unclamped_codes(x, scale, zero_point)
     code = unclamped.clamp(spec.quant_min, spec.quant_max)
@@ -75,7 +83,9 @@ def _to_int(x: Tensor, scale: Tensor, zero_point: Tensor, spec: Spec, learns: bo
     else:
         level = code.to(x.dtype) - z.to(x.dtype)
     inside, output = code == unclamped, level.to(real) * s.to(real)
-    if learns:  # LSQ's gradients. A NaN is neither inside nor clipped.
+    if learns:
+        # These are the gradients of learned step size quantization. A NaN is neither inside nor
+        # clipped, so it contributes nothing.
         clipped, level, s = (unclamped < code) | (unclamped > code), level.to(real), s.to(real)
         by_scale = torch.where(inside, level - value / s, torch.where(clipped, level, 0))
         by_zero_point = torch.where(clipped, s * movement(zero_point.to(real)), 0)
@@ -84,11 +94,12 @@ def _to_int(x: Tensor, scale: Tensor, zero_point: Tensor, spec: Spec, learns: bo
 
 
 def middle_code(spec: Spec) -> float:
+    """Returns the code whose value `MinMaxInt` stores as its zero point."""
     return (spec.quant_max - spec.quant_min + 1) / 2
 
 
 def encode_min_max(input: Tensor, spec: Spec) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, the scale and the value of the middle code, all with their gradients."""
+    """Returns `MinMaxInt`'s codes, scales and values of the middle code, all differentiable."""
     x = input.to(compute_dtype(input.dtype))
     span = x.amax(-1, keepdim=True) - x.amin(-1, keepdim=True)
     x = torch.where(span.isfinite(), x, x.detach())  # a group that gives NaN gets no gradient
@@ -99,15 +110,21 @@ def encode_min_max(input: Tensor, spec: Spec) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def unclamped_levels(x: Tensor, qparams: QParams, spec: Spec) -> Tensor:
-    """For a scheme with no zero point. Integers are rounded already, and floats are not."""
+    """Returns `x` in units of its scale, for a scheme without a zero point.
+
+    For an integer format the result is already rounded. For a float format `levels_of` rounds it.
+    """
     real = compute_dtype(x.dtype)
     value, scale = x.detach().to(real), qparams.scale.to(real)
     if qparams.inverse is not None:
         units = product(value, qparams.inverse)
         is_half_up = spec.scaling == rules.HALF_UP
         return (units + (0.5 - spec.quant_min)).floor() + spec.quant_min if is_half_up else units
-    largest = torch.finfo(real).max  # a scale of 0 clips everything to 0, an infinity too
+    # A scale of 0 must give 0 for every element. It is replaced by infinity, and the elements are
+    # made finite so that an infinite one gives 0 as well.
+    largest = torch.finfo(real).max
     units = quotient(value.clamp(-largest, largest), torch.where(scale == 0, torch.inf, scale))
+    # Adding 0.0 below turns -0 into +0.
     if spec.exponent_bits == 0:
         units = cast(units, torch.promote_types(x.dtype, qparams.scale.dtype))
         return units.round().to(real) + 0.0
@@ -115,6 +132,7 @@ def unclamped_levels(x: Tensor, qparams: QParams, spec: Spec) -> Tensor:
 
 
 def levels_of(unclamped: Tensor, spec: Spec) -> Tensor:
+    """Clamps to the range of the element format, and for a float format also rounds to it."""
     levels = unclamped.clamp(spec.quant_min, spec.quant_max)
     if spec.exponent_bits == 0:
         return levels
@@ -122,6 +140,7 @@ def levels_of(unclamped: Tensor, spec: Spec) -> Tensor:
 
 
 def is_torchaos_int(spec: Spec) -> bool:
+    """Returns whether the scheme rounds as torchao's integers do, by the scale's reciprocal."""
     return spec.exponent_bits == 0 and spec.scaling == rules.RECIPROCAL
 
 
@@ -132,7 +151,11 @@ def fake_quantize(
     zero_point: Tensor | None = None,
     amax: Tensor | None = None,
 ) -> Tensor:
-    """A `scale` and a `zero_point` that are given have the spec's `shape_of_scales`."""
+    """Returns the fake-quantized input, with the gradient that the scheme defines.
+
+    If `scale` and `zero_point` are given, they are used instead of derived ones. They must have the
+    shape `spec.shape_of_scales(input)`.
+    """
     if input.numel() == 0:
         return input.clone()
     x = in_groups(fake_quantize(input, FLOAT8_STAGE) if spec.after_float8 else rounded(input), spec)
@@ -147,7 +170,9 @@ def fake_quantize(
     else:
         unclamped = unclamped_levels(x, qparams, spec)
         values = levels_of(unclamped, spec) * qparams.scale.to(unclamped.dtype)
-        inside = None if amax is None else ~x.isinf()  # which `amax` has clipped to a number
+        # Under a given amax an infinite element has a finite output, which the straight-through
+        # term `inf - inf` would turn into NaN.
+        inside = None if amax is None else ~x.isinf()
         if not spec.passes_every_gradient():
             inside = unclamped.abs() <= spec.quant_max
         output = _passing(cast(values, x.dtype), x, inside)

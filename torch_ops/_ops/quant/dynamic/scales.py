@@ -1,7 +1,8 @@
-"""The scale rules in torch primitives.
+"""Defines the scale rules, which derive a group's scale from its values, in plain torch.
 
-Each step has the dtype that it has in the library that defines the rule, and so the same rounding.
-Tensors here have one group in their last dimension.
+Each step uses the same dtype as in the library that defines the rule, and so rounds in the same
+way. The last dimension of `x` holds one group. `largest` is each group's largest magnitude, and
+`whole` is that of the whole tensor.
 """
 
 import math
@@ -19,22 +20,27 @@ TOP_BLOCK_SCALE = 448.0  # the largest e4m3 number
 
 
 class QParams(NamedTuple):
+    """The scale of each group, and whatever else its rule produces."""
+
     scale: Tensor
     zero_point: Tensor | None = None
-    inverse: Tensor | None = None  # what the block formats multiply by, unless they divide
-    # The two parts of `scale`, where it has two.
+    inverse: Tensor | None = None  # 1 / scale, for the block formats that multiply by it
+    # NVFP4 stores `scale` in two parts: an e4m3 number for each block, and one for the tensor.
     block_scale: Tensor | None = None
     global_scale: Tensor | None = None
 
 
 def smallest_normal(exponent_bits: int) -> float:
+    """Returns the smallest normal number of a float format with this many exponent bits."""
     return float(2.0 ** (2 - 2 ** (exponent_bits - 1)))
 
 
 def round_to_float(x: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
-    """Not a cast, which TorchScript and some devices lack. `x` is within the format's range.
+    """Rounds `x` to the nearest number of a small float format. `x` must be within its range.
 
-    A logarithm that is rounded across a power of two does no harm: both spacings lead there.
+    This uses arithmetic because TorchScript and some devices cannot cast to such formats. Next to a
+    power of two, the logarithm may be rounded to the wrong side. That does no harm, since `x`
+    rounds to that power with the spacing of either side.
     """
     exponent = x.abs().clamp(min=smallest_normal(exponent_bits)).log2().floor()
     spacing = (exponent - mantissa_bits).exp2()
@@ -42,7 +48,7 @@ def round_to_float(x: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
 
 
 def finite_reciprocal(scale: Tensor) -> Tensor:
-    """So that zeros stay zeros."""
+    """Returns `1 / scale`, clamped to finite values so that zero times it is zero and not NaN."""
     real = compute_dtype(scale.dtype)
     return reciprocal(scale).to(real).clamp(-torch.finfo(real).max, torch.finfo(real).max)
 
@@ -50,14 +56,15 @@ def finite_reciprocal(scale: Tensor) -> Tensor:
 def _scale_for(span: Tensor, steps: float, spec: Spec) -> Tensor:
     """Divides a range or a largest magnitude by `steps`, within the scheme's bounds."""
     span = span.clamp(min=spec.min_range)
-    if spec.max_range != math.inf:  # which a 16-bit dtype may be unable to hold
+    if spec.max_range != math.inf:  # The bound may be too large for a 16-bit dtype.
         span = span.to(compute_dtype(span.dtype)).clamp(max=spec.max_range).to(span.dtype)
     min_scale = torch.finfo(span.dtype).tiny if spec.min_scale is None else spec.min_scale
-    # Rounding keeps the order of numbers, so it may follow a clamp as well as precede it.
+    # Rounding is monotonic, so rounding after a clamp gives the same result as rounding before it.
     return rounded((rounded(span) / steps).clamp(min=min_scale))
 
 
 def _from_range(x: Tensor, spec: Spec, amax: Tensor | None) -> QParams:
+    """Applies the rules ASYMMETRIC, SYMMETRIC and ABS_MAX."""
     if amax is not None:
         high = cast(rounded(amax).abs(), x.dtype)
         low = -high
@@ -78,25 +85,32 @@ def _from_range(x: Tensor, spec: Spec, amax: Tensor | None) -> QParams:
 
 
 def _signed_max(x: Tensor, spec: Spec) -> QParams:
+    """Applies Q4_0's rule, which maps the element of the largest magnitude to the lowest code."""
     scale = x.gather(-1, x.abs().argmax(-1, keepdim=True)) * (1 / spec.quant_min)
     scale = torch.where(scale.isinf(), math.nan, scale)
-    # The codes go by the scale as it was before it became a float16.
+    # GGUF computes the codes from the scale before it is rounded to float16.
     return QParams(cast(scale.float(), torch.float16).to(x.dtype), inverse=finite_reciprocal(scale))
 
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A mantissa in [1, 2) and an exponent, from float32's smallest normal number on."""
+    """Returns the mantissa of `x`, in [1, 2), and its exponent.
+
+    Values below float32's smallest normal number are raised to it.
+    """
     x = x.clamp(min=2.0**-126)
-    exponent = (x.log2() - 0.25).floor().clamp(min=-126)  # right or one short, despite rounding
+    # However log2 rounds, this is the exponent or one less. The next line corrects it.
+    exponent = (x.log2() - 0.25).floor().clamp(min=-126)
     exponent = exponent + (x / exponent.exp2() >= 2).to(x.dtype)
     return x / exponent.exp2(), exponent
 
 
 def _power_of_two(largest: Tensor, spec: Spec) -> QParams:
+    """Applies one of MX's four rules, whose scales are powers of two."""
     if spec.scale_rule == rules.POWER_OF_RATIO:
         mantissa, exponent = _split(2 * (largest / spec.quant_max))
         exponent = exponent - 1
-        # Torchao rounds up a logarithm that is itself rounded, and so whole just above a power.
+        # Torchao takes the ceiling of a rounded logarithm. Just above a power of two, that
+        # logarithm is still a whole number, and the ceiling does not raise it.
         rounds_up = exponent + product(mantissa - 1, math.log2(math.e)) > exponent
     else:
         mantissa, exponent = _split(largest)
@@ -116,9 +130,10 @@ def _to_block_scale(value: Tensor, least: float) -> Tensor:
 
 
 def _under_divisor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
+    """Applies compressed-tensors' NVFP4 rule: `scale = block_scale / global_scale`."""
     divisor = reciprocal(whole) * (TOP_BLOCK_SCALE * spec.quant_max)
     divisor = torch.where(divisor.isinf(), 1, divisor)
-    # By a tensor, since CUDA divides by a number through its reciprocal.
+    # This divides by a tensor, because on CUDA torch divides by a number through its reciprocal.
     block = _to_block_scale(
         divisor * quotient(largest, torch.full_like(whole, spec.quant_max)), 0.0
     )
@@ -127,6 +142,7 @@ def _under_divisor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
 
 
 def _under_factor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
+    """Applies torchao's NVFP4 rule: `scale = block_scale * global_scale`."""
     factor = whole / (TOP_BLOCK_SCALE * spec.quant_max)
     factor = torch.where(factor == 0, 1, factor)
     block = _to_block_scale(quotient(largest / spec.quant_max, factor), 2.0**-6)
@@ -135,7 +151,10 @@ def _under_factor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
 
 
 def find(x: Tensor, spec: Spec, amax: Tensor | None = None) -> QParams:
-    """Those of each group. What goes by the whole tensor is shaped like `amax`, or one number."""
+    """Returns the qparams of each group of `x`.
+
+    A scale for the whole tensor has the shape of `amax`, or one element if there is no `amax`.
+    """
     x, rule = x.detach(), spec.scale_rule
     if rule in (rules.ASYMMETRIC, rules.SYMMETRIC, rules.ABS_MAX):
         return _from_range(x, spec, amax)

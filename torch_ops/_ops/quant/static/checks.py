@@ -1,4 +1,4 @@
-"""Fake quantization's argument checks."""
+"""Checks the arguments of static fake quantization, and collects them in a `QParams`."""
 
 import math
 
@@ -14,7 +14,7 @@ _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int6
 
 
 def resolve_axis(input: Tensor, axis: int, name: str = "axis") -> int:
-    """The non-negative form of `axis`."""
+    """Checks that `axis` is a dimension of `input`, and returns its non-negative form."""
     if not isinstance(axis, checks.INTEGERS):
         checks.reject_type(OP, name, "an integer", axis)
     if not -input.ndim <= axis < input.ndim:
@@ -47,6 +47,7 @@ def general_qparams(
     group_size: int | None = None,
     convention: str = "torch",
 ) -> QParams:
+    """Checks the arguments of `fake_quantize`. `check_operands` checks the tensors later."""
     checks.check_tensor(OP, "input", input)
     _check_numbers(input, scale, zero_point, quant_min, quant_max)
     if not isinstance(convention, str):
@@ -78,6 +79,7 @@ def general_qparams(
 def per_tensor_qparams(
     input: Tensor, scale: Tensor | float, zero_point: Tensor | float, quant_min: int, quant_max: int
 ) -> QParams:
+    """Checks the arguments of `fake_quantize_per_tensor_affine`."""
     qparams = general_qparams(input, scale, zero_point, quant_min, quant_max)
     check_one_element("scale", qparams.scale)
     check_one_element("zero_point", qparams.zero_point)
@@ -87,6 +89,7 @@ def per_tensor_qparams(
 def per_channel_qparams(
     input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
 ) -> QParams:
+    """Checks the arguments of `fake_quantize_per_channel_affine`."""
     checks.check_tensor(OP, "input", input)
     checks.check_tensor(OP, "scale", scale)
     checks.check_tensor(OP, "zero_point", zero_point)
@@ -97,11 +100,16 @@ def per_channel_qparams(
 
 
 def torch_rounding(zero_point: Tensor, axis: int | None) -> int:
-    """Torch's per-channel op alone adds a floating zero point before it rounds."""
+    """Returns the rounding rule of torch's op for these arguments.
+
+    Torch's per-channel op adds a floating zero point before it rounds. In every other case torch
+    rounds first.
+    """
     return FRACTIONAL if axis is not None and zero_point.is_floating_point() else TORCH
 
 
 def _split(parameter: Tensor | float) -> tuple[Tensor | None, float]:
+    """Returns a scale or a zero point as the tensor and the number that `QParams` has for it."""
     return (parameter, 0.0) if isinstance(parameter, Tensor) else (None, float(parameter))
 
 
@@ -113,7 +121,7 @@ def check_one_element(name: str, tensor: Tensor | None) -> None:
 def _check_numbers(
     input: Tensor, scale: Tensor | float, zero_point: Tensor | float, quant_min: int, quant_max: int
 ) -> None:
-    """Checks what is known on the host. Reading a tensor's values would stall the GPU."""
+    """Checks the arguments that are numbers. Reading a tensor's values would stall the GPU."""
     for name, bound in (("quant_min", quant_min), ("quant_max", quant_max)):
         if not isinstance(bound, checks.INTEGERS):
             checks.reject_type(OP, name, "an integer", bound)
@@ -140,6 +148,7 @@ def _check_numbers(
 
 
 def check_operands(input: Tensor, qparams: QParams) -> None:
+    """Checks the layouts, devices, dtypes and shapes of the input, the scale and the zero point."""
     check_input(input)
     for name, parameter in (("scale", qparams.scale), ("zero_point", qparams.zero_point)):
         if parameter is None:
@@ -157,6 +166,7 @@ def check_operands(input: Tensor, qparams: QParams) -> None:
 
 
 def _check_broadcast(name: str, parameter: Tensor, input: Tensor, group_size: int | None) -> None:
+    """Checks that `parameter` broadcasts to the input, or with `group_size` to its groups."""
     segments = list(input.shape)
     if group_size is not None:
         segments[-1] = (segments[-1] + group_size - 1) // group_size
@@ -169,10 +179,11 @@ def _check_broadcast(name: str, parameter: Tensor, input: Tensor, group_size: in
 
 
 def check_observation(input: Tensor, step: Observation) -> None:
+    """Checks the dtypes, devices and shapes of an observer's buffers."""
     for name in ("eps", "scale", "min_val", "max_val"):
         checks.check_floating(OP, name, getattr(step, name).dtype)
     if step.zero_point.dtype not in _INTEGER_DTYPES:
-        checks.check_floating(OP, "a zero_point that is no integer", step.zero_point.dtype)
+        checks.check_floating(OP, "a non-integer zero_point", step.zero_point.dtype)
     for name in ("scale", "zero_point", "min_val", "max_val"):
         state = getattr(step, name)
         checks.check_beside(OP, name, state, input)

@@ -1,4 +1,4 @@
-"""Fake quantization's passes one at a time. `torch_ops.lowlevel` has what they share."""
+"""Fake quantization's functions in `torch_ops.lowlevel`, which explains `out` and `stream`."""
 
 import torch
 from torch import Tensor
@@ -22,18 +22,30 @@ def fake_quantize_forward(
     out: Tensor | None = None,
     stream: torch.cuda.Stream | None = None,
 ) -> Tensor:
-    """What `torch_ops.fake_quantize` returns.
+    """Computes the output of `torch_ops.fake_quantize`, without recording a gradient.
+
+        code = clamp(round(input / scale) + zero_point, quant_min, quant_max)
+        output = (code - zero_point) * scale
 
     Args:
         input: A float16, bfloat16, float32 or float64 tensor with any strides.
         scale: A positive number, or a floating tensor that broadcasts to `input`.
-        zero_point: A number in the quantized range, or a tensor that broadcasts to `input`.
+        zero_point: A number from `quant_min` to `quant_max`, or a tensor that broadcasts to
+            `input`.
         quant_min: The lowest integer code.
         quant_max: The highest integer code.
-        group_size: As in `torch_ops.fake_quantize`.
-        convention: "torch", "onnx" or "megengine".
+        group_size: The number of elements that share a scale, as in `torch_ops.fake_quantize`.
+        convention: The library whose rounding is reproduced: "torch", "onnx" or "megengine".
         out: A buffer for the result, which may be `input` itself.
-        stream: The CUDA stream to run and allocate on, in place of the current one.
+        stream: The CUDA stream to run and allocate on. The default is the current one.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = torch.tensor([0.3, 1.1, 50.0])
+        >>> torch_ops.lowlevel.fake_quantize_forward(x, 0.5, 0, -8, 7, out=x)  # in place
+        tensor([0.5000, 1.0000, 3.5000])
     """
     op = "fake_quantize_forward"
     qparams = checks.general_qparams(
@@ -61,21 +73,33 @@ def fake_quantize_backward(
     out: Tensor | None = None,
     stream: torch.cuda.Stream | None = None,
 ) -> Tensor:
-    """The input's gradient: `grad` where `input` is not clipped, and zero elsewhere.
+    """Computes the gradient of the input of `torch_ops.fake_quantize`.
 
-    It needs nothing from the forward pass.
+        code = round(input / scale) + zero_point
+        grad_input = grad if quant_min <= code <= quant_max else 0
+
+    The codes are computed again from `input`, so no result of the forward pass is needed.
 
     Args:
-        grad: The output's gradient.
+        grad: The gradient of the output, in the input's shape.
         input: A float16, bfloat16, float32 or float64 tensor with any strides.
         scale: A positive number, or a floating tensor that broadcasts to `input`.
-        zero_point: A number in the quantized range, or a tensor that broadcasts to `input`.
+        zero_point: A number from `quant_min` to `quant_max`, or a tensor that broadcasts to
+            `input`.
         quant_min: The lowest integer code.
         quant_max: The highest integer code.
-        group_size: As in `torch_ops.fake_quantize`.
-        convention: "torch", "onnx" or "megengine".
+        group_size: The number of elements that share a scale, as in `torch_ops.fake_quantize`.
+        convention: The library whose rounding is reproduced: "torch", "onnx" or "megengine".
         out: A buffer for the result, which may be `grad` itself.
-        stream: The CUDA stream to run and allocate on, in place of the current one.
+        stream: The CUDA stream to run and allocate on. The default is the current one.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = torch.tensor([0.3, 1.1, 50.0])
+        >>> torch_ops.lowlevel.fake_quantize_backward(torch.ones(3), x, 0.5, 0, -8, 7)
+        tensor([1., 1., 0.])
     """
     op = "fake_quantize_backward"
     check_tensor(op, "grad", grad)

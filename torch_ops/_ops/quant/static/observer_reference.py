@@ -1,6 +1,7 @@
-"""An observer's step in torch primitives, with no branch on a tensor's value.
+"""Defines one step of a min/max observer in plain torch operations.
 
-It is the definition, and the path for export, for other devices and for state that is not float32.
+This code also runs under export, on devices without kernels, and for observers whose state is not
+float32. It never branches on a tensor's value, so it can be traced.
 """
 
 import torch
@@ -14,11 +15,12 @@ _SMALLEST_FUSED_CPU_SCALE = 6.1e-5
 
 
 def observe(input: Tensor, step: Observation) -> None:
+    """Updates the observed range from `input`, and then the scale and the zero point, in place."""
     x = cast(rounded(input.detach()), step.min_val.dtype)
     rows = x.reshape(-1) if step.axis is None else x.movedim(step.axis, 0)[..., None].flatten(1)
     is_first = (step.min_val == torch.inf) & (step.max_val == -torch.inf)
-    low = _moved(step.min_val, rows.amin(-1), is_first, step, lowest=True)
-    high = _moved(step.max_val, rows.amax(-1), is_first, step, lowest=False)
+    low = _updated(step.min_val, rows.amin(-1), is_first, step, lowest=True)
+    high = _updated(step.max_val, rows.amax(-1), is_first, step, lowest=False)
     _assign(step.min_val, low, step.observing)
     _assign(step.max_val, high, step.observing)
     derive = fused_qparams if step.rule >= options.FUSED_AFFINE else _observer_qparams
@@ -28,16 +30,18 @@ def observe(input: Tensor, step: Observation) -> None:
 
 
 def _assign(state: Tensor, values: Tensor, flag: Tensor) -> None:
+    """Copies `values` into `state` if the one-element tensor `flag` is set."""
     values = cast(values, state.dtype).reshape(state.shape)
     state.copy_(torch.where(flag.reshape(()) != 0, values, state))
 
 
-def _moved(old: Tensor, new: Tensor, is_first: Tensor, step: Observation, lowest: bool) -> Tensor:
+def _updated(old: Tensor, new: Tensor, is_first: Tensor, step: Observation, lowest: bool) -> Tensor:
+    """Returns the running minimum (if `lowest`) or maximum after a batch whose own is `new`."""
     weight = step.averaging_constant
     if weight is None:
         return torch.minimum(old, new) if lowest else torch.maximum(old, new)
     is_fused = step.rule >= options.FUSED_AFFINE
-    # Torch's fused CUDA kernel rounds once here, as `alpha` does.
+    # Torch's fused CUDA kernel uses a fused multiply-add here, and so does `add` with `alpha`.
     rounds_once = is_fused and old.is_cuda
     gap = rounded(new - old)
     averaged = rounded(old.add(gap, alpha=weight) if rounds_once else old + product(gap, weight))
@@ -45,7 +49,7 @@ def _moved(old: Tensor, new: Tensor, is_first: Tensor, step: Observation, lowest
 
 
 def _observer_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
-    """What an observer's `calculate_qparams` gives."""
+    """Returns the scale and the zero point that a torch observer's `calculate_qparams` gives."""
     steps = step.quant_max - step.quant_min
     if step.rule == options.FLOAT_QPARAMS:
         scale = rounded(rounded(high - low) / steps)
@@ -60,9 +64,9 @@ def _observer_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Ten
 
 
 def fused_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor, Tensor]:
-    """What `torch.fused_moving_avg_obs_fake_quant` gives."""
+    """Returns the scale and the zero point that `torch.fused_moving_avg_obs_fake_quant` gives."""
     low, high = low.float(), high.float()
-    # Tensors, since on CUDA torch would multiply by the reciprocal of a number.
+    # The divisor is a tensor, because on CUDA torch divides by a number through its reciprocal.
     steps = torch.full_like(low, step.quant_max - step.quant_min)
     is_centered = (low < 0) & (high > 0)
     if step.rule != options.FUSED_SYMMETRIC:
@@ -82,7 +86,7 @@ def fused_qparams(low: Tensor, high: Tensor, step: Observation) -> tuple[Tensor,
         )
         scale = raised
     below, above = low.double() / scale.double(), high.double() / scale.double()
-    # From whichever end the subtraction loses less.
+    # The zero point comes from the end of the range that gives the smaller rounding error.
     from_low = abs(step.quant_min) - below < abs(step.quant_max) + above
     zero_point = torch.where(from_low, step.quant_min - below, step.quant_max - above)
     zero_point = torch.where(is_centered, (step.quant_min + step.quant_max) / 2, zero_point)

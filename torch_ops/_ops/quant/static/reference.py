@@ -1,4 +1,10 @@
-"""Fake quantization in torch primitives: the definition, and the path where no kernel serves."""
+"""Defines static fake quantization in plain torch operations.
+
+These also run wherever no kernel can.
+
+Here `x` is the input, `s` the scale and `z` the zero point, all in the compute dtype. LSQ is
+learned step size quantization, which gives `s` and `z` their gradients.
+"""
 
 from typing import NamedTuple
 
@@ -11,7 +17,7 @@ from torch_ops._ops.quant.static.options import FRACTIONAL, MEGENGINE, ONNX, TOR
 
 
 def _spread(parameter: Tensor | None, number: float, x: Tensor, qparams: QParams) -> Tensor:
-    """A scale or a zero point in the dtype of `x`, shaped to broadcast against it."""
+    """Returns a scale or a zero point in the dtype of `x`, shaped to broadcast against `x`."""
     if parameter is None:
         return torch.full((), number, dtype=x.dtype, device=x.device)
     parameter = rounded(parameter).to(x.dtype)
@@ -25,10 +31,11 @@ def _spread(parameter: Tensor | None, number: float, x: Tensor, qparams: QParams
 
 
 def _codes(x: Tensor, s: Tensor, z: Tensor, rounding: int) -> Tensor:
+    """Returns the integer codes of `x` before they are clamped."""
     if rounding == TORCH:
         return (x * reciprocal(s)).round() + z
     if rounding == FRACTIONAL:
-        # A fused multiply-add: float64 holds the product of two float32 exactly.
+        # This emulates a fused multiply-add: float64 holds the product of two float32 exactly.
         return (x.double() * reciprocal(s).double() + z.double()).to(x.dtype).round()
     steps = quotient(x, s)
     even = steps.round()
@@ -39,9 +46,10 @@ def _codes(x: Tensor, s: Tensor, z: Tensor, rounding: int) -> Tensor:
 
 class _Rounded(NamedTuple):
     output: Tensor
+    # Masks of the codes that lie in the range and outside it. Both are False for a NaN.
     inside: Tensor
-    clipped: Tensor  # a NaN is neither
-    by_scale: Tensor  # LSQ's derivative of the output
+    clipped: Tensor
+    by_scale: Tensor  # the derivative of the output with respect to the scale, as LSQ defines it
 
 
 def _round(x: Tensor, s: Tensor, z: Tensor, qparams: QParams) -> _Rounded:
@@ -51,18 +59,24 @@ def _round(x: Tensor, s: Tensor, z: Tensor, qparams: QParams) -> _Rounded:
     clamped = q.clamp(qparams.quant_min, qparams.quant_max)
     inside, clipped = clamped == q, (q < clamped) | (q > clamped)
     output = (clamped - z) * s
-    if qparams.rounding == FRACTIONAL and x.is_cpu:  # where torch takes the last step in float64
+    if qparams.rounding == FRACTIONAL and x.is_cpu:  # Torch's CPU kernel does this in float64.
         output = ((clamped.double() - z.double()) * s.double()).to(x.dtype)
     return _Rounded(output, inside, clipped, torch.where(inside, (output - x) / s, clamped - z))
 
 
 def movement(tensor: Tensor) -> Tensor:
-    """Zero, with the derivative of `tensor`."""
+    """Returns zeros that have the derivative of `tensor`.
+
+    Adding them to a result attaches a gradient to it without changing its value.
+    """
     return tensor - tensor.detach()
 
 
 def fake_quantize(input: Tensor, qparams: QParams, grad_factor: float | None = None) -> Tensor:
-    """With a `grad_factor`, the scale and the zero point get LSQ's gradients."""
+    """Returns the fake-quantized input, with a straight-through gradient.
+
+    The scale and the zero point get LSQ's gradients only if `grad_factor` is given.
+    """
     x = rounded(input.detach()).to(compute_dtype(input.dtype))
     s = _spread(qparams.scale, qparams.scale_number, x, qparams)
     z = _spread(qparams.zero_point, qparams.zero_point_number, x, qparams)
@@ -77,23 +91,27 @@ def fake_quantize(input: Tensor, qparams: QParams, grad_factor: float | None = N
 
 
 def if_enabled(qparams: QParams, on: Tensor, off: Tensor | int) -> Tensor:
+    """Returns `off` if the quantizer's switch is off, and else `on`, without a host sync."""
     return on if qparams.enabled is None else torch.where(qparams.enabled.reshape(()) != 0, on, off)
 
 
 def backward(
     grad: Tensor, input: Tensor, qparams: QParams, grad_factor: float
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The three gradients, for a backward pass that is itself differentiated or batched."""
+    """Returns the gradients of the input, the scale and the zero point.
+
+    This is used when the backward pass is itself differentiated or batched.
+    """
     x = input.to(compute_dtype(input.dtype))
     s = _spread(qparams.scale, qparams.scale_number, x, qparams)
     z = _spread(qparams.zero_point, qparams.zero_point_number, x, qparams)
     _, inside, clipped, by_scale = _round(x.detach(), s.detach(), z.detach(), qparams)
     scaled = if_enabled(qparams, grad.to(x.dtype) * grad_factor, 0)
     at_clipped = torch.where(clipped, scaled, 0)
-    # A clipped output is (bound - z) * s, so its derivatives move with the parameters.
-    for_scale = torch.where(inside | clipped, scaled, 0) * torch.where(
-        inside | clipped, by_scale, 0
-    )
+    counted = inside | clipped
+    for_scale = torch.where(counted, scaled, 0) * torch.where(counted, by_scale, 0)
+    # A clipped output is (bound - z) * s. So the scale's gradient depends on z, and the zero
+    # point's on s, which a second derivative has to see.
     return (
         if_enabled(qparams, torch.where(inside, grad, 0), grad),
         _collect(for_scale - at_clipped * movement(z), qparams.scale, qparams),
@@ -102,7 +120,7 @@ def backward(
 
 
 def _collect(values: Tensor, parameter: Tensor | None, qparams: QParams) -> Tensor | None:
-    """Undoes `_spread`: the sums over the elements that share each of `parameter`'s."""
+    """Sums `values` over the elements that share each entry of `parameter`, undoing `_spread`."""
     if parameter is None:
         return None
     if qparams.axis is not None:
