@@ -1,4 +1,4 @@
-"""The block formats, `dim` and `amax` against the reference, and what they refuse."""
+"""Compares the block formats, `dim` and `amax` with the reference, and tests their errors."""
 
 import math
 import pickle

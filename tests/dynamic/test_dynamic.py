@@ -1,4 +1,4 @@
-"""`dynamic_fake_quantize` against its reference, on awkward sizes, layouts and values."""
+"""Compares `dynamic_fake_quantize` with its reference, on awkward sizes, layouts and values."""
 
 import dataclasses
 import math
@@ -359,7 +359,7 @@ def test_the_paths_in_stored_pickles_resolve():
 
 @pytest.mark.parametrize(("exponent_bits", "mantissa_bits", "top"), [(2, 1, 6), (3, 2, 28)])
 def test_a_float_format_is_only_data(device, dtype, exponent_bits, mantissa_bits, top):
-    """Formats that no class names, against a table of their values."""
+    """Defines float formats that have no public class, and checks them against their values."""
 
     class Small(torch_ops.schemes.Scheme):
         def _spec(self):

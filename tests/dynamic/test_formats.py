@@ -1,4 +1,4 @@
-"""Each format against the library that defines it: codes, scales and values, bit for bit."""
+"""Compares each format's codes, scales and values, bit for bit, with its defining library's."""
 
 import pytest
 import torch
@@ -13,32 +13,36 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES.keys()
 
 
 def seeded(dtype, device):
-    """On one seed, conventions that differ agree."""
+    """Yields random inputs from many seeds, since different conventions can agree on one seed."""
     decades = range(-3, 3) if dtype is torch.float16 else range(-12, 12, 2)
     for seed in range(24):
         generator = torch.Generator().manual_seed(seed)
         x = torch.randn(64, 256, generator=generator) * 2 * 10.0 ** decades[seed % len(decades)]
-        if seed % 3 == 0:  # blocks far below the tensor's largest magnitude
+        if seed % 3 == 0:  # This puts some blocks far below the tensor's largest magnitude.
             x *= 10 ** torch.empty(64, 1).uniform_(-7, 0, generator=generator)
         yield x.to(device, dtype)
 
 
 def with_ties(dtype, device):
-    """Elements on and beside every midpoint, under peaks on and beside every threshold."""
+    """Yields inputs that test every tie.
+
+    Elements lie on and next to the midpoints between codes. Each block's largest magnitude lies on
+    or next to a value at which the scale's rounding changes.
+    """
     grid = torch.arange(-248, 248).view(16, 31) / 248
     for top in (1, 4, 6, 7, 7.5, 7.75, 8, 448, 480, 496):
         for nudge in (0, 1, 2, 3, 6, 12, -1):
             peak = top * (1 + nudge * torch.finfo(dtype).eps)
             steps = (grid * top * 4).round() / 4 if top < 100 else (grid * top).round()
             rows = torch.cat([torch.full((16, 1), peak), steps], 1)
-            rows[::2, 16] = -rows[::2, 0]  # which also gives NVFP4's second block its own peak
+            rows[::2, 16] = -rows[::2, 0]  # This also gives NVFP4's second block its own peak.
             yield torch.cat([rows * 2.0**e * sign for e in (-9, -4, 0, 5) for sign in (1, -1)]).to(
                 device, dtype
             )
 
 
 def every_value(dtype, device):
-    """Each 16-bit number that a peak covers, in blocks with that peak."""
+    """Yields, for several peaks, every 16-bit number up to the peak, in blocks that contain it."""
     narrow = torch.bfloat16 if dtype is torch.float32 else dtype
     every = torch.arange(-(2**15), 2**15).short().view(narrow).float()
     peaks = (3e-4, 0.011, 0.3, 1.0, 5.3, 448.0, 3e4) + (1e-20, 7e19) * (narrow is torch.bfloat16)
@@ -64,7 +68,7 @@ def assert_is(scheme, x, codes, scales, values, global_scale=None, **options):
 
 
 def for_torchao(x):
-    """It takes no float16, and widens anyway."""
+    """Casts float16 to float32. Torchao rejects float16, and computes in float32 anyway."""
     return x.float() if x.dtype is torch.float16 else x
 
 
@@ -107,7 +111,7 @@ def test_nvfp4_is_torchaos(device, dtype, share):
 
 
 def by_compressed_tensors(x, **arguments):
-    """Its scales, its levels and its values, and then the global scale if there is one."""
+    """Returns compressed-tensors' scales, levels and values, and its global scale or None."""
     ct = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.quantization.lifecycle import forward
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
@@ -132,7 +136,7 @@ def packed_fp4(levels):
 @each_dtype
 @pytest.mark.parametrize("share", [None, 0.3, 900.0])
 def test_nvfp4_is_compressed_tensors(device, dtype, share):
-    """On the CPU: its Triton kernels divide approximately."""
+    """Compressed-tensors runs on the CPU here, because its Triton kernels divide approximately."""
     format = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
     for x in inputs(dtype, device):
         amax = x.abs().max().float() * (share or 1)
@@ -187,7 +191,7 @@ def test_q4_0_is_ggufs(device, dtype):
         stored = gguf.quantize(x.float().cpu().numpy(), kind)
         values = torch.from_numpy(gguf.dequantize(stored, kind)).to(device)
         blocks = torch.from_numpy(stored).to(device).view(len(x), -1, 18)
-        # A byte of GGUF's holds elements 16 apart.
+        # GGUF packs elements i and i + 16 of a block into one byte.
         codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1).flatten(1)
         scales = blocks[..., :2].contiguous().view(torch.float16)
         assert_is(Q4_0(), x, codes[:, ::2] | codes[:, 1::2] << 4, scales, values)
@@ -201,7 +205,7 @@ def test_float8_tiles_are_torchaos(device, dtype, format):
     for x in inputs(dtype, device):
         x = x[: len(x) // 16 * 16]
         scale = ao._choose_scale_float8(x, [16, 32], element)
-        if not scale.all():  # which torchao divides by
+        if not scale.all():  # Torchao would divide by a scale of zero.
             continue
         codes = ao._quantize_affine_float8(x, scale, element)
         values = ao._dequantize_affine_float8(codes, scale, dtype)

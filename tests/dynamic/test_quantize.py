@@ -1,4 +1,4 @@
-"""What `quantize` returns, and its modes. `check_dynamic` holds it to the reference."""
+"""Tests what `quantize` returns, also in torch's modes. `check_dynamic` checks its values."""
 
 import io
 
@@ -22,7 +22,8 @@ from torch_ops.schemes import (
 )
 
 E4M3, BF16, F32 = torch.float8_e4m3fn, torch.bfloat16, torch.float32
-# For a bfloat16 input of [6, 64]: the codes, the scales, the zero points and the global scale.
+# The results for a bfloat16 input of shape [6, 64]: the shape and dtype of the codes, those of the
+# scales, and the dtypes of the zero points and of the global scale.
 RESULTS = {
     NVFP4(): ((6, 32), torch.uint8, (6, 4), E4M3, None, F32),
     MX(): ((6, 32), torch.uint8, (6, 2), torch.float8_e8m0fnu, None, None),

@@ -1,4 +1,4 @@
-"""Weights and biases that broadcast, against float64."""
+"""Compares norms whose weight and bias broadcast with the float64 reference."""
 
 import pytest
 import torch
@@ -36,7 +36,7 @@ def test_sets_of_parameters_are_fused(device, dtype, op, shape, own, adds):
     residual = noise(shape, dtype, device) if adds else None
     tensors = operands(shape, own, own, dtype, device)
     results, calls = check_rows(op, *tensors, residual, weight_offset=1.0)
-    # Without clusters, the direct path holds narrower rows.
+    # Before sm_90 there are no thread block clusters, and the widest rows may not be fused.
     assert calls == FUSED or (shape[-1] == 5120 and runs_code_older_than(device, 90))
     again, _ = check_rows(op, *tensors, residual, weight_offset=1.0)
     assert all(map(torch.equal, results, again))

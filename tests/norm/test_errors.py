@@ -1,4 +1,4 @@
-"""Bad input gets an exception that names the argument, whatever serves the call."""
+"""Bad input raises an exception that names the argument, whichever path handles the call."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""The gated RMS norm, against float64."""
+"""Compares the gated RMS norm with the float64 reference."""
 
 import pytest
 import torch
@@ -80,7 +80,7 @@ def test_weights_that_broadcast(device, dtype, weight_shape, gate_first):
         "bbhb",
         "bbbh",
         "fffd",
-    ],  # x, gate, weight, output
+    ],  # The letters are the dtypes of x, the gate, the weight and the output.
 )
 def test_mixed_dtypes(device, dtypes, width, gate_first):
     named = {"b": torch.bfloat16, "h": torch.float16, "f": torch.float32, "d": torch.float64}

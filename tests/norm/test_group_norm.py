@@ -1,4 +1,4 @@
-"""The group norm, against float64."""
+"""Compares the group norm with the float64 reference."""
 
 import copy
 import pickle
@@ -18,7 +18,9 @@ def channels_last(x):
 
 
 FORMATS = pytest.mark.parametrize("format", [lambda x: x, channels_last], ids=["nchw", "nhwc"])
-# Shapes and groups: whole packs and none, a channel a group, one group, clusters, and many parts.
+# Pairs of a shape and a number of groups. They cover channels that do and do not fill 16-byte
+# packs, one channel in each group, a single group, groups that need a cluster of blocks, and
+# channels that are split into many parts.
 SHAPES = [
     ((5, 12), 3),
     ((3, 6, 11), 6),

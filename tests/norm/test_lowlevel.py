@@ -1,4 +1,4 @@
-"""The single passes of `torch_ops.lowlevel`, and their buffers and streams."""
+"""Tests the layer norm in `torch_ops.lowlevel`, with its `out` and `stream` arguments."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ SHAPES = [(7,), (3, 5, 64), (131, 1001), (16, 96), (2, 400_008)]
 
 
 class Passes:
-    """The three functions on one problem."""
+    """Holds arguments for the forward, backward and inference functions on the same input."""
 
     def __init__(self, shape, dtype, device, **keywords):
         self.norm = norm = Norm("layer_norm", shape, dtype, device, **keywords)
@@ -25,7 +25,7 @@ class Passes:
         }
 
     def __call__(self, name, out=None, **changes):
-        """Takes and returns a sequence of buffers, even for inference."""
+        """Calls one function. `out` and the result are sequences, even for inference."""
         function = getattr(lowlevel, f"layer_norm_{name}")
         if name == "inference":
             return (function(**self.arguments[name] | changes, out=out and out[0]),)
@@ -214,7 +214,7 @@ def test_the_callers_stream(name):
     stream, current = torch.cuda.Stream(), torch.cuda.current_stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        torch.cuda._sleep(50_000_000)  # a kernel on any other stream would read the zeros
+        torch.cuda._sleep(50_000_000)  # A kernel on any other stream would still read zeros.
         x.copy_(passes.norm.input)
     results = passes(name, input=x, stream=stream)
     assert torch.cuda.current_stream() == current

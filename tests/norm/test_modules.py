@@ -1,3 +1,5 @@
+"""Tests the norm modules of `torch_ops.nn`."""
+
 import copy
 import pickle
 

@@ -1,4 +1,4 @@
-"""What is particular to the norms with a fused residual add."""
+"""Tests what only the norms with a fused residual add do."""
 
 import itertools
 
@@ -58,7 +58,8 @@ def test_a_gradient_through_one_output_alone(device, op, residual_dtype, used):
         lambda x, r: norm(x, r, norm.weight, norm.bias)[used], norm.operands[:2], norm.grads[used]
     )
     if runs_code_older_than(device, 80):
-        # With so little shared memory, a second incoming gradient changes how a row is shared.
+        # These GPUs have little shared memory, so a second incoming gradient changes how threads
+        # split a row, and with that the order of the sums.
         torch.testing.assert_close(alone[1:], expected)
     else:
         assert all(map(torch.equal, alone[1:], expected))

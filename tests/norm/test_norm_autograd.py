@@ -1,4 +1,4 @@
-"""How the norms take part in autograd and autocast."""
+"""Tests the norms under autograd and autocast."""
 
 import itertools
 
@@ -138,10 +138,10 @@ def test_autocast_follows_torch(device, op, dtype, parameter_dtype, autocast_dty
             run(torch_ops)
         return
     for actual, stock in zip(run(torch_ops), expected, strict=True):
-        # Torch's CPU kernel rounds float32 parameter gradients to the input's dtype on the way.
+        # Torch's CPU kernel rounds the gradients of float32 parameters to the input's dtype.
         eps = max(torch.finfo(stock.dtype).eps, torch.finfo(dtype).eps if device == "cpu" else 0)
         if op == "rms_norm" and stock.dtype is torch.float64 and dtype is not torch.float64:
-            eps = max(eps, torch.finfo(torch.float32).eps)  # the input decides the arithmetic
+            eps = max(eps, torch.finfo(torch.float32).eps)  # The arithmetic is in float32.
         torch.testing.assert_close(actual, stock, rtol=0, atol=8 * eps * float(stock.abs().max()))
 
 

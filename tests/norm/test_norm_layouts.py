@@ -1,4 +1,4 @@
-"""The norms on strided tensors, and over dimensions that are not the last."""
+"""Tests the norms on strided tensors, and over dimensions other than the last."""
 
 import pytest
 import torch
@@ -130,7 +130,7 @@ def test_rms_norm_has_torchs_strides(device, layout):
     ("op", "dim"), [("layer_norm", None), ("add_rms_norm", None), ("layer_norm", 1)]
 )
 def test_no_operand_is_copied(device, op, dim, layout):
-    # Large enough on a GPU that the workspace, whose size is bounded, is small beside it.
+    # On a GPU the tensors must be large enough to dwarf the workspace, whose size is bounded.
     rows = 1024 if device == "cuda" else 8
     norm = Norm(op, (rows, 128, 256), torch.float32, device, dim=dim).lay_out(LAYOUTS[layout])
     allocated, results = allocated_bytes(norm.step, device)

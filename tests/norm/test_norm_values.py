@@ -1,4 +1,4 @@
-"""The norms' values and gradients against the float64 reference."""
+"""Compares the norms' values and gradients with the float64 reference."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from norm_helpers import OPS, Norm, check_layer_norm, norm_operands
 
 import torch_ops
 
-# Primes, and both sides of each size at which a team, a block or a cluster changes.
+# The widths include primes, and both sides of each size at which the CUDA launch plan changes.
 WIDTHS = [1, 2, 3, 8, 17, 24, 96, 127, 128, 264, 520, 768, 1000, 1031, 2056, 4096, 4097, 4224]
 WIDTHS += [8192, 8200, 12288, 16384, 16392, 32776, 50257, 65536, 65544, 100003, 131072, 147464]
 
@@ -113,7 +113,7 @@ def test_error_is_at_most_torchs_or_one_rounding(device, op, dtype, shape, offse
         assert (our - exact).norm() <= max((their - exact).norm(), one_rounding)
 
 
-# Shapes and layouts that between them reach every kind of kernel.
+# Together, these shapes and layouts reach every kind of kernel.
 KINDS = {
     "direct": ((16, 768), "contiguous"),
     "narrow": ((16, 10), "contiguous"),
@@ -256,7 +256,7 @@ def test_rms_norm_takes_any_floating_weight_as_torch_does(device, dtype, weight_
 
 @pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16], ids=str)
 def test_conversions_agree_with_torchs(device, narrow):
-    """With a zero weight the output is the bias, so it shows the conversions alone."""
+    """With a zero weight the output is the bias, so only the dtype conversions affect it."""
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(narrow)
     wide = every.float()
     midpoints = wide[:-1] / 2 + wide[1:] / 2

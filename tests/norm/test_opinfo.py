@@ -1,4 +1,4 @@
-"""Torch's own sample and error inputs for the norms. It has none for fake quantization."""
+"""Runs the norms on torch's own sample and error inputs. Torch has none for fake quantization."""
 
 import copy
 
@@ -19,7 +19,7 @@ OPS = {
 @pytest.fixture(scope="module")
 def databases():
     pytest.importorskip("expecttest")
-    # The import forbids setting torch.backends' flags. This lifts that again afterwards.
+    # These imports freeze the flags of torch.backends. The context unfreezes them when it ends.
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
         from torch.testing._internal.common_modules import module_db
@@ -60,7 +60,7 @@ def test_the_group_norms_sample_inputs(databases, device, dtype):
     samples = list(databases[0]["nn.functional.group_norm"].reference_inputs(device, dtype))
     assert len(samples) >= 20
     for sample in [*samples, *(sample.noncontiguous() for sample in samples)]:
-        if 0 in sample.input.shape[1:]:  # which only older torch takes
+        if 0 in sample.input.shape[1:]:  # Only older versions of torch accept such an input.
             continue
         named = {"weight": None, "bias": None} | sample.kwargs
         operands, grad = (
@@ -72,7 +72,7 @@ def test_the_group_norms_sample_inputs(databases, device, dtype):
             return torch_ops.group_norm(x, *sample.args, *parameters, **named)
 
         def stock(x, weight, bias, sample=sample, named=named):
-            """Older torch has no backward pass for a bias alone, and none of empty tensors."""
+            """Older torch cannot differentiate a bias without a weight, or an empty input."""
             output = (
                 F.group_norm(x, *sample.args, **named).movedim(1, -1)
                 if x.numel()

@@ -1,4 +1,7 @@
-"""`call_for_per_sample_grads` wraps parameters in tensors that only a few of torch's ops take."""
+"""Tests the norms under `call_for_per_sample_grads`.
+
+That function wraps parameters in a tensor subclass which only a few of torch's ops accept.
+"""
 
 import copy
 import pickle
@@ -41,11 +44,12 @@ def group_norm():
 
 
 def with_rms_norm(kind):
-    """Torch has no per-sample gradients for an RMS norm's weight, so that one is frozen."""
+    """Torch has no per-sample gradients for an RMS norm's weight, so that weight is frozen."""
     return lambda: nn.Sequential(layer_norm(), kind(4, eps=1e-5).requires_grad_(False))
 
 
-# Ours, and a module of torch with the same parameters. Inputs have the shape [3, 32, 5, 4].
+# Each pair builds our module and a torch module with the same parameters. The inputs have the shape
+# [3, 32, 5, 4].
 PAIRS = {
     "accelerated LayerNorm": (accelerated(layer_norm), layer_norm),
     "accelerated GroupNorm": (accelerated(group_norm), group_norm),

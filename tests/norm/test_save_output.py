@@ -1,4 +1,4 @@
-"""The backward pass that works from the output."""
+"""Tests `save_output=True`, with which the backward pass works from the output."""
 
 import contextlib
 import copy
@@ -25,7 +25,7 @@ FUSED = {"norm": 1, "keep_columns": 1, "norm_backward_from_output": 1}
 
 
 def operands(shape, dtype, device, dim=-1):
-    """With the weights that the output cannot be divided by."""
+    """Returns operands whose weight has a few entries too small to divide the output by."""
     x, grad = noise(shape, dtype, device, 2, 0.5), noise(shape, dtype, device)
     weight, bias = (noise([shape[dim]], dtype, device, 0.2, mean).clamp(-1, 2) for mean in (1, 0))
     weight[[0, 3, -1]] = torch.tensor([0, -1e-7, 1e-3], dtype=dtype, device=device)
@@ -34,7 +34,7 @@ def operands(shape, dtype, device, dim=-1):
 
 
 def check(op, *tensors, out_dtype=None, **keywords):
-    """The manual allows two of the output's ulps, by the largest element of a gradient."""
+    """Allows the manual's error: two ulps of the output, relative to a gradient's largest value."""
     slack = 2 * torch.finfo(out_dtype or tensors[0].dtype).eps
     return check_rows(op, *tensors, slack=slack, save_output=True, out_dtype=out_dtype, **keywords)
 
@@ -78,7 +78,7 @@ def test_layouts_offsets_and_missing_parameters(device, layout, dim):
 @OPS
 def test_the_input_is_freed(device, op):
     leaf, weight, _, grad = operands((64, 256), torch.float32, device)
-    for save_output in (False, True, True):  # the eager layer serves the last at the latest
+    for save_output in (False, True, True):  # The eager layer has loaded by the last call.
         x = leaf.requires_grad_() * 2
         storage = weakref.ref(x.untyped_storage())
         output = getattr(torch_ops, op)(x, 256, weight, save_output=save_output)
@@ -102,7 +102,7 @@ def test_any_number_of_weights_may_be_zero(device, either_path, dtype, op, width
 
 
 def deep(x, weight, bias):
-    """It has enough norms that a GPU frees the unused room of the first ones."""
+    """Runs so many norms that, on a GPU, the first ones free their unused kept columns."""
     for _ in range(3):
         x = x + torch_ops.rms_norm(x, 48, weight, 1e-5, save_output=True)
         x = x + torch_ops.layer_norm(x, 48, weight, bias, save_output=True)
@@ -117,12 +117,15 @@ def deep_in_torch(x, weight, bias):
 
 
 def check_as_weights_become_zero(prepare, device):
-    """`prepare(tensors, grad)` sees ordinary weights, and returns the step to repeat."""
+    """Repeats a step while more and more weights become zero, and checks its results each time.
+
+    `prepare(tensors, grad)` is called while the weights are still ordinary, and returns the step.
+    """
     x, grad = (noise((37, 48), torch.float32, device) for _ in range(2))
     tensors = [x, torch.rand(48, device=device) + 0.5, noise([48], torch.float32, device, 0.1)]
     step = prepare(tensors, grad)
     for zeros in (0, 9, 48):
-        tensors[1].data[:zeros] = 0  # which no version counter sees
+        tensors[1].data[:zeros] = 0  # A write through `.data` bumps no version counter.
         expected = with_grads(deep_in_torch, [t.double() for t in tensors], grad.double())
         for ours, exact in zip(step(), expected, strict=True):
             assert (ours - exact).abs().max() <= 1e-5 * exact.abs().max(), zeros
@@ -141,7 +144,7 @@ def checkpointed(reentrant):
 
 
 def backward_step(function, context=contextlib.nullcontext):
-    """A reentrant checkpoint takes `backward`, and not `torch.autograd.grad`."""
+    """Uses `backward`, because a reentrant checkpoint does not support `torch.autograd.grad`."""
 
     def step(tensors, grad):
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
@@ -264,7 +267,7 @@ def test_a_gpu_frees_the_unused_room_of_all_but_the_latest_calls(either_path, ze
 
 @pytest.mark.cuda
 def test_room_that_a_backward_pass_has_begun_to_read_is_not_resized(either_path):
-    """A later call could be on another thread, and free the memory under that pass."""
+    """Otherwise a later call on another thread could free memory that the pass is reading."""
     x, held = torch.randn(512, 256, device="cuda", requires_grad=True), []
     for is_read in (False, True):
         gc.collect()
@@ -291,7 +294,7 @@ def test_a_step_leaves_work_in_the_queue_of_the_gpu(either_path):
             x = torch_ops.layer_norm(x, 48, weight, bias, save_output=True)
         return x
 
-    with_grads(step, [x, weight, bias], grad)  # the first allocations may wait for the GPU
+    with_grads(step, [x, weight, bias], grad)  # The first allocations may wait for the GPU.
     torch.cuda.synchronize()
     results = with_grads(step, [x, weight, bias], grad)
     assert not slept.query()

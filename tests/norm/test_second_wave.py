@@ -1,4 +1,4 @@
-"""Tensors so large that a second wave of blocks takes the backward pass's last rows."""
+"""Tests tensors so large that the backward pass gives its last rows to a second wave of blocks."""
 
 import json
 
@@ -19,7 +19,7 @@ def memory_given_back():
 
 
 def least_shape(width):
-    """By `wants_tail` in backward_plan.h."""
+    """Returns the smallest shape that gets a second wave. See `wants_tail` in backward_plan.h."""
     elements = 250_000 * torch.cuda.get_device_properties(0).multi_processor_count
     return -(-elements // width), width
 
@@ -67,6 +67,6 @@ def test_a_gated_norm():
 def test_a_norm_that_saves_its_output():
     x, grad = (noise(least_shape(768), torch.bfloat16, "cuda") for _ in range(2))
     weight, bias = (noise([768], x.dtype, "cuda", 0.1, mean) for mean in (1, 0))
-    slack = 2 * torch.finfo(x.dtype).eps  # as the manual allows
+    slack = 2 * torch.finfo(x.dtype).eps  # This is the error that the manual allows.
     _, calls = check_rows("layer_norm", x, weight, bias, grad, slack=slack, save_output=True)
     assert calls["norm_backward_from_output"] == 1

@@ -1,4 +1,4 @@
-"""The compiled helper, against the real cuDNN. Only the RNN's sizes need a GPU."""
+"""Tests `torch_ops.cudnn` with the real cuDNN. Only the queries about an RNN need a GPU."""
 
 import copy
 import ctypes
@@ -201,23 +201,16 @@ def test_rnn_limits_are_checked_before_the_call(spec, seq_len, batch_size, messa
 
 
 def places_in_cudnn(spec):
-    """Each tensor's pieces, one a gate, as (offset, elements)."""
+    """Asks cuDNN for the (offset, elements) of each gate of each tensor."""
     gates, directions = GATES[spec.cell], ["", "_reverse"][: 1 + spec.bidirectional]
     kinds = ["ih"] * gates + ["hh"] * gates + ["hr"] * bool(spec.proj_size)
     suffixes = [f"l{layer}{way}" for layer in range(spec.num_layers) for way in directions]
     found, places = (ctypes.c_int64 * 4)(), {}
+    pointer = cudnn._pointer_to(spec)
     with library.handle("test") as handle:
         for pseudo_layer, suffix in enumerate(suffixes):
             for gate, kind in enumerate(kinds):
-                library.call(
-                    "test",
-                    "gate_places",
-                    handle,
-                    cudnn._pointer_to(spec),
-                    pseudo_layer,
-                    gate,
-                    found,
-                )
+                library.call("test", "gate_places", handle, pointer, pseudo_layer, gate, found)
                 for role, (first_byte, elements) in (("weight", found[:2]), ("bias", found[2:])):
                     if elements:
                         piece = first_byte / spec.dtype.itemsize, elements
@@ -242,7 +235,7 @@ def test_the_count_and_every_offset_are_cudnns():
 @pytest.mark.cuda
 def test_the_count_and_every_offset_are_those_of_torchs_flattened_modules():
     for spec in every_spec(bias_modes=("none", "double")):
-        if spec.dtype is torch.bfloat16:  # which torch does not flatten
+        if spec.dtype is torch.bfloat16:  # Torch does not flatten bfloat16 weights.
             continue
         module = module_of(spec, "cuda")
         offsets = {

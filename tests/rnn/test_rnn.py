@@ -1,4 +1,4 @@
-"""RNN specs, layouts and packing, none of which needs a GPU or cuDNN."""
+"""Tests RNN specs, layouts and packing, none of which needs a GPU or cuDNN."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""`flatten_` and `why_not_flat`, held to torch's own warning where there is a GPU."""
+"""Tests `flatten_` and `why_not_flat`. On a GPU they must agree with torch's own warning."""
 
 import copy
 import warnings
@@ -35,7 +35,7 @@ def scattered(kind, device, dtype=torch.float32):
 
 
 def step(module, function=None):
-    """The output and the gradients, and whether torch warned of having to copy the weights."""
+    """Returns the output and the gradients, and whether torch warned that it copied the weights."""
     parameters = list(module.parameters())
     x = torch.arange(60).view(4, 3, 5).sin().to(parameters[0])
     with warnings.catch_warnings(record=True) as caught:
@@ -129,7 +129,7 @@ def test_other_displacements(device, kind, disturb, reason):
 
 
 def drop_weights(module):
-    """Weight dropout, as AWD-LSTM does it."""
+    """Applies weight dropout, as AWD-LSTM does."""
     module.raw = module._parameters.pop("weight_hh_l0")
     module.weight_hh_l0 = torch.nn.functional.dropout(module.raw)
 
@@ -339,7 +339,7 @@ def test_a_state_dict_still_shares_the_weights_memory(device):
     assert (state["bias_hh_l1"] == 3).all()
 
 
-# As docs/rnn.md gives them: for each of torch's gates, its place in ONNX.
+# The position in ONNX of each of torch's gates, as docs/rnn.md gives it.
 ONNX_GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2]}
 
 

@@ -1,3 +1,5 @@
+"""Tests `torch_ops.TensorShape`."""
+
 import pickle
 
 import pytest

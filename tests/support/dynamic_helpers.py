@@ -11,7 +11,7 @@ from torch_ops.schemes import MinMaxInt
 
 
 def noise(shape, dtype, device):
-    """Rows of very different sizes, so that a scale from the wrong one shows."""
+    """Returns rows of very different magnitudes, so that using the wrong row's scale fails."""
     sizes = 10 ** torch.empty((*shape[:-1], 1) if shape else ()).uniform_(-2, 1)
     return (torch.randn(shape) * sizes).to(device, dtype)
 
@@ -30,10 +30,14 @@ def as_bytes(tensor):
 
 
 def check_quantize(x, scheme, dim=-1, amax=None):
-    """Codes mean nothing under a scale that is not finite, so those are compared through values."""
+    """Checks `quantize` against `dynamic_fake_quantize` and against the reference's codes.
+
+    Codes mean nothing under a scale that is not finite, so then only the values are compared.
+    """
     found, spec = quantize(x, scheme, dim=dim, amax=amax), scheme._spec()
     values, fake = found.dequantize(), dynamic_fake_quantize(x, scheme, dim=dim, amax=amax)
-    if amax is not None:  # under which a NaN has a scale, and in most formats no code
+    if amax is not None:
+        # With a given amax a NaN gets a finite scale, and most formats have no code for NaN.
         values, fake = (torch.where(x.isnan(), 0, tensor) for tensor in (values, fake))
     assert_same_bits(values, fake)
     assert last(found.codes, dim).is_contiguous() and last(found.scales, dim).is_contiguous()
@@ -49,8 +53,9 @@ def check_quantize(x, scheme, dim=-1, amax=None):
 
 
 def check_dynamic(x, scheme, grad=None, **options):
+    """Checks the output, the gradient and the codes of a scheme against its reference."""
     grad = torch.randn_like(x) if grad is None else grad
-    if options.get("amax") is not None:  # where the primitives cannot pass one
+    if options.get("amax") is not None:  # The reference passes no gradient to an infinity.
         grad = torch.where(x.isinf(), 0, grad)
     output, grad_input = with_grads(
         lambda x: dynamic_fake_quantize(x, scheme, **options), [x], grad
@@ -66,6 +71,7 @@ def check_dynamic(x, scheme, grad=None, **options):
     if not isinstance(scheme, MinMaxInt):
         torch.testing.assert_close(grad_input, expected[1], rtol=0, atol=0)
         return
-    # The ends of a range get a sum over the group, which the reference takes with cancellation.
+    # The gradient of a group's lowest and highest element is a sum over the group. The reference
+    # loses bits to cancellation in that sum.
     slack = 64 * math.sqrt(members) * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     torch.testing.assert_close(grad_input, expected[1], rtol=torch.finfo(x.dtype).eps, atol=slack)

@@ -1,4 +1,4 @@
-"""Operands in awkward layouts, and ways to run and watch a call."""
+"""Helpers for all tests: tensors in awkward layouts, and ways to run and inspect a call."""
 
 import os
 import re
@@ -22,7 +22,10 @@ needs_torchscript = pytest.mark.skipif(
 
 
 def runs_code_older_than(device, architecture):
-    """On an old GPU, or on a new one with the PTX of an old one."""
+    """Returns whether the GPU runs kernels that were compiled for an older `architecture`.
+
+    That happens on an old GPU, and on a new one that has only the PTX of an old one.
+    """
     if device != "cuda":
         return False
     major, minor = torch.cuda.get_device_capability()
@@ -31,6 +34,7 @@ def runs_code_older_than(device, architecture):
 
 
 def run_python(*arguments, cwd=ROOT, **environment):
+    """Runs Python in a subprocess. The result's `text` has both its stdout and its stderr."""
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
@@ -44,7 +48,7 @@ def run_python(*arguments, cwd=ROOT, **environment):
 
 
 def downloaded(load, name, **options):
-    """What `load` gets from huggingface.co. Without a network the test skips, except in CI."""
+    """Returns `load(name)` from huggingface.co. Without a network the test skips, except in CI."""
     try:
         return load(name, **options)
     except OSError as error:
@@ -63,7 +67,8 @@ def _reversed(x):
     return x.permute(order).contiguous().permute(order)
 
 
-# Each lays a tensor out anew. Gaps hold NaN, so that a stray read shows.
+# Each function returns a tensor in another memory layout. The gaps between its elements hold NaN,
+# so a kernel that reads one spoils its result.
 LAYOUTS = {
     "contiguous": lambda x: x.contiguous(),
     "misaligned": lambda x: x.new_full((x.numel() + 1,), torch.nan)[1:].view(x.shape).copy_(x),
@@ -79,7 +84,10 @@ LAYOUTS = {
 
 
 def with_grads(function, operands, *grads):
-    """The outputs, one for each of `grads`, then a gradient for each operand that is not None."""
+    """Runs `function` forward and backward, with one of `grads` for each output.
+
+    Returns the outputs, followed by the gradient of each operand that is not None.
+    """
     leaves = [None if t is None else t.detach().requires_grad_() for t in operands]
     outputs = function(*leaves)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
@@ -89,7 +97,7 @@ def with_grads(function, operands, *grads):
 
 
 def native_calls(run):
-    """How often `run` calls each of our kernels' ops, and its result."""
+    """Calls `run`, and returns how often it called each native op, together with its result."""
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         result = run()
     names = (event.name for event in profiler.events())
@@ -98,13 +106,13 @@ def native_calls(run):
 
 
 def assert_same_bits(actual, expected):
-    """The sign of a zero counts, and a NaN's payload does not."""
+    """Asserts exact equality, including the signs of zeros but not the payloads of NaNs."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(actual.nan_to_num().signbit(), expected.nan_to_num().signbit())
 
 
 def allocated_bytes(run, device):
-    """What `run` takes from torch's allocator in all, whether or not it frees it again."""
+    """Calls `run`, and returns the total bytes that it allocated, freed or not, and its result."""
     if device == "cuda":
         before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
         results = run()

@@ -1,4 +1,4 @@
-"""Norm operands, and comparisons with the float64 reference."""
+"""Makes operands for the norms, and compares their results with the float64 reference."""
 
 import torch
 from helpers import with_grads
@@ -19,7 +19,7 @@ def norm_operands(shape, dims, dtype, device, parameter_dtype=None):
 
 
 class Norm:
-    """A call of one of the four norms, on random operands until a test replaces some."""
+    """Describes a call of one of the four norms, with random operands that a test may replace."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Norm:
         return [self.grad] if self.residual is None else [self.grad, self.grad_summed]
 
     def lay_out(self, layout, *names):
-        """Lays the named tensors out anew; by default all those of the input's shape."""
+        """Applies `layout` to the named tensors, or by default to all of the input's shape."""
         for name in names or ("input", "residual", "grad", "grad_summed"):
             if getattr(self, name) is not None:
                 setattr(self, name, layout(getattr(self, name)))
@@ -81,11 +81,11 @@ class Norm:
         )
 
     def step(self):
-        """The outputs, then the gradients."""
+        """Runs the forward and the backward pass, and returns the outputs and the gradients."""
         return with_grads(self, self.operands, *self.grads)
 
     def exact_step(self):
-        """In float64, from the sum as it is rounded."""
+        """Does what `step` does in float64. A fused add starts from the sum after its rounding."""
         operands = [self._normalized(), self.weight, self.bias]
         output, grad, *parameter_grads = with_grads(
             lambda x, w, b: reference.norm(x, w, b, self.options, torch.float64),
@@ -98,7 +98,7 @@ class Norm:
         return [output, operands[0].double(), grad, grad, *parameter_grads]
 
     def check(self):
-        """Holds the outputs and every gradient to the float64 reference, and returns them."""
+        """Compares the outputs and every gradient with the float64 reference, and returns them."""
         tensors = [t for t in (*self.operands, *self.grads) if t is not None]
         before = [t.clone() for t in tensors]
         results = self.step()
@@ -124,9 +124,10 @@ class Norm:
         return self.input if self.residual is None else self.input + self.residual
 
     def _terms(self):
-        """The sizes of the terms that each result is made of.
+        """Returns, for each result, the size of the terms that are added up to give it.
 
-        The saved mean is rounded, which shows in the gradients where it is large beside the spread.
+        The tolerance is proportional to that size. The saved mean is rounded, which adds to the
+        gradients' error in rows whose mean is large compared with their standard deviation.
         """
         x, axes = self._normalized().double(), self.options.axes(self.input)
         spread = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
@@ -140,16 +141,15 @@ class Norm:
         if self.bias is not None:
             b = self.bias.abs().reshape(spread)
 
-        # In float64, the reference's own mean is rounded as much.
+        # In a float64 call the reference's mean has as large a rounding error as the kernel's.
         terms = [(blurred if self._is_wide() else normal) * w + b]
         grad_terms = scale * (g * w + normal * (g * w * blurred).mean(axes, keepdim=True))
         if self.residual is None:
             terms += [grad_terms]
         else:
             grad_terms = grad_terms + self.grad_summed.abs()
-            if (
-                self.out_dtype == torch.float64
-            ):  # not fused: each path is rounded to the sum's dtype
+            if self.out_dtype == torch.float64:
+                # This call is not fused, so both gradients are rounded to the sum's dtype.
                 ulps = torch.finfo(self.grad_summed.dtype).eps / torch.finfo(torch.float64).eps
                 grad_terms = grad_terms * max(1, ulps / 8)
             terms += [1, grad_terms, grad_terms]
@@ -160,11 +160,11 @@ class Norm:
 
 
 def assert_rounded_from(actual, exact, terms, compute_dtype):
-    """`actual` is one rounding from `exact`, give or take a few ulps of the `terms` behind it."""
+    """Asserts that `actual` is `exact` rounded once, give or take a few ulps of `terms`."""
     assert actual.shape == exact.shape
     info = torch.finfo(actual.dtype)
     allowed = info.eps / 2 * exact.abs().clamp_min(info.tiny)
-    if actual.itemsize == 2 and compute_dtype is torch.float64:  # torch casts by way of float32
+    if actual.itemsize == 2 and compute_dtype is torch.float64:  # Torch casts through float32.
         allowed = allowed + torch.finfo(torch.float32).eps / 2 * exact.abs()
     allowed = allowed + 8 * torch.finfo(compute_dtype).eps * terms
     overflows = actual.isinf() & (actual == exact.to(actual.dtype))

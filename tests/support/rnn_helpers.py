@@ -1,4 +1,4 @@
-"""A grid of RNN specs, and torch's modules for them."""
+"""Makes a grid of RNN specs, and the torch module for each spec."""
 
 import functools
 import itertools
