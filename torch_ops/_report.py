@@ -1,32 +1,21 @@
-"""What in a model runs on the kernels, and what does not."""
+"""The public function `report`, which joins what `accelerate` and QAT say about a model."""
 
 import collections
 import dataclasses
 
-from torch.nn import Module
-
-from torch_ops._accelerate import match as nomination
-from torch_ops._accelerate import patch as takeover
 from torch_ops._accelerate import pipelines
-from torch_ops._accelerate.candidates import candidates, class_name, delegates
-from torch_ops._accelerate.formula import Objection
-from torch_ops._accelerate.models import is_our_own
-from torch_ops._core import compat, devices
-from torch_ops.qat import survey
-
-_NOT_ASKED = Objection("it has not been taken over", "call accelerate")
-_SHALLOW_COPY = Objection("it is a shallow copy, and runs its original", "call accelerate")
-_COMPILED = Objection("it is compiled, where Inductor fuses its stock forward")
+from torch_ops._accelerate.report import module_states
+from torch_ops.qat import select
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Modules have the names that `named_modules` gives them."""
+    """The result of `report`. Modules have the names that `named_modules` gives them."""
 
     accelerated: list[str]
     skipped: dict[str, str]
-    _classes: dict[str, str]
-    # After `qat.prepare`: the names of weights, and the share of all parameters that is rounded.
+    _classes: dict[str, str]  # the name of each module's class, for the table
+    # These three describe the weights, and are filled in only after `qat.prepare`.
     quantized: list[str] = dataclasses.field(default_factory=list)
     unquantized: dict[str, str] = dataclasses.field(default_factory=dict)
     quantized_share: float = 0.0
@@ -57,66 +46,34 @@ class Report:
 
 
 def report(model: object) -> Report:
-    """Which norms and fake quantizers of `model` run on torch_ops's kernels, as it is now.
+    """Tells which norms and fake quantizers of `model` run on torch_ops's kernels at present.
 
     Args:
-        model: Whatever `accelerate` takes, before or after that call.
+        model: Anything that `accelerate` takes, before or after that call.
 
     Returns:
-        A record that prints as a table by class. `accelerated` is a list of module names, and
-        `skipped` a dict from the names of the others to the reason. After `qat.prepare`,
-        `quantized` and `unquantized` say the same of the weights, beside the `quantized_share`.
+        A record that prints as a table by class. Its `accelerated` lists the names of the modules
+        on the kernels, and its `skipped` maps the name of each other one to the reason. After
+        `qat.prepare`, `quantized` lists the weights that are rounded, `unquantized` maps each other
+        one to the reason, and `quantized_share` is the fraction of all parameters that is rounded.
+
+    Example:
+        >>> import torch, torch_ops
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.BatchNorm1d(8))
+        >>> torch_ops.report(torch_ops.accelerate(model))
+        Class        Modules  State
+        LayerNorm          1  accelerated
+        BatchNorm1d        1  skipped: there is no kernel for this kind of norm
     """
     model = pipelines.as_one_model("report", model)
-    compiled = {
-        inner for outer in model.modules() if compat.is_compiled(outer) for inner in outer.modules()
-    }
     result = Report([], {}, {})
-    for name, module in candidates(model):
-        objection = _find_objection(module, module in compiled)
-        if objection is not None and delegates(module):
-            continue
-        result._classes[name] = class_name(module)
-        if objection := objection or _find_device_objection(module):
-            result.skipped[name] = str(objection)
-        else:
+    for name, class_name, skip_reason in module_states(model):
+        result._classes[name] = class_name
+        if skip_reason is None:
             result.accelerated.append(name)
-    return _with_weights(result, model) if survey.is_prepared(model) else result
-
-
-def _with_weights(result: Report, model: Module) -> Report:
-    rounded = 0
-    for weight in survey.weights(model):
-        if reason := survey.state_of(weight):
-            result.unquantized[weight.name] = reason
         else:
-            result.quantized.append(weight.name)
-            rounded += weight.shape.numel()
-    share = rounded / survey.count_parameters(model)
-    return dataclasses.replace(result, quantized_share=share)
-
-
-def _find_objection(module: Module, is_compiled: bool) -> Objection | None:
-    installed = takeover.installed_in(module)
-    if installed is None:
-        if is_our_own(module):
-            return takeover.find_slot_objection(module)
-        found = nomination.examine(module)
-        if isinstance(found, Objection):
-            return found
-        return takeover.find_slot_objection(module) or _NOT_ASKED
-    if installed.module is not module:
-        return _SHALLOW_COPY
-    installed.review()  # as its next call would
-    objection = installed.why_not() or installed.formula.objection(module)
-    if objection is None and is_compiled and not installed.formula.gains_when_compiled:
-        return _COMPILED
-    return objection
-
-
-def _find_device_objection(module: Module) -> Objection | None:
-    """Offloaded weights are on the meta device between their calls."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        if not tensor.is_meta and not devices.has_kernels(tensor.device):
-            return Objection(f"this build has no kernels for {tensor.device}")
-    return None
+            result.skipped[name] = str(skip_reason)
+    quantized, unquantized, share = select.summarize(model)
+    return dataclasses.replace(
+        result, quantized=quantized, unquantized=unquantized, quantized_share=share
+    )

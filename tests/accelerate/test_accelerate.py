@@ -48,7 +48,7 @@ def test_it_changes_nothing_but_the_kernels(device):
         model[1](other=x)
 
 
-def test_twice_is_once_and_restore_undoes_it():
+def test_a_second_call_changes_nothing_and_restore_undoes_both():
     model = build()
     attributes = [list(vars(module)) for module in model]
     assert norms_on_kernels(accelerate(accelerate(model))) == 3
@@ -75,7 +75,7 @@ def through_a_file(model):
 
 
 def as_a_replica(model):
-    """What DataParallel makes for each GPU."""
+    """Makes the copy that DataParallel makes for each GPU."""
     replicas = [module._replicate_for_data_parallel() for module in model]
     for replica, module in zip(replicas, model, strict=True):
         for name, parameter in module._parameters.items():
@@ -84,7 +84,7 @@ def as_a_replica(model):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_file, as_a_replica])
-def test_a_copy_is_accelerated_and_on_its_own(duplicate):
+def test_a_copy_is_accelerated_and_independent(duplicate):
     model, x = accelerate(build(), low_precision_norms=True), torch.randn(3, 8)
     clone, expected = duplicate(model), model(x)
     nn.init.zeros_(model[1].weight)
@@ -97,8 +97,8 @@ def test_a_copy_is_accelerated_and_on_its_own(duplicate):
 
 def test_the_names_in_stored_pickles_resolve():
     revive = pickle.loads(b"ctorch_ops.integrations.takeover\nrevive\n.")
-    takeover = revive(nn.LayerNorm(8), False)
-    assert callable(takeover.replicate) and callable(takeover.call)
+    patch = revive(nn.LayerNorm(8), False)
+    assert callable(patch.replicate) and callable(patch.call)
     unknown, x = ChannelNorm(2), torch.randn(1, 2, 3, 4)
     assert torch.equal(revive(unknown, True).forward(x), unknown(x))
 

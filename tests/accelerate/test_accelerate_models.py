@@ -82,7 +82,7 @@ def randomize_norms(model):
 
 
 def compare(model, run):
-    """Outputs and every gradient, with each norm on a kernel."""
+    """Checks that each norm runs on a kernel, and that outputs and gradients stay the same."""
 
     def model_step():
         model.zero_grad()
@@ -101,7 +101,8 @@ def compare(model, run):
         sum(calls[f"{kind}norm{phase}"] for kind in ("", "group_", "gated_"))
         for phase in ("", "_backward")
     )
-    asks = calls["group_norm"] // 2 * actual[0].is_cuda  # for a workspace, in calls of their own
+    # On CUDA, a group norm may make an extra call that only asks for the size of a workspace.
+    asks = calls["group_norm"] // 2 * actual[0].is_cuda
     assert forward - asks <= norms <= forward and backward >= norms - 1 > 0
     # A key's bias has a gradient of zero, and so of nothing but rounding errors.
     noise = 1e-7 * max(tensor.norm() for tensor in expected)

@@ -90,17 +90,17 @@ def test_each_norm_keeps_its_dtypes_and_strides(device, name):
         pairs = [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16)]
     cases = [(*dtypes, False) for dtypes in pairs]
     cases += [(dtype, torch.float32, True) for dtype in DTYPES[:2]]
-    for (of_input, of_weight, autocast), layout in itertools.product(
+    for (input_dtype, weight_dtype, autocast), layout in itertools.product(
         cases, ["contiguous", "last two swapped"]
     ):
-        stock = randomized(NORMS[name]()).to(device, of_weight)
+        stock = randomized(NORMS[name]()).to(device, weight_dtype)
         ours = torch_ops.accelerate(copy.deepcopy(stock))
-        x = LAYOUTS[layout](torch.randn(2, 8, 3, 8, device=device, dtype=of_input))
+        x = LAYOUTS[layout](torch.randn(2, 8, 3, 8, device=device, dtype=input_dtype))
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
             (calls, output), expected = native_calls(lambda m=ours, x=x: m(x)), stock(x)
         assert calls == {"norm": 1}
         torch.testing.assert_close(output, expected, rtol=0.02, atol=0.02, check_stride=True)
-        if of_input is of_weight is torch.float32 and not autocast:
+        if input_dtype is weight_dtype is torch.float32 and not autocast:
             assert_close(step(ours, x, ours.parameters()), step(stock, x, stock.parameters()))
 
 
@@ -131,11 +131,11 @@ GROUPED = {
 
 
 @pytest.mark.parametrize("path", GROUPED)
-@pytest.mark.parametrize("of_weight", [torch.bfloat16, torch.float32])
-def test_gated_and_grouped_norms(device, path, of_weight):
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+def test_gated_and_grouped_norms(device, path, weight_dtype):
     (model, name), (options, shape, op) = path.split("."), GROUPED[path]
     kind = getattr(pytest.importorskip(f"transformers.models.{model}.modeling_{model}"), name)
-    stock = randomized(kind(**{"hidden_size": 64} | options)).to(device, of_weight)
+    stock = randomized(kind(**{"hidden_size": 64} | options)).to(device, weight_dtype)
     ours = torch_ops.accelerate(copy.deepcopy(stock))
     x, gate = torch.randn(2, *shape, dtype=torch.bfloat16, device=device)
     for args, kwargs in [((gate,), {}), ((), {"gate": gate})] if "Gated" in name else [((), {})]:
@@ -147,25 +147,25 @@ def test_gated_and_grouped_norms(device, path, of_weight):
 
 
 def take_census(library):
-    """For each norm class, whether all of it runs on the kernels."""
-    taken = {}
+    """Tells for each norm class whether all of it runs on the kernels."""
+    on_kernels = {}
     for kind in norm_census.classes(library):
         module = norm_census.instantiate(kind)
         found = torch_ops.report(torch_ops.accelerate(module))
         assert found.accelerated or found.skipped, f"{kind} is in neither list"
-        assert not any("trial" in reason for reason in found.skipped.values()), (kind, found)
-        taken[kind] = not found.skipped
-    return taken
+        assert not any("verification" in reason for reason in found.skipped.values()), (kind, found)
+        on_kernels[kind] = not found.skipped
+    return on_kernels
 
 
 @pytest.mark.parametrize("library", ["transformers", "diffusers"])
 def test_every_norm_class_is_reported_and_the_manual_has_the_share(library):
     version = ".".join(pytest.importorskip(library).__version__.split(".")[:2])
-    taken, manual = take_census(library), (ROOT / "docs/accelerate.md").read_text()
+    on_kernels, manual = take_census(library), (ROOT / "docs/accelerate.md").read_text()
     row = re.search(rf"^\| {library} (\S+) \| (\d+) \| (\d+) \|", manual, re.M)
     classes, accelerated = int(row[2]), int(row[3])
     if version == row[1]:
-        assert (len(taken), sum(taken.values())) == (classes, accelerated)
-        others = [is_taken for kind, is_taken in taken.items() if "BatchNorm" not in kind.__name__]
+        assert (len(on_kernels), sum(on_kernels.values())) == (classes, accelerated)
+        others = [is_on for kind, is_on in on_kernels.items() if "BatchNorm" not in kind.__name__]
         assert library != "transformers" or sum(others) >= 0.95 * len(others)
-    assert sum(taken.values()) / len(taken) > accelerated / classes - 0.1
+    assert sum(on_kernels.values()) / len(on_kernels) > accelerated / classes - 0.1

@@ -24,7 +24,7 @@ class CountingTrainer:
 
 
 def train(kind, arguments, model, folder, device, dataset, options=(), **keywords):
-    """Each step's calls and loss. It evaluates between steps, and so changes the mode."""
+    """Returns each step's kernel calls and loss. Evaluation between steps changes the mode."""
     settings = arguments(
         folder,
         max_steps=STEPS,

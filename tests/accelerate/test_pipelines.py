@@ -1,4 +1,4 @@
-"""`accelerate`, `report` and `restore` on what holds models, and is no module itself."""
+"""`accelerate`, `report` and `restore` on pipelines and trainers, which are not modules."""
 
 import types
 
@@ -47,7 +47,10 @@ def test_a_pipeline_of_diffusers(device, tmp_path):
 def test_each_component_goes_by_its_own_memory_format(monkeypatch):
     pipe, seen = image_pipeline("cpu"), {}
     pipe.vqvae.to(memory_format=torch.channels_last)
-    monkeypatch.setattr("torch_ops._accelerate.models._take_over", seen.__setitem__)
+    monkeypatch.setattr(
+        "torch_ops._accelerate.models._accelerate_module",
+        lambda module, settings, _: seen.update({module: settings}),
+    )
     torch_ops.accelerate(pipe)
     assert seen[pipe.vqvae.decoder.conv_norm_out].has_channels_last_convolutions
     assert not seen[pipe.unet.conv_norm_out].has_channels_last_convolutions

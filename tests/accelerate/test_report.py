@@ -19,13 +19,13 @@ def warnings_in(caplog):
 
 def test_it_follows_the_model():
     model = build()
-    not_asked = dict.fromkeys("123", "it has not been taken over; call accelerate")
-    assert (report(model).accelerated, report(model).skipped) == ([], not_asked)
+    not_accelerated = dict.fromkeys("123", "it has not been accelerated; call accelerate")
+    assert (report(model).accelerated, report(model).skipped) == ([], not_accelerated)
     assert norms_on_kernels(model) == 0
     accelerate(model).append(nn.LayerNorm(8))
     assert (report(model).accelerated, list(report(model).skipped)) == (["1", "2", "3"], ["4"])
     del model[4]
-    assert report(restore(model)).skipped == not_asked
+    assert report(restore(model)).skipped == not_accelerated
 
 
 def test_the_table(caplog):
@@ -64,11 +64,11 @@ def test_torchaos_block_formats_are_listed_and_its_plain_layers_are_not():
     assert (found.accelerated, list(found.skipped)) == (["0", "1.weight_fake_quantizer"], [])
 
 
-def test_a_call_in_vain_warns_once(caplog):
+def test_a_call_that_skips_every_module_warns_once(caplog):
     accelerate(nn.Sequential(nn.BatchNorm1d(8), nn.InstanceNorm1d(8)))
     accelerate(nn.Linear(2, 2))
     assert warnings_in(caplog) == [
-        "torch_ops.accelerate took nothing over; print(torch_ops.report(model)) says why"
+        "torch_ops.accelerate skipped every module; print(torch_ops.report(model)) says why"
     ]
 
 

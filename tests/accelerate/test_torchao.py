@@ -22,7 +22,7 @@ Intx, Float8 = configs.IntxFakeQuantizeConfig, configs.Float8FakeQuantizeConfig
 Int4 = configs.Int4WeightFakeQuantizeConfig
 PER_TOKEN = {"granularity": "per_token", "is_symmetric": False}
 
-# Each with the scheme that says the same, if there is one.
+# Each config comes with the equivalent scheme, if there is one.
 CONFIGS = {
     "int8 token": (Intx(torch.int8, **PER_TOKEN), schemes.AsymmetricInt()),
     "int8 token, own dtype": (
@@ -163,7 +163,7 @@ def test_static_scales_come_from_the_first_batch(
 
 @compares_gradients
 @pytest.mark.parametrize(
-    ("dtype", "of_scale", "of_zero_point"),
+    ("dtype", "scale_dtype", "zero_point_dtype"),
     [
         (torch.float32, torch.float32, torch.float32),
         (torch.bfloat16, torch.float32, torch.float32),
@@ -175,8 +175,8 @@ def test_static_scales_come_from_the_first_batch(
 )
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("arguments", STATIC, ids=str)
-def test_range_learning(device, arguments, transposed, dtype, of_scale, of_zero_point):
-    precisions = {"scale_precision": of_scale, "zero_point_precision": of_zero_point}
+def test_range_learning(device, arguments, transposed, dtype, scale_dtype, zero_point_dtype):
+    precisions = {"scale_precision": scale_dtype, "zero_point_precision": zero_point_dtype}
     ours, stock = pair(Intx(**arguments, **precisions, is_dynamic=False, range_learning=True))
     x = noise(dtype, device)
     x = x.mT.contiguous().mT if transposed else x
@@ -195,7 +195,7 @@ def test_range_learning(device, arguments, transposed, dtype, of_scale, of_zero_
     assert_same_bits(output, stock(x))
     assert torch.equal(grad_input != 0, with_grads(stock, [x], grad.sign() * 64)[1] != 0)
     # Torchao subtracts two sums as large as the codes, each rounded as coarsely as any operand.
-    rounding = max(torch.finfo(t).eps for t in (dtype, of_scale))
+    rounding = max(torch.finfo(t).eps for t in (dtype, scale_dtype))
     limit = max(rounding * (32 if arguments["dtype"] is torch.int8 else 4), 1e-4)
     grads = [torch.autograd.grad(m(x), list(m.parameters()), grad) for m in (ours, stock)]
     for actual, expected in zip(*grads, strict=True):

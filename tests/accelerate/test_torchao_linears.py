@@ -34,7 +34,7 @@ def layer_for(configs, **options):
 
 
 def converted(tensor, config):
-    """With a straight-through gradient."""
+    """Rounds as torchao's `convert` does, with a straight-through gradient."""
     value = tensor.detach().flatten(0, -2)
     if isinstance(config, MX):
         stored = mx.MXTensor.to_mx(value, config.dtype, config.block_size, config.scaling_mode)
@@ -70,9 +70,9 @@ def test_operands_are_rounded_as_convert_rounds_them(device, dtype, configs):
 def test_mx_is_the_stock_layer_but_for_the_gradient_of_the_bias(device):
     stock, x = layer_for(CONFIGS["mxfp4"], device=device), torch.randn(7, 64, device=device)
     ours = torch_ops.accelerate(copy.deepcopy(stock))
-    *results, of_bias = step(ours, ours, x)
+    *results, grad_bias = step(ours, ours, x)
     torch.testing.assert_close(results, step(stock, stock, x)[:3])
-    torch.testing.assert_close(of_bias, x[:, :48].cos().sum(0))
+    torch.testing.assert_close(grad_bias, x[:, :48].cos().sum(0))
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "nvfp4, one level"])
@@ -109,7 +109,7 @@ def test_a_changed_config_is_followed():
 def test_a_release_that_rounds_differently_is_left_alone(monkeypatch, name, owner, constant):
     monkeypatch.setattr(owner, constant, 4.0)
     layer = torch_ops.accelerate(layer_for(CONFIGS[name]))
-    assert "in a trial its output differed" in torch_ops.report(layer).skipped[""]
+    assert "in verification, its output differed" in torch_ops.report(layer).skipped[""]
 
 
 @pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4"])

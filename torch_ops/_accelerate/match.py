@@ -1,18 +1,25 @@
-"""Finds the formula for a module: its name or its code nominates one, and a trial decides."""
+"""Step 1: finds the replacement for a module's `forward`, by that method's name or bytecode."""
 
 import importlib
 import re
 
 from torch.nn import Module
 
-from torch_ops._accelerate import verify as trial
-from torch_ops._accelerate.formula import Formula, Objection, qualified
-from torch_ops._accelerate.slots import stock_class
+from torch_ops._accelerate.replacement import (
+    Replacement,
+    Settings,
+    SkipReason,
+    VerificationCache,
+    class_defining_forward,
+    qualified_name,
+)
+from torch_ops._accelerate.verify import verify
+from torch_ops._accelerate.wrappers import stock_class
 from torch_ops._core import compat
 
-# By the package that a `forward` comes from. Each of these modules has a `find`, and loads only
-# once a module of its library has turned up.
-_INTEGRATIONS = {
+# Maps the package that a `forward` was written in to a file of `libraries/`. Each file has a
+# function `find`, and is imported only when a module of its library turns up.
+_LIBRARIES = {
     "torch.nn": "torch_nn",
     "torch.ao": "ao_quantization",
     "torch_ops": "torch_nn",
@@ -27,34 +34,44 @@ _INTEGRATIONS = {
 _WITHOUT_KERNEL = re.compile(r"(Batch|Instance|Response)Norm")
 
 
-def nominate(kind: type[Module]) -> Formula | Objection:
-    """From the class alone."""
-    if issubclass(kind, compat.SCRIPT_MODULES):
-        return Objection("it is compiled to TorchScript")
-    kind = stock_class(kind)
-    name, found = qualified(kind.forward), None
+def match_class(
+    cls: type[Module], settings: Settings, cache: VerificationCache
+) -> Replacement | SkipReason:
+    """Returns a new replacement for the `forward` of `cls`. It has not been verified yet."""
+    if issubclass(cls, compat.SCRIPT_MODULES):
+        return SkipReason("it is compiled to TorchScript")
+    cls = stock_class(cls)
+    name = qualified_name(cls.forward)
     if _WITHOUT_KERNEL.search(name):
-        return Objection("there is no kernel for this kind of norm")
-    for package, integration in _INTEGRATIONS.items():
+        return SkipReason("there is no kernel for this kind of norm")
+    found: type[Replacement] | None = None
+    for package, file in _LIBRARIES.items():
         if name.startswith(f"{package}."):
             try:
-                library = importlib.import_module(f"torch_ops._accelerate.libraries.{integration}")
-                found = library.find(kind)
+                found = importlib.import_module(f"{__package__}.libraries.{file}").find(cls)
             except ImportError as error:
-                return Objection(
-                    f"this version of {package} is not known ({error})", Formula.advice
-                )
+                reason = f"this version of {package} is not known ({error})"
+                return SkipReason(reason, Replacement.advice)
     if found is None:
-        return Objection("its forward is not one that torch_ops knows")
-    formula: Formula = found(kind.forward)
-    return formula
+        return SkipReason("its forward is not one that torch_ops knows")
+    return found(cls.forward, settings, cache)
 
 
-def examine(module: Module) -> Formula | Objection:
-    formula = nominate(type(module))
-    if isinstance(formula, Objection):
-        return formula
-    for name in formula.stock.__code__.co_names:
+def match_and_verify(
+    module: Module, settings: Settings, cache: VerificationCache
+) -> Replacement | SkipReason:
+    """Returns a replacement that is safe to install on `module`, or the reason there is none."""
+    replacement = match_class(type(module), settings, cache)
+    if isinstance(replacement, SkipReason):
+        return replacement
+    # The stock `forward` may call a helper method that this instance overrides.
+    for name in replacement.stock.__code__.co_names:
         if name != "forward" and name in vars(module) and callable(getattr(type(module), name, 0)):
-            return Objection(f"its {name} is not one that torch_ops knows")
-    return formula.objection(module) or trial.verdict(formula, module) or formula
+            return SkipReason(f"its {name} is not one that torch_ops knows")
+    return replacement.skip_reason(module) or verify(replacement, module) or replacement
+
+
+def is_torch_ops_module(module: Module) -> bool:
+    """Tells whether the module's `forward` is our own, and so on the kernels without a patch."""
+    forward = vars(class_defining_forward(type(module)))["forward"]
+    return qualified_name(forward).startswith("torch_ops.")

@@ -1,4 +1,4 @@
-"""Moves a whole model to the kernels, and back."""
+"""The public functions `accelerate` and `restore`."""
 
 import collections
 from typing import TypeVar
@@ -8,16 +8,15 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from torch_ops._accelerate import match as nomination
-from torch_ops._accelerate import patch as takeover
-from torch_ops._accelerate import pipelines
-from torch_ops._accelerate import verify as trial
+from torch_ops._accelerate import match, patch, pipelines
 from torch_ops._accelerate.candidates import candidates, class_name, delegates
-from torch_ops._accelerate.formula import Objection, Settings, defining_forward, qualified
 from torch_ops._accelerate.patch import LOGGER
+from torch_ops._accelerate.replacement import Settings, SkipReason, VerificationCache
 from torch_ops._core import checks
 
 Model = TypeVar("Model")
+# The names of the modules, for each name of a class and reason to skip. None means accelerated.
+Outcomes = dict[tuple[str, SkipReason | None], list[str]]
 
 
 def accelerate(
@@ -25,98 +24,108 @@ def accelerate(
 ) -> Model:
     """Moves the norms and the fake quantizers of `model` to torch_ops's kernels, in place.
 
-    Modules keep their class, parameters, buffers and hooks. One whose `forward` is not known, or
-    differs from ours in a trial, is left alone. `report` tells which, and why.
+    Modules keep their class, parameters, buffers and hooks. A module is left alone if torch_ops
+    does not know its `forward`, or if the two give different results on test inputs. `report`
+    lists such modules with the reason.
+
+    A second call updates the options, and accelerates the modules that were added since.
 
     Args:
-        model: Any module, also on the meta device; or a pipeline of diffusers or transformers, or
-            a `Trainer`. A second call takes over modules that were added or lost since, and
-            updates the settings below.
-        low_precision_norms: Under autocast, norms write the autocast dtype instead of float32.
-        save_memory: Layer and RMS norms save their output for the backward pass, and not their
-            input. Under autocast that takes `low_precision_norms` too.
+        model: Any module, which may be on the meta device. It may also be a pipeline of diffusers
+            or transformers, or a `Trainer`.
+        low_precision_norms: Under autocast, norms return the autocast dtype instead of float32.
+        save_memory: Layer and RMS norms save their output for the backward pass instead of their
+            input. Under autocast, this has an effect only together with `low_precision_norms`.
 
     Returns:
         `model`.
+
+    Example:
+        >>> import torch, torch_ops
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
+        >>> x = torch.randn(4, 8)
+        >>> expected = model(x)
+        >>> model = torch_ops.accelerate(model)
+        >>> torch.allclose(model(x), expected, atol=1e-5)
+        True
+        >>> torch_ops.report(model).accelerated
+        ['1']
     """
     parts = pipelines.models_of("accelerate", model)
     for name, flag in (("low_precision_norms", low_precision_norms), ("save_memory", save_memory)):
         if not isinstance(flag, bool):
             checks.reject_type("accelerate", name, "a bool", flag)
-    trial.forget()
-    outcomes: dict[tuple[str, Objection | None], list[str]] = collections.defaultdict(list)
+    # Each call verifies anew, because a library may have been patched since the last one.
+    cache = VerificationCache()
+    outcomes: Outcomes = collections.defaultdict(list)
     for prefix, part in parts.items():
         is_channels_last = any(map(_is_channels_last, part.parameters()))
         settings = Settings(low_precision_norms, save_memory, is_channels_last)
         for name, module in candidates(part, prefix):
-            objection = _take_over(module, settings)
-            if objection is None or not delegates(module):
-                outcomes[class_name(module), objection].append(name or "the model itself")
+            with patch.LOCK:
+                reason = _accelerate_module(module, settings, cache)
+            if reason is None or not delegates(module):
+                outcomes[class_name(module), reason].append(name or "the model itself")
     _log(outcomes)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Undoes `accelerate`, in place, and returns `model`.
+    """Undoes `accelerate`, in place, so that every module runs its own `forward` again.
 
     Args:
-        model: Whatever `accelerate` takes. Modules that were not taken over stay as they are.
+        model: Anything that `accelerate` takes. Modules that are not accelerated stay as they are.
+
+    Returns:
+        `model`.
+
+    Example:
+        >>> import torch, torch_ops
+        >>> norm = torch_ops.accelerate(torch.nn.LayerNorm(8))
+        >>> torch_ops.report(torch_ops.restore(norm)).accelerated
+        []
     """
     for module in pipelines.as_one_model("restore", model).modules():
-        takeover.uninstall(module)
+        with patch.LOCK:
+            patch.remove(module)
     return model
 
 
-def is_our_own(module: Module) -> bool:
-    """Such a module needs a takeover only for the settings."""
-    return qualified(vars(defining_forward(type(module)))["forward"]).startswith("torch_ops.")
+def _accelerate_module(
+    module: Module, settings: Settings, cache: VerificationCache
+) -> SkipReason | None:
+    """Matches, verifies and patches one module. Returns None if it ends up on the kernels."""
+    # Our own modules need a patch only to apply an option.
+    is_own = match.is_torch_ops_module(module)
+    has_options = settings.low_precision or settings.save_memory
+    if is_own and not has_options and patch.patch_of(module) is None:
+        return None
+    replacement = match.match_and_verify(module, settings, cache)
+    if isinstance(replacement, SkipReason):
+        patch.remove(module)
+        return None if is_own else replacement
+    return patch.install(module, replacement)
 
 
 def _is_channels_last(weight: Tensor) -> bool:
-    """A convolution's, as `to(memory_format=...)` leaves it."""
+    """Tells whether this is a convolution's weight after `to(memory_format=channels_last)`."""
     if is_lazy(weight) or weight.ndim not in (4, 5) or weight.layout is not torch.strided:
         return False
     return weight.stride(1) == 1 and not weight.is_contiguous()
 
 
-def _take_over(module: Module, settings: Settings) -> Objection | None:
-    installed = takeover.installed_in(module)
-    if installed is not None and installed.module is not module:
-        takeover.uninstall(module)
-        installed = None
-    if (
-        is_our_own(module)
-        and installed is None
-        and not (settings.low_precision or settings.save_memory)
-    ):
-        return None
-    found = nomination.examine(module)
-    if isinstance(found, Objection):
-        takeover.uninstall(module)
-        return None if is_our_own(module) else found
-    if installed is not None:
-        installed.adopt(found)
-        installed.attach()
-    elif objection := takeover.find_slot_objection(module):
-        return objection
-    else:
-        installed = takeover.install(module, found)
-    installed.formula.settings = settings
-    return installed.why_not()
-
-
-def _log(outcomes: dict[tuple[str, Objection | None], list[str]]) -> None:
-    """It warns where the user can act, and where the call has been in vain."""
-    for (kind, objection), names in outcomes.items():
+def _log(outcomes: Outcomes) -> None:
+    """Logs each outcome. It warns if the user can remove a reason, or if nothing was gained."""
+    for (kind, reason), names in outcomes.items():
         listed = f"{len(names)} {kind} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
-        if objection is None:
+        if reason is None:
             LOGGER.info("torch_ops.accelerate has %s on the kernels", listed)
         else:
-            log = LOGGER.info if objection.advice is None else LOGGER.warning
-            log("torch_ops.accelerate skipped %s: %s", listed, objection)
+            log = LOGGER.info if reason.advice is None else LOGGER.warning
+            log("torch_ops.accelerate skipped %s: %s", listed, reason)
     if not outcomes:
         LOGGER.info("torch_ops.accelerate found no norm and no fake quantizer")
-    elif all(objection is not None and objection.advice is None for _, objection in outcomes):
+    elif all(reason is not None and reason.advice is None for _, reason in outcomes):
         LOGGER.warning(
-            "torch_ops.accelerate took nothing over; print(torch_ops.report(model)) says why"
+            "torch_ops.accelerate skipped every module; print(torch_ops.report(model)) says why"
         )

@@ -1,14 +1,23 @@
-"""Keeps a formula in the place of a module's `forward`, whatever other libraries do to that.
+"""Step 3: installs a replacement on a module, and keeps it there when other libraries interfere.
 
-A takeover lives on the instance. The module keeps its class, which torch.ao's `convert`, torch.fx,
-parametrizations and FSDP all go by. It has two parts: a `forward` in the module's slot, and a guard
-around the module's call, which puts that back whenever it has been removed or replaced.
+A patch changes the instance and never its class, because torch.ao's `convert`, torch.fx,
+parametrizations and FSDP all go by the class. It adds three attributes to the instance:
+
+- `forward` runs the replacement. If another library has wrapped the module, it goes into the
+  attribute that the wrapper calls (see `wrappers.py`).
+- `_call_impl` is a *guard* around the module's call. It notices when `forward` has been reset or
+  wrapped, and installs ours again.
+- `_replicate_for_data_parallel` gives each replica of DataParallel a patch of its own.
+
+All three are methods bound to the `Patch`. torch.compile would compile anew for each callable
+object, but it shares one graph among methods that have the same function.
 """
 
 import copy
 import functools
 import inspect
 import logging
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -18,285 +27,344 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
-from torch_ops._accelerate import match as nomination
-from torch_ops._accelerate import slots
-from torch_ops._accelerate.candidates import delegates
-from torch_ops._accelerate.formula import Formula, Objection, Settings
+from torch_ops._accelerate import match, wrappers
+from torch_ops._accelerate.replacement import Replacement, Settings, SkipReason, VerificationCache
 from torch_ops._core import eager
 from torch_ops._core.compat import CALL, REPLICATE
 
 LOGGER = logging.getLogger("torch_ops")
-REPLACED = Objection(
+# A thread holds this while it matches a module or changes a patch. Matching needs it because it
+# imports parts of other libraries. A call of a module that has not changed never takes it.
+LOCK = threading.RLock()
+
+_OVERWRITTEN = SkipReason(
     "something has replaced its forward, and left no way to the original",
     "undo that, or if it only wraps the original, call accelerate before it",
 )
-
-_FORWARDS: set[object] = set()
-
-
-def _own_copy(function: Any, namespace: dict[str, Any]) -> types.FunctionType:
-    """Torch.compile keeps only a few graphs for each code object."""
-    code = function.__code__.replace()
-    return types.FunctionType(code, namespace, function.__name__, None, function.__closure__)
+# The functions that `_forward_for` has made. An attribute could not mark them, since
+# `functools.wraps` would copy it to their wrappers.
+_FORWARDS: weakref.WeakSet[object] = weakref.WeakSet()
+# The functions for this many stock `forward`s are reused, so that models share compiled graphs.
+_CACHED_CLASSES = 256
 
 
-@functools.cache
-def _forward_for(stock: Any) -> types.FunctionType:
-    """It has the globals of `stock`, whose source `inspect` and TorchScript find in it."""
-    names = stock.__code__.co_varnames[1 : stock.__code__.co_argcount]
-    resolve = _resolve
+class Patch:
+    """Ties a replacement to one module.
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        module, formula = resolve(self)
-        if type(module).forward is not stock and _is_outermost(module):
-            return type(module).forward(module, *args, **kwargs)
-        if formula is not None and formula.stock is stock:
-            if len(args) == 1 and not kwargs:
-                return formula.run(module, args[0])
-            count = len(args) + len(kwargs)
-            if 0 < count <= formula.inputs and {*names[len(args) : count]} == {*kwargs}:
-                return formula.run(
-                    module, *args, *[kwargs[name] for name in names[len(args) : count]]
-                )
-        return stock(module, *args, **kwargs)
+    The module holds the patch, and the patch holds the module weakly. A reference cycle would keep
+    the weights of a deleted model alive until the garbage collector runs.
+    """
 
-    def _is_outermost(module: Module) -> bool:
-        """Then it hides the class's `forward`, which may change. A wrapper keeps the old one."""
-        return getattr(module.__dict__.get("forward"), "__func__", None) is dressed
+    def __init__(self, module: Module, replacement: Replacement) -> None:
+        self.replacement = replacement
+        # The class's `forward` when it was last verified, and why that failed if it did.
+        self.verified_forward: object = replacement.stock
+        self.failure: SkipReason | None = None
+        # The attribute that holds our `forward`, and what `remove_forward` needs to reset it.
+        self.attribute = "forward"
+        self.added_attribute: str | None = None
+        self.hub_forward: Any = None
+        # True if a call is not known to reach our `forward`, because other code surrounds it.
+        self.is_bypassed = False
+        # What `snapshot` returned at the last call.
+        self.last_snapshot: object = None
+        # If this is not empty, the C++ eager layer can check the module and run it by itself.
+        self.shortcut: tuple[object, ...] = ()
+        self._module: Callable[[], Module | None] = weakref.ref(module, self._on_module_deleted)
+        self._class, self._state = type(module), vars(module)
 
-    dressed = _own_copy(forward, stock.__globals__)
-    vars(dressed)["__wrapped__"] = stock
-    _FORWARDS.add(dressed)
-    return dressed
-
-
-def _resolve(owner: Any) -> tuple[Any, Formula | None]:
-    """Compressed-tensors takes the function out of a bound `forward`, and passes the module."""
-    if isinstance(owner, Takeover):
-        takeover, module = owner, owner.module
-    elif (found := installed_in(owner)) is not None:
-        takeover, module = found, owner
-    else:
-        return owner, None
-    if takeover.is_bypassed and not is_compiling():
-        takeover.is_bypassed = False
-    return module, takeover.formula
-
-
-def _is_ours(module: Module, value: object) -> bool:
-    """A `forward` of ours that is bound to another module is a patch like any other."""
-    function, owner = slots.function_of(value), getattr(value, "__self__", module)
-    is_forward = isinstance(function, types.FunctionType) and function in _FORWARDS
-    return is_forward and (owner is module or owner is installed_in(module))
-
-
-def call(self: "Takeover", *args: Any, **kwargs: Any) -> Any:
-    """The guard. Every eager call pays for its test."""
-    is_traced = is_dynamo_compiling()
-    if not is_traced and self.shortcut and len(args) == 1 and not kwargs:
-        output = eager.layer.module_norm(args[0], self.shortcut)
-        if output is not None:
-            return output
-    module = self._module()
-    if is_traced or module is None or self.look(module) != self.seen:
-        return self.call_after_change(self.module, args, kwargs)
-    return getattr(type(module), CALL)(module, *args, **kwargs)
-
-
-@functools.cache
-def _guard_for(stock: object) -> types.FunctionType:
-    return _own_copy(call, globals())
-
-
-class Takeover:
-    """It holds its module weakly: a cycle would keep the weights until the collector runs."""
-
-    def __init__(self, module: Module, formula: Formula) -> None:
-        self.formula = formula
-        # The `forward` that the formula has passed its trial for.
-        self.proven: object = formula.stock
-        self.objection: Objection | None = None
-        self.slot = "forward"
-        self.made_slot: str | None = None
-        self.hub_layer: Any = None  # what was in the slot, if not the stock `forward`
-        self.seen: object = None
-        self.shortcut: tuple[object, ...] = ()  # with which the eager layer is the guard itself
-        self.is_bypassed = False  # by a wrapper or a patch, for all that is known
-        self._module: Callable[[], Module | None] = weakref.ref(module, self._let_go)
-        self._kind, self._state = type(module), vars(module)
-
-    def _let_go(self, _: object) -> None:
-        """The module is gone. Its state now lives only as long as someone keeps its `forward`."""
-        self.seen, self.shortcut = None, ()
+    def _on_module_deleted(self, _: object) -> None:
+        """Breaks the cycles between this patch and the module's `__dict__`."""
+        self.last_snapshot, self.shortcut = None, ()
         for name, value in list(self._state.items()):
             if getattr(value, "__self__", None) is self:
                 del self._state[name]
 
     @property
     def module(self) -> Module:
+        """The module. If only its `forward` or a shallow copy was kept, this rebuilds it."""
         module = self._module()
         if module is None:
-            module = stand_in = object.__new__(self._kind)
-            stand_in.__dict__ = self._state
-            self._module = lambda: stand_in
+            module = rebuilt = object.__new__(self._class)
+            rebuilt.__dict__ = self._state
+            self._module = lambda: rebuilt
         return module
 
-    # Pickles name these three. They are methods, since torch.compile would compile anew for each
-    # callable object.
+    # A pickle stores a bound method by its name, so `forward`, `call` and `replicate` must keep
+    # their names.
 
     @property
     def forward(self) -> types.MethodType:
-        return types.MethodType(_forward_for(self.formula.stock), self)
+        return types.MethodType(_forward_for(self.replacement.stock), self)
 
     @property
     def call(self) -> types.MethodType:
-        return types.MethodType(_guard_for(self.formula.stock), self)
+        return types.MethodType(_guard_for(self.replacement.stock), self)
 
     def replicate(self) -> Module:
-        """DataParallel's replicas copy a module's attributes, and would all run the original."""
+        """Makes a replica for DataParallel, which would otherwise run the original module."""
         replica: Module = getattr(type(self.module), REPLICATE)(self.module)
-        takeover = self._copy_for(replica)
+        patch = self._copy_for(replica)
         for name, value in vars(replica).items():
             if getattr(value, "__self__", None) is self:
-                vars(replica)[name] = types.MethodType(value.__func__, takeover)
+                vars(replica)[name] = types.MethodType(value.__func__, patch)
         return replica
 
-    def _copy_for(self, module: Module) -> "Takeover":
-        other = Takeover(module, copy.copy(self.formula))
-        other.proven, other.objection = self.proven, self.objection
-        other.slot, other.made_slot, other.hub_layer = self.slot, self.made_slot, self.hub_layer
+    def _copy_for(self, module: Module) -> "Patch":
+        other = Patch(module, copy.copy(self.replacement))
+        other.verified_forward, other.failure = self.verified_forward, self.failure
+        other.attribute, other.added_attribute = self.attribute, self.added_attribute
+        other.hub_forward = self.hub_forward
         return other
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         module = copy.deepcopy(self.module, memo)
         return memo.get(id(self)) or self._copy_for(module)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return revive, (self.module, *self.formula.settings)
+    def __reduce__(self) -> tuple[Callable[..., "Patch"], tuple[object, ...]]:
+        return unpickle, (self.module, self.replacement.settings, self.replacement.cache)
 
-    def look(self, module: Module) -> object:
-        """All that decides whether a call reaches the formula."""
-        state, kind = module.__dict__, type(module)
-        return state.get("forward"), state.get(self.slot), kind, kind.forward
+    def skip_reason(self) -> SkipReason | None:
+        """Returns why the module's calls do not reach the replacement, if they do not."""
+        return self.failure or (_OVERWRITTEN if self.is_bypassed else None)
 
-    def call_after_change(self, module: Module, args: Any, kwargs: Any) -> Any:
+    def snapshot(self, module: Module) -> object:
+        """Returns everything that decides whether a call reaches the replacement."""
+        state, cls = module.__dict__, type(module)
+        return state.get("forward"), state.get(self.attribute), cls, cls.forward
+
+    def call_after_change(
+        self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Is the guard's slow path: it brings the patch up to date, and then calls the module."""
         call_module = getattr(type(module), CALL)
-        if is_compiling():  # which may change no module, and runs a norm's stock `forward` anyway
+        if is_compiling():
+            # A trace must not change the module. If our `forward` is gone, the stock one runs,
+            # which is what a compiled norm does anyway. Only its cast has to be made up for.
             output = call_module(module, *args, **kwargs)
-            casts = self.formula.settings.low_precision and self.objection is None
-            return self.formula.cast(output) if casts and isinstance(output, Tensor) else output
-        self.review()
-        # Only a call can show that a wrapper goes through its slot.
-        self.is_bypassed = not _is_ours(module, vars(module).get("forward"))
+            casts = self.replacement.settings.low_precision and self.failure is None
+            if casts and isinstance(output, Tensor):
+                return self.replacement.to_low_precision(output)
+            return output
+        with LOCK:
+            self.refresh()
+            snapshot = self.snapshot(module)
+            is_first = snapshot != self.last_snapshot  # of the threads that saw this change
+            if is_first:
+                # Only a call can show that a wrapper reaches our `forward`, which clears this flag.
+                self.is_bypassed = not _is_our_forward(module, vars(module).get("forward"))
+                self.last_snapshot, self.shortcut = snapshot, self._make_shortcut(module)
         output = call_module(module, *args, **kwargs)
-        self.seen, self.shortcut = self.look(module), self._find_shortcut(module)
-        if (objection := self.why_not()) and not delegates(module):
-            _warn_once(f"torch_ops: a {type(module).__name__} has left the kernels: {objection}")
+        if is_first and (reason := self.skip_reason()):
+            _warn_once(f"torch_ops: a {type(module).__name__} has left the kernels: {reason}")
         return output
 
-    def _find_shortcut(self, module: Module) -> tuple[object, ...]:
-        """For a plain norm that nothing wraps or overrides. csrc/eager/modules.h reads it."""
-        forward, kind, formula = vars(module).get("forward"), type(module), self.formula
-        is_alone = forward == self.forward and kind.forward is formula.stock
-        has_options = formula.settings.low_precision or formula.settings.save_memory
-        plain = is_alone and not has_options and formula.as_plain(module)
-        return (self._module, forward, kind, formula.stock, *plain) if plain else ()
+    def _make_shortcut(self, module: Module) -> tuple[object, ...]:
+        """Returns the `Shortcut` of csrc/eager/modules.h, for a plain norm that nothing wraps."""
+        forward, cls, replacement = vars(module).get("forward"), type(module), self.replacement
+        is_unwrapped = _is_our_forward(module, forward) and getattr(forward, "__self__", 0) is self
+        has_options = replacement.settings.low_precision or replacement.settings.save_memory
+        if not is_unwrapped or cls.forward is not replacement.stock or has_options:
+            return ()
+        plain_norm = replacement.as_plain_norm(module)
+        return (self._module, forward, cls, replacement.stock, *plain_norm) if plain_norm else ()
 
-    def why_not(self) -> Objection | None:
-        return self.objection or (REPLACED if self.is_bypassed else None)
+    def refresh(self) -> None:
+        """Installs our `forward` if it is missing. A changed class is matched and verified anew."""
+        module, old_class = self.module, self._class
+        self._class, self._state = type(module), vars(module)
+        stock = wrappers.stock_class(old_class).forward
+        if self._class is not old_class or stock is not self.verified_forward:
+            settings, cache = self.replacement.settings, self.replacement.cache
+            self.set_replacement(match.match_and_verify(module, settings, cache))
+        if self.failure is None and self.snapshot(module) != self.last_snapshot:
+            self._install_forward(module)
 
-    def attach(self) -> None:
-        vars(self.module).update({CALL: self.call, REPLICATE: self.replicate})
-        self.review()
+    def set_replacement(self, found: Replacement | SkipReason) -> None:
+        """Takes the result of a new verification. After a failure, the stock `forward` runs."""
+        module = self.module
+        self.verified_forward = wrappers.stock_class(type(module)).forward
+        failure = found if isinstance(found, SkipReason) else None
+        is_changed = failure or self.failure or self.verified_forward is not self.replacement.stock
+        if is_changed:
+            self.remove_forward(module)
+        # A new snapshot would forget that the patch is bypassed, which only a call can show again.
+        if is_changed or not self.is_bypassed:
+            self.last_snapshot, self.shortcut = None, ()
+        self.failure = failure
+        if isinstance(found, Replacement):
+            self.replacement = found
+        else:
+            self.disable()
 
-    def review(self) -> None:
-        """Takes the slot, after a new trial if the class or its `forward` has changed."""
-        module, old_kind = self.module, self._kind
-        self._kind, self._state = type(module), vars(module)
-        if self._kind is not old_kind or slots.stock_class(old_kind).forward is not self.proven:
-            self.adopt(nomination.examine(module))
-        if self.objection is None and self.look(module) != self.seen:
-            self._take_slot(module)
+    def disable(self) -> None:
+        """Makes our `forward` run the stock code, for any wrapper that still holds on to it."""
+        old = self.replacement
+        self.replacement = Replacement(old.stock, old.settings, old.cache)
 
-    def adopt(self, found: Formula | Objection) -> None:
-        module, old = self.module, self.formula
-        self.proven = slots.stock_class(type(module)).forward
-        objection = found if isinstance(found, Objection) else None
-        if is_new := objection or self.objection or self.proven is not old.stock:
-            self.leave_slots(module)
-        if is_new or not self.is_bypassed:  # which only a call could show again
-            self.seen, self.shortcut = None, ()
-        self.formula = found if isinstance(found, Formula) else Formula(old.stock)
-        self.formula.settings, self.objection = old.settings, objection
-
-    def _take_slot(self, module: Module) -> None:
-        state, is_ours = vars(module), functools.partial(_is_ours, module)
-        slot = slots.find(module, is_ours)
-        if slot is None:  # a wrapper that came later may have ours in its closure
-            outer = state.get("forward", type(module).forward)
-            self.is_bypassed = not is_ours(inspect.unwrap(outer, stop=is_ours))
+    def _install_forward(self, module: Module) -> None:
+        state, is_ours = vars(module), functools.partial(_is_our_forward, module)
+        attribute = wrappers.find_forward_attribute(module, is_ours)
+        if attribute is None:  # a wrapper that came after us may have ours in its closure
+            outermost = state.get("forward", type(module).forward)
+            self.is_bypassed = not is_ours(inspect.unwrap(outermost, stop=is_ours))
             return
-        held = state.get(slot)
-        if not is_ours(held):
-            function = slots.function_of(held)
-            self.hub_layer = function if slots.is_hub_layer(function) else None
-            self.made_slot = slot if held is None else None
-        state[slot] = self.forward.__func__ if inspect.isfunction(held) else self.forward
-        self.slot, self.is_bypassed = slot, False
+        previous = state.get(attribute)
+        if not is_ours(previous):
+            function = wrappers.unbound(previous)
+            self.hub_forward = function if wrappers.is_hub_forward(function) else None
+            self.added_attribute = attribute if previous is None else None
+        state[attribute] = self.forward.__func__ if inspect.isfunction(previous) else self.forward
+        self.attribute, self.is_bypassed = attribute, False
 
-    def leave_slots(self, module: Module) -> None:
-        """Gives back what was there."""
+    def remove_forward(self, module: Module) -> None:
+        """Gives each attribute that holds our `forward` the value that it would have without us."""
         state = vars(module)
-        for name, held in list(state.items()):
-            if not _is_ours(module, held):
+        for name, value in list(state.items()):
+            if not _is_our_forward(module, value):
                 continue
-            function = self.hub_layer or held.__wrapped__
-            if self.hub_layer is None and name in ("forward", self.made_slot):
+            function = self.hub_forward or value.__wrapped__
+            if self.hub_forward is None and name in ("forward", self.added_attribute):
                 del state[name]
-            elif inspect.isfunction(held):
+            elif inspect.isfunction(value):
                 state[name] = function
             else:
                 state[name] = types.MethodType(function, module)
 
 
+def patch_of(module: Module) -> Patch | None:
+    """Returns the module's patch, if it has one. A shallow copy has the patch of its original."""
+    owner = getattr(module.__dict__.get(REPLICATE), "__self__", None)
+    return owner if isinstance(owner, Patch) else None
+
+
+def check_patchable(module: Module) -> SkipReason | None:
+    """Returns None if the module has an attribute that our `forward` can go into."""
+    is_ours = functools.partial(_is_our_forward, module)
+    return _OVERWRITTEN if wrappers.find_forward_attribute(module, is_ours) is None else None
+
+
+def install(module: Module, replacement: Replacement) -> SkipReason | None:
+    """Patches the module, or updates its patch. Returns None if its calls reach `replacement`."""
+    patch = patch_of(module)
+    if patch is not None and patch.module is module:
+        patch.set_replacement(replacement)
+    else:
+        remove(module)  # a shallow copy drops the patch of its original
+        if reason := check_patchable(module):
+            return reason
+        patch = Patch(module, replacement)
+    vars(module).update({CALL: patch.call, REPLICATE: patch.replicate})
+    patch.refresh()
+    return patch.skip_reason()
+
+
+def remove(module: Module) -> None:
+    """Takes the patch off the module, if it has one."""
+    patch = patch_of(module)
+    if patch is None:
+        return
+    patch.remove_forward(module)
+    del vars(module)[REPLICATE]
+    vars(module).pop(CALL, None)
+    if patch.module is module:
+        patch.disable()
+
+
+def unpickle(module: Module, settings: Settings, cache: VerificationCache) -> Patch:
+    """Rebuilds a patch. `module` has no attributes yet, so its first call does the verifying."""
+    with LOCK:
+        found = match.match_class(type(module), settings, cache)
+    if isinstance(found, SkipReason):
+        found = Replacement(type(module).forward, settings, cache)
+    patch = Patch(module, found)
+    patch.verified_forward = None
+    return patch
+
+
+def call(self: Patch, *args: object, **kwargs: object) -> object:
+    """Is the guard, which stands in for `Module._call_impl`. Every eager call pays for its test."""
+    is_traced = is_dynamo_compiling()
+    if not is_traced and self.shortcut and len(args) == 1 and not kwargs:
+        output = eager.layer.module_norm(args[0], self.shortcut)
+        if output is not None:
+            return output
+    module = self._module()
+    if is_traced or module is None or self.snapshot(module) != self.last_snapshot:
+        return self.call_after_change(self.module, args, kwargs)
+    return getattr(type(module), CALL)(module, *args, **kwargs)
+
+
+@functools.lru_cache(_CACHED_CLASSES)
+def _guard_for(stock: object) -> types.FunctionType:
+    return _copy_function(call, globals())
+
+
+@functools.lru_cache(_CACHED_CLASSES)
+def _forward_for(stock: Callable[..., Tensor]) -> types.FunctionType:
+    """Returns the `forward` that we install on the modules whose stock `forward` is `stock`.
+
+    `inspect` and TorchScript must find the source and the globals of `stock` in it. It therefore
+    runs with those globals, and its code may name only builtins and the variables of this function.
+    """
+    names = stock.__code__.co_varnames[1 : stock.__code__.co_argcount]
+    resolve = _resolve
+
+    def forward(self: Patch | Module, *args: Any, **kwargs: Any) -> object:
+        module, replacement = resolve(self)
+        if type(module).forward is not stock and is_outermost(module):
+            return type(module).forward(module, *args, **kwargs)
+        if replacement is not None and replacement.stock is stock:
+            if len(args) == 1 and not kwargs:
+                return replacement.run(module, args[0])
+            count = len(args) + len(kwargs)
+            keywords = names[len(args) : count]
+            if 0 < count <= replacement.max_inputs and {*keywords} == {*kwargs}:
+                return replacement.run(module, *args, *[kwargs[name] for name in keywords])
+        return stock(module, *args, **kwargs)
+
+    def is_outermost(module: Module) -> bool:
+        """If so, it hides the class's `forward` and must follow a change of it. Wrappers do not."""
+        return getattr(module.__dict__.get("forward"), "__func__", None) is function
+
+    function = _copy_function(forward, stock.__globals__)
+    vars(function)["__wrapped__"] = stock
+    _FORWARDS.add(function)
+    return function
+
+
+def _copy_function(
+    function: Callable[..., object], namespace: dict[str, object]
+) -> types.FunctionType:
+    """Copies the code object too, because torch.compile keeps only a few graphs for each one."""
+    code = function.__code__.replace()
+    return types.FunctionType(code, namespace, function.__name__, None, function.__closure__)
+
+
+def _resolve(owner: Patch | Module) -> tuple[Module, Replacement | None]:
+    """Returns the module and its replacement, given the first argument of our `forward`.
+
+    That is usually the patch. But compressed-tensors takes the function out of a bound `forward`,
+    and passes it the module.
+    """
+    if isinstance(owner, Patch):
+        patch, module = owner, owner.module
+    elif (found := patch_of(owner)) is not None:
+        patch, module = found, owner
+    else:
+        return owner, None
+    if patch.is_bypassed and not is_compiling():
+        patch.is_bypassed = False
+    return module, patch.replacement
+
+
+def _is_our_forward(module: Module, value: object) -> bool:
+    """Tells whether `value` is our `forward` for this module, and not one bound to another."""
+    function, owner = wrappers.unbound(value), getattr(value, "__self__", module)
+    is_forward = isinstance(function, types.FunctionType) and function in _FORWARDS
+    return is_forward and (owner is module or owner is patch_of(module))
+
+
 @functools.lru_cache(maxsize=64)
 def _warn_once(message: str) -> None:
     LOGGER.warning(message)
-
-
-def installed_in(module: Module) -> Takeover | None:
-    """In a shallow copy, it is that of the original."""
-    owner = getattr(module.__dict__.get(REPLICATE), "__self__", None)
-    return owner if isinstance(owner, Takeover) else None
-
-
-def find_slot_objection(module: Module) -> Objection | None:
-    return REPLACED if slots.find(module, functools.partial(_is_ours, module)) is None else None
-
-
-def install(module: Module, formula: Formula) -> Takeover:
-    takeover = Takeover(module, formula)
-    takeover.attach()
-    return takeover
-
-
-def uninstall(module: Module) -> None:
-    takeover = installed_in(module)
-    if takeover is None:
-        return
-    takeover.leave_slots(module)
-    del vars(module)[REPLICATE]
-    vars(module).pop(CALL, None)
-    if takeover.module is module:  # for a wrapper that keeps the forward out of reach
-        takeover.formula = Formula(takeover.formula.stock)
-
-
-def revive(module: Module, *settings: bool) -> Takeover:
-    """Pickles name this function. `module` has no state yet, so its first call holds the trial."""
-    found = nomination.nominate(type(module))
-    formula = found if isinstance(found, Formula) else Formula(type(module).forward)
-    formula.settings = Settings(*settings)
-    takeover = Takeover(module, formula)
-    takeover.proven = None
-    vars(module)[CALL] = takeover.call  # which the first release's pickles lack
-    return takeover

@@ -1,121 +1,80 @@
-"""Holds a formula to the `forward` that it would replace, on small tensors on the CPU."""
+"""Step 2: checks a replacement against the stock `forward`, on small tensors on the CPU.
 
-import concurrent.futures
+A library may change a formula and keep the name of its class, so a match proves nothing.
+Verification must not disturb the caller or any other thread. It works on modules of its own, draws
+from its own random generators, and sets no flag of torch.
+"""
+
+import contextlib
+import re
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.nn import Module
 
-from torch_ops._accelerate.formula import Formula, Objection, defining_forward
-from torch_ops._accelerate.sample import Specimen
-from torch_ops._accelerate.slots import stock_class
+from torch_ops._accelerate.compare import Mismatch
+from torch_ops._accelerate.replacement import (
+    Replacement,
+    Settings,
+    SkipReason,
+    VerificationCache,
+    class_defining_forward,
+)
+from torch_ops._accelerate.sample import Sample
+from torch_ops._accelerate.wrappers import stock_class
 from torch_ops._core import eager
 
-_verdicts: dict[object, Objection | None] = {}
 
-
-class Mismatch(Exception):
-    """Its argument names the result in which the two part."""
-
-
-def forget() -> None:
-    """A library may have been patched since the last trials."""
-    _verdicts.clear()
-
-
-def verdict(formula: Formula, module: Module) -> Objection | None:
-    kind = defining_forward(stock_class(type(module)))
-    specimen = Specimen(module, kind, formula.depends_on_shapes)
-    key = type(formula), formula.stock, specimen.key()
-    if key not in _verdicts:
-        eager.load()  # now, since the trial would hide its warning
+def verify(replacement: Replacement, module: Module) -> SkipReason | None:
+    """Returns None if the replacement agrees with the stock `forward` for this module."""
+    cls = class_defining_forward(stock_class(type(module)))
+    sample = Sample(module, cls, replacement.depends_on_shapes)
+    key, cache = (type(replacement), replacement.stock, sample.key()), replacement.cache
+    if key not in cache:
+        eager.load()  # in this thread, where its warning is not hidden
+        with_defaults = type(replacement)(replacement.stock, Settings(), VerificationCache())
         # A new thread is outside the caller's autocast, no_grad, default device and other modes.
-        with warnings.catch_warnings(), concurrent.futures.ThreadPoolExecutor(1) as pool:
-            warnings.simplefilter("ignore")
-            _verdicts[key] = pool.submit(_hold, type(formula)(formula.stock), specimen).result()
-    return _verdicts[key]
+        thread = threading.Thread(
+            target=lambda: cache.setdefault(key, _compare(with_defaults, sample))
+        )
+        thread.start()
+        thread.join()
+    return cache[key]
 
 
-def _hold(formula: Formula, specimen: Specimen) -> Objection | None:
+def _compare(replacement: Replacement, sample: Sample) -> SkipReason | None:
     try:
-        with torch.autograd.set_detect_anomaly(False):  # which holds for all threads
-            return formula.compare(specimen)
+        with _ignore_warnings_in_this_thread():
+            return replacement.compare(sample)
     except Mismatch as mismatch:
-        return Objection(f"in a trial its {mismatch} differed from torch_ops's", formula.advice)
+        reason = f"in verification, its {mismatch} differed from that of torch_ops"
     except Exception as error:  # another version of a library may differ in any way
-        return Objection(f"its trial failed with {error!r}", formula.advice)
+        reason = f"its verification failed with {error!r}"
+    return SkipReason(reason, replacement.advice)
 
 
-def decades(dtype: torch.dtype) -> list[float]:
-    """From tiny to large, as far as squares and reciprocals stay within the dtype's range."""
-    lowest, highest = (-2, 2) if dtype is torch.float16 else (-8, 6)
-    return [10.0**exponent for exponent in range(lowest, highest + 1)]
+class _PerThreadPattern(threading.local):
+    """Stands for the message pattern of a warning filter. By default it matches no message."""
+
+    match = re.compile("(?!)").match
 
 
-def noise(
-    sizes: Sequence[float], shape: Sequence[int], dtype: torch.dtype, seed: int = 1
-) -> Tensor:
-    """A slice of `shape` for each size. Signs alternate, so that no narrow row is near constant."""
-    shape, generator = (len(sizes), *shape), torch.Generator().manual_seed(seed)
-    values = torch.rand(shape, generator=generator, dtype=torch.float32) + 0.25
-    for dim in range(len(shape)):
-        values.movedim(dim, 0)[::2].neg_()
-    factors = torch.tensor(sizes, dtype=torch.float32).view(-1, *[1] * (len(shape) - 1))
-    return ((values + 0.125) * factors).to(dtype)
+@contextlib.contextmanager
+def _ignore_warnings_in_this_thread() -> Iterator[None]:
+    """Hides the warnings that verification provokes, such as torch's about mixed dtypes.
 
-
-def like(tensor: Tensor) -> Tensor:
-    """An incoming gradient for it."""
-    generator = torch.Generator().manual_seed(2)
-    return torch.randn(tensor.shape, generator=generator, dtype=torch.float32).to(tensor.dtype)
-
-
-def gradients(output: Tensor, grad: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not output.requires_grad:
-        return [torch.zeros_like(leaf) for leaf in leaves]
-    return torch.autograd.grad(output, leaves, grad, materialize_grads=True)
-
-
-def step(
-    forward: Callable[..., Any],
-    module: Any,
-    x: Tensor,
-    learned: Sequence[str] = (),
-    others: Sequence[Tensor] = (),
-) -> list[Tensor]:
-    """The output, the input's gradient, and those of the `learned` tensors and the `others`."""
-    others = [other.clone().requires_grad_() for other in others]
-    leaves = [
-        x.clone().requires_grad_(),
-        *(vars(module)[name].requires_grad_() for name in learned),
-        *others,
-    ]
-    output = forward(module, leaves[0], *others)
-    return [output.detach(), *gradients(output, like(output), leaves)]
-
-
-def rounding(*dtypes: torch.dtype) -> float:
-    """What a few roundings in the narrowest of these add up to. Float32 also sums long rows."""
-    return max([64 * torch.finfo(torch.float32).eps, *(4 * torch.finfo(d).eps for d in dtypes)])
-
-
-def largest_in_rows(tensor: Tensor) -> Tensor:
-    magnitudes = tensor.detach().double().abs().nan_to_num(0, 0)
-    return magnitudes.amax(list(range(1, tensor.ndim)), keepdim=True)
-
-
-def check(name: str, ours: Tensor, stock: Tensor, tolerance: Tensor | float = 0.0) -> None:
-    """Where the stock result is not finite, the manual says what ours is."""
-    if ours.dtype is not stock.dtype or ours.shape != stock.shape:
-        raise Mismatch(f"{name}'s dtype or shape")
-    if not (((ours.double() - stock.double()).abs() <= tolerance) | ~stock.isfinite()).all():
-        raise Mismatch(name)
-
-
-def check_sums(name: str, ours: Tensor, stock: Tensor, share: float) -> None:
-    """Terms cancel in a parameter's gradient, so its largest element is the measure."""
-    largest = stock.double().abs().nan_to_num(0, 0).max().item()
-    check(f"gradient of {name}", ours, stock, share * largest)
+    `warnings.catch_warnings` would silence all threads, and two overlapping uses of it leave the
+    wrong filters behind. So this adds one filter that matches in the current thread alone.
+    """
+    pattern = _PerThreadPattern()
+    pattern.match = re.compile("").match
+    filters: Any = warnings.filters
+    entry = ("ignore", pattern, Warning, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # another thread may have reset the filters
+            filters.remove(entry)

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops._accelerate import copies
-from torch_ops._accelerate.formula import Formula
+from torch_ops._accelerate import bytecode
 from torch_ops._accelerate.libraries import torch_nn
 from torch_ops._accelerate.libraries.handwritten_norms import T5, Float32LayerNorm, Gemma, RMSNorm
-from torch_ops._accelerate.norms import Norm
+from torch_ops._accelerate.norms import Norm, NormModule
+from torch_ops._accelerate.replacement import Replacement
 from torch_ops._ops.norm.functional import rms_norm
 
 
 def _add_bias(output: Tensor, bias: Tensor | float | None, out_dtype: torch.dtype | None) -> Tensor:
-    """The kernels' RMS norm has none."""
+    """Adds the bias in an op of its own, because the kernels' RMS norm takes none."""
     if not isinstance(bias, Tensor) and not bias:
         return output
     output = output + bias
@@ -22,19 +22,25 @@ def _add_bias(output: Tensor, bias: Tensor | float | None, out_dtype: torch.dtyp
 
 
 class WithBias(T5):
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
+    def normalize(
+        self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None
+    ) -> Tensor | None:
         output = super().normalize(module, x, out_dtype)
         return None if output is None else _add_bias(output, module.bias, out_dtype)
 
 
 class Wan(Norm):
-    """A unit vector times the root of its length, over the channels or the last dimension."""
+    """Scales each vector to length 1 and multiplies it by sqrt(width), which is an RMS norm.
 
-    # `torch.nn.functional.normalize` divides by no less.
+    The vectors run along the channels or along the last dimension. The weight is named `gamma`.
+    """
+
+    # `torch.nn.functional.normalize` never divides by less than this.
     SMALLEST_LENGTH = 1e-12
 
-    def weight(self, module: Any) -> Any:
-        return module.gamma
+    def weight(self, module: Any) -> Tensor:
+        gamma: Tensor = module.gamma
+        return gamma
 
     def sample_shape(self, module: Any) -> tuple[int, ...]:
         channels, *others = module.gamma.shape
@@ -42,7 +48,7 @@ class Wan(Norm):
 
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
         gamma, dim = module.gamma, 1 if module.channel_first else -1
-        # Otherwise gamma would be broadcast along another dimension.
+        # With another number of dimensions, gamma would be broadcast along the wrong one.
         if x.is_nested or (x.ndim != gamma.ndim + 1 if dim == 1 else x.ndim < gamma.ndim):
             return None
         width = x.shape[dim]
@@ -54,7 +60,7 @@ class Wan(Norm):
         return _add_bias(output, module.bias, out_dtype)
 
 
-_BY_PATH: dict[str, type[Formula]] = {
+_BY_PATH: dict[str, type[Replacement]] = {
     "normalization.RMSNorm": WithBias,
     "normalization.FP32LayerNorm": Float32LayerNorm,
     "normalization.MochiRMSNorm": RMSNorm,
@@ -64,8 +70,8 @@ _BY_PATH: dict[str, type[Formula]] = {
     "transformers.transformer_cosmos3.Cosmos3NemotronRMSNorm": RMSNorm,
     "transformers.transformer_qwenimage21.QwenImage21ZeroCenterRMSNorm": Gemma,
 }
-_ORIGINALS = {f"diffusers.models.{path}": formula for path, formula in _BY_PATH.items()}
+_ORIGINALS = {f"diffusers.models.{path}": replacement for path, replacement in _BY_PATH.items()}
 
 
-def find(kind: type[torch.nn.Module]) -> type[Formula] | None:
-    return copies.find(kind, _ORIGINALS)
+def find(cls: type[torch.nn.Module]) -> type[Replacement] | None:
+    return bytecode.find(cls, _ORIGINALS)

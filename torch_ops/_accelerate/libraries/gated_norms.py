@@ -1,56 +1,56 @@
-"""The gated RMS norms of transformers' hybrid models."""
+"""The gated RMS norms of transformers' hybrid models, whose `forward` also takes a gate."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from torch_ops._accelerate import verify as trial
-from torch_ops._accelerate.formula import Objection
-from torch_ops._accelerate.libraries.handwritten_norms import RMSNorm, in_groups
+from torch_ops._accelerate import compare
+from torch_ops._accelerate.libraries.handwritten_norms import Llama, RMSNorm, in_groups
+from torch_ops._accelerate.norms import NormModule
+from torch_ops._accelerate.replacement import SkipReason
 from torch_ops._ops.norm.gated.functional import gated_rms_norm
 
+Value = TypeVar("Value")
+
+# Maps transformers' names of activations to ours.
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
+_MIXED_DTYPES = ({torch.float32, torch.bfloat16}, {torch.float32, torch.float16})
 
 
 class Gated(RMSNorm):
-    """Qwen3-Next's and GLM's: the gate comes last."""
+    """Multiplies by the activated gate after it normalizes, as in Qwen3-Next and GLM."""
 
-    inputs = 2
+    max_inputs = 2
 
-    def setting(self, module: Any, name: str, default: Any) -> Any:
-        """Only one that the stock code reads counts, and that varies between versions."""
+    def attribute(self, module: NormModule, name: str, default: Value) -> Value:
+        """Reads an attribute only if the stock code does, which varies between versions."""
         return getattr(module, name) if name in self.stock.__code__.co_names else default
 
-    def gate_first(self, module: Any) -> bool:
+    def gate_first(self, module: NormModule) -> bool:
         return False
 
-    def group_size(self, module: Any, width: int) -> Any:
-        return self.setting(module, "group_size", width)
+    def group_size(self, module: NormModule, width: int) -> int:
+        return self.attribute(module, "group_size", width)
 
-    def objection(self, module: Any) -> Objection | None:
-        if self.setting(module, "activation", "silu") not in _ACTIVATIONS:
-            return Objection("there is no kernel for its activation")
-        return super().objection(module)
+    def skip_reason(self, module: NormModule) -> SkipReason | None:
+        if self.attribute(module, "activation", "silu") not in _ACTIVATIONS:
+            return SkipReason("there is no kernel for its activation")
+        return super().skip_reason(module)
 
-    def sample_others(self, x: Tensor) -> tuple[Tensor, ...]:
-        return (trial.noise([2.0] * len(x), x.shape[1:], x.dtype, seed=3).flip(-1),)
+    def sample_other_inputs(self, x: Tensor) -> dict[str, Tensor]:
+        return {"gate": compare.random_rows([2.0] * len(x), x.shape[1:], x.dtype, seed=3).flip(-1)}
 
     def normalize(
-        self, module: Any, x: Tensor, out_dtype: torch.dtype | None, gate: Any = None
+        self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None, gate: object = None
     ) -> Tensor | None:
-        weight, activation = (
-            module.weight,
-            _ACTIVATIONS.get(self.setting(module, "activation", "silu")),
-        )
-        if not isinstance(gate, Tensor) or x.is_nested or activation is None:
+        weight = module.weight
+        activation = _ACTIVATIONS.get(self.attribute(module, "activation", "silu"))
+        if not isinstance(gate, Tensor) or x.is_nested or activation is None or weight is None:
             return None
-        dtypes = {x.dtype, gate.dtype}
-        goes_with_x = len(dtypes) == 1 or dtypes in (
-            {torch.float32, torch.bfloat16},
-            {torch.float32, torch.float16},
-        )
-        if not goes_with_x or gate.shape != x.shape or x.ndim == 0 or weight.shape != x.shape[-1:]:
+        if gate.dtype is not x.dtype and {x.dtype, gate.dtype} not in _MIXED_DTYPES:
+            return None
+        if gate.shape != x.shape or x.ndim == 0 or weight.shape != x.shape[-1:]:
             return None
         dtype, size = out_dtype or self.stock_dtype(x, weight), self.group_size(module, x.shape[-1])
         if is_grouped := size != x.shape[-1]:
@@ -69,19 +69,19 @@ class Gated(RMSNorm):
         return output.flatten(-2) if is_grouped else output
 
 
-class Mamba(Gated):
-    """The gate comes first, and the result is rounded before the weight."""
+class Mamba(Gated, Llama):
+    """Applies the gate before it normalizes, and rounds as Llama's norm does."""
 
-    def gate_first(self, module: Any) -> bool:
+    def gate_first(self, module: NormModule) -> bool:
         return True
-
-    def stock_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
-        return torch.promote_types(x.dtype, weight.dtype)
 
 
 class FalconH1(Gated):
+    """Has an attribute for the order of the two, and one for the number of groups."""
+
     def gate_first(self, module: Any) -> bool:
         return not module.norm_before_gate
 
-    def group_size(self, module: Any, width: int) -> Any:
-        return width // module.n_groups
+    def group_size(self, module: Any, width: int) -> int:
+        groups: int = module.n_groups
+        return width // groups

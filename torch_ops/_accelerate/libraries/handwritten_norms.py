@@ -1,23 +1,23 @@
-"""The norms that transformers and diffusers write out in primitives.
+"""The norms that transformers and diffusers write out in elementwise ops and reductions.
 
-They compute in float32, and differ in where they round and so in the dtype of their result.
+Nearly all compute in float32. They differ in where they round, and so in the dtype of the result.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ops._accelerate.formula import PlainNorm, defining_forward
-from torch_ops._accelerate.norms import Norm, autocast_dtype
-from torch_ops._accelerate.sample import ANY_WIDTH
+from torch_ops._accelerate.norms import Norm, NormModule, autocast_dtype
+from torch_ops._accelerate.replacement import PlainNorm, class_defining_forward
+from torch_ops._accelerate.sample import DEFAULT_WIDTH
 from torch_ops._core import checks
 from torch_ops._ops.norm import dtypes
 from torch_ops._ops.norm.functional import layer_norm, rms_norm
 
 
-def _for_layer_norm(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor | None, Tensor | None]:
-    """The kernels take both in the input's dtype, or in the one that they compute in."""
+def _cast_parameters(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The layer norm takes both parameters in the input's dtype, or both in its compute dtype."""
     if (weight is None or weight.dtype is x.dtype) and (bias is None or bias.dtype is x.dtype):
         return weight, bias
     dtype = checks.compute_dtype(x.dtype)
@@ -25,85 +25,99 @@ def _for_layer_norm(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor | None, T
 
 
 def in_groups(x: Tensor, weight: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """With each group a row, and a weight that broadcasts."""
+    """Makes each group of `size` features a row of its own, and reshapes the weight to match."""
     return x.unflatten(-1, (-1, size)), weight.reshape(*[1] * (x.ndim - 1), -1, size)
 
 
 class RMSNorm(Norm):
-    """Over the last dimension. Made of elementwise ops, so the result keeps the input's strides."""
+    """Normalizes the last dimension, and returns the input's dtype.
+
+    The stock result keeps the input's strides, as the kernels' does when they are given `dim`.
+    """
 
     _eps_name: str | None = None
 
-    def eps_name(self, module: Any) -> str:
-        """It varies between models, and between versions of one."""
+    def eps_name(self, module: NormModule) -> str:
+        """Returns the name of the attribute for eps, which varies between models and versions."""
         if self._eps_name is None:
-            helper = getattr(defining_forward(type(module)), "_norm", self.stock)
+            helper = getattr(class_defining_forward(type(module)), "_norm", self.stock)
             names = self.stock.__code__.co_names + helper.__code__.co_names
             self._eps_name = "eps" if "eps" in names else "variance_epsilon"
         return self._eps_name
 
-    def eps(self, module: Any) -> Any:
-        return getattr(module, self.eps_name(module))
+    def eps(self, module: NormModule) -> float:
+        eps: float = getattr(module, self.eps_name(module))
+        return eps
 
-    def as_plain(self, module: Any) -> PlainNorm | None:
-        """These four differ only where the weight's dtype is not the input's."""
-        plain = PlainNorm(False, None, self.eps_name(module), self.weight_offset, True)
-        return plain if type(self) in (RMSNorm, Gemma, Llama, T5) else None
+    def as_plain_norm(self, module: NormModule) -> PlainNorm | None:
+        """These four differ only for a weight in another dtype, which the eager layer declines."""
+        if type(self) not in (RMSNorm, Gemma, Llama, T5):
+            return None
+        return PlainNorm(False, None, self.eps_name(module), self.weight_offset, True)
 
     def stock_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
+        """Returns the dtype of the stock result."""
         return x.dtype
 
-    def sample_shape(self, module: Any) -> tuple[int, ...]:
+    def sample_shape(self, module: NormModule) -> tuple[int, ...]:
         weight = self.weight(module)
-        return (2, ANY_WIDTH) if weight is None else (2, *weight.shape)
+        return (2, DEFAULT_WIDTH) if weight is None else (2, *weight.shape)
 
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
+    def normalize(
+        self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None
+    ) -> Tensor | None:
         weight = self.weight(module)
         if x.is_nested or x.ndim == 0:
             return None
         if weight is None:
-            return self.apply(module, x, None, out_dtype or x.dtype)
-        if weight.shape != x.shape[-1:]:  # it would be broadcast
+            return self.call_kernel(module, x, None, out_dtype or x.dtype)
+        if weight.shape != x.shape[-1:]:  # the stock code would broadcast it
             return None
-        return self.apply(module, x, weight, out_dtype or self.stock_dtype(x, weight))
+        return self.call_kernel(module, x, weight, out_dtype or self.stock_dtype(x, weight))
 
-    def apply(self, module: Any, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
-        eps, offset = self.eps(module), self.weight_offset
+    def call_kernel(
+        self, module: NormModule, x: Tensor, weight: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """Normalizes an input whose shape `normalize` has checked, and returns it in `dtype`."""
         return rms_norm(
             x,
             x.shape[-1:],
             weight,
-            eps,
+            self.eps(module),
             dim=-1,
             out_dtype=dtype,
-            weight_offset=offset,
+            weight_offset=self.weight_offset,
             save_output=self.saves_output(x),
         )
 
 
 class Weightless(RMSNorm):
-    def weight(self, module: Any) -> None:
+    def weight(self, module: NormModule) -> None:
         return None
 
 
 class Gemma(RMSNorm):
+    """Multiplies by `1 + weight`."""
+
     weight_offset = 1.0
 
 
 class Llama(RMSNorm):
-    """It rounds before the weight."""
+    """Rounds to the input's dtype before it multiplies by the weight, which may widen it again."""
 
     def stock_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
         return torch.promote_types(x.dtype, weight.dtype)
 
 
 class T5(Llama):
+    """Returns the weight's dtype if that has 16 bits."""
+
     def stock_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
         return weight.dtype if weight.dtype.itemsize == 2 else super().stock_dtype(x, weight)
 
 
-class InOwnDtype(Llama):
-    """It casts nothing, so only CUDA autocast has it compute in float32."""
+class WithoutCasts(RMSNorm):
+    """Casts nothing itself, so it computes in float32 only where CUDA autocast widens its ops."""
 
     def stock_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype:
         is_widened = x.is_cuda and autocast_dtype(x) is not None
@@ -111,17 +125,17 @@ class InOwnDtype(Llama):
 
 
 class Centered(RMSNorm):
-    """The layer norm among them."""
+    """Subtracts the mean first, which makes it a layer norm."""
 
-    def bias(self, module: Any) -> Any:
-        return None
+    has_bias = False
 
-    def apply(self, module: Any, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
-        parameters = _for_layer_norm(x, weight, self.bias(module))
+    def call_kernel(
+        self, module: NormModule, x: Tensor, weight: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         return layer_norm(
             x,
             x.shape[-1:],
-            *parameters,
+            *_cast_parameters(x, weight, module.bias if self.has_bias else None),
             self.eps(module),
             dim=-1,
             out_dtype=dtype,
@@ -130,22 +144,14 @@ class Centered(RMSNorm):
 
 
 class Float32LayerNorm(Norm):
-    """Torch's op between two casts."""
+    """Calls torch's layer norm in float32, and casts the result back to the input's dtype."""
 
-    def sample_shape(self, module: Any) -> tuple[int, ...]:
-        return tuple(module.normalized_shape)
-
-    def bias(self, module: Any) -> Any:
-        return module.bias
-
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        parameters = _for_layer_norm(x, self.weight(module), self.bias(module))
-        shape, dtype = module.normalized_shape, out_dtype or x.dtype
+    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return layer_norm(
             x,
-            shape,
-            *parameters,
-            self.eps(module),
-            out_dtype=dtype,
+            module.normalized_shape,
+            *_cast_parameters(x, module.weight, module.bias),
+            module.eps,
+            out_dtype=out_dtype or x.dtype,
             save_output=self.saves_output(x),
         )

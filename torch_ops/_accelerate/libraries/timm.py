@@ -1,24 +1,22 @@
 """The norms of timm."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torch_ops._accelerate.formula import Formula, PlainNorm, qualified
 from torch_ops._accelerate.libraries import torch_nn
-from torch_ops._accelerate.norms import autocast_dtype
+from torch_ops._accelerate.norms import NormModule, autocast_dtype
+from torch_ops._accelerate.replacement import PlainNorm, Replacement, qualified_name
 
 
-def _out_dtype(module: Any, x: Tensor, asked: torch.dtype | None) -> torch.dtype | None:
-    """Timm's `set_fast_norm` has a norm write the autocast dtype."""
+def _out_dtype(module: NormModule, x: Tensor, asked: torch.dtype | None) -> torch.dtype | None:
+    """After timm's `set_fast_norm`, a norm returns the autocast dtype."""
     return autocast_dtype(x) if asked is None and getattr(module, "_fast_norm", False) else asked
 
 
 class LayerNorm(torch_nn.LayerNorm):
-    plain: PlainNorm | None = PlainNorm(centered=True, unless="_fast_norm")
+    plain_norm: PlainNorm | None = PlainNorm(centered=True, disabling_flag="_fast_norm")
 
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return super().normalize(module, x, _out_dtype(module, x, out_dtype))
 
 
@@ -27,17 +25,18 @@ class LayerNorm2d(torch_nn.PermutedLayerNorm, LayerNorm):
 
 
 class RmsNorm(torch_nn.RMSNorm):
-    plain = PlainNorm(centered=False, unless="_fast_norm")
+    plain_norm = PlainNorm(centered=False, disabling_flag="_fast_norm")
 
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return super().normalize(module, x, _out_dtype(module, x, out_dtype))
 
 
-_KNOWN: dict[str, type[Formula]] = {
-    f"timm.layers.norm.{formula.__name__}.forward": formula
-    for formula in (LayerNorm, LayerNorm2d, RmsNorm)
+_BY_NAME: dict[str, type[Replacement]] = {
+    "timm.layers.norm.LayerNorm.forward": LayerNorm,
+    "timm.layers.norm.LayerNorm2d.forward": LayerNorm2d,
+    "timm.layers.norm.RmsNorm.forward": RmsNorm,
 }
 
 
-def find(kind: type[torch.nn.Module]) -> type[Formula] | None:
-    return _KNOWN.get(qualified(kind.forward))
+def find(cls: type[torch.nn.Module]) -> type[Replacement] | None:
+    return _BY_NAME.get(qualified_name(cls.forward))

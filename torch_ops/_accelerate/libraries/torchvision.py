@@ -2,10 +2,10 @@
 
 import torch
 
-from torch_ops._accelerate.formula import Formula, qualified
 from torch_ops._accelerate.libraries.torch_nn import PermutedLayerNorm
+from torch_ops._accelerate.replacement import Replacement, qualified_name
 
 
-def find(kind: type[torch.nn.Module]) -> type[Formula] | None:
-    is_known = qualified(kind.forward) == "torchvision.models.convnext.LayerNorm2d.forward"
+def find(cls: type[torch.nn.Module]) -> type[Replacement] | None:
+    is_known = qualified_name(cls.forward) == "torchvision.models.convnext.LayerNorm2d.forward"
     return PermutedLayerNorm if is_known else None

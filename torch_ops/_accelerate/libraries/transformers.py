@@ -1,88 +1,113 @@
-"""The norms of transformers."""
+"""The norms of transformers. Each replacement here is named after the model that needs it."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ops._accelerate import copies
-from torch_ops._accelerate.formula import Formula, PlainNorm
+from torch_ops._accelerate import bytecode
 from torch_ops._accelerate.libraries import gated_norms, torch_nn
 from torch_ops._accelerate.libraries.handwritten_norms import (
     T5,
     Centered,
     Float32LayerNorm,
     Gemma,
-    InOwnDtype,
     Llama,
     RMSNorm,
     Weightless,
+    WithoutCasts,
     in_groups,
 )
-from torch_ops._accelerate.norms import Norm, autocast_dtype
+from torch_ops._accelerate.norms import Norm, NormModule, autocast_dtype
+from torch_ops._accelerate.replacement import PlainNorm, Replacement
 from torch_ops._core.checks import compute_dtype
 from torch_ops._ops.norm.functional import layer_norm, rms_norm
 
 
 class Gemma3n(RMSNorm):
-    def weight(self, module: Any) -> Any:
+    """Uses its weight only if `with_scale` is set."""
+
+    def weight(self, module: Any) -> Tensor | None:
         return module.weight if module.with_scale else None
 
 
 class Qwen4(Gemma):
-    def apply(self, module: Any, x: Tensor, weight: Any, dtype: torch.dtype) -> Tensor:
-        if module.group_size is None:
-            return super().apply(module, x, weight, dtype)
-        return super().apply(module, *in_groups(x, weight, module.group_size), dtype).flatten(-2)
+    """Normalizes each group of features by itself, if it has a `group_size`."""
+
+    def call_kernel(
+        self, module: Any, x: Tensor, weight: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        if module.group_size is None or weight is None:
+            return super().call_kernel(module, x, weight, dtype)
+        grouped = in_groups(x, weight, module.group_size)
+        return super().call_kernel(module, *grouped, dtype).flatten(-2)
 
 
-class L2Norm(Weightless):
-    def apply(self, module: Any, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
+class Dory(Weightless):
+    """Divides by the L2 norm, which is an RMS norm with a weight of 1 / sqrt(width)."""
+
+    def call_kernel(
+        self, module: NormModule, x: Tensor, weight: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         width = x.shape[-1]
         factor = x.new_full((width,), width**-0.5, dtype=compute_dtype(x.dtype))
         return rms_norm(x, (width,), factor, self.eps(module) / width, dim=-1, out_dtype=dtype)
 
 
-class InputScaled(RMSNorm):
-    def apply(self, module: Any, x: Tensor, weight: Any, dtype: torch.dtype) -> Tensor:
-        return super().apply(module, (x * (1 + weight)).to(x.dtype), None, dtype)
+class MuseSparkInputScaled(RMSNorm):
+    """Multiplies by `1 + weight` before it normalizes."""
+
+    def call_kernel(
+        self, module: NormModule, x: Tensor, weight: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        scaled = x if weight is None else (x * (1 + weight)).to(x.dtype)
+        return super().call_kernel(module, scaled, None, dtype)
 
 
-class CenteredInOwnDtype(Centered, InOwnDtype):
-    def bias(self, module: Any) -> Any:
-        return module.bias
+class PocketTTS(Centered, WithoutCasts):
+    has_bias = True
 
 
-class VitDet(CenteredInOwnDtype):
-    """Over the channels of NCHW."""
+class Deberta(Centered, Llama):
+    has_bias = True
+
+
+class VitDet(PocketTTS):
+    """Normalizes the channels of NCHW."""
 
     def sample_shape(self, module: Any) -> tuple[int, ...]:
         return (*module.weight.shape, 2, 3)
 
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
+    def normalize(
+        self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None
+    ) -> Tensor | None:
         output = super().normalize(module, x.movedim(1, 3), out_dtype) if x.ndim == 4 else None
         return None if output is None else output.movedim(3, 1)
 
 
 class SqueezeBert(torch_nn.LayerNorm):
-    plain: PlainNorm | None = None
+    """Normalizes the channels of an input of shape (batch, channels, length)."""
 
-    def sample_shape(self, module: Any) -> tuple[int, ...]:
+    plain_norm: PlainNorm | None = None
+
+    def sample_shape(self, module: NormModule) -> tuple[int, ...]:
         return (*module.normalized_shape, 3)
 
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return super().normalize(module, x.permute(0, 2, 1), out_dtype).permute(0, 2, 1)
 
 
 class VideoPrism(torch_nn.LayerNorm):
+    """Multiplies by `1 + weight`."""
+
     weight_offset = 1.0
-    plain: PlainNorm | None = PlainNorm(centered=True, weight_offset=1.0)
+    plain_norm: PlainNorm | None = PlainNorm(centered=True, weight_offset=1.0)
 
 
 class Nemotron(VideoPrism):
-    """It writes the autocast dtype."""
+    """Also returns the autocast dtype under autocast."""
 
-    plain = None
+    plain_norm = None
 
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         if (dtype := autocast_dtype(x)) is not None and module.weight.dtype is not torch.float32:
@@ -91,6 +116,8 @@ class Nemotron(VideoPrism):
 
 
 class EsmFold(Norm):
+    """Names its shape `c_in`, and stays in bfloat16 for such an input, even under autocast."""
+
     def sample_shape(self, module: Any) -> tuple[int, ...]:
         return tuple(module.c_in)
 
@@ -101,12 +128,10 @@ class EsmFold(Norm):
         return layer_norm(x, module.c_in, *parameters, module.eps, out_dtype=out_dtype or dtype)
 
 
-class Chameleon(torch_nn.LayerNorm):
-    """With a weight and a bias for each head."""
+class Chameleon(Norm):
+    """Has a weight and a bias for each head, and a fixed eps."""
 
-    plain = None
-
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Any:
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
         weight, bias = module.weight, module.bias
         if (
             x.is_nested
@@ -121,32 +146,36 @@ class Chameleon(torch_nn.LayerNorm):
         )
 
 
-class Emu3GroupNorm(torch_nn.GroupNorm):
-    inputs = 2  # of which it ignores the second
+class Emu3(torch_nn.GroupNorm):
+    """Takes a second input, which it ignores."""
+
+    max_inputs = 2
 
 
 class Bit(torch_nn.GroupNorm):
-    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None, *_: Any) -> Any:
-        return module.activation(super().normalize(module, x, out_dtype))
+    """Calls an activation module on the result."""
+
+    def normalize(
+        self, module: Any, x: Tensor, out_dtype: torch.dtype | None, *_: object
+    ) -> Tensor:
+        output: Tensor = module.activation(super().normalize(module, x, out_dtype))
+        return output
 
 
-class Deberta(Centered, Llama):
-    def bias(self, module: Any) -> Any:
-        return module.bias
+class Olmo(Norm):
+    """Computes a layer norm in float32, with no parameters and a fixed eps."""
 
-
-class Olmo(Float32LayerNorm):
-    def weight(self, module: Any) -> None:
+    def weight(self, module: NormModule) -> None:
         return None
 
-    def bias(self, module: Any) -> None:
-        return None
-
-    def eps(self, module: Any) -> float:
-        return 1e-5
+    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        shape, dtype = module.normalized_shape, out_dtype or x.dtype
+        return layer_norm(x, shape, eps=1e-5, out_dtype=dtype, save_output=self.saves_output(x))
 
 
 class ConvNext(torch_nn.PermutedLayerNorm):
+    """Permutes its input only if its `data_format` is "channels_first"."""
+
     def sample_shape(self, module: Any) -> tuple[int, ...]:
         if module.data_format == "channels_first":
             return super().sample_shape(module)
@@ -158,7 +187,8 @@ class ConvNext(torch_nn.PermutedLayerNorm):
         return torch_nn.LayerNorm.normalize(self, module, x, out_dtype)
 
 
-_BY_MODEL: dict[tuple[str, str], type[Formula]] = {
+# One original for each body of `forward`, by its model and class, with the most copied ones first.
+_BY_MODEL: dict[tuple[str, str], type[Replacement]] = {
     ("llama", "LlamaRMSNorm"): Llama,
     ("gemma", "GemmaRMSNorm"): Gemma,
     ("t5", "T5LayerNorm"): T5,
@@ -175,7 +205,7 @@ _BY_MODEL: dict[tuple[str, str], type[Formula]] = {
     ("eomt", "EomtLayerNorm2d"): torch_nn.PermutedLayerNorm,
     ("llama4", "Llama4TextRMSNorm"): Llama,
     ("llama4", "Llama4TextWeightlessRMSNorm"): Weightless,
-    ("llama4", "Llama4TextL2Norm"): Weightless,  # its earlier name
+    ("llama4", "Llama4TextL2Norm"): Weightless,  # the same class in older versions
     ("olmo", "OlmoLayerNorm"): Olmo,
     ("deberta", "DebertaLayerNorm"): Deberta,
     ("esmc", "EsmcLayerNorm"): Float32LayerNorm,
@@ -184,30 +214,30 @@ _BY_MODEL: dict[tuple[str, str], type[Formula]] = {
     ("qwen3_next", "Qwen3NextRMSNormGated"): gated_norms.Gated,
     ("kimi_linear", "KimiLinearRMSNormGated"): gated_norms.Gated,
     ("mamba2", "Mamba2RMSNormGated"): gated_norms.Mamba,
-    ("mamba2", "MambaRMSNormGated"): gated_norms.Mamba,  # its earlier name
+    ("mamba2", "MambaRMSNormGated"): gated_norms.Mamba,  # the same class in older versions
     ("zamba2", "Zamba2RMSNormGated"): gated_norms.Mamba,
     ("falcon_h1", "FalconH1RMSNormGated"): gated_norms.FalconH1,
     ("bit", "BitGroupNormActivation"): Bit,
     ("chameleon", "ChameleonLayerNorm"): Chameleon,
     ("cpmant", "CpmAntLayerNorm"): Llama,
-    ("dory", "DoryL2Norm"): L2Norm,
-    ("emu3", "Emu3VQVAEGroupNorm"): Emu3GroupNorm,
+    ("dory", "DoryL2Norm"): Dory,
+    ("emu3", "Emu3VQVAEGroupNorm"): Emu3,
     ("ergo", "ErgoRMSNorm"): RMSNorm,
-    ("gradium_phonon_tts", "GradiumPhononTTSTimestepNorm"): InOwnDtype,
-    ("imagegpt", "ImageGPTLayerNorm"): InOwnDtype,
-    ("muse_spark", "MuseSparkTextInputScaledRMSNorm"): InputScaled,
+    ("gradium_phonon_tts", "GradiumPhononTTSTimestepNorm"): WithoutCasts,
+    ("imagegpt", "ImageGPTLayerNorm"): WithoutCasts,
+    ("muse_spark", "MuseSparkTextInputScaledRMSNorm"): MuseSparkInputScaled,
     ("nemotron", "NemotronLayerNorm1P"): Nemotron,
-    ("pocket_tts", "PocketTTSFlowLayerNorm"): CenteredInOwnDtype,
+    ("pocket_tts", "PocketTTSFlowLayerNorm"): PocketTTS,
     ("poolformer", "PoolFormerGroupNorm"): torch_nn.GroupNorm,
     ("squeezebert", "SqueezeBertLayerNorm"): SqueezeBert,
     ("videoprism", "VideoPrismLayerNorm"): VideoPrism,
     ("vitdet", "VitDetLayerNorm"): VitDet,
 }
 _ORIGINALS = {
-    f"transformers.models.{model}.modeling_{model}.{name}": formula
-    for (model, name), formula in _BY_MODEL.items()
+    f"transformers.models.{model}.modeling_{model}.{name}": replacement
+    for (model, name), replacement in _BY_MODEL.items()
 } | {"transformers.models.esm.modeling_esmfold.EsmFoldLayerNorm": EsmFold}
 
 
-def find(kind: type[torch.nn.Module]) -> type[Formula] | None:
-    return copies.find(kind, _ORIGINALS)
+def find(cls: type[torch.nn.Module]) -> type[Replacement] | None:
+    return bytecode.find(cls, _ORIGINALS)

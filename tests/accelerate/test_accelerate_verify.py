@@ -1,4 +1,4 @@
-"""The trial that a formula must pass, against libraries whose code has changed."""
+"""Verification leaves a module alone if its library has changed what it computes."""
 
 import contextlib
 import copy
@@ -16,11 +16,11 @@ from torch.ao import quantization as ao
 from torch.nn.utils import parametrizations
 
 from torch_ops import accelerate, report
-from torch_ops._accelerate import verify as trial
+from torch_ops._accelerate import verify
 
 
-def release(monkeypatch, kind, forward):
-    """As if `forward` had been written in the class's own file."""
+def rewrite_forward(monkeypatch, kind, forward):
+    """Imitates a release of the library in which the class's own file has this `forward`."""
     function = types.FunctionType(forward.__code__, kind.forward.__globals__)
     function.__qualname__ = kind.forward.__qualname__
     monkeypatch.setattr(kind, "forward", function)
@@ -94,16 +94,16 @@ def llama_norm():
     ],
 )
 def test_a_changed_norm_is_left_alone(monkeypatch, llama_norm, forward, result, on_meta, caplog):
-    release(monkeypatch, llama_norm, forward)
+    rewrite_forward(monkeypatch, llama_norm, forward)
     with torch.device("meta" if on_meta else "cpu"):
         norm = accelerate(llama_norm(8))
     assert "forward" not in vars(norm)
-    assert f"in a trial its {result} differed" in report(norm).skipped[""]
+    assert f"in verification, its {result} differed" in report(norm).skipped[""]
     assert "install a version of that library" in caplog.text
 
 
-def test_a_rewritten_norm_that_means_the_same_is_taken_over(monkeypatch, llama_norm):
-    release(monkeypatch, llama_norm, in_another_order)
+def test_a_rewritten_norm_that_means_the_same_is_accelerated(monkeypatch, llama_norm):
+    rewrite_forward(monkeypatch, llama_norm, in_another_order)
     assert norms_on_kernels(accelerate(llama_norm(8))) == 1
 
 
@@ -115,9 +115,9 @@ def test_a_changed_helper_of_timm(monkeypatch):
     assert norms_on_kernels(accelerate(norm)) == 0
 
 
-def test_a_pickle_is_tried_again_under_the_library_that_loads_it(monkeypatch, llama_norm):
+def test_a_pickle_is_verified_again_under_the_library_that_loads_it(monkeypatch, llama_norm):
     stored, x = pickle.dumps(accelerate(llama_norm(8))), torch.randn(3, 8)
-    release(monkeypatch, llama_norm, with_an_offset)
+    rewrite_forward(monkeypatch, llama_norm, with_an_offset)
     assert torch.equal(pickle.loads(stored)(x), llama_norm(8)(x))
 
 
@@ -128,8 +128,8 @@ def test_a_helper_that_is_patched_on_the_instance():
 
 
 def test_once_for_each_class_and_configuration(monkeypatch):
-    held, hold = [], trial._hold
-    monkeypatch.setattr(trial, "_hold", lambda *args: held.append(1) or hold(*args))
+    runs, compare = [], verify._compare
+    monkeypatch.setattr(verify, "_compare", lambda *args: runs.append(1) or compare(*args))
     kinds = [
         lambda: nn.LayerNorm(8),
         lambda: nn.LayerNorm(8, eps=0.1),
@@ -140,7 +140,9 @@ def test_once_for_each_class_and_configuration(monkeypatch):
     model = nn.Sequential(*(kind() for kind in kinds * 3))
     for index, module in enumerate(model):
         module.layer_index = index
-    assert len(report(accelerate(model)).accelerated) == 15 and len(held) == 5
+    assert len(report(accelerate(model)).accelerated) == 15 and len(runs) == 5
+    assert len(report(pickle.loads(pickle.dumps(model[:4] + model[5:9]))).accelerated) == 8
+    assert len(runs) == 5 + 4
 
 
 def test_it_leaves_no_trace():
@@ -178,8 +180,8 @@ def default_dtype(dtype):
         lambda: default_dtype(torch.float64),
     ],
 )
-def test_the_callers_mode_does_not_sway_it(monkeypatch, llama_norm, mode):
-    release(monkeypatch, llama_norm, with_detached_statistics)
+def test_the_callers_mode_does_not_affect_it(monkeypatch, llama_norm, mode):
+    rewrite_forward(monkeypatch, llama_norm, with_detached_statistics)
     model = nn.Sequential(llama_norm(8), *build(), ao.FakeQuantize())
     model.append(ao.FusedMovingAvgObsFakeQuantize())
     with mode():
@@ -221,15 +223,15 @@ def qat():
 @pytest.mark.parametrize("scale_precision", [torch.float32, torch.float16, None], ids=str)
 @pytest.mark.parametrize("bits", [2, 8])
 def test_torchaos_integer_configs_pass(qat, bits, scale_precision):
-    spreads = [{"group_size": 2}, {"granularity": "per_token", "is_symmetric": False}]
+    groupings = [{"group_size": 2}, {"granularity": "per_token", "is_symmetric": False}]
     learned = {"is_dynamic": False, "range_learning": True, "zero_point_precision": torch.float32}
     model = nn.ModuleList(
         qat.IntxFakeQuantizer(
             qat.IntxFakeQuantizeConfig(
-                getattr(torch, f"int{bits}"), scale_precision=scale_precision, **spread, **kind
+                getattr(torch, f"int{bits}"), scale_precision=scale_precision, **grouping, **kind
             )
         )
-        for spread in spreads
+        for grouping in groupings
         for kind in ({}, {"is_dynamic": False}, learned)
     )
     assert not report(accelerate(model)).skipped
@@ -240,7 +242,7 @@ def test_torchaos_integer_configs_pass(qat, bits, scale_precision):
     [
         (lambda output, x: output.round(), "its output differed"),
         (lambda output, x: output.detach() + (x - x.detach()) * 2, "its gradient differed"),
-        (lambda output, x: output.missing, "its trial failed with AttributeError"),
+        (lambda output, x: output.missing, "its verification failed with AttributeError"),
     ],
 )
 def test_a_changed_torchao(monkeypatch, qat, change, reason, caplog):
@@ -251,7 +253,7 @@ def test_a_changed_torchao(monkeypatch, qat, change, reason, caplog):
     assert reason in caplog.text and "install torchao 0.18" in caplog.text
 
 
-def test_a_config_that_is_changed_later_gets_its_own_trial(monkeypatch, qat):
+def test_a_config_that_is_changed_later_is_verified_again(monkeypatch, qat):
     monkeypatch.setattr(qat.fake_quantizer, "_fake_quantize_per_token", lambda x, *_: x.round())
     module = accelerate(qat.IntxFakeQuantizer(qat.IntxFakeQuantizeConfig(torch.int4, group_size=8)))
     x, old = torch.randn(4, 8), module.config
@@ -277,17 +279,17 @@ print(torchao.__version__[:4], torch.equal(*rounded))
 """
     done = run_python("-c", script, PYTHONPATH=folder)
     assert done.stdout == "0.17 True\n", done.text
-    assert "its output differed from torch_ops's; install torchao 0.18" in done.stderr
+    assert "its output differed from that of torch_ops; install torchao 0.18" in done.stderr
 
 
-def test_a_later_class_with_another_helper_gets_its_own_trial():
+def test_a_later_class_with_another_helper_is_verified_again():
     gemma = pytest.importorskip("transformers.models.gemma.modeling_gemma").GemmaRMSNorm
     norm, x = accelerate(gemma(8)), torch.randn(3, 8)
     norm.__class__ = type("Unscaled", (gemma,), {"_norm": lambda self, x: x})
     assert torch.equal(norm(x), x) and report(norm).skipped
 
 
-def test_modes_that_hold_for_all_threads_do_not_sway_it(qat):
+def test_modes_that_hold_for_all_threads_do_not_affect_it(qat):
     learned = {"is_dynamic": False, "range_learning": True, "zero_point_precision": torch.float32}
     config = qat.IntxFakeQuantizeConfig(torch.int4, group_size=8, **learned)
     with pytest.importorskip("accelerate").init_empty_weights():

@@ -1,4 +1,4 @@
-"""A takeover beside the libraries that also change a module's `forward`, in either order."""
+"""A patch stays in effect beside libraries that also change `forward`, in either order."""
 
 import copy
 import functools
@@ -29,23 +29,23 @@ either_order = pytest.mark.parametrize("first", [True, False], ids=["before", "a
 
 
 def in_order(first, model, other):
-    """`accelerate` before `other`, or after it."""
+    """Applies `accelerate` before `other` if `first` is set, and otherwise after it."""
     return other(accelerate(model)) if first else accelerate(other(model))
 
 
 @pytest.fixture
 def llama(tmp_path):
-    """A way to load it, and the stock logits."""
+    """Returns a function that loads a tiny Llama, and that model's stock logits."""
     expected = run_llama(save_llama(tmp_path))[1]
     transformers = pytest.importorskip("transformers")
     return functools.partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path), expected
 
 
-def assert_holds(model, expected):
+def assert_stays_accelerated(model, expected):
     for mode in (model.training, True, False, True):
         model.train(mode)
         assert (len(report(copy.copy(model)).accelerated), report(model).skipped) == (5, {})
-        model.train(not mode).train(mode)  # so that the call cannot owe anything to the report
+        model.train(not mode).train(mode)  # undoes any repair that the report has made
         calls, logits = run_llama(model)
         assert calls == LLAMA_NORMS
         assert_close(logits, expected)
@@ -54,8 +54,8 @@ def assert_holds(model, expected):
 def test_every_mode_of_a_pretrained_model(llama, caplog):
     load, expected = llama
     model = accelerate(load())
-    assert_holds(model, expected)
-    assert_holds(copy.deepcopy(model.eval()), expected)
+    assert_stays_accelerated(model, expected)
+    assert_stays_accelerated(copy.deepcopy(model.eval()), expected)
     assert run_llama(restore(model).eval())[0] == 0
     assert b"torch_ops" not in pickle.dumps(model.model.norm)
     assert "torch_ops" not in caplog.text
@@ -88,7 +88,7 @@ def hub_layers():
 def test_it_wins_over_a_layer_of_kernels_and_gives_that_back(llama, hub_layers, first):
     load, expected = llama
     model = in_order(first, load(), hub_layers)
-    assert_holds(model, expected)
+    assert_stays_accelerated(model, expected)
     assert not hasattr(model.model.norm, "hub_calls")
     for each in (copy.deepcopy(model), model):
         assert run_llama(restore(each))[0] == 0
@@ -108,7 +108,7 @@ def test_a_device_map_with_a_layer_on_disk(llama, tmp_path, request, with_hub_la
     }
     model = accelerate(load(device_map=places, offload_folder=tmp_path / "offload"))
     assert model.model.layers[1].input_layernorm.weight.is_meta
-    assert_holds(model, expected)
+    assert_stays_accelerated(model, expected)
     calls, logits = run_llama(restore(model))
     assert calls == 0 and "torch_ops" not in caplog.text
     assert_close(logits, expected)
@@ -187,7 +187,7 @@ def test_modelopt(first, hooked, caplog):
     stock, model = quantize(build()), in_order(first, build(), quantize)
     assert type(model[1]) is not nn.LayerNorm
     for change, count in [(lambda model: model, 3), (copy.deepcopy, 3), (restore, 0)]:
-        if not (hooked and change is copy.deepcopy):  # whose hook would call the original
+        if not (hooked and change is copy.deepcopy):  # a copied hook would call the original
             changed = change(model)
             assert norms_on_kernels(changed) == len(report(changed).accelerated) == count
             assert_close(step(changed, x, changed.parameters()), step(stock, x, stock.parameters()))
@@ -225,7 +225,7 @@ def test_a_hook_of_diffusers(first, caplog):
 
 
 def partition(module):
-    """As DeepSpeed's ZeRO-3 does: parameters are empty outside the module's own two passes."""
+    """Imitates DeepSpeed's ZeRO-3: parameters are empty outside the module's own two passes."""
     whole = {p: p.data.clone() for p in module.parameters()}
 
     def gather(*_):
@@ -284,7 +284,7 @@ def test_low_precision_holds_in_a_graph_that_is_compiled_after_a_change_of_mode(
 
 
 @pytest.mark.parametrize("keeps_the_old", [False, True])
-def test_a_patch_wins_and_is_not_kept_quiet(keeps_the_old, caplog):
+def test_a_foreign_forward_wins_and_gives_a_warning(keeps_the_old, caplog):
     class Patched(nn.LayerNorm):
         pass
 
@@ -300,7 +300,7 @@ def test_a_patch_wins_and_is_not_kept_quiet(keeps_the_old, caplog):
     assert report(norm).accelerated == [""] and norms_on_kernels(norm) == 1
 
 
-def test_the_forward_of_another_accelerated_module_is_a_patch():
+def test_the_forward_of_another_accelerated_module_is_foreign():
     model, x = accelerate(randomized(build())), torch.randn(3, 8)
     model[3].forward = model[1].forward
     for change in (accelerate, lambda model: restore(model[3])):
@@ -308,7 +308,7 @@ def test_the_forward_of_another_accelerated_module_is_a_patch():
         assert_close(model[3](x), model[1](x))
 
 
-def test_a_patch_of_the_class_is_followed_and_so_is_its_end(monkeypatch):
+def test_a_change_of_the_class_is_followed_and_so_is_its_undoing(monkeypatch):
     model, x = accelerate(build()), torch.randn(3, 8)
     with monkeypatch.context() as patch:
         patch.setattr(nn.RMSNorm, "forward", lambda self, x: x)
@@ -340,7 +340,7 @@ def test_what_is_kept_of_a_deleted_module_goes_on_working(keep):
     assert torch.equal(kept(x), expected) and norms_on_kernels(kept) == 1
 
 
-def test_a_shallow_copy_gets_a_takeover_of_its_own():
+def test_a_shallow_copy_gets_a_patch_of_its_own():
     norm, x = accelerate(nn.LayerNorm(8)), torch.randn(3, 8)
     other = copy.copy(norm)
     other.eps = 0.5
