@@ -5,10 +5,21 @@ A pickle names a class by the module that defined it. For each such module that 
 that a pickle can name, add a row for it.
 """
 
+import dataclasses
 import functools
 import pkgutil
 import sys
 import types
+import weakref
+from typing import Any
+
+from torch.nn import Module
+
+from torch_ops._accelerate import patch
+from torch_ops._accelerate.replacement import Replacement, Settings, VerificationCache
+from torch_ops._core import compat
+from torch_ops.qat import additions, layers
+from torch_ops.qat.modules import subclassing
 
 # For each module of an earlier release, the names that its pickles use and where they are now.
 MOVED: dict[str, dict[str, str]] = {
@@ -59,8 +70,63 @@ MOVED: dict[str, dict[str, str]] = {
         "Report": "torch_ops._report:Report",
         "report": "torch_ops:report",
     },
-    "torch_ops.integrations.takeover": {"revive": "torch_ops._accelerate.patch:revive"},
+    "torch_ops.integrations.takeover": {"revive": "torch_ops._stored:_revive_patch"},
+    "torch_ops.qat.models": {
+        "_keep_calling": "torch_ops.qat.layers.base:keep_parent_off_fast_path",
+        "bake": "torch_ops.qat:bake",
+        "prepare": "torch_ops.qat:prepare",
+        "set_enabled": "torch_ops.qat:set_enabled",
+    },
+    "torch_ops.qat.mixins": {"revive": "torch_ops._stored:_revive_prepared"},
+    "torch_ops.qat.linear": {"PreparedLinear": "torch_ops.qat.layers.linear:PreparedLinear"},
+    "torch_ops.qat.experts": {"PreparedExperts": "torch_ops.qat.layers.experts:PreparedExperts"},
+    "torch_ops.qat.rounding": {"Rounding": "torch_ops._stored:_Fields"},
+    "torch_ops.qat.fused": {"Fused": "torch_ops.qat.siblings:Siblings"},
+    "torch_ops.qat.calibration": {"RunningMaxima": "torch_ops.qat.adapter_files:RunningMaxima"},
 }
+
+
+# Old pickles name no cache, so their modules share one for as long as any of them is alive.
+_shared_cache: weakref.WeakValueDictionary[None, VerificationCache] = weakref.WeakValueDictionary()
+
+
+def _revive_patch(module: Module, *settings: bool) -> patch.Patch:
+    """Rebuilds the patch of a module that release 0.1 or 0.2 had accelerated."""
+    cache = _shared_cache.setdefault(None, VerificationCache())
+    revived = patch.unpickle(module, Settings(*settings), cache)
+    # Release 0.1 stored no guard. It also patched torchao's linear layers, which have no
+    # replacement today, and whose guard would only warn about that.
+    if type(revived.replacement) is not Replacement:
+        vars(module)[compat.CALL] = revived.call
+    return revived
+
+
+class _Fields:
+    """Receives the attributes of an object whose class no longer exists."""
+
+
+def _revive_prepared(mixin: type[subclassing.Mixin], own: type[Module]) -> Module:
+    """Creates a module that release 0.2 had subclassed, and has its state migrated."""
+    module = subclassing.revive(mixin, own)
+    vars(module)["__setstate__"] = functools.partial(_migrate_prepared, module)
+    return module
+
+
+def _migrate_prepared(module: Module, state: dict[str, Any]) -> None:
+    """Gives a layer of release 0.2 its quantizers. It keeps the exact amax that it trained with."""
+    del vars(module)["__setstate__"]
+    old = state.pop("_rounding", None)
+    module.__setstate__(state)
+    if old is None or not isinstance(module, layers.PreparedLayer):
+        return
+    preparation = module.use_recipe(dataclasses.replace(old.recipe, exact_amax=True), old.name)
+    preparation.enabled, preparation.hook = old.enabled, old.hook
+    preparation.watch = additions.watch()
+    for quantizer in preparation.inputs.values():
+        quantizer.repair_state(module, quantizer.running_maximum(module))
+    if old.fused is not None:
+        preparation.weights["weight"].shared = old.fused
+        vars(old.fused).setdefault("parameters", []).append(module._parameters)
 
 
 def _find(module: str, name: str) -> object:

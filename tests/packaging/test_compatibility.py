@@ -6,6 +6,8 @@
 import json
 import pickle
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from helpers import ROOT, native_calls
 from stored import make
 
 import torch_ops
-from torch_ops import schemes
+from torch_ops import _stored, schemes
 
 RECORDED = make.INTERFACE.read_text().splitlines()
 
@@ -120,13 +122,34 @@ def test_stored_codes_and_scales():
     assert torch.equal(load("quantized").dequantize(), make.quantized().dequantize())
 
 
-def test_a_stored_prepared_model():
+@pytest.mark.parametrize("name", ["prepared", "prepared_encoder", "prepared_sibling"])
+@torch.no_grad()
+def test_a_stored_prepared_model(name):
     """It keeps the rule that it trained with, which the changelog's recipe gives a new model."""
     recipe = torch_ops.qat.Recipe(schemes.NVFP4(), schemes.NVFP4(), exact_amax=True)
-    stored, fresh, x = load("prepared"), make.prepared(recipe), torch.randn(3, 16)
+    stored, fresh, x = load(name), getattr(make, name)(recipe), torch.randn(2, 3, 16)
     torch.testing.assert_close(stored.state_dict(), fresh.state_dict())
     fresh.load_state_dict(stored.state_dict())
     assert torch.equal(stored(x), fresh(x))
+    again = pickle.loads(pickle.dumps(stored))
+    assert torch.equal(again.train()(x * 2), fresh.train()(x * 2))
+    torch.testing.assert_close(again.state_dict(), fresh.state_dict(), rtol=0, atol=0)
+
+
+def test_every_row_of_the_table_of_migrations_leads_somewhere():
+    """A new process runs it, since there the pickle itself must import the package."""
+    paths = [f"{module}\n{name}" for module, names in _stored.MOVED.items() for name in names]
+    script = "import pickle, sys; [pickle.loads(f'c{p}\\n.'.encode()) for p in sys.argv[1:]]"
+    subprocess.run([sys.executable, "-c", script, *paths], cwd=ROOT, check=True)
+
+
+def test_no_row_of_the_table_is_hidden_by_a_real_module():
+    assert not [module for module in _stored.MOVED if hasattr(sys.modules[module], "__file__")]
+
+
+def test_the_table_makes_nothing_importable_but_its_rows():
+    with pytest.raises(ImportError):
+        from torch_ops.norm.modules import check_images  # noqa: F401
 
 
 def test_a_stored_adapter_brings_its_running_maxima(tmp_path):

@@ -270,7 +270,7 @@ def test_the_exact_amax_is_shared_and_served(tmp_path, kind, dtype):
 
 @pytest.mark.parametrize("fault", ["codes", "tensor", "file"])
 def test_an_export_that_is_wrong_is_not_put_in_place(tmp_path, monkeypatch, fault):
-    from torch_ops.qat import conversion
+    from torch_ops.qat.exporting import conversion
     from torch_ops.qat.formats.compressed_tensors import CompressedTensors
 
     write, convert, save = CompressedTensors.write, conversion.as_in_files, safetensors.save_file

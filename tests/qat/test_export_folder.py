@@ -50,7 +50,7 @@ def assert_holds(folder, model):
 
 def assert_refused(model, folder, monkeypatch, cause="holds a model that this function did not"):
     before, changed = contents(folder), folder.stat().st_mtime_ns
-    monkeypatch.setattr(qat.snapshot, "take", lambda *_: pytest.fail("it began to work"))
+    monkeypatch.setattr(qat.exporting.snapshot, "take", lambda *_: pytest.fail("it began to work"))
     with pytest.raises(ValueError, match=rf"folder \S+ {cause}.* choose another"):
         qat.export(model, folder)
     assert contents(folder) == before and folder.stat().st_mtime_ns == changed
@@ -136,7 +136,7 @@ def test_an_earlier_export_leaves_nothing_behind(out, monkeypatch):
     (out / "more").mkdir()
     (out / "more/config.json").write_text("mine too")
     with monkeypatch.context() as in_shards:
-        in_shards.setattr(qat.shards, "_SHARD_BYTES", 30_000)
+        in_shards.setattr(qat.exporting.shards, "_SHARD_BYTES", 30_000)
         qat.export(model := prepared("nvfp4a16", "mixture"), out)
     assert len(list(out.glob("model-*"))) > 3 and len(list(out.glob("*.index.json"))) == 2
     assert_holds(out, model)

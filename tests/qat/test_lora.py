@@ -128,3 +128,10 @@ def test_a_later_adapter_that_cannot_be_merged(config, message):
     with pytest.raises(ValueError, match=f"layers.0.self_attn.v_proj is prepared, but .*{message}"):
         peft.get_peft_model(model, config())
     assert names == [name for name, _ in model.named_modules()]
+
+
+def test_a_pattern_for_peft_matches_what_it_did_before_prepare():
+    """It would also match a quantizer, if that were a child of the layer."""
+    stock = with_lora(build(), target_modules=".*[qv]_proj.*")
+    model = with_lora(qat.prepare(build(), "nvfp4"), target_modules=".*[qv]_proj.*")
+    assert model.targeted_module_names == stock.targeted_module_names

@@ -182,6 +182,7 @@ def test_autocast_and_accelerate(device, kind):
     [
         ("biased", "nvfp4", False),
         ("dense", "nvfp4a16", True),
+        ("dense", qat.Recipe(schemes.NVFP4(), exact_amax=True), True),
         ("transposed mixture", "nvfp4", False),
     ],
 )

@@ -90,12 +90,17 @@ VALUES = {
         torch_ops.fake_quantize_per_channel_affine,
     ],
     "functions-0.2": [torch_ops.group_norm, torch_ops.gated_rms_norm, torch_ops.quantize],
+    "entry_points": [
+        *(torch_ops.accelerate, torch_ops.restore, torch_ops.report),
+        *(qat.prepare, qat.set_enabled, qat.bake, qat.export),
+        *(getattr(torch_ops.lowlevel, name) for name in torch_ops.lowlevel.__all__),
+    ],
     "recipes": [qat.Recipe(scheme, scheme) for scheme in BLOCK_SCHEMES.values()],
     # What the pickle of a mixture or of a PEFT model names. A whole one needs those libraries as
     # they were.
     "qat_classes": [
-        *(qat.experts.PreparedExperts, qat.lora.MergingLora),
-        qat.calibration.RunningMaxima,
+        *(qat.layers.PreparedExperts, qat.lora.MergingLora),
+        qat.adapter_files.RunningMaxima,
     ],
 }
 
@@ -148,6 +153,22 @@ def prepared(recipe="nvfp4"):
     model = qat.prepare(torch.nn.Sequential(collections.OrderedDict(layers)), recipe)
     model(torch.linspace(-3, 5, 32).view(2, 16))
     return model.eval()
+
+
+def prepared_encoder(recipe="nvfp4"):
+    """Has a hook on its linear layers, and one of them is switched off."""
+    torch.manual_seed(0)
+    model = qat.prepare(torch.nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True), recipe)
+    model(torch.linspace(-3, 5, 96).view(2, 3, 16))
+    qat.set_enabled(model.linear2, False)
+    return model.eval()
+
+
+def prepared_sibling(recipe="nvfp4"):
+    """Is pickled without its parent, and shares its amax with a sibling of larger weights."""
+    model = prepared(recipe)
+    model.gate_proj.weight.data *= 3
+    return model.up_proj
 
 
 def store_adapter(folder):
@@ -222,7 +243,8 @@ if __name__ == "__main__":
     for name, value in VALUES.items():
         if not (FOLDER / f"{name}.pt").exists():
             torch.save(value, FOLDER / f"{name}.pt")
-    for build in (flat_gru, accelerated_qat_linear, quantized, prepared):
+    prepared_models = prepared, prepared_encoder, prepared_sibling
+    for build in (flat_gru, accelerated_qat_linear, quantized, *prepared_models):
         if not (FOLDER / f"{build.__name__}.pt").exists():
             torch.save(build(), FOLDER / f"{build.__name__}.pt")
     if not (FOLDER / "adapter").exists():

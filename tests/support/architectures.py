@@ -220,7 +220,7 @@ def round_trip(model, batch, recipe, folder):
     torch.nn.utils.clip_grad_value_(model.parameters(), 1)
     torch.optim.SGD(model.parameters(), 1e-3).step()
     for module in model.modules():  # as a batch would that reached every layer
-        for running in module.running_maxima().values() if hasattr(module, "amax_names") else ():
+        for running in module.running_maxima() if qat.layers.preparation_of(module) else ():
             running.fill_(21)
     notes = export(model, folder)
     loaded = load(folder, type(model))

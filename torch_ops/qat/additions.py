@@ -1,19 +1,19 @@
 """Follows what other libraries add to a model after `prepare`: adapters, and fused projections.
 
-A layer cannot tell that it is being wrapped or replaced, so this uses torch's registration hook.
+Nothing tells a layer that it is being wrapped or replaced, so this needs torch's hook on the
+registration of modules. That hook is global, and is registered only while a prepared layer exists.
 """
 
-import dataclasses
-import functools
-from typing import Any
+import threading
+import weakref
 
 import torch
 from torch.nn import Linear, Module
 
-from torch_ops.qat import arguments, calibration, installing, lora, mixins, survey, wrappers
-from torch_ops.qat.rounding import rounding_of
+from torch_ops.qat import adapter_files, arguments, layers, lora
+from torch_ops.qat.modules import wrappers
 
-# What `fuse_qkv_projections` of diffusers adds to an attention, and the layers that it replaces.
+# The layers that diffusers' `fuse_qkv_projections` adds to an attention, and those they replace.
 _FUSED_PROJECTIONS = {
     "to_qkv": ("to_q", "to_k", "to_v"),
     "to_kv": ("to_k", "to_v"),
@@ -22,49 +22,74 @@ _FUSED_PROJECTIONS = {
 }
 
 
-def _prepare_fused(attention: Module, name: str, layer: Any) -> None:
-    """Rounds a layer whose weight will be the rows of other layers as those are rounded."""
+def _prepare_fused(attention: Module, name: str, fused: Module) -> None:
+    """Prepares a layer whose weight will be the rows of other layers, as those are prepared."""
     found = (getattr(attention, part, None) for part in _FUSED_PROJECTIONS[name])
-    parts: list[Any] = [wrappers.innermost(part) for part in found if isinstance(part, Module)]
-    roundings = [rounding for rounding in map(rounding_of, parts) if rounding]
-    if not roundings or not isinstance(layer, Linear) or rounding_of(layer):
+    parts = [wrappers.innermost(part) for part in found if isinstance(part, Module)]
+    preparations = [*filter(None, map(layers.preparation_of, parts))]
+    kind = layers.kind_of(fused)
+    if not preparations or kind is None or layers.preparation_of(fused):
         return
-    first = roundings[0]
-    spec = first.recipe._weight_spec()
+    first = preparations[0]
+    spec = first.weights["weight"].spec
+    heights = [part.out_features for part in parts if isinstance(part, Linear)]
     if (
-        len(roundings) < len(parts)
-        or any(rounding.recipe != first.recipe for rounding in roundings)
+        len(preparations) < len(parts)
+        or any(each.recipe != first.recipe for each in preparations)
         or spec.has_one_scale()
-        or any(part.out_features % (spec.tile_rows or 1) for part in parts)
+        or any(height % (spec.tile_rows or 1) for height in heights)
     ):
-        raise ValueError(
-            f"torch_ops.qat: {first.name} is prepared, but {name} could not be rounded as the "
-            "layers that it replaces are: fuse the projections before prepare, or after bake"
+        lora.refuse(
+            first,
+            f"{name} could not be rounded as the layers that it replaces are: fuse the projections "
+            "before prepare, or after bake",
         )
     own_name = f"{first.name.rpartition('.')[0]}.{name}".lstrip(".")
-    installing.install(layer, dataclasses.replace(first, name=own_name, fused=None), attention)
-    for amax_name, running in parts[0].running_maxima().items():
-        getattr(layer, amax_name).copy_(running)
-    layer.train(attention.training)
+    preparation = kind.install(fused, first.recipe, own_name, attention)
+    preparation.enabled, preparation.watch = first.enabled, first.watch
+    for quantizer in preparation.inputs.values():
+        if (maximum := quantizer.running_maximum(parts[0])) is not None:
+            fused.get_buffer(quantizer.buffer).copy_(maximum)
+    fused.train(attention.training)
 
 
-def _adopt(parent: Any, name: str, child: Any) -> None:
+def _on_registration(parent: Module, name: str, child: Module | None) -> None:
+    """Runs just before `child` becomes an attribute of `parent`, for any module in the process."""
+    if child is None:
+        return
     if name in _FUSED_PROJECTIONS:
         _prepare_fused(parent, name, child)
-    elif name == "model" and child is not None and wrappers.is_tuner(parent):
-        calibration.save_with_adapters(parent, child)
-    elif name == "base_layer" and rounding_of(child) and wrappers.is_adapter(parent):
-        is_linear = isinstance(child, Linear)
-        if not (lora.wraps_linear(parent) if is_linear else lora.wraps_parameter(parent)):
-            lora.refuse(child, lora.foreign_adapter(parent))
-        if is_linear and not isinstance(parent, lora.MergingLora):
-            mixins.add(parent, lora.MergingLora)
-    elif name == "base_model" and wrappers.is_pefts(parent) and survey.is_prepared(child):
+    elif name == "model" and wrappers.is_tuner(parent):
+        adapter_files.save_maxima_with(parent, child)
+    elif name == "base_layer" and wrappers.is_adapter(parent):
+        if preparation := layers.preparation_of(child):
+            if objection := lora.class_objection(parent, child):
+                lora.refuse(preparation, objection)
+            lora.connect(parent)
+    elif name == "base_model" and wrappers.is_from_peft(parent) and layers.is_prepared(child):
         arguments.check_mergeable("prepare", child)
-    elif name == "prompt_encoder" and wrappers.is_pefts(parent) and survey.is_prepared(parent):
+    elif name == "prompt_encoder" and wrappers.is_from_peft(parent) and layers.is_prepared(parent):
         raise ValueError(f"torch_ops.qat: the model is prepared, but {lora.PROMPT_OBJECTION}")
 
 
-@functools.cache
-def watch() -> None:
-    torch.nn.modules.module.register_module_module_registration_hook(_adopt)
+class _Watch:
+    """Keeps the hook registered until it is freed."""
+
+    def __init__(self) -> None:
+        handle = torch.nn.modules.module.register_module_module_registration_hook(_on_registration)
+        weakref.finalize(self, handle.remove)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return watch, ()  # A copy of a layer, or one from a pickle, joins the others.
+
+
+_watches: weakref.WeakSet[_Watch] = weakref.WeakSet()  # It never has more than one.
+_lock = threading.Lock()
+
+
+def watch() -> object:
+    """Returns an object that keeps the hook registered. Each prepared layer holds it."""
+    with _lock:
+        found = next(iter(_watches), None) or _Watch()
+        _watches.add(found)
+    return found

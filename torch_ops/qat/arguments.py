@@ -1,4 +1,4 @@
-"""Checks the model that a function of `qat` is handed."""
+"""Checks the model that a public function of `qat` is handed. `op` is that function's name."""
 
 import warnings
 from typing import NoReturn
@@ -6,16 +6,17 @@ from typing import NoReturn
 from torch.nn import Module
 
 from torch_ops._core import checks
-from torch_ops.qat import lora, placement, survey, wrappers
-from torch_ops.qat.rounding import rounding_of
+from torch_ops.qat import layers, lora
+from torch_ops.qat.modules import placement, wrappers
 
 
 def refuse(op: str, name: str, reason: str) -> NoReturn:
+    """Raises an error about the module or the weight `name`."""
     raise ValueError(f"torch_ops.qat.{op}: {wrappers.plain_name(name) or 'the model'}: {reason}")
 
 
 def warn(op: str, message: str) -> None:
-    """Must be called by the public function itself, so that the warning names the user's line."""
+    """Warns at the user's line, provided that the public function itself calls this."""
     warnings.warn(f"torch_ops.qat.{op}: {message}", stacklevel=3)
 
 
@@ -30,13 +31,13 @@ def model_in(op: str, holder: object) -> Module:
 
 def prepared_model_in(op: str, holder: object) -> Module:
     model = model_in(op, holder)
-    if not survey.is_prepared(model):
+    if not layers.is_prepared(model):
         raise ValueError(f"torch_ops.qat.{op}: model is not prepared: call qat.prepare first")
     return model
 
 
 def check_readable(op: str, model: Module) -> None:
-    """Refuses a model whose parameters do not say all that it computes."""
+    """Refuses a model whose weights cannot be gathered, or do not say all that it computes."""
     check_mergeable(op, model)
     if placement.lacks_its_root(model):
         refuse(op, "", "FSDP has sharded it: pass the FSDP module around it, or the Trainer")
@@ -45,7 +46,7 @@ def check_readable(op: str, model: Module) -> None:
 def check_mergeable(op: str, model: Module) -> None:
     """Refuses a model whose adapters do something that no weight can express."""
     for name, module in model.named_modules():
-        is_prompt = name.endswith("prompt_encoder") and wrappers.is_pefts(
+        is_prompt = name.endswith("prompt_encoder") and wrappers.is_from_peft(
             model.get_submodule(name.rpartition(".")[0])
         )
         if is_prompt or wrappers.is_a(module, "AdaptionPromptModel"):
@@ -56,10 +57,10 @@ def check_mergeable(op: str, model: Module) -> None:
 
 def switched_off(model: Module) -> str | None:
     """Describes the layers that `export` and `bake` round although they are switched off."""
-    roundings = filter(None, map(rounding_of, model.modules()))
-    if count := sum(not rounding.enabled for rounding in roundings):
+    if count := sum(not preparation.enabled for _, preparation in layers.prepared_in(model)):
         return (
-            f"{count} layers are switched off, and get rounded all the same. If they trained so, "
-            "they have not adapted to that: call qat.set_enabled(model, True) before training."
+            f"{count} layers are switched off, and get rounded all the same. If they trained "
+            "without rounding, they have not adapted to it: call qat.set_enabled(model, True) "
+            "before training."
         )
     return None

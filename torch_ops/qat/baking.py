@@ -6,25 +6,26 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from torch_ops.qat import arguments, computed, installing, ties, trained, wrappers
-from torch_ops.qat.rounding import rounded_weight, rounding_of
+from torch_ops.qat import arguments, layers, trained
+from torch_ops.qat.modules import computed, ties, wrappers
 from torch_ops.qat.trained import Site
 
 
 def _remove_adapters(site: Site) -> None:
     """Puts the module in the place of PEFT's wrappers. Those of other libraries stay."""
     is_around_a_model = any(map(wrappers.is_tuner, site.chain))
-    places = [index for index, link in enumerate(site.chain) if wrappers.is_pefts(link)]
+    places = [index for index, link in enumerate(site.chain) if wrappers.is_from_peft(link)]
     if is_around_a_model or not places:
         return
-    holder: Any = site.chain[places[0] - 1] if places[0] else site.parent
+    holder = site.chain[places[0] - 1] if places[0] else site.parent
+    assert holder is not None
     for name, child in holder._modules.items():
         if child is site.chain[places[0]]:
             holder._modules[name] = site.chain[places[-1] + 1]
 
 
 class _Baker:
-    """Takes two walks, so that a weight that is refused leaves the whole model as it was."""
+    """Checks all weights in one walk and writes them in a second, so a refusal changes nothing."""
 
     def __init__(self, model: nn.Module) -> None:
         parameters = model.named_parameters(remove_duplicate=False)
@@ -32,31 +33,31 @@ class _Baker:
         self.amaxes: dict[str, Tensor | None] = {}
 
     def check(self, site: Site) -> None:
-        values = trained.effective_tensors(site) if site.rounding or site.adapters else {}
-        if rounding := site.rounding:
-            for name in site.module.weight_names():
-                if objection := trained.objection(values[name]):
-                    arguments.refuse("bake", site.key(name), objection)
-                self.amaxes[site.key(name)] = rounding.amax_of(values[name], site.placement.read)
+        """Also finds each amax, which may depend on the siblings as they are before baking."""
+        values = {} if site.is_stock else trained.effective_tensors(site)
+        for name, quantizer in site.preparation.weights.items() if site.preparation else ():
+            if objection := trained.objection(values[name]):
+                arguments.refuse("bake", site.key(name), objection)
+            self.amaxes[site.key(name)] = quantizer.amax_of(values[name], site.placement.read)
 
     def write(self, site: Site) -> None:
-        module, rounding = site.module, site.rounding
-        if rounding or site.adapters:
+        module = site.module
+        if not site.is_stock:
             values = trained.effective_tensors(site)
             computed.replace(module, values)
-            if rounding:
-                spec = rounding.recipe._weight_spec()
-                for name in module.weight_names():
-                    weight, amax = trained.turned(module, values[name]), self.amaxes[site.key(name)]
-                    values[name] = trained.turned(module, rounded_weight(weight, spec, amax))
-                installing.uninstall(module)
+            if isinstance(module, layers.PreparedLayer) and site.preparation:
+                for name, quantizer in site.preparation.weights.items():
+                    amax = self.amaxes[site.key(name)]
+                    values[name] = site.turned(quantizer.round(site.turned(values[name]), amax))
+                module.uninstall()
             for name, value in values.items():
                 self._overwrite(site, name, value)
         _remove_adapters(site)
 
     def _overwrite(self, site: Site, name: str, value: Tensor) -> None:
-        """A parameter that another module shares is left to that one."""
+        """Writes a parameter. If another module shares it, this one gets a parameter of its own."""
         parameter = site.module._parameters[name]
+        assert parameter is not None
         if name.endswith("bias") and torch.equal(site.placement.read(parameter), value):
             return
         if self.uses[parameter] > 1:
@@ -74,7 +75,7 @@ def _settle_ties(model: nn.Module) -> None:
     }
 
     def is_tied(target: str, source: str) -> bool:
-        """Offloading and FSDP hide a tie, so only plain tensors can show that one is broken."""
+        # Offloading and FSDP hide a tie, so only plain tensors can show that one is broken.
         pair = [tensors.get(target), tensors.get(source)]
         return pair[0] is pair[1] or any(t is None or t.is_meta or t.ndim < 2 for t in pair)
 
@@ -88,16 +89,18 @@ def _nothing_to_save(*_: object, **__: object) -> NoReturn:
 
 
 def _shed_peft(model: nn.Module) -> nn.Module:
-    """Returns the model inside a `PeftModel`. Whoever still holds that must not save it empty."""
-    link: Any = model
-    while link is not None:
-        if wrappers.is_pefts(link):
-            inner: nn.Module = link.unload()
-            vars(link)["save_pretrained"] = getattr(inner, "save_pretrained", _nothing_to_save)
-            # Only the module that FSDP has sharded can gather the weights, so that stays on top.
-            return inner if link is model and not wrappers.is_fsdp(model) else model
-        link = wrappers.wrapped_by(link)
-    return model
+    """Returns the model inside a `PeftModel`.
+
+    A trainer may still hold the `PeftModel`, whose `save_pretrained` would write an empty adapter.
+    So that method saves the whole model from here on.
+    """
+    wrapper: Any = next(filter(wrappers.is_from_peft, wrappers.chain_of(model)), None)
+    if wrapper is None:
+        return model
+    inner: nn.Module = wrapper.unload()
+    vars(wrapper)["save_pretrained"] = getattr(inner, "save_pretrained", _nothing_to_save)
+    # Only the module that FSDP has sharded can gather the weights, so that stays on top.
+    return inner if wrapper is model and not wrappers.is_fsdp(model) else model
 
 
 @torch.no_grad()
@@ -106,7 +109,7 @@ def _bake(model: nn.Module) -> nn.Module:
     trained.walk(model, baker.check)
     trained.walk(model, baker.write, writes=True)
     for module in model.modules():
-        if vars(module).get("_hf_peft_config_loaded"):  # or transformers would save only adapters
+        if vars(module).get("_hf_peft_config_loaded"):  # Transformers would save only adapters.
             vars(module)["_hf_peft_config_loaded"] = False
     _settle_ties(wrappers.innermost(model))
     return _shed_peft(model)
@@ -115,26 +118,35 @@ def _bake(model: nn.Module) -> nn.Module:
 def bake(model: object) -> nn.Module:
     """Merges the adapters, writes the rounded weights into the parameters, and ends the rounding.
 
-    The result rounds no activations. If the model is sharded, every process must call this.
+    Each weight becomes `Q(weight + adapters)`, in its own shape and dtype. The result is a stock
+    model, and so rounds no activations. If the model is sharded, every process must call this.
 
     Args:
-        model: One that is prepared, or a `Trainer` that holds one. It is changed in place.
+        model: A prepared model, or a `Trainer` that holds one. It is changed in place.
 
     Returns:
         The model, or for a `PeftModel` the model inside it.
+
+    Example:
+        >>> import torch
+        >>> from torch_ops import qat
+        >>> layer, x = qat.prepare(torch.nn.Linear(64, 8), "w4a16"), torch.randn(2, 64)
+        >>> trained = layer(x)
+        >>> torch.equal(qat.bake(layer)(x), trained)
+        True
     """
     root = arguments.prepared_model_in("bake", model)
     arguments.check_readable("bake", root)
     if switched_off := arguments.switched_off(root):
         arguments.warn("bake", switched_off)
-    if any(r.recipe.activations for r in filter(None, map(rounding_of, root.modules()))):
+    if any(preparation.inputs for _, preparation in layers.prepared_in(root)):
         arguments.warn(
             "bake",
             "the baked model has the rounded weights, but no longer rounds its activations, so "
             "its outputs differ from the trained ones. qat.export keeps both.",
         )
     stock = _bake(root)
-    for name in ("model", "model_wrapped"):  # of a Trainer
+    for name in ("model", "model_wrapped"):  # A Trainer has both.
         if model is not root and getattr(model, name, None) is root:
             setattr(model, name, stock)
     return stock

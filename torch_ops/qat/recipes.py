@@ -1,23 +1,37 @@
-"""What a model's weights and activations are rounded to. Pickles name `Recipe` by this path."""
+"""The recipes, which say what a model's weights and activations are rounded to."""
 
 from dataclasses import KW_ONLY, dataclass
 
 import torch
 
 from torch_ops._core import checks
-from torch_ops._ops.quant.dynamic.spec import Spec, number_of
+from torch_ops.qat.quantizers import InputQuantizer, WeightQuantizer
 from torch_ops.schemes import MX, NVFP4, Q4_0, Float8, Scheme, SymmetricInt
+
+# NVFP4's block scales for a weight stay this many times below their limit. `export` can then shift
+# them exactly to a tensor scale that the weight shares with one that is up to 16 times larger. An
+# input has no headroom, because its outliers need the whole range of the scales.
+_WEIGHT_HEADROOM = 16
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Two of `torch_ops.schemes`, whose groups run along a layer's inputs.
+    """The schemes that a prepared layer rounds its weight and its input with.
+
+    The layer computes `linear(Qa(input), Qw(weight), bias)`. The groups of both schemes run along
+    the layer's input features.
 
     Args:
-        weights: For the weights.
-        activations: For the layers' inputs, or None to leave them as they are.
-        exact_amax: Derives NVFP4's tensor scales from the exact largest magnitude, which layers
-            that a server fuses must then share, and not from a power of two.
+        weights: One of `torch_ops.schemes`, which gives `Qw`.
+        activations: The scheme that gives `Qa`, or None to leave the inputs as they are.
+        exact_amax: Derives NVFP4's tensor scales from the exact largest magnitude, and not from a
+            power of two. Layers that a server fuses must then share that magnitude as they train.
+
+    Example:
+        >>> import torch
+        >>> from torch_ops import qat, schemes
+        >>> recipe = qat.Recipe(schemes.SymmetricInt(4, group_size=64), schemes.SymmetricInt(8))
+        >>> layer = qat.prepare(torch.nn.Linear(128, 16), recipe)
     """
 
     weights: Scheme
@@ -34,29 +48,20 @@ class Recipe:
         if not isinstance(self.exact_amax, bool):
             checks.reject_type("qat.Recipe", "exact_amax", "a bool", self.exact_amax)
 
-    def _weight_headroom(self) -> int | None:
-        """Returns the `headroom` of `magnitudes.amax_of`, or None if the weights need no amax.
+    def _weight_quantizer(self) -> WeightQuantizer:
+        headroom = self.weights._amax_headroom(0 if self.exact_amax else _WEIGHT_HEADROOM)
+        return WeightQuantizer(self.weights, headroom)
 
-        A weight's block scales stay 16 times below their limit. `export` can then shift them
-        exactly to a tensor scale that the weight shares with one that is up to 16 times larger.
-        """
-        return self._headroom(self.weights, 16)
-
-    def _input_headroom(self) -> int | None:
-        """Returns the same for the inputs, whose outliers need the whole range of the scales."""
-        return self._headroom(self.activations, 1)
-
-    def _headroom(self, scheme: Scheme | None, usual: int) -> int | None:
-        if not isinstance(scheme, NVFP4):
+    def _input_quantizer(self, buffer: str = "input_amax") -> InputQuantizer | None:
+        if self.activations is None:
             return None
-        # Torchao's own conversion goes by the exact magnitude.
-        return 0 if self.exact_amax or scheme.convention == "torchao" else usual
+        headroom = self.activations._amax_headroom(0 if self.exact_amax else 1)
+        return InputQuantizer(self.activations, headroom, buffer)
 
-    def _weight_spec(self) -> Spec:
-        spec = self.weights._spec()
-        if isinstance(self.weights, Float8):  # whose scales are served in bfloat16
-            return spec._replace(scale_dtype=number_of(torch.bfloat16))
-        return spec
+    def _needs_calibration(self) -> bool:
+        """Tells whether a checkpoint must hold a running maximum for each input."""
+        quantizer = self._input_quantizer()
+        return quantizer is not None and quantizer.headroom is not None
 
 
 _INT8 = SymmetricInt(8, scale_dtype=torch.bfloat16, narrow_range=True)
@@ -74,6 +79,7 @@ NAMED = {
 
 
 def recipe_of(recipe: object) -> Recipe:
+    """Checks the `recipe` argument of `prepare`, and looks it up if it is a name."""
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):

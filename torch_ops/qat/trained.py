@@ -1,4 +1,7 @@
-"""Walks a model as if nothing wrapped or sharded it, and finds the weights that it uses."""
+"""Walks a model as if nothing wrapped or sharded it, and finds the weights that it computes with.
+
+`bake` and `export` both start from here.
+"""
 
 import contextlib
 import copy
@@ -9,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_ops.qat import computed, lora, mixins, wrappers
-from torch_ops.qat.placement import Placement
-from torch_ops.qat.rounding import Rounding, rounding_of
+from torch_ops.qat import layers, lora, merging
+from torch_ops.qat.modules import computed, subclassing, wrappers
+from torch_ops.qat.modules.placement import Placement
 
 WITHOUT_VALUES = "it is on the meta device: load its values"
 
@@ -19,19 +22,36 @@ WITHOUT_VALUES = "it is on the meta device: load its values"
 class Site(NamedTuple):
     """A module of the stock model, and what surrounds it while its parameters can be read."""
 
-    name: str  # as it would be without wrappers
-    module: Any
-    chain: list[Any]  # the wrappers around it from the outside in, and then the module itself
-    parent: Module | None  # which holds the first of the chain
+    name: str  # the name that it would have without wrappers
+    chain: list[Module]  # the wrappers around it from the outside in, and then the module itself
+    parent: Module | None  # the module that holds the first of the chain
     placement: Placement
 
     @property
-    def rounding(self) -> Rounding | None:
-        return rounding_of(self.module)
+    def module(self) -> Module:
+        return self.chain[-1]
 
     @property
-    def adapters(self) -> list[Any]:
+    def preparation(self) -> layers.Preparation | None:
+        return layers.preparation_of(self.module)
+
+    @property
+    def adapters(self) -> list[Module]:
         return [*filter(wrappers.is_adapter, self.chain)]
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether the module computes with its parameters as they are."""
+        return not (self.preparation or self.adapters)
+
+    @property
+    def is_transposed(self) -> bool:
+        module = self.module
+        return isinstance(module, layers.PreparedLayer) and module.stores_transposed(module)
+
+    def turned(self, weight: Tensor) -> Tensor:
+        """Transposes a weight whose inputs are not its last dimension, or transposes it back."""
+        return weight.mT if self.is_transposed else weight
 
     def key(self, attribute: str) -> str:
         return f"{self.name}.{attribute}".lstrip(".")
@@ -39,27 +59,22 @@ class Site(NamedTuple):
 
 def walk(model: Module, visit: Callable[[Site], None], writes: bool = False) -> None:
     """Visits each module before its children. `writes` says that `visit` changes parameters."""
-    placement = Placement(model)
+    _descend(Site("", wrappers.chain_of(model), None, Placement(model)), visit, writes)
 
-    def descend(name: str, outermost: Module, parent: Module | None) -> None:
-        chain = [outermost]
-        while (inner := wrappers.wrapped_by(chain[-1])) is not None:
-            chain.append(inner)
-        with contextlib.ExitStack() as stack:
-            for link in chain:
-                stack.enter_context(placement.entered(link, writes))
-            # FSDP may wrap each layer of an adapter by itself.
-            for adapter in filter(wrappers.is_adapter, chain):
-                for unit in filter(wrappers.is_fsdp, adapter.modules()):
-                    stack.enter_context(placement.entered(unit, writes))
-            module = chain[-1]
-            visit(site := Site(name, module, chain, parent, placement))
-            for child_name, child in [*module._modules.items()]:
-                is_resolved = child_name == "parametrizations" and (site.rounding or site.adapters)
-                if child is not None and not is_resolved:
-                    descend(f"{name}.{child_name}".lstrip("."), child, module)
 
-    descend("", model, None)
+def _descend(site: Site, visit: Callable[[Site], None], writes: bool) -> None:
+    # FSDP may wrap each layer of an adapter by itself.
+    units = [unit for each in site.adapters for unit in filter(wrappers.is_fsdp, each.modules())]
+    with contextlib.ExitStack() as stack:
+        for link in (*site.chain, *units):
+            stack.enter_context(site.placement.entered(link, writes))
+        visit(site)
+        for name, child in [*site.module._modules.items()]:
+            # `effective_tensors` has already applied the parametrizations of such a module.
+            is_applied = name == "parametrizations" and not site.is_stock
+            if child is not None and not is_applied:
+                inner = Site(site.key(name), wrappers.chain_of(child), site.module, site.placement)
+                _descend(inner, visit, writes)
 
 
 def stock_class(module: Module) -> type[Module]:
@@ -68,16 +83,16 @@ def stock_class(module: Module) -> type[Module]:
         kind
         for kind in type(module).__mro__
         if issubclass(kind, Module)
-        and not issubclass(kind, mixins.Mixin)
+        and not issubclass(kind, subclassing.Mixin)
         and not computed.is_made_by_parametrize(kind)
         and "FSDPModule" not in (base.__name__ for base in kind.__mro__)
     )
 
 
-def local_copy(module: Module, read: Callable[[Tensor], Tensor], placement: Placement) -> Any:
+def local_copy(module: Module, read: Callable[[Tensor], Tensor], placement: Placement) -> Module:
     """Returns a stock module with the attributes of `module`, plain tensors, and no children."""
-    twin = object.__new__(stock_class(module))
-    vars(twin).update(
+    copied = object.__new__(stock_class(module))
+    vars(copied).update(
         {name: copy.copy(v) if type(v) in (list, set) else v for name, v in vars(module).items()},
         _modules={},
         _parameters={n: None if p is None else read(p) for n, p in module._parameters.items()},
@@ -85,27 +100,30 @@ def local_copy(module: Module, read: Callable[[Tensor], Tensor], placement: Plac
             n: None if b is None else placement.stored(b) for n, b in module._buffers.items()
         },
     )
-    return twin
+    return copied
 
 
-def _deep_copy(module: Module, placement: Placement) -> Any:
+def _deep_copy(module: Module, placement: Placement) -> Module:
     """Returns a copy of a module and its children, in which adapters can be merged."""
     while wrappers.is_a(module, "FullyShardedDataParallel"):
-        module = module.module  # type: ignore[assignment]
+        module = module.get_submodule("_fsdp_wrapped_module")
 
     def read(parameter: Tensor) -> Parameter:
         return Parameter(placement.read(parameter), requires_grad=False)
 
-    twin = local_copy(module, read, placement)
+    copied = local_copy(module, read, placement)
     for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _deep_copy(child, placement)
-    return twin
+        copied._modules[name] = None if child is None else _deep_copy(child, placement)
+    return copied
 
 
-def _merge(adapter: Any, is_rounded: bool) -> None:
-    """Leaves a copy's base layer with the weights that the adapter's next call would use."""
+def _merge(adapter: Any, is_merged_later: bool) -> None:
+    """Gives the base layer of a copied wrapper the weights that its next call would use.
+
+    With `is_merged_later` the caller adds the adapters, in a way that rounds as training did.
+    """
     must_unmerge = adapter.merged and adapter.disable_adapters
-    if must_unmerge or not (is_rounded or adapter.merged or adapter.disable_adapters):
+    if must_unmerge or not (is_merged_later or adapter.merged or adapter.disable_adapters):
         for parameter in wrappers.innermost(adapter).parameters(recurse=False):
             parameter.data = parameter.data.clone()
         adapter.unmerge() if must_unmerge else adapter.merge()
@@ -117,33 +135,26 @@ def effective_tensors(site: Site) -> dict[str, Tensor]:
     Adapters are merged, and parametrizations and pruning are applied. The model is unchanged.
     """
     outer = _deep_copy(site.adapters[0] if site.adapters else site.module, site.placement)
-    adapters: list[Any] = []
-    module: Any = outer
-    while (inner := wrappers.wrapped_by(module)) is not None:
-        adapters += [module] * wrappers.is_adapter(module)
-        module = inner
-    computed.replace(module, computed.values_in(module))
-    names = [*module._parameters]
+    chain = wrappers.chain_of(outer)
+    adapters: list[Any] = [*filter(wrappers.is_adapter, chain)]
+    computed.replace(chain[-1], computed.values_in(chain[-1]))
+    names = [*chain[-1]._parameters]
     with contextlib.ExitStack() as stack:
         for adapter in adapters:
             # The `merge` of a parameter's wrapper does not round as its `forward` does.
-            _merge(adapter, site.rounding is not None or lora.wraps_parameter(adapter))
+            _merge(adapter, site.preparation is not None or lora.wraps_parameter(adapter))
             if lora.wraps_parameter(adapter):
                 stack.enter_context(adapter._activate_lora(lora.active_names(adapter)))
-        module = wrappers.innermost(outer)  # which some adapters merge by replacing
-        found = {name: getattr(module, name, None) for name in names}
-    if site.rounding and adapters and lora.wraps_linear(adapters[0]):
-        found["weight"] = lora.merged(module.weight, *lora.adapters_of(adapters[0]))
-    return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
-
-
-def turned(module: Module, weight: Tensor) -> Tensor:
-    """Turns a weight that is stored transposed so that its inputs come last, or turns it back."""
-    return weight.mT if getattr(module, "is_transposed", False) else weight
+        module = wrappers.innermost(outer)  # Some adapters merge by replacing the module.
+        tensors = {name: getattr(module, name, None) for name in names}
+    found = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
+    if site.preparation and adapters and lora.wraps_linear(adapters[0]):
+        found["weight"] = merging.merged(found["weight"], lora.adapters_of(adapters[0])).detach()
+    return found
 
 
 def objection(weight: Tensor) -> str | None:
-    """Says why the values of a weight cannot be rounded for good, if they cannot."""
+    """Says why a weight cannot be baked or exported, or returns None if it can."""
     if weight.is_meta:
         return WITHOUT_VALUES
     if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():

@@ -1,16 +1,33 @@
 """The format of compressed-tensors, which transformers and vLLM read."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 
-from torch_ops._core.passes import Tensors
-from torch_ops._ops.quant.dynamic import quantize_op
 from torch_ops.qat.formats.base import Format, Matrix, Options
+from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.recipes import Recipe
-from torch_ops.schemes import MX, NVFP4, Float8, Scheme, SymmetricInt
+from torch_ops.schemes import Scheme
 
-Arguments = dict[str, Any]
+
+class _Encoding(NamedTuple):
+    """What the config says about a kind of codes and scales."""
+
+    format: str
+    type: str
+    num_bits: int
+    scale_dtype: str | None = None
+
+
+# The keys are the `element` and the `scales` of a scheme's `Storage`.
+_ENCODINGS = {
+    ("int4", "float"): _Encoding("int-quantized", "int", 4),
+    ("int8", "float"): _Encoding("int-quantized", "int", 8),
+    ("e4m3", "float"): _Encoding("float-quantized", "float", 8),
+    ("e2m1", "e4m3"): _Encoding("nvfp4-pack-quantized", "float", 4, "torch.float8_e4m3fn"),
+    ("e2m1", "e8m0"): _Encoding("mxfp4-pack-quantized", "float", 4, "torch.uint8"),
+}
 
 # Transformers decodes every weight that it converts by the group whose pattern mentions experts.
 # Under this one, which matches no layer, it multiplies 8-bit codes by their scales, and lets
@@ -28,86 +45,48 @@ _PLAIN_EXPERTS = {
 }
 
 
-def _arguments(scheme: Scheme) -> Arguments | None:
-    """Describes a scheme as the config does, or returns None if the format lacks it."""
+def _encoding_of(scheme: Scheme) -> _Encoding | None:
+    storage = scheme._storage()
+    return None if storage is None else _ENCODINGS.get((storage.element, storage.scales))
+
+
+def _arguments(scheme: Scheme, encoding: _Encoding, is_input: bool) -> dict[str, object]:
+    """Describes the scheme of the weights or of the inputs as the config does."""
     spec = scheme._spec()
-    if isinstance(scheme, NVFP4) and scheme.convention == "compressed-tensors":
-        kind = {
-            "num_bits": 4,
-            "type": "float",
-            "strategy": "tensor_group",
-            "scale_dtype": "torch.float8_e4m3fn",
-        }
-    elif isinstance(scheme, MX) and scheme.format == "e2m1":
-        kind = {"num_bits": 4, "type": "float", "scale_dtype": "torch.uint8"}
-    elif (
-        isinstance(scheme, SymmetricInt)
-        and scheme.bits in (4, 8)
-        and not scheme.per_tensor
-        and scheme.scale_dtype is not torch.float16
-    ):
-        kind = {"num_bits": int(scheme.bits), "type": "int"}
-    elif isinstance(scheme, Float8) and scheme.format == "e4m3" and not scheme.per_tensor:
-        kind = {"num_bits": 8, "type": "float"}
-    else:
-        return None
+    found: dict[str, object] = {"symmetric": True, "dynamic": is_input}
     if spec.tile_rows is not None:
-        spread: Arguments = {
-            "strategy": "block",
-            "block_structure": [spec.tile_rows, spec.group_size],
-        }
-    elif spec.group_size is not None:
-        spread = {"strategy": "group", "group_size": int(spec.group_size)}
+        found |= {"strategy": "block", "block_structure": [spec.tile_rows, spec.group_size]}
+    elif spec.group_size is None:
+        found["strategy"] = "token" if is_input else "channel"
+    elif spec.per_tensor:  # Only the scales of an input's blocks are found as the model runs.
+        found |= {"strategy": "tensor_group", "group_size": spec.group_size}
+        found["dynamic"] = "local" if is_input else False
     else:
-        spread = {"strategy": "channel"}
-    return {"symmetric": True, "dynamic": False, **spread, **kind}
-
-
-def _of_activations(recipe: Recipe, weights: Arguments) -> Arguments | None:
-    """Describes the activations, unless a server would derive their scales by another rule."""
-    scheme = recipe.activations
-    found = None if scheme is None else _arguments(scheme)
-    if found is None or any(
-        found.get(key) != weights.get(key) for key in ("num_bits", "type", "scale_dtype")
-    ):
-        return None
-    is_served = (
-        isinstance(scheme, NVFP4)
-        or scheme == MX()
-        or (isinstance(scheme, SymmetricInt) and scheme.bits == 8 and scheme.group_size is None)
-        or (isinstance(scheme, Float8) and scheme == Float8(group_size=scheme.group_size))
-    )
-    strategy = "token" if found["strategy"] == "channel" else found["strategy"]
-    dynamic = "local" if isinstance(scheme, NVFP4) else True
-    return {**found, "strategy": strategy, "dynamic": dynamic} if is_served else None
-
-
-def _format_of(recipe: Recipe) -> str:
-    if isinstance(recipe.weights, SymmetricInt):
-        return "pack-quantized" if recipe.activations is None else "int-quantized"
-    if isinstance(recipe.weights, Float8):
-        return "float-quantized"
-    return "nvfp4-pack-quantized" if isinstance(recipe.weights, NVFP4) else "mxfp4-pack-quantized"
-
-
-def missing_for(recipe: Recipe) -> str | None:
-    """Names the part of `recipe` that the format cannot describe, if there is one."""
-    weights = _arguments(recipe.weights)
-    if weights is None:
-        return str(recipe.weights)
-    if recipe.activations is not None and _of_activations(recipe, weights) is None:
-        return f"{recipe.activations} beside {recipe.weights}"
-    return None
+        found |= {"strategy": "group", "group_size": int(spec.group_size)}
+    found |= {"num_bits": encoding.num_bits, "type": encoding.type}
+    return found | ({"scale_dtype": encoding.scale_dtype} if encoding.scale_dtype else {})
 
 
 class CompressedTensors(Format):
-    rounds_activations = splits_experts = True
+    splits_experts = True
+
+    @staticmethod
+    def holds(recipe: Recipe) -> bool:
+        encoding, inputs = _encoding_of(recipe.weights), recipe.activations
+        if encoding is None or inputs is None:
+            return encoding is not None
+        storage = inputs._storage()
+        return _encoding_of(inputs) == encoding and bool(storage and storage.serves_activations)
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self.name = _format_of(recipe)
-        self.has_words = self.name == "pack-quantized"  # whether integers fill words of 32 bits
-        self.has_floats_of_4_bits = "fp4" in self.name
+        encoding = _encoding_of(recipe.weights)
+        assert encoding is not None
+        self.encoding = encoding
+        # Beside unrounded activations, integers are packed into words of 32 bits.
+        self.has_words = encoding.type == "int" and recipe.activations is None
+        self.has_floats_of_4_bits = (encoding.type, encoding.num_bits) == ("float", 4)
+        self.name = "pack-quantized" if self.has_words else encoding.format
 
     def objection(self, matrix: Matrix) -> str | None:
         if self.has_words and matrix.parts["codes"].shape[-1] % 4:
@@ -136,11 +115,11 @@ class CompressedTensors(Format):
             f"{name}_global_scale": matrix.parts["global_scale"].float().view(1),
         }
         if self.recipe.activations is not None:
+            # An input's tensor scale is derived from its amax just as a weight's is.
             amax = torch.tensor(matrix.input_amax, dtype=torch.float32, device="cpu")
-            of_input = quantize_op.quantize(amax.new_zeros(16), NVFP4()._spec(), amax)
-            found[f"{name.removesuffix('weight')}input_global_scale"] = of_input["global_scale"][
-                None
-            ]
+            parts = self.recipe._weight_quantizer().encode(amax.new_zeros(16), amax)
+            assert parts is not None
+            found[f"{name.removesuffix('weight')}input_global_scale"] = parts["global_scale"][None]
         return found
 
     def read(self, name: str, tensors: Tensors) -> Tensors:
@@ -148,7 +127,7 @@ class CompressedTensors(Format):
         parts = {"codes": codes, "scales": tensors[f"{name}_scale"]}
         if self.has_words:
             parts["codes"] = codes.view(torch.uint8)
-            if not self.recipe._weight_spec().packs_codes():
+            if self.encoding.num_bits == 8:
                 parts["codes"] = (parts["codes"] ^ 128).view(torch.int8)
         if parts["scales"].dtype is torch.uint8:
             parts["scales"] = parts["scales"].view(torch.float8_e8m0fnu)
@@ -156,8 +135,14 @@ class CompressedTensors(Format):
             parts["global_scale"] = tensors[f"{name}_global_scale"]
         return parts
 
+    def why_activations_stay(self, dtypes: Collection[torch.dtype]) -> str | None:
+        if self.has_floats_of_4_bits and {*dtypes} != {torch.bfloat16}:
+            return "it can do so for 4-bit floats only in bfloat16"
+        return None
+
     def is_exact_in_transformers(self, matrix: Matrix) -> bool:
-        """It unpacks 4-bit floats through bfloat16, which holds them under a power of two."""
+        # It unpacks 4-bit floats through bfloat16, which is exact if the tensor scale is a power
+        # of two.
         scale = matrix.parts.get("global_scale")
         return (
             scale is None or matrix.dtype is torch.bfloat16 or bool(scale.frexp().mantissa == 0.5)
@@ -166,10 +151,10 @@ class CompressedTensors(Format):
     def expert_for_transformers(
         self, name: str, matrix: Matrix, written: Tensors
     ) -> Tensors | None:
-        """Transformers unpacks 4-bit experts to bfloat16 alone, and drops their global scale."""
+        # Transformers unpacks 4-bit experts only to bfloat16, and drops their tensor scale.
         if self.has_floats_of_4_bits and matrix.dtype is not torch.bfloat16:
             return None
-        if self.recipe._weight_spec().tile_rows is not None:
+        if self.recipe.weights._spec().tile_rows is not None:
             return None
         if "global_scale" not in matrix.parts:
             return written
@@ -181,14 +166,13 @@ class CompressedTensors(Format):
     def passes_plain_tensors(self, packs_experts: bool) -> bool:
         return not (packs_experts and (self.has_words or self.has_floats_of_4_bits))
 
-    def config(self, options: Options) -> dict[str, Any]:
-        weights = _arguments(self.recipe.weights)
-        assert weights is not None
+    def config(self, options: Options) -> dict[str, object]:
+        weights, inputs = self.recipe.weights, self.recipe.activations
         group = {
             "targets": ["Linear"],
             "format": self.name,
-            "weights": weights,
-            "input_activations": _of_activations(self.recipe, weights),
+            "weights": _arguments(weights, self.encoding, is_input=False),
+            "input_activations": inputs and _arguments(inputs, self.encoding, is_input=True),
         }
         return {
             "quant_method": "compressed-tensors",

@@ -1,19 +1,23 @@
 """The fp8 format of DeepSeek-V3. It is the one in which transformers can read experts in tiles."""
 
-from typing import Any
-
-from torch_ops._core.passes import Tensors
-from torch_ops.qat.formats.base import Format, Matrix, Options
+from torch_ops.qat.formats.base import Format, Matrix, Options, Target
+from torch_ops.qat.modules import wrappers
+from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.recipes import NAMED, Recipe
 
 
-def holds(recipe: Recipe) -> bool:
-    """Its readers take tiles of 128 by 128, beside activations in groups of 128."""
-    named = NAMED["fp8-block"]
-    return (recipe.weights, recipe.activations) == (named.weights, named.activations)
-
-
 class Fp8Tiles(Format):
+    @staticmethod
+    def holds(recipe: Recipe) -> bool:
+        # Its readers take only tiles of 128 by 128, beside activations in groups of 128.
+        named = NAMED["fp8-block"]
+        return (recipe.weights, recipe.activations) == (named.weights, named.activations)
+
+    @staticmethod
+    def suits(target: Target) -> bool:
+        has_experts = any(len(shape) == 3 for shape in target.shapes.values())
+        return has_experts and wrappers.is_pretrained(target.model)
+
     def objection(self, matrix: Matrix) -> str | None:
         return "they do not fill whole tiles" if any(size % 128 for size in matrix.shape) else None
 
@@ -24,7 +28,7 @@ class Fp8Tiles(Format):
     def read(self, name: str, tensors: Tensors) -> Tensors:
         return {"codes": tensors[name], "scales": tensors[f"{name}_scale_inv"]}
 
-    def config(self, options: Options) -> dict[str, Any]:
+    def config(self, options: Options) -> dict[str, object]:
         return {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",

@@ -1,14 +1,10 @@
 """The MXFP4 files of gpt-oss. Its experts are one tensor, which compressed-tensors cannot hold."""
 
-from collections.abc import Collection
-from typing import Any
-
 import torch
 
-from torch_ops._core.passes import Tensors
-from torch_ops.qat.formats.base import Format, Matrix, Options
+from torch_ops.qat.formats.base import Format, Matrix, Options, Target
+from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.recipes import Recipe
-from torch_ops.schemes import MX
 
 _LEFT_OUT = [
     "model.layers.*.self_attn",
@@ -18,19 +14,21 @@ _LEFT_OUT = [
 ]
 
 
-def holds(recipe: Recipe, model: torch.nn.Module, keys: Collection[str]) -> bool:
-    """Its readers take all the experts to be quantized, and nothing else."""
-    experts = {name for name, m in model.named_modules() if type(m).__name__ == "GptOssExperts"}
-    return (
-        isinstance(recipe.weights, MX)
-        and recipe.weights.format == "e2m1"
-        and recipe.activations is None
-        and {key.rpartition(".")[0] for key in keys} == experts
-    )
-
-
 class GptOss(Format):
     stacks_experts = True
+
+    @staticmethod
+    def holds(recipe: Recipe) -> bool:
+        storage = recipe.weights._storage()
+        is_mxfp4 = storage is not None and (storage.element, storage.scales) == ("e2m1", "e8m0")
+        return is_mxfp4 and recipe.activations is None
+
+    @staticmethod
+    def suits(target: Target) -> bool:
+        # Its readers expect all the experts to be quantized, and nothing else.
+        modules = target.model.named_modules()
+        experts = {name for name, module in modules if type(module).__name__ == "GptOssExperts"}
+        return {key.rpartition(".")[0] for key in target.shapes} == experts
 
     def write(self, name: str, matrix: Matrix) -> Tensors:
         return {
@@ -42,5 +40,5 @@ class GptOss(Format):
         scales = tensors[f"{name}_scales"].view(torch.float8_e8m0fnu)
         return {"codes": tensors[f"{name}_blocks"].flatten(-2), "scales": scales}
 
-    def config(self, options: Options) -> dict[str, Any]:
+    def config(self, options: Options) -> dict[str, object]:
         return {"quant_method": "mxfp4", "modules_to_not_convert": _LEFT_OUT, "dequantize": True}

@@ -1,0 +1,111 @@
+"""`export`, which writes a prepared model as a low-bit checkpoint.
+
+docs/architecture.md lists the steps, and the file of this package that takes each.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.nn import Module
+
+from torch_ops.qat import arguments, formats, layers
+from torch_ops.qat.exporting import folder as folders
+from torch_ops.qat.exporting import saving, snapshot
+from torch_ops.qat.modules import placement
+from torch_ops.qat.recipes import Recipe
+
+# Where a Trainer or a pipeline keeps what turns text, images and sound into the model's inputs.
+_PROCESSORS = "processing_class", "tokenizer", "feature_extractor", "image_processor", "processor"
+
+
+def _recipe_of(model: Module) -> Recipe:
+    recipe, *others = {preparation.recipe for _, preparation in layers.prepared_in(model)}
+    if others:
+        raise ValueError(
+            "torch_ops.qat.export: the parts of model have different recipes: prepare it with one"
+        )
+    formats.check_recipe(recipe)
+    return recipe
+
+
+def _check_calibrated(taken: snapshot.Snapshot) -> None:
+    """Refuses a model that has no running maximum at all: it has not trained, or has lost them."""
+    has_maxima = any(weight.input_amax > 0 for weight in taken.weights.values())
+    if taken.recipe._needs_calibration() and not has_maxima:
+        advice = "load the state_dict that training saved, or run a batch in training mode"
+        reason = f"its input's scale is not calibrated: {advice}"
+        arguments.refuse("export", next(iter(taken.weights)), reason)
+
+
+@contextlib.contextmanager
+def _failing_together(is_spread: bool) -> Iterator[None]:
+    """Has all processes wait for the first one, and raise if it does."""
+    failure: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    messages = [None if failure is None else f"{type(failure).__name__}: {failure}"]
+    if is_spread:
+        distributed.broadcast_object_list(messages, 0)
+    if failure is not None:
+        raise failure
+    if messages[0] is not None:
+        raise RuntimeError(f"torch_ops.qat.export failed in the first process. {messages[0]}")
+
+
+@torch.no_grad()
+def _export(holder: object, model: Module, recipe: Recipe, folder: Path) -> list[str]:
+    """Returns what the user must be told about the result."""
+    is_spread = placement.is_spread(model)
+    has_peers = distributed.is_available() and distributed.is_initialized()
+    writes = not has_peers or distributed.get_rank() == 0
+    if not (writes or is_spread):
+        return []
+    notes = []
+    with contextlib.ExitStack() as stack:
+        with _failing_together(is_spread):
+            staging = stack.enter_context(folders.replacing(folder)) if writes else None
+        taken = snapshot.take(model, recipe, writes)
+        with _failing_together(is_spread), stack:
+            if staging is not None:
+                _check_calibrated(taken)
+                notes = saving.save(taken, staging)
+                notes += [f"{key} is left out, since it is no tensor." for key in taken.objects]
+                for name in () if holder is model else _PROCESSORS:
+                    if (processor := vars(holder).get(name)) is not None:
+                        processor.save_pretrained(staging)
+    return notes
+
+
+def export(model: object, folder: str | os.PathLike[str]) -> None:
+    """Writes the codes that `model` has trained with, as a checkpoint that servers read.
+
+    The files are read back and compared with the model before they are put in place. The model is
+    unchanged. If it is sharded, every process must call this, and the first one writes.
+
+    Args:
+        model: A prepared model, whose active adapters are merged. Given a `Trainer` or a pipeline
+            of transformers, this also saves the tokenizer or the processor.
+        folder: An earlier export there is replaced, and other files stay. A folder that holds any
+            other model is refused.
+
+    Example:
+        >>> import os, tempfile, torch
+        >>> from torch_ops import qat
+        >>> model = qat.prepare(torch.nn.Sequential(torch.nn.Linear(64, 8)), "w4a16")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     qat.export(model, folder)
+        ...     sorted(os.listdir(folder))
+        ['config.json', 'model.safetensors']
+    """
+    root = arguments.prepared_model_in("export", model)
+    path = folders.path_of(folder)
+    arguments.check_readable("export", root)
+    notes = _export(model, root, _recipe_of(root), path)
+    for note in filter(None, (arguments.switched_off(root), *notes)):
+        arguments.warn("export", note)

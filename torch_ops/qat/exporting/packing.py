@@ -1,0 +1,185 @@
+"""Assembles the matrices of the files from the codes of the model's weights.
+
+A weight that cannot be packed exactly is set aside with the reason, and stored as its values.
+"""
+
+import collections
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ops.qat import siblings
+from torch_ops.qat.exporting import conversion
+from torch_ops.qat.exporting.conversion import Group, Loader, Rows
+from torch_ops.qat.exporting.snapshot import Snapshot
+from torch_ops.qat.formats import Format, Matrix
+from torch_ops.qat.quantizers import Tensors
+
+_TOP_BLOCK_SCALE = 448  # the largest e4m3 number
+_SCALE_OF_ZEROS = 0.125  # what is stored for a block of zeros, where any scale would do
+
+
+class Packed(NamedTuple):
+    matrix: Matrix
+    checksums: Tensor  # one for each of the trained rows that the matrix holds
+
+
+class Packing(NamedTuple):
+    packed: dict[str, Packed]  # by the names in the files
+    reasons: dict[str, str]  # why a prepared weight stays unpacked, by its key
+
+
+class _Unpackable(Exception):
+    """The message completes the sentence "These weights are stored unpacked, because ..."."""
+
+
+def _select(tensor: Tensor, indices: Tensor) -> Tensor:
+    """Returns some rows of a tensor. If they are neighbours, nothing is copied."""
+    rows = tensor.flatten(0, -2)
+    if bool((indices.diff() == 1).all()):
+        return rows[int(indices[0]) : int(indices[-1]) + 1]
+    return rows.view(torch.uint8)[indices].view(rows.dtype)
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+def _gather(snapshot: Snapshot, runs: list[Rows]) -> Packed:
+    """Builds a matrix from rows. Each row keeps the tensor scale of its weight, if there is one."""
+    tile_rows = snapshot.recipe.weights._spec().tile_rows or 1
+    columns: dict[str, list[Tensor]] = collections.defaultdict(list)
+    for key, indices in runs:
+        weight = snapshot.weights[key]
+        if "codes" not in weight.parts:
+            raise _Unpackable("their rows do not fill whole bytes")
+        height, scales = weight.shape[-2], weight.parts["scales"]
+        stack, row = indices // height, indices % height
+        columns["codes"].append(_select(weight.parts["codes"], indices))
+        columns["scales"].append(_select(scales, stack * scales.shape[-2] + row // tile_rows))
+        columns["checksums"].append(weight.checksums[indices])
+        if "global_scale" in weight.parts:
+            columns["global_scale"].append(weight.parts["global_scale"].reshape(-1, 1)[stack])
+    parts = {name: _join(tensors) for name, tensors in columns.items()}
+    checksums = parts.pop("checksums")
+    if tile_rows > 1:
+        each_row, parts["scales"] = parts["scales"], parts["scales"][::tile_rows]
+        if not parts["scales"].repeat_interleave(tile_rows, 0)[: len(each_row)].equal(each_row):
+            raise _Unpackable(f"tiles of {tile_rows} rows lie across the layers of the files")
+    input_amax = max(snapshot.weights[key].input_amax for key, _ in runs)
+    shape = torch.Size([len(checksums), weight.shape[-1]])
+    return Packed(Matrix(parts, shape, weight.dtype, input_amax), checksums)
+
+
+def _share_global_scale(matrices: list[Tensors]) -> None:
+    """Gives the matrices one global scale, and shifts their block scales so that no value changes.
+
+    The largest block scale ends up as close to its limit as a power of two allows.
+    """
+    # The scale of a block of zeros is free, and must not decide anything.
+    used = [(m["codes"] & 0x77).unflatten(-1, (-1, 8)).any(-1).bool() for m in matrices]
+    scales = [m["scales"].double() * mask for m, mask in zip(matrices, used, strict=True)]
+    divisors = [m["global_scale"].double() for m in matrices]
+    used_divisors = torch.cat([d[mask.any(-1)] for d, mask in zip(divisors, used, strict=True)])
+    shared = used_divisors.min() if len(used_divisors) else divisors[0].new_ones(())
+    scales = [scale * (shared / divisor) for scale, divisor in zip(scales, divisors, strict=True)]
+    if top := max(float(scale.max()) for scale in scales):
+        shift = 2.0 ** int(shared.new_tensor(_TOP_BLOCK_SCALE / top).log2().floor())
+        shared, scales = shared * shift, [scale * shift for scale in scales]
+    for parts, scale, mask in zip(matrices, scales, used, strict=True):
+        stored = torch.where(mask, scale, _SCALE_OF_ZEROS).float().to(torch.float8_e4m3fn)
+        if not (stored.double() * mask).equal(scale) or shared.float() != shared:
+            raise _Unpackable("servers need one tensor scale for them, and none holds them all")
+        parts.update(scales=stored, global_scale=shared.float().view(1))
+
+
+def whole(snapshot: Snapshot, key: str) -> Packed:
+    """Returns a weight with the rows that it has in the model."""
+    weight = snapshot.weights[key]
+    return Packed(
+        Matrix(weight.parts, weight.shape, weight.dtype, weight.input_amax), weight.checksums
+    )
+
+
+def is_read_as_published(group: Group, loader: Loader) -> bool:
+    """Tells whether transformers can load a linear layer packed, under its name in the files."""
+    return not group.is_converted and loader.takes_packed(min(group.shapes), group.keys[0])
+
+
+def _objection(
+    snapshot: Snapshot, group: Group, rows: dict[str, list[Rows]], loader: Loader | None
+) -> str | None:
+    """Says why a group cannot be packed in any format, or returns None."""
+    weights = [snapshot.weights.get(key) for key in group.keys]
+    if None in weights:
+        return "the files join them with a weight that is not rounded"
+    is_transposed = any(weight and weight.is_transposed for weight in weights)
+    if is_transposed or not group.shapes or group.shapes.keys() - rows.keys():
+        return "this model's files do not hold them as linear layers"
+    is_dense = snapshot.tensors[group.keys[0]].ndim == 2
+    if (
+        loader
+        and is_dense
+        and not is_read_as_published(group, loader)
+        and not all(loader.takes_packed(key, key) for key in group.keys)
+    ):
+        return "transformers would not find their codes under any name"
+    is_calibrated = all(weight and weight.input_amax > 0 for weight in weights)
+    if snapshot.recipe._needs_calibration() and not is_calibrated:
+        return "no batch has reached them in training mode, so their inputs have no scale"
+    return None
+
+
+def pack(snapshot: Snapshot, groups: list[Group], format: Format, loader: Loader | None) -> Packing:
+    """Packs every weight that can be. `loader` is None unless the model is from transformers."""
+    if format.stacks_experts:
+        return Packing({key: whole(snapshot, key) for key in snapshot.weights}, {})
+    group_of = {name: group for group in groups for name in group.shapes}
+    groups = [group for group in groups if not snapshot.weights.keys().isdisjoint(group.keys)]
+    rows = conversion.rows_of(snapshot.model, snapshot.tensors, groups)
+    packing = Packing({}, {})
+
+    def set_aside(group: Group, reason: str) -> None:
+        for name in group.shapes:
+            packing.packed.pop(name, None)
+        for key in snapshot.weights.keys() & group.keys:
+            packing.reasons.setdefault(key, reason)
+
+    for group in groups:
+        try:
+            if objection := _objection(snapshot, group, rows, loader):
+                raise _Unpackable(objection)
+            for name in group.shapes:
+                packing.packed[name] = _gather(snapshot, rows[name])
+                if objection := format.objection(packing.packed[name].matrix):
+                    raise _Unpackable(objection)
+        except _Unpackable as reason:
+            set_aside(group, str(reason))
+
+    fused = collections.defaultdict(list)
+    for name in group_of:
+        if name.rpartition(".")[2] == "weight":
+            fused[siblings.group_of(name.removesuffix("weight").rstrip("."))].append(name)
+    for names in fused.values():
+        matrices = [packing.packed[name].matrix.parts for name in names if name in packing.packed]
+        try:
+            if matrices and "global_scale" in matrices[0]:
+                _share_global_scale(matrices)
+        except _Unpackable as reason:
+            for name in names:
+                set_aside(group_of[name], str(reason))
+
+    # Setting one group aside can split another set of siblings.
+    while loader and (
+        split := [
+            name
+            for names in fused.values()
+            if not all(name in packing.packed for name in names)
+            for name in names
+            if name in packing.packed
+        ]
+    ):
+        for name in split:
+            set_aside(group_of[name], "servers fuse them with a layer that is not packed")
+    return packing

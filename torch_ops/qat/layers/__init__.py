@@ -1,0 +1,39 @@
+"""The kinds of layer that `prepare` rounds. Each has a file with a subclass of `PreparedLayer`."""
+
+from collections.abc import Iterator
+
+from torch.nn import Module
+
+from torch_ops.qat.layers.base import Preparation, PreparedLayer
+from torch_ops.qat.layers.experts import PreparedExperts
+from torch_ops.qat.layers.linear import PreparedLinear
+
+__all__ = [
+    "Preparation",
+    "PreparedLayer",
+    "is_prepared",
+    "kind_of",
+    "preparation_of",
+    "prepared_in",
+]
+
+KINDS: list[type[PreparedLayer]] = [PreparedLinear, PreparedExperts]
+
+
+def kind_of(module: Module) -> type[PreparedLayer] | None:
+    """Returns the kind that serves `module`, whether or not that is prepared yet."""
+    return next((kind for kind in KINDS if kind.weight_names(module)), None)
+
+
+def preparation_of(module: object) -> Preparation | None:
+    return module._preparation if isinstance(module, PreparedLayer) else None
+
+
+def prepared_in(model: Module) -> Iterator[tuple[PreparedLayer, Preparation]]:
+    for module in model.modules():
+        if isinstance(module, PreparedLayer) and module._preparation is not None:
+            yield module, module._preparation
+
+
+def is_prepared(model: Module) -> bool:
+    return any(prepared_in(model))

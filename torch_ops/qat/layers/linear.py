@@ -1,0 +1,32 @@
+"""The layer kind for `nn.Linear`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from torch_ops.qat.layers.base import PreparedLayer
+from torch_ops.qat.merging import Adapter
+from torch_ops.qat.modules import subclassing
+
+
+class PreparedLinear(PreparedLayer):
+    takes_adapters = True
+
+    weight: Tensor
+    bias: Tensor | None
+
+    @staticmethod
+    def weight_names(module: nn.Module) -> tuple[str, ...]:
+        # A subclass with another `forward` may use its weight in any way.
+        is_stock = subclassing.own_class(module).forward is nn.Linear.forward
+        return ("weight",) if isinstance(module, nn.Linear) and is_stock else ()
+
+    def forward(self, input: Tensor, *, adapters: Sequence[Adapter] = ()) -> Tensor:
+        if (preparation := self.active()) is None:
+            return linear(input, self.weight, self.bias)
+        return self.rounded_linear(preparation, input, self.weight, self.bias, adapters)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        self.reset_running_maxima()

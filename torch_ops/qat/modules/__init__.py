@@ -1,0 +1,4 @@
+"""Works with modules that other libraries have wrapped, sharded, offloaded or changed.
+
+Nothing in this package knows about quantization.
+"""

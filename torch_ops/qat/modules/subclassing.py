@@ -1,0 +1,74 @@
+"""Gives a module a subclass of its own class, as `parametrize` and FSDP do, and undoes that."""
+
+import types
+import weakref
+from typing import Any, SupportsIndex
+
+from torch.nn import Module
+
+_SUBCLASSES: weakref.WeakValueDictionary[tuple[type, type], type[Module]]
+_SUBCLASSES = weakref.WeakValueDictionary()
+
+
+class Mixin(Module):
+    """The base of the classes that `add` puts in front of a module's own class."""
+
+    _mixed: tuple[type["Mixin"], type[Module]]  # the mixin, and the class that the module had
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        # The subclass cannot be imported, so a pickle records its two bases.
+        return revive, self._mixed, vars(self)
+
+
+def _subclass(mixin: type[Mixin], own: type[Module]) -> type[Module]:
+    """Returns a subclass of the same name, since libraries choose by name what they wrap."""
+    key = mixin, own
+    return _SUBCLASSES.get(key) or _SUBCLASSES.setdefault(
+        key, type(own.__name__, key, {"_mixed": key})
+    )
+
+
+def revive(mixin: type[Mixin], own: type[Module]) -> Module:
+    """Creates the empty module that unpickling or copying then fills."""
+    return object.__new__(_subclass(mixin, own))
+
+
+def own_class(module: Module) -> type[Module]:
+    """Returns the class that `module` had before `add`."""
+    return module._mixed[1] if isinstance(module, Mixin) else type(module)
+
+
+def _diffusers_links(module: Module) -> list[Any]:
+    """Lists the links through which diffusers' hooks call `forward`, innermost first."""
+    return getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
+
+
+def _set_class(module: Module, new: type[Module]) -> None:
+    """Changes the class, and redirects the hooks that hold the old class's `forward`."""
+    module.__class__ = new
+    forward = types.MethodType(new.forward, module)
+    if "_old_forward" in vars(module):  # Accelerate's hooks call this.
+        vars(module)["_old_forward"] = forward
+    for link in _diffusers_links(module)[:1]:
+        link.forward = forward
+
+
+def add(module: Module, mixin: type[Mixin]) -> None:
+    _set_class(module, _subclass(mixin, type(module)))
+
+
+def remove(module: Module) -> None:
+    """Gives `module` its own class back, unless another library has subclassed it since.
+
+    In that case the mixin stays, so a mixin must do nothing once its state is gone.
+    """
+    if "_mixed" in vars(type(module)):
+        _set_class(module, own_class(module))
+
+
+def has_own_forward(module: Module) -> bool:
+    """Tells whether a call of `module` would bypass the `forward` of its class."""
+    state = vars(module)
+    held = state.get("_old_forward", state.get("forward"))
+    held = next((link.forward for link in _diffusers_links(module)), held)
+    return held is not None and getattr(held, "__func__", None) is not type(module).forward

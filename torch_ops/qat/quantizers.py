@@ -1,0 +1,138 @@
+"""The quantizers of a prepared layer. Each weight has one, and so has each rounded input.
+
+A quantizer owns a scheme and the state that goes with it. It is not a child module, because a
+pattern such as PEFT's `target_modules=".*proj.*"` would then match it. The tensors of its state are
+buffers of the layer, where `state_dict`, DDP and `functional_call` find them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_ops._core.checks import compute_dtype
+from torch_ops._ops.quant.dynamic import codes, magnitudes, op, quantize_op
+from torch_ops._ops.quant.dynamic.spec import Spec
+from torch_ops.schemes import Scheme
+
+Tensors = dict[str, Tensor]
+# Turns a parameter, which may be sharded or offloaded, into a plain tensor.
+Fetch = Callable[[Tensor], Tensor]
+
+
+class SharedAmax(Protocol):
+    """Several weights that are rounded with one tensor scale."""
+
+    def amax(self, fetch: Fetch | None) -> Tensor: ...
+
+
+def fake_quantize(tensor: Tensor, spec: Spec, amax: Tensor | None) -> Tensor:
+    rounded: Tensor = op.fake_quantize(tensor, spec, amax=amax)
+    return rounded
+
+
+@dataclass(eq=False)
+class WeightQuantizer:
+    """Rounds a weight whose inputs run along its last dimension."""
+
+    scheme: Scheme
+    headroom: int | None  # as in `magnitudes.amax_of`, or None if the scheme needs no amax
+    shared: SharedAmax | None = None
+
+    @property
+    def spec(self) -> Spec:
+        return self.scheme._weight_spec()
+
+    def amax_of(self, weight: Tensor, fetch: Fetch | None = None) -> Tensor | None:
+        """Returns the `amax` to round `weight` with, or None if the scheme finds what it needs.
+
+        Each matrix in a stack of experts gets its own. `fetch` reads the weights of other layers.
+        """
+        if self.shared is not None:
+            return self.shared.amax(fetch)
+        if weight.ndim == 3 and self.spec.per_tensor:
+            return magnitudes.reference(weight, self.headroom or 0, (1, 2))
+        if self.headroom is None or not weight.numel():
+            return None
+        return magnitudes.amax_of(weight, self.headroom)
+
+    def round(self, weight: Tensor, amax: Tensor | None) -> Tensor:
+        return fake_quantize(weight, self.spec, amax)
+
+    def encode(self, weight: Tensor, amax: Tensor | None) -> Tensors | None:
+        """Returns the codes and scales of `round`, or None if they would not fill whole bytes."""
+        spec = self.spec
+        if spec.packs_codes() and (spec.group_size or weight.shape[-1]) % 2:
+            return None
+        return quantize_op.quantize(weight, spec, amax)
+
+    def decode(self, parts: Tensors, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Returns the values that the result of `encode` stands for."""
+        parts = {name: tensor.to(device) for name, tensor in parts.items()}
+        optional = parts.get("zero_points"), parts.get("global_scale")
+        return codes.decode(parts["codes"], parts["scales"], *optional, self.spec, dtype)
+
+
+@dataclass(eq=False)
+class InputQuantizer:
+    """Rounds an input of a layer.
+
+    In training, the result depends on that input alone. A server has one fixed tensor scale for
+    NVFP4's inputs, so for that scheme the quantizer also keeps a running maximum, which evaluation
+    and `export` read. It is 0 until the first batch.
+    """
+
+    scheme: Scheme
+    headroom: int | None  # as in `magnitudes.amax_of`, or None if the scheme needs no amax
+    buffer: str  # the layer's name for the running maximum
+
+    @property
+    def _counts(self) -> str:
+        """The layer's name for the counts of outliers that `magnitudes.track` keeps."""
+        return f"{self.buffer}_outliers"
+
+    def round(self, layer: Module, x: Tensor) -> Tensor:
+        amax, running = None, self.running_maximum(layer)
+        if running is not None and self.headroom is not None and x.numel():
+            if layer.training:
+                amax = magnitudes.amax_of(x, self.headroom, running, layer._buffers[self._counts])
+            else:
+                amax = torch.where(running > 0, running, magnitudes.amax_of(x, self.headroom))
+                amax = amax.to(compute_dtype(x.dtype))
+        return fake_quantize(x, self.scheme._spec(), amax)
+
+    def running_maximum(self, layer: Module) -> Tensor | None:
+        return None if self.headroom is None else layer._buffers[self.buffer]
+
+    def reset_state(self, layer: Module, device: torch.device) -> None:
+        if self.headroom is not None:
+            self.set_state(layer, torch.zeros((), dtype=torch.float32, device=device))
+
+    def set_state(self, layer: Module, running: Tensor) -> None:
+        """Sets the running maximum, and restarts the counts, which no checkpoint holds."""
+        counts = torch.zeros(2, dtype=torch.int32, device=running.device)
+        layer.register_buffer(self.buffer, running)
+        layer.register_buffer(self._counts, counts, persistent=False)
+
+    def repair_state(self, layer: Module, before: Tensor | None) -> None:
+        """Corrects what a conversion or a load has done to the state, given its earlier maximum.
+
+        The maximum stays in float32, and starts from 0 when it leaves the meta device.
+        """
+        now = self.running_maximum(layer)
+        if now is None or before is None:
+            return
+        if before.is_meta:
+            self.reset_state(layer, now.device)
+        elif now.dtype is not before.dtype or now.device != before.device:
+            self.set_state(layer, before.to(now.device))
+        elif getattr(layer._buffers.get(self._counts), "device", None) != now.device:
+            self.set_state(layer, now)
+
+    def remove_state(self, layer: Module) -> None:
+        if self.headroom is not None:
+            delattr(layer, self.buffer)
+            delattr(layer, self._counts)
