@@ -1,4 +1,7 @@
-"""The references under Inductor, which computes 16-bit ops in float32 and drops casts."""
+"""Checks that the quantizers' references round in the same way when Inductor compiles them.
+
+Inductor computes 16-bit ops in float32, and drops the casts between ops that it fuses.
+"""
 
 import copy
 
@@ -26,7 +29,7 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 def around_every_boundary(dtype, device):
-    """Each number of the dtype, each tie between two, and the float32 neighbours of all these."""
+    """Returns every number of the dtype, every tie between two, and their float32 neighbours."""
     numbers = torch.arange(2**15, dtype=torch.int16).view(dtype).double()
     numbers = numbers[numbers.isfinite()]
     following = torch.cat([numbers[1:], 2 * numbers[-1:] - numbers[-2:-1]])
@@ -58,7 +61,7 @@ def test_an_exported_program_keeps_its_gradient(device, dtype, scheme):
 
 
 class Each(torch.nn.Module):
-    """Each member has an input of its own. Widening the results lets Inductor drop their casts."""
+    """Calls each member on its own input. The cast to float32 lets Inductor drop a final cast."""
 
     def __init__(self, members):
         super().__init__()
@@ -69,7 +72,7 @@ class Each(torch.nn.Module):
 
 
 def assert_compiles_to_the_same_bits(cases, folder):
-    """`cases` has a module and an input for each name."""
+    """Compares AOTInductor with eager mode. `cases` maps each name to a module and its input."""
     model, inputs = Each([case[0] for case in cases.values()]), [c[1] for c in cases.values()]
     with torch.no_grad():
         expected = copy.deepcopy(model)(*inputs)
@@ -83,7 +86,7 @@ def assert_compiles_to_the_same_bits(cases, folder):
 
 
 def recipe_case(name, dtype, device, width=32):
-    """On the identity, a product has one term, and so no order of additions."""
+    """Returns a prepared layer and a diagonal input, for which the order of sums cannot matter."""
     layer = qat.prepare(torch.nn.Linear(width, width, bias=False, device=device, dtype=dtype), name)
     x = torch.eye(width, device=device, dtype=dtype)
     if NAMED[name].activations is not None:
@@ -97,7 +100,7 @@ def scheme_case(scheme, dtype, device):
 
 
 def after_a_cast(function, dtype, device):
-    """The input's own rounding is fused too, as it is under autocast."""
+    """Puts a cast to `dtype` before the function, as autocast does, for Inductor to fuse too."""
     return Call(lambda x: function(x.to(dtype))), noise((64, 32), torch.float32, device)
 
 
@@ -114,7 +117,7 @@ def test_aot_inductor_gives_the_eager_bits(device, tmp_path):
 
 
 class InFloat32(torch.fx.Interpreter):
-    """Runs a graph as if all of it were fused, which takes far less time than compiling it."""
+    """Runs a graph with its 16-bit casts dropped, as Inductor may, without waiting to compile."""
 
     def run_node(self, node):
         result = super().run_node(node)
@@ -217,10 +220,10 @@ def test_an_observers_step(device, qscheme, dtype):
     module.to(device, dtype)(noise((64, 32), dtype, device))
 
     def step(x):
-        copied = observing._step_of(module, 0, rule, module.observer_enabled)
+        copied = observing._make_step(module, 0, rule, module.observer_enabled)
         copied = Observation(*copied[:3], *(t.clone() for t in copied.state), *copied[7:])
         observer_reference.observe(x, copied)
         return torch.stack([tensor.float() for tensor in copied.state])
 
-    rule = observers.rule_of(module.activation_post_process)
+    rule = observers.qparams_rule(module.activation_post_process)
     assert_needs_no_cast(*after_a_cast(step, dtype, device))

@@ -1,4 +1,4 @@
-"""Checkpoints that are recomputed after their quantizers have observed other batches."""
+"""Tests checkpoints that are recomputed after their quantizers have observed other batches."""
 
 import contextlib
 import copy
@@ -64,7 +64,7 @@ def by_function_without_context(function):
 
 
 def by_own_hooks(function):
-    """A checkpoint that is not reentrant, and not torch's."""
+    """Wraps the function in a non-reentrant checkpoint that is built from saved-tensor hooks."""
 
     def run(x):
         places, saved = [], []
@@ -103,7 +103,7 @@ def unchanged(function):
 
 
 def thrice(model):
-    """It calls the quantizer on three ranges, and then the whole model."""
+    """Returns a function that calls the quantizer on three ranges, and then the whole model."""
     return lambda x: model(model[1](x) * model[1](3 * x).sin() + model[1](x / 2))
 
 
@@ -135,7 +135,7 @@ def after_switching_off(losses, model):
 
 
 def train(run, model, device, finish=one_backward):
-    """All that two steps leave behind, each with three forward passes."""
+    """Runs two steps of three forward passes each, and returns the losses, gradients and state."""
     generator, results = torch.Generator().manual_seed(1), []
     for step in range(2):
         model.zero_grad()
@@ -283,7 +283,7 @@ def test_an_accelerated_learnable_quantizer_that_calibrates(device, path, wrap):
     model = accelerated_learnable(path, device)
     twin = copy.deepcopy(model)
     check(model, wrap, device, thrice)
-    # Each call's gradient is the one that it would get before the next call.
+    # Each call must get the gradient that it would get if no other call followed it.
     x = torch.linspace(-1, 2, 99, device=device).requires_grad_()
     alone = torch.autograd.grad(copy.deepcopy(twin[1])(x / 9).sum(), x)
     first, _ = twin[1](x / 9), twin[1](x.detach() + 99)
@@ -403,14 +403,14 @@ def test_quantizers_of_gradients_observe(device, wrap, create_graph):
 @pytest.mark.parametrize("runs_backward", [False, True])
 @each_checkpoint
 def test_the_copies_are_freed_with_the_graph(wrap, runs_backward, monkeypatch):
-    copies, settle = [], recomputation.Place.settle
+    copies, resolve_state = [], recomputation.CallContext.resolve_state
 
     def watched(*arguments):
-        state = settle(*arguments)
+        state = resolve_state(*arguments)
         copies.extend(map(weakref.ref, state))
         return state
 
-    monkeypatch.setattr(recomputation.Place, "settle", watched)
+    monkeypatch.setattr(recomputation.CallContext, "resolve_state", watched)
     model, x = in_a_network("observing", "cpu"), torch.randn(SHAPE, requires_grad=True)
     with contextlib.ExitStack() as stack:
         gc.disable()

@@ -1,4 +1,4 @@
-"""`fake_quantize` and the quantizer modules under torch.compile, export and torch.func."""
+"""Tests `fake_quantize` and the quantizer modules under torch.compile, export and torch.func."""
 
 import copy
 
@@ -54,7 +54,7 @@ def test_opcheck_the_private_ops(problem, device):
     assert_opcheck(OPS._fake_quantize_learned_backward.default, *arguments)
     module = torch_ops.nn.FakeQuantize().to(device)
     state = module.observer_enabled, module.fake_quant_enabled, module.scale, module.zero_point
-    step = observers.step_of(module.activation_post_process, 0, None, *state)
+    step = observers.make_step(module.activation_post_process, 0, None, *state)
     assert_opcheck(OPS._observe.default, problem.input, *step, True)
 
 

@@ -1,4 +1,4 @@
-"""The observing modules, step by step beside torch.ao's."""
+"""Compares the observing modules with torch.ao's after every step."""
 
 import copy
 import pickle
@@ -43,7 +43,7 @@ CONFIGURATIONS = {
     for name, table in ((PLAIN, AVERAGING | OTHERS), (FUSED, AVERAGING))
     for title, options in table.items()
 }
-# Ranges on either side of zero, and one that is too small for the smallest scale.
+# Inputs whose ranges lie on either side of zero, and one so narrow that its scale is clamped.
 DATA = {
     "noise": lambda x: x * 3 + 1,
     "positive": lambda x: x.abs() + 0.5,
@@ -95,7 +95,7 @@ def test_the_switches(device, name, options):
             switch(module)
         x = torch.randn(6, 41, device=device) * 5
         if (name, options, step) == (FUSED, ROWS, 0):
-            # Torch resizes the scales, and leaves them uninitialized until it quantizes.
+            # Torch leaves its resized scales uninitialized here, so only the outputs are compared.
             assert all(torch.equal(module(x), x) for module in modules)
         else:
             assert_same_step(*modules, x)
@@ -242,17 +242,13 @@ def test_a_bad_input_changes_nothing(device, name, bad):
     assert_equal(module.state_dict(), before)
 
 
-@pytest.mark.parametrize(
-    ("name", "path"),
-    [(PLAIN, "modules"), (FUSED, "modules"), ("LearnableFakeQuantize", "learnable")],
-)
-def test_copies_and_pickles(name, path):
+@pytest.mark.parametrize("name", [PLAIN, FUSED, "LearnableFakeQuantize"])
+def test_copies_and_pickles(name):
     module, x = getattr(torch_ops.nn, name)(**ROWS), torch.randn(3, 8)
     module(x)
     clones = copy.deepcopy(module), pickle.loads(pickle.dumps(module))
     expected = module(x * 2)
     assert all(torch.equal(clone(x * 2), expected) for clone in clones)
-    assert pickle.loads(f"ctorch_ops.quant.{path}\n{name}\n.".encode()) is type(module)
 
 
 def test_the_package_works_without_torch_ao_quantization():

@@ -1,4 +1,4 @@
-"""Picks what serves an observer's step, and registers it as an op."""
+"""Runs one update of an observer: on the kernel, as a registered op or in torch primitives."""
 
 from typing import Any
 
@@ -17,7 +17,8 @@ from torch_ops._torch_ao import recomputation
 _observe_by_primitives = routing.unwatched(observer_reference.observe)
 
 
-def _advance(input: Tensor, step: Observation) -> None:
+def _update(input: Tensor, step: Observation) -> None:
+    """Runs the kernel, or the reference if the kernel cannot take these tensors."""
     if (
         step.min_val.dtype is step.scale.dtype is step.eps.dtype is torch.float32
         and step.zero_point.dtype in (torch.int32, torch.float32)
@@ -31,11 +32,14 @@ def _advance(input: Tensor, step: Observation) -> None:
         _observe_by_primitives(input, step)
 
 
-def _advance_in_graph(input: Tensor, *rest: Any) -> None:
-    """Only as it runs can a compiled graph tell that it is being recomputed."""
+def _update_in_graph(input: Tensor, *rest: Any) -> None:
+    """Implements the registered op, which does nothing when its graph is being recomputed.
+
+    That is decided here, because a graph cannot know it until it runs.
+    """
     step, records_grad = Observation(*rest[:-1]), rest[-1]
     if not recomputation.graph_repeats(step.observing, records_grad):
-        _advance(input, step)
+        _update(input, step)
 
 
 _registered = define_private_op(
@@ -43,25 +47,28 @@ _registered = define_private_op(
     "Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, int? axis, "
     "float? averaging_constant, int rule, int quant_min, int quant_max, int symmetric_zero_point, "
     "bool records_grad) -> ()",
-    _advance_in_graph,
+    _update_in_graph,
     lambda *_: None,
 )
 
 
-def _sparing_saved_state(input: Tensor, step: Observation) -> Observation:
-    """A frozen observer writes back what it read, which autograd must not take for a change.
+def _hide_writes_if_frozen(input: Tensor, step: Observation) -> Observation:
+    """Returns the step, with its state replaced by `.data` aliases if the observer is frozen.
 
-    Reading the switch waits for the GPU, so that is left until something has saved the state.
+    A frozen observer writes back the values that it read. If autograd has saved one of those
+    tensors, it would take the write for a change and refuse the backward pass. Reading the switch
+    waits for the GPU, so it is read only if one of the tensors has a second owner.
     """
     if torch.compiler.is_compiling() or max(map(compat.count_owners, step.state)) == 1:
         return step
     if routing.is_replayed(input) or routing.unwatched(bool)(step.observing):
         return step
-    return Observation._make((*step[:3], *(tensor.data for tensor in step.state), *step[7:]))
+    min_val, max_val, scale, zero_point = (tensor.data for tensor in step.state)
+    return step._replace(min_val=min_val, max_val=max_val, scale=scale, zero_point=zero_point)
 
 
 def _observe_shards(input: Any, step: Observation) -> None:
-    """Processes exchange their extremes alone, and so all arrive at the same state."""
+    """Observes a DTensor. The processes exchange only minima and maxima, and get the same state."""
     others = [dim for dim in range(input.ndim) if dim != step.axis]
     x = input.detach()
     ends = [end.full_tensor() for end in ((x.amin(others), x.amax(others)) if others else (x, x))]
@@ -70,17 +77,18 @@ def _observe_shards(input: Any, step: Observation) -> None:
 
 
 def observe(input: Tensor, step: Observation) -> None:
-    """Updates the step's state from an input that is not empty."""
+    """Updates the step's range and qparams in place. The input must not be empty."""
     if routing.runs_eagerly(input, step.min_val, step.scale):
-        _advance(input, _sparing_saved_state(input, step))
+        _update(input, _hide_writes_if_frozen(input, step))
         return
     checks.check_observation(input, step)
     route = routing.route(input, step.min_val, step.scale)
     if route is Route.SHARDED:
         _observe_shards(input, step)
     elif route is Route.REGISTERED:
-        _registered(input.detach(), *_sparing_saved_state(input, step), torch.is_grad_enabled())
+        _registered(input.detach(), *_hide_writes_if_frozen(input, step), torch.is_grad_enabled())
     elif not routing.is_transformed():
-        _advance(input, _sparing_saved_state(input, step))
-    elif step.observing or step.deriving:  # torch.func refuses the write, so only if it is needed
+        _update(input, _hide_writes_if_frozen(input, step))
+    elif step.observing or step.deriving:
+        # Torch.func refuses any write to a captured buffer, so a frozen observer attempts none.
         observer_reference.observe(input, step)

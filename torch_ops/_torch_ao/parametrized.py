@@ -1,4 +1,4 @@
-"""Gives a value to a tensor that `torch.nn.utils.parametrize` computes."""
+"""Assigns a value to a tensor that `torch.nn.utils.parametrize` computes from another."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ _NEWTON_STEPS = 100
 
 
 def _solve(parametrizations: Any, target: Tensor) -> Tensor:
-    """Newton's method, for the elementwise functions that keep a scale positive."""
+    """Returns the original tensor that the parametrizations map to `target`, by Newton's method.
+
+    They must be elementwise functions, like the `exp` or `softplus` that keeps a scale positive.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         original, target = parametrizations.original.detach().clone(), target.clone()
         for _ in range(_NEWTON_STEPS):
@@ -19,28 +22,32 @@ def _solve(parametrizations: Any, target: Tensor) -> Tensor:
             for parametrization in parametrizations:
                 value = parametrization(value)
             (slope,) = torch.autograd.grad(value.sum(), original)
-            reach = original.abs().clamp(min=1)  # further, an exponential would overflow
-            original = original + ((target - value) / slope).nan_to_num(0).clamp(-reach, reach)
+            limit = original.abs().clamp(min=1)  # a longer step could make an exponential overflow
+            original = original + ((target - value) / slope).nan_to_num(0).clamp(-limit, limit)
     solution: Tensor = original.detach()
     return solution
 
 
 def assign_parametrized(op: str, module: Any, name: str, value: Tensor) -> None:
-    """In place, since an optimizer, FSDP or a CUDA graph may hold the original's memory."""
+    """Changes the original tensors behind `module.<name>`, so that it evaluates to `value`.
+
+    They are written in place, because an optimizer, FSDP or a CUDA graph may hold their memory.
+    """
     parametrizations = module.parametrizations[name]
     originals = [*parametrizations.parameters(False), *parametrizations.buffers(False)]
     if all(hasattr(parametrization, "right_inverse") for parametrization in parametrizations):
-        solution: Any = value
+        solution = value
         for parametrization in reversed(parametrizations):
             solution = parametrization.right_inverse(solution)
+        # The first parametrization may take several tensors, and then its inverse returns as many.
         solutions = [solution] if isinstance(solution, Tensor) else solution
         for original, values in zip(originals, solutions, strict=True):
             original.copy_(values)
         return
     before = originals[0].clone()
     originals[0].copy_(_solve(parametrizations, value))
-    rounding = max(8 * torch.finfo(value.dtype).eps, 1e-3)
-    if not torch.allclose(parametrizations(), value, rtol=rounding, atol=0):
+    tolerance = max(8 * torch.finfo(value.dtype).eps, 1e-3)
+    if not torch.allclose(parametrizations(), value, rtol=tolerance, atol=0):
         originals[0].copy_(before)
         checks.reject(
             op,
