@@ -1,21 +1,21 @@
 # Every target does its own set-up, in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
-# What to install where $(PYTHON) has no suitable torch, e.g. TORCH=torch==2.13.0
+# The torch to install, e.g. TORCH=torch==2.13.0. By default, $(PYTHON)'s own is used if it suits.
 TORCH ?= torch>=2.11
 # What the tests install where torch brings no cuDNN, to build and check the cuDNN helper.
 CUDNN ?= nvidia-cudnn-cu13==9.19.0.56
 # A wheel for the tests to install and run on, in place of the checkout's own package.
 WHEEL ?=
 # Passed on to pytest, the demo or the benchmark.
-ARGS ?=
+export ARGS ?=
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cpp)
 
-.PHONY: build dist env demo test pytest sweep lint format bench clean
+.PHONY: build dist env demo quick test pytest sweep lint format bench clean
 
 build: $(VENV)/.build
 	$(RUN) setup.py --quiet build_ext --inplace
@@ -33,6 +33,14 @@ env: $(VENV)/.cudnn $(VENV)/.test
 
 test: lint pytest
 
+# The linters and a fixed sample of the tests, which tests/conftest.py picks.
+quick: lint
+	$(MAKE) --no-print-directory pytest ARGS='--quick -q -n 2 '"$$ARGS"
+
+# One folder of tests, as in `make test-norm`.
+test-%:
+	$(MAKE) --no-print-directory pytest ARGS='tests/$* '"$$ARGS"
+
 ifeq ($(WHEEL),)
 pytest: env build
 	$(RUN) -m pytest $(ARGS)
@@ -40,7 +48,7 @@ else
 pytest: env
 	$(INSTALL) --force-reinstall --no-deps $(WHEEL)
 	rm -rf build/suite && mkdir -p build/suite
-	cp -r LICENSE README.md CHANGELOG.md pyproject.toml setup.py benchmarks csrc docs examples tests build/suite
+	cp -r LICENSE README.md CHANGELOG.md CONTRIBUTING.md pyproject.toml setup.py benchmarks csrc docs examples tests build/suite
 	cd build/suite && $(RUN) -m pytest $(ARGS)
 endif
 
@@ -65,12 +73,15 @@ bench: build
 clean:
 	rm -rf build dist torch_ops/*.so torch_ops/_eager *.egg-info
 
-# Where $(PYTHON) already has torch, the environment borrows it and saves a download of gigabytes.
+# Where $(PYTHON) already has torch, the environment borrows its packages, which saves a download of
+# gigabytes. An environment for a chosen TORCH borrows nothing, since they may need another torch.
 $(VENV)/.build:
 	$(PYTHON) -m venv $(VENV)
+ifeq ($(origin TORCH),file)
 	@borrowed=$$($(PYTHON) -c 'import torch; print(torch.__path__[0] + "/..")' 2>/dev/null); \
 	  site=$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("purelib"))'); \
 	  echo "$$borrowed" > "$$site/borrowed.pth"
+endif
 	@echo "Installing torch and the build tools into $(VENV)"
 	$(INSTALL) '$(TORCH)' 'setuptools>=77' build ninja numpy
 	@touch $@

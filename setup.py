@@ -8,7 +8,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +21,11 @@ from torch.utils import cpp_extension
 SOURCES = Path("csrc")
 OLDEST_TOOLKIT = (12, 1)
 OLDEST_GPU = (7, 5)
-# For a machine with no GPU to ask. Newer cards compile the PTX when they first need it.
+# These are built on a machine without a GPU. Newer cards compile the PTX when they first need it.
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 # Code for these embedded GPUs serves no other card.
 TEGRA_GPUS = {(8, 7), (10, 1), (11, 0)}
-# What torch lets TORCH_CUDA_ARCH_LIST call by name.
+# The names that torch accepts in TORCH_CUDA_ARCH_LIST.
 NAMED_ARCHITECTURES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
@@ -37,9 +39,9 @@ NAMED_ARCHITECTURES = {
 
 # The stable ABI of torch 2.10, which every later torch keeps.
 COMMON_FLAGS = ["-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
-# No contraction: fake quantization is specified rounding by rounding.
+# Fake quantization specifies every rounding, so the compiler must not fuse a multiply and an add.
 CXX_FLAGS = [*COMMON_FLAGS, "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
-CXX_FLAGS += ["-Werror=switch"]  # a new enumerator must be handled wherever one is told apart
+CXX_FLAGS += ["-Werror=switch"]  # every switch over an enum must handle a new enumerator
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def check_toolkit(toolkit: Toolkit) -> None:
     if toolkit.version < OLDEST_TOOLKIT:
         oldest = "{}.{}".format(*OLDEST_TOOLKIT)
         sys.exit(f"torch_ops: nvcc is CUDA {found}, but {oldest} or newer is needed. {remedy}")
-    # Not an error: under build isolation this torch is not the user's. The import checks theirs.
+    # This only warns, because an isolated build has a torch of its own. Importing the package
+    # checks the user's torch.
     if wanted and int(wanted.split(".")[0]) != toolkit.version[0]:
         print(
             f"torch_ops: warning: nvcc is CUDA {found}, but torch uses {wanted}. {remedy}",
@@ -97,7 +100,7 @@ def check_toolkit(toolkit: Toolkit) -> None:
 
 
 def default_architectures(toolkit: Toolkit) -> str:
-    """The GPUs of this machine, each as the newest architecture that nvcc has for it."""
+    """Lists, for each GPU of this machine, the newest architecture of nvcc's that it can run."""
     if not shutil.which("nvidia-smi"):
         return DEFAULT_ARCHITECTURES
     listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
@@ -116,7 +119,10 @@ def default_architectures(toolkit: Toolkit) -> str:
 
 
 def code_targets(architectures: str) -> list[str]:
-    """As nvcc names them, machine code first. Torch would refuse a card that it does not know."""
+    """Turns a TORCH_CUDA_ARCH_LIST into nvcc's targets, with machine code before PTX.
+
+    Torch can do this too, but it refuses an architecture that is newer than itself.
+    """
     words = architectures.replace(";", " ").split()
     machine_code, ptx = [], []
     for entry in " ".join(NAMED_ARCHITECTURES.get(word, word) for word in words).split():
@@ -135,7 +141,8 @@ def library(
     name: str, sources: list[str], cxx: list[str], link: list[str], nvcc: Sequence[str] = ()
 ) -> Extension:
     headers = files("**/*.h", "**/*.cuh", "**/*.inl")
-    # Beside a CPU-only torch, ninja tracks no header for nvcc. A changed flag makes it rebuild.
+    # With a CPU-only torch, ninja does not track the headers of CUDA files. It does rebuild when a
+    # flag changes, so one flag carries a digest of those headers.
     host_only = {"cpu", "bindings", "cudnn", "eager"}
     for_nvcc = [header for header in headers if not host_only & {*Path(header).parts}]
     digest = hashlib.sha256(b"".join(Path(header).read_bytes() for header in for_nvcc)).hexdigest()
@@ -143,6 +150,7 @@ def library(
         *nvcc,
         "-std=c++17",  # torch's choice, C++20, costs each file two seconds in the standard headers
         "--threads=0",
+        "-MD",  # lists the headers for ccache, which torch asks for only if it is a CUDA build
         "-Xcompiler=-fvisibility=hidden",
         f"-DTORCH_OPS_HEADERS={digest[:16]}",
     ]
@@ -183,7 +191,7 @@ def cudnn_flags(headers: Path) -> list[str]:
 
 
 def find_cudnn_headers() -> Path | None:
-    """The first folder whose headers the helper compiles with, which takes cuDNN 9's."""
+    """Returns the first folder with headers that the helper compiles with, namely cuDNN 9's."""
     homes = [Path(home) for name in ("CUDNN_HOME", "CUDA_HOME") if (home := os.environ.get(name))]
     in_wheels = [Path(entry, "nvidia/cudnn") for entry in sys.path]
     folders = [root / "include" for root in (*homes, *in_wheels, Path("/usr/local/cuda"))]
@@ -212,18 +220,57 @@ def libraries() -> list[Extension]:
 
 
 def wheel_options() -> dict[str, str]:
-    """The libraries call no Python, but a free-threaded one takes no wheel with the stable tag."""
+    """Tags the wheel for every Python, except under a free-threaded one, which refuses that tag."""
     return {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp310"}
+
+
+@contextmanager
+def compiler_cache() -> Iterator[None]:
+    """Runs the compilers through ccache, if it is installed.
+
+    An object is then reused whenever its source, its headers and its flags are unchanged, even if
+    the sources or the Python environment are in another folder.
+    """
+    ccache = shutil.which("ccache")
+    if ccache is None:
+        yield
+        return
+    torch_headers = Path(torch.__file__).parent / "include"
+    settings = {
+        # By default ccache compares the preprocessor's output, which nvcc gives for one
+        # architecture only. The depend mode compares the files themselves.
+        "CCACHE_DEPEND": "1",
+        "CCACHE_BASEDIR": str(SOURCES.resolve()),
+        "CCACHE_NOHASHDIR": "1",
+        # Torch's version stands in for the place of its headers. ccache tracks our headers one by
+        # one, so it has no use for the digest of them all.
+        "CCACHE_NAMESPACE": f"torch_ops-torch-{torch.__version__}",
+        "CCACHE_IGNOREOPTIONS": f"-I{torch_headers}* -I{sys.prefix}/include -DTORCH_OPS_HEADERS=*",
+    }
+    if cpp_extension.CUDA_HOME:
+        settings["PYTORCH_NVCC"] = shlex.join([ccache, f"{cpp_extension.CUDA_HOME}/bin/nvcc"])
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
+    # An older torch takes no launcher for the C++ compiler, so ccache also goes by that name.
+    path = os.environ.get("PATH", os.defpath)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "c++").symlink_to(ccache)
+        os.environ["PATH"] = folder + os.pathsep + path
+        try:
+            yield
+        finally:
+            os.environ["PATH"] = path
 
 
 class BuildLibraries(cpp_extension.BuildExtension):
     def get_ext_filename(self, ext_name: str) -> str:
-        """The same under every Python, since the package loads them by path."""
+        """Returns the same file name under every Python, since the package loads it by path."""
         return os.path.join(*ext_name.split(".")) + ".abi3.so"
 
     def run(self) -> None:
-        """The eager layer goes along as source, to be compiled for the torch that runs it."""
-        super().run()
+        """Builds the libraries, and copies in the eager layer's source, which compiles on use."""
+        with compiler_cache():
+            super().run()
         folder = Path(self.get_ext_fullpath("torch_ops._cpu")).with_name("_eager")
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(SOURCES / "eager", folder)

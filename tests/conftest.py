@@ -1,22 +1,40 @@
+"""Markers, fixtures, and the choice of tests for the older torch and for `--quick`."""
+
 import os
+import subprocess
 import sys
+import zlib
+from collections import defaultdict
 
 # Threads that spin while they wait take the cores from pytest-xdist's other workers. OpenMP reads
-# this as torch loads.
+# this variable when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
 
+# These sets name test files, without "test_". CI runs the first set under the older torch too.
 VERSIONED = {
     *("modes", "quant_modes", "graphs", "recomputation", "compile", "compatibility"),
-    *("accelerate", "accelerate_holds", "accelerate_trial", "report", "torchao"),
+    *("accelerate", "accelerate_patch", "accelerate_verify", "report", "torchao"),
     *("eager_layer", "several_passes", "stand_in_state", "fused_rounding"),
+    *("prepare", "gradients", "lora", "lifetime", "accelerate_isolation"),
 }
+# --quick leaves these out, because most of their tests train, export or start other processes.
+SLOW = {
+    *("accelerate_trainers", "gpt2", "export_models", "qat_processes", "distributed"),
+    *("fused_rounding", "private_apis", "eager_build", "instruction_sets", "plans", "stress"),
+    *("benchmarks", "demo", "example"),
+}
+# The number of cases of each test function that --quick runs, by folder. Other folders get one.
+QUICK_CASES = {"norm": 2, "quant": 2, "dynamic": 2, "native": 2, "rnn": 2}
 
 
 def let_torchvision_import():
-    """PyPI's torchvision cannot load its ops beside a CPU-only torch. Its models need none."""
+    """Makes PyPI's torchvision importable with a CPU-only torch, where its ops fail to load.
+
+    Its models need none of those ops, so it is enough to declare the two that its import expects.
+    """
     if torch.version.cuda is not None:
         return
     try:
@@ -30,6 +48,10 @@ def let_torchvision_import():
             del sys.modules[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a fixed sample of the CPU tests")
+
+
 def pytest_configure(config):
     let_torchvision_import()
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
@@ -40,11 +62,33 @@ def pytest_configure(config):
         torch.set_num_threads(2)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def file_of(item):
+    return item.path.stem.removeprefix("test_")
+
+
+def quick_sample(items):
+    """Picks a few cases of each test function. A hash of their names makes the choice stable."""
+    functions = defaultdict(list)
     for item in items:
-        if item.path.stem.removeprefix("test_") in VERSIONED:
+        markers = {marker.name for marker in item.iter_markers()}
+        if file_of(item) not in SLOW and not markers & {"cuda", "download"}:
+            functions[item.path, item.originalname].append(item)
+    sample = set()
+    for (path, _), cases in functions.items():
+        cases.sort(key=lambda case: zlib.crc32(case.name.encode()))
+        sample.update(cases[: QUICK_CASES.get(path.parent.name, 1)])
+    return sample
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if file_of(item) in VERSIONED:
             item.add_marker("versioned")
+    if config.getoption("quick"):
+        sample = quick_sample(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in sample])
+        items[:] = [item for item in items if item in sample]
 
 
 def pytest_runtest_setup(item):
@@ -71,14 +115,39 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def without_slow_steps(request):
+    """Under --quick, skips a test once it reaches Inductor or starts another Python."""
+    if not request.config.getoption("quick"):
+        return
+    monkeypatch, compile, run = (
+        request.getfixturevalue("monkeypatch"),
+        torch.compile,
+        subprocess.run,
+    )
+
+    def compile_without_inductor(*args, backend="inductor", **kwargs):
+        if getattr(backend, "backend", backend) == "inductor":  # a counter may wrap it
+            pytest.skip("--quick does not run Inductor")
+        return compile(*args, backend=backend, **kwargs)
+
+    def run_without_python(args, **kwargs):
+        if args[0] == sys.executable:
+            pytest.skip("--quick starts no other Python")
+        return run(args, **kwargs)
+
+    monkeypatch.setattr(torch, "compile", compile_without_inductor)
+    monkeypatch.setattr(subprocess, "run", run_without_python)
+
+
+@pytest.fixture(autouse=True)
 def without_leftover_hooks():
-    """An export that fails under torch 2.11 leaves one, which Dynamo cannot trace."""
+    """Removes the hook that a failed export leaves in torch 2.11, which Dynamo cannot trace."""
     torch.nn.modules.module._global_buffer_registration_hooks.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")
 def eager_layer():
-    """In use from the first call, unless TORCH_OPS_EAGER_LAYER=0 asks for a run without it."""
+    """Loads the eager layer before the first test, unless TORCH_OPS_EAGER_LAYER=0 turns it off."""
     from torch_ops._core import eager
 
     eager.load()
@@ -92,7 +161,7 @@ def fresh_compiler():
 
 @pytest.fixture
 def without_layer(monkeypatch):
-    """For a test that watches or replaces parts of the Python path."""
+    """Turns the eager layer off, for a test that watches or replaces parts of the Python path."""
     from torch_ops._core import eager
 
     monkeypatch.setattr(eager, "layer", eager.ABSENT)
