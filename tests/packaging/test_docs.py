@@ -1,6 +1,6 @@
-"""The manual's samples, signatures, commands and links.
+"""Checks the manual's samples, signatures, commands, links and paths.
 
-The words after a fence say what becomes of its block:
+The words after an opening fence say how its block is checked:
 
     python             runs, after the page's earlier blocks and in their namespace. A `print`
                        shows its output in a comment on its line, where `...` stands for any text
@@ -19,6 +19,7 @@ import os
 import pkgutil
 import re
 import shlex
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -29,7 +30,7 @@ import torch_ops
 from torch_ops.__main__ import _main
 from torch_ops._cli.demo import training
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(.*)\n((?:.*\n)*?)```$", re.M)
 OPTIONAL_LIBRARIES = ("diffusers", "timm", "torchao", "transformers")
 
@@ -103,7 +104,7 @@ def test_samples_run_and_print_what_they_show(page, samples, monkeypatch, tmp_pa
 
 
 def tabled(page, heading):
-    """Rows of the tables whose first heading matches, each with that heading."""
+    """Yields each row, with its table's first heading, of the tables where that heading matches."""
     for prefix, body in re.findall(rf"^\| `({heading})` \|.*\n((?:\|.*\n)+)", prose(page), re.M):
         for row in body.splitlines()[1:]:
             yield prefix, row
@@ -145,7 +146,7 @@ def test_schemas_are_those_of_the_ops():
 
 
 def test_every_public_name_is_in_the_reference():
-    pages = ("api", "norms", "accelerate", "quantization", "schemes", "qat", "rnn")
+    pages = ("api", "norms", "accelerate", "quantization", "schemes", "qat", "export", "rnn")
     text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     members = [getattr(torch_ops, name) for name in torch_ops.__all__]
     modules = [torch_ops, *filter(inspect.ismodule, members)]
@@ -154,7 +155,7 @@ def test_every_public_name_is_in_the_reference():
 
 
 def public_callables(owner=torch_ops, path="torch_ops"):
-    """Methods too, but for those that a class of torch defines and describes."""
+    """Yields the public functions, classes and methods, except methods that torch defines."""
     if inspect.ismodule(owner):
         names = owner.__all__
     else:
@@ -172,7 +173,7 @@ def public_callables(owner=torch_ops, path="torch_ops"):
 def test_every_public_name_describes_its_arguments(member):
     assert member.__doc__
     if isinstance(member, property) or member is torch_ops.cudnn.TensorDescriptor:
-        return  # which only the `create_` functions make
+        return  # users do not call these with arguments
     described = re.findall(r"^    (\w+): ", inspect.cleandoc(member.__doc__), re.M)
     assert described == [name for name in inspect.signature(member).parameters if name != "self"]
 
@@ -190,7 +191,7 @@ def test_commands_run(arguments, monkeypatch):
 
 
 def anchors(page):
-    """As GitHub makes them from the headings."""
+    """Returns the anchors that GitHub makes from the page's headings."""
     found = set()
     for heading in re.findall(r"^#+ (.+)", prose(page), re.M):
         slug = anchor = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
@@ -212,3 +213,17 @@ def resolves(page, link):
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\((?![a-z]+:)([^)\s]+)\)", prose(page))
     assert not [link for link in links if not resolves(page, link)]
+
+
+def exists(path):
+    """The package is looked for where it is installed, since the tests may run on a wheel."""
+    root = Path(torch_ops.__file__).parents[1] if path.startswith("torch_ops/") else ROOT
+    return any(root.glob(path.rstrip("/")))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_paths_exist(page):
+    paths = re.findall(
+        r"`((?:benchmarks|csrc|docs|examples|tests|torch_ops)/[\w./*-]+)`", prose(page)
+    )
+    assert not [path for path in paths if not exists(path)]
