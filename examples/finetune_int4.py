@@ -1,8 +1,9 @@
 """Fine-tunes a causal language model on a text file for a low-bit format, with and without QAT.
 
-Both runs see the same batches. One trains against its rounding; the other trains as usual and is
-quantized afterwards. Each is exported and loaded again. The end of the file is held out, and its
-perplexity is reported for both.
+The first run uses quantization-aware training (QAT), in which the forward pass rounds as the format
+will. The second run trains as usual on the same batches, and is quantized afterwards. Both models
+are exported and loaded again. The script then prints their perplexity on the end of the file, which
+is held out from training.
 
     pip install transformers compressed-tensors peft
     python examples/finetune_int4.py book.txt --recipe nvfp4a16 --lora 16 --export out
@@ -42,18 +43,18 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("text", type=Path, help="a UTF-8 text file")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     add("--recipe", choices=RECIPES, default="w4a16", help="the format to train for")
     add("--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train only adapters")
-    add("--steps", type=positive, default=100, help="of each of the two runs")
+    add("--steps", type=positive, default=100, help="training steps in each of the two runs")
     add("--batch-size", type=positive, default=2, help="sequences in a step")
     add("--length", type=positive, default=128, help="tokens in a sequence")
-    add("--learning-rate", type=float, default=1e-4, help="the peak, after a warm-up")
+    add("--learning-rate", type=float, default=1e-4, help="the peak rate, after the warm-up")
     add("--group-size", type=positive, default=32, help="weights that share a scale in w4a16")
     add("--held-out", type=positive, default=32, help="the most sequences to evaluate on")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
-    add("--output", type=Path, help="a file for the state_dict of the baked model")
-    add("--export", type=Path, help="a folder in which to keep the checkpoint")
+    add("--output", type=Path, help="a file for the QAT model's state_dict, with rounded weights")
+    add("--export", type=Path, help="a folder in which to keep the QAT model's checkpoint")
     arguments = parser.parse_args(argv)
     if arguments.length < 2:
         parser.error("--length: a sequence needs two tokens, to predict one from the other")
@@ -67,7 +68,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def load_sequences(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
-    """Those for training, and those that are held out."""
+    """Tokenizes the text, and returns the training sequences and the held-out sequences."""
     try:
         text = arguments.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -112,9 +113,11 @@ def prepare(model: Any, arguments: argparse.Namespace) -> None:
         sys.exit(str(error))
 
 
-def served(model: Any, folder: Path, arguments: argparse.Namespace) -> Any:
-    """The model as it comes back from its files. GGUF's converter starts from baked weights."""
+def save_and_load(model: Any, folder: Path, arguments: argparse.Namespace) -> Any:
+    """Saves the prepared model in its format, and returns what transformers loads from that."""
     if arguments.recipe == "q4_0":
+        # Q4_0 is a GGUF format, and llama.cpp's converter starts from an ordinary checkpoint. So
+        # the weights are saved as floating-point numbers that have been rounded already.
         baked: Any = qat.bake(copy.deepcopy(model))
         baked.save_pretrained(folder)
     else:
@@ -164,7 +167,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(torch_ops.report(model), file=sys.stderr)
         train(model, training, arguments, "with QAT")
         trained = perplexity(model, held_out)
-        with_qat = perplexity(served(model, arguments.export or Path(scratch), arguments), held_out)
+        folder = arguments.export or Path(scratch)
+        with_qat = perplexity(save_and_load(model, folder, arguments), held_out)
         if arguments.output:
             torch.save(qat.bake(model).state_dict(), arguments.output)
 
@@ -173,9 +177,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         train(model, training, arguments, "without QAT")
         results["fine-tuned, float32"] = perplexity(model, held_out)
         prepare(model, arguments)
-        with torch.no_grad():  # which calibrates the scales of NVFP4's activations
+        with torch.no_grad():  # one batch in training mode calibrates NVFP4's activation scales
             model.train()(training[: 4 * arguments.batch_size], use_cache=False)
-        afterwards = perplexity(served(model, Path(scratch), arguments), held_out)
+        afterwards = perplexity(save_and_load(model, Path(scratch), arguments), held_out)
     results[f"fine-tuned, then quantized to {arguments.recipe}"] = afterwards
     results["fine-tuned with QAT, as trained"] = trained
     results["fine-tuned with QAT, loaded from its files"] = with_qat

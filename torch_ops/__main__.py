@@ -14,12 +14,12 @@ from torch_ops._cli.demo import training
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_ops")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("build", help="compile the eager layer now, and not in the first call")
+    commands.add_parser("build", help="compile the C++ eager layer, so that no call has to")
     demo_parser = commands.add_parser(
-        "demo", help="train a small transformer on torch's ops, on ours, and for a 4-bit format"
+        "demo", help="train a small transformer with torch's ops, with ours, and with 4-bit QAT"
     )
     demo_parser.add_argument(
-        "--device", choices=["cpu", "cuda"], help="default: cuda if it can be used"
+        "--device", choices=["cpu", "cuda"], help="where to train (default: cuda if it is usable)"
     )
     info_parser = commands.add_parser(
         "info", help="print versions, built targets and devices, and check each op on each device"
@@ -29,16 +29,16 @@ def _main(argv: Sequence[str] | None = None) -> int:
     )
     rnn.add_arguments(rnn_parser)
     for report in (info_parser, rnn_parser):
-        report.add_argument("--json", action="store_true", help="print JSON in place of text")
+        report.add_argument("--json", action="store_true", help="print JSON instead of text")
 
     arguments = parser.parse_args(argv)
     if arguments.command == "build":
         return build.run()
     if arguments.command == "info":
-        return info.report(arguments.json)
+        return info.run(arguments.json)
     if arguments.command == "rnn":
         try:
-            rnn.report(arguments)
+            rnn.run(arguments)
         except ValueError as error:
             rnn_parser.error(str(error))
         return 0

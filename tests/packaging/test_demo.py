@@ -31,7 +31,7 @@ def test_only_our_run_uses_our_kernels():
 
 
 @pytest.mark.parametrize("factor", [0.0, float("nan")])
-def test_demo_fails_if_the_losses_part(factor, monkeypatch, capsys):
+def test_demo_fails_if_the_losses_differ(factor, monkeypatch, capsys):
     class Broken(torch.nn.LayerNorm):
         def forward(self, input):
             return super().forward(input) * factor
@@ -39,7 +39,7 @@ def test_demo_fails_if_the_losses_part(factor, monkeypatch, capsys):
     monkeypatch.setattr(training, "STEPS", 10)
     monkeypatch.setattr(training, "OURS", dataclasses.replace(training.OURS, layer_norm=Broken))
     assert training.run("cpu") == 1
-    assert "the losses part" in capsys.readouterr().err
+    assert "the losses differ" in capsys.readouterr().err
 
 
 def test_demo_fails_if_one_code_is_wrong(monkeypatch, capsys):

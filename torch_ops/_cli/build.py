@@ -6,7 +6,7 @@ from torch_ops._core import eager
 
 
 def run() -> int:
-    """Returns the exit status."""
+    """Builds the eager layer unless it is cached, and returns the exit status."""
     try:
         print(f"The eager layer is ready: {eager.import_layer(retries=True).__file__}")
     except eager.Unavailable as error:

@@ -1,4 +1,4 @@
-"""`python -m torch_ops rnn`: the size and the layout of an RNN's weight buffer."""
+"""`python -m torch_ops rnn`: prints the size and the layout of an RNN's weight buffer."""
 
 import argparse
 import dataclasses
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=dtypes, default="float32")
 
 
-def report(arguments: argparse.Namespace) -> None:
-    """Raises ValueError for an impossible spec."""
+def run(arguments: argparse.Namespace) -> None:
+    """Prints the report. Raises ValueError if the arguments describe no valid RNN."""
     given = {f.name: getattr(arguments, f.name) for f in dataclasses.fields(rnn.RNNSpec)}
     spec = rnn.RNNSpec(**given | {"dtype": getattr(torch, arguments.dtype)})
     count, layout = rnn.num_weights(spec), rnn.weight_layout(spec)

@@ -1,8 +1,9 @@
-"""A quick run of each op on one device, against torch's own ops on the CPU."""
+"""Runs each op once on a device, and compares it with torch on the CPU or with known values."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,68 +15,71 @@ _WIDTH = 40
 _SHAPE, _RANGE = (_WIDTH,), (-8, 7)
 
 
+class _Pair(NamedTuple):
+    """Two ways to compute one op. Each takes an input and a positive weight or scale vector."""
+
+    ours: Callable[..., Tensor]
+    stock: Callable[..., Tensor]
+
+
 def _with_add(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, weight: norm(x + x, _SHAPE, weight)
 
 
-def _zeros(scale: Tensor) -> Tensor:
-    return torch.zeros_like(scale, dtype=torch.int32)
-
-
-def _per_channel(library: Any) -> Callable[..., Tensor]:
+def _per_channel(library: ModuleType) -> Callable[..., Tensor]:
     return lambda x, scale: library.fake_quantize_per_channel_affine(
-        x, scale.detach(), _zeros(scale), 1, *_RANGE
+        x, scale.detach(), torch.zeros_like(scale, dtype=torch.int32), 1, *_RANGE
     )
 
 
-def _per_tensor(library: Any) -> Callable[..., Tensor]:
+def _per_tensor(library: ModuleType) -> Callable[..., Tensor]:
     return lambda x, _: library.fake_quantize_per_tensor_affine(x, 0.25, 1, *_RANGE)
 
 
 def _stock_learned(x: Tensor, scale: Tensor) -> Tensor:
-    """LSQ: the gradient passes through the rounding, and not through the clipping."""
+    """Computes LSQ in torch's ops: the gradient passes through rounding, but not clipping."""
     steps = x * scale.reciprocal()
     code = steps.detach().round()
     clipped = code.clamp(*_RANGE)
     return torch.where(code == clipped, code + (steps - steps.detach()), clipped) * scale
 
 
-# Ours and torch's, as functions of an input and a positive vector.
-_PAIRS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "layer_norm": (
+_PAIRS = {
+    "layer_norm": _Pair(
         lambda x, weight: torch_ops.layer_norm(x, _SHAPE, weight),
         lambda x, weight: F.layer_norm(x, _SHAPE, weight),
     ),
-    "rms_norm": (
+    "rms_norm": _Pair(
         lambda x, weight: torch_ops.rms_norm(x, _SHAPE, weight),
         lambda x, weight: F.rms_norm(x, _SHAPE, weight),
     ),
-    "add_layer_norm": (
+    "add_layer_norm": _Pair(
         lambda x, weight: torch_ops.add_layer_norm(x, x, _SHAPE, weight)[0],
         _with_add(F.layer_norm),
     ),
-    "add_rms_norm": (
+    "add_rms_norm": _Pair(
         lambda x, weight: torch_ops.add_rms_norm(x, x, _SHAPE, weight)[0],
         _with_add(F.rms_norm),
     ),
-    "gated_rms_norm": (
+    "gated_rms_norm": _Pair(
         lambda x, weight: torch_ops.gated_rms_norm(x, x.cos(), _SHAPE, weight),
         lambda x, weight: F.rms_norm(x, _SHAPE, weight) * F.silu(x.cos()),
     ),
-    "group_norm": (
+    "group_norm": _Pair(
         lambda x, weight: torch_ops.group_norm(x, 4, weight, activation="silu"),
         lambda x, weight: F.silu(F.group_norm(x, 4, weight, weight.new_zeros(_WIDTH))),
     ),
-    "fake_quantize": (
+    "fake_quantize": _Pair(
         lambda x, scale: torch_ops.fake_quantize(x, scale, 0, *_RANGE),
         _stock_learned,
     ),
-    "fake_quantize_per_tensor_affine": (_per_tensor(torch_ops), _per_tensor(torch)),
-    "fake_quantize_per_channel_affine": (_per_channel(torch_ops), _per_channel(torch)),
+    "fake_quantize_per_tensor_affine": _Pair(_per_tensor(torch_ops), _per_tensor(torch)),
+    "fake_quantize_per_channel_affine": _Pair(_per_channel(torch_ops), _per_channel(torch)),
 }
 
 
 def _step(function: Callable[..., Tensor], device: str) -> list[Tensor | None]:
+    """Runs a forward and a backward pass, and returns the output and the gradients on the CPU."""
     x = torch.arange(7 * _WIDTH).view(7, _WIDTH).sin() * 3
     leaves = [t.to(device).requires_grad_() for t in (x.clone(), torch.linspace(0.1, 0.5, _WIDTH))]
     output = function(*leaves)
@@ -88,13 +92,13 @@ def _compare(name: str, device: str) -> None:
     torch.testing.assert_close(_step(ours, device), _step(stock, "cpu"), rtol=1e-4, atol=1e-4)
 
 
-def _observe(device: str) -> None:
+def _check_observer(device: str) -> None:
     module = torch_ops.nn.FakeQuantize(quant_min=0, quant_max=8).to(device)
     output = module(torch.tensor([-1, 0.3, 3], device=device))
     torch.testing.assert_close(output.tolist(), [-1.0, 0.5, 3.0])
 
 
-def _round_rows(device: str) -> None:
+def _check_dynamic_scheme(device: str) -> None:
     x = torch.tensor([-1, 0.3, 2.6, 6], device=device, requires_grad=True)
     output = torch_ops.dynamic_fake_quantize(x, torch_ops.schemes.AsymmetricInt(3))
     output.sum().backward()
@@ -102,17 +106,17 @@ def _round_rows(device: str) -> None:
     torch.testing.assert_close(x.grad, torch.ones_like(x))
 
 
-def _write_codes(device: str) -> None:
+def _check_codes(device: str) -> None:
     stored = torch_ops.quantize(torch.tensor([0.5, -6] * 16, device=device), torch_ops.schemes.MX())
     torch.testing.assert_close(stored.codes.tolist(), [0xF1] * 16)
 
 
-def _describe(device: str) -> None:
+def _check_descriptor(device: str) -> None:
     with torch_ops.cudnn.create_tensor_descriptor(torch.empty(2, 3, 4, 5, device=device)) as made:
         torch.testing.assert_close(made.strides, (60, 20, 5, 1))
 
 
-def _count_weights(device: str) -> None:
+def _check_weight_count(device: str) -> None:
     spec = torch_ops.rnn.RNNSpec("lstm", 5, 7, num_layers=2)
     with torch.cuda.device(device):
         count = torch_ops.cudnn.get_num_weights(spec)
@@ -120,23 +124,23 @@ def _count_weights(device: str) -> None:
 
 
 def run(device: str, has_cudnn: bool) -> dict[str, str]:
-    """Each op's name, with "ok" or what went wrong."""
+    """Returns "ok" or an error message for each op, by the op's name."""
     checks: dict[str, Callable[[str], None]] = {
         name: functools.partial(_compare, name) for name in _PAIRS
     }
-    checks["dynamic_fake_quantize"] = _round_rows
-    checks["quantize"] = _write_codes
+    checks["dynamic_fake_quantize"] = _check_dynamic_scheme
+    checks["quantize"] = _check_codes
     if hasattr(torch.ao, "quantization"):
-        checks["nn.FakeQuantize"] = _observe
+        checks["nn.FakeQuantize"] = _check_observer
     if has_cudnn:
-        checks["cudnn.create_tensor_descriptor"] = _describe
+        checks["cudnn.create_tensor_descriptor"] = _check_descriptor
     if has_cudnn and device != "cpu":
-        checks["cudnn.get_num_weights"] = _count_weights
+        checks["cudnn.get_num_weights"] = _check_weight_count
     results = {}
     for name, check in checks.items():
         try:
             check(device)
             results[name] = "ok"
-        except Exception as error:  # reporting a broken install is the purpose
+        except Exception as error:  # a broken install may raise anything, and it must be reported
             results[name] = f"{type(error).__name__}: {' '.join(str(error).split())}"
     return results

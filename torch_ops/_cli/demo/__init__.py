@@ -1,1 +1,1 @@
-"""Trains one small transformer on torch's ops and on ours, and then for a 4-bit format."""
+"""`python -m torch_ops demo`: trains a small transformer with torch's ops, ours, and 4-bit QAT."""

@@ -13,11 +13,11 @@ _HEAD_WIDTH = 32
 
 @dataclass(frozen=True)
 class Ops:
-    """Whose ops a model runs on."""
+    """The layer norm and the fake-quantization functions that a model is built with."""
 
     name: str
     layer_norm: type[nn.LayerNorm]
-    quantizers: ModuleType | None
+    quantizers: ModuleType | None  # `torch` or `torch_ops`, or None for plain linear layers
 
     def linear(self, inputs: int, outputs: int) -> nn.Linear:
         if self.quantizers is None:
@@ -79,6 +79,6 @@ class Transformer(nn.Module):
         )
 
     def forward(self, text: Tensor) -> Tensor:
-        """The loss of predicting each byte of `text` from those before it."""
+        """Returns the loss of predicting each byte of `text` from those before it."""
         logits = self.body(self.tokens(text[:, :-1]) + self.positions.weight)
         return nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())

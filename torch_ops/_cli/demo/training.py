@@ -1,4 +1,4 @@
-"""The demo's training runs, and its report."""
+"""Runs the demo's training, checks the results and prints them."""
 
 import inspect
 import statistics
@@ -16,11 +16,12 @@ from torch_ops._core import native
 
 STOCK = Ops("torch", torch.nn.LayerNorm, torch)
 OURS = Ops("torch_ops", torch_ops.nn.LayerNorm, torch_ops)
-PLAIN = Ops("nvfp4", torch_ops.nn.LayerNorm, None)  # which `qat.prepare` quantizes
+PLAIN = Ops("nvfp4", torch_ops.nn.LayerNorm, None)  # `qat.prepare` adds the quantization
 
 STEPS, QAT_STEPS = 100, 50
-WINDOW = 10  # steps whose losses are averaged
-# A last-bit difference in a norm now and then flips a rounding, so the runs cannot stay identical.
+WINDOW = 10  # losses are averaged over this many steps
+# How far the losses of the two int8 runs may differ. They cannot stay identical, because a
+# difference in the last bit of a norm's output sometimes changes the code that it rounds to.
 TOLERANCE = 0.02
 
 
@@ -37,7 +38,7 @@ SIZES = {"cpu": Size(96, 2, 12, 64), "cuda": Size(256, 4, 64, 256)}
 
 @dataclass(frozen=True)
 class Run:
-    losses: list[float]  # one for each window
+    losses: list[float]  # the mean of each window of steps
     step_seconds: float
 
     def show(self, name: str) -> None:
@@ -46,7 +47,7 @@ class Run:
 
 
 def _batches(size: Size, device: str) -> Tensor:
-    """Random stretches of a text that every installation has: the source of torch's modules."""
+    """Returns random excerpts of a text that every installation has: torch's `Module` source."""
     source = inspect.getsource(torch.nn.modules.module).encode()
     text = torch.frombuffer(bytearray(b" ".join(source.split())), dtype=torch.uint8).long()
     generator = torch.Generator().manual_seed(0)
@@ -93,13 +94,16 @@ def _compare(size: Size, batches: Tensor) -> str | None:
     gaps = [abs(a - b) / a for a, b in zip(stock.losses, ours.losses, strict=True)]
     for window, gap in enumerate(gaps, 1):
         if not gap <= TOLERANCE:
-            return f"the losses part by {gap:.2%} at step {window * WINDOW}"
+            return f"the losses differ by {gap:.2%} at step {window * WINDOW}"
     print(f"OK: the losses stay within {max(gaps):.3%} of each other (limit {TOLERANCE:.0%}).")
     return None
 
 
 def _train_for_4_bits(size: Size, batches: Tensor) -> str | None:
-    """Trains with QAT, and decodes the codes into a plain model. Returns what went wrong."""
+    """Trains with QAT, and checks that the 4-bit codes decode to the trained weights.
+
+    Returns what went wrong, if anything.
+    """
     print(f'\nNVFP4 weights: {QAT_STEPS} steps after qat.prepare(model, "nvfp4a16")', flush=True)
     model = qat.prepare(_model(PLAIN, size, batches.device), "nvfp4a16")
     _train(model, size, batches[:QAT_STEPS]).show(PLAIN.name)
@@ -121,13 +125,13 @@ def _train_for_4_bits(size: Size, batches: Tensor) -> str | None:
         if not torch.equal(served.get_parameter(name), model.get_parameter(name)):
             return f"the codes of {name} do not decode to the trained weights"
     if served_loss != trained_loss:
-        return "the decoded model has another loss than the trained one"
+        return "the decoded model's loss differs from the trained model's"
     print("OK: the codes decode to the trained weights, bit for bit.")
     return None
 
 
 def run(device: str | None) -> int:
-    """Returns the exit status: 1 if a check failed."""
+    """Runs the demo, and returns the exit status, which is 1 if a check failed."""
     device = device or _choose_device()
     size = SIZES[device]
     if device == "cuda":
