@@ -1,1 +1,10 @@
-"""Times torch_ops beside a memory copy and its peers: `python -m benchmarks --help`."""
+"""The benchmark of torch_ops. Run `python -m benchmarks --help` for its options.
+
+These words are used throughout:
+
+- A *case* is one op with a shape, dtypes and a layout.
+- A *contender* is one implementation of a case. The *peers* are all contenders other than ours.
+- A *step* is a forward pass and a backward pass.
+- The *floor* is the measured time of plain memory traffic that moves as many bytes as the op.
+- A *stock* model is one that torch_ops has not changed.
+"""

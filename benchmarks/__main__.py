@@ -1,4 +1,4 @@
-"""Times torch_ops beside a memory copy and its peers. docs/performance.md has the method."""
+"""Times torch_ops against a memory copy and other libraries. See docs/performance.md."""
 
 import argparse
 import contextlib
@@ -48,14 +48,14 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--filter",
         default="",
         metavar="REGEX",
-        help='time only the cases whose names match, among them "host" and "flatten"',
+        help='time only what matches by name; "host" names the host time, "flatten" the LSTMs',
     )
     parser.add_argument(
         "--skip",
         nargs="+",
         default=[],
         choices=["all", *(peer.name for peer in PEERS)],
-        help="peers to leave out",
+        help="the other implementations (peers) to leave out",
     )
     parser.add_argument(
         "--sweep",
@@ -63,10 +63,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         type=int,
         default=[],
         metavar="MB",
-        help="also time many widths, without peers, on tensors of each of these sizes",
+        help="also time our kernels alone over many row widths, on tensors of each of these sizes",
     )
     parser.add_argument(
-        "--rows", action="store_true", help="also time 1 to a million rows, beside torch"
+        "--rows", action="store_true", help="also time ours and torch's on 1 to a million rows"
     )
     parser.add_argument(
         "--models", action="store_true", help="also time whole models and compiled blocks, on a GPU"
@@ -75,7 +75,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--output",
         type=Path,
         metavar="PATH",
-        help="a JSON file, or a folder for one named after the device (default: build/benchmarks)",
+        help="the JSON file to write, or a folder in which to write one that is named after the "
+        "device (default: build/benchmarks)",
         default=Path("build/benchmarks"),
     )
     arguments = parser.parse_args(argv)
@@ -150,7 +151,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     peers = [peer for peer in PEERS if not {"all", peer.name} & set(arguments.skip)]
 
     def sweep(title: str, groups: dict[str, list[cases.Case]], peers: list[Contender]) -> None:
-        # Groups share some shapes.
+        # A case that belongs to several groups is timed once.
         swept = list(dict.fromkeys(case for group in groups.values() for case in group))
         record(title, measure_cases(swept, wanted, peers, clock))
 

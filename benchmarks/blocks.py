@@ -1,4 +1,8 @@
-"""Compiled blocks: on torch's norms, after `accelerate`, and with every norm as an opaque op."""
+"""Times transformer and ConvNeXt blocks under torch.compile, with three kinds of norms.
+
+"stock" has torch's norms, and "accelerate" is the same model after `accelerate`. "opaque" has the
+modules of `torch_ops.nn`, whose ops Inductor cannot fuse with their neighbours.
+"""
 
 import functools
 import re
@@ -15,7 +19,7 @@ import torch_ops
 from benchmarks.models import Step, step_of, time_steps
 
 CONTENDERS = ("stock", "accelerate", "opaque")
-DEPTH = 2  # so that a norm can fuse with the end of the block before it
+DEPTH = 2  # blocks in a model, so that a norm can fuse with the end of the block before it
 ROUNDS = 11
 
 
@@ -39,7 +43,7 @@ class TransformerBlock(nn.Module):
 
 
 class ConvNeXtBlock(nn.Module):
-    """On (N, H, W, C), which is a channels-last image."""
+    """A ConvNeXt block. Its input has shape (N, H, W, C), which is a channels-last image."""
 
     def __init__(self, width: int, norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
@@ -57,7 +61,7 @@ class Block:
     kind: type[TransformerBlock | ConvNeXtBlock]
     norm: str
     shape: tuple[int, ...]
-    autocast: bool  # or else everything is bfloat16
+    autocast: bool  # float32 weights under bfloat16 autocast if true, and else all in bfloat16
 
     @property
     def name(self) -> str:
@@ -90,7 +94,7 @@ BLOCKS = [
 def measure_blocks(
     device: torch.device, wanted: re.Pattern[str]
 ) -> Iterator[tuple[str, dict[str, float]]]:
-    """Microseconds of wall time for a step."""
+    """Yields each block's name, and each contender's wall time for a step in microseconds."""
     for block in BLOCKS:
         if not wanted.search(block.name):
             continue

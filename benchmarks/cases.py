@@ -1,4 +1,4 @@
-"""The shapes that are timed, and their random operands."""
+"""Lists the cases that are timed, and makes their random operands."""
 
 import math
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from torch_ops import quantize, schemes
 
 EPS = 1e-5
 QUANT_MIN, QUANT_MAX = -128, 127
-SCALE = 0.02  # clips about 1% of unit noise
+SCALE = 0.02  # clips about 1% of standard normal noise
 GROUP_SIZE = 32
-GROUPS = 32  # of a group norm
-AMAX = 6.5  # a little more than unit noise reaches
-INT4: torch.dtype = vars(torch)["int4"]  # which torch's annotations leave out
+GROUPS = 32  # the number of groups in a group norm
+AMAX = 6.5  # a little above the largest magnitude in a tensor of standard normal noise
+INT4: torch.dtype = vars(torch)["int4"]  # torch's type stubs lack `torch.int4`
 
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
 FUSIONS = (
@@ -26,7 +26,7 @@ FUSIONS = (
 )
 STATIC_QUANTIZERS = ("per_tensor", "per_channel", "groups")
 OBSERVERS = {"observing": "FakeQuantize", "fused_observing": "FusedMovingAvgObsFakeQuantize"}
-# As torchao's ready-made recipes have them, with scales in the input's dtype.
+# These schemes match torchao's ready-made recipes, which keep scales in the input's dtype.
 SCHEMES: dict[str, schemes.Scheme] = {
     "dynamic_int8": schemes.AsymmetricInt(8, scale_dtype=None),
     "dynamic_int4": schemes.SymmetricInt(4, group_size=GROUP_SIZE, scale_dtype=None),
@@ -34,10 +34,12 @@ SCHEMES: dict[str, schemes.Scheme] = {
     "dynamic_fp8": schemes.Float8(),
     "dynamic_fp8_int4": schemes.Float8ThenInt4(group_size=128),
 }
-# The block formats, as torchao has them. Their backward pass does nothing, and is not timed.
+# The block formats, set up to match torchao's. Their backward pass returns the incoming gradient
+# and launches no kernel, so it is not timed. The cases that end in "_amax" are given the tensor's
+# largest magnitude.
 FORMATS = {
     "nvfp4": schemes.NVFP4(),
-    "nvfp4_amax": schemes.NVFP4(),  # these two with a given `amax`
+    "nvfp4_amax": schemes.NVFP4(),
     "nvfp4_torchao_amax": schemes.NVFP4(convention="torchao"),
     "mxfp4": schemes.MX("e2m1", scale_rounding="rceil"),
     "mxfp8": schemes.MX("e4m3", scale_rounding="rceil"),
@@ -58,18 +60,24 @@ DTYPE_NAMES = {
 
 @dataclass(frozen=True)
 class Case:
+    """One op, with the shape, the dtypes and the layout to time it on."""
+
     op: str  # "learned", or one of NORMS, FUSIONS, STATIC_QUANTIZERS, OBSERVERS and SCHEMES
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
-    # "nchw" normalizes dim 1, and "channels_last" quantizes along it. "transposed", "qkv"
-    # (`qkv[:, 0]`) and "sliced" (a third of each row) are layouts of the input alone. With
-    # "views", learned qparams are vectors that each call passes as `s[:, None]`.
+    # "" is contiguous. The other layouts are:
+    #   "nchw": contiguous, but normalized over dimension 1.
+    #   "channels_last": channels-last images, whose channels are dimension 1.
+    #   "transposed": the input is a transposed matrix.
+    #   "qkv": the input is the slice `qkv[:, 0]` of a tensor that holds three.
+    #   "sliced": the input is the middle third of each row of a wider matrix.
+    #   "views": the learned scale and zero point are vectors, passed as `vector[:, None]`.
     layout: str = ""
-    # Of a norm, where they are not the input's.
+    # A norm's other dtypes. None stands for the input's dtype.
     residual_dtype: torch.dtype | None = None
     parameter_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
-    codes: bool = False  # whether a scheme's codes and scales are written, by `quantize`
+    codes: bool = False  # whether to time `quantize`, which writes a scheme's codes and scales
 
     @property
     def name(self) -> str:
@@ -102,7 +110,7 @@ class Case:
 
     @property
     def dtypes(self) -> list[torch.dtype]:
-        """Of the inputs: one, or two with an add or a gate."""
+        """The dtype of the input, followed by that of the residual or the gate if there is one."""
         residual = (
             [self.residual_dtype or self.dtype] if self.op.startswith(("add", "gate")) else []
         )
@@ -128,7 +136,11 @@ class Case:
 
     @property
     def backward_bytes(self) -> int:
-        """The incoming gradients, what was normalized, and a gradient for each dtype of input."""
+        """The bytes that a backward pass moves.
+
+        It reads the incoming gradients and the saved input, and writes the input's gradient. A
+        fused add writes a second gradient only if its two inputs differ in dtype.
+        """
         if self.op.startswith("gate"):
             return self._bytes([*self.output_dtypes, *self.dtypes * 2])
         if self.op == "layer_norm_saving_output":
@@ -146,7 +158,7 @@ class Case:
         )
 
     def grads(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Dense tensors, one for each output."""
+        """Returns a dense incoming gradient for each output."""
         return self._noise(self.output_dtypes, device)
 
     def inputs(self, device: torch.device) -> tuple[Tensor, ...]:
@@ -160,7 +172,7 @@ class Case:
         return tuple(tensor.requires_grad_() for tensor in (x, *residual))
 
     def parameters(self, device: torch.device) -> tuple[Tensor, ...]:
-        """The operands after the inputs."""
+        """Returns the operands that follow the inputs: weight and bias, qparams, or `amax`."""
         if self.op in NORMS + FUSIONS:
             dtype = self.parameter_dtype or self.dtype
             shape = [self.shape[0], 1] * (self.op == "adaptive_layer_norm") + [self.width]
@@ -168,9 +180,9 @@ class Case:
                 torch.randn(shape, dtype=dtype, device=device)
                 for _ in range(1 if "rms" in self.op else 2)
             ]
-            if (
-                self.op == "layer_norm_saving_output"
-            ):  # as in pretrained models, a few columns are kept
+            if self.op == "layer_norm_saving_output":
+                # As in pretrained models, a few weights are too small to recover the input from the
+                # output, so that the forward pass has to save those columns.
                 found[0].abs_().add_(1)[::256] = 0
             return tuple(parameter.requires_grad_() for parameter in found)
         if self.op.endswith("_amax"):

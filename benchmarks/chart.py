@@ -1,10 +1,10 @@
-"""Draws the README's chart: the time of whole jobs, over the stock model's."""
+"""Draws the README's chart: the time of whole jobs, relative to the stock model's."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 WIDTH, LEFT, STOCK_LENGTH, TOP = 800, 300, 340, 58
-PITCH, BAR, HEADING = 21, 15, 30  # heights
+PITCH, BAR, HEADING = 21, 15, 30  # the heights of a row, a bar and a heading
 OURS, STOCK, FAINT = "#1a5fb4", "#deddda", "#5e5c64"
 
 
@@ -37,7 +37,7 @@ def _row(bar: Bar, top: int) -> list[str]:
 
 
 def draw(groups: Mapping[str, Sequence[Bar]], subtitle: str) -> str:
-    title = "Time of an eager step, over the stock model's (shorter is faster)"
+    title = "Time of an eager step, relative to the stock model's (shorter is faster)"
     parts = [
         _text(16, 24, title, 'font-size="16" font-weight="bold"'),
         _text(16, 43, subtitle, f'fill="{FAINT}"'),

@@ -1,4 +1,4 @@
-"""Each contender's way to compute a case: `function(*inputs, *parameters)`, giving its outputs."""
+"""Lists the contenders. For a case, each builds a function `(*inputs, *parameters) -> outputs`."""
 
 import importlib.util
 from collections.abc import Callable
@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 class Contender:
     name: str
     build: Callable[[Case], Function]
-    module: str | None = None  # of a third party, which has CUDA kernels alone
+    module: str | None = None  # the third-party package it needs; such peers run only on CUDA
     takes: Callable[[Case], bool] = lambda case: True
 
     def serves(self, case: Case, device: torch.device) -> bool:
@@ -45,7 +45,7 @@ def _compiles(case: Case) -> bool:
 
 
 def _over_last_dim(norm: Function, case: Case) -> Function:
-    """A case's norm from one that knows neither `dim` nor a residual."""
+    """Adapts a plain norm over the last dimension to a case that has a `dim` or a residual."""
 
     def added(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
         summed = x + residual
@@ -86,7 +86,7 @@ def _torch(case: Case) -> Function:
 def _compiled(case: Case) -> Function:
     function = quantizers.in_primitives(case) if case.op in STATIC_QUANTIZERS else _torch(case)
     torch.compiler.reset()
-    # Torchao's quantizer per token breaks the graph.
+    # Torchao's per-token quantizer breaks the graph, so the schemes cannot ask for `fullgraph`.
     return torch.compile(function, dynamic=False, fullgraph=case.op not in SCHEMES)
 
 

@@ -1,4 +1,4 @@
-"""Layer norm through cuDNN's graph API (nvidia-cudnn-frontend), as an autograd Function."""
+"""Wraps the layer norm of cuDNN's graph API (nvidia-cudnn-frontend) in an autograd Function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Diffusion and hybrid models, and a ViT that saves memory, with and without `accelerate`."""
+"""Times diffusion models, a gated norm and a ViT with `save_memory`, against the stock models."""
 
 import functools
 import importlib.util
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch_ops
 from benchmarks.models import IMAGES, Figures, Step, measure_steps, step_of
 
-# A model, and its step.
+# A model, and the function that runs one step of it.
 Job = tuple[Any, Step]
 
 
@@ -22,7 +22,7 @@ def _noise(*shape: int) -> torch.Tensor:
 
 
 def vae(format: torch.memory_format) -> Job:
-    """Stable Diffusion's, decoding one image of 1024 by 1024."""
+    """Builds Stable Diffusion's VAE decoder, to decode one image of 1024 by 1024 pixels."""
     import diffusers
 
     blocks = {
@@ -37,7 +37,7 @@ def vae(format: torch.memory_format) -> Job:
 
 
 def unet() -> Job:
-    """Stable Diffusion 1's."""
+    """Builds the UNet of Stable Diffusion 1, to train on 16 latents of 64 by 64."""
     import diffusers
 
     kind: Any = diffusers.UNet2DConditionModel
@@ -48,7 +48,7 @@ def unet() -> Job:
 
 
 def wan() -> Job:
-    """Six blocks of Wan 1.3B, on 7,800 tokens."""
+    """Builds six blocks of the video model Wan 1.3B, to train on 7,800 tokens."""
     import diffusers
 
     kind: Any = diffusers.WanTransformer3DModel
@@ -60,7 +60,7 @@ def wan() -> Job:
 
 
 def gated_block() -> Job:
-    """Qwen3-Next's gated norm between its projections, on 8,192 tokens."""
+    """Builds Qwen3-Next's gated norm with the projections around it, to train on 8,192 tokens."""
     from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
     class Block(torch.nn.Module):
@@ -98,7 +98,8 @@ def _step(
 
 _PAIR: dict[str, Any] = {"stock": None, "torch_ops": {}}
 _NARROW = {"low_precision_norms": True}
-# Each job's package, what builds it, and each contender's options for `accelerate`.
+# For each job: the package that it needs, its builder, and each contender's options for
+# `accelerate`. A contender with None is not accelerated.
 JOBS: dict[str, tuple[str, Callable[[], Job], dict[str, Any]]] = {
     "vae, channels-last": ("diffusers", functools.partial(vae, torch.channels_last), _PAIR),
     "vae, nchw": ("diffusers", functools.partial(vae, torch.contiguous_format), _PAIR),
@@ -121,7 +122,7 @@ def measure_diffusion(
         if not wanted.search(name):
             continue
         if not importlib.util.find_spec(package):
-            print(f"{name}: left out, without {package}", file=sys.stderr)
+            print(f"{name}: skipped, because it needs {package}", file=sys.stderr)
             continue
         print(name, file=sys.stderr, flush=True)
         builders = {

@@ -1,4 +1,4 @@
-"""Everyday eager jobs, whose tensors are so small that the GPU waits for the host."""
+"""Times everyday eager jobs, whose tensors are so small that the GPU waits for the host."""
 
 import copy
 import functools
@@ -19,8 +19,8 @@ ROUNDS = 60
 
 
 class Job(NamedTuple):
-    model: str  # a class of transformers without its "Model", or a name in timm
-    shape: tuple[int, ...]  # of the tokens or the images
+    model: str  # a transformers class name without the suffix "Model", or a timm model name
+    shape: tuple[int, ...]  # the shape of the batch of tokens or images
     trains: bool = False
     config: dict[str, Any] | None = None
 
@@ -38,7 +38,7 @@ JOBS = {
 
 
 def steps_of(job: Job, device: torch.device) -> dict[str, Step]:
-    """For two copies of one model in bfloat16, with random weights."""
+    """Returns steps of a stock and an accelerated copy of one random model in bfloat16."""
     import timm
     import transformers
 
@@ -59,7 +59,8 @@ def steps_of(job: Job, device: torch.device) -> dict[str, Step]:
 
         return step_of(model, forward) if job.trains else torch.no_grad()(forward)
 
-    # Both are copies, so that neither's objects lie in memory as the constructor left them.
+    # Host time depends on where a model's Python objects lie in memory. Both models are therefore
+    # deep copies, which lie alike.
     models = copy.deepcopy(stock), torch_ops.accelerate(copy.deepcopy(stock))
     return dict(zip(("stock", "torch_ops"), map(step, models), strict=True))
 
@@ -72,12 +73,12 @@ def _to_the_end(step: Step) -> None:
 def measure_everyday(
     device: torch.device, wanted: re.Pattern[str]
 ) -> Iterator[tuple[str, dict[str, float]]]:
-    """Microseconds of wall time. The word "everyday" names them all."""
+    """Yields each job's wall times in microseconds. The filter "everyday" matches every job."""
     for name, job in JOBS.items():
         if not wanted.search(f"everyday {name}"):
             continue
         if not all(map(importlib.util.find_spec, ("timm", "transformers"))):
-            print(f"{name}: left out, without timm and transformers", file=sys.stderr)
+            print(f"{name}: skipped, because it needs timm and transformers", file=sys.stderr)
             continue
         print(name, file=sys.stderr, flush=True)
         steps = steps_of(job, device)

@@ -1,4 +1,4 @@
-"""The block formats as torchao and ModelOpt compute them."""
+"""Builds the peers for the block formats, from torchao and ModelOpt."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Function = Callable[..., Any]
 
 
 class Stored(NamedTuple):
-    """Codes and scales, and the function that makes values of them."""
+    """A peer's codes and scales, and the function that decodes them."""
 
     parts: tuple[Any, ...]
     decode: Function
@@ -23,7 +23,7 @@ class Stored(NamedTuple):
 
 
 def by_torchao(case: Case) -> Function:
-    """It takes contiguous tensors only, and has no Q4_0."""
+    """Returns torchao's version of a case. Torchao needs contiguous tensors, and has no Q4_0."""
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
     from torchao.quantization import quant_primitives as ao

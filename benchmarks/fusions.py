@@ -1,4 +1,4 @@
-"""The group, gated and adaptive norms, and the layer norm that saves its output."""
+"""Builds the contenders for the group, gated and adaptive norms, and for `save_output`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +27,7 @@ def ours(case: Case) -> Callable[..., Tensor]:
 
 
 def stock(case: Case) -> Callable[..., Tensor]:
-    """As the models of transformers and diffusers write them."""
+    """Returns the case in torch's ops, as the models of transformers and diffusers write it."""
 
     def gated(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
         wide, activated = x.to(real), F.silu(gate.to(real))

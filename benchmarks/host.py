@@ -1,4 +1,4 @@
-"""Host time: what an eager layer norm costs when the tensor is too small to matter."""
+"""Measures the host time of an eager layer norm, on a tensor so small that its kernel is free."""
 
 import functools
 
@@ -16,7 +16,7 @@ ROUNDS = 40
 
 
 def measure_host_time(device: torch.device) -> dict[str, dict[str, float]]:
-    """Microseconds a layer, without grad and for a step: ours and torch's."""
+    """Returns our and torch's microseconds for one norm, under `no_grad` and for a step."""
     (x,), (grad,) = CASE.inputs(device), CASE.grads(device)
     layers = [CASE.parameters(device) for _ in range(LAYERS)]
     leaves = [x, *(parameter for layer in layers for parameter in layer)]

@@ -1,7 +1,7 @@
 """Puts the recorded results into the manual: python -m benchmarks.manual
 
 It draws docs/speed.svg, and fills each table of docs/performance.md that follows a comment with
-the table's name. The figures in the prose are left to you.
+the table's name. The figures in the prose must be updated by hand.
 """
 
 import json
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 GPU_RESULTS = ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json"
 CPU_RESULTS = ROOT / "benchmarks/results/amd-epyc.json"
 
-# Each job's label, its section and its name there.
+# Maps each job's label in the manual to its section and its name in the results file.
 JOBS = {
     "Stable Diffusion VAE, channels-last": ("diffusion", "vae, channels-last"),
     "Stable Diffusion VAE, NCHW": ("diffusion", "vae, nchw"),
@@ -66,6 +66,7 @@ QUANTIZERS = [
     "mxfp4 14336x4096 bf16",
     "fp8_tiles 14336x4096 bf16",
 ]
+QAT_MODELS = ["Llama", "Mixture of experts", "Llama with LoRA"]  # in the order of `qat.RECIPES`
 CPU_OPS = ["layer_norm", "rms_norm", "per_channel", "dynamic_int4", "mxfp4"]
 
 
@@ -77,7 +78,7 @@ def _bar(results: Results, label: str, section: str, name: str) -> chart.Bar:
 def _chart(results: Results) -> str:
     groups = {
         "After accelerate": JOBS,
-        "QAT, after qat.prepare and accelerate, beside training without QAT": QAT_JOBS,
+        "QAT (qat.prepare and accelerate), compared with stock training without QAT": QAT_JOBS,
     }
     bars = {
         heading: [_bar(results, label, *place) for label, place in jobs.items()]
@@ -87,7 +88,7 @@ def _chart(results: Results) -> str:
 
 
 def _job_rows(results: Results) -> Rows:
-    rows = [["Job", "Stock, ms", "Time", "Peak memory"]]
+    rows = [["Job", "Stock time (ms)", "Relative time", "Relative peak memory"]]
     for label, (section, name) in JOBS.items():
         bar, figures = _bar(results, label, section, name), results[section][name]
         memory = ""
@@ -102,7 +103,7 @@ def _qat_rows(results: Results) -> Rows:
         units = ("ms", "GiB") if figures else ()
         return "/".join(f"{figures['torch_ops'][u] / figures['stock'][u]:.2f}" for u in units)
 
-    rows = [["Time/memory", "Llama", "Mixture", "Llama with LoRA"]]
+    rows = [["Recipe", *(f"{model} (time/memory)" for model in QAT_MODELS)]]
     for recipe in qat.RECIPES["llama"]:
         found = (results["qat"].get(f"qat {kind}, {recipe}") for kind in qat.RECIPES)
         rows.append([recipe, *map(ratios, found)])
@@ -110,7 +111,8 @@ def _qat_rows(results: Results) -> Rows:
 
 
 def _kernel_rows(results: Results, names: list[str]) -> Rows:
-    rows = [["Forward/step, %", "torch_ops", "torch", "Fastest peer"]]
+    columns = ("torch_ops", "torch", "Fastest peer")
+    rows = [["Op and shape", *(f"{who} (forward/step, %)" for who in columns)]]
     for name in names:
         times = results["cases"][name]
         phase = list(times["floor"])[-1]
@@ -124,7 +126,7 @@ def _kernel_rows(results: Results, names: list[str]) -> Rows:
 
 
 def _cpu_rows(results: Results) -> Rows:
-    rows = [["Forward/step", "ms", "Times as fast as torch"]]
+    rows = [["Op", "Time in ms (forward/step)", "Speed-up over torch (forward/step)"]]
     for op in CPU_OPS:
         ours, stock = (results["cases"][f"{op} 4096x1024 bf16"][w] for w in ("torch_ops", "torch"))
         times = "/".join(f"{time / 1e3:.1f}" for time in ours.values())
@@ -138,7 +140,7 @@ def _unpadded(rows: Rows) -> str:
 
 
 def pages() -> dict[Path, str]:
-    """What each file must hold."""
+    """Returns the up-to-date content of each generated file, by its path."""
     gpu, cpu = (json.loads(path.read_text()) for path in (GPU_RESULTS, CPU_RESULTS))
     tables = {
         "jobs": _job_rows(gpu),

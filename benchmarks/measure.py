@@ -16,7 +16,9 @@ from benchmarks.timing import Clock
 
 # Inputs rotate through this many bytes, so that none is still in the L2 cache when it is read.
 ROTATION_BYTES = 400e6
-MOST_SETS = 64  # tiny tensors stay in the cache: their time is the launches'
+# The most copies of the operands. Tiny tensors then stay in the cache, but their time is that of
+# the kernel launches anyway.
+MOST_SETS = 64
 CPU_SETS = 1
 
 
@@ -38,12 +40,12 @@ class Workload:
         self.grads = [case.grads(clock.device) for _ in range(self.sets)]
 
     def time(self, call: Callable[..., object], *arguments: Sequence[Any]) -> float:
-        """Of `call`, on each set of `arguments` in turn."""
+        """Returns the time of one `call`, which takes each set of `arguments` in turn."""
         sets = zip(*arguments, strict=True)
         return self.clock.time([functools.partial(call, *one) for one in sets])
 
     def floor(self) -> dict[str, float]:
-        """A copy that moves the forward pass's bytes, and an add that moves the backward pass's."""
+        """Times a copy that moves the forward pass's bytes, and an add for the backward pass's."""
         dtype, device = self.case.dtype, self.clock.device
 
         def noise(size: int) -> list[Tensor]:
@@ -59,10 +61,14 @@ class Workload:
 
     @functools.cached_property
     def expected(self) -> list[Tensor]:
-        """From torch's op: in float64 for a norm, and in float32 for fake quantization."""
-        if self.case.op in SCHEMES:  # whose every rounding goes by the input's dtype
-            defined = quantizers.defined(self.case)
-            return [t.detach() for t in step(defined, self.operands[0], self.grads[0])]
+        """The correct outputs and gradients.
+
+        They come from torch's op, in float64 for a norm and in float32 for a static quantizer. A
+        dynamic scheme rounds in the input's dtype, so its results come from our reference.
+        """
+        if self.case.op in SCHEMES:
+            reference = quantizers.by_reference(self.case)
+            return [t.detach() for t in step(reference, self.operands[0], self.grads[0])]
         case = self.case
         wide = torch.promote_types(case.dtype, torch.float32)
         if case.op in NORMS + FUSIONS:
@@ -97,17 +103,19 @@ class Workload:
                 )
 
     def _limit(self, contender: Contender, index: int) -> float:
-        # A peer only has to compute the same function: torch's bf16 sums on the CPU are off by 5%.
+        """Returns the largest relative error that the result at `index` may have."""
+        # A peer's limit only shows that it computes the same function. It is loose because torch's
+        # bfloat16 sums on the CPU are off by 5%.
         if contender is not OURS:
             return 0.1
-        if self.case.op == "dynamic_min_max" and index > 0:  # a sum over each group
+        if self.case.op == "dynamic_min_max" and index > 0:  # its gradient sums over each group
             return max(torch.finfo(self.case.dtype).eps, 1e-5)
         if self.case.op in NORMS + FUSIONS:
             dtypes = (self.case.dtype, self.case.output_dtypes[0])
             return max(*(torch.finfo(dtype).eps for dtype in dtypes), 1e-6)
-        if self.case.dtype is torch.float64:  # for which torch rounds 1/scale to float32
+        if self.case.dtype is torch.float64:  # torch rounds 1/scale to float32 even then
             return 1e-3
-        return 0 if index < 2 else 1e-4  # LSQ's sums, which torch adds up in another order
+        return 0 if index < 2 else 1e-4  # torch sums the qparams' gradients in another order
 
     def measure(self, contender: Contender) -> dict[str, float]:
         function = contender.build(self.case)
@@ -126,14 +134,14 @@ def _backward(operands: Sequence[Tensor], grads: Sequence[Tensor], outputs: Any)
 
 
 def step(function: Function, operands: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, and every gradient."""
+    """Runs a forward and a backward pass, and returns the outputs followed by the gradients."""
     outputs = function(*operands)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     return [*outputs, *_backward(operands, grads, outputs)]
 
 
 def measure_case(case: Case, peers: Sequence[Contender], clock: Clock) -> dict[str, Any]:
-    """Microseconds for the floor and each contender. A peer that fails gets its reason instead."""
+    """Returns the microseconds of the floor and each contender, or the error if a peer fails."""
     workload = Workload(case, clock)
     times: dict[str, dict[str, Any]] = {
         "floor": workload.floor(),

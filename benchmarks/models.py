@@ -1,4 +1,7 @@
-"""Whole models on a GPU, with and without `accelerate`: wall time and peak memory of a step."""
+"""Measures the wall time and peak memory of whole models on a GPU, with and without `accelerate`.
+
+The QAT recipes here are torchao's. `qat.py` times those of `torch_ops.qat`.
+"""
 
 import functools
 import gc
@@ -36,7 +39,7 @@ BURST = 6  # steps in a row with no wait for the GPU between them, as in trainin
 
 
 def step_of(model: Module, forward: Callable[[], Tensor]) -> Step:
-    """A forward and a backward pass."""
+    """Returns a function that runs a forward and a backward pass, with no optimizer."""
     grad = None
 
     def step() -> None:
@@ -98,7 +101,7 @@ def llama_step(recipe: str, accelerated: bool, compiled: bool, device: torch.dev
 
 
 def time_steps(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
-    """Microseconds of wall time for each step."""
+    """Returns each contender's wall time for one step, in microseconds."""
 
     def burst(step: Step) -> None:
         for _ in range(BURST):
@@ -125,7 +128,7 @@ def measure_steps(builders: Mapping[str, Callable[[], Step]]) -> Figures:
 
 
 def _builders(device: torch.device, compiled: bool) -> Iterator[tuple[str, list[str], Any]]:
-    """Each row's name, the packages that it needs, and what builds each contender's step."""
+    """Yields each row's name, the packages that it needs, and a step builder for each contender."""
     for name in VISION_MODELS:
         build = functools.partial(vision_step, name, device=device)
         yield (
@@ -140,11 +143,12 @@ def _builders(device: torch.device, compiled: bool) -> Iterator[tuple[str, list[
             )
             for compiles in ((False, True) if compiled else (False,))
             for who in ("stock", "torch_ops")
+            # Torchao's own NVFP4 needs a Blackwell GPU.
             if who != "stock"
             or recipe != "nvfp4"
             or torch.cuda.get_device_capability(device)[0] >= 10
         }
-        if recipe != "no QAT":  # which is what QAT should cost no more than
+        if recipe != "no QAT":  # the baseline that a step with QAT should not exceed
             contenders["no QAT"] = functools.partial(llama_step, "no QAT", False, False, device)
         yield f"llama, {recipe}", ["transformers", *["torchao"] * (recipe != "no QAT")], contenders
 
@@ -156,7 +160,7 @@ def measure_models(
         if not wanted.search(name):
             continue
         if missing := [package for package in packages if not importlib.util.find_spec(package)]:
-            print(f"{name}: left out, without {' and '.join(missing)}", file=sys.stderr)
+            print(f"{name}: skipped, because it needs {' and '.join(missing)}", file=sys.stderr)
             continue
         print(name, file=sys.stderr, flush=True)
         yield name, measure_steps(contenders)

@@ -8,22 +8,24 @@ from dataclasses import dataclass, field
 from torch_ops._core import native
 
 _FLOATS = ctypes.POINTER(ctypes.c_float)
-# PlanFilter in csrc/core/cuda/plan_choice.h.
+# This is the type `PlanFilter` of csrc/core/cuda/plan_choice.h.
 _Filter = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_char_p] * 3, _FLOATS, _FLOATS)
 
 
 @dataclass(frozen=True)
 class Plan:
-    table: str  # its name in the sources
+    """One way to launch a kernel. Its estimated cost is the sum of `costs * amounts`."""
+
+    table: str  # the name of its cost table in the C++ sources
     shape: str  # such as "packs=4 lanes=128 teams=1 cluster=1"
-    # By the name of each term: what the table says that a unit costs, and how much the plan has.
+    # For each term of the table, by name: the cost of one unit, and how many units this plan has.
     costs: dict[str, float] = field(default_factory=dict, compare=False)
     amounts: dict[str, float] = field(default_factory=dict, compare=False)
 
 
 @contextlib.contextmanager
 def _filtered(allows: Callable[[Plan], bool]) -> Iterator[None]:
-    """It holds for the whole process, autograd's threads included."""
+    """Limits the planners to the plans that `allows` accepts, in every thread of the process."""
 
     def see(table: bytes, shape: bytes, terms: bytes, *arrays: list[float]) -> bool:
         names = terms.decode().split(", ")
@@ -39,7 +41,7 @@ def _filtered(allows: Callable[[Plan], bool]) -> Iterator[None]:
 
 
 def candidates(run: Callable[[], object]) -> list[Plan]:
-    """The plans that the norms in `run` choose among, in the order in which they are offered."""
+    """Returns the plans that the norms in `run` choose from, in the order they are considered."""
     offered: dict[Plan, None] = {}
     with _filtered(lambda plan: offered.setdefault(plan) is None):
         run()
@@ -48,7 +50,7 @@ def candidates(run: Callable[[], object]) -> list[Plan]:
 
 @contextlib.contextmanager
 def forced(*plans: Plan) -> Iterator[None]:
-    """Lets these be the only candidates of their tables."""
+    """Makes these plans the only candidates of their tables, and raises if one never comes up."""
     tables, unused = {plan.table for plan in plans}, set(plans)
 
     def allows(offered: Plan) -> bool:

@@ -1,4 +1,4 @@
-"""A step after `qat.prepare` and `accelerate`, beside the stock model without QAT."""
+"""Times a step after `qat.prepare` and `accelerate`, against the stock model without QAT."""
 
 import functools
 import importlib.util
@@ -51,7 +51,7 @@ def qat_step(kind: str, recipe: str | None, device: torch.device) -> Step:
 
 
 def measure_qat(device: torch.device, wanted: re.Pattern[str]) -> Iterator[tuple[str, Figures]]:
-    """A model's recipes all take turns with one stock model."""
+    """Yields the figures of each recipe. A model's recipes are timed in turn with one baseline."""
     for kind, recipes in RECIPES.items():
         names = {f"qat {kind}, {recipe}": recipe for recipe in recipes}
         chosen = {name: recipe for name, recipe in names.items() if wanted.search(name)}
@@ -59,7 +59,7 @@ def measure_qat(device: torch.device, wanted: re.Pattern[str]) -> Iterator[tuple
         if not chosen:
             continue
         if not importlib.util.find_spec(package):
-            print(f"qat {kind}: left out, without {package}", file=sys.stderr)
+            print(f"qat {kind}: skipped, because it needs {package}", file=sys.stderr)
             continue
         print(f"qat {kind}", file=sys.stderr, flush=True)
         builders = {

@@ -1,4 +1,4 @@
-"""A fake-quantization case as a function of its operands: ours, torch's, and one for Inductor."""
+"""Builds the contenders for fake quantization: ours, torch's, and a form for Inductor to fuse."""
 
 import functools
 from collections.abc import Callable
@@ -29,7 +29,7 @@ BOUNDS = QUANT_MIN, QUANT_MAX
 
 
 def _shared(functions: ModuleType, modules: ModuleType, case: Case) -> Function:
-    """What both libraries have under one name."""
+    """Builds a case whose function or module has the same name in torch and in torch_ops."""
     if case.op in OBSERVERS:
         module = getattr(modules, OBSERVERS[case.op])()
         return lambda x: (module if module.scale.device == x.device else module.to(x.device))(x)
@@ -56,8 +56,8 @@ def _torchao(case: Case) -> Function:
     return module
 
 
-def defined(case: Case) -> Function:
-    """What a dynamic case must give, without the gradient that torchao loses in fp8."""
+def by_reference(case: Case) -> Function:
+    """Returns our reference for a dynamic case. Torchao cannot serve: it rounds fp8 gradients."""
     return lambda x, amax=None: reference.fake_quantize(x, SCHEMES[case.op]._spec(), amax=amax)
 
 
@@ -78,12 +78,12 @@ def ours(case: Case) -> Function:
 
 
 def stock(case: Case) -> Function:
-    """Torch has no groups, so each is a channel. The dynamic schemes are torchao's."""
+    """Returns torch's version of a static case, or torchao's version of a dynamic one."""
     if case.op in FORMATS:
         return formats.by_torchao(case)
     if case.op in SCHEMES:
         return _torchao(case)
-    if case.op == "groups":
+    if case.op == "groups":  # torch has no groups, so each group is treated as a channel
         return lambda x, scale, zero_point: torch.fake_quantize_per_channel_affine(
             x.reshape(scale.numel(), -1), scale.flatten(), zero_point.flatten(), 0, *BOUNDS
         ).view(x.shape)
@@ -100,7 +100,7 @@ class _Fusable(torch.autograd.Function):
         q = (x.float() * scale.reciprocal()).round() + zero_point
         ctx.save_for_backward((q >= QUANT_MIN) & (q <= QUANT_MAX))
         y = (q.clamp(*BOUNDS) - zero_point) * scale
-        # Torch 2.11 compiles a Function that ends in a needless cast to a zero gradient.
+        # In torch 2.11, a compiled Function that ends in a no-op cast gets a gradient of zero.
         return y if y.dtype is x.dtype else y.to(x.dtype)
 
     @staticmethod
@@ -119,7 +119,7 @@ def _groups(x: Tensor, scale: Tensor, zero_point: Tensor) -> Any:
 
 
 def in_primitives(case: Case) -> Function:
-    """For a static case. Inductor treats torch's own op as opaque, and would fuse nothing."""
+    """Returns a static case in elementwise ops, because Inductor cannot fuse torch's own op."""
     shape = (-1,) + (1,) * (len(case.shape) - case.axis - 1)
 
     def per_channel(x: Tensor, scale: Tensor, zero_point: Tensor) -> Any:

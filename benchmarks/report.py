@@ -1,4 +1,4 @@
-"""Prints a results file as tables, and writes one."""
+"""Writes results files, and prints them as tables."""
 
 import argparse
 import json
@@ -44,7 +44,7 @@ def case_table(section: Section) -> str:
 
 
 def sweep_table(section: Section, groups: dict[str, list[Case]]) -> str:
-    """Our worst and median figures over each group."""
+    """Tabulates our median and our worst percentage of the floor in each group of shapes."""
     rows = [
         [
             "% of the floor",
@@ -66,7 +66,7 @@ def sweep_table(section: Section, groups: dict[str, list[Case]]) -> str:
 
 def rows_table(section: Section, groups: dict[str, list[Case]]) -> str:
     counts = sorted({case.shape[0] for group in groups.values() for case in group})
-    rows = [["Step, µs (torch's), by rows", *(f"{count:,}" for count in counts)]]
+    rows = [["Step in µs, ours (torch's), by number of rows", *(f"{count:,}" for count in counts)]]
     for group, members in groups.items():
         cells = dict.fromkeys(counts, "")
         for case in members:
@@ -113,7 +113,7 @@ def model_table(section: Section) -> str:
 
 
 def qat_table(section: Section) -> str:
-    rows = [["QAT step, over the stock model's", "stock: ms, GiB", "time", "peak memory"]]
+    rows = [["QAT step, relative to stock", "stock: ms, GiB", "time", "peak memory"]]
     for name, figures in section.items():
         stock, ours = figures["stock"], figures["torch_ops"]
         ratios = (f"{ours[unit] / stock[unit]:.2f}" for unit in ("ms", "GiB"))
@@ -144,7 +144,10 @@ _TABLES: dict[str, Callable[[Any], str]] = {
 
 
 def tables(results: dict[str, Any], wanted: re.Pattern[str] | None = None) -> Iterator[str]:
-    """One for each section, under its title. With `wanted`, a sweep has a row for each match."""
+    """Yields a titled table for each section of the results.
+
+    With `wanted`, only the matching cases appear, and a sweep lists them instead of a summary.
+    """
     for title, section in results.items():
         kind, *rest = title.replace(",", "").split()
         if wanted:
@@ -165,7 +168,7 @@ def file_name(device_name: str) -> str:
 
 
 def write(results: dict[str, Any], path: Path) -> None:
-    """Writes JSON with one line a case, which keeps the file's diffs readable."""
+    """Writes JSON with one line for each case, which keeps the file's diffs readable."""
 
     def section(entries: dict[str, Any]) -> str:
         lines = (f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
@@ -185,7 +188,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--filter",
         type=re.compile,
         metavar="REGEX",
-        help="print only the cases whose names match, and each such shape of the sweeps",
+        help="print only the cases whose names match, including the single shapes of the sweeps",
     )
     arguments = parser.parse_args(argv)
     results = json.loads(arguments.results.read_text())

@@ -1,4 +1,4 @@
-"""What torch's copy of a bfloat16 LSTM's weights costs in each call, and `flatten_` saves."""
+"""Times a bfloat16 LSTM before and after `flatten_`, which ends torch's copy of its weights."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ from torch import Tensor
 import torch_ops
 from benchmarks.timing import take_turns
 
-# Input and hidden size, layers, sequence length, batch size.
+# Each has the size of the input and of the hidden state, the layers, the length and the batch size.
 SHAPES = [(256, 2, 64, 32), (1024, 4, 64, 32), (2048, 4, 8, 32)]
 ROUNDS = 9
 
@@ -23,7 +23,7 @@ def _step(module: torch.nn.LSTM, x: Tensor) -> None:
 
 
 def measure_flatten(device: torch.device) -> Iterator[tuple[str, dict[str, float]]]:
-    """Microseconds of wall time for an eager step."""
+    """Yields each shape's name, and the wall times of an eager step in microseconds."""
     for size, layers, steps, batch in SHAPES:
         stock = torch.nn.LSTM(size, size, layers, device=device, dtype=torch.bfloat16)
         modules = {"before": stock, "after": torch_ops.rnn.flatten_(copy.deepcopy(stock))}

@@ -1,4 +1,4 @@
-"""What lies between the listed cases: other widths, dtypes and numbers of rows."""
+"""Generates the sweeps, which cover the widths, dtypes and row counts between the listed cases."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.cases import FORMATS, NORMS, SCHEMES, Case
 
-Precision = dict[str, Any]  # the dtypes of a Case
+Precision = dict[str, Any]  # the dtype arguments of a `Case`
 
 USUAL: list[Precision] = [{"dtype": torch.bfloat16}, {"dtype": torch.float32}]
 OTHER: list[Precision] = [{"dtype": torch.float16}, {"dtype": torch.float64}]
@@ -21,7 +21,7 @@ MIXED: list[Precision] = [
 
 
 def _spread(first: int, last: int, multiple: int, remainder: int, per_octave: int = 3) -> list[int]:
-    """Widths that each leave `remainder` when divided by `multiple`."""
+    """Returns geometrically spaced widths that leave `remainder` when divided by `multiple`."""
     steps = round(per_octave * math.log2(last / first))
     points = (first * (last / first) ** (step / steps) for step in range(steps + 1))
     return sorted(
@@ -32,7 +32,7 @@ def _spread(first: int, last: int, multiple: int, remainder: int, per_octave: in
 DENSE = range(128, 16384 + 1, 128)
 SOME_DENSE = _spread(128, 16384, 128, 0)
 POWERS_OF_TWO = [2**power for power in range(4, 19)]
-# The op of each group, a name for its widths, the widths, and the dtypes.
+# Each group has an op, a name for its widths, the widths, and the dtypes.
 GROUPS: list[tuple[str, str, Sequence[int], list[Precision]]] = [
     *((op, "multiples of 128", DENSE, USUAL) for op in NORMS[:2]),
     *((op, "multiples of 128", SOME_DENSE, USUAL) for op in NORMS[2:]),
@@ -53,7 +53,7 @@ GROUPS: list[tuple[str, str, Sequence[int], list[Precision]]] = [
     ("dynamic_int8", "odd", [1001, 4097], USUAL),
 ]
 
-# Each is timed with 1, 10, 100... rows.
+# Each of these cases is timed with 1, 10, 100... rows.
 ROW_CASES = [
     *(Case("layer_norm", (1, width)) for width in (128, 768, 4096, 4097, 65536)),
     Case("rms_norm", (1, 4096)),
@@ -65,7 +65,7 @@ MOST_ROWS, MOST_BYTES = 10**6, 2e9
 
 
 def over_widths(megabytes: int) -> dict[str, list[Case]]:
-    """Named groups of cases whose inputs are all of one size."""
+    """Returns named groups of cases that differ in width, with inputs of this many megabytes."""
     groups = {}
     for op, name, widths, precisions in GROUPS:
         for precision in precisions:
@@ -76,7 +76,7 @@ def over_widths(megabytes: int) -> dict[str, list[Case]]:
 
 
 def over_rows() -> dict[str, list[Case]]:
-    """Named groups of cases, each of which has ten times the rows of the one before."""
+    """Returns named groups of cases, in which each case has ten times the rows of the last."""
     counts = [10**power for power in range(round(math.log10(MOST_ROWS)) + 1)]
     return {
         f"{case.op} {case.width} {case.precision}": [

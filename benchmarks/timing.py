@@ -1,4 +1,4 @@
-"""Clocks. Each returns the median time of one call, in microseconds."""
+"""Times calls on the CPU and on a GPU. Every result is a median, in microseconds."""
 
 import functools
 import gc
@@ -19,9 +19,10 @@ REPEATS = 15
 class Clock:
     """Times calls as a deep model makes them: every forward pass first, then every backward pass.
 
-    So a backward pass finds nothing in the L2 cache. A round's results stay alive, so no call
-    reuses another's output. On a GPU a tiny kernel of torch follows each pass, so that none of ours
-    starts early under the end of another.
+    In that order a backward pass does not find its input in the L2 cache. The results of a round
+    stay alive, so that no call reuses the memory of another's output. On a GPU, a tiny torch kernel
+    follows each pass. It keeps our kernels, which may start before the previous one has ended, from
+    overlapping with each other.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -35,7 +36,7 @@ class Clock:
             self._separate = torch.zeros(1, device=device).neg_
 
     def time(self, forwards: Sequence[Call], backwards: Sequence[Backward] = ()) -> float:
-        """Of one forward pass, and of its backward pass if there are any."""
+        """Returns the time of one forward pass, plus its backward pass if those are given."""
         once = functools.partial(self._round, forwards[:1], backwards[:1])
         once()  # loads and compiles whatever the calls need
         run = functools.partial(self._round, forwards, backwards)
@@ -48,7 +49,7 @@ class Clock:
         for forward in forwards:
             results.append(forward())
             self._separate()
-        # Not in reverse: the last forward pass has left the end of its input in the cache.
+        # In reverse order, the first backward pass would find part of its input in the cache.
         for index, backward in enumerate(backwards):
             results.append(backward(results[index]))
             self._separate()
@@ -70,7 +71,7 @@ class Clock:
 
 
 def _waits(run: Call) -> bool:
-    """Whether it waits for the GPU. Capturing such a call fails, and spoils later captures."""
+    """Returns whether `run` waits for the GPU. Capturing it would fail, and break later ones."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         run()
@@ -107,7 +108,7 @@ def wall_time(run: Call, repeats: int = REPEATS) -> float:
 
 
 def take_turns(runs: Mapping[str, Call], rounds: int, repeats: int) -> dict[str, float]:
-    """Wall times of calls that alternate, so that a change in the machine's speed touches all."""
+    """Returns each call's wall time. They alternate, so that a slow spell affects all alike."""
     samples = [[wall_time(run, repeats) for run in runs.values()] for _ in range(rounds)]
     medians = (round(statistics.median(times), 1) for times in zip(*samples, strict=True))
     return dict(zip(runs, medians, strict=True))

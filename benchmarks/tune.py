@@ -28,7 +28,7 @@ WIDTHS_IN_CLUSTERS = (12288, 16384, 24576, 36864, 49152, 65536)
 _ALL = (*WIDTHS, *WIDTHS_IN_CLUSTERS)
 _ODD = [width + 1 for width in _ALL if width > 150]
 _NORM, _FP32 = Case("layer_norm", ()), Case("layer_norm", (), torch.float32)
-# For each table: a case that it plans, without a shape, and the widths to fit it on.
+# For each cost table: a case that uses it (the shape is filled in later), and the widths to fit on.
 TABLES: dict[str, tuple[Case, Sequence[int]]] = {
     "kLongPackForward": (_NORM, _ALL),
     "kWideParameterForward": (dataclasses.replace(_NORM, parameter_dtype=torch.float32), _ALL),
@@ -70,15 +70,16 @@ def chosen(timings: Timings, costs: Costs) -> plans.Plan:
 
 
 def excess(timings: Timings, plan: plans.Plan) -> float:
-    """How many percent slower than the fastest candidate."""
+    """Returns by how many percent the plan is slower than the fastest candidate."""
     return 100 * (timings[plan] / min(timings.values()) - 1)
 
 
 def fit(cases: Sequence[Timings], built_in: Costs) -> Costs:
-    """Asks each plan to cost more than the fastest, by as many percent as it is slower, up to ten.
+    """Returns costs under which the fastest plan of each case is the cheapest.
 
-    The loss is a smooth hinge, since a slow plan may as well seem slower. A slight pull towards the
-    built-in costs settles the terms that the cases do not tell apart.
+    A plan that is p percent slower than the fastest should cost at least min(p, 10) more. The loss
+    is a smooth hinge, because it does no harm if a slow plan costs even more than that. A slight
+    pull towards the built-in costs settles the terms that the cases do not determine.
     """
     prior = torch.tensor(list(built_in.values()), dtype=torch.float64)
     amounts, margins = [], []
@@ -103,7 +104,7 @@ def fit(cases: Sequence[Timings], built_in: Costs) -> Costs:
 
 
 def describe(table: str, cases: Sequence[Timings]) -> str:
-    """The fitted table as C++, under a comment that says whether it is any better."""
+    """Returns the fitted table as C++, under a comment that compares it with the built-in one."""
     built_in = next(iter(cases[0])).costs
     now = [excess(timings, chosen(timings, built_in)) for timings in cases]
     # Each case is judged by a table that was fitted without it.
@@ -116,14 +117,18 @@ def describe(table: str, cases: Sequence[Timings]) -> str:
     )
     fields = ", ".join(f".{k}\0=\0{v:g}" for k, v in fit(cases, built_in).items() if abs(v) > 1e-6)
     body = textwrap.indent(textwrap.fill(fields + "}};", 96), "    ").replace("\0", " ")
-    comment = f"// Over the fastest plan, on {len(cases)} widths: {', '.join(verdicts)}."
+    comment = f"// Slower than the fastest plan, on {len(cases)} widths: {', '.join(verdicts)}."
     return f'{comment}\n{table}{{"{table}", {{\n{body}'
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
-    parser.add_argument("--filter", default="", metavar="REGEX", help="of the tables' names")
-    parser.add_argument("--megabytes", type=int, default=64, help="of each input (default: 64)")
+    parser.add_argument(
+        "--filter", default="", metavar="REGEX", help="fit only the matching tables"
+    )
+    parser.add_argument(
+        "--megabytes", type=int, default=64, help="size of each input (default: 64)"
+    )
     parser.add_argument("--verbose", action="store_true", help="also print each candidate's time")
     arguments = parser.parse_args(argv)
     try:
