@@ -1,4 +1,4 @@
-"""The registered ops, under opcheck and torch.compile."""
+"""Tests the registered ops with opcheck and under torch.compile."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""DDP, FSDP2 and DTensor, in two real processes on loopback. The checks are in the worker."""
+"""Tests DDP, FSDP2 and DTensor in two local processes. distributed_worker.py has the checks."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""Every op in each way of capturing a graph, against the stock op or the reference."""
+"""Captures every op in each kind of graph, and compares it with torch's op or the reference."""
 
 import io
 import pickle
@@ -73,7 +73,8 @@ def test_reduce_overhead(device, family):
 
 @each_family
 def test_checkpointing_inside_a_compiled_graph(device, family):
-    names = [name for name in FAMILIES[family] if name != "accelerated torchao"]  # it sets `scale`
+    # Torchao's module assigns `scale` in each call, which a compiled checkpoint does not allow.
+    names = [name for name in FAMILIES[family] if name != "accelerated torchao"]
     ours, stock = subjects.build_together(names, device)
 
     @torch.compile(backend="aot_eager", fullgraph=True)
@@ -124,7 +125,7 @@ def test_trace(device, name):
     ours, stock = subjects.build(name, device)
     traced = torch.jit.trace(ours, batch(4, device))
     assert "torch_ops::" not in str(traced.inlined_graph)
-    with torch.jit.optimized_execution(False):  # its CUDA fuser rounds a division another way
+    with torch.jit.optimized_execution(False):  # its CUDA fuser rounds divisions differently
         assert_same_step(traced, traced, stock, batch(4, device))
     assert traced(batch(4, device)).isfinite().all()
 
@@ -132,7 +133,8 @@ def test_trace(device, name):
 @each_subject
 def test_fx(device, name):
     ours, stock = subjects.build(name, device)
-    if name in ("accelerated torchao", "accelerated FakeQuantize"):  # as without `accelerate`
+    if name in ("accelerated torchao", "accelerated FakeQuantize"):
+        # Torch.fx cannot trace into these modules, with or without `accelerate`.
 
         class Tracer(torch.fx.Tracer):
             def is_leaf_module(self, module, path):
@@ -142,7 +144,7 @@ def test_fx(device, name):
     else:
         traced = torch.fx.symbolic_trace(ours)
     calls, _ = native_calls(lambda: assert_same_step(traced, traced, stock, batch(7, device)))
-    assert calls or name == "accelerated Llama"  # whose primitives are traced, as they always were
+    assert calls or name == "accelerated Llama"  # torch.fx traces the stock code of Llama's norm
 
 
 @each_subject

@@ -1,4 +1,4 @@
-"""Every op in each of torch's eager modes, against the stock op or the reference."""
+"""Runs every op in each of torch's eager modes, and compares with torch's op or the reference."""
 
 import shutil
 
@@ -77,7 +77,7 @@ def test_checkpointing(pair, x, reentrant):
 
 
 def test_deterministic_mode(pair, x):
-    """It also fills new tensors with NaN, so an element that no kernel wrote would show."""
+    """Deterministic mode fills new tensors with NaN, which exposes any element left unwritten."""
     ours, stock = pair
     expected = step(stock, x, stock.parameters())
     torch.use_deterministic_algorithms(True)
@@ -171,12 +171,12 @@ def test_the_path_of_other_devices_gives_the_same_values(pair, x, monkeypatch, w
 
 @pytest.fixture
 def rocm(monkeypatch, tmp_path):
-    if eager.layer is not eager.ABSENT:  # which remembers each GPU, so this takes a fresh copy
+    if eager.layer is not eager.ABSENT:  # the layer caches facts about GPUs, so load a new copy
         library = shutil.copy(eager.layer.__file__, tmp_path)
         monkeypatch.setattr(eager_build, "ensure_built", lambda _: library)
         monkeypatch.setattr(eager, "layer", eager.import_layer())
     if torch.cuda.is_available():
-        torch.cuda.init()  # which would otherwise look for AMD's libraries
+        torch.cuda.init()  # after the patch below, this would look for AMD's libraries
     monkeypatch.setattr(torch.version, "hip", "7.0")
     devices.gpu_has_kernels.cache_clear()
     yield
@@ -207,7 +207,8 @@ def test_a_tensor_subclass(pair, x):
     assert_close(output.as_subclass(torch.Tensor), pair[1](x))
 
 
-# These span the components, or have a `dim` or an `amax` that no nested tensor takes.
+# These subjects cannot take a nested tensor. They share a scale between its components, or they use
+# the argument `dim` or `amax`.
 NOT_NESTED = ("float8_per_tensor", "nvfp4", "nvfp4_amax", "mx", "q4_0")
 NESTED = [
     *("layer_norm", "accelerated LayerNorm", *subjects.STATIC_QUANTIZERS),
@@ -252,7 +253,7 @@ def test_scales_cannot_span_the_components_of_a_nested_tensor():
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("change", ["accelerate", "replace"])
 def test_transformer_encoder(device, change):
-    """In evaluation it takes a fused path, and hands its last norm a padded batch."""
+    """In evaluation mode the encoder takes a fused path, and gives its last norm a padded batch."""
 
     def build(norm):
         torch.manual_seed(0)

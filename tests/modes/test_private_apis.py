@@ -1,4 +1,4 @@
-"""Torch's private APIs stand in one module, and the package works without each."""
+"""Checks that only compat.py uses torch's private APIs, and that each has a working fallback."""
 
 import ast
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch_ops._core import compat
 
 
 def private_names_in(path):
-    """Private names that the file takes from torch, and private attributes of its main classes."""
+    """Yields the private torch names in a file, including attributes of modules, tensors, ops."""
     theirs = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch.ops.aten.add.Tensor)}
     for node in ast.walk(ast.parse(path.read_text())):
         dotted = []
@@ -21,7 +21,7 @@ def private_names_in(path):
             dotted = [alias.name for alias in node.names]
         elif isinstance(node, ast.Attribute):
             text = ast.unparse(node)
-            # A module's own loading is extended by overriding this, as torch documents.
+            # Torch documents `_load_from_state_dict` as a method that subclasses may override.
             is_theirs = node.attr in theirs and node.attr != "_load_from_state_dict"
             dotted = [f"torch.{node.attr}" if is_theirs else text]
         for name in dotted:

@@ -1,4 +1,4 @@
-"""A quantizer's state through dry runs, captures, and changes between its two passes."""
+"""Tests a quantizer's state in dry runs and captures, and when it changes before `backward`."""
 
 import contextlib
 import copy
@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize
 import torch_ops
 from torch_ops.nn import LearnableFakeQuantize
 
-# Their first batch sizes their state, or sets it once and for all.
+# The first batch resizes these quantizers' state or fixes it for good, so it cannot be captured.
 NEED_WARMING_UP = [name for name in subjects.FRESH if "channels" in name or "static" in name]
 
 
@@ -87,7 +87,7 @@ def test_a_first_call_inside_a_capture(name):
         assert_equal(model(x), twin(x))
     with torch.cuda.graph(graph), torch.no_grad():
         output = model(x)
-    assert_equal(model(x), twin(x))  # before any replay has done what was captured
+    assert_equal(model(x), twin(x))  # the graph has been captured, but has not run yet
     for turn in range(3):
         x.normal_(std=2 + turn)
         graph.replay()

@@ -1,4 +1,4 @@
-"""Every op where a pass is recomputed, or its saved tensors are kept in another way."""
+"""Tests every op under activation checkpointing, and under hooks that repack saved tensors."""
 
 import contextlib
 import copy
@@ -40,7 +40,7 @@ def saving(policy):
 
 
 def with_gaps(tensor):
-    """The same values, with every stride doubled and the dimensions in reverse order."""
+    """Returns the same values, with every stride doubled and the dimensions in reverse order."""
     order = list(reversed(range(tensor.ndim)))
     return torch.stack([tensor.permute(order)] * 2, -1)[..., 0].permute(order)
 
@@ -153,7 +153,7 @@ def test_a_mode_is_told_of_the_write_to_a_callers_buffer():
     assert x.grad.tolist() == [3] * 9 and factor.max() < 1
 
 
-# The first batch of these sizes state or runs an observer's own code, and so breaks a graph.
+# On their first batch these quantizers resize state or call an observer, which breaks a graph.
 WARMED_UP = ("learning channels", "accelerated static torchao")
 OBSERVING = [name for name in subjects.FRESH if name != "histogram"]
 FAMILIES = {
@@ -225,7 +225,7 @@ def test_activation_memory_budget(device, family):
 @pytest.mark.filterwarnings("error:torch_ops")
 @pytest.mark.parametrize("budget", [0, 0.2])
 def test_activation_memory_budget_under_inductor(device, budget):
-    """With none at all, the backward graph gets nothing but the inputs, and observes again."""
+    """With a budget of 0, only the inputs are saved, and the backward graph has the observer."""
     model, twin = pair("accelerated observing", device)
     with torch._functorch.config.patch(activation_memory_budget=budget):
         assert_trains_like_its_twin(compiled(model, "inductor"), model, twin, device, sizes=(4, 7))
@@ -233,7 +233,7 @@ def test_activation_memory_budget_under_inductor(device, budget):
 
 @pytest.mark.parametrize("family", ["norms", "static", "dynamic"])
 def test_cond(device, family):
-    """A branch may write no buffer, and an observing module leaves that choice to the device."""
+    """Leaves out observing modules: even frozen ones write buffers, which `torch.cond` forbids."""
     model, twin = family_pair(without_observers(FAMILIES[family]), device, ())
     assert_trains_like_its_twin(in_a_branch(model), model, twin, device, sizes=(4,))
 

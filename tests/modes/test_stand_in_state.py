@@ -1,4 +1,7 @@
-"""What a quantizer remembers on the host, where its buffers are replaced or written."""
+"""Checks that a quantizer's cached switch stays right when its buffers are replaced or written.
+
+`torch.func.functional_call`, for one, puts the caller's tensors in place of the buffers.
+"""
 
 import copy
 import functools

@@ -1,7 +1,7 @@
 """Runs a round of tests with each of torch's private APIs hidden from the package, then with all.
 
-Torch needs them itself, so they are hidden where the package looks them up. Each round runs in a
-fork, which spares it torch's import.
+Torch needs these APIs itself, so they are hidden only from the function with which the package
+looks them up. Each round runs in a forked process, so that torch is imported only once.
 """
 
 import os

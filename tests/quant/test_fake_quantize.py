@@ -1,4 +1,4 @@
-"""The functions with torch's signatures, against torch and the gradient's definition."""
+"""Compares the functions that have torch's signatures with torch, and with their definition."""
 
 import random
 
@@ -15,7 +15,7 @@ from quant_helpers import (
 
 import torch_ops
 
-# Torch rounds a float64 input through float32, and so is no oracle for it.
+# Float64 is left out, because torch rounds such an input through float32.
 TORCH_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -110,7 +110,7 @@ def test_parameter_dtypes(device, dtype, zero_dtype, axis):
 
 @pytest.mark.parametrize("axis", [None, 0])
 def test_gradient_matches_its_definition(device, dtype, axis):
-    """Quarters are exact in every dtype, and hold the ties and both ends of the range."""
+    """Uses multiples of 1/4, which are exact in every dtype and include ties and both bounds."""
     x = (torch.arange(-60, 61, device=device) / 4).to(dtype).repeat(2, 1)
     grad = torch.randn_like(x)
     output, grad_input = check_fake_quantize(

@@ -1,4 +1,4 @@
-"""Each rounding convention against its own authority, on data that holds ties."""
+"""Compares each rounding convention with the library or formula that defines it, near ties."""
 
 import math
 
@@ -13,7 +13,7 @@ RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32768, 32767), "uin
 
 
 def near_ties(scale, limit, shape):
-    """Half steps of `scale` and their neighbours, from a little beyond ±`limit` steps."""
+    """Returns values at or next to a tie between two codes, up to a little beyond ±`limit`."""
     steps = torch.randint(-limit - 9, limit + 9, shape) + 0.5
     x = steps * scale
     return torch.where(torch.rand(shape) < 0.5, x, x.nextafter(torch.randn(shape) * INF))
@@ -86,7 +86,7 @@ def test_torch_is_torchs(device, dtype, code):
 def test_megengine_is_its_formula(device, scale, zero_point):
     real = numpy.float32
     x = near_ties(real(scale).item(), 10, (500,))
-    x[0] = real(scale).item() * (0.5 - 2**-25)  # where adding a half and truncating goes wrong
+    x[0] = real(scale).item() * (0.5 - 2**-25)  # floor(x + 0.5) rounds this value wrongly
 
     def formula(value):
         steps = float(real(value) / real(scale))
@@ -131,7 +131,7 @@ def test_scales_that_cannot_be_checked(device, convention):
 @pytest.mark.parametrize("per_row", [1, 512])
 def test_division_is_exact_for_scales_of_any_size(device, convention, per_row):
     scale = torch.randint(1, 0x7F800000, (4096, per_row), dtype=torch.int32)
-    scale[:256] |= 0x7FFFFF  # the hardest significand for a division by the reciprocal
+    scale[:256] |= 0x7FFFFF  # a significand of all ones is hardest to divide by exactly
     scale = scale.view(torch.float32)
     x = near_ties(scale, 30000, (4096, 512))
     x[:, :3] = torch.tensor([3e38, 1e-44, -INF])

@@ -1,4 +1,4 @@
-"""`fake_quantize` at every granularity, on every layout."""
+"""Tests `fake_quantize` at every granularity and on every layout."""
 
 import random
 
@@ -45,7 +45,7 @@ def test_random_problems(device, seed):
     problem.bounds = rng.choice([(-8, 7), (-2, 1), (-3, 12), (-128, 127)])
     problem.input[torch.rand(shape, device=device) < 0.02] = rng.choice([INF, -INF, NAN])
     problem.scale = problem.scale.to(rng.choice(DTYPES))
-    if rng.random() < 0.3:  # the two need not have one shape
+    if rng.random() < 0.3:  # the scale and the zero point may differ in shape
         name = rng.choice(["scale", "zero_point"])
         setattr(problem, name, getattr(problem, name)[0])
     for name in ("input", "grad", "scale", "zero_point"):

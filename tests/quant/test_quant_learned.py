@@ -1,4 +1,4 @@
-"""LSQ's gradients, and the module that trains with them."""
+"""Tests the gradients of learned step size quantization (LSQ), and `LearnableFakeQuantize`."""
 
 import copy
 
@@ -27,9 +27,11 @@ PER_CHANNEL = {
 
 
 def smooth_form(problem):
-    """Has the surrogate's values near the problem's operands, and our kernels' derivatives.
+    """Returns a function for gradcheck: its values are smooth, and its gradients are our kernels'.
 
-    The surrogate freezes what rounding added and what was clipped.
+    The values come from a surrogate that holds two things fixed at the problem's operands: each
+    element's rounding error in steps, and which elements are clipped. LSQ's gradients are the exact
+    derivatives of that surrogate.
     """
     x, scale, zero_point = problem.input, *map(problem.spread, problem.operands[1:])
     output, passed = with_grads(lambda x: problem(x, *problem.operands[1:]), [x], x * 0 + 1)
@@ -63,7 +65,10 @@ def test_gradcheck_against_the_surrogate(device, granularity, convention):
 
 @pytest.mark.parametrize("granularity", SMALL)
 def test_second_derivatives(device, granularity):
-    """In the incoming gradient, and in the parameters where the output is smooth: when clipped."""
+    """Differentiates the backward pass by the incoming gradient, and by the parameters.
+
+    The second check uses clipped inputs, for which the output is smooth in the parameters.
+    """
     problem = small_problem(granularity, device, "megengine")
     leaves = [t.clone().requires_grad_() for t in problem.operands]
     recorded = torch.autograd.grad(problem(*leaves), leaves, problem.grad, create_graph=True)

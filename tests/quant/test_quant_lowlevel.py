@@ -1,4 +1,4 @@
-"""The buffers and streams of fake quantization's single passes."""
+"""Tests the `out` and `stream` arguments of the fake-quantization functions in `lowlevel`."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A small CNN through torch.ao's `prepare_qat` and `convert`."""
+"""Trains and converts a small CNN with torch.ao's `prepare_qat` and `convert`."""
 
 import pytest
 import torch
@@ -17,7 +17,11 @@ pytestmark = [
 
 
 def prepared(quantizer, device):
-    """Int8 kernels clip at 255 whatever the range. Without VNNI they overflow on 8-bit weights."""
+    """Returns a CNN that is prepared for QAT, with 8-bit activations and 7-bit weights.
+
+    Torch's int8 kernels clip activations at 255, whatever range was trained. On a CPU without VNNI
+    instructions, they overflow if the weights use all 8 bits.
+    """
     torch.manual_seed(0)
     model = nn.Sequential(
         ao.QuantStub(),
@@ -43,7 +47,7 @@ def prepared(quantizer, device):
 
 
 def batch(size):
-    """Noise with one brighter quadrant, which is the label."""
+    """Returns noisy images with one brighter quadrant, and that quadrant's index as the label."""
     labels = torch.randint(4, (size,))
     quadrants = nn.functional.one_hot(labels, 4).view(size, 1, 2, 2).float()
     return torch.randn(size, 1, 8, 8) + nn.functional.interpolate(quadrants, 8), labels

@@ -41,7 +41,10 @@ def whole(tensors):
 
 
 def data_parallel(wrap, mesh):
-    """Each process takes half of the batch. One scale for a whole tensor would then differ."""
+    """Checks that two processes with half of a batch each get the gradients of the whole batch.
+
+    The scheme with one scale for a whole tensor is left out, since each half would get its own.
+    """
     names = [name for name in subjects.SUBJECTS if name != "float8_per_tensor"]
     ours, stock = subjects.build_together(names, "cpu")
     x = torch.randn(SHAPE)
@@ -90,7 +93,7 @@ def sharded_step(module, x, placement, mesh):
 
 
 def check_every_op_on_shards(mesh):
-    """Dimension 2 has five indices, so its shards are uneven."""
+    """Shards the input along each dimension. Dimension 2 has size 5, so its shards are uneven."""
     x = torch.randn(SHAPE)
     for name in subjects.SUBJECTS:
         ours, stock = subjects.build(name, "cpu")
@@ -101,7 +104,7 @@ def check_every_op_on_shards(mesh):
 
 
 def check_sequence_shards_need_no_gather(mesh):
-    """Only what takes a range across the shards has to communicate."""
+    """Checks that an op does not communicate unless it reduces across the sharded dimension."""
     x = distribute_tensor(torch.randn(SHAPE), mesh, [Shard(2)]).requires_grad_()
     names = {*subjects.NORMS, *subjects.STATIC_QUANTIZERS, *subjects.DYNAMIC_QUANTIZERS}
     for name in sorted(

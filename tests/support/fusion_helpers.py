@@ -1,4 +1,4 @@
-"""Holds the group, gated and broadcasting norms to torch's own ops in float64."""
+"""Compares the group, gated and broadcasting norms with torch's own ops in float64."""
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,10 @@ def noise(shape, dtype, device, scale=1.0, mean=0.0):
 
 
 def check_step(ours, exact, operands, *grads, ulps=16, slack=0.0):
-    """Each result is one rounding from the exact one, give or take ulps of its largest element.
+    """Checks the outputs and the gradients of `ours` against those of `exact` in float64.
 
-    Returns the results, and how often each native op ran.
+    An element may be off by one rounding to its dtype, plus `ulps` ulps of the tensor's largest
+    element. Returns the results, and how often each native op ran.
     """
     tensors = [t for t in (*operands, *grads) if t is not None]
     before = [t.clone() for t in tensors]
@@ -28,7 +29,7 @@ def check_step(ours, exact, operands, *grads, ulps=16, slack=0.0):
     for index, pair in enumerate(zip(results, with_grads(exact, wide, *grads), strict=True)):
         actual, expected = pair
         assert actual.shape == expected.shape
-        terms = operands[0].numel() / actual.numel()  # which a parameter's gradient is the sum of
+        terms = operands[0].numel() / actual.numel()  # terms in each sum of a parameter's gradient
         info, largest = torch.finfo(actual.dtype), expected.abs().max().clamp_min(terms**0.5)
         allowed = (
             info.eps / 2 * expected.abs().clamp_min(info.tiny) + (ulps * eps + slack) * largest
@@ -39,7 +40,7 @@ def check_step(ours, exact, operands, *grads, ulps=16, slack=0.0):
 
 
 def exact_norm(x, axes, weight, bias, eps, offset=0.0, centered=True):
-    for _ in range(2 * centered):  # the second time for the first mean's rounding
+    for _ in range(2 * centered):  # the second pass removes the first mean's rounding error
         x = x - x.mean(axes, keepdim=True)
     x = x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
     x = x if weight is None else x * (weight + offset)
@@ -78,7 +79,7 @@ def check_gated(x, gate, weight, grad, dims=1, eps=1e-5, ulps=16, **keywords):
 def check_rows(
     op, x, weight, bias, grad, residual=None, dim=None, eps=1e-5, ulps=16, slack=0.0, **keywords
 ):
-    """A layer or RMS norm over one dimension. With `residual`, the sum's gradient is `grad` too."""
+    """Checks a layer or RMS norm over one dimension. With `residual`, both outputs get `grad`."""
     centered, axis = op == "layer_norm", -1 if dim is None else dim
 
     def spread(parameter):

@@ -1,4 +1,8 @@
-"""Runs the native ops on copies of their tensors, between guard bands and with poisoned outputs."""
+"""Catches native ops that access memory outside their tensors, or leave an output unwritten.
+
+Each op runs on copies of its tensors. The bytes around each copy (its guard bands), and the outputs
+themselves, are first filled with a conspicuous value (the poison).
+"""
 
 import itertools
 
@@ -6,10 +10,10 @@ import torch
 
 from torch_ops._core import eager, native
 
-BAND = 1024  # bytes; a multiple of every alignment that a kernel could ask about
-# As a float of any width, the first is a NaN and the second is huge.
+BAND = 1024  # bytes in a guard band; a multiple of every alignment that a kernel tests for
+# Repeated to fill a float of any width, the first byte gives a NaN and the second a huge number.
 POISONS = (0xFF, 0x7B)
-# Written, but read first.
+# The arguments that an op reads before it writes them, and which must therefore not be poisoned.
 STATE = {
     "_observe_into": {"min_val", "max_val", "scale", "zero_point"},
     "_amax_into": {"running", "outliers"},
@@ -17,7 +21,7 @@ STATE = {
 
 
 class Guarded:
-    """A tensor with the layout and the alignment of `original`, amid poison."""
+    """A tensor with the layout and the alignment of `original`, surrounded by poison."""
 
     def __init__(self, original, poison, is_read):
         last = sum(
@@ -38,7 +42,7 @@ class Guarded:
         return memory.view(like.dtype).as_strided(like.shape, like.stride(), offset)
 
     def is_intact(self, is_written):
-        """Whether every byte that the op had no business writing is as it was."""
+        """Returns whether the op left unchanged every byte that it was not meant to write."""
         if is_written:
             self.view_of(self.before).copy_(self.tensor)
         return torch.equal(self.bytes, self.before)
@@ -74,8 +78,11 @@ def _guarded(name, op, poisons, calls):
 
 
 def guard_native_ops(monkeypatch):
-    """Returns a list that grows by the name of each op that ran. The poison changes every call."""
-    monkeypatch.setattr(eager, "layer", eager.ABSENT)  # which calls the native ops by itself
+    """Guards every native op, and returns a list to which each call appends the op's name.
+
+    Successive calls alternate between the two poisons.
+    """
+    monkeypatch.setattr(eager, "layer", eager.ABSENT)  # the C++ layer would bypass the guards
     poisons, calls = itertools.cycle(POISONS), []
     for name, op in list(vars(native).items()):
         if name.endswith("_into"):

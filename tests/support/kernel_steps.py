@@ -1,4 +1,4 @@
-"""A training step for each family of CUDA kernels, and the kernels that it launches."""
+"""Defines a training step for each family of CUDA kernels, and lists the kernels it launches."""
 
 import torch
 from helpers import LAYOUTS, with_grads
@@ -22,7 +22,8 @@ def kernels_launched(run, warm_up=True):
     return [e.name for e in sorted(events, key=lambda e: e.time_range.start)]
 
 
-# Each of these gives `build(device)`, which returns a step and the incoming gradient that it reads.
+# Each function below returns a function `build(device)`. That in turn returns a step to call, and
+# the incoming gradient that the step reads.
 
 
 def norm_step(shape, op="layer_norm", layout="contiguous", **keywords):
@@ -34,7 +35,7 @@ def norm_step(shape, op="layer_norm", layout="contiguous", **keywords):
 
 
 def call_step(function, *shapes, format=torch.contiguous_format):
-    """The first shape is that of the input and of the output."""
+    """Calls `function` on tensors of these shapes. The output must have the first shape too."""
 
     def build(device):
         x, grad = (
@@ -69,7 +70,7 @@ def quant_step(granularity, step="step", layout="contiguous"):
 
 
 def module_step(name, *arguments, width=512, layout="contiguous", **options):
-    """Every step sees the same input, so an observer's statistics stay those of the first."""
+    """Calls a module of `torch_ops.nn` on a fixed input, so that an observer's range is steady."""
 
     def build(device):
         module = getattr(torch_ops.nn, name)(*arguments, **options).to(device)
@@ -85,7 +86,7 @@ def dynamic_step(scheme, **options):
 
 
 def codes_step(scheme, layout="contiguous"):
-    """`quantize` has no backward pass, so its input stands for the incoming gradient."""
+    """Calls `quantize`. It has no backward pass, so its input is returned as the gradient."""
 
     def build(device):
         x = LAYOUTS[layout](torch.randn(256, 512, dtype=torch.bfloat16, device=device))

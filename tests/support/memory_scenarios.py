@@ -1,4 +1,7 @@
-"""Run by test_stress.py, as `python memory_scenarios.py NAME ARGUMENTS...`."""
+"""Memory checks that each need a fresh process.
+
+test_stress.py runs them as `python memory_scenarios.py NAME ARGUMENTS...`.
+"""
 
 import gc
 import resource
@@ -17,7 +20,7 @@ def resident_bytes():
 
 
 def train_long(device):
-    """Without the collector, so that a reference cycle counts as a leak."""
+    """Checks that memory use stays flat. Garbage collection is off, so a cycle counts as a leak."""
     torch.set_num_threads(1)
     layers = torch.nn.Sequential(
         nn.LayerNorm(96),
@@ -43,21 +46,24 @@ def train_long(device):
     gc.disable()
     before, after = use_after(2500), use_after(10_000)  # Python's free lists fill first
     assert after[0] == before[0], (before, after)
-    # A leak of one object a step, or of a few hundred bytes, would pass these.
+    # A leak of one object a step, or of a few hundred bytes, would exceed these limits.
     assert after[1] - before[1] < 2000 and after[2] - before[2] < 2e6, (before, after)
 
 
-# Autograd's own thread lets go of a failed pass only some time after it has raised.
+# Autograd's worker thread would free a failed pass's tensors only some time after the exception.
 @torch.autograd.set_multithreading_enabled(False)
 def run_out_of_memory():
-    """Each step meets a limit that rises until it fits, so its allocations fail one by one."""
+    """Checks that a step which runs out of GPU memory leaks nothing, and works when retried.
+
+    The memory limit rises until the step fits, so that each of its allocations fails in turn.
+    """
     total = torch.cuda.get_device_properties(0).total_memory
     failures = 0
     for name, (build, _) in STEPS.items():
         step = build("cuda")[0]
         expected = [result.cpu() for result in step()]
         torch.cuda.empty_cache()
-        # Takes what is free within the allocator's blocks.
+        # The ballast fills the free space in the blocks that the allocator has already reserved.
         torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
         ballast = [*fill(1 << 20), *fill(1 << 14), *fill(512)]
         held, results = torch.cuda.memory_allocated(), None

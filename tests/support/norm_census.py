@@ -1,4 +1,4 @@
-"""Every norm class that transformers and diffusers define, and an instance of each."""
+"""Finds every norm class that transformers and diffusers define, and instantiates each."""
 
 import importlib
 import inspect
@@ -11,7 +11,7 @@ from torch import nn
 WIDTH = 32
 _FILES = {"transformers": "models/*/modeling_*.py", "diffusers": "models/**/*.py"}
 _CLASS = re.compile(r"^class (\w*(?:Norm|_norm|Layernorm)\w*)\((.*)\):", re.MULTILINE)
-# Whole layers, models and outputs that are only named after a norm.
+# These classes have "Norm" in their names, but are whole layers, models or output records.
 _NO_NORM = re.compile(
     r"Normal|PreLayerNorm|StableLayerNorm|NoNorm|[Nn]ormed|Conv|Attention|Bottleneck|Output$|Block"
     r"|AdaNorm$|NormSingle$|NormModulation$"  # the projections that modulate a norm
@@ -49,7 +49,7 @@ def _argument(name):
 
 
 def instantiate(kind):
-    """With its defaults, and `WIDTH` for any size."""
+    """Builds the class with its default arguments, and with `WIDTH` for any size."""
     for base in kind.__mro__:
         parameters = list(inspect.signature(base.__init__).parameters.values())[1:]
         named = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]

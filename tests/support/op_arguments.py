@@ -1,4 +1,4 @@
-"""Good arguments for every registered op, and a way to call one that shows what it did."""
+"""Makes valid arguments for every registered op, and calls an op to collect what it wrote."""
 
 import math
 
@@ -17,7 +17,7 @@ REGISTERED = sorted(
 
 
 def overload(case):
-    """A case is an op's name, and after a slash what sets it apart from the op's other cases."""
+    """Returns the op of a case. A case is an op's name, optionally followed by "/" and a label."""
     name, _, variant = case.partition("/")[0].partition(".")
     return getattr(getattr(torch.ops.torch_ops, name), variant or "default")
 
@@ -27,7 +27,10 @@ def schema_of(case):
 
 
 def _table(shape, dtype):
-    """A tensor is given as its sizes and its dtype. An op takes the names that its schema has."""
+    """Returns each case's arguments by name, with a pair of sizes and dtype for each tensor.
+
+    An entry may have more names than the op's schema, and the others are then ignored.
+    """
     rows, width = shape
     real = torch.promote_types(dtype, torch.float32)
     whole, columns, per_row = (shape, dtype), ((width,), dtype), ((rows,), real)
@@ -173,7 +176,7 @@ NATIVE_OPS = [case for case in CASES if case.endswith("_into")]
 
 
 def laid_out(case, device, allocate, shape=(6, 16), dtype=torch.float32):
-    """The arguments, with each tensor from `allocate(sizes, dtype=..., device=...)`."""
+    """Returns the arguments, with each tensor from `allocate(sizes, dtype=..., device=...)`."""
     table = _table(shape, dtype)[case]
     return {
         name: allocate(value[0], dtype=value[1], device=device)
@@ -190,14 +193,14 @@ def _random(sizes, dtype, device):
 
 
 def good_arguments(case, device):
-    """With random values that make sense together."""
+    """Returns arguments with random values that are consistent with each other."""
     arguments = laid_out(case, device, _random)
     tensors = tensors_of(arguments)
     if "scale" in tensors:
         tensors["scale"].uniform_(0.1, 0.3)
-    if case == "_keep_columns_into":  # so that it keeps every column
+    if case == "_keep_columns_into":  # a weight of zero makes the op keep every column
         tensors["weight"].zero_()
-    if "from_output" in case:  # as the forward pass leaves them, with the first column kept
+    if "from_output" in case:  # imitates a forward pass that kept only the first column
         normal = torch.nn.functional.layer_norm(tensors["output"], tensors["weight"].shape, eps=0)
         normal /= (1 + arguments["eps"]) ** 0.5
         tensors["output"].copy_(normal * tensors["weight"].uniform_(1, 2) + tensors["bias"])
@@ -207,7 +210,7 @@ def good_arguments(case, device):
     if "eps" in tensors:
         tensors["eps"].fill_(1e-7)
     if (x := tensors.get("input")) is not None:
-        if "range" in tensors:  # which must still be that of a narrower copy
+        if "range" in tensors:  # a float16 copy of the input must have the same range
             x.copy_(x.half())
         var, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
         facts = {"mean": mean, "var": var, "moments": torch.stack([mean, var])[..., 0]}
@@ -236,13 +239,13 @@ def written_by(case):
 
 
 def call(case, arguments):
-    """What the op returns, or else what it has written, apart from scratch memory."""
+    """Calls the op, and returns its results or the tensors that it wrote, except its workspace."""
     returned = overload(case)(**arguments)
     if not written_by(case):
         return [returned] if torch.is_tensor(returned) else list(returned)
-    if returned == -1:  # a GPU leaves this fusion to Python
+    if returned == -1:  # no CUDA kernel fuses this call, so Python would compose it from others
         raise RuntimeError(f"no kernel takes this {' or '.join(tensors_of(arguments))}")
-    if returned:  # a GPU wants more
+    if returned:  # the CUDA kernel needs a workspace of this size
         return call(case, arguments | {"workspace": arguments["workspace"].new_empty(returned)})
     results = (arguments[name] for name in written_by(case) if name != "workspace")
     return [result for result in results if result is not None]

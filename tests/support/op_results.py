@@ -1,4 +1,4 @@
-"""What each registered op should make of its arguments, by the references, and a judge of calls."""
+"""Computes each registered op's expected results from the references, and checks calls of it."""
 
 import re
 
@@ -48,7 +48,7 @@ def _gated(op, a):
 
 
 def _group(op, a):
-    # A backward pass has its eps from the statistics.
+    # A backward op takes no eps, since that is already part of the saved statistics.
     options = group.Options(a["num_groups"], 1e-5 if "grad_output" in a else a["eps"], True)
     operands = a["input"], a["weight"], a["bias"], options
     if "grad_output" in a:
@@ -125,7 +125,7 @@ def _range(op, a):
 
 
 def _amax(op, a):
-    if not a["input"].numel():  # for which it writes nothing
+    if not a["input"].numel():  # the native op writes nothing
         return {name: a[name].clone() for name in ("amax", "running", "outliers")}
     amax = magnitudes.reference(a["input"], a["headroom"])
     running, outliers = a["running"].clone(), a["outliers"].clone()
@@ -163,7 +163,7 @@ def _scheme(op, a):
     return results | {"found_scale": found[0], "found_zero_point": found[1]}
 
 
-# The first whose pattern is in the op's name.
+# An op's reference is the first one whose pattern matches a part of the op's name.
 _REFERENCES = {
     "gated": _gated,
     "group_norm": _group,
@@ -180,7 +180,7 @@ _REFERENCES = {
     "_keep": lambda op, a: {"output": a["input"]},
     "_copy_state|_pin": lambda op, a: a,
 }
-# Of the ops that return more than an output.
+# The names of the results, for the ops that return more than `output`. None marks an unchecked one.
 _RETURNED = {
     "add_layer_norm": ["output", "summed"],
     "add_rms_norm": ["output", "summed"],
@@ -190,13 +190,8 @@ _RETURNED = {
     "_gated_norm_backward": ["grad_input", "grad_gate", "grad_weight"],
     "_group_norm": ["output", "statistics"],
     "_group_norm_backward": ["grad_input", "grad_weight", "grad_bias"],
-    "_norm_saving_output": [
-        "output",
-        None,
-        "moments",
-        None,
-        None,
-    ],  # `_keep_columns_into` has the last
+    # The case of `_keep_columns_into` checks the last two.
+    "_norm_saving_output": ["output", None, "moments", None, None],
     "_norm_backward_from_output": ["grad_input", "grad_weight", "grad_bias"],
     "_fake_quantize": ["output", "mask"],
     "_fake_quantize_backward": ["grad_input"],
@@ -214,7 +209,7 @@ _RETURNED = {
 
 
 def _copy(tensor):
-    """Of what can be read: reading freed memory would crash torch itself."""
+    """Returns a copy, or an empty tensor if there is no memory to read, which would crash torch."""
     if tensor.layout is not torch.strided:
         return tensor.cpu().to_dense()
     is_freed = tensor.numel() and not tensor.untyped_storage().nbytes()
@@ -253,10 +248,11 @@ def _has_half(arguments):
 
 
 def judge(case, arguments, culprits):
-    """Calls the op, and gives "refused", "right", or else in words what went wrong.
+    """Calls the op, and returns "refused", "right", or a description of what went wrong.
 
-    A refusal must match the pattern `culprits`, and leave every tensor as it was. A result must
-    be the reference's. Words are safer to show than a traceback, which would print freed tensors.
+    If the op raises, its message must match the pattern `culprits`, and every tensor must be
+    unchanged. Otherwise its results must be the reference's. This returns a string instead of
+    asserting, because pytest's traceback would print tensors whose memory has been freed.
     """
     tensors = tensors_of(arguments)
     copies = {name: _copy(tensor) for name, tensor in tensors.items()}

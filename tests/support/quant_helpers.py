@@ -1,4 +1,4 @@
-"""Fake-quantization problems, and comparisons with the reference."""
+"""Builds fake-quantization problems, and compares their results with the reference."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ INF, NAN = float("inf"), float("nan")
 
 
 def fake_quantize(library, x, scale, zero_point, axis, quant_min=-128, quant_max=127):
-    """Through `library`'s per-tensor function if `axis` is None, else its per-channel one."""
+    """Calls `library`'s per-tensor function if `axis` is None, else its per-channel one."""
     if axis is None:
         return library.fake_quantize_per_tensor_affine(x, scale, zero_point, quant_min, quant_max)
     return library.fake_quantize_per_channel_affine(
@@ -23,7 +23,7 @@ def fake_quantize(library, x, scale, zero_point, axis, quant_min=-128, quant_max
 
 
 def quant_parameters(x, axis):
-    """A scale and a zero point that clip some of unit noise in int8."""
+    """Returns an int8 scale and zero point that clip some elements of standard normal noise."""
     if axis is None:
         return 0.013, 3
     count = x.shape[axis]
@@ -36,7 +36,7 @@ def assert_equal(actual, expected):
 
 
 def check_against_reference(function, qparams, x, grad):
-    """Holds the output and the input's gradient to the reference exactly, and returns them."""
+    """Checks that the output and the input's gradient equal the reference's, and returns them."""
     before = x.clone()
     results = with_grads(function, [x], grad)
     assert_equal(results, with_grads(lambda x: reference.fake_quantize(x, qparams), [x], grad))
@@ -46,7 +46,7 @@ def check_against_reference(function, qparams, x, grad):
 
 
 def check_fake_quantize(x, scale, zero_point, axis, bounds=(-128, 127), grad=None):
-    """For the functions with torch's signatures."""
+    """Checks one of the functions that have torch's signatures against the reference."""
     if axis is None:
         qparams = checks.per_tensor_qparams(x, scale, zero_point, *bounds)
     else:
@@ -73,7 +73,7 @@ class Problem:
 
     @classmethod
     def random(cls, shape, dims, dtype, device, group_size=None, convention="torch"):
-        """The scale and the zero point change along `dims`."""
+        """Returns a random problem whose scale and zero point vary along `dims`."""
         segments = [size if dim in dims else 1 for dim, size in enumerate(shape)]
         if group_size and shape:
             segments[-1] = math.ceil(segments[-1] / group_size)
@@ -108,7 +108,7 @@ class Problem:
         return with_grads(self, self.operands, self.grad)
 
     def check(self):
-        """Through autograd's mask, and through the low-level passes."""
+        """Checks the call under autograd, and the two `lowlevel` passes, against the reference."""
         parameters = self.scale, self.zero_point
         results = check_against_reference(
             lambda x: self(x, *parameters), self.qparams(*parameters), self.input, self.grad
@@ -122,7 +122,7 @@ class Problem:
         return results
 
     def check_learned(self):
-        """Holds the parameters' gradients to float64 sums."""
+        """Checks the gradients of the scale and the zero point against sums in float64."""
         results = self.learned_step()
         assert_equal(results[:2], self.step())
         assert_equal(results, self.learned_step())
@@ -136,7 +136,8 @@ class Problem:
             (squares,) = torch.autograd.grad(
                 each, leaf, term.square() + self.grad.double().square()
             )
-            # Roundings add up like noise, or with the sum where its terms are all alike.
+            # Rounding errors usually add up like noise. If the terms are all alike, the errors grow
+            # in proportion to the sum.
             stored = torch.finfo(actual.dtype)
             limit = (
                 32 * eps * (squares.sqrt() + exact.abs()) + stored.eps * exact.abs() + stored.tiny
@@ -145,7 +146,7 @@ class Problem:
         return results
 
     def exact_terms(self, scale, zero_point):
-        """Each element's share of the two gradients in float64, given the reference's codes."""
+        """Returns each element's float64 term of the two gradients, from the reference's codes."""
         real = torch.promote_types(self.input.dtype, torch.float32)
         scale, zero_point = scale.to(real), zero_point.to(real)
         if self.convention != "megengine":
@@ -165,7 +166,7 @@ class Problem:
         return parameter.expand(self.input.shape)
 
 
-# A shape, the dimensions along which the parameters change, and a group size.
+# Each entry has a shape, the dimensions along which the qparams vary, and a group size.
 GRANULARITIES = {
     "tensor": ((37, 1001), (), None),
     "rows": ((67, 1024), (0,), None),

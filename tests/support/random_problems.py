@@ -1,4 +1,4 @@
-"""Calls of every op with shapes, strides, dtypes and values drawn from a seed."""
+"""Generates calls of every op, with shapes, strides, dtypes and values drawn from a seed."""
 
 import math
 import random
@@ -19,13 +19,13 @@ class Dice(random.Random):
         self.device, self.most_elements = device, most_elements
 
     def size(self, most):
-        """Every octave is as likely, and so are sizes on, beside and between round ones."""
+        """Draws a size log-uniformly, and often moves it onto or next to a round number."""
         size = int((most + 1) ** self.random())
         unit = self.choice([1, 1, 4, 8, 8, 128, 1 << size.bit_length() - 1])
         return max(1, min(size // unit * unit or size, most) + self.choice([0] * 6 + [-1, 1]))
 
     def factors(self, total, count):
-        """Sizes whose product is about `total`."""
+        """Draws `count` sizes whose product is about `total`."""
         sizes = []
         for _ in range(count - 1):
             sizes.append(self.size(total))
@@ -33,14 +33,14 @@ class Dice(random.Random):
         return self.sample([*sizes, total], count) if count else []
 
     def shape(self, inner_dims, most_width):
-        """The outer sizes, and the inner ones."""
+        """Draws the sizes of the outer dimensions, and those of the inner dimensions."""
         width = self.size(min(most_width, self.most_elements))
         most_rows = max(1, self.most_elements // width)
         rows = self.choice([self.size(most_rows), self.randint(1, most_rows)])
         return self.factors(rows, self.choice([0, 1, 1, 1, 2, 3])), self.factors(width, inner_dims)
 
     def layout(self):
-        """A function that lays tensors out anew, all in the same way. Gaps hold NaN."""
+        """Returns a function that copies tensors into one random layout, with NaN in any gaps."""
         seed, quirk = self.random(), self.choice([0, 0, 0.15, 0.5])
 
         def lay_out(x):
@@ -62,7 +62,7 @@ class Dice(random.Random):
         return lay_out
 
     def layouts(self):
-        """For each of a call's tensors: half of the time one for all, as in a real model."""
+        """Yields a layout for each tensor. In half of the calls they all match, as in a model."""
         shared, shares = self.layout(), self.random() < 0.5
         while True:
             yield shared if shares else self.layout()
@@ -101,7 +101,7 @@ class Dice(random.Random):
         return norm
 
     def operands(self, shape, count, parameter_shapes):
-        """`count` tensors of `shape` in any layouts, and then parameters or Nones."""
+        """Draws `count` tensors of `shape`, and a parameter or None for each parameter shape."""
         dtype, layouts = self.choice(DTYPES), self.layouts()
         wholes = [next(layouts)(noise(shape, dtype, self.device)) for _ in range(count)]
         dtype = self.choice([dtype, torch.promote_types(dtype, torch.float32)])
@@ -111,13 +111,13 @@ class Dice(random.Random):
         )
 
     def broadcast(self, shape):
-        """A shape for a parameter of a norm over the last dimension."""
+        """Draws a broadcastable shape for a parameter of a norm over the last dimension."""
         return self.choice(
             [shape[-1:], *[[*(self.choice([1, n]) for n in shape[:-1]), shape[-1]]] * 2]
         )
 
     def images(self):
-        """A shape, and a number of groups that have several elements each."""
+        """Draws a group norm's shape and number of groups, with several elements in each group."""
         groups, size = self.size(32), self.size(40) + 1
         most = max(1, self.most_elements // (groups * size))
         batch = self.size(min(most, 300))
@@ -128,7 +128,7 @@ class Dice(random.Random):
         ), groups
 
     def quantizer(self, special):
-        """With `special`, infinities and NaN are among the values and the incoming gradient."""
+        """Draws a `Problem`. With `special`, its input and gradient may have infinities and NaN."""
         outer, inner = self.shape(self.choice([1, 1, 2]), 300_000)
         shape, dtype = (*outer, *inner), self.choice(DTYPES)
         dims = [dim for dim in range(len(shape)) if self.random() < 0.4]
@@ -165,7 +165,7 @@ class Dice(random.Random):
         )
 
     def dynamic(self, in_blocks):
-        """An input, a scheme, an incoming gradient, and the call's options."""
+        """Draws an input, a scheme, an incoming gradient, and the call's options."""
         outer, (width,) = self.shape(1, 100_000)
         size = self.choice([None, self.size(width)])
         width = max(1, width // size) * size if size else width

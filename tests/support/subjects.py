@@ -1,4 +1,7 @@
-"""Every op of the package as a module, beside one that computes the same with torch alone."""
+"""Wraps every op of the package in a module, for the tests that run all ops in some mode.
+
+A *subject* is a pair of modules: ours, and a stock one that computes the same with torch alone.
+"""
 
 import copy
 
@@ -18,7 +21,7 @@ CHANNELS, WIDTH = SHAPE[1], SHAPE[-1]
 
 
 class Call(nn.Module):
-    """`function(x, *tensors)`. The tensors that require grad are parameters."""
+    """Computes `function(x, *tensors)`. The tensors that require grad become parameters."""
 
     def __init__(self, function, *tensors):
         super().__init__()
@@ -127,7 +130,7 @@ def _dynamic(scheme):
 
 
 class ShortMX(schemes.MX):
-    """With blocks that fit the channels of SHAPE."""
+    """An MX scheme whose blocks are short enough for the channels of `SHAPE`."""
 
     def _spec(self):
         return super()._spec()._replace(group_size=CHANNELS)
@@ -160,7 +163,10 @@ def _frozen(module):
 
 
 def _like_frozen(module):
-    """Torch.ao's own modules branch on their buffers, and so work in few modes."""
+    """Pairs a frozen quantizer with a call of torch's function on the same scale and zero point.
+
+    Torch.ao's own modules cannot serve, because they branch on buffers and so work in few modes.
+    """
     bounds = module.quant_min, module.quant_max
 
     def stock(x, scale, zero_point):
@@ -254,11 +260,11 @@ def _static_torchao():
     return nn.Sequential(nn.Flatten(0, 2), torch_ops.accelerate(qat.IntxFakeQuantizer(config)))
 
 
-# A fast average and few codes, so that one step too many shows in every gradient.
+# With a fast-moving average and few codes, one extra observation changes every gradient.
 _MOVING = {"averaging_constant": 0.5, "quant_min": 0, "quant_max": 15}
 _CHANNELS = _MOVING | {"observer": ao.MovingAveragePerChannelMinMaxObserver, "ch_axis": 1}
-# Quantizers that have yet to see a batch. Their own eager calls, which other tests hold to
-# torch.ao's, are what a mode is compared with.
+# Quantizers that have not seen a batch yet. A test of a mode compares them with their own eager
+# calls. Other tests compare those eager calls with torch.ao.
 FRESH = {
     "observing": lambda: torch_ops.nn.FakeQuantize(**_MOVING),
     "observing channels": lambda: torch_ops.nn.FakeQuantize(**_CHANNELS),
@@ -277,7 +283,7 @@ EVERYTHING = [*SUBJECTS, *FRESH]
 
 
 def in_a_network(name, device):
-    """Ours, between layers whose gradients depend on both its passes."""
+    """Puts our module between layers whose gradients depend on its forward and backward pass."""
     subject = FRESH[name]() if name in FRESH else SUBJECTS[name]()[0]
     layers = (
         nn.Linear(WIDTH, WIDTH),
@@ -290,12 +296,12 @@ def in_a_network(name, device):
 
 
 def build(name, device):
-    """Ours and the stock one. Each is inside another module, as it would be in a model."""
+    """Returns our module and the stock one, each inside a parent module as in a real model."""
     return [nn.Sequential(module).to(device) for module in SUBJECTS[name]()]
 
 
 class Together(nn.Module):
-    """Several subjects on one input, for modes that take long to set up."""
+    """Runs several modules on one input, so that a slow mode has to be set up only once."""
 
     def __init__(self, modules):
         super().__init__()
@@ -310,7 +316,7 @@ def build_together(names, device):
 
 
 def step(function, x, parameters):
-    """The outputs, and the gradients of the input and of the parameters."""
+    """Returns the outputs, and the gradients of the input and of the parameters."""
     x = x.detach().requires_grad_()
     outputs = function(x)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
@@ -324,7 +330,10 @@ def assert_close(actual, expected):
 
 
 def assert_trains_like_its_twin(run, model, twin, device, sizes=(4, 7, 5)):
-    """Steps of `run`, which calls `model`, on batches of a growing range, against eager ones."""
+    """Checks that `run`, which calls `model`, gives the results and state of an eager `twin`.
+
+    The range of the batches grows, so that an observer changes in every step.
+    """
     for turn, size in enumerate(sizes):
         x = torch.randn(size, *SHAPE[1:], device=device) * (1 + turn)
         results = []
