@@ -62,6 +62,7 @@ MODELS = [torch_model, transformers_model, diffusers_model, timm_model, torchao_
 LATER_STEPS = {
     "nothing": lambda model: model,
     "options": lambda model: accelerate(model, low_precision_norms=True, save_memory=True),
+    "modes": lambda model: model.eval().train(),
     "deepcopy": copy.deepcopy,
     "pickle": lambda model: pickle.loads(pickle.dumps(model)),
     "restore": restore,
@@ -244,6 +245,9 @@ def test_threads_share_one_model(caplog):
     assert "torch_ops" not in caplog.text
 
 
+@pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3), reason="this Python starts no thread at that point"
+)
 def test_a_thread_may_accelerate_after_the_main_thread_has_ended():
     script = """
 import threading, torch, torch_ops

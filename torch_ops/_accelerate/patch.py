@@ -136,7 +136,7 @@ class Patch:
     def call_after_change(
         self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        """Is the guard's slow path: it brings the patch up to date, and then calls the module."""
+        """Brings the patch up to date, and then calls the module. This is the guard's slow path."""
         call_module = getattr(type(module), CALL)
         if is_compiling():
             # A trace must not change the module. If our `forward` is gone, the stock one runs,
@@ -188,7 +188,8 @@ class Patch:
         is_changed = failure or self.failure or self.verified_forward is not self.replacement.stock
         if is_changed:
             self.remove_forward(module)
-        # A new snapshot would forget that the patch is bypassed, which only a call can show again.
+        # Clearing the snapshot makes `refresh` install again and reset `is_bypassed`. A patch that
+        # is known to be bypassed keeps its snapshot, since only a call could show that again.
         if is_changed or not self.is_bypassed:
             self.last_snapshot, self.shortcut = None, ()
         self.failure = failure
@@ -283,7 +284,10 @@ def unpickle(module: Module, settings: Settings, cache: VerificationCache) -> Pa
 
 
 def call(self: Patch, *args: object, **kwargs: object) -> object:
-    """Is the guard, which stands in for `Module._call_impl`. Every eager call pays for its test."""
+    """Calls the module, after checking that it has not changed. This is the guard.
+
+    Every eager call of the module pays for this check, so it must stay cheap.
+    """
     is_traced = is_dynamo_compiling()
     if not is_traced and self.shortcut and len(args) == 1 and not kwargs:
         output = eager.layer.module_norm(args[0], self.shortcut)
@@ -324,7 +328,11 @@ def _forward_for(stock: Callable[..., Tensor]) -> types.FunctionType:
         return stock(module, *args, **kwargs)
 
     def is_outermost(module: Module) -> bool:
-        """If so, it hides the class's `forward` and must follow a change of it. Wrappers do not."""
+        """Tells whether no wrapper surrounds this function.
+
+        It then hides the class's `forward`, and must follow a change of that. A wrapper, in
+        contrast, would have kept calling the old `forward` without us too.
+        """
         return getattr(module.__dict__.get("forward"), "__func__", None) is function
 
     function = _copy_function(forward, stock.__globals__)

@@ -53,7 +53,7 @@ def _skip_reason(module: Module, is_compiled: bool, cache: VerificationCache) ->
 
 
 def _check_devices(module: Module) -> SkipReason | None:
-    """The meta device passes, because offloaded weights are there between their calls."""
+    """Checks for kernels on the module's devices. Offloaded weights may be on the meta device."""
     for tensor in (*module.parameters(), *module.buffers()):
         if not tensor.is_meta and not devices.has_kernels(tensor.device):
             return SkipReason(f"this build has no kernels for {tensor.device}")

@@ -9,7 +9,7 @@ import contextlib
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.nn import Module
@@ -58,7 +58,7 @@ def _compare(replacement: Replacement, sample: Sample) -> SkipReason | None:
 class _PerThreadPattern(threading.local):
     """Stands for the message pattern of a warning filter. By default it matches no message."""
 
-    match = re.compile("(?!)").match
+    match: Callable[[str], object] = re.compile("(?!)").match
 
 
 @contextlib.contextmanager

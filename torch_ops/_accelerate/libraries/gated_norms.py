@@ -53,12 +53,12 @@ class Gated(RMSNorm):
         if gate.shape != x.shape or x.ndim == 0 or weight.shape != x.shape[-1:]:
             return None
         dtype, size = out_dtype or self.stock_dtype(x, weight), self.group_size(module, x.shape[-1])
-        if is_grouped := size != x.shape[-1]:
+        is_grouped = size != x.shape[-1]
+        if is_grouped:
             x, weight = in_groups(x, weight, size)
-            gate = gate.unflatten(-1, (-1, size))
         output = gated_rms_norm(
             x,
-            gate,
+            gate.unflatten(-1, (-1, size)) if is_grouped else gate,
             x.shape[-1:],
             weight,
             self.eps(module),
@@ -77,7 +77,7 @@ class Mamba(Gated, Llama):
 
 
 class FalconH1(Gated):
-    """Has an attribute for the order of the two, and one for the number of groups."""
+    """Has attributes that say whether the gate comes first, and how many groups there are."""
 
     def gate_first(self, module: Any) -> bool:
         return not module.norm_before_gate

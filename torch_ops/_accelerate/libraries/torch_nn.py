@@ -45,7 +45,7 @@ class PermutedLayerNorm(LayerNorm):
 
 
 class RMSNorm(Norm):
-    plain_norm = PlainNorm(centered=False)
+    plain_norm: PlainNorm | None = PlainNorm(centered=False)
 
     def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return rms_norm(

@@ -30,6 +30,14 @@ _MIN_MAX, _AFTER_FLOAT8 = schemes.MinMaxInt(4)._spec(), schemes.Float8ThenInt4()
 # Each of these can hold any zero point exactly.
 _ZERO_POINT_DTYPES = (torch.int32, None, *SCALE_DTYPES, torch.int16, torch.int64)
 
+# The output, the scales and the zero points.
+_WithQParams = tuple[Tensor, Tensor, Tensor]
+
+
+def _quantize_with(x: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor) -> Tensor:
+    output: Tensor = op.fake_quantize(x, spec._replace(scale_rule=rules.GIVEN), scale, zero_point)
+    return output
+
 
 def _widens_reciprocals(x: Tensor) -> bool:
     """Tells whether CUDA autocast makes torchao's `1 / scale` float32, and so `x` times that."""
@@ -44,7 +52,7 @@ def _bounds_of(dtype: object) -> tuple[int, int]:
 
 
 class Quantizer(Replacement):
-    """The base of the three. It caches the spec, since a model makes hundreds of calls a step."""
+    """Caches the spec of a quantizer, since a model makes hundreds of these calls in a step."""
 
     advice = ADVICE
     # The config's fields when it was last read, and the result of that reading.
@@ -160,12 +168,14 @@ class Intx(Quantizer):
 
     def quantize(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
         config = module.config
-        output: Tensor
         # In the usual case, the eager layer returns the qparams in the form that the module keeps.
         is_usual = config.is_dynamic and config.zero_point_precision is torch.int32
         if is_usual and not is_dynamo_compiling() and not _widens_reciprocals(x):
             has_groups = type(config.granularity) is not granularity.PerToken
-            if results := eager.layer.dynamic(x, spec, None, None, has_groups, None):
+            results: _WithQParams | None = eager.layer.dynamic(
+                x, spec, None, None, has_groups, None
+            )
+            if results:
                 state = module.__dict__  # Module.__setattr__ takes as long as a kernel's launch
                 output, state["scale"], state["zero_point"] = results
                 return output
@@ -184,9 +194,8 @@ class Intx(Quantizer):
         if torch.float64 in (scale.dtype, zero_point.dtype) or scale.numel() != math.prod(shape):
             return self.stock(module, x)
         scale = scale.float() if _widens_reciprocals(x) else scale
-        given = [tensor.contiguous().view(shape) for tensor in (scale, zero_point)]
-        output = op.fake_quantize(x, spec._replace(scale_rule=rules.GIVEN), *given)
-        return output
+        scale, zero_point = scale.contiguous().view(shape), zero_point.contiguous().view(shape)
+        return _quantize_with(x, spec, scale, zero_point)
 
     @routing.unwatched
     def _calibrate(self, module: Any, x: Tensor, spec: Spec) -> None:
@@ -201,15 +210,14 @@ class Intx(Quantizer):
 
     def _quantize_and_set_qparams(self, module: Any, x: Tensor, spec: Spec) -> Tensor:
         config, scale_dtype = module.config, spec.dtype_of_scales(x)
-        output: Tensor
         # Under CUDA autocast, torchao rounds a 16-bit scale as usual but applies it in float32.
         widens = scale_dtype is not torch.float32 and _widens_reciprocals(x)
         if widens and scale_dtype is x.dtype:  # the scale has been rounded to x's dtype already
             spec = spec._replace(scale_dtype=number_of(torch.float32))
-        output, scale, zero_point = op.fake_quantize(x, spec, with_found=True)
+        results: _WithQParams = op.fake_quantize(x, spec, with_found=True)
+        output, scale, zero_point = results
         if widens and scale_dtype is not x.dtype:
-            given = spec._replace(scale_rule=rules.GIVEN)
-            output = op.fake_quantize(x, given, scale.float(), zero_point)
+            output = _quantize_with(x, spec, scale.float(), zero_point)
         if config.is_dynamic and (routing.is_exporting() or routing.is_transformed()):
             return output  # the tensors of a trace or of torch.func must not stay on the module
         if widens:
