@@ -126,7 +126,7 @@ def _migrate_prepared(module: Module, state: dict[str, Any]) -> None:
         quantizer.repair_state(module, quantizer.running_maximum(module))
     if old.fused is not None:
         preparation.weights["weight"].shared = old.fused
-        vars(old.fused).setdefault("parameters", []).append(module._parameters)
+        vars(old.fused).setdefault("parameters", []).append(compat.tables_of(module).parameters)
 
 
 def _find(module: str, name: str) -> object:

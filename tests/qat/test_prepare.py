@@ -377,6 +377,16 @@ def test_a_model_under_accelerates_hooks(tmp_path, recipe):
     assert files.items() <= contents(tmp_path).items()
 
 
+def test_a_layer_whose_hooks_accelerate_has_removed():
+    hooks = pytest.importorskip("accelerate.hooks")
+    layer, x = nn.Linear(32, 8), torch.randn(3, 32)
+    hooks.remove_hook_from_module(hooks.add_hook_to_module(layer, hooks.ModelHook()))
+    expected = linear(x, rounded(layer.weight, NAMED["w4a16"].weights, 16), layer.bias)
+    assert_equal(qat.prepare(layer, "w4a16")(x), expected)
+    hooks.remove_hook_from_module(hooks.add_hook_to_module(layer, hooks.ModelHook()))
+    assert_equal(qat.bake(layer)(x), expected)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_report(kind, caplog):
     model = qat.prepare(build(kind), "w4a16")

@@ -1,8 +1,8 @@
 """Wraps every private or deprecated API of torch that the package uses.
 
 If torch renames one, only this file has to change. Each has a fallback that is correct but slower,
-except the one that reads FSDP's settings. `PRIVATE_APIS` lists those that are looked up by name,
-and the tests run with each of them hidden.
+except for FSDP's settings and a module's own tables. `PRIVATE_APIS` lists those that are looked up
+by name, and the tests run with each of them hidden.
 """
 
 import concurrent.futures
@@ -227,6 +227,32 @@ def fsdp_param_dtype(module: Any, inherited: torch.dtype | None) -> torch.dtype 
         return inherited
     dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
     return dtype
+
+
+class ModuleTables(NamedTuple):
+    """The dicts in which a module keeps its own parts. Writing to them runs no hook or check."""
+
+    parameters: dict[str, torch.nn.Parameter | None]
+    buffers: dict[str, Tensor | None]
+    children: dict[str, torch.nn.Module | None]
+    pre_hooks: dict[int, Any]
+
+
+def tables_of(module: torch.nn.Module) -> ModuleTables:
+    hooks = module._forward_pre_hooks
+    return ModuleTables(module._parameters, module._buffers, module._modules, hooks)
+
+
+def shallow_copy(
+    module: torch.nn.Module, kind: type[torch.nn.Module], tables: ModuleTables
+) -> torch.nn.Module:
+    """Returns a module of class `kind` that has the attributes of `module`, but these `tables`."""
+    copied = object.__new__(kind)
+    state = vars(module).items()
+    vars(copied).update({name: v.copy() if type(v) in (list, set) else v for name, v in state})
+    names = "_parameters", "_buffers", "_modules", "_forward_pre_hooks"
+    vars(copied).update(zip(names, tables, strict=True))
+    return copied
 
 
 # The method of Module through which `to`, `cuda` and the like replace buffers. If torch stops

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from torch_ops._core import compat
 from torch_ops.qat import arguments, layers, trained
 from torch_ops.qat.modules import computed, ties, wrappers
 from torch_ops.qat.trained import Site
@@ -19,9 +20,9 @@ def _remove_adapters(site: Site) -> None:
         return
     holder = site.chain[places[0] - 1] if places[0] else site.parent
     assert holder is not None
-    for name, child in holder._modules.items():
+    for name, child in compat.tables_of(holder).children.items():
         if child is site.chain[places[0]]:
-            holder._modules[name] = site.chain[places[-1] + 1]
+            compat.tables_of(holder).children[name] = site.chain[places[-1] + 1]
 
 
 class _Baker:
@@ -56,14 +57,14 @@ class _Baker:
 
     def _overwrite(self, site: Site, name: str, value: Tensor) -> None:
         """Writes a parameter. If another module shares it, this one gets a parameter of its own."""
-        parameter = site.module._parameters[name]
+        parameter = compat.tables_of(site.module).parameters[name]
         assert parameter is not None
         if name.endswith("bias") and torch.equal(site.placement.read(parameter), value):
             return
         if self.uses[parameter] > 1:
             self.uses[parameter] -= 1
             parameter = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
-            site.module._parameters[name] = parameter
+            compat.tables_of(site.module).parameters[name] = parameter
         site.placement.write(parameter, value)
 
 

@@ -98,14 +98,15 @@ class InputQuantizer:
         amax, running = None, self.running_maximum(layer)
         if running is not None and self.headroom is not None and x.numel():
             if layer.training:
-                amax = magnitudes.amax_of(x, self.headroom, running, layer._buffers[self._counts])
+                amax = magnitudes.amax_of(x, self.headroom, running, getattr(layer, self._counts))
             else:
                 amax = torch.where(running > 0, running, magnitudes.amax_of(x, self.headroom))
                 amax = amax.to(compute_dtype(x.dtype))
         return fake_quantize(x, self.scheme._spec(), amax)
 
     def running_maximum(self, layer: Module) -> Tensor | None:
-        return None if self.headroom is None else layer._buffers[self.buffer]
+        running: Tensor | None = None if self.headroom is None else getattr(layer, self.buffer)
+        return running
 
     def reset_state(self, layer: Module, device: torch.device) -> None:
         if self.headroom is not None:
@@ -129,7 +130,7 @@ class InputQuantizer:
             self.reset_state(layer, now.device)
         elif now.dtype is not before.dtype or now.device != before.device:
             self.set_state(layer, before.to(now.device))
-        elif getattr(layer._buffers.get(self._counts), "device", None) != now.device:
+        elif not hasattr(layer, self._counts) or getattr(layer, self._counts).device != now.device:
             self.set_state(layer, now)
 
     def remove_state(self, layer: Module) -> None:

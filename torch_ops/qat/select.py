@@ -82,7 +82,8 @@ def _why_left_by_default(model: nn.Module, layer: str, module: nn.Module) -> str
     head = _TASK_HEAD.search(layer)
     if head and is_pretrained(model.get_submodule(layer[: head.start()].rstrip("."))):
         return "it is the output layer"
-    is_gate = child == "gate" and parent is not None and "expert" in " ".join(parent._modules)
+    beside = parent.named_children() if parent is not None and child == "gate" else ()
+    is_gate = any("expert" in name for name, _ in beside)
     return "it is a router" if is_gate or _ROUTER.search(layer) else None
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_ops._core import routing
+from torch_ops._core import compat, routing
 from torch_ops._ops.quant.dynamic import magnitudes
 from torch_ops.qat import layers, lora
 from torch_ops.qat.modules import wrappers
@@ -84,5 +84,5 @@ def link(model: Module) -> None:
         for group in (group for group in groups.values() if len(group) > 1):
             siblings = Siblings(parent, group)
             for layer, quantizer in group.values():
-                siblings.parameters.append(layer._parameters)
+                siblings.parameters.append(compat.tables_of(layer).parameters)
                 quantizer.shared = siblings

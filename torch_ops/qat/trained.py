@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from torch_ops._core import compat
 from torch_ops.qat import layers, lora, merging
 from torch_ops.qat.modules import computed, subclassing, wrappers
 from torch_ops.qat.modules.placement import Placement
@@ -69,7 +69,7 @@ def _descend(site: Site, visit: Callable[[Site], None], writes: bool) -> None:
         for link in (*site.chain, *units):
             stack.enter_context(site.placement.entered(link, writes))
         visit(site)
-        for name, child in [*site.module._modules.items()]:
+        for name, child in [*compat.tables_of(site.module).children.items()]:
             # `effective_tensors` has already applied the parametrizations of such a module.
             is_applied = name == "parametrizations" and not site.is_stock
             if child is not None and not is_applied:
@@ -89,18 +89,15 @@ def stock_class(module: Module) -> type[Module]:
     )
 
 
-def local_copy(module: Module, read: Callable[[Tensor], Tensor], placement: Placement) -> Module:
+def local_copy(
+    module: Module, read: Callable[[Parameter], Parameter], placement: Placement
+) -> Module:
     """Returns a stock module with the attributes of `module`, plain tensors, and no children."""
-    copied = object.__new__(stock_class(module))
-    vars(copied).update(
-        {name: copy.copy(v) if type(v) in (list, set) else v for name, v in vars(module).items()},
-        _modules={},
-        _parameters={n: None if p is None else read(p) for n, p in module._parameters.items()},
-        _buffers={
-            n: None if b is None else placement.stored(b) for n, b in module._buffers.items()
-        },
-    )
-    return copied
+    own = compat.tables_of(module)
+    parameters = {name: p if p is None else read(p) for name, p in own.parameters.items()}
+    buffers = {name: b if b is None else placement.stored(b) for name, b in own.buffers.items()}
+    tables = compat.ModuleTables(parameters, buffers, {}, own.pre_hooks.copy())
+    return compat.shallow_copy(module, stock_class(module), tables)
 
 
 def _deep_copy(module: Module, placement: Placement) -> Module:
@@ -112,8 +109,10 @@ def _deep_copy(module: Module, placement: Placement) -> Module:
         return Parameter(placement.read(parameter), requires_grad=False)
 
     copied = local_copy(module, read, placement)
-    for name, child in module._modules.items():
-        copied._modules[name] = None if child is None else _deep_copy(child, placement)
+    for name, child in compat.tables_of(module).children.items():
+        compat.tables_of(copied).children[name] = (
+            None if child is None else _deep_copy(child, placement)
+        )
     return copied
 
 
@@ -138,7 +137,7 @@ def effective_tensors(site: Site) -> dict[str, Tensor]:
     chain = wrappers.chain_of(outer)
     adapters: list[Any] = [*filter(wrappers.is_adapter, chain)]
     computed.replace(chain[-1], computed.values_in(chain[-1]))
-    names = [*chain[-1]._parameters]
+    names = [*compat.tables_of(chain[-1]).parameters]
     with contextlib.ExitStack() as stack:
         for adapter in adapters:
             # The `merge` of a parameter's wrapper does not round as its `forward` does.

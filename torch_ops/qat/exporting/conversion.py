@@ -5,13 +5,13 @@ splits projections, and stacks experts. Servers read the published form, so an e
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from torch_ops.qat.modules import wrappers
 from torch_ops.qat.quantizers import Tensors
@@ -70,6 +70,12 @@ class Loader:
         )
 
 
+def _tensors_in(nested: Any) -> list[Tensor]:
+    leaves: list[object] = []
+    map_aggregate(nested, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
 class _Provenance(TorchFunctionMode):
     """Notes for each tensor the keys of the tensors that it was computed from."""
 
@@ -86,8 +92,8 @@ class _Provenance(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         result = function(*args, **(kwargs or {}))
-        sources = [self.keys.get(id(leaf), set()) for leaf in tree_leaves((args, kwargs))]
-        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+        sources = [self.keys.get(id(leaf), set()) for leaf in _tensors_in((args, kwargs))]
+        for tensor in _tensors_in(result):
             self.keys[id(tensor)] = set[str]().union(*sources)
             self._alive.append(tensor)
         return result

@@ -38,7 +38,8 @@ def _can_dequantize(snapshot: Snapshot) -> bool:
     built with, even one that is meant to be loaded in float32.
     """
     model = snapshot.model
-    if any("weight" in m._buffers.keys() - m._non_persistent_buffers_set for m in model.modules()):
+    buffers = {key for key, _ in model.named_buffers(remove_duplicate=False)}
+    if any(key.rpartition(".")[2] == "weight" for key in buffers & snapshot.tensors.keys()):
         return False
     weights = [key for key in snapshot.tensors if key.endswith("weight")]
     if not (wide := [key for key in weights if _is_kept_in_float32(model, key)]):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import Module, Parameter
 
+from torch_ops._core import compat
 from torch_ops.qat import arguments, layers, trained
 from torch_ops.qat.exporting import proof
 from torch_ops.qat.modules import computed, placement, wrappers
@@ -88,7 +89,7 @@ class _Taker:
         module = site.module
         effective = {} if site.is_stock else trained.effective_tensors(site)
 
-        def read(parameter: Tensor) -> Tensor:
+        def read(parameter: Parameter) -> Parameter:
             if effective:  # That takes the parameter's place below.
                 return parameter
             if parameter not in self._read:
@@ -108,13 +109,15 @@ class _Taker:
         if effective:
             computed.replace(twin, effective)
         for name, tensor in effective.items():  # Only the stand-ins are parameters already.
-            twin._parameters[name] = tensor if isinstance(tensor, Parameter) else self._kept(tensor)
+            compat.tables_of(twin).parameters[name] = (
+                tensor if isinstance(tensor, Parameter) else self._kept(tensor)
+            )
         if wrappers.is_pretrained(twin):  # Saving writes to the config.
             twin.config = copy.deepcopy(twin.config, self._configs)
         self.twins[site.name] = twin
         if site.name:
             parent, _, child = site.name.rpartition(".")
-            self.twins[parent]._modules[child] = twin
+            compat.tables_of(self.twins[parent]).children[child] = twin
 
     def _kept(self, tensor: Tensor) -> Parameter:
         """Copies a gathered tensor off the GPU, before FSDP frees it."""

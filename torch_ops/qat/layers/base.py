@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import Self
 
+from torch_ops._core import compat
 from torch_ops.qat import matmul
 from torch_ops.qat.merging import Adapter
 from torch_ops.qat.modules import placement, subclassing
@@ -131,7 +132,7 @@ class PreparedLayer(subclassing.Mixin):
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Is called by `to`, `half`, `to_empty` and the like."""
         before = {each: each.running_maximum(self) for each in self._input_quantizers()}
-        super()._apply(function, recurse)
+        getattr(super(), compat.CONVERT)(function, recurse)
         for quantizer, maximum in before.items():
             quantizer.repair_state(self, maximum)
         return self

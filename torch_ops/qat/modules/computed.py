@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.utils import parametrize
 
+from torch_ops._core import compat
 from torch_ops.qat.modules import wrappers
 
 _HOOKS = "BasePruningMethod", "WeightNorm", "SpectralNorm"
@@ -13,7 +14,7 @@ _HOOKS = "BasePruningMethod", "WeightNorm", "SpectralNorm"
 
 def _hooks(module: Module) -> dict[int, Any]:
     """Returns the hooks by which pruning and the older weight norms compute a tensor at a call."""
-    hooks = module._forward_pre_hooks.items()
+    hooks = compat.tables_of(module).pre_hooks.items()
     return {handle: hook for handle, hook in hooks if any(wrappers.is_a(hook, k) for k in _HOOKS)}
 
 
@@ -22,7 +23,7 @@ def _hooked_names(module: Module) -> list[str]:
 
 
 def _parametrizations(module: Module) -> dict[str, Module]:
-    holder = module._modules.get("parametrizations")
+    holder = compat.tables_of(module).children.get("parametrizations")
     return {} if holder is None else dict(holder.named_children())
 
 
@@ -44,21 +45,19 @@ def values_in(module: Module) -> dict[str, Tensor]:
 def replace(module: Module, values: dict[str, Tensor]) -> None:
     """Puts parameters with `values` in the place of those tensors and of their sources."""
     names, prefixes = names_in(module), tuple(f"{name}_" for name in _hooked_names(module))
-    for tensors in (module._parameters, module._buffers):
+    tables = compat.tables_of(module)
+    for tensors in (tables.parameters, tables.buffers):
         for name in [name for name in tensors if name.startswith(prefixes)]:
             del tensors[name]
-    # A copy shares this dict, and the class that `parametrize` made, so neither may be changed.
-    hooks, gone = module._forward_pre_hooks, _hooks(module)
-    if gone:
-        module._forward_pre_hooks = type(hooks)(
-            item for item in hooks.items() if item[0] not in gone
-        )
-    module._modules.pop("parametrizations", None)
+    for handle in _hooks(module):
+        del tables.pre_hooks[handle]
+    tables.children.pop("parametrizations", None)
+    # A copy shares the class that `parametrize` made, so that class itself must not be changed.
     if is_made_by_parametrize(type(module)):
         module.__class__ = type(module).__bases__[0]
     for name in names:
         vars(module).pop(name, None)
-        module._parameters[name] = Parameter(values[name].detach().clone())
+        tables.parameters[name] = Parameter(values[name].detach().clone())
 
 
 def is_made_by_parametrize(kind: type) -> bool:

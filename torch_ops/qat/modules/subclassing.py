@@ -45,6 +45,9 @@ def _diffusers_links(module: Module) -> list[Any]:
 
 def _set_class(module: Module, new: type[Module]) -> None:
     """Changes the class, and redirects the hooks that hold the old class's `forward`."""
+    # Accelerate leaves that very method on the instance when it removes its hooks.
+    if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+        del vars(module)["forward"]
     module.__class__ = new
     forward = types.MethodType(new.forward, module)
     if "_old_forward" in vars(module):  # Accelerate's hooks call this.
