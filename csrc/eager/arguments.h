@@ -1,11 +1,13 @@
-// Reads the arguments of a call from Python, and declines every call that is not a usual one.
+// Converts the Python arguments of a call, and declines every call that is not a usual one.
+//
+// A usual call has valid arguments of the plain Python types, and tensors that are neither
+// subclasses nor empty. No dispatch mode, tracer or torch.func transform is active during it.
 #pragma once
 
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <string_view>
-
 #include "direct_call.h"
+#include "records.h"
 
 namespace torch_ops::eager {
 
@@ -13,15 +15,22 @@ using at::Tensor;
 using c10::DispatchKey;
 using c10::IValue;
 using Values = std::vector<IValue>;
+// The fields of a record, such as an op's options. Index them with the record's positions.
+using Fields = c10::SmallVector<IValue, 16>;
 
-// Leaves the call to Python, which serves it or says what is wrong with it. Nothing has changed.
+// The arguments of one of the layer's functions. Index them with the record of its signature.
+using Arguments = PyObject* const*;
+
+// Throwing this leaves the call to Python, which serves it or says what is wrong with it. It may
+// only be thrown while the call has not changed anything that the caller can see.
 struct Declined {};
 
+// Declines the call unless `condition` holds.
 inline void require(bool condition) {
   if (!condition) throw Declined{};
 }
 
-// What `torch_ops/_core/eager.py` hands over once.
+// What torch_ops/_core/eager.py hands over when it loads the layer.
 struct Setup {
   PyObject* count_sms;      // (GPU index) -> its SMs, or 0 if this build has no kernels for it
   PyObject* differentiate;  // serves the backward passes that are not usual
@@ -32,15 +41,16 @@ struct Setup {
 };
 inline Setup setup;
 
-// Needs the GIL until it has answered once for that GPU.
+// Returns the number of SMs of a tensor's GPU. The first call for each GPU needs the GIL.
 inline int count_sms(const Tensor& on_gpu) {
-  static std::atomic<int> successors[std::numeric_limits<c10::DeviceIndex>::max()];
-  std::atomic<int>& successor = successors[on_gpu.get_device()];
-  if (successor == 0) {
+  // Each entry is the count plus one, so that 0 means that Python has not been asked yet.
+  static std::atomic<int> cache[std::numeric_limits<c10::DeviceIndex>::max()];
+  std::atomic<int>& entry = cache[on_gpu.get_device()];
+  if (entry == 0) {
     const int index = on_gpu.get_device();
-    successor = pybind11::handle(setup.count_sms)(index).cast<int>() + 1;
+    entry = pybind11::handle(setup.count_sms)(index).cast<int>() + 1;
   }
-  return successor - 1;
+  return entry - 1;
 }
 
 inline bool has_only(c10::DispatchKeySet keys, c10::DispatchKeySet allowed) {
@@ -57,7 +67,8 @@ inline bool autocasts(DispatchKey autocast_key) {
   return !c10::impl::tls_is_dispatch_key_excluded(autocast_key);
 }
 
-// Absent, or strided with elements in memory. Any other kind of tensor has a further dispatch key.
+// Whether a tensor is undefined, or is an ordinary strided tensor that has elements in memory.
+// Sparse, nested, batched and other special tensors each have a further dispatch key.
 inline bool is_usual(const Tensor& tensor) {
   constexpr c10::DispatchKeySet kUsual{DispatchKey::CPU,
                                        DispatchKey::CUDA,
@@ -87,7 +98,7 @@ inline bool takes(PyObject* input) {
          (tensor.is_cpu() || count_sms(tensor) > 0);
 }
 
-// Undefined for None.
+// Each of these conversions declines an object of any other type. None gives an undefined tensor.
 inline Tensor tensor_of(PyObject* object) {
   if (object == Py_None) return {};
   require(THPVariable_CheckExact(object) && is_usual(THPVariable_Unpack(object)));
@@ -106,6 +117,11 @@ inline double real_of(PyObject* object) {
   return PyFloat_Check(object) ? PyFloat_AS_DOUBLE(object) : integer_of(object);
 }
 
+inline bool bool_of(PyObject* object) {
+  require(PyBool_Check(object));
+  return object == Py_True;
+}
+
 inline bool is_text(PyObject* object, const char* text) {
   return PyUnicode_CheckExact(object) && PyUnicode_CompareWithASCIIString(object, text) == 0;
 }
@@ -114,25 +130,29 @@ inline IValue optional(const Tensor& tensor) {
   return tensor.defined() ? IValue(tensor) : IValue();
 }
 
-// The fields of a NamedTuple. `types` has a letter for each: tensor, integer, real or bool, in
-// upper case where it may be None.
-inline Values fields_of(PyObject* tuple, std::string_view types) {
-  require(PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == Py_ssize_t(types.size()));
-  Values fields(types.size());
-  for (size_t i = 0; i < types.size(); ++i) {
+inline Tensor tensor_in(const IValue& field) {
+  return field.isNone() ? Tensor() : field.toTensor();
+}
+
+// Converts the fields of a NamedTuple by their declared types. With `first`, the tuple holds only
+// the record's fields from that position on.
+inline Fields fields_of(PyObject* tuple, const Layout& layout, size_t first = 0) {
+  Fields fields(layout.size - first);
+  require(PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == Py_ssize_t(fields.size()));
+  for (size_t i = 0; i < fields.size(); ++i) {
     PyObject* field = PyTuple_GET_ITEM(tuple, i);
-    const char type = types[i] | 0x20;
+    const Layout::Type type = layout.types[first + i];
     if (field == Py_None) {
-      require(type != types[i]);
-    } else if (type == 't') {
+      require(type.may_be_none);
+    } else if (type.kind == Layout::Type::kTensor) {
       fields[i] = tensor_of(field);
-    } else if (type == 'i') {
+    } else if (type.kind == Layout::Type::kInteger) {
       fields[i] = integer_of(field);
-    } else if (type == 'r') {
+    } else if (type.kind == Layout::Type::kReal) {
       fields[i] = real_of(field);
     } else {
-      require(PyBool_Check(field));
-      fields[i] = field == Py_True;
+      require(type.kind == Layout::Type::kBool);
+      fields[i] = bool_of(field);
     }
   }
   return fields;

@@ -1,131 +1,159 @@
-// The dynamic schemes, as in torch_ops/_ops/quant/dynamic/passes.py.
+// Fake quantization by a dynamic scheme. The Python twins of this file are in
+// torch_ops/_ops/quant/dynamic/.
 #pragma once
 
 #include "quant.h"
 
 namespace torch_ops::eager {
 
-// torch_ops/_ops/quant/dynamic/spec.py.
+TORCH_OPS_PART_OF_RECORD(kSpec, "torch_ops._ops.quant.dynamic.spec:Spec", group_size, exponent_bits,
+                         scale_rule, scaling, scale_dtype, max_range, tile_rows, per_tensor);
+inline Constant kMinMaxRule{"torch_ops._ops.quant.dynamic.spec:MIN_MAX"};
+inline Constant kReciprocalScaling{"torch_ops._ops.quant.dynamic.spec:RECIPROCAL"};
+
+// The fields of a Python `Spec`, with those of its methods that the layer needs.
 struct Spec {
-  static constexpr std::string_view kTypes = "IiiiiiiIRrrbIb";
-  enum {
-    kGroupSize,
-    kExponentBits,
-    kScaleRule = 5,
-    kScaling,
-    kScaleDType,
-    kMaxRange = 10,
-    kTileRows = 12,
-    kPerTensor
-  };
-  static constexpr int kMinMax = 3, kReciprocal = 0;
   c10::ArrayRef<IValue> fields;
 
-  c10::ArrayRef<IValue> native() const { return fields.slice(0, kPerTensor); }
+  // Returns the fields that the native ops take.
+  c10::ArrayRef<IValue> native() const { return fields.slice(0, kSpec.per_tensor); }
+
+  bool is_min_max() const { return fields[kSpec.scale_rule].toInt() == *kMinMaxRule; }
 
   bool passes_every_gradient() const {
-    if (fields[kExponentBits].toInt() > 0) return fields[kMaxRange].toDouble() == INFINITY;
-    return fields[kScaling].toInt() != kReciprocal && fields[kScaleRule].toInt() != kMinMax;
+    if (fields[kSpec.exponent_bits].toInt() > 0) {
+      return fields[kSpec.max_range].toDouble() == INFINITY;
+    }
+    return fields[kSpec.scaling].toInt() != *kReciprocalScaling && !is_min_max();
   }
 
   at::ScalarType dtype_of_scales(const Tensor& input) const {
-    if (fields[kScaleDType].isNone() || input.scalar_type() == at::kDouble)
-      return input.scalar_type();
-    const int64_t number = fields[kScaleDType].toInt();
-    return number == 0 ? at::kHalf : number == 1 ? at::kBFloat16 : at::kFloat;
+    const IValue& scale_dtype = fields[kSpec.scale_dtype];
+    if (scale_dtype.isNone() || input.scalar_type() == at::kDouble) return input.scalar_type();
+    const int64_t index = scale_dtype.toInt();  // into `SCALE_DTYPES` of spec.py
+    return index == 0 ? at::kHalf : index == 1 ? at::kBFloat16 : at::kFloat;
   }
 
-  // The whole tensor's range, if the scheme needs it and no `amax` stands for it.
+  // Returns the input's minimum and maximum, or an undefined tensor if the call does not need them.
   Tensor find_range(const Tensor& input, const Tensor& amax) const {
     static const NativeOp range_into("_range_into", OnRefusal::kThrow);
-    if (!fields[kPerTensor].toBool() || amax.defined()) return {};
+    if (!fields[kSpec.per_tensor].toBool() || amax.defined()) return {};
     const Tensor range = new_empty(input, 2, compute_dtype(input.scalar_type()));
     range_into.with_workspace(input, reduction_workspace(input, 1), input, range);
     return range;
   }
 };
 
-// The gradients from the input. Without a saved input, the incoming one passes unchanged.
-struct Dynamic {
-  static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
-    static const NativeOp backward_into("_scheme_backward_into", OnRefusal::kThrow);
-    const Tensor& input = saved.tensors[0];
-    if (!input.defined()) return {grads[0]};
-    const Tensor scale = contiguous(saved.tensors[1]), zero_point = contiguous(saved.tensors[2]);
-    const Tensor amax = contiguous(saved.tensors[3]);
-    const Spec spec{saved.values[1].toTupleRef().elements()};
-    Slots found{empty_with_strides(input, saved.values[0])};
-    for (int slot : {1, 2}) {
-      if (needs[slot])
-        found[slot] = new_empty(input, scale.sizes(), compute_dtype(input.scalar_type()));
-    }
-    backward_into(grads[0], input, spec.find_range(input, amax), amax, scale, zero_point,
-                  spec.native(), found[0], found[1], found[2]);
-    return found;
+namespace dynamic {
+
+TORCH_OPS_RECORD(kCall, "torch_ops._core.eager:ABSENT.dynamic", input, spec, scale, zero_point,
+                 qparams_have_group_dim, amax);
+// The `mask` stays undefined here, because a call that makes one uses the node of `masked`.
+TORCH_OPS_RECORD(kSaved, "torch_ops._ops.quant.dynamic.passes:Saved", mask, input, scale,
+                 zero_point, amax, strides, spec);
+
+inline Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
+  static const NativeOp backward_into("_scheme_backward_into", OnRefusal::kThrow);
+  const Tensor& input = saved.tensor(kSaved.input);
+  Slots result;
+  if (!input.defined()) {  // The scheme passes every gradient through unchanged.
+    result[kQuantInputs.input] = grads[0];
+    return result;
   }
+  const Tensor scale = contiguous(saved.tensor(kSaved.scale));
+  const Tensor zero_point = contiguous(saved.tensor(kSaved.zero_point));
+  const Tensor amax = contiguous(saved.tensor(kSaved.amax));
+  const Spec spec{saved.tuple(kSaved.spec)};
+  const auto real = compute_dtype(input.scalar_type());
+  result[kQuantInputs.input] = empty_with_strides(input, saved.tuple(kSaved.strides));
+  for (Position slot : {kQuantInputs.scale, kQuantInputs.zero_point}) {
+    if (needs[slot]) result[slot] = new_empty(input, scale.sizes(), real);
+  }
+  backward_into(grads[0], input, spec.find_range(input, amax), amax, scale, zero_point,
+                spec.native(), result[kQuantInputs.input], result[kQuantInputs.scale],
+                result[kQuantInputs.zero_point]);
+  return result;
+}
 
-  static constexpr Gradient kGradient{"TorchOpsDynamicFakeQuantizeBackward",
-                                      "_dynamic_fake_quantize", backward};
-};
+inline const Gradient kGradient{"TorchOpsDynamicFakeQuantizeBackward",
+                                "torch_ops._ops.quant.dynamic.passes:GRADIENT", backward};
 
-// (input, spec, scale, zero_point, found, amax). Unless `found` is None, the groups' scales and
-// zero points follow the output. It says whether they have a last dimension that counts the groups.
-inline Tensors dynamic(PyObject* const* arguments) {
+inline Tensors serve(Arguments arguments) {
   static const NativeOp scheme_into("_scheme_into", OnRefusal::kDecline);
-  const Slots in{tensor_of(arguments[0]), tensor_of(arguments[2]), tensor_of(arguments[3])};
-  const Tensor &input = in[0], &scale = in[1], &zero_point = in[2];
-  const Tensor amax = tensor_of(arguments[5]);
-  const Values fields = fields_of(arguments[1], Spec::kTypes);
+  Slots inputs;
+  const Tensor& input = inputs[kQuantInputs.input] = tensor_of(arguments[kCall.input]);
+  const Tensor& scale = inputs[kQuantInputs.scale] = tensor_of(arguments[kCall.scale]);
+  const Tensor& zero_point = inputs[kQuantInputs.zero_point] =
+      tensor_of(arguments[kCall.zero_point]);
+  const Tensor amax = tensor_of(arguments[kCall.amax]);
+  const Fields fields = fields_of(arguments[kCall.spec], kSpec.layout);
   const Spec spec{fields};
   require(input.dim() > 0);
-  const int64_t members = fields[Spec::kGroupSize].toOptional<int64_t>().value_or(input.size(-1));
-  require(members > 0);
+  const int64_t group_size =
+      fields[kSpec.group_size].toOptional<int64_t>().value_or(input.size(-1));
+  require(group_size > 0);
 
   const pybind11::gil_scoped_release released;
   Tensor found_scale, found_zero_point;
-  if (arguments[4] != Py_None) {
+  if (PyObject* have_group_dim = arguments[kCall.qparams_have_group_dim];
+      have_group_dim != Py_None) {
     at::DimVector shape(input.sizes());
-    shape.back() /= members;
-    if (arguments[4] == Py_False) shape.pop_back();
+    shape.back() /= group_size;
+    if (have_group_dim == Py_False) shape.pop_back();
     found_scale = new_empty(input, shape, spec.dtype_of_scales(input));
     found_zero_point = new_empty(input, shape, at::kInt);
   }
   const Tensor output = empty_like(input, input.scalar_type());
-  const bool records = records_grad(in), keeps_nothing = spec.passes_every_gradient();
-  const bool uses_mask = records && !keeps_nothing && !records_grad({scale, zero_point}) &&
-                         fields[Spec::kScaleRule].toInt() != Spec::kMinMax &&
-                         fields[Spec::kTileRows].isNone() && output.stride(-1) == 1 &&
-                         members % 8 == 0;
-  const Tensor mask = uses_mask ? Masked::allocate(input) : Tensor();
+  const bool records = records_grad(inputs), saves_tensors = !spec.passes_every_gradient();
+  const bool uses_mask = records && saves_tensors && !records_grad({scale, zero_point}) &&
+                         !spec.is_min_max() && fields[kSpec.tile_rows].isNone() &&
+                         output.stride(-1) == 1 && group_size % 8 == 0;
+  const Tensor mask = uses_mask ? masked::new_mask(input) : Tensor();
   scheme_into(input, spec.find_range(input, amax), amax, scale, zero_point, spec.native(), output,
               mask, found_scale, found_zero_point);
 
   if (uses_mask) {
-    Masked::attach(input, output, mask);
+    masked::attach(input, output, mask);
   } else if (records) {
-    Saved saved{{input, scale, zero_point, amax}, {tuple_of(output.strides()), tuple_of(fields)}};
-    if (keeps_nothing) saved.tensors.assign(4, Tensor());
-    Node::attach(Dynamic::kGradient, in, output, std::move(saved));
+    Saved saved(kSaved.layout);
+    if (saves_tensors) {
+      saved.tensor(kSaved.input) = input;
+      saved.tensor(kSaved.scale) = scale;
+      saved.tensor(kSaved.zero_point) = zero_point;
+      saved.tensor(kSaved.amax) = amax;
+    }
+    saved.value(kSaved.strides) = tuple_of(output.strides());
+    saved.value(kSaved.spec) = tuple_of(fields);
+    Node::attach(kGradient, inputs, output, std::move(saved));
   }
   if (found_scale.defined()) return {output, found_scale, found_zero_point};
   return {output};
 }
 
-// (tensor, headroom, running, outliers), as `amax_of` in torch_ops/_ops/quant/dynamic/magnitudes.py.
-inline Tensors amax(PyObject* const* arguments) {
+}  // namespace dynamic
+
+// The twin of `amax_of` in magnitudes.py.
+namespace amax {
+
+TORCH_OPS_RECORD(kCall, "torch_ops._core.eager:ABSENT.amax", input, headroom, running, outliers);
+
+inline Tensors serve(Arguments arguments) {
   static const NativeOp amax_into("_amax_into", OnRefusal::kDecline);
-  const Tensor input = tensor_of(arguments[0]);
-  const int64_t headroom = integer_of(arguments[1]);
-  const Tensor running = tensor_of(arguments[2]), outliers = tensor_of(arguments[3]);
+  const Tensor input = tensor_of(arguments[kCall.input]);
+  const int64_t headroom = integer_of(arguments[kCall.headroom]);
+  const Tensor running = tensor_of(arguments[kCall.running]);
+  const Tensor outliers = tensor_of(arguments[kCall.outliers]);
 
   const pybind11::gil_scoped_release released;
-  const Tensor found = new_empty(input, {}, compute_dtype(input.scalar_type()));
+  const Tensor result = new_empty(input, {}, compute_dtype(input.scalar_type()));
   for (const Tensor& state : {running, outliers}) {
-    if (state.defined()) state.mutable_data_ptr();  // which ends copy-on-write
+    if (state.defined()) state.mutable_data_ptr();  // This ends copy-on-write.
   }
-  amax_into.with_workspace(input, reduction_workspace(input, 1), input, headroom, found, running,
+  amax_into.with_workspace(input, reduction_workspace(input, 1), input, headroom, result, running,
                            outliers);
-  return {found};
+  return {result};
 }
+
+}  // namespace amax
 
 }  // namespace torch_ops::eager

@@ -1,5 +1,6 @@
-// Frees the unused room of a norm that saves its output. torch_ops/_ops/norm/kept_columns.py does the
-// same for the calls that Python serves, and explains the method.
+// Frees the unused part of the `kept` tensor of a norm that saves its output.
+// torch_ops/_ops/norm/kept_columns.py does the same for the calls that Python serves, and explains
+// the method.
 #pragma once
 
 #include <ATen/SavedTensorHooks.h>
@@ -13,20 +14,22 @@
 
 namespace torch_ops::eager {
 
-// `slots` must be on the CPU.
+inline Constant kCallsInFlight{"torch_ops._ops.norm.kept_columns:CALLS_IN_FLIGHT"};
+
+// Returns the number of kept columns. `slots` must be on the CPU.
 inline int64_t count_kept(const Tensor& slots) {
   const int32_t* first = slots.const_data_ptr<int32_t>();
   return *std::max_element(first, first + slots.numel()) + 1;
 }
 
-// The slots in use are the first ones. The kernels take no tensor without any.
+// Returns the first `count` columns, and at least one, because the kernels take no empty tensor.
 inline Tensor used_part(const Tensor& kept, int64_t count) {
   if (count == 0) return new_empty(kept, {kept.size(0), 1}, kept.scalar_type());
   return kept.narrow(1, 0, count).contiguous();
 }
 
-// Whether the room of a call on a GPU may shrink after it has been saved. A hook takes the tensor
-// as it is now, and a CUDA graph will run the call again with other weights. Needs the GIL.
+// Whether `kept` may be shrunk on a GPU after it has been saved. It may not if a saved-tensor hook
+// takes it as it is, or if a CUDA graph will run the call again with other weights. Needs the GIL.
 inline bool may_trim_later() {
   static PyObject* is_capturing = nullptr;
   if (!is_capturing) {
@@ -37,7 +40,7 @@ inline bool may_trim_later() {
          !pybind11::handle(is_capturing)().cast<bool>();
 }
 
-// The latest calls on one stream, which still have their full room. Use it without the GIL.
+// The latest calls on one stream, whose `kept` still has its full size. Use it without the GIL.
 class Untrimmed {
  public:
   static Untrimmed& on_current_stream(const Tensor& on_gpu) {
@@ -49,7 +52,7 @@ class Untrimmed {
     return streams[stream];
   }
 
-  // Starts the copy of this call's slots, and shrinks what the oldest call keeps.
+  // Starts to copy this call's slots to the host, and shrinks the `kept` of the oldest call.
   void add(const Tensor& kept, const Tensor& slots) {
     const std::lock_guard lock(mutex_);
     Call latest{WeakTensor(kept.getIntrusivePtr()), std::move(spare_), c10::Event(at::kCUDA)};
@@ -60,7 +63,7 @@ class Untrimmed {
     latest.slots_on_host.copy_(slots, /*non_blocking=*/true);
     latest.copied.record(current_stream(kept));
     calls_.push_back(std::move(latest));
-    if (calls_.size() <= kCallsInFlight) return;
+    if (int64_t(calls_.size()) <= *kCallsInFlight) return;
 
     const Call oldest = std::move(calls_.front());
     calls_.pop_front();
@@ -71,7 +74,7 @@ class Untrimmed {
     earlier.set_data(used_part(earlier, count_kept(oldest.slots_on_host)));
   }
 
-  // A backward pass is about to read `kept`, so no call on another thread may shrink it now.
+  // Keeps calls on other threads from shrinking `kept`, which a backward pass is about to read.
   void hold(const Tensor& kept) {
     const std::lock_guard lock(mutex_);
     for (Call& call : calls_) {
@@ -80,11 +83,10 @@ class Untrimmed {
   }
 
  private:
-  static constexpr size_t kCallsInFlight = 3;
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
   struct Call {
-    WeakTensor kept;  // it dies with the autograd graph
+    WeakTensor kept;  // is freed with the autograd graph
     Tensor slots_on_host;
     c10::Event copied;
   };

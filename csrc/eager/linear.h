@@ -1,62 +1,74 @@
-// A linear layer with a rounded weight and no adapters, as in torch_ops/qat/matmul.py.
+// A linear layer whose weight is rounded by a dynamic scheme, for QAT without adapters. The
+// backward pass rounds the weight again, so that no rounded copy has to be kept until then. Its
+// Python twin is in torch_ops/_ops/quant/dynamic/linear.py.
 #pragma once
 
 #include <ATen/ops/linear.h>
 
 #include "dynamic.h"
-#include "norm.h"
 
-namespace torch_ops::eager {
+namespace torch_ops::eager::rounded_linear {
 
-struct RoundedLinear {
-  enum Slot { kInput, kWeight, kBias };
+TORCH_OPS_RECORD(kCall, "torch_ops._core.eager:ABSENT.rounded_linear", input, weight, bias, spec,
+                 amax);
+TORCH_OPS_RECORD(kInputs, "torch_ops._ops.quant.dynamic.linear:INPUTS", input, weight, bias);
+TORCH_OPS_RECORD(kSaved, "torch_ops._ops.quant.dynamic.linear:Saved", input, weight, amax, spec);
 
-  static Tensor round(const Tensor& weight, const Tensor& amax, Spec spec) {
-    static const NativeOp scheme_into("_scheme_into", OnRefusal::kDecline);
-    const Tensor rounded = empty_like(weight, weight.scalar_type()), none;
-    scheme_into(weight, spec.find_range(weight, amax), amax, none, none, spec.native(), rounded,
-                none, none, none);
-    return rounded;
+inline Tensor round(const Tensor& weight, const Tensor& amax, Spec spec) {
+  static const NativeOp scheme_into("_scheme_into", OnRefusal::kDecline);
+  const Tensor rounded = empty_like(weight, weight.scalar_type()), none;
+  scheme_into(weight, spec.find_range(weight, amax), amax, none, none, spec.native(), rounded, none,
+              none, none);
+  return rounded;
+}
+
+inline Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  const Tensor &input = saved.tensor(kSaved.input), &weight = saved.tensor(kSaved.weight);
+  const Tensor &grad = grads[0], rows = grad.reshape({-1, grad.size(-1)});
+  Slots result;
+  if (needs[kInputs.input]) {
+    const Spec spec{saved.tuple(kSaved.spec)};
+    at::DimVector sizes(grad.sizes());
+    sizes.back() = weight.size(1);
+    result[kInputs.input] = rows.mm(round(weight, saved.tensor(kSaved.amax), spec)).view(sizes);
   }
-
-  static Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
-    const at::AutoDispatchBelowADInplaceOrView untracked;
-    const Tensor &grad = grads[0], &input = saved.tensors[0], &weight = saved.tensors[1];
-    const Tensor rows = grad.reshape({-1, grad.size(-1)});
-    Slots found;
-    if (needs[kInput]) {
-      const Spec spec{saved.values[0].toTupleRef().elements()};
-      at::DimVector sizes(grad.sizes());
-      sizes.back() = weight.size(1);
-      found[kInput] = rows.mm(round(weight, saved.tensors[2], spec)).view(sizes);
-    }
-    if (needs[kWeight]) found[kWeight] = rows.t().mm(input.reshape({-1, input.size(-1)}));
-    if (needs[kBias]) found[kBias] = rows.sum(0);
-    return found;
+  if (needs[kInputs.weight]) {
+    result[kInputs.weight] = rows.t().mm(input.reshape({-1, input.size(-1)}));
   }
+  if (needs[kInputs.bias]) result[kInputs.bias] = rows.sum(0);
+  return result;
+}
 
-  static constexpr Gradient kGradient{"TorchOpsRoundedLinearBackward", "rounded_linear", backward};
-};
+inline const Gradient kGradient{"TorchOpsRoundedLinearBackward",
+                                "torch_ops._ops.quant.dynamic.linear:GRADIENT", backward};
 
-// (input, weight, bias, spec, amax)
-inline Tensors rounded_linear(PyObject* const* arguments) {
-  const Slots in{tensor_of(arguments[0]), tensor_of(arguments[1]), tensor_of(arguments[2])};
-  const Tensor &input = in[0], &weight = in[1], amax = tensor_of(arguments[4]);
-  const Values fields = fields_of(arguments[3], Spec::kTypes);
+inline Tensors serve(Arguments arguments) {
+  Slots inputs;
+  const Tensor& input = inputs[kInputs.input] = tensor_of(arguments[kCall.input]);
+  const Tensor& weight = inputs[kInputs.weight] = tensor_of(arguments[kCall.weight]);
+  const Tensor& bias = inputs[kInputs.bias] = tensor_of(arguments[kCall.bias]);
+  const Tensor amax = tensor_of(arguments[kCall.amax]);
+  const Fields fields = fields_of(arguments[kCall.spec], kSpec.layout);
+  const Spec spec{fields};
   require(weight.defined() && weight.dim() == 2 && weight.device() == input.device() &&
-          weight.scalar_type() == input.scalar_type() && Spec{fields}.passes_every_gradient());
+          weight.scalar_type() == input.scalar_type() && spec.passes_every_gradient());
 
   const pybind11::gil_scoped_release released;
   Tensor output;
   {
     const at::AutoDispatchBelowADInplaceOrView untracked;
-    output = at::linear(input, RoundedLinear::round(weight, amax, {fields}), in[2]);
+    output = at::linear(input, round(weight, amax, spec), bias);
   }
-  if (records_grad(in)) {
-    Node::attach(RoundedLinear::kGradient, in, output,
-                 {{weight.requires_grad() ? input : Tensor(), weight, amax}, {tuple_of(fields)}});
+  if (records_grad(inputs)) {
+    Saved saved(kSaved.layout);
+    if (weight.requires_grad()) saved.tensor(kSaved.input) = input;
+    saved.tensor(kSaved.weight) = weight;
+    saved.tensor(kSaved.amax) = amax;
+    saved.value(kSaved.spec) = tuple_of(fields);
+    Node::attach(kGradient, inputs, output, std::move(saved));
   }
   return {output};
 }
 
-}  // namespace torch_ops::eager
+}  // namespace torch_ops::eager::rounded_linear

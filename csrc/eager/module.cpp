@@ -1,7 +1,9 @@
-// The eager layer: a usual eager call's checks, allocations, launch and autograd node, in C++.
+// The eager layer does the checks, the allocations, the launch and the autograd bookkeeping of a
+// usual eager call in C++. This file makes its functions a Python module.
 //
-// It is the only native code that is tied to one version of torch, so torch_ops/_core/eager.py
-// compiles it where it runs. Each function takes the input first, and returns None to decline.
+// The layer is the only native code that is tied to one version of torch, so it is compiled on the
+// machine where it runs, by torch_ops/_core/eager_build.py. The signatures of its functions are in
+// torch_ops/_core/eager_interface.py. Each of them returns None to leave a call to Python.
 #include "dynamic.h"
 #include "gated_norm.h"
 #include "group_norm.h"
@@ -12,11 +14,12 @@
 namespace torch_ops::eager {
 namespace {
 
-template <Tensors kServe(PyObject* const*), int kArguments>
-PyObject* serve(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+template <Tensors kServe(Arguments), const auto& kCall>
+PyObject* serve(PyObject*, Arguments arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == kArguments, "torch_ops: expected ", kArguments, " arguments");
-  if (!takes(arguments[0])) Py_RETURN_NONE;
+  const int expected = kCall.layout.size;
+  TORCH_CHECK_TYPE(count == expected, "torch_ops: expected ", expected, " arguments, got ", count);
+  if (!takes(arguments[kCall.input])) Py_RETURN_NONE;
   try {
     const Tensors results = kServe(arguments);
     if (results.size() == 1) return THPVariable_Wrap(results[0]);
@@ -33,44 +36,47 @@ PyObject* takes_input(PyObject*, PyObject* input) {
   END_HANDLE_TH_ERRORS
 }
 
-PyObject* set_up(PyObject*, PyObject* arguments) {
-  PyObject *count_sms, *differentiate;
-  unsigned long long find_cpu_op, find_cuda_op, workspace;
-  long long spare;
-  int autocasts;
-  if (!PyArg_ParseTuple(arguments, "OOKKKLp", &count_sms, &differentiate, &find_cpu_op,
-                        &find_cuda_op, &workspace, &spare, &autocasts)) {
-    return nullptr;
-  }
-  setup = {Py_NewRef(count_sms),
-           Py_NewRef(differentiate),
-           reinterpret_cast<FindOp>(find_cpu_op),
-           reinterpret_cast<FindOp>(find_cuda_op),
-           reinterpret_cast<decltype(setup.norm_backward_workspace)>(workspace),
-           spare,
-           bool(autocasts)};
+template <class Function>
+Function function_at(pybind11::handle address) {
+  return reinterpret_cast<Function>(address.cast<uintptr_t>());
+}
+
+// Takes the keyword arguments that `import_layer` in torch_ops/_core/eager.py passes.
+PyObject* set_up(PyObject*, PyObject*, PyObject* keywords) {
+  HANDLE_TH_ERRORS
+  const auto python = pybind11::reinterpret_borrow<pybind11::dict>(keywords);
+  bind_to_python(python, kSlots);
+  setup.count_sms = Py_NewRef(python["count_sms"].ptr());
+  setup.differentiate = Py_NewRef(python["differentiate"].ptr());
+  setup.find_cpu_op = function_at<FindOp>(python["find_cpu_op"]);
+  setup.find_cuda_op = function_at<FindOp>(python["find_cuda_op"]);
+  setup.norm_backward_workspace =
+      function_at<decltype(setup.norm_backward_workspace)>(python["norm_backward_workspace"]);
+  setup.spare_workspace = python["spare_workspace"].cast<int64_t>();
+  setup.autocasts_rms_norm = python["autocasts_rms_norm"].cast<bool>();
   Py_RETURN_NONE;
+  END_HANDLE_TH_ERRORS
 }
 
-template <Tensors kServe(PyObject* const*), int kArguments>
-PyMethodDef method(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(&serve<kServe, kArguments>), METH_FASTCALL};
-}
+// Each function has a namespace of its name, with `serve` and the record `kCall` of its signature.
+#define TORCH_OPS_FUNCTION(name) \
+  {#name, reinterpret_cast<PyCFunction>(&serve<name::serve, name::kCall>), METH_FASTCALL}
 
-PyMethodDef methods[] = {method<norm, 11>("norm"),
-                         method<gated_norm, 9>("gated_norm"),
-                         method<group_norm, 7>("group_norm"),
-                         method<module_norm, 2>("module_norm"),
-                         method<fake_quantize, 3>("fake_quantize"),
-                         method<per_tensor, 5>("per_tensor"),
-                         method<per_channel, 6>("per_channel"),
-                         method<observed, 5>("observed"),
-                         method<dynamic, 6>("dynamic"),
-                         method<amax, 4>("amax"),
-                         method<rounded_linear, 5>("rounded_linear"),
-                         {"takes", takes_input, METH_O},
-                         {"set_up", set_up, METH_VARARGS},
-                         {}};
+PyMethodDef methods[] = {
+    TORCH_OPS_FUNCTION(norm),
+    TORCH_OPS_FUNCTION(gated_norm),
+    TORCH_OPS_FUNCTION(group_norm),
+    TORCH_OPS_FUNCTION(module_norm),
+    TORCH_OPS_FUNCTION(fake_quantize),
+    TORCH_OPS_FUNCTION(per_tensor),
+    TORCH_OPS_FUNCTION(per_channel),
+    TORCH_OPS_FUNCTION(observed),
+    TORCH_OPS_FUNCTION(dynamic),
+    TORCH_OPS_FUNCTION(amax),
+    TORCH_OPS_FUNCTION(rounded_linear),
+    {"takes", takes_input, METH_O},
+    {"set_up", reinterpret_cast<PyCFunction>(set_up), METH_VARARGS | METH_KEYWORDS},
+    {}};
 
 }  // namespace
 }  // namespace torch_ops::eager

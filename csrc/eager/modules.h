@@ -1,13 +1,19 @@
-// Serves the call of an accelerated norm module, from the module's own attributes.
+// Serves the call of a norm module that `accelerate` has patched, from the module's own attributes.
 #pragma once
 
 #include <torch/csrc/DynamicTypes.h>
 
 #include "norm.h"
 
-namespace torch_ops::eager {
+namespace torch_ops::eager::module_norm {
 
-// Reads a module as Python would. It declines one whose class or whose hooks have a say in a call.
+TORCH_OPS_RECORD(kCall, "torch_ops._core.eager:ABSENT.module_norm", input, shortcut);
+TORCH_OPS_RECORD(kShortcut, "torch_ops._core.eager_interface:Shortcut", get_module, own_forward,
+                 module_class, class_forward, centered, disabling_flag, eps_name, weight_offset,
+                 is_handwritten);
+
+// Reads a module's attributes as Python would. It declines a module that has hooks, or whose class
+// overrides how it is called or how its attributes are read.
 class PlainModule {
  public:
   explicit PlainModule(PyObject* module)
@@ -22,7 +28,8 @@ class PlainModule {
         {name("_backward_hooks"), name("_global_backward_hooks")},
         {name("_backward_pre_hooks"), name("_global_backward_pre_hooks")}};
     if (!state_) throw pybind11::error_already_set();
-    // A method that is not torch's own has other globals, without the global hooks.
+    // Torch keeps the global hooks in the globals of these methods. A method that overrides torch's
+    // has other globals, in which the lookups below fail.
     PyObject* globals = globals_of(call);
     require(globals_of(getattr) == globals && _PyType_Lookup(type_, getattribute) ==
                                                   _PyType_Lookup(&PyBaseObject_Type, getattribute));
@@ -36,15 +43,15 @@ class PlainModule {
 
   static PyObject* name(const char* text) { return PyUnicode_InternFromString(text); }
 
-  // Whether its class, that class's `forward` and its own are still these.
-  bool is_still(PyObject* type, PyObject* of_class, PyObject* own) const {
+  // Whether the module's class, that class's `forward` and the instance's `forward` are these.
+  bool is_still(PyObject* type, PyObject* class_forward, PyObject* own_forward) const {
     static PyObject* forward = name("forward");
     return reinterpret_cast<PyObject*>(type_) == type &&
-           _PyType_Lookup(type_, forward) == of_class &&
-           PyDict_GetItem(state_.ptr(), forward) == own;
+           _PyType_Lookup(type_, forward) == class_forward &&
+           PyDict_GetItem(state_.ptr(), forward) == own_forward;
   }
 
-  // A plain attribute or a parameter.
+  // Returns an attribute of the instance, or a parameter. It declines a name that the class has.
   PyObject* operator[](PyObject* key) const {
     PyObject* found = PyDict_GetItem(state_.ptr(), key);
     if (!found) found = PyDict_GetItem(parameters_, key);
@@ -68,44 +75,46 @@ class PlainModule {
   PyObject* parameters_;
 };
 
-// `Takeover.shortcut` in torch_ops/_accelerate/patch.py. It ends with a `PlainNorm`.
-struct Shortcut {
-  PyObject *get_module, *forward, *type, *stock;
-  PyObject *centered, *unless, *eps, *weight_offset, *is_handwritten;
-};
-
-// (input, shortcut)
-inline Tensors module_norm(PyObject* const* arguments) {
+inline Tensors serve(Arguments arguments) {
   static PyObject *shape_name = PlainModule::name("normalized_shape"),
                   *weight_name = PlainModule::name("weight"),
-                  *bias_name = PlainModule::name("bias"), *last = PyLong_FromLong(-1);
-  Shortcut known;
-  require(PyTuple_CheckExact(arguments[1]) &&
-          PyTuple_GET_SIZE(arguments[1]) * sizeof(PyObject*) == sizeof known);
-  std::memcpy(&known, PySequence_Fast_ITEMS(arguments[1]), sizeof known);
-  const pybind11::object owner = pybind11::handle(known.get_module)();
+                  *bias_name = PlainModule::name("bias"), *last_dim = PyLong_FromLong(-1);
+  PyObject* tuple = arguments[kCall.shortcut];
+  require(PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == kShortcut.layout.size);
+  const Arguments shortcut = PySequence_Fast_ITEMS(tuple);
+  const pybind11::object owner = pybind11::handle(shortcut[kShortcut.get_module])();
   require(!owner.is_none());
   const PlainModule module(owner.ptr());
-  require(module.is_still(known.type, known.stock, known.forward) &&
-          (known.unless == Py_None || module[known.unless] == Py_False));
+  PyObject *flag = shortcut[kShortcut.disabling_flag], *centered = shortcut[kShortcut.centered];
+  require(module.is_still(shortcut[kShortcut.module_class], shortcut[kShortcut.class_forward],
+                          shortcut[kShortcut.own_forward]) &&
+          (flag == Py_None || module[flag] == Py_False));
 
-  PyObject *weight = module[weight_name], *dim = Py_None, *out_dtype = Py_None;
-  PyObject* bias = known.centered == Py_True ? module[bias_name] : Py_None;
+  PyObject* call[kMostFields];
+  std::fill_n(call, norm::kCall.layout.size, Py_None);
+  PyObject* weight = module[weight_name];
+  call[norm::kCall.input] = arguments[kCall.input];
+  call[norm::kCall.weight] = weight;
+  if (centered == Py_True) call[norm::kCall.bias] = module[bias_name];
+  call[norm::kCall.eps] = module[shortcut[kShortcut.eps_name]];
+  call[norm::kCall.weight_offset] = shortcut[kShortcut.weight_offset];
+  call[norm::kCall.save_output] = Py_False;
+  call[norm::kCall.centered] = centered;
   pybind11::object shape;
-  if (known.is_handwritten == Py_True) {
+  if (shortcut[kShortcut.is_handwritten] == Py_True) {
     require(THPVariable_CheckExact(weight));
-    const Tensor &input = THPVariable_Unpack(arguments[0]), &gain = THPVariable_Unpack(weight);
+    const Tensor& input = THPVariable_Unpack(arguments[kCall.input]);
+    const Tensor& gain = THPVariable_Unpack(weight);
     require(is_usual(gain) && gain.dim() == 1 && gain.dtype() == input.dtype());
     shape = pybind11::int_(gain.size(0));
-    dim = last;
-    out_dtype = reinterpret_cast<PyObject*>(torch::getTHPDtype(input.scalar_type()));
+    call[norm::kCall.dim] = last_dim;
+    call[norm::kCall.out_dtype] =
+        reinterpret_cast<PyObject*>(torch::getTHPDtype(input.scalar_type()));
   } else {
     shape = pybind11::reinterpret_borrow<pybind11::object>(module[shape_name]);
   }
-  PyObject* const call[] = {
-      arguments[0], Py_None,   shape.ptr(),         weight,   bias,          module[known.eps],
-      dim,          out_dtype, known.weight_offset, Py_False, known.centered};
-  return norm(call);
+  call[norm::kCall.normalized_shape] = shape.ptr();
+  return norm::serve(call);
 }
 
-}  // namespace torch_ops::eager
+}  // namespace torch_ops::eager::module_norm

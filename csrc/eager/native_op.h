@@ -1,4 +1,4 @@
-// Allocates results and calls the native ops, which check their operands as in a call from Python.
+// Allocates results and calls the native ops. Those check their operands, as in a call from Python.
 #pragma once
 
 #include <ATen/ops/empty.h>
@@ -14,14 +14,15 @@ inline Tensor new_empty(const Tensor& like, at::IntArrayRef sizes, at::ScalarTyp
   return at::empty(sizes, at::TensorOptions(like.device()).dtype(dtype));
 }
 
-// As `torch.empty_like`, which dispatches twice.
+// Gives the result of `at::empty_like`, but for a dense tensor with one dispatch instead of two.
 inline Tensor empty_like(const Tensor& like, at::ScalarType dtype) {
   const auto options = at::TensorOptions(like.device()).dtype(dtype);
   if (!like.is_non_overlapping_and_dense()) return at::empty_like(like, options);
   return at::empty_strided(like.sizes(), like.strides(), options);
 }
 
-// In a forward pass a refusal declines the call, so that Python words the error.
+// What happens when a native op refuses its operands. A forward pass declines the call, so that
+// Python can raise an error that names the caller's own argument.
 enum class OnRefusal { kDecline, kThrow };
 
 class NativeOp {
@@ -32,8 +33,10 @@ class NativeOp {
         on_cuda_(setup.find_cuda_op ? setup.find_cuda_op(name) : nullptr),
         on_refusal_(on_refusal) {}
 
-  // An argument may be a list of values. Returns the size of the workspace that the op lacks, or 0.
-  // No tensor that it writes may be copy-on-write.
+  // Takes the arguments in the order of the op's schema. A list of values, such as the fields of an
+  // options record, counts as that many arguments. No tensor that the op writes may be
+  // copy-on-write. Returns 0 if the op ran, the size of the workspace that it needs if that was too
+  // small, or -1 if it has no fused kernel for this layout.
   template <class... Rest>
   int64_t operator()(const Tensor& first, const Rest&... rest) const {
     Stack stack;
@@ -42,14 +45,15 @@ class NativeOp {
     return call(first.is_cuda() ? on_cuda_ : on_cpu_, stack);
   }
 
-  // Appends a workspace of `size` numbers for `input`, and tries again while that is too small.
-  template <class... Arguments>
-  void with_workspace(const Tensor& input, int64_t size, const Arguments&... arguments) const {
+  // Calls the op with a workspace of `size` numbers as its last argument, and again with a larger
+  // one for as long as it asks for that. `input` gives the workspace its device and its precision.
+  template <class... Operands>
+  void with_workspace(const Tensor& input, int64_t size, const Operands&... operands) const {
     do {
       const auto dtype = compute_dtype(input.scalar_type());
-      size = (*this)(arguments..., size > 0 ? new_empty(input, size, dtype) : Tensor());
+      size = (*this)(operands..., size > 0 ? new_empty(input, size, dtype) : Tensor());
     } while (size > 0);
-    require(size == 0);  // or a norm's fusion has no kernel, and Python composes it
+    require(size == 0);  // Without a fused kernel, Python composes the call from other ops.
   }
 
  private:
@@ -111,7 +115,8 @@ class NativeOp {
   OnRefusal on_refusal_;
 };
 
-// As `for_reduction` in torch_ops/_core/workspace.py.
+// The first guess at a reduction's workspace, as `for_reduction` in torch_ops/_core/workspace.py
+// makes it.
 inline int64_t reduction_workspace(const Tensor& input, int64_t scales) {
   return input.is_cuda() ? 2 * scales + setup.spare_workspace : 0;
 }

@@ -1,5 +1,5 @@
-// The autograd node of every op. It is written like torch's own, because a
-// `torch::autograd::Function` takes microseconds more in each direction.
+// The autograd node that all of the layer's ops use. It derives from torch's `Node` directly,
+// because a `torch::autograd::Function` takes microseconds more in each direction.
 #pragma once
 
 #include <torch/csrc/autograd/functions/utils.h>
@@ -13,24 +13,49 @@ namespace autograd = torch::autograd;
 namespace compiled = torch::dynamo::autograd;
 using Tensors = std::vector<Tensor>;
 
-// An op's differentiable inputs, or their gradients. Any may be undefined.
+// The differentiable inputs of an op, or their gradients, in the order of the `inputs` of its
+// Python `Gradient`. Any of them may be undefined. Raise `kSlots` for an op that has more.
 constexpr int kSlots = 4;
 using Slots = std::array<Tensor, kSlots>;
 using Needs = std::array<bool, kSlots>;
 
-// The arguments of a Python `Gradient.backward`, in their order. A checkpoint may run the one path
-// and recompute with the other, and a backward pass that is not usual goes to Python.
+// What a forward pass saves: the fields of the op's `Saved` record in Python, tensors first. The
+// two languages must save the same, because a backward pass that is not a usual one goes to Python,
+// and activation checkpointing may run a forward pass in one language and repeat it in the other.
 struct Saved {
-  c10::SmallVector<Tensor, kSlots> tensors;
-  c10::SmallVector<IValue, 3> values;
-  int64_t own = 0;  // which Python does not get
+  static constexpr int kInlineTensors = 5, kInlineValues = 3;  // More go to the heap.
+  c10::SmallVector<Tensor, kInlineTensors> tensors;
+  c10::SmallVector<IValue, kInlineValues> values;
+
+  Saved() = default;
+  // Every tensor starts out undefined, and every other value as None.
+  explicit Saved(const Layout& layout)
+      : tensors(layout.tensors), values(layout.size - layout.tensors) {}
+
+  Tensor& tensor(Position field) { return tensors[field]; }
+  const Tensor& tensor(Position field) const { return tensors[field]; }
+  IValue& value(Position field) { return values[field - tensors.size()]; }
+  const IValue& value(Position field) const { return values[field - tensors.size()]; }
+
+  // Returns the elements of a value that is a tuple, such as a record of options.
+  c10::ArrayRef<IValue> tuple(Position field) const { return value(field).toTupleRef().elements(); }
 };
 
+// The backward pass of one op.
 struct Gradient {
+  // `grads` are in the order of the `outputs` of the Python `Gradient`, and the first is defined.
+  using Backward = Slots (*)(const Tensors& grads, Needs needs, const Saved& saved);
+  using Hook = void (*)(const Saved& saved);
+
+  Gradient(const char* name, const char* path, Backward backward, Hook before_reading = nullptr)
+      : name(name), path(path), backward(backward), before_reading(before_reading) {
+    requests().gradients.push_back(path);
+  }
+
   const char* name;  // of the node, as profilers and `grad_fn` show it
-  const char* pass;  // the Python `Pass` whose gradient `backward` repeats
-  Slots (*backward)(const Tensors& grads, Needs needs, const Saved& saved);
-  void (*before_reading)(const Saved& saved) = nullptr;  // for a tensor that may still be resized
+  const char* path;  // of the Python `Gradient` that computes the same as `backward`
+  Backward backward;
+  Hook before_reading;  // runs before either language reads the saved tensors
 };
 
 inline bool requires_grad(const Tensor& tensor) {
@@ -41,7 +66,7 @@ inline bool records_grad(const Slots& inputs) {
   return c10::GradMode::is_enabled() && std::any_of(inputs.begin(), inputs.end(), requires_grad);
 }
 
-// `call` has the pass's name, the needs, the saved values, and then each saved tensor.
+// `call` holds the arguments that follow `grads` in `_differentiate` of torch_ops/_core/eager.py.
 inline Tensors differentiate_in_python(const Tensors& grads, const Values& call) {
   const pybind11::gil_scoped_acquire gil;
   const pybind11::list found =
@@ -55,11 +80,11 @@ inline Tensors differentiate_in_python(const Tensors& grads, const Values& call)
 
 class Node : public autograd::Node {
  public:
-  Node(const Gradient& gradient, const Slots& in)
-      : autograd::Node(autograd::collect_next_edges(in[0], in[1], in[2], in[3])),
-        gradient_(gradient) {}
+  Node(const Gradient& gradient, const Slots& inputs)
+      : autograd::Node(edges_to(inputs)), gradient_(gradient) {}
 
-  // Makes `outputs`, which the kernel has written already, depend on `inputs`.
+  // Records that `outputs`, which the kernel has written already, were computed from `inputs`. They
+  // are the first of the `outputs` of the Python `Gradient`: as many as need a gradient.
   static void attach(const Gradient& gradient, const Slots& inputs, at::TensorList outputs,
                      Saved saved) {
     const auto node = make<decltype(autograd::Edge::function)>(gradient, inputs);
@@ -69,7 +94,6 @@ class Node : public autograd::Node {
       self.tensors_.emplace_back(tensor, tensor.defined() && tensor.grad_fn() == node);
     }
     self.values_ = std::move(saved.values);
-    self.own_ = saved.own;
 #if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
     autograd::fire_node_creation_hooks(node);
 #endif
@@ -80,7 +104,7 @@ class Node : public autograd::Node {
   Tensors apply(Tensors&& grads) override {
     const Saved saved = unpack();
     if (gradient_.before_reading) gradient_.before_reading(saved);
-    // An add's sum may be all that was used. Python then hands its gradient on.
+    // The first gradient is undefined if only the sum of a fused add was used. Python serves that.
     const bool is_served = !c10::GradMode::is_enabled() && is_usual_mode() && grads[0].defined() &&
                            std::all_of(grads.begin(), grads.end(), is_usual) &&
                            std::all_of(saved.tensors.begin(), saved.tensors.end(), is_usual);
@@ -104,14 +128,14 @@ class Node : public autograd::Node {
     for (autograd::SavedVariable& tensor : tensors_) tensor.reset_data();
   }
 
-  // Compiled autograd's key for this node. In a tuple, the values are constants to it.
+  // Builds compiled autograd's cache key for this node. It treats values in a tuple as constants.
   void compiled_args(compiled::CompiledNodeArgs& key) const override {
     key.collect(name());
     key.collect(tuple_of(values_));
     for (const autograd::SavedVariable& tensor : tensors_) key.collect(tensor, true);
   }
 
-  // Compiled autograd traces the Python gradient, which then takes the registered op.
+  // Compiled autograd traces the Python gradient, which calls the registered op.
   Tensors apply_with_saved(const Tensors& grads, compiled::SwapSavedVariables& swap) override {
     for (autograd::SavedVariable& tensor : tensors_) swap.before(tensor);
     const Values call = for_python(unpack());
@@ -131,7 +155,13 @@ class Node : public autograd::Node {
   }
 
  private:
-  // Older torch shares its nodes, with a deleter that keeps a long chain off the stack.
+  static autograd::edge_list edges_to(const Slots& inputs) {
+    return std::apply([](const auto&... input) { return autograd::collect_next_edges(input...); },
+                      inputs);
+  }
+
+  // Older versions of torch hold a node in a `shared_ptr`, with a deleter that frees a long chain
+  // of nodes without recursion. Newer ones use an `intrusive_ptr`.
   template <class Pointer>
   static Pointer make(const Gradient& gradient, const Slots& inputs) {
     if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
@@ -149,32 +179,32 @@ class Node : public autograd::Node {
 
   Saved unpack() {
     const std::lock_guard lock(mutex_);
-    Saved saved{{}, values_, own_};
+    Saved saved;
+    saved.values = values_;
     for (const auto& tensor : tensors_) saved.tensors.push_back(tensor.unpack(getptr()));
     return saved;
   }
 
   Values for_python(const Saved& saved) const {
-    Values call{gradient_.pass, tuple_of(needs()), tuple_of(saved.values)};
+    Values call{gradient_.path, tuple_of(needs()), tuple_of(saved.values)};
     for (const Tensor& tensor : saved.tensors) call.push_back(optional(tensor));
     return call;
   }
 
   const Gradient& gradient_;
-  c10::SmallVector<autograd::SavedVariable, kSlots> tensors_;
+  c10::SmallVector<autograd::SavedVariable, Saved::kInlineTensors> tensors_;
   decltype(Saved::values) values_;
-  int64_t own_ = 0;
 };
 
-// A saved-tensor hook may hand back any strides.
+// Makes a saved tensor contiguous again, since a saved-tensor hook may hand back any strides.
 inline Tensor contiguous(const Tensor& tensor) {
   return tensor.defined() ? tensor.contiguous() : tensor;
 }
 
-// Of the shape of `like`, and the strides in a saved tuple.
-inline Tensor empty_with_strides(const Tensor& like, const IValue& saved) {
+// Allocates a tensor with the shape and the dtype of `like`, and with strides that were saved.
+inline Tensor empty_with_strides(const Tensor& like, c10::ArrayRef<IValue> saved_strides) {
   at::DimVector strides;
-  for (const IValue& stride : saved.toTupleRef().elements()) strides.push_back(stride.toInt());
+  for (const IValue& stride : saved_strides) strides.push_back(stride.toInt());
   return at::empty_strided(like.sizes(), strides, like.options());
 }
 

@@ -41,7 +41,7 @@ def without_python():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passes.Pass, "run", refuse)
-        patch.setattr(passes, "_gradients", refuse)
+        patch.setattr(passes.Gradient, "compute", refuse)
         yield
 
 

@@ -31,6 +31,7 @@ from torch_ops._accelerate import match, wrappers
 from torch_ops._accelerate.replacement import Replacement, Settings, SkipReason, VerificationCache
 from torch_ops._core import eager
 from torch_ops._core.compat import CALL, REPLICATE
+from torch_ops._core.eager_interface import Shortcut
 
 LOGGER = logging.getLogger("torch_ops")
 # A thread holds this while it matches a module or changes a patch. Matching needs it because it
@@ -68,14 +69,14 @@ class Patch:
         self.is_bypassed = False
         # What `snapshot` returned at the last call.
         self.last_snapshot: object = None
-        # If this is not empty, the C++ eager layer can check the module and run it by itself.
-        self.shortcut: tuple[object, ...] = ()
+        # If this is set, the C++ eager layer can check the module and run it by itself.
+        self.shortcut: Shortcut | None = None
         self._module: Callable[[], Module | None] = weakref.ref(module, self._on_module_deleted)
         self._class, self._state = type(module), vars(module)
 
     def _on_module_deleted(self, _: object) -> None:
         """Breaks the cycles between this patch and the module's `__dict__`."""
-        self.last_snapshot, self.shortcut = None, ()
+        self.last_snapshot, self.shortcut = None, None
         for name, value in list(self._state.items()):
             if getattr(value, "__self__", None) is self:
                 del self._state[name]
@@ -159,15 +160,17 @@ class Patch:
             _warn_once(f"torch_ops: a {type(module).__name__} has left the kernels: {reason}")
         return output
 
-    def _make_shortcut(self, module: Module) -> tuple[object, ...]:
-        """Returns the `Shortcut` of csrc/eager/modules.h, for a plain norm that nothing wraps."""
+    def _make_shortcut(self, module: Module) -> Shortcut | None:
+        """Describes a plain norm that nothing wraps to the C++ eager layer."""
         forward, cls, replacement = vars(module).get("forward"), type(module), self.replacement
         is_unwrapped = _is_our_forward(module, forward) and getattr(forward, "__self__", 0) is self
         has_options = replacement.settings.low_precision or replacement.settings.save_memory
         if not is_unwrapped or cls.forward is not replacement.stock or has_options:
-            return ()
+            return None
         plain_norm = replacement.as_plain_norm(module)
-        return (self._module, forward, cls, replacement.stock, *plain_norm) if plain_norm else ()
+        if plain_norm is None:
+            return None
+        return Shortcut(self._module, forward, cls, replacement.stock, **plain_norm._asdict())
 
     def refresh(self) -> None:
         """Installs our `forward` if it is missing. A changed class is matched and verified anew."""
@@ -191,7 +194,7 @@ class Patch:
         # Clearing the snapshot makes `refresh` install again and reset `is_bypassed`. A patch that
         # is known to be bypassed keeps its snapshot, since only a call could show that again.
         if is_changed or not self.is_bypassed:
-            self.last_snapshot, self.shortcut = None, ()
+            self.last_snapshot, self.shortcut = None, None
         self.failure = failure
         if isinstance(found, Replacement):
             self.replacement = found

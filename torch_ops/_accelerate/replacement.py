@@ -41,7 +41,7 @@ class VerificationCache(dict[object, SkipReason | None]):
 class PlainNorm(NamedTuple):
     """Describes a module that only normalizes and applies its `weight`, so that C++ can run it.
 
-    `Shortcut` in csrc/eager/modules.h reads these fields by position.
+    Its fields go into the `Shortcut` of `_core/eager_interface.py` by name.
     """
 
     centered: bool  # True for a layer norm, which also adds the module's `bias`

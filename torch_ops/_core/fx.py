@@ -1,4 +1,4 @@
-"""Lets torch.fx record a call of ours as one node."""
+"""Lets torch.fx record a call of one of this package's functions or modules as one node."""
 
 import sys
 from typing import Any
@@ -8,11 +8,11 @@ from torch.fx import Proxy
 
 
 def has_proxy(*values: object) -> bool:
-    """Whether torch.fx is tracing the call."""
+    """Tells whether torch.fx is tracing a call that has these arguments."""
     return any(isinstance(value, Proxy) for value in values)
 
 
-def record_call(name: str, *args: Any, **kwargs: Any) -> Any:
+def record_call(name: str, *args: object, **kwargs: Any) -> Any:
     """Makes a call of the public function `name` one node of a torch.fx graph."""
     tracer = next(value.tracer for value in args if isinstance(value, Proxy))
     function = getattr(sys.modules["torch_ops"], name)
@@ -20,6 +20,9 @@ def record_call(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def record_module(module: torch.nn.Module, input: Any) -> Any:
-    """The same for a module whose buffers a graph cannot update. None for the traced root."""
+    """Makes a call of `module` one node of the graph, which could not update the module's buffers.
+
+    Returns None if `module` is the root of the trace, which cannot be a node of its own graph.
+    """
     path = input.tracer.path_of_module(module)
     return input.tracer.create_proxy("call_module", path, (input,), {}) if path else None

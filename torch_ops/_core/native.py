@@ -1,4 +1,7 @@
-"""Finds and loads the native libraries, and hands out their ops."""
+"""Finds and loads the native libraries, and gives each of their ops a name in Python.
+
+A native op writes into tensors that its caller allocates. csrc/bindings/cpu.cpp has the schemas.
+"""
 
 import ctypes
 import sys
@@ -6,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from ctypes import c_int, c_int64
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -17,12 +20,12 @@ LIBRARY = torch.library.Library("torch_ops", "FRAGMENT")
 
 REINSTALL = "reinstall torch_ops with `pip install --force-reinstall --no-deps --no-cache-dir`"
 FIND_NVCC = "Put nvcc on PATH or set CUDA_HOME, leave TORCH_OPS_BUILD_CUDA unset"
-# Without a kernel for these, torch would refuse the call and not say for which argument.
+# Without a kernel for these dispatch keys, torch's error would not name the sparse argument.
 _NOT_STRIDED = ("SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA")
 
 
 def _find_folder() -> Path:
-    # In a checkout, the bare sources hide the copy that `pip install .` put in place.
+    # In a checkout, the source folder shadows the installed package, which has the libraries.
     for folder in (Path(__file__).parents[1], *(Path(entry, "torch_ops") for entry in sys.path)):
         if (folder / "_cpu.abi3.so").is_file():
             return folder
@@ -36,12 +39,14 @@ def _load(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path.resolve()))
 
 
-def _text(function: Any) -> str:
+def _text(library: ctypes.CDLL, name: str) -> str:
+    """Calls a function of a library that returns a C string."""
+    function = library[name]
     function.restype = ctypes.c_char_p
     return str(function().decode())
 
 
-def _load_cuda(path: Path) -> tuple[Any, str | None, list[str]]:
+def _load_cuda(path: Path) -> tuple[ctypes.CDLL | None, str | None, list[str]]:
     """Returns the library, the version of the toolkit that built it, and its architectures."""
     if not path.is_file():
         return None, None, []
@@ -57,13 +62,14 @@ def _load_cuda(path: Path) -> tuple[Any, str | None, list[str]]:
             f"{wanted} toolkit and {REINSTALL}.",
             stacklevel=2,
         )
-    return library, f"{major}.{minor}", _text(library.torch_ops_targets).split(":")
+    return library, f"{major}.{minor}", _text(library, "torch_ops_targets").split(":")
 
 
 FOLDER = _find_folder()
 CPU_LIBRARY = _load(FOLDER / "_cpu.abi3.so")
-CPU_INSTRUCTION_SET = _text(CPU_LIBRARY.torch_ops_instruction_set)  # of those that were built
-CPU_TARGETS = _text(CPU_LIBRARY.torch_ops_targets).split()
+# The instruction set that the CPU kernels use on this machine, and all that they were built for.
+CPU_INSTRUCTION_SET = _text(CPU_LIBRARY, "torch_ops_instruction_set")
+CPU_TARGETS = _text(CPU_LIBRARY, "torch_ops_targets").split()
 CUDA_LIBRARY, CUDA_TOOLKIT, CUDA_TARGETS = _load_cuda(FOLDER / "_cuda.abi3.so")
 CUDNN_HELPER = FOLDER / "_cudnn.abi3.so"
 
@@ -77,20 +83,24 @@ def _refuse_cuda(*_: object) -> NoReturn:
     )
 
 
-def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., Any]:
-    overload: Callable[..., Any] = getattr(torch.ops.torch_ops, name).default
+def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., int]:
+    """Returns a native op, after it has registered the op's kernels for unusual tensors.
 
-    def tensors_in(values: tuple[Any, ...]) -> dict[str, torch.Tensor]:
+    An op that takes no workspace returns nothing, and so a compiler can trace a call of it.
+    """
+    overload: Callable[..., int] = getattr(torch.ops.torch_ops, name).default
+
+    def tensors_in(values: tuple[object, ...]) -> dict[str, torch.Tensor]:
         named = zip(compat.argument_names(overload), values, strict=False)
         return {key: value for key, value in named if isinstance(value, torch.Tensor)}
 
-    def refuse_meta(*values: Any) -> None:
+    def refuse_meta(*values: object) -> None:
         if not takes_workspace and type(values[0]).__name__ == "FakeTensor":
-            return  # a compiler is tracing the call, and needs to know nothing but the schema
+            return  # A compiler is tracing the call, and needs nothing but the schema.
         culprit = next(key for key, tensor in tensors_in(values).items() if tensor.is_meta)
         raise RuntimeError(f"torch_ops: {culprit} is on the meta device, where it has no data")
 
-    def refuse_layout(*values: Any) -> None:
+    def refuse_layout(*values: object) -> None:
         check_strided(name, **tensors_in(values))
 
     LIBRARY.impl(name, refuse_meta, "Meta")

@@ -8,17 +8,21 @@ from torch import Tensor
 
 
 def is_one_block(input: Any) -> bool:
-    """Whether its components lie one after another, as the rows of `input.values()`."""
+    """Tells whether a nested tensor's components are the consecutive rows of `input.values()`."""
     return bool(
         input.layout is torch.jagged
         and input.ndim > 2
         and input.lengths() is None
-        and input.values().shape[1:] == input.shape[2:]  # so the second dimension is the ragged one
+        # This holds only if the second dimension is the ragged one.
+        and input.values().shape[1:] == input.shape[2:]
     )
 
 
 def map_components(function: Callable[[Tensor], Tensor], input: Any) -> Tensor:
-    """`function` is handed tensors with one dimension less: a component, or all at once."""
+    """Applies `function` to each component, or if possible to all of them as one dense tensor.
+
+    Either way, its argument has one dimension less than the nested tensor.
+    """
     if is_one_block(input):
         return torch.nested.nested_tensor_from_jagged(function(input.values()), input.offsets())
     components = [function(component) for component in input.unbind()]

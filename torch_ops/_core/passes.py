@@ -1,150 +1,209 @@
-"""A native op as a function of tensors: eager, registered for compilers, and differentiable."""
+"""Turns a native op, which writes into tensors that it is handed, into a differentiable function.
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+A `Pass` allocates the results and launches the native op, either directly or as a registered op
+that compilers and dispatch modes can see. A `Gradient` is the backward formula of a forward pass.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from torch_ops._core.registration import argument_types, define_private_op, inline_when_compiled
+from torch_ops._core import records
+from torch_ops._core.registration import define_private_op, inline_when_compiled
+
+Operands = TypeVar("Operands", bound=tuple[object, ...])
+Saved = TypeVar("Saved", bound=tuple[object, ...])
 
 Tensors = dict[str, Tensor]
 Grads = Mapping[str, Tensor | None]
-# What allocates each result, in order. For one that the call does not have, anything false.
-Allocators = dict[str, Any]
+# A function that allocates one result, or False if this call has no such result.
+Allocator = Callable[[], Tensor] | Literal[False]
+Allocators = Mapping[str, Allocator]
 
+# An eager call that records no gradient does not allocate the results with these names.
 _ONLY_FOR_BACKWARD = ("moments", "mask")
-_GRADIENTS: dict[str, "Gradient"] = {}
 
 
-class Gradient(NamedTuple):
-    inputs: tuple[str, ...]  # the arguments that may get a gradient
-    outputs: dict[str, tuple[str, ...]]  # each differentiable result, and which of those it needs
-    # (results, *arguments) -> the tensors to save, and other values to keep.
-    save: Callable[..., tuple[Sequence[Tensor | None], Sequence[Any]]] | None
-    # (gradients of the outputs, the inputs that need one, *tensors, *values) -> those of the inputs
-    backward: Callable[..., Grads]
+class Gradient(Generic[Saved]):
+    """The backward formula of an op. The autograd nodes of Python and of C++ both use it.
 
-
-def offer_to_eager_layer(name: str, gradient: Gradient) -> Gradient:
-    """For the backward passes that its node of this `name` does not serve itself."""
-    _GRADIENTS[name] = gradient
-    return gradient
-
-
-class Pass:
-    """Its functions take the schema's arguments, the last of them gathered in one `options`.
-
-    `launch` takes the allocated results first. `explain` is that of `define_private_op`, and
-    `inlines` says which calls a compiler may trace down to the native op.
+    Args:
+        inputs: The names of the operands that can get a gradient.
+        outputs: For each differentiable result, the names of the inputs that it depends on.
+        saved: The NamedTuple that the forward pass saves. Its tensors must be its first fields.
+        backward: Takes the saved record, the gradients of those outputs that have one, and the
+            names of the inputs that need one. Returns the gradients of the inputs by name.
     """
 
     def __init__(
         self,
-        schema: str,
-        options: Any,
-        results: Callable[..., Allocators],
-        launch: Callable[..., None],
-        explain: Callable[..., None],
-        inlines: Callable[..., bool] | None = None,
+        inputs: tuple[str, ...],
+        outputs: Mapping[str, tuple[str, ...]],
+        saved: Callable[..., Saved],
+        backward: Callable[[Saved, Tensors, Collection[str]], Grads],
     ) -> None:
-        self.name, self.names = schema.partition("(")[0], [*argument_types(schema)]
-        self.options, self.results, self.launch = options, results, launch
-        self.gradient: Gradient | None = None
+        self.inputs, self.outputs, self.saved, self.backward = inputs, outputs, saved, backward
+        fields = records.fields_of(saved)
+        self.tensor_count = records.count_leading_tensors(fields)
+        value_types = [*fields.values()][self.tensor_count :]
+        if Tensor in value_types or Tensor | None in value_types:
+            raise TypeError(f"the tensors of {saved} must come before its other fields")
+        self._value_records = [records.as_record(annotation) for annotation in value_types]
 
-        def real(*flat: Any) -> list[Tensor]:
-            return [*self.run(self.gather(flat)).values()]
+    def restore(self, tensors: Sequence[Tensor | None], values: Sequence[Any]) -> Saved:
+        """Builds the saved record. C++ hands over a nested record as a plain tuple."""
+        pairs = zip(self._value_records, values, strict=True)
+        return self.saved(*tensors, *[v if record is None else record(*v) for record, v in pairs])
 
-        def fake(*flat: Any) -> list[Tensor]:
-            return [make() for make in results(*self.gather(flat)).values() if make]
+    def compute(
+        self, saved: Saved, grads: Iterable[tuple[str, Tensor | None]], needs: Collection[str]
+    ) -> Grads:
+        """Returns the gradients of the inputs in `needs`. A missing or None gradient is zero."""
+        defined = {name: grad for name, grad in grads if grad is not None}
+        if not defined:
+            return {}
+        computed = self.backward(saved, defined, needs)
+        return {name: computed.get(name) for name in needs}
 
-        self.registered = define_private_op(f"{schema} -> Tensor[]", real, fake, explain)
+
+class Pass(Generic[Operands]):
+    """A forward or a backward pass on the kernels. It also defines `torch.ops.torch_ops.<name>`.
+
+    Args:
+        name: The name of the registered op.
+        operands: The NamedTuple of the pass's arguments, from which the op's schema is generated.
+            Its last field may be a NamedTuple of options, whose fields the schema lists one by one.
+        results: Returns an allocator for each result, by name. The real op and the fake one that
+            compilers trace share it, so their shapes and strides agree.
+        launch: Takes the operands and the allocated results, and calls the native op.
+        explain: Is called with the op's name after the registered op has failed. It may raise an
+            error that names the operand at fault.
+        inlines: Tells whether a compiler may trace this call down to the native op.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operands: Callable[..., Operands],
+        results: Callable[[Operands], Allocators],
+        launch: Callable[[Operands, Tensors], None],
+        explain: Callable[[str, Operands], None] | None = None,
+        inlines: Callable[[Operands], bool] | None = None,
+    ) -> None:
+        self.operands, self.results, self.launch = operands, results, launch
+        fields = records.fields_of(operands)
+        self._first_option = len(fields) - 1
+        self.options = records.as_record([*fields.values()][-1])
+        if self.options is not None:
+            fields.popitem()
+            fields |= records.fields_of(self.options)
+        self.names = [*fields]  # of the schema's arguments, whose values are called `flat` below
+        self._input_positions: list[tuple[str, int]] = []
+
+        def real(*flat: object) -> list[Tensor]:
+            return [*self.run(self._unflatten(flat)).values()]
+
+        def fake(*flat: object) -> list[Tensor]:
+            return [allocate() for allocate in results(self._unflatten(flat)).values() if allocate]
+
+        def explain_failure(op: str, **arguments: object) -> None:
+            if explain is not None:
+                explain(op, self._unflatten([*arguments.values()]))
+
+        schema = f"{records.schema_of(name, fields)} -> Tensor[]"
+        self.registered = define_private_op(schema, real, fake, explain_failure)
         if inlines is not None:
-            inline_when_compiled(self.registered, real, lambda *flat: inlines(*self.gather(flat)))
+            inline_when_compiled(
+                self.registered, real, lambda *flat: inlines(self._unflatten(flat))
+            )
 
-    def differentiate_by(self, gradient: Gradient) -> None:
-        self.gradient = offer_to_eager_layer(self.name, gradient)
-        self.registered.register_autograd(_backward, setup_context=self.set_up)
+    def differentiate_by(
+        self, gradient: Gradient[Saved], save: Callable[[Operands, Tensors], Saved]
+    ) -> None:
+        """Gives the pass a gradient. `save` takes the operands and the results of a call."""
+        self.gradient: Gradient[Any] = gradient
+        self.save: Callable[[Operands, Tensors], tuple[object, ...]] = save
+        self._input_positions = [(name, self.names.index(name)) for name in gradient.inputs]
 
-    def __call__(self, is_eager: bool, *arguments: Any) -> Tensors:
-        flat = arguments if self.options is None else (*arguments[:-1], *arguments[-1])
+        def setup_context(ctx: object, inputs: Sequence[object], output: Sequence[Tensor]) -> None:
+            operands = self._unflatten(inputs)
+            self._save_in(ctx, inputs, operands, self._name_results(operands, output))
+
+        self.registered.register_autograd(_backward, setup_context=setup_context)
+
+    def __call__(self, operands: Operands, is_eager: bool) -> Tensors:
+        """Runs the pass under autograd: directly if `is_eager`, or else as the registered op."""
         if not is_eager:
-            return self._named(arguments, self.registered(*flat))
-        if torch.is_grad_enabled() and self._learning(flat):
-            return self._named(arguments, TorchOpsFunction.apply(*flat, self))
-        return self.run(arguments, _ONLY_FOR_BACKWARD)
+            return self._name_results(operands, self.registered(*self._flatten(operands)))
+        if self._input_positions and torch.is_grad_enabled():
+            flat = self._flatten(operands)
+            if self._inputs_requiring_grad(flat):
+                return self._name_results(operands, TorchOpsFunction.apply(*flat, self))
+        return self.run(operands, _ONLY_FOR_BACKWARD)
 
-    def gather(self, flat: Sequence[Any]) -> Sequence[Any]:
-        if self.options is None:
-            return flat
-        first = len(flat) - len(self.options._fields)
-        return *flat[:first], self.options(*flat[first:])
-
-    def run(self, arguments: Sequence[Any], without: Collection[str] = ()) -> Tensors:
-        allocators = self.results(*arguments).items()
-        results = {name: make() for name, make in allocators if make and name not in without}
-        self.launch(results, *arguments)
+    def run(self, operands: Operands, skipped: Collection[str] = ()) -> Tensors:
+        """Allocates the results that are not `skipped`, and launches. It records no gradient."""
+        allocators = self.results(operands).items()
+        results = {name: make() for name, make in allocators if make and name not in skipped}
+        self.launch(operands, results)
         return results
 
-    def _named(self, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Tensors:
-        # In torch 2.11, Dynamo cannot tell whether a function is true.
-        names = [name for name, make in self.results(*arguments).items() if callable(make)]
+    def _flatten(self, operands: Sequence[Any]) -> Sequence[object]:
+        return operands if self.options is None else (*operands[:-1], *operands[-1])
+
+    def _unflatten(self, flat: Sequence[object]) -> Operands:
+        if self.options is None:
+            return self.operands(*flat)
+        return self.operands(*flat[: self._first_option], self.options(*flat[self._first_option :]))
+
+    def _name_results(self, operands: Operands, tensors: Sequence[Tensor]) -> Tensors:
+        # This uses `callable` because Dynamo in torch 2.11 cannot test a function for truth.
+        names = [name for name, make in self.results(operands).items() if callable(make)]
         return dict(zip(names, tensors, strict=True))
 
-    def _learning(self, flat: Sequence[Any]) -> set[str]:
-        inputs = () if self.gradient is None else self.gradient.inputs
-        named = zip(self.names, flat, strict=True)
-        return {name for name, t in named if name in inputs and t is not None and t.requires_grad}
+    def _inputs_requiring_grad(self, flat: Sequence[Any]) -> set[str]:
+        positions = self._input_positions
+        return {name for name, i in positions if flat[i] is not None and flat[i].requires_grad}
 
-    def set_up(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        assert self.gradient is not None and self.gradient.save is not None
-        arguments, learning = self.gather(inputs), self._learning(inputs)
-        results, sources = self._named(arguments, output), self.gradient.outputs
+    def _save_in(
+        self, ctx: Any, flat: Sequence[object], operands: Operands, results: Tensors
+    ) -> None:
+        inputs, sources = self._inputs_requiring_grad(flat), self.gradient.outputs
         ctx.mark_non_differentiable(
-            *(t for name, t in results.items() if learning.isdisjoint(sources.get(name, ())))
+            *[
+                result
+                for name, result in results.items()
+                if inputs.isdisjoint(sources.get(name, ()))
+            ]
         )
         ctx.set_materialize_grads(False)
-        tensors, ctx.values = self.gradient.save(results, *arguments)
-        ctx.save_for_backward(*tensors)
-        ctx.owner, ctx.results = self, [*results]
+        saved, tensor_count = self.save(operands, results), self.gradient.tensor_count
+        ctx.save_for_backward(*saved[:tensor_count])
+        ctx.owner, ctx.result_names, ctx.values = self, [*results], saved[tensor_count:]
 
 
 def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    names, wanted = ctx.owner.names, ctx.needs_input_grad
+    gradient, names, wanted = ctx.owner.gradient, ctx.owner.names, ctx.needs_input_grad
     needs = {name for name, need in zip(names, wanted, strict=False) if need is True}
-    named = dict(zip(ctx.results, grads, strict=True))
-    found = _gradients(ctx.owner.gradient, named, needs, (*ctx.saved_tensors, *ctx.values))
-    return (*(found.get(name) for name in names), None)[: len(wanted)]
-
-
-def _gradients(gradient: Gradient, grads: Grads, needs: set[str], saved: Sequence[Any]) -> Grads:
-    if all(grad is None for grad in grads.values()):
-        return {}
-    found = gradient.backward(grads, needs, *saved)
-    return {name: found.get(name) for name in needs}
-
-
-def differentiate(
-    grads: Sequence[Tensor | None], name: str, needs: Sequence[bool], values: Any, *tensors: Any
-) -> list[Tensor | None]:
-    """For the eager layer, whose node has a place for each of a gradient's inputs and outputs."""
-    gradient = _GRADIENTS[name]
-    names = {input for input, need in zip(gradient.inputs, needs, strict=False) if need}
-    named = dict(zip(gradient.outputs, grads, strict=False))
-    found = _gradients(gradient, named, names, (*tensors, *values))
-    return [found.get(input) for input in gradient.inputs]
+    saved = gradient.restore(ctx.saved_tensors, ctx.values)
+    computed = gradient.compute(saved, zip(ctx.result_names, grads, strict=True), needs)
+    # `TorchOpsFunction` has one argument more than the registered op.
+    return (*[computed.get(name) for name in names], None)[: len(wanted)]
 
 
 class TorchOpsFunction(torch.autograd.Function):
-    """For eager calls that the eager layer does not serve. A registered op costs more host time."""
+    """Records an eager call that the C++ layer declined. The registered op would be slower."""
 
     @staticmethod
-    def forward(ctx: Any, *flat_and_owner: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: object, *flat_and_owner: Any) -> tuple[Tensor, ...]:
         *flat, owner = flat_and_owner
-        output = (*owner.run(owner.gather(flat)).values(),)
-        owner.set_up(ctx, flat, output)
-        return output
+        operands = owner._unflatten(flat)
+        results = owner.run(operands)
+        owner._save_in(ctx, flat, operands, results)
+        return (*results.values(),)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: object, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return _backward(ctx, grads)

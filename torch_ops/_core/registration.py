@@ -1,4 +1,4 @@
-"""Offers Python functions as ops under `torch.ops.torch_ops`."""
+"""Registers Python functions as ops under `torch.ops.torch_ops`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +12,13 @@ from torch_ops._core.native import LIBRARY
 from torch_ops._core.routing import Route, is_sharded, is_transformed
 
 
-def define_public_op(schema: str, routed: Callable[..., Any]) -> None:
-    """Offers `routed(..., route=...)` as a public op.
+def define_public_op(schema: str, routed: Callable[..., object]) -> None:
+    """Registers a public op that calls `routed` with its arguments and the keyword `route`.
 
     The op decomposes into private ones, so what those save for the backward pass is free to change.
     """
 
-    def decompose(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def decompose(input: Tensor, *args: object, **kwargs: object) -> object:
         has_op = input is None or input.is_meta or has_kernels(input.device)
         chosen = Route.REGISTERED if has_op and not is_transformed() else Route.REFERENCE
         return routed(input, *args, **kwargs, route=Route.SHARDED if is_sharded(input) else chosen)
@@ -27,29 +27,30 @@ def define_public_op(schema: str, routed: Callable[..., Any]) -> None:
     LIBRARY.impl(schema.partition("(")[0], decompose, "CompositeImplicitAutograd")
 
 
-def argument_types(schema: str) -> dict[str, str]:
+def _argument_types(schema: str) -> dict[str, str]:
     arguments = schema.partition("(")[2].partition(" ->")[0].removesuffix(")")
     return {name: kind for kind, name in map(str.split, arguments.split(", "))}
 
 
 def define_private_op(
     schema: str,
-    real: Callable[..., Any],
-    fake: Callable[..., Any],
+    real: Callable[..., object],
+    fake: Callable[..., object],
     explain: Callable[..., None] | None = None,
     tags: Sequence[torch.Tag] = (),
 ) -> torch.library.CustomOpDef:
-    """Offers `real` as an op that a compiler does not look into, and traces as `fake`.
+    """Registers `real` as an op that is opaque to compilers, which trace `fake` in its place.
 
-    A call that works pays for no checks but the native op's. After a failure, `explain` gets the
-    op's name and its arguments by name, to raise a message that names one of those.
+    A call that succeeds pays for no checks but those of the native op. After a failure, the
+    arguments are checked, and `explain` gets the op's name and the arguments by keyword. It may
+    raise an error that names the argument at fault.
     """
-    name, types = schema.partition("(")[0], argument_types(schema)
+    name, types = schema.partition("(")[0], _argument_types(schema)
 
-    def by_name(values: Sequence[Any]) -> dict[str, Any]:
+    def by_name(values: Sequence[object]) -> dict[str, Any]:
         return dict(zip(types, values, strict=True))
 
-    def run(*values: Any) -> Any:
+    def run(*values: object) -> object:
         try:
             return real(*values)
         except Exception:
@@ -63,8 +64,9 @@ def define_private_op(
                 explain(name, **by_name(values))
             raise
 
-    def trace(*values: Any) -> Any:
-        """One meta tensor among real ones leads here too, and would get results never written."""
+    def trace(*values: object) -> object:
+        # The dispatcher also comes here if one tensor among real ones is on the meta device. The
+        # caller would then get results that nothing has written.
         tensors = {key: v for key, v in by_name(values).items() if isinstance(v, Tensor)}
         on_meta = [key for key, tensor in tensors.items() if tensor.is_meta]
         if 0 < len(on_meta) < len(tensors):
@@ -83,14 +85,17 @@ def define_private_op(
 
 
 def inline_when_compiled(
-    op: torch.library.CustomOpDef, real: Callable[..., Any], applies: Callable[..., bool]
+    op: torch.library.CustomOpDef, real: Callable[..., object], applies: Callable[..., bool]
 ) -> None:
-    """Has a compiler trace `real` down to its allocations and its native op, if it `applies`.
+    """Makes compilers trace `real` down to its allocations and its native op, where it `applies`.
 
-    An opaque op runs Python in each call, and leaves a compiled model waiting for the host.
+    An opaque op runs Python in each call, which leaves a compiled model waiting for the host. The
+    op is replaced during functionalization, so dispatch modes still see it whole.
     """
 
-    def functionalize(mode: Any, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def functionalize(
+        mode: Any, overload: object, types: Sequence[type], args: Sequence[object], kwargs: object
+    ) -> object:
         if not applies(*args) or any(kind.__name__ != "FunctionalTensor" for kind in types):
             return mode.__torch_dispatch__(overload, types, args, kwargs)
         with mode:
@@ -101,7 +106,7 @@ def inline_when_compiled(
 
 
 def define_copy(name: str, *tags: torch.Tag) -> torch.library.CustomOpDef:
-    """A clone that a compiler does not optimize away."""
+    """Registers an op that clones a tensor, and that a compiler does not optimize away."""
 
     def clone(input: Tensor) -> Tensor:
         checks.check_strided(name, input=input)
@@ -111,6 +116,9 @@ def define_copy(name: str, *tags: torch.Tag) -> torch.library.CustomOpDef:
     return define_private_op(f"{name}(Tensor input) -> Tensor", clone, torch.empty_like, tags=tags)
 
 
-def check_wanted(op: str, wanted: Sequence[bool]) -> None:
-    if len(wanted) != 3:
-        checks.reject(op, f"wanted must have a flag for each of 3 gradients, got {len(wanted)}")
+def check_wanted(op: str, wanted: Sequence[bool], count: int = 3) -> None:
+    """Checks the flags with which a backward op is told which gradients to compute."""
+    if len(wanted) != count:
+        checks.reject(
+            op, f"wanted must have a flag for each of {count} gradients, got {len(wanted)}"
+        )

@@ -1,7 +1,8 @@
-"""Serves a call of any op in any of torch's modes, from that op's description."""
+"""Sends a call of any op to the implementation that suits the mode that torch is in."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -9,22 +10,42 @@ from torch_ops._core import eager, routing
 from torch_ops._core.routing import Route
 
 
-class Op(NamedTuple):
-    """Each function takes a call: a NamedTuple with an `input`. Most return its results."""
-
-    operands: Callable[[Any], tuple[Tensor | None, ...]]  # the other tensors that decide the route
-    check: Callable[[Any, Route], None]
-    on_kernels: Callable[[Any, bool], Any]  # runs its `Pass`, eagerly if the flag is set
-    reference: Callable[[Any], Any]
-    stock: Callable[[Any], Any]
-    on_shards: Callable[[Any], Any]  # serves the call for a DTensor's local shard
-    on_components: Callable[[Any], Any] | None = None  # without it, `stock` takes nested tensors
+class _HasInput(Protocol):
+    @property
+    def input(self) -> Tensor: ...
 
 
-def serve(op: Op, call: Any, route: Route | None = None) -> Any:
-    """For the calls that the eager layer has declined. A registered op names its own `route`."""
+Call = TypeVar("Call", bound=_HasInput)
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Op(Generic[Call, Result]):
+    """The implementations of one op. Each takes a `Call`, which is a NamedTuple of the arguments.
+
+    Attributes:
+        other_tensors: Returns the tensors besides `call.input` whose types decide the route.
+        check: Raises an error if the arguments do not go together.
+        on_kernels: Runs the op's `Pass`. Its second argument is that pass's `is_eager`.
+        reference: Computes the result in torch primitives, on any device and under `torch.func`.
+        stock: Computes it with torch's own op if there is one, for export and tensor subclasses.
+        on_shards: Serves a DTensor, by calling the op again on this process's shard.
+        on_components: Serves a nested tensor. Without it, nested tensors go to `stock`.
+    """
+
+    other_tensors: Callable[[Call], tuple[Tensor | None, ...]]
+    check: Callable[[Call, Route], None]
+    on_kernels: Callable[[Call, bool], Result]
+    reference: Callable[[Call], Result]
+    stock: Callable[[Call], Result]
+    on_shards: Callable[[Call], Result]
+    on_components: Callable[[Call], Result] | None = None
+
+
+def serve(op: Op[Call, Result], call: Call, route: Route | None = None) -> Result:
+    """Serves a call that the C++ eager layer declined. A caller that knows the route passes it."""
     if route is None:
-        route = routing.route(call.input, *op.operands(call))
+        route = routing.route(call.input, *op.other_tensors(call))
     if call.input.is_nested and op.on_components is not None:
         return op.on_components(call)
     op.check(call, route)
@@ -35,5 +56,5 @@ def serve(op: Op, call: Any, route: Route | None = None) -> Any:
     if route is Route.REFERENCE:
         return op.reference(call)
     if route is Route.EAGER:
-        eager.load()  # for the calls that follow
+        eager.load()  # The first eager call loads the layer for the calls that follow.
     return op.on_kernels(call, route is Route.EAGER)

@@ -23,20 +23,22 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
-# A DTensor's shard, while it is on its way from another process.
+# The type of a DTensor's shard while it is on its way from another process. It counts as plain.
 _PENDING_SHARD = "AsyncCollectiveTensor"
 
 
 class Route(enum.Enum):
-    EAGER = enum.auto()  # the kernels, called directly
-    REGISTERED = enum.auto()  # torch.compile and dispatch modes: a functional op over the kernels
-    SHARDED = enum.auto()  # a DTensor: another call, on this process's shard
-    STOCK = enum.auto()  # export, tracing and tensor subclasses, which know only ATen's ops
-    REFERENCE = enum.auto()  # torch.func, forward AD and devices with no kernel
+    """The ways in which a call can be served. docs/modes.md lists which mode takes which."""
+
+    EAGER = enum.auto()  # The kernels are called directly.
+    REGISTERED = enum.auto()  # torch.compile and dispatch modes see a functional op.
+    SHARDED = enum.auto()  # For a DTensor, the op is called again on this process's shard.
+    STOCK = enum.auto()  # Export, tracing and tensor subclasses get torch's own ops.
+    REFERENCE = enum.auto()  # torch.func, forward AD and other devices get torch primitives.
 
 
 def runs_eagerly(input: Tensor, *others: Tensor | None) -> bool:
-    """Whether the kernels can be called directly."""
+    """Tells whether the kernels can be called directly on these tensors, in the current mode."""
     return (
         not is_dynamo_compiling()
         and input is not None
@@ -53,17 +55,21 @@ def runs_eagerly(input: Tensor, *others: Tensor | None) -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether torch.func or forward AD is at work. A registered op would lose their tangents."""
+    """Tells whether torch.func or forward AD is active. A registered op would lose tangents."""
     return is_functorch_active() or is_forward_ad_active()
 
 
 def is_exporting() -> bool:
-    """Whether a graph is being recorded for use without this package."""
+    """Tells whether a graph is being recorded that has to run without this package."""
     return compat.is_exporting() or is_jit_tracing()
 
 
 def is_replayed(input: Tensor) -> bool:
-    """Whether a graph will repeat the ops of this call without its Python, and without guards."""
+    """Tells whether a recorded graph will repeat this call's ops without running its Python.
+
+    That holds for export, tracing, make_fx and CUDA graphs. It does not hold for torch.compile,
+    whose guards notice when a value that Python has read changes.
+    """
     if is_exporting() or is_compiling():
         return is_exporting()
     return compat.graph_being_recorded() is not None or (
@@ -72,7 +78,7 @@ def is_replayed(input: Tensor) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a dispatch mode sees the ops of this call, and not in order to record a graph."""
+    """Tells whether a dispatch mode is active for another purpose than to record a graph."""
     return (
         not is_compiling() and count_dispatch_modes() > 0 and compat.graph_being_recorded() is None
     )
@@ -83,14 +89,15 @@ def is_fake(tensor: object) -> bool:
 
 
 def is_dry_run(input: object) -> bool:
-    """Whether FakeTensorMode is only working out shapes, so that no state may change."""
+    """Tells whether FakeTensorMode is only working out shapes, so that no state may change."""
     return is_watched() and (is_fake(input) or is_fake(torch.empty(0)))
 
 
 def unwatched(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Hides work that a forward pass does and its recomputation does not.
+    """Makes a function run without dispatch modes, for work that a recomputation does not repeat.
 
-    Selective checkpointing pairs the ops of the two by counting, and would mix up their results.
+    Selective checkpointing pairs the ops of a forward pass with those of its recomputation by
+    counting them. If it saw an op in only one of the two, it would mix up their results.
     """
 
     @functools.wraps(function)
@@ -103,20 +110,21 @@ def unwatched(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether it is a DTensor. That takes long to import, so it is known by its name."""
+    """Tells whether `tensor` is a DTensor, by name, because that class takes long to import."""
     return type(tensor).__name__ == "DTensor"
 
 
 def is_expanded(tensor: object) -> bool:
-    """Whether it is a parameter that `call_for_per_sample_grads` has wrapped.
+    """Tells whether `tensor` is a parameter that `call_for_per_sample_grads` has wrapped.
 
-    Such a tensor tells its shape and its dtype, and `torch.nn.functional`'s layer and group norms
-    take it. It refuses nearly everything else, even a cast.
+    Such a tensor reports its shape and its dtype, and the layer and group norms of
+    `torch.nn.functional` take it. It refuses nearly everything else, even a cast.
     """
     return type(tensor).__name__ == "ExpandedWeight"
 
 
 def route(input: Tensor, *others: Tensor | None) -> Route:
+    """Chooses the route of a forward pass."""
     if runs_eagerly(input, *others):
         return Route.EAGER
     if is_sharded(input):
@@ -132,12 +140,12 @@ def route(input: Tensor, *others: Tensor | None) -> Route:
 
 
 def is_batched(grad: Tensor) -> bool:
-    """Whether a backward pass runs under vmap or forward AD, or with `is_grads_batched`."""
+    """Tells whether a backward pass runs under vmap or forward AD, or with `is_grads_batched`."""
     return is_transformed() or (not is_dynamo_compiling() and is_legacy_batched(grad))
 
 
 def route_backward(grad: Tensor, other: Tensor | None) -> Route:
-    """The kernels serve a backward pass unless it is itself differentiated, or batched."""
+    """Chooses the route of a backward pass. A differentiated or batched one takes the reference."""
     if is_grad_enabled() or is_batched(grad) or (other is not None and is_batched(other)):
         return Route.REFERENCE
     return Route.EAGER if runs_eagerly(grad, other) else Route.REGISTERED

@@ -1,27 +1,31 @@
-"""What `torch.jit.script` compiles in place of our Python: calls of torch's own ops."""
+"""Stand-ins that `torch.jit.script` compiles in place of the public functions.
+
+TorchScript cannot compile the router, and a scripted model has to run without this package. So each
+stand-in computes the same result with torch's own ops.
+"""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def scripted_as(twin: Callable[..., Any]) -> Callable[[Function], Function]:
-    """For a function."""
+def scripted_as(stand_in: Callable[..., object]) -> Callable[[Function], Function]:
+    """Makes TorchScript compile `stand_in` in place of the decorated function."""
 
     def mark(function: Function) -> Function:
-        vars(function)["__prepare_scriptable__"] = lambda: twin
+        vars(function)["__prepare_scriptable__"] = lambda: stand_in
         return function
 
     return mark
 
 
-def scripted_like(stock: Callable[..., Any]) -> Callable[[Function], Function]:
-    """For a method with the signature of `stock`, whose source TorchScript then reads."""
+def scripted_like(stock: Callable[..., object]) -> Callable[[Function], Function]:
+    """Makes TorchScript compile `stock`, which has the same signature, in place of a method."""
 
     def mark(method: Function) -> Function:
         vars(method)["__wrapped__"] = stock
@@ -49,9 +53,10 @@ def _norm(
     last = [axis - len(shape) for axis in range(len(shape))]
     axes = last if dim is None else [dim + axis for axis in range(len(shape))]
     x = x.movedim(axes, last)
+    # Torch's norms take no parameters that broadcast, so those are applied afterwards.
     factor: Tensor | None = None
     offset: Tensor | None = None
-    if weight is not None and weight.dim() > len(shape):  # it broadcasts
+    if weight is not None and weight.dim() > len(shape):
         factor, weight = weight.movedim(axes, last), None
     if bias is not None and (bias.dim() > len(shape) or factor is not None):
         offset, bias = bias.movedim(axes, last) if bias.dim() > len(shape) else bias, None

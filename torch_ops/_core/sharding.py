@@ -1,7 +1,7 @@
 """Lets an op on a DTensor run on this process's shard."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,20 @@ from torch_ops._core.routing import is_sharded
 
 
 def unsharded(state: Any) -> Any:
-    """A module's buffer, which parallelizing the module may have made a replicated DTensor."""
+    """Returns the local tensor of a buffer that parallelizing has made a replicated DTensor.
+
+    Any other value is returned as it is.
+    """
     return state.to_local() if is_sharded(state) else state
 
 
 class Shards:
-    """How an op's input is spread over a mesh, with the dimensions `whole` on each process.
+    """Maps the operands of a call on a DTensor to this process's shards, and the results back.
 
-    With `group_size`, the last dimension may be split only between groups.
+    Args:
+        input: The DTensor. Its sharding is kept as far as the op allows.
+        whole: The dimensions that each process needs in full. They are gathered.
+        group_size: If given, the last dimension is gathered unless it is split between groups.
     """
 
     def __init__(
@@ -36,35 +42,36 @@ class Shards:
         ]
 
     def local(self, tensor: Tensor) -> Tensor:
-        """The shard of a tensor that has the input's shape."""
+        """Returns this process's shard of a tensor that has the input's shape."""
         shard: Tensor = self._placed(tensor, self.placements).to_local()
         return shard
 
     def parameter(self, tensor: Tensor | None, first_dim: int | None = None) -> Tensor | None:
-        """What the shard needs of a tensor whose dimensions are the input's from `first_dim` on.
+        """Returns the part of a weight or a scale that goes with this process's shard.
 
-        By default they are the trailing ones. Where processes share its values, its gradient is the
-        sum of theirs.
+        The tensor's dimensions line up with the input's from `first_dim` on, and by default with
+        the trailing ones. Where several processes use the same values, their gradients are summed.
         """
-        from torch.distributed.tensor import Partial, Replicate, Shard
+        from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
         if tensor is None:
             return None
         first_dim = self.input.ndim - tensor.ndim if first_dim is None else first_dim
-        placements: list[Any] = []
-        of_grad: list[Any] = []
+        placements: list[Placement] = []
+        grad_placements: list[Placement] = []
         for placement in self.placements:
             dim = placement.dim - first_dim if placement.is_shard() else -1
             varies = 0 <= dim < tensor.ndim and (
                 tensor.shape[dim] != 1 or self.input.shape[placement.dim] == 1
             )
             placements.append(Shard(dim) if varies else Replicate())
-            of_grad.append(Partial() if placement.is_shard() and not varies else placements[-1])
-        shard: Tensor = self._placed(tensor, placements).to_local(grad_placements=of_grad)
+            is_shared = placement.is_shard() and not varies
+            grad_placements.append(Partial() if is_shared else placements[-1])
+        shard: Tensor = self._placed(tensor, placements).to_local(grad_placements=grad_placements)
         return shard
 
     def join(self, shard: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
-        """The DTensor of which `shard` is this process's part. By default it is like the input."""
+        """Returns the DTensor that `shard` is a part of. `shape` is the input's by default."""
         from torch.distributed.tensor import DTensor
 
         size = torch.Size(self.input.shape if shape is None else shape)
@@ -73,10 +80,10 @@ class Shards:
             strides = tuple(math.prod(size[dim + 1 :]) for dim in range(len(size)))
         return DTensor.from_local(shard, self.mesh, self.placements, shape=size, stride=strides)
 
-    def _placed(self, tensor: Any, placements: list[Any]) -> Any:
+    def _placed(self, tensor: Any, placements: Sequence[object]) -> Any:
         from torch.distributed.tensor import DTensor, Replicate
 
-        if not is_sharded(tensor):  # every process has the same values, then
+        if not is_sharded(tensor):  # A plain tensor has the same values on every process.
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
         if list(tensor.placements) == placements:
             return tensor

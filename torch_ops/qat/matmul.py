@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from torch_ops._core import eager, passes, routing
+from torch_ops._core import eager, routing
 from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops.qat.merging import Adapter, merged
 from torch_ops.qat.quantizers import WeightQuantizer, fake_quantize
@@ -109,21 +109,6 @@ class _Product(torch.autograd.Function):
         saved = _Saved(input, weight, amax, ctx.spec, adapters)
         found = _gradients(grad, ctx.needs_input_grad[:3], saved)
         return found.input, found.weight, found.bias, None, None, None, None, *found.factors
-
-
-def _backward_for_eager_layer(grads: passes.Grads, needs: set[str], *saved: Any) -> passes.Grads:
-    """Runs the backward pass of a call that the C++ layer ran but cannot differentiate."""
-    input, weight, amax, spec = saved
-    grad, wanted = grads["output"], [name in needs for name in _INPUTS]
-    assert grad is not None
-    found = _gradients(grad, wanted, _Saved(input, weight, amax, Spec(*spec), ()))
-    return {"input": found.input, "weight": found.weight, "bias": found.bias}
-
-
-_INPUTS = "input", "weight", "bias"
-passes.offer_to_eager_layer(
-    "rounded_linear", passes.Gradient(_INPUTS, {"output": _INPUTS}, None, _backward_for_eager_layer)
-)
 
 
 def _product(

@@ -1,12 +1,13 @@
-"""The passes of a norm that saves its output. csrc/norm/kept_columns.h has the method.
+"""The passes of a norm that saves its output for the backward pass, and not its input.
 
-Beside the moments they save each column's slot, the kept columns, and an anchor: a tensor of the
-input's shape and dtype with one element, through which a second derivative reaches the input.
+The backward pass recovers the normalized input by undoing the weight and the bias. That loses too
+much precision where a weight is near zero, so the forward pass keeps a copy of those columns.
+csrc/norm/kept_columns.h describes the method.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,176 +19,199 @@ from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
 from torch_ops._ops.norm import dtypes, kept_columns, passes, reference
-from torch_ops._ops.norm.options import SCHEMA, Options
+from torch_ops._ops.norm.options import Options
 from torch_ops._ops.norm.passes import like_parameter, packed, run_fused, to_save
 
-WIDEST = 65536  # beyond that, numbering the columns would show in the time
-_INPUTS = "input", "weight", "bias"
+# A norm with wider rows saves its input, because assigning slots to its columns would be slow.
+WIDEST = 65536
+INPUTS = "input", "weight", "bias"
 
 
-def _results(
-    input: Tensor, weight: Any, bias: Any, dtype: torch.dtype, options: Options
-) -> Allocators:
+class Forward(NamedTuple):
+    input: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    out_dtype: torch.dtype
+    options: Options
+
+
+class Saved(NamedTuple):
+    output: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    moments: Tensor
+    slots: Tensor  # for each column, its index in `kept`, or -1 if it is not kept
+    kept: Tensor  # the normalized values of the kept columns
+    # This result has the input's shape and dtype, but only one element of memory. It stands in for
+    # the input in a backward pass that is differentiated, and passes its gradient on to the input.
+    anchor: Tensor
+    options: Options
+
+
+class Backward(NamedTuple):
+    grad_output: Tensor
+    output: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    moments: Tensor
+    slots: Tensor
+    kept: Tensor
+    input_dtype: torch.dtype
+    wanted: Sequence[bool]  # whether to compute the gradient of each of `INPUTS`
+    options: Options
+
+
+def _forward_results(args: Forward) -> Allocators:
+    input, dtype, options = args.input, args.out_dtype, args.options
     width = math.prod(options.shape(input))
     return {
-        "output": lambda: passes.like(input, options, dtype),
+        "output": lambda: passes.new_like(input, options, dtype),
         "anchor": lambda: input.new_empty_strided(input.shape, [0] * input.ndim),
-        "moments": lambda: passes.moments_for(input, options),
+        "moments": lambda: passes.new_moments(input, options),
         "slots": lambda: input.new_empty(width, dtype=torch.int32),
         "kept": lambda: input.new_empty(options.count_rows(input), width, dtype=dtype),
     }
 
 
-def _launch(
-    to: Tensors, input: Tensor, weight: Any, bias: Any, dtype: Any, options: Options
-) -> None:
-    passes.FORWARD.launch(to, input, None, weight, bias, dtype, options)
-    operands = input, packed(weight), packed(bias), to["moments"], *options[:-1]
-    native.keep_columns_into(*operands, to["slots"], to["kept"])
+def _launch_forward(args: Forward, results: Tensors) -> None:
+    input, weight, bias, options = args.input, args.weight, args.bias, args.options
+    plain = passes.Forward(input, None, weight, bias, args.out_dtype, options)
+    passes.FORWARD.launch(plain, results)
+    tensors = input, packed(weight), packed(bias), results["moments"]
+    native.keep_columns_into(*tensors, *options.native(), results["slots"], results["kept"])
 
 
 FORWARD = Pass(
-    "_norm_saving_output(Tensor input, Tensor? weight, Tensor? bias, ScalarType out_dtype, "
-    f"{SCHEMA})",
-    Options,
-    _results,
-    _launch,
-    passes.explain_dims,
+    "_norm_saving_output",
+    Forward,
+    _forward_results,
+    _launch_forward,
+    explain=lambda op, args: passes.check_dims(op, args.input, args.options),
 )
 
 
-def _restore(
-    output: Tensor,
-    weight: Any,
-    bias: Any,
-    moments: Tensor,
-    slots: Tensor,
-    kept: Tensor,
-    options: Options,
-) -> Tensor:
-    """An input with a mean of zero, which has the same gradients."""
-    x, axes, shape = (
-        output.to(compute_dtype(output.dtype)),
-        options.axes(output),
-        options.shape(output),
-    )
+def _recover_input(args: Backward) -> Tensor:
+    """Returns the norm's input, without its mean if it is centered. The gradients are the same."""
+    output, weight, bias, options = args.output, args.weight, args.bias, args.options
+    x, axes = output.to(compute_dtype(output.dtype)), options.axes(output)
     x = x if bias is None else x - reference.spread(bias, x, options)
     x = x if weight is None else x / (reference.spread(weight, x, options) + options.weight_offset)
     last = list(range(x.ndim - options.dims, x.ndim))
-    rows: Tensor = x.movedim(axes, last)
-    apart = kept[:, slots.clamp(min=0)].to(x.dtype)
-    normal = torch.where(slots < 0, rows.reshape(-1, math.prod(shape)), apart)
-    return (
-        (normal * (moments[-1, :, None] + options.eps).sqrt()).view(rows.shape).movedim(last, axes)
+    moved: Tensor = x.movedim(axes, last)
+    rows = moved.reshape(-1, math.prod(options.shape(output)))
+    normalized = torch.where(
+        args.slots < 0, rows, args.kept[:, args.slots.clamp(min=0)].to(x.dtype)
     )
+    deviation = (args.moments[-1, :, None] + options.eps).sqrt()
+    return (normalized * deviation).view(moved.shape).movedim(last, axes)
 
 
-def _gradients(grad: Tensor, output: Tensor, weight: Any, bias: Any, *rest: Any) -> Allocators:
-    """Autograd rounds a gradient that has more bits than the input."""
-    *_, input_dtype, wanted, options = rest
+def _backward_results(args: Backward) -> Allocators:
+    output, wanted = args.output, args.wanted
     check_wanted("_norm_backward_from_output", wanted)
-    dtype = output.dtype if input_dtype.itemsize <= output.itemsize else compute_dtype(output.dtype)
+    # If this dtype is wider than the input's, autograd rounds the gradient.
+    is_wide_enough = args.input_dtype.itemsize <= output.itemsize
+    dtype = output.dtype if is_wide_enough else compute_dtype(output.dtype)
     return {
-        "input": wanted[0] and (lambda: passes.like(output, options, dtype)),
-        "weight": wanted[1] and like_parameter(weight),
-        "bias": wanted[2] and like_parameter(bias),
+        "input": wanted[0] and (lambda: passes.new_like(output, args.options, dtype)),
+        "weight": wanted[1] and like_parameter(args.weight),
+        "bias": wanted[2] and like_parameter(args.bias),
     }
 
 
-def _launch_backward(
-    to: Tensors, grad: Tensor, output: Tensor, weight: Any, bias: Any, *rest: Any
-) -> None:
-    moments, slots, kept, _, wanted, options = rest
-    scratch = passes.scratch_for(to, output, moments)
-    operands = (
-        packed(weight),
-        packed(bias),
-        moments,
-        slots,
-        kept,
-        *options[:-1],
-        *map(to.get, _INPUTS),
-    )
-    if run_fused(
-        lambda *read: workspace.run(
-            native.norm_backward_from_output_into, output, scratch, *read, *operands
-        ),
-        grad,
-        output,
-    ):
+def _launch_backward(args: Backward, results: Tensors) -> None:
+    grad, output, options = args.grad_output, args.output, args.options
+    scratch = passes.workspace_for(results, output, args.moments)
+    tensors = packed(args.weight), packed(args.bias), args.moments, args.slots, args.kept
+    rest = *tensors, *options.native(), *map(results.get, INPUTS)
+
+    def launch(*read: Tensor) -> bool:
+        return workspace.run(native.norm_backward_from_output_into, output, scratch, *read, *rest)
+
+    if run_fused(launch, grad, output):
         return
-    x, about_zero = _restore(output, weight, bias, moments, slots, kept, options), moments.clone()
-    about_zero[:-1] = 0
-    parameters = dtypes.cast(weight, x.dtype), dtypes.cast(bias, x.dtype)
-    found = passes.BACKWARD.run((grad, None, x, *parameters, about_zero, None, wanted, options))
-    for name, result in to.items():
-        result.copy_(found[name])
+    # No fused kernel takes this layout, so the plain backward pass runs on a recovered input.
+    x, moments = _recover_input(args), args.moments.clone()
+    moments[:-1] = 0  # The recovered input has a mean of zero.
+    weight, bias = dtypes.cast(args.weight, x.dtype), dtypes.cast(args.bias, x.dtype)
+    computed = passes.BACKWARD.run(
+        passes.Backward(grad, None, x, weight, bias, moments, None, args.wanted, options)
+    )
+    for name, result in results.items():
+        result.copy_(computed[name])
 
 
 BACKWARD = Pass(
-    "_norm_backward_from_output(Tensor grad_output, Tensor output, Tensor? weight, Tensor? bias, "
-    f"Tensor moments, Tensor slots, Tensor kept, ScalarType input_dtype, bool[] wanted, {SCHEMA})",
-    Options,
-    _gradients,
+    "_norm_backward_from_output",
+    Backward,
+    _backward_results,
     _launch_backward,
-    passes.explain_moments,
+    explain=lambda op, args: passes.check_moments(op, args.moments),
 )
 
 
-def _save(results: Tensors, input: Tensor, weight: Any, bias: Any, _: Any, options: Options) -> Any:
-    kept = kept_columns.trim(results["kept"], results["slots"])
-    own = results["moments"], results["slots"], kept, results["anchor"]
-    return (results["output"], to_save(weight), to_save(bias), *own), (options,)
+def _save(args: Forward, results: Tensors) -> Saved:
+    return Saved(
+        output=results["output"],
+        weight=to_save(args.weight),
+        bias=to_save(args.bias),
+        moments=results["moments"],
+        slots=results["slots"],
+        kept=kept_columns.trim(results["kept"], results["slots"]),
+        anchor=results["anchor"],
+        options=args.options,
+    )
 
 
-def _backward(
-    grads: Grads, needs: set[str], output: Tensor, weight: Any, bias: Any, *rest: Any
-) -> Grads:
-    moments, slots, kept, anchor, fields = rest
-    grad, of_anchor, options = grads["output"], grads.get("anchor"), Options(*fields)
+def _backward(saved: Saved, grads: Tensors, needs: Collection[str]) -> Grads:
+    grad, grad_anchor = grads.get("output"), grads.get("anchor")
     if grad is None:
-        return {"input": of_anchor}
-    wanted: Sequence[bool] = [name in needs for name in _INPUTS]
+        return {"input": grad_anchor}
     if not is_compiling():
-        kept_columns.hold(kept)
-    # A saved-tensor hook may hand back any strides.
-    own = moments.contiguous(), slots.contiguous(), kept.contiguous()
+        kept_columns.hold(saved.kept)
+    args = Backward(
+        grad_output=grad,
+        output=saved.output,
+        weight=saved.weight,
+        bias=saved.bias,
+        # A saved-tensor hook may hand back any strides.
+        moments=saved.moments.contiguous(),
+        slots=saved.slots.contiguous(),
+        kept=saved.kept.contiguous(),
+        input_dtype=saved.anchor.dtype,
+        wanted=[name in needs for name in INPUTS],
+        options=saved.options,
+    )
     route = routing.route_backward(grad, None)
-    found: dict[str, Any]
+    computed: Grads
     if route is Route.REFERENCE:
-        x = anchor.to(compute_dtype(output.dtype), memory_format=torch.contiguous_format, copy=True)
+        real = compute_dtype(saved.output.dtype)
+        x = saved.anchor.to(real, memory_format=torch.contiguous_format, copy=True)
         with torch.no_grad():
-            x.copy_(_restore(output, weight, bias, *own, options))
-        found = dict(
-            zip(_INPUTS, reference.norm_backward(grad, x, weight, options, wanted), strict=True)
-        )
+            x.copy_(_recover_input(args))
+        in_order = reference.norm_backward(grad, x, saved.weight, saved.options, args.wanted)
+        computed = dict(zip(INPUTS, in_order, strict=True))
     else:
-        found = BACKWARD(
-            route is Route.EAGER, grad, output, weight, bias, *own, anchor.dtype, wanted, options
-        )
+        computed = BACKWARD(args, route is Route.EAGER)
+    grad_input = computed.get("input")
+    if grad_anchor is None or grad_input is None:
+        return computed
+    return {**computed, "input": grad_input + grad_anchor}
+
+
+GRADIENT = Gradient(INPUTS, {"output": INPUTS, "anchor": ("input",)}, Saved, _backward)
+FORWARD.differentiate_by(GRADIENT, _save)
+
+
+def applies(args: Forward, is_eager: bool) -> bool:
+    """Tells whether a call can save its output. Otherwise it saves its input, or nothing."""
+    input, weight, bias, options = args.input, args.weight, args.bias, args.options
     return (
-        found
-        if of_anchor is None or not wanted[0]
-        else found | {"input": found["input"] + of_anchor}
+        torch.is_grad_enabled()
+        and any(t is not None and t.requires_grad for t in (input, weight, bias))
+        and not (options.broadcasts(weight) or options.broadcasts(bias))
+        and input.numel() != 0
+        and math.prod(options.shape(input)) <= WIDEST
+        # A compiled graph could not free the unused part of `kept`, so it would save no memory.
+        and (is_eager or not is_compiling())
     )
-
-
-FORWARD.differentiate_by(
-    Gradient(_INPUTS, {"output": _INPUTS, "anchor": _INPUTS[:1]}, _save, _backward)
-)
-
-
-def norm(
-    is_eager: bool, input: Tensor, weight: Any, bias: Any, dtype: Any, options: Options
-) -> Tensor | None:
-    """None if the call has to save its input, or has nothing to save."""
-    learns = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (input, weight, bias)
-    )
-    broadcasts = any(options.broadcasts(parameter) for parameter in (weight, bias))
-    if not learns or broadcasts or input.numel() == 0 or math.prod(options.shape(input)) > WIDEST:
-        return None
-    # A compiled graph could free none of the room for kept columns, so the input costs it less.
-    if not is_eager and is_compiling():
-        return None
-    return FORWARD(is_eager, input, weight, bias, dtype, options)["output"]

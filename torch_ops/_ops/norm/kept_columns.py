@@ -1,8 +1,8 @@
-"""Frees the unused room of a norm that saves its output.
+"""Frees the unused part of the `kept` tensor of a norm that saves its output.
 
-The forward kernel copies some columns into `kept`, and gives each a place in `slots`. How many
-there are depends on the values of the weights, so `kept` starts with room for all of them. The
-gradients are the same whether or not the rest of that room is ever freed.
+The forward kernel copies some columns into `kept`, and writes the index that each has there into
+`slots`. Their number depends on the values of the weights, so `kept` is allocated with room for
+every column. The gradients are the same whether or not the unused part is ever freed.
 
 csrc/eager/kept_columns.h does the same for the calls that the eager layer serves.
 """
@@ -16,25 +16,25 @@ from torch import Tensor
 
 from torch_ops._core import compat, routing
 
-# The host does not wait for this many of the latest calls on a stream, so the GPU keeps the work
-# that lies between them in its queue. Each of these calls still has its full room.
+# The host does not wait for this many of the latest calls on a stream, so that the GPU still has
+# work in its queue. The `kept` of each of these calls still has its full size.
 CALLS_IN_FLIGHT = 3
 
 
 class _Untrimmed(NamedTuple):
-    kept: "weakref.ref[Tensor]"  # it dies with the autograd graph
+    kept: "weakref.ref[Tensor]"  # is freed with the autograd graph
     slots_on_host: Tensor
     copied: torch.cuda.Event
     stream: torch.cuda.Stream
 
 
-# By the id of `kept`, oldest first.
+# The calls whose `kept` has not been shrunk yet, by the id of that tensor, oldest first.
 _untrimmed: dict[int, _Untrimmed] = {}
 _lock = threading.Lock()
 
 
 def _used_part(kept: Tensor, slots: Tensor) -> Tensor:
-    """The slots in use are the first ones. The kernels take no tensor without any."""
+    """Returns the columns in use, and at least one, because the kernels take no empty tensor."""
     count = int(slots.max()) + 1
     if count == 0:
         return kept.new_empty(len(kept), 1)
@@ -48,17 +48,17 @@ def trim(kept: Tensor, slots: Tensor) -> Tensor:
     On a GPU that is `kept` itself, which a later call shrinks once the slots have reached the host.
     """
     if type(kept) is not Tensor or routing.is_replayed(kept):
-        return kept  # it has no values, or a graph will run it again with other weights
+        return kept  # It has no values, or a graph will repeat the call with other weights.
     if kept.is_cpu:
         return _used_part(kept, slots)
-    # A hook takes the tensor as it is now, and a checkpoint expects to see the same shape again.
+    # A saved-tensor hook takes the tensor as it is, and a checkpoint expects the same shape again.
     if not compat.has_saved_tensor_hooks():
         _trim_later(kept, slots)
     return kept
 
 
 def _trim_later(kept: Tensor, slots: Tensor) -> None:
-    """Starts the copy of this call's slots, and shrinks what earlier calls on its stream keep."""
+    """Starts to copy this call's slots to the host, and shrinks the `kept` of earlier calls."""
     stream, on_host = torch.cuda.current_stream(kept.device), slots.to("cpu", non_blocking=True)
     latest = _Untrimmed(weakref.ref(kept), on_host, stream.record_event(), stream)
     with _lock:
@@ -76,6 +76,6 @@ def _trim_later(kept: Tensor, slots: Tensor) -> None:
 
 
 def hold(kept: Tensor) -> None:
-    """A backward pass is about to read `kept`, so no call on another thread may shrink it now."""
+    """Keeps other threads from shrinking `kept`, which a backward pass is about to read."""
     with _lock:
         _untrimmed.pop(id(kept), None)

@@ -1,4 +1,4 @@
-"""Settles a norm's arguments, and describes the op to the router."""
+"""Checks the arguments of a layer norm or an RMS norm, and implements the op for each route."""
 
 import functools
 from collections.abc import Callable
@@ -16,11 +16,14 @@ from torch_ops._ops.norm import checks, dtypes, from_output, passes, reference
 from torch_ops._ops.norm.checks import Shape
 from torch_ops._ops.norm.options import Options
 
+# The output, and for a call with a residual the sum that was normalized.
+Result = tuple[Tensor, Tensor | None]
+# A function with the arguments of `reference.norm`.
+PlainNorm = Callable[[Tensor, Tensor | None, Tensor | None, Options, torch.dtype], Tensor]
+
 
 class Call(NamedTuple):
-    """Its result is the output, or with a residual the output and the sum."""
-
-    name: str
+    name: str  # of the public function, for error messages
     input: Tensor
     residual: Tensor | None
     shape: tuple[int, ...]
@@ -32,67 +35,79 @@ class Call(NamedTuple):
 
 
 def _check(call: Call, route: Route) -> None:
-    if route is Route.STOCK:  # which has checks of its own
+    if route is Route.STOCK:  # Torch's op checks its own arguments.
         return
     if call.residual is not None:
         checks.check_residual(call.name, call.input, call.residual)
     checks.check_operands(call.name, call.input, call.weight, call.bias, call.options)
 
 
-def _widens(call: Call) -> bool:
-    """The kernels compute in float64 only for a float64 input."""
+def _needs_float64_input(call: Call) -> bool:
+    """Tells whether the input must be cast: only a float64 input is normalized in float64."""
     return call.out_dtype is torch.float64 and call.input.dtype is not torch.float64
 
 
-def _unfused(call: Call, norm: Callable[..., Tensor], sets_strides: bool = True) -> Any:
-    """Adds and widens by torch's ops. `norm` has the arguments of `reference.norm`."""
+def _unfused(call: Call, norm: PlainNorm, sets_strides: bool = True) -> Result:
+    """Serves a call with `norm`, and leaves the add and the casts to torch's ops."""
     x, weight, bias, summed = call.input, call.weight, call.bias, None
     if call.residual is not None:
         summed = x + call.residual
         if sets_strides and not call.options.keeps_format(x):
             summed = summed.contiguous()
         x = summed
-    if _widens(call):
+    if _needs_float64_input(call):
         x = x.to(dtypes.common_dtype(torch.float64, weight, bias))
         weight, bias = dtypes.cast(weight, x.dtype), dtypes.cast(bias, x.dtype)
     output = norm(x, weight, bias, call.options, dtypes.kernel_dtype(x, None, call.out_dtype))
-    output = output if output.dtype is call.out_dtype else output.to(call.out_dtype)
-    return output if summed is None else (output, summed)
+    return output if output.dtype is call.out_dtype else output.to(call.out_dtype), summed
 
 
-def _on_kernels(call: Call, is_eager: bool) -> Any:
-    name, input, residual, _, weight, bias, out_dtype, options, save_output = call
-    if _widens(call):
+def _kernel_norm(
+    is_eager: bool,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: Options,
+    dtype: torch.dtype,
+) -> Tensor:
+    args = passes.Forward(input, None, weight, bias, dtype, options)
+    return passes.FORWARD(args, is_eager)["output"]
+
+
+def _on_kernels(call: Call, is_eager: bool) -> Result:
+    input, residual, weight, bias = call.input, call.residual, call.weight, call.bias
+    if _needs_float64_input(call):
         if is_eager:
-            check_allocated(name, input=input, residual=residual, weight=weight, bias=bias)
-
-        def norm(x: Tensor, weight: Any, bias: Any, options: Options, dtype: Any) -> Tensor:
-            return passes.FORWARD(is_eager, x, None, weight, bias, dtype, options)["output"]
-
-        return _unfused(call, norm)
-    dtype = dtypes.kernel_dtype(input, residual, out_dtype)
-    if save_output and dtype is out_dtype:
-        saved = from_output.norm(is_eager, input, weight, bias, dtype, options)
-        if saved is not None:
-            return saved
-    results = passes.FORWARD(is_eager, input, residual, weight, bias, dtype, options)
-    output = results["output"] if dtype is out_dtype else results["output"].to(out_dtype)
-    return output if residual is None else (output, results["summed"])
+            check_allocated(call.name, input=input, residual=residual, weight=weight, bias=bias)
+        return _unfused(call, functools.partial(_kernel_norm, is_eager))
+    dtype = dtypes.kernel_dtype(input, residual, call.out_dtype)
+    if call.save_output and dtype is call.out_dtype:
+        saving_output = from_output.Forward(input, weight, bias, dtype, call.options)
+        if from_output.applies(saving_output, is_eager):
+            return from_output.FORWARD(saving_output, is_eager)["output"], None
+    args = passes.Forward(input, residual, weight, bias, dtype, call.options)
+    results = passes.FORWARD(args, is_eager)
+    output = results["output"]
+    return output if dtype is call.out_dtype else output.to(call.out_dtype), results.get("summed")
 
 
 def aten_norm(
-    shape: tuple[int, ...], input: Tensor, weight: Any, bias: Any, options: Options, dtype: Any
+    shape: tuple[int, ...],
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: Options,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """ATen's op, which wants one dtype throughout and the normalized dimensions last."""
+    """Normalizes with torch's op, which needs one dtype, and the normalized dimensions last."""
     real = dtypes.common_dtype(compute_dtype(input.dtype), weight, bias)
     if options.broadcasts(weight) or options.broadcasts(bias):
-        return reference.affine(
-            aten_norm(shape, input.to(real), None, None, options, real), weight, bias, options
-        )
-    offset = weight is not None and options.weight_offset != 0
-    if offset or any(t is not None and t.dtype is not dtype for t in (input, weight, bias)):
+        normalized = aten_norm(shape, input.to(real), None, None, options, real)
+        return reference.affine(normalized, weight, bias, options)
+    has_offset = weight is not None and options.weight_offset != 0
+    if has_offset or any(t is not None and t.dtype is not dtype for t in (input, weight, bias)):
         input, weight, bias = input.to(real), dtypes.cast(weight, real), dtypes.cast(bias, real)
-    if offset:
+    if has_offset and weight is not None:
         weight = weight + options.weight_offset
 
     axes, last = options.axes(input), list(range(input.ndim - options.dims, input.ndim))
@@ -107,24 +122,38 @@ def aten_norm(
     return output.contiguous() if input.is_contiguous() else output
 
 
-def _on_shards(call: Call) -> Any:
-    name, input, residual, shape, weight, bias, out_dtype, options, save_output = call
-    shards = Shards(input, options.axes(input))
-    first = 0 if options.broadcasts(weight) or options.broadcasts(bias) else options.axes(input)[0]
-    terms = shards.local(input), None if residual is None else shards.local(residual)
-    parameters = shards.parameter(weight, first), shards.parameter(bias, first)
-    results = serve(NORM, Call(name, *terms, shape, *parameters, out_dtype, options, save_output))
-    return shards.join(results) if residual is None else tuple(map(shards.join, results))
+def _stock(call: Call) -> Result:
+    return _unfused(call, functools.partial(aten_norm, call.shape), sets_strides=False)
 
 
-NORM = Op(
-    lambda call: (call.residual, call.weight, call.bias),
-    _check,
-    _on_kernels,
-    lambda call: _unfused(call, reference.norm),
-    lambda call: _unfused(call, functools.partial(aten_norm, call.shape), sets_strides=False),
-    _on_shards,
+def _on_shards(call: Call) -> Result:
+    options, axes = call.options, call.options.axes(call.input)
+    shards = Shards(call.input, axes)
+    first_dim = 0 if options.broadcasts(call.weight) or options.broadcasts(call.bias) else axes[0]
+    local = call._replace(
+        input=shards.local(call.input),
+        residual=None if call.residual is None else shards.local(call.residual),
+        weight=shards.parameter(call.weight, first_dim),
+        bias=shards.parameter(call.bias, first_dim),
+    )
+    output, summed = serve(NORM, local)
+    return shards.join(output), None if summed is None else shards.join(summed)
+
+
+NORM: Op[Call, Result] = Op(
+    other_tensors=lambda call: (call.residual, call.weight, call.bias),
+    check=_check,
+    on_kernels=_on_kernels,
+    reference=lambda call: _unfused(call, reference.norm),
+    stock=_stock,
+    on_shards=_on_shards,
 )
+
+
+def choose_route(route: Route | None, eps: float, input: Tensor, *others: Tensor | None) -> Route:
+    """Returns a norm's route. A negative `eps`, which the kernels refuse, takes the reference."""
+    route = routing.route(input, *others) if route is None else route
+    return Route.REFERENCE if eps < 0 and route in (Route.EAGER, Route.REGISTERED) else route
 
 
 def normalize(
@@ -141,32 +170,28 @@ def normalize(
     save_output: bool = False,
     route: Route | None = None,
 ) -> Any:
-    """For the public function `name`."""
+    """Serves the public function `name`. Returns the output, and with a residual also the sum."""
     centered = name.endswith("layer_norm")
     if fx.has_proxy(input, residual, weight, bias):
-        operands = [input] if residual is None else [input, residual]
+        terms = [input] if residual is None else [input, residual]
         rest = [weight, bias, eps] if centered else [weight, eps]
         keywords = {"dim": dim, "out_dtype": out_dtype, "weight_offset": weight_offset}
         keywords |= {"save_output": save_output} if save_output else {}
-        return fx.record_call(name, *operands, normalized_shape, *rest, **keywords)
+        return fx.record_call(name, *terms, normalized_shape, *rest, **keywords)
     checks.check_tensors(name, input, residual=residual, weight=weight, bias=bias)
     checks.check_flag(name, "save_output", save_output)
     if eps is None and not centered:
         eps = dtypes.default_eps(input.dtype)
     eps = checks.check_numbers(name, eps, weight_offset)
-    route = routing.route(input, residual, weight, bias) if route is None else route
-    if eps < 0 and route in (Route.EAGER, Route.REGISTERED):  # torch allows it; the kernels do not
-        route = Route.REFERENCE
+    route = choose_route(route, eps, input, residual, weight, bias)
     out_dtype = dtypes.result_dtype(name, input, out_dtype, centered)
     weight, bias = dtypes.settle_parameters(input, weight, bias, centered)
     shape = checks.as_shape(name, normalized_shape)
-    # A nested tensor has no shape to match.
+    # Torch's op checks the shape itself, and a nested tensor has none to compare with.
     is_unchecked = route is Route.STOCK and dim is None
     first = -len(shape) if is_unchecked else checks.locate(name, input, shape, dim)
     options = Options(first, len(shape), eps, weight_offset, centered, dim is None)
-    parameters = checks.broadcast_parameters(name, input, weight, bias, options)
-    return serve(
-        NORM,
-        Call(name, input, residual, shape, *parameters, out_dtype, options, save_output),
-        route,
-    )
+    weight, bias = checks.broadcast_parameters(name, input, weight, bias, options)
+    call = Call(name, input, residual, shape, weight, bias, out_dtype, options, save_output)
+    output, summed = serve(NORM, call, route)
+    return output if summed is None else (output, summed)

@@ -1,4 +1,4 @@
-"""What a norm computes, apart from its tensors."""
+"""The arguments of the norms that are not tensors."""
 
 import math
 from typing import NamedTuple
@@ -9,35 +9,42 @@ from torch_ops._core import compat
 
 
 class Options(NamedTuple):
-    """The fields that the native ops take come first, in their order."""
+    """The options of a layer or RMS norm. The native ops take all but the last, in order."""
 
     dim: int  # the first normalized dimension; a negative one counts from the end
-    dims: int  # how many are normalized
+    dims: int  # the number of normalized dimensions
     eps: float
     weight_offset: float
     centered: bool  # False for an RMS norm
-    trailing: bool  # the caller named no `dim`, and so expects the strides that torch gives
+    trailing: bool  # True if the caller named no `dim`, and so expects the strides that torch gives
 
     @property
     def name(self) -> str:
         return "layer_norm" if self.centered else "rms_norm"
 
+    def native(self) -> tuple[object, ...]:
+        """Returns the fields that the native ops take."""
+        return self[:-1]
+
     def axes(self, input: Tensor) -> list[int]:
+        """Returns the indices of the normalized dimensions."""
         first = self.dim % input.ndim
         return list(range(first, first + self.dims))
 
     def shape(self, input: Tensor) -> tuple[int, ...]:
+        """Returns the sizes of the normalized dimensions."""
         return tuple(input.shape[self.dim :][: self.dims])
 
     def count_rows(self, input: Tensor) -> int:
+        """Returns the product of the sizes of the dimensions that are not normalized."""
         return math.prod((*input.shape[: self.dim], *input.shape[self.dim :][self.dims :]))
 
     def broadcasts(self, parameter: Tensor | None) -> bool:
-        """Whether a weight or a bias has dimensions for the rows too."""
+        """Tells whether a weight or a bias has more dimensions than the normalized ones."""
         return parameter is not None and len(parameter.shape) > self.dims
 
     def keeps_format(self, input: Tensor) -> bool:
-        """Whether results take the input's memory format. Otherwise they are contiguous."""
+        """Tells whether results take the input's memory format. Otherwise they are contiguous."""
         # Torch's rms_norm keeps channels-last, and no other format.
         return not self.trailing or (
             not self.centered
@@ -47,17 +54,15 @@ class Options(NamedTuple):
         )
 
 
-SCHEMA = "int dim, int dims, float eps, float weight_offset, bool centered, bool trailing"
-
-# `Activation` in csrc/norm/args.h.
+# These are the numbers of `Activation` in csrc/norm/args.h.
 SILU, SIGMOID = 1, 2
 ACTIVATIONS = {"silu": SILU, "sigmoid": SIGMOID}
 
 
 class GateOptions(NamedTuple):
-    """Of a gated RMS norm over the last `dims` dimensions, in the order of the native ops."""
+    """The options of a gated RMS norm, in the order in which the native ops take them."""
 
-    dims: int
+    dims: int  # the number of trailing dimensions that are normalized
     eps: float
     weight_offset: float
     activation: int
@@ -65,7 +70,5 @@ class GateOptions(NamedTuple):
 
     @property
     def norm(self) -> Options:
+        """The options of the same RMS norm without the gate."""
         return Options(-self.dims, self.dims, self.eps, self.weight_offset, False, True)
-
-
-GATE_SCHEMA = "int dims, float eps, float weight_offset, int activation, bool gate_first"

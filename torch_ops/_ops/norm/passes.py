@@ -1,24 +1,28 @@
-"""The norms' two passes on the kernels: what they allocate, launch and save."""
+"""The forward and the backward pass of the layer norm and the RMS norm on the kernels.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+The gated norm and the group norm share the helpers at the top of this file.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, contiguous_format, empty_like, preserve_format
 
 from torch_ops._core import native, routing, workspace
 from torch_ops._core.checks import check_allocated, check_shape, compute_dtype, reject
-from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
+from torch_ops._core.passes import Allocator, Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
 from torch_ops._ops.norm import checks, reference
-from torch_ops._ops.norm.options import SCHEMA, Options
-
-Optional = Tensor | None
+from torch_ops._ops.norm.options import Options
 
 
-def _has_packed_rows(parameter: Tensor, input: Optional) -> bool:
-    """As a chunk of a wider tensor has, which broadcasts from the input's first dimension."""
+def _has_packed_rows(parameter: Tensor, input: Tensor | None) -> bool:
+    """Tells whether a parameter has one contiguous, aligned row for each sample of the batch.
+
+    A chunk of a wider modulation tensor is such a parameter.
+    """
     if input is None or not parameter.ndim == input.ndim > 2:
         return False
     rows, *_, width = parameter.shape
@@ -26,10 +30,11 @@ def _has_packed_rows(parameter: Tensor, input: Optional) -> bool:
     return is_matrix and parameter.stride(-1) == 1 and parameter.stride(0) % 8 == 0
 
 
-def packed(parameter: Optional, input: Optional = None) -> Optional:
-    """A weight or a bias that is contiguous and starts at a multiple of 16 bytes.
+def packed(parameter: Tensor | None, input: Tensor | None = None) -> Tensor | None:
+    """Returns a weight or a bias as the kernels can read it, which may take a copy.
 
-    One that broadcasts against `input` may have gaps between its rows.
+    They need it to be contiguous and to start at a multiple of 16 bytes. A parameter that
+    broadcasts against `input` may have gaps between its rows.
     """
     if parameter is None:
         return None
@@ -37,200 +42,237 @@ def packed(parameter: Optional, input: Optional = None) -> Optional:
         parameter.is_contiguous() or _has_packed_rows(parameter, input)
     ):
         return parameter
-    if not parameter.untyped_storage().nbytes():  # the native op refuses it; a copy would crash
+    # Copying a tensor whose storage was freed would crash. The native op refuses it.
+    if not parameter.untyped_storage().nbytes():
         return parameter
     return parameter.clone(memory_format=contiguous_format)
 
 
-def run_fused(launch: Callable[..., bool], *read: Any) -> bool:
-    """Whether a fused kernel took the tensors that it reads, or else their contiguous copies."""
-    if launch(*read):
+def run_fused(launch: Callable[..., bool], *tensors: Tensor | None) -> bool:
+    """Tries `launch(*tensors)`, and then contiguous copies. Tells whether a kernel ran."""
+    if launch(*tensors):
         return True
-    copies = [t if t is None else t.contiguous() for t in read]
-    return any(copy is not t for copy, t in zip(copies, read, strict=True)) and launch(*copies)
+    copies = [t if t is None else t.contiguous() for t in tensors]
+    return any(copy is not t for copy, t in zip(copies, tensors, strict=True)) and launch(*copies)
 
 
-def like(input: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
+def new_like(input: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
+    """Allocates a tensor of the input's shape, with the strides that the norm's results have."""
     format = preserve_format if options.keeps_format(input) else contiguous_format
     return empty_like(input, dtype=dtype, memory_format=format)
 
 
-def like_parameter(parameter: Optional) -> Any:
-    return parameter is not None and (lambda: parameter.new_empty(parameter.shape))
-
-
-def moments_for(input: Tensor, options: Options) -> Tensor:
+def new_moments(input: Tensor, options: Options) -> Tensor:
+    """Allocates the mean and the variance of each row, or for an RMS norm its mean square."""
     real = compute_dtype(input.dtype)
     return input.new_empty(1 + options.centered, options.count_rows(input), dtype=real)
 
 
-def scratch_for(to: Tensors, input: Tensor, moments: Tensor) -> Optional:
-    if "weight" not in to and "bias" not in to:
+def like_parameter(parameter: Tensor | None) -> Allocator:
+    """Returns the allocator of a parameter's gradient."""
+    return parameter is not None and (lambda: parameter.new_empty(parameter.shape))
+
+
+def workspace_for(results: Tensors, input: Tensor, moments: Tensor) -> Tensor | None:
+    """Allocates the workspace that a backward pass needs for the parameters' gradients."""
+    if "weight" not in results and "bias" not in results:
         return None
     return workspace.for_parameter_grads(input, input.numel() // moments.shape[1])
 
 
-def to_save(parameter: Optional) -> Optional:
-    """DeepSpeed empties a parameter after its pass. Checkpoints alias one that trains."""
+def to_save(parameter: Tensor | None) -> Tensor | None:
+    """Returns the tensor to save for a parameter: an alias if it is frozen, or else itself.
+
+    DeepSpeed empties a parameter after the forward pass, and an alias keeps the values. Activation
+    checkpointing makes its own alias of a parameter that requires grad.
+    """
     return parameter if parameter is None or parameter.requires_grad else parameter.detach()
 
 
-def _results(
-    input: Tensor, residual: Any, weight: Any, bias: Any, dtype: torch.dtype, options: Options
-) -> Allocators:
-    def summed() -> Tensor:
-        checks.check_residual(options.name, input, residual)
-        return like(input, options, torch.promote_types(input.dtype, residual.dtype))
-
-    return {
-        "output": lambda: like(input, options, dtype),
-        "summed": residual is not None and summed,
-        "moments": lambda: moments_for(input, options),
-    }
-
-
-def _launch(
-    to: Tensors, input: Tensor, residual: Any, weight: Any, bias: Any, _: Any, options: Options
-) -> None:
-    terms = input, residual
-    if residual is not None:  # the native op takes the wider one first, and so cannot name them
-        check_allocated(options.name, input=input, residual=residual)
-        terms = (residual, input) if residual.itemsize > input.itemsize else terms
-    parameters, others = (
-        (packed(weight, input), packed(bias, input)),
-        (to.get("summed"), to.get("moments")),
-    )
-
-    def launch(*operands: Any, output: Tensor = to["output"]) -> bool:
-        return workspace.run(
-            native.norm_into, input, None, *operands, *options[:-1], output, *others
-        )
-
-    if not run_fused(lambda *read: launch(*read, *parameters), *terms):
-        normal = like(input, options, compute_dtype(input.dtype))
-        launch(*terms, None, None, output=normal)
-        to["output"].copy_(reference.affine(normal, weight, bias, options))
-
-
-def explain_dims(op: str, input: Tensor, dim: int, dims: int, **_: Any) -> None:
+def check_dims(op: str, input: Tensor, options: Options) -> None:
+    dim, dims = options.dim, options.dims
     if not 1 <= dims <= input.ndim - checks.check_dim(op, input, dim):
         reject(op, f"input of shape {list(input.shape)} has no {dims} dims from dim {dim}")
 
 
-FORWARD = Pass(
-    "_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, ScalarType out_dtype, "
-    f"{SCHEMA})",
-    Options,
-    _results,
-    _launch,
-    explain_dims,
-)
-
-
-def _gradients(_: Any, __: Any, input: Tensor, weight: Any, bias: Any, *rest: Any) -> Allocators:
-    """`input` is what was normalized. "narrow" is a copy of its gradient for a 16-bit term."""
-    _, narrow_dtype, wanted, options = rest
-    check_wanted("_norm_backward", wanted)
-
-    return {
-        "input": wanted[0] and (lambda: like(input, options, input.dtype)),
-        "narrow": wanted[0] and narrow_dtype and (lambda: like(input, options, narrow_dtype)),
-        "weight": wanted[1] and like_parameter(weight),
-        "bias": wanted[2] and like_parameter(bias),
-    }
-
-
-def _launch_backward(
-    to: Tensors, grad: Tensor, grad_summed: Any, input: Tensor, *rest: Any
-) -> None:
-    weight, _, moments, _, _, options = rest
-    if input.numel() == 0:
-        check_shape("norm_backward", "grad_output", grad, tuple(input.shape))
-        for result in to.values():
-            result.zero_()
-        return
-    scratch = scratch_for(to, input, moments)
-    results = [to.get(name) for name in ("input", "narrow", "weight", "bias")]
-
-    def launch(*operands: Any, results: Sequence[Optional] = results) -> bool:
-        return workspace.run(
-            native.norm_backward_into, input, scratch, *operands, moments, *options[:-1], *results
-        )
-
-    if run_fused(lambda *read: launch(*read, packed(weight, input)), grad, grad_summed, input):
-        return
-    wide = grad.to(compute_dtype(input.dtype))
-    if "input" in to:
-        launch(
-            reference.weigh(wide, weight, options),
-            grad_summed,
-            input,
-            None,
-            results=[*results[:2], None, None],
-        )
-    if "weight" in to:
-        normal = FORWARD.run((input, None, None, None, wide.dtype, options))["output"]
-        to["weight"].copy_(reference.over_rows(normal.mul_(wide), weight, options))
-    if "bias" in to:
-        to["bias"].copy_(reference.over_rows(wide, to["bias"], options))
-
-
-def explain_moments(op: str, moments: Tensor, **_: Any) -> None:
+def check_moments(op: str, moments: Tensor) -> None:
     if moments.ndim != 2 or moments.numel() == 0:
         reject(op, f"moments must have a column for each row, got shape {list(moments.shape)}")
 
 
-BACKWARD = Pass(
-    "_norm_backward(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor? weight, "
-    f"Tensor? bias, Tensor moments, ScalarType? narrow_dtype, bool[] wanted, {SCHEMA})",
-    Options,
-    _gradients,
-    _launch_backward,
-    explain_moments,
+class Forward(NamedTuple):
+    input: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    out_dtype: torch.dtype
+    options: Options
+
+
+def _forward_results(args: Forward) -> Allocators:
+    input, residual, options = args.input, args.residual, args.options
+
+    def new_sum(residual: Tensor) -> Tensor:
+        checks.check_residual(options.name, input, residual)
+        return new_like(input, options, torch.promote_types(input.dtype, residual.dtype))
+
+    return {
+        "output": lambda: new_like(input, options, args.out_dtype),
+        "summed": residual is not None and (lambda: new_sum(residual)),
+        "moments": lambda: new_moments(input, options),
+    }
+
+
+def _launch_forward(args: Forward, results: Tensors) -> None:
+    input, residual, options = args.input, args.residual, args.options
+    terms = input, residual
+    if residual is not None:
+        # The native op takes the wider term first, so its own message could name the wrong one.
+        check_allocated(options.name, input=input, residual=residual)
+        terms = (residual, input) if residual.itemsize > input.itemsize else terms
+    weight, bias = packed(args.weight, input), packed(args.bias, input)
+    summed, moments = results.get("summed"), results.get("moments")
+
+    def launch(*tensors: Tensor | None, output: Tensor = results["output"]) -> bool:
+        return workspace.run(
+            native.norm_into, input, None, *tensors, *options.native(), output, summed, moments
+        )
+
+    if not run_fused(lambda *terms: launch(*terms, weight, bias), *terms):
+        # No kernel applies these parameters, which broadcast, on this layout. Torch's ops do.
+        normalized = new_like(input, options, compute_dtype(input.dtype))
+        launch(*terms, None, None, output=normalized)
+        results["output"].copy_(reference.affine(normalized, args.weight, args.bias, options))
+
+
+FORWARD = Pass(
+    "_norm",
+    Forward,
+    _forward_results,
+    _launch_forward,
+    explain=lambda op, args: check_dims(op, args.input, args.options),
 )
 
 
-def _save(
-    results: Tensors, input: Tensor, residual: Any, weight: Any, bias: Any, _: Any, options: Options
-) -> tuple[Sequence[Optional], Sequence[Any]]:
-    normalized, terms = results.get("summed", input), {"input": input, "residual": residual}
-    narrow = [
-        (n, t.dtype) for n, t in terms.items() if t is not None and t.dtype != normalized.dtype
-    ]
-    return (normalized, to_save(weight), to_save(bias), results["moments"]), (options, *narrow)
+class Backward(NamedTuple):
+    grad_output: Tensor
+    grad_summed: Tensor | None
+    input: Tensor  # the tensor that was normalized, which after a fused add is the sum
+    weight: Tensor | None
+    bias: Tensor | None
+    moments: Tensor
+    narrow_dtype: torch.dtype | None  # asks for "narrow", a 16-bit copy of the input's gradient
+    wanted: Sequence[bool]  # whether to compute the gradients of input, weight and bias
+    options: Options
 
 
-def _backward(
-    grads: Grads,
-    needs: set[str],
-    input: Tensor,
-    weight: Optional,
-    bias: Optional,
-    moments: Tensor,
-    fields: Sequence[Any],
-    narrow: tuple[str, torch.dtype | None] = ("", None),
-) -> Grads:
-    """`narrow` is a term with fewer bits than the sum. Autograd rounds what has too many."""
-    grad, grad_summed, options = grads["output"], grads.get("summed"), Options(*fields)
+def _backward_results(args: Backward) -> Allocators:
+    input, narrow_dtype, wanted, options = args.input, args.narrow_dtype, args.wanted, args.options
+    check_wanted("_norm_backward", wanted)
+    return {
+        "input": wanted[0] and (lambda: new_like(input, options, input.dtype)),
+        "narrow": wanted[0]
+        and narrow_dtype is not None
+        and (lambda: new_like(input, options, narrow_dtype)),
+        "weight": wanted[1] and like_parameter(args.weight),
+        "bias": wanted[2] and like_parameter(args.bias),
+    }
+
+
+def _launch_backward(args: Backward, results: Tensors) -> None:
+    grad, grad_summed, input = args.grad_output, args.grad_summed, args.input
+    weight, moments, options = args.weight, args.moments, args.options
+    if input.numel() == 0:
+        check_shape("norm_backward", "grad_output", grad, tuple(input.shape))
+        for result in results.values():
+            result.zero_()
+        return
+    scratch = workspace_for(results, input, moments)
+    input_grads = results.get("input"), results.get("narrow")
+    parameter_grads = results.get("weight"), results.get("bias")
+
+    def launch(*tensors: Tensor | None, sums: Sequence[Tensor | None] = parameter_grads) -> bool:
+        arguments = *tensors, moments, *options.native(), *input_grads, *sums
+        return workspace.run(native.norm_backward_into, input, scratch, *arguments)
+
+    if run_fused(lambda *read: launch(*read, packed(weight, input)), grad, grad_summed, input):
+        return
+    # As in the forward pass, the kernel runs without the parameters, and torch's ops do the rest.
+    grad = grad.to(compute_dtype(input.dtype))
+    if "input" in results:
+        launch(reference.weigh(grad, weight, options), grad_summed, input, None, sums=(None, None))
+    if "weight" in results:
+        normalized = FORWARD.run(Forward(input, None, None, None, grad.dtype, options))["output"]
+        results["weight"].copy_(reference.over_rows(normalized.mul_(grad), weight, options))
+    if "bias" in results:
+        results["bias"].copy_(reference.over_rows(grad, results["bias"], options))
+
+
+BACKWARD = Pass(
+    "_norm_backward",
+    Backward,
+    _backward_results,
+    _launch_backward,
+    explain=lambda op, args: check_moments(op, args.moments),
+)
+
+INPUTS = "input", "residual", "weight", "bias"
+
+
+class Saved(NamedTuple):
+    normalized: Tensor  # the input, or after a fused add the sum
+    weight: Tensor | None
+    bias: Tensor | None
+    moments: Tensor
+    options: Options
+    # A fused add may have a float32 and a 16-bit term. The kernel then writes the gradient of the
+    # 16-bit term in that dtype, which spares autograd a cast.
+    narrow_term: int | None  # the index of that term in `INPUTS`
+    narrow_is_bfloat16: bool
+
+
+def _save(args: Forward, results: Tensors) -> Saved:
+    input, residual = args.input, args.residual
+    narrow_term, is_bfloat16 = None, False
+    if residual is not None and residual.dtype is not input.dtype:
+        narrow_term = INPUTS.index("input" if input.itemsize == 2 else "residual")
+        is_bfloat16 = torch.bfloat16 in (input.dtype, residual.dtype)
+    normalized, weight, bias = (
+        results.get("summed", input),
+        to_save(args.weight),
+        to_save(args.bias),
+    )
+    return Saved(
+        normalized, weight, bias, results["moments"], args.options, narrow_term, is_bfloat16
+    )
+
+
+def _backward(saved: Saved, grads: Tensors, needs: Collection[str]) -> Grads:
+    input, weight, bias, options = saved.normalized, saved.weight, saved.bias, saved.options
+    grad, grad_summed = grads.get("output"), grads.get("summed")
     if grad is None:
         return {"input": grad_summed, "residual": grad_summed}
     wanted = "input" in needs or "residual" in needs, "weight" in needs, "bias" in needs
     route = routing.route_backward(grad, grad_summed)
     if route is Route.REFERENCE:
-        total, of_weight, of_bias = reference.norm_backward(
+        total, grad_weight, grad_bias = reference.norm_backward(
             grad, input, weight, options, wanted, bias
         )
         if total is not None and grad_summed is not None:
             total = total + grad_summed
-        return {"input": total, "residual": total, "weight": of_weight, "bias": of_bias}
-    # A saved-tensor hook may hand back any strides.
-    tensors = grad, grad_summed, input, weight, bias, moments.contiguous()
-    narrow_dtype = narrow[1] if narrow[0] in needs else None
-    found = BACKWARD(route is Route.EAGER, *tensors, narrow_dtype, wanted, options)
-    return {**found, "residual": found.get("input"), narrow[0]: found.get("narrow")}
+        return {"input": total, "residual": total, "weight": grad_weight, "bias": grad_bias}
+    narrow_name, narrow_dtype = None, None
+    if saved.narrow_term is not None and INPUTS[saved.narrow_term] in needs:
+        narrow_name = INPUTS[saved.narrow_term]
+        narrow_dtype = torch.bfloat16 if saved.narrow_is_bfloat16 else torch.float16
+    moments = saved.moments.contiguous()  # A saved-tensor hook may hand back any strides.
+    args = Backward(grad, grad_summed, input, weight, bias, moments, narrow_dtype, wanted, options)
+    computed = BACKWARD(args, route is Route.EAGER)
+    named = {**computed, "residual": computed.get("input")}
+    if narrow_name is not None:
+        named[narrow_name] = computed["narrow"]
+    return named
 
 
-_INPUTS = "input", "residual", "weight", "bias"
-FORWARD.differentiate_by(
-    Gradient(_INPUTS, {"output": _INPUTS, "summed": _INPUTS[:2]}, _save, _backward)
-)
+GRADIENT = Gradient(INPUTS, {"output": INPUTS, "summed": ("input", "residual")}, Saved, _backward)
+FORWARD.differentiate_by(GRADIENT, _save)

@@ -1,4 +1,4 @@
-"""Settles a gated norm's arguments, and describes the op to the router."""
+"""Checks the arguments of a gated RMS norm, and implements the op for each route."""
 
 import functools
 from typing import NamedTuple
@@ -6,15 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops._core import fx, routing
+from torch_ops._core import fx
 from torch_ops._core.checks import check_allocated, check_tensor, compute_dtype
 from torch_ops._core.router import Op, serve
 from torch_ops._core.routing import Route
 from torch_ops._core.sharding import Shards
-from torch_ops._ops.norm import checks, dtypes, op
-from torch_ops._ops.norm.gated import passes as gated_passes
-from torch_ops._ops.norm.gated import reference
+from torch_ops._ops.norm import checks, dtypes
+from torch_ops._ops.norm import reference as plain
+from torch_ops._ops.norm.gated import passes, reference
 from torch_ops._ops.norm.gated.passes import OP
+from torch_ops._ops.norm.op import PlainNorm, aten_norm, choose_route
 from torch_ops._ops.norm.options import ACTIVATIONS, GateOptions
 
 
@@ -27,52 +28,53 @@ class Call(NamedTuple):
     shape: tuple[int, ...]
 
     def common_dtype(self) -> torch.dtype:
-        """That in which the input and the gate are read."""
+        """Returns the dtype that the input and the gate are cast to."""
         if self.out_dtype is torch.float64:
             return torch.float64
         return torch.promote_types(self.input.dtype, self.gate.dtype)
 
 
 def _check(call: Call, route: Route) -> None:
-    if route is not Route.STOCK:  # which has checks of its own
+    if route is not Route.STOCK:  # Torch's ops check their own arguments.
         checks.check_residual(OP, call.input, call.gate, "gate")
         checks.check_operands(OP, call.input, call.weight, None, call.options.norm)
 
 
 def _on_kernels(call: Call, is_eager: bool) -> Tensor:
-    input, gate, weight, out_dtype, options, _ = call
+    input, gate, weight = call.input, call.gate, call.weight
     if is_eager:
         check_allocated(OP, input=input, gate=gate, weight=weight)
     common = call.common_dtype()
-    dtype = common if out_dtype is common else compute_dtype(common)
+    dtype = common if call.out_dtype is common else compute_dtype(common)
     if weight is not None and weight.dtype is not dtype:
         weight = weight.to(compute_dtype(dtype))
-    output = gated_passes.FORWARD(
-        is_eager, input.to(common), gate.to(common), weight, dtype, options
-    )
-    return output["output"].to(out_dtype)
+    args = passes.Forward(input.to(common), gate.to(common), weight, dtype, call.options)
+    return passes.FORWARD(args, is_eager)["output"].to(call.out_dtype)
 
 
-def _reference(call: Call) -> Tensor:
-    return reference.gated(
-        call.input.to(call.common_dtype()), *call[1:3], call.options, call.out_dtype
-    )
-
-
-def _stock(call: Call) -> Tensor:
+def _unfused(call: Call, norm: PlainNorm) -> Tensor:
     input = call.input.to(call.common_dtype())
-    return reference.gated(
-        input, *call[1:3], call.options, call.out_dtype, functools.partial(op.aten_norm, call.shape)
-    )
+    return reference.gated(input, call.gate, call.weight, call.options, call.out_dtype, norm)
 
 
 def _on_shards(call: Call) -> Tensor:
     shards = Shards(call.input, call.options.norm.axes(call.input))
-    local = shards.local(call.input), shards.local(call.gate), shards.parameter(call.weight)
-    return shards.join(serve(GATED_NORM, Call(*local, *call[3:])))
+    local = call._replace(
+        input=shards.local(call.input),
+        gate=shards.local(call.gate),
+        weight=shards.parameter(call.weight),
+    )
+    return shards.join(serve(GATED_NORM, local))
 
 
-GATED_NORM = Op(lambda call: call[1:3], _check, _on_kernels, _reference, _stock, _on_shards)
+GATED_NORM: Op[Call, Tensor] = Op(
+    other_tensors=lambda call: (call.gate, call.weight),
+    check=_check,
+    on_kernels=_on_kernels,
+    reference=lambda call: _unfused(call, plain.norm),
+    stock=lambda call: _unfused(call, functools.partial(aten_norm, call.shape)),
+    on_shards=_on_shards,
+)
 
 
 def normalize(
@@ -87,6 +89,7 @@ def normalize(
     weight_offset: float = 0.0,
     route: Route | None = None,
 ) -> Tensor:
+    """Serves `torch_ops.gated_rms_norm` in Python."""
     if fx.has_proxy(input, gate, weight):
         keywords = {
             "activation": activation,
@@ -102,12 +105,9 @@ def normalize(
     check_tensor(OP, "gate", gate)
     checks.check_activation(OP, activation, ("silu", "sigmoid"))
     checks.check_flag(OP, "gate_first", gate_first)
-    eps = checks.check_numbers(
-        OP, dtypes.default_eps(input.dtype) if eps is None else eps, weight_offset
-    )
-    route = routing.route(input, gate, weight) if route is None else route
-    if eps < 0 and route in (Route.EAGER, Route.REGISTERED):  # as for the other norms
-        route = Route.REFERENCE
+    eps = dtypes.default_eps(input.dtype) if eps is None else eps
+    eps = checks.check_numbers(OP, eps, weight_offset)
+    route = choose_route(route, eps, input, gate, weight)
     out_dtype = dtypes.result_dtype(OP, input, out_dtype, False)
     shape = checks.as_shape(OP, normalized_shape)
     if not input.is_nested:
@@ -115,5 +115,4 @@ def normalize(
     options = GateOptions(len(shape), eps, weight_offset, ACTIVATIONS[activation], gate_first)
     weight, _ = dtypes.settle_parameters(input, weight, None, False)
     weight, _ = checks.broadcast_parameters(OP, input, weight, None, options.norm)
-    output: Tensor = serve(GATED_NORM, Call(input, gate, weight, out_dtype, options, shape), route)
-    return output
+    return serve(GATED_NORM, Call(input, gate, weight, out_dtype, options, shape), route)

@@ -1,4 +1,4 @@
-"""Settles a group norm's arguments, and describes the op to the router."""
+"""Checks the arguments of a group norm, and implements the op for each route."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from torch_ops._ops.norm import dtypes
 from torch_ops._ops.norm.group import passes, reference
 from torch_ops._ops.norm.group.passes import OP
 from torch_ops._ops.norm.group.reference import Options
+from torch_ops._ops.norm.op import choose_route
 
 
 class Call(NamedTuple):
@@ -24,17 +25,18 @@ class Call(NamedTuple):
     options: Options
 
     def in_dtype(self, dtype: torch.dtype) -> "Call":
+        """Returns the same call with its tensors cast to `dtype`."""
         dtype = dtypes.common_dtype(dtype, self.weight, self.bias)
         weight, bias = dtypes.cast(self.weight, dtype), dtypes.cast(self.bias, dtype)
         return Call(self.input.to(dtype), weight, bias, self.out_dtype, self.options)
 
 
 def _check(call: Call, route: Route) -> None:
-    if route is Route.STOCK:  # which has checks of its own
+    if route is Route.STOCK:  # Torch's op checks its own arguments.
         return
-    input, weight, bias, _, options = call
+    input, weight, bias = call.input, call.weight, call.bias
     checks.check_strided(OP, input=input, weight=weight, bias=bias)
-    passes.check_groups(OP, input, options.num_groups)
+    passes.check_groups(OP, input, call.options.num_groups)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
             checks.check_shape(OP, name, parameter, (input.shape[1],))
@@ -42,42 +44,50 @@ def _check(call: Call, route: Route) -> None:
 
 
 def _on_kernels(call: Call, is_eager: bool) -> Tensor:
-    if call.out_dtype is torch.float64:  # which the kernels compute in only for such an input
+    if call.out_dtype is torch.float64:  # The kernels compute in float64 only for such an input.
         if is_eager:
             checks.check_allocated(OP, input=call.input, weight=call.weight, bias=call.bias)
         call = call.in_dtype(torch.float64)
     dtype = dtypes.kernel_dtype(call.input, None, call.out_dtype)
-    output = passes.FORWARD(is_eager, *call[:3], dtype, call.options)["output"]
+    args = passes.Forward(call.input, call.weight, call.bias, dtype, call.options)
+    output = passes.FORWARD(args, is_eager)["output"]
     return output if dtype is call.out_dtype else output.to(call.out_dtype)
 
 
 def _reference(call: Call) -> Tensor:
     call = call.in_dtype(torch.float64) if call.out_dtype is torch.float64 else call
-    return reference.group_norm(*call[:3], call.options, call.out_dtype)
+    return reference.group_norm(call.input, call.weight, call.bias, call.options, call.out_dtype)
 
 
 def _stock(call: Call) -> Tensor:
-    """ATen's op, which wants one dtype throughout, and would round before the activation."""
-    num_groups, eps, silu = call.options
-    if silu or any(t is not None and t.dtype is not call.out_dtype for t in call[:3]):
-        call = call.in_dtype(
-            checks.compute_dtype(torch.promote_types(call.input.dtype, call.out_dtype))
-        )
+    options, tensors = call.options, (call.input, call.weight, call.bias)
+    # Torch's op needs one dtype throughout, and in 16 bits it would round before the activation.
+    if options.silu or any(t is not None and t.dtype is not call.out_dtype for t in tensors):
+        widest = torch.promote_types(call.input.dtype, call.out_dtype)
+        call = call.in_dtype(checks.compute_dtype(widest))
     # Only the functional form gives per-sample gradients, but it refuses a single value per group.
     per_sample = routing.is_expanded(call.weight) or routing.is_expanded(call.bias)
     group_norm = torch.nn.functional.group_norm if per_sample else torch.group_norm
-    output = group_norm(call.input, num_groups, call.weight, call.bias, eps)
-    output = torch.nn.functional.silu(output) if silu else output
+    output = group_norm(call.input, options.num_groups, call.weight, call.bias, options.eps)
+    output = torch.nn.functional.silu(output) if options.silu else output
     return output if output.dtype is call.out_dtype else output.to(call.out_dtype)
 
 
 def _on_shards(call: Call) -> Tensor:
     shards = Shards(call.input, range(1, call.input.ndim))
-    parameters = shards.parameter(call.weight, 1), shards.parameter(call.bias, 1)
-    return shards.join(serve(GROUP_NORM, Call(shards.local(call.input), *parameters, *call[3:])))
+    weight, bias = shards.parameter(call.weight, 1), shards.parameter(call.bias, 1)
+    local = call._replace(input=shards.local(call.input), weight=weight, bias=bias)
+    return shards.join(serve(GROUP_NORM, local))
 
 
-GROUP_NORM = Op(lambda call: call[1:3], _check, _on_kernels, _reference, _stock, _on_shards)
+GROUP_NORM: Op[Call, Tensor] = Op(
+    other_tensors=lambda call: (call.weight, call.bias),
+    check=_check,
+    on_kernels=_on_kernels,
+    reference=_reference,
+    stock=_stock,
+    on_shards=_on_shards,
+)
 
 
 def normalize(
@@ -90,6 +100,7 @@ def normalize(
     out_dtype: torch.dtype | None = None,
     route: Route | None = None,
 ) -> Tensor:
+    """Serves `torch_ops.group_norm` in Python."""
     if fx.has_proxy(input, weight, bias):
         keywords = {"activation": activation, "out_dtype": out_dtype}
         recorded: Tensor = fx.record_call(OP, input, num_groups, weight, bias, eps, **keywords)
@@ -99,11 +110,8 @@ def normalize(
         checks.reject_type(OP, "num_groups", "an integer", num_groups)
     norm_checks.check_activation(OP, activation, (None, "silu"))
     eps = norm_checks.check_numbers(OP, eps)
-    route = routing.route(input, weight, bias) if route is None else route
-    if eps < 0 and route in (Route.EAGER, Route.REGISTERED):  # torch allows it; the kernels do not
-        route = Route.REFERENCE
+    route = choose_route(route, eps, input, weight, bias)
     out_dtype = dtypes.result_dtype(OP, input, out_dtype, True)
-    parameters = dtypes.settle_parameters(input, weight, bias, True)
+    weight, bias = dtypes.settle_parameters(input, weight, bias, True)
     options = Options(num_groups, eps, activation is not None)
-    output: Tensor = serve(GROUP_NORM, Call(input, *parameters, out_dtype, options), route)
-    return output
+    return serve(GROUP_NORM, Call(input, weight, bias, out_dtype, options), route)

@@ -1,8 +1,8 @@
-"""The group norm's two passes on the kernels: what they allocate, launch and save."""
+"""The forward and the backward pass of the group norm on the kernels."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +13,44 @@ from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
 from torch_ops._ops.norm.group import reference
-from torch_ops._ops.norm.group.reference import SCHEMA, Options
+from torch_ops._ops.norm.group.reference import Options
 from torch_ops._ops.norm.passes import like_parameter, packed, to_save
 
 OP = "group_norm"
+INPUTS = "input", "weight", "bias"
 
 
-def check_groups(op: str, input: Tensor, num_groups: int, **_: Any) -> None:
-    """The messages end as torch's begin, for callers that match on those."""
+class Forward(NamedTuple):
+    input: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    out_dtype: torch.dtype
+    options: Options
+
+
+class Saved(NamedTuple):
+    input: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    statistics: Tensor  # three numbers for each group of each image
+    options: Options
+
+
+class Backward(NamedTuple):
+    grad_output: Tensor
+    input: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    statistics: Tensor
+    wanted: Sequence[bool]  # whether to compute the gradient of each of `INPUTS`
+    options: Options
+
+
+def check_groups(op: str, input: Tensor, num_groups: int) -> None:
+    """Checks that the input's channels can be split into `num_groups` groups that are not empty.
+
+    The messages end with the start of torch's own, because some callers match on that text.
+    """
     if input.ndim < 2:
         reject(
             op,
@@ -43,119 +73,96 @@ def check_groups(op: str, input: Tensor, num_groups: int, **_: Any) -> None:
         )
 
 
-def _format_for(input: Tensor) -> torch.memory_format:
+def _explain(op: str, args: Forward | Backward) -> None:
+    check_groups(op, args.input, args.options.num_groups)
+
+
+def _result_format(input: Tensor) -> torch.memory_format:
     if not reference.is_channels_last(input):
         return torch.contiguous_format
     return torch.channels_last if input.ndim == 4 else torch.channels_last_3d
 
 
 def _readable(input: Tensor, format: torch.memory_format) -> Tensor:
-    """The kernels take gaps between images and channels, but none between pixels."""
+    """Returns the input, or a copy if it has gaps between pixels, which the kernels cannot read."""
     if input.is_contiguous(memory_format=format):
         return input
     check_allocated(OP, input=input)
     return input if input[0, 0].is_contiguous() else input.contiguous()
 
 
-def _results(
-    input: Tensor, weight: Any, bias: Any, dtype: torch.dtype, options: Options
-) -> Allocators:
-    check_groups(OP, input, options.num_groups)
+def _forward_results(args: Forward) -> Allocators:
+    input, dtype, num_groups = args.input, args.out_dtype, args.options.num_groups
+    check_groups(OP, input, num_groups)
     return {
-        "output": lambda: torch.empty_like(input, dtype=dtype, memory_format=_format_for(input)),
+        "output": lambda: torch.empty_like(input, dtype=dtype, memory_format=_result_format(input)),
         "statistics": lambda: input.new_empty(
-            input.shape[0], options.num_groups, 3, dtype=compute_dtype(input.dtype)
+            input.shape[0], num_groups, 3, dtype=compute_dtype(input.dtype)
         ),
     }
 
 
-def _launch(to: Tensors, input: Tensor, weight: Any, bias: Any, _: Any, options: Options) -> None:
-    format = _format_for(input)
-    operands = _readable(input, format), packed(weight), packed(bias), *options
-    results = to["output"], to["statistics"]
-    workspace.run(
-        native.group_norm_into,
-        input,
-        None,
-        *operands,
-        format is not torch.contiguous_format,
-        *results,
-    )
+def _launch_forward(args: Forward, results: Tensors) -> None:
+    input, format = args.input, _result_format(args.input)
+    tensors = _readable(input, format), packed(args.weight), packed(args.bias)
+    channels_last = format is not torch.contiguous_format
+    arguments = *tensors, *args.options, channels_last, results["output"], results["statistics"]
+    workspace.run(native.group_norm_into, input, None, *arguments)
 
 
-FORWARD = Pass(
-    f"_group_norm(Tensor input, Tensor? weight, Tensor? bias, ScalarType out_dtype, {SCHEMA})",
-    Options,
-    _results,
-    _launch,
-    check_groups,
-)
+FORWARD = Pass("_group_norm", Forward, _forward_results, _launch_forward, explain=_explain)
 
 
-def _gradients(grad: Tensor, input: Tensor, weight: Any, bias: Any, *rest: Any) -> Allocators:
-    check_wanted("_group_norm_backward", wanted := rest[1])
+def _backward_results(args: Backward) -> Allocators:
+    input, wanted = args.input, args.wanted
+    check_wanted("_group_norm_backward", wanted)
     return {
-        "input": wanted[0] and (lambda: torch.empty_like(input, memory_format=_format_for(input))),
-        "weight": wanted[1] and like_parameter(weight),
-        "bias": wanted[2] and like_parameter(bias),
+        "input": wanted[0]
+        and (lambda: torch.empty_like(input, memory_format=_result_format(input))),
+        "weight": wanted[1] and like_parameter(args.weight),
+        "bias": wanted[2] and like_parameter(args.bias),
     }
 
 
-def _launch_backward(
-    to: Tensors, grad: Tensor, input: Tensor, weight: Any, bias: Any, *rest: Any
-) -> None:
-    statistics, _, options = rest
+def _launch_backward(args: Backward, results: Tensors) -> None:
+    grad, input = args.grad_output, args.input
     check_shape("group_norm_backward", "grad_output", grad, tuple(input.shape))
     if math.prod(input.shape) == 0:
-        for result in to.values():
+        for result in results.values():
             result.zero_()
         return
     check_allocated("group_norm_backward", grad_output=grad)
-    format = _format_for(input)
-    tensors = (
+    format = _result_format(input)
+    grad, channels_last = (
         grad.contiguous(memory_format=format),
-        _readable(input, format),
-        packed(weight),
-        packed(bias),
+        format is not torch.contiguous_format,
     )
-    operands = *tensors, statistics, *options, format is not torch.contiguous_format
-    workspace.run(native.group_norm_backward_into, input, None, *operands, *map(to.get, _INPUTS))
+    tensors = _readable(input, format), packed(args.weight), packed(args.bias), args.statistics
+    arguments = grad, *tensors, *args.options, channels_last, *map(results.get, INPUTS)
+    workspace.run(native.group_norm_backward_into, input, None, *arguments)
 
 
 BACKWARD = Pass(
-    "_group_norm_backward(Tensor grad_output, Tensor input, Tensor? weight, Tensor? bias, "
-    f"Tensor statistics, bool[] wanted, {SCHEMA})",
-    Options,
-    _gradients,
-    _launch_backward,
-    check_groups,
+    "_group_norm_backward", Backward, _backward_results, _launch_backward, explain=_explain
 )
 
 
-def _save(results: Tensors, input: Tensor, weight: Any, bias: Any, _: Any, options: Options) -> Any:
-    return (input, to_save(weight), to_save(bias), results["statistics"]), (options,)
+def _save(args: Forward, results: Tensors) -> Saved:
+    weight, bias = to_save(args.weight), to_save(args.bias)
+    return Saved(args.input, weight, bias, results["statistics"], args.options)
 
 
-def _backward(
-    grads: Grads,
-    needs: set[str],
-    input: Tensor,
-    weight: Any,
-    bias: Any,
-    statistics: Tensor,
-    fields: Sequence[Any],
-) -> Grads:
-    grad: Any = grads["output"]
-    options, wanted = Options(*fields), [name in needs for name in _INPUTS]
+def _backward(saved: Saved, grads: Tensors, needs: Collection[str]) -> Grads:
+    input, weight, bias, options = saved.input, saved.weight, saved.bias, saved.options
+    grad, wanted = grads["output"], [name in needs for name in INPUTS]
     route = routing.route_backward(grad, None)
     if route is Route.REFERENCE:
-        found = reference.group_norm_backward(grad, input, weight, bias, options, wanted)
-        return dict(zip(_INPUTS, found, strict=True))
-    # A saved-tensor hook may hand back any strides.
-    return BACKWARD(
-        route is Route.EAGER, grad, input, weight, bias, statistics.contiguous(), wanted, options
-    )
+        in_order = reference.group_norm_backward(grad, input, weight, bias, options, wanted)
+        return dict(zip(INPUTS, in_order, strict=True))
+    statistics = saved.statistics.contiguous()  # A saved-tensor hook may hand back any strides.
+    args = Backward(grad, input, weight, bias, statistics, wanted, options)
+    return BACKWARD(args, route is Route.EAGER)
 
 
-_INPUTS = "input", "weight", "bias"
-FORWARD.differentiate_by(Gradient(_INPUTS, {"output": _INPUTS}, _save, _backward))
+GRADIENT = Gradient(INPUTS, {"output": INPUTS}, Saved, _backward)
+FORWARD.differentiate_by(GRADIENT, _save)

@@ -27,9 +27,6 @@ class Options(NamedTuple):
         return tensor.reshape(batch, self.num_groups, channels // self.num_groups, *pixels)
 
 
-SCHEMA = "int num_groups, float eps, bool silu"
-
-
 def is_channels_last(input: Tensor) -> bool:
     """Returns whether the results for `input` are channels-last, and not contiguous."""
     return (

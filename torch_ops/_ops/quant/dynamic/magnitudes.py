@@ -31,13 +31,13 @@ def reference(tensor: Tensor, headroom: int, dims: tuple[int, ...] | None = None
 
 @routing.unwatched
 def track(found: Tensor, running: Tensor, outliers: Tensor) -> None:
-    """Moves a running maximum by the `amax` of one batch, in place, without asking the GPU.
+    """Updates a running maximum with one batch's `amax`, in place. It never waits for the GPU.
 
     The maximum grows with every ordinary batch. A batch that is not finite changes nothing. Neither
     does one that is more than 16 times larger, until that has happened five times. After 64 batches
     in a row that are more than 16 times smaller, the maximum starts again from the last of them.
     Clipping does more harm than a scale that is too large, so the next large batch then counts
-    at once. `outliers` holds the two counts.
+    at once. `outliers` holds the counts of the much larger and of the much smaller batches.
     """
     found = found.to(running.dtype)
     large, small = outliers.unbind()
@@ -61,14 +61,14 @@ def amax_of(
     """Returns the least amax that covers `tensor` and makes the tensor scale a power of two.
 
     Args:
-        tensor: It must have an element.
+        tensor: A tensor with at least one element.
         headroom: A power of two that the result is multiplied by. With 0, the result is the largest
             magnitude itself.
-        running: A running maximum, which the result moves as `track` describes.
+        running: A running maximum, which is updated with the result as `track` describes.
         outliers: The counts that go with `running`.
     """
     if not is_dynamo_compiling():
-        served: Tensor | None = eager.layer.amax(tensor, headroom, running, outliers)
+        served = eager.layer.amax(tensor, headroom, running, outliers)
         if served is not None:
             return served
     real = compute_dtype(tensor.dtype)

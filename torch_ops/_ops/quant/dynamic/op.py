@@ -1,12 +1,13 @@
-"""Describes the dynamic schemes to the router."""
+"""Implements fake quantization by a dynamic scheme for each route."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_ops._core import checks, eager, nested
+from torch_ops._core.passes import Tensors
 from torch_ops._core.router import Op, serve
 from torch_ops._core.sharding import Shards
 from torch_ops._ops.quant.dynamic import passes, reference
@@ -17,18 +18,12 @@ from torch_ops._ops.quant.static.passes import output_strides
 
 
 class Call(NamedTuple):
-    """Its result is the output, or `with_found` also each group's scale and zero point.
-
-    Those have the shape that the spec says, as do a `scale` and a `zero_point` that are given.
-    An `amax` is as `spread_over_leading` returns it.
-    """
-
     input: Tensor
     spec: Spec
     scale: Tensor | None
     zero_point: Tensor | None
     amax: Tensor | None
-    with_found: bool
+    with_qparams: bool  # whether the results include "scale" and "zero_point" beside "output"
 
 
 def fake_quantize(
@@ -36,46 +31,65 @@ def fake_quantize(
     spec: Spec,
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
-    with_found: bool = False,
     amax: Tensor | None = None,
-) -> Any:
+) -> Tensor:
+    """Rounds `input` by a scheme, in groups along its last dimension.
+
+    A `scale` and a `zero_point` are for the rule `GIVEN`, and have the shape
+    `spec.shape_of_scales(input)`. An `amax` has the shape that `spread_over_leading` gives it.
+    """
     if not is_dynamo_compiling():
-        results = eager.layer.dynamic(input, spec, scale, zero_point, with_found or None, amax)
-        if results is not None:
-            return results
-    return serve(DYNAMIC, Call(input, spec, scale, zero_point, amax, with_found))
+        output: Tensor | None = eager.layer.dynamic(input, spec, scale, zero_point, None, amax)
+        if output is not None:
+            return output
+    return serve(DYNAMIC, Call(input, spec, scale, zero_point, amax, False))["output"]
 
 
-def _on_kernels(call: Call, is_eager: bool) -> Any:
-    input, spec, scale, zero_point, amax, with_found = call
+def fake_quantize_with_qparams(input: Tensor, spec: Spec) -> tuple[Tensor, Tensor, Tensor]:
+    """Rounds a tensor that is not nested, and also returns each group's scale and zero point."""
+    if not is_dynamo_compiling():
+        served: tuple[Tensor, Tensor, Tensor] | None
+        served = eager.layer.dynamic(input, spec, None, None, True, None)
+        if served is not None:
+            return served
+    results = serve(DYNAMIC, Call(input, spec, None, None, None, True))
+    return results["output"], results["scale"], results["zero_point"]
+
+
+def _on_kernels(call: Call, is_eager: bool) -> Tensors:
+    input, spec, scale, zero_point = call.input, call.spec, call.scale, call.zero_point
     strides = output_strides(input)
     with_mask = bool(
         input.requires_grad
         and torch.is_grad_enabled()
-        and not (passes.learns(scale, zero_point) or spec.passes_every_gradient())
+        and not (passes.requires_grad(scale, zero_point) or spec.passes_every_gradient())
         and spec.scale_rule != MIN_MAX
         and spec.tile_rows is None
         and strides[-1:] == (1,)
-        and (spec.group_size or input.shape[-1]) % 8 == 0  # a group must fill whole bytes
+        and (spec.group_size or input.shape[-1]) % 8 == 0  # A group must fill whole bytes.
     )
-    found = passes.FORWARD(
-        is_eager, input, scale, zero_point, amax, strides, with_mask, with_found, spec
+    args = passes.Forward(
+        input, scale, zero_point, call.amax, strides, with_mask, call.with_qparams, spec
     )
-    return (found["output"], found["scale"], found["zero_point"]) if with_found else found["output"]
+    return passes.FORWARD(args, is_eager)
 
 
-def _reference(call: Call) -> Any:
-    output = reference.fake_quantize(*call[:5])
-    if not call.with_found:
-        return output
-    x = reference.in_groups(rounded(call.input), call.spec)
-    found: Any = reference.find_qparams(x, call.spec)
-    return output, found.scale.squeeze(-1), found.zero_point.squeeze(-1)
+def _reference(call: Call) -> Tensors:
+    input, spec = call.input, call.spec
+    results = {
+        "output": reference.fake_quantize(input, spec, call.scale, call.zero_point, call.amax)
+    }
+    if call.with_qparams:
+        qparams = reference.find_qparams(reference.in_groups(rounded(input), spec), spec)
+        assert qparams.zero_point is not None
+        results["scale"] = qparams.scale.squeeze(-1)
+        results["zero_point"] = qparams.zero_point.squeeze(-1)
+    return results
 
 
 def shards_of(input: Tensor, spec: Spec, amax: Tensor | None) -> Shards:
-    """In which each process has all that its scales depend on."""
-    if spec.per_tensor and amax is None:
+    """Returns a sharding in which each process has all the elements that its scales depend on."""
+    if passes.needs_range(amax, spec):
         return Shards(input, range(input.ndim))
     if spec.tile_rows is not None:
         return Shards(input, [input.ndim - 2, input.ndim - 1])
@@ -84,27 +98,29 @@ def shards_of(input: Tensor, spec: Spec, amax: Tensor | None) -> Shards:
     return Shards(input, group_size=spec.group_size)
 
 
-def local_amax(shards: Shards, amax: Tensor | None) -> Tensor | None:
-    local = shards.parameter(amax)
+def local_operand(shards: Shards, tensor: Tensor | None) -> Tensor | None:
+    """Returns this process's part of a scale, a zero point or an amax, as a contiguous tensor."""
+    local = shards.parameter(tensor)
     return None if local is None else local.contiguous()
 
 
-def _on_shards(call: Call) -> Any:
-    input, spec, scale, zero_point, amax, with_found = call
-    shards = shards_of(input, spec, amax)
-    given = [t if t is None else t.contiguous() for t in map(shards.parameter, (scale, zero_point))]
-    results = fake_quantize(
-        shards.local(input), spec, given[0], given[1], with_found, local_amax(shards, amax)
-    )
-    if not with_found:
-        return shards.join(results)
-    shape = spec.shape_of_scales(input)
-    return shards.join(results[0]), *(shards.join(tensor, shape) for tensor in results[1:])
+def _on_shards(call: Call) -> Tensors:
+    spec, shards = call.spec, shards_of(call.input, call.spec, call.amax)
+    if call.with_qparams:
+        output, scale, zero_point = fake_quantize_with_qparams(shards.local(call.input), spec)
+        shape = spec.shape_of_scales(call.input)
+        return {
+            "output": shards.join(output),
+            "scale": shards.join(scale, shape),
+            "zero_point": shards.join(zero_point, shape),
+        }
+    operands = [local_operand(shards, t) for t in (call.scale, call.zero_point, call.amax)]
+    return {"output": shards.join(fake_quantize(shards.local(call.input), spec, *operands))}
 
 
-def _on_components(call: Call) -> Tensor:
+def _on_components(call: Call) -> Tensors:
     input, spec, amax = call.input, call.spec, call.amax
-    if spec.per_tensor and amax is None and not nested.is_one_block(input):
+    if passes.needs_range(amax, spec) and not nested.is_one_block(input):
         checks.reject(
             OP, "a scale for the whole tensor needs a nested input to be jagged, with no holes"
         )
@@ -112,15 +128,15 @@ def _on_components(call: Call) -> Tensor:
         checks.reject(
             OP, "a block must lie within the last two dimensions of a nested input of four or more"
         )
-    return nested.map_components(lambda x: fake_quantize(x, spec, amax=amax), input)
+    return {"output": nested.map_components(lambda x: fake_quantize(x, spec, amax=amax), input)}
 
 
-DYNAMIC = Op(
-    lambda call: (call.scale, call.zero_point, call.amax),
-    lambda call, _: check_input(OP, call.input, call.spec),
-    _on_kernels,
-    _reference,
-    _reference,  # torch has no op of its own for these
-    _on_shards,
-    _on_components,
+DYNAMIC: Op[Call, Tensors] = Op(
+    other_tensors=lambda call: (call.scale, call.zero_point, call.amax),
+    check=lambda call, route: check_input(OP, call.input, call.spec),
+    on_kernels=_on_kernels,
+    reference=_reference,
+    stock=_reference,  # Torch has no op of its own for these schemes.
+    on_shards=_on_shards,
+    on_components=_on_components,
 )

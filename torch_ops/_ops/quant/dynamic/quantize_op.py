@@ -1,98 +1,99 @@
-"""Describes `quantize` to the router, and its pass on the kernels. It has no gradient."""
+"""Implements `quantize`, which returns codes and scales, for each route. It has no gradient."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_ops._core import native
-from torch_ops._core.passes import Allocators, Pass, Tensors
+from torch_ops._core.passes import Allocator, Allocators, Pass, Tensors
 from torch_ops._core.router import Op, serve
 from torch_ops._ops.quant.dynamic import codes, op, passes, reference
 from torch_ops._ops.quant.dynamic.checks import check_input, check_packable
-from torch_ops._ops.quant.dynamic.spec import SCHEMA, Spec
+from torch_ops._ops.quant.dynamic.spec import Spec
 
 OP = "quantize"
-_RESULTS = "codes", "scales", "zero_points", "global_scale"
 
 
 class Call(NamedTuple):
+    """The operands of both the op and its pass."""
+
     input: Tensor
-    spec: Spec
     amax: Tensor | None
+    spec: Spec
+
+    def layouts(self) -> codes.Layouts:
+        return codes.layouts(self.input, self.spec, self.amax)
 
 
 def quantize(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
-    """The results are contiguous, and as `codes.layouts` lists them."""
+    """Returns contiguous tensors with the names, shapes and dtypes that `codes.layouts` gives."""
     input = input.detach()
     if spec.after_float8:
-        input, spec = (
-            op.fake_quantize(input, reference.FLOAT8_STAGE),
-            spec._replace(after_float8=False),
-        )
-    found: Tensors = serve(QUANTIZE, Call(input, spec, amax))
-    return found
+        input = op.fake_quantize(input, reference.FLOAT8_STAGE)
+        spec = spec._replace(after_float8=False)
+    return serve(QUANTIZE, Call(input, amax, spec))
 
 
-def _results(input: Tensor, amax: Tensor | None, spec: Spec) -> Allocators:
-    """The native op takes every dtype of one byte as uint8."""
-    check_input(OP, input, spec)
-    check_packable(OP, input, spec)
-    return {
-        name: lambda shape=shape, dtype=dtype: input.new_empty(
-            shape, dtype=torch.uint8 if dtype.itemsize == 1 else dtype
-        )
-        for name, (shape, dtype) in codes.layouts(input, spec, amax).items()
-    }
+def _results(call: Call) -> Allocators:
+    check_input(OP, call.input, call.spec)
+    check_packable(OP, call.input, call.spec)
+
+    def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Allocator:
+        # The native op takes every dtype of one byte as uint8.
+        stored = torch.uint8 if dtype.itemsize == 1 else dtype
+        return lambda: call.input.new_empty(shape, dtype=stored)
+
+    return {name: allocator(shape, dtype) for name, (shape, dtype) in call.layouts().items()}
 
 
-def _launch(to: Tensors, input: Tensor, amax: Tensor | None, spec: Spec) -> None:
-    whole = passes.range_for(input, amax, spec), amax
-    native.codes_into(input, *whole, *spec[:-1], *map(to.get, _RESULTS))
+def _launch(call: Call, results: Tensors) -> None:
+    tensors = call.input, passes.find_range(call.input, call.amax, call.spec), call.amax
+    written = map(results.get, ("codes", "scales", "zero_points", "global_scale"))
+    native.codes_into(*tensors, *passes.native_fields(call.spec), *written)
 
 
 PASS = Pass(
-    f"_quantize(Tensor input, Tensor? amax, {SCHEMA})",
-    Spec,
+    "_quantize",
+    Call,
     _results,
     _launch,
-    lambda *_, **__: None,
-    inlines=lambda _, amax, spec: passes.needs_no_range(amax, spec),
+    inlines=lambda call: not passes.needs_range(call.amax, call.spec),
 )
+
+
+def _zeros(call: Call) -> Tensors:
+    """Serves an empty input. Its scales are 0, or the least value that their dtype holds."""
+    layouts = call.layouts().items()
+    return {name: call.input.new_zeros(shape, dtype=dtype) for name, (shape, dtype) in layouts}
 
 
 def _on_kernels(call: Call, is_eager: bool) -> Tensors:
     if call.input.numel() == 0:
-        return _of_nothing(call)
-    found = PASS(is_eager, call.input, call.amax, call.spec)
-    return {name: found[name].view(dtype) for name, (_, dtype) in codes.layouts(*call).items()}
+        return _zeros(call)
+    results = PASS(call, is_eager)
+    return {name: results[name].view(dtype) for name, (_, dtype) in call.layouts().items()}
 
 
 def _reference(call: Call) -> Tensors:
-    return _of_nothing(call) if call.input.numel() == 0 else codes.encode(*call)
+    if call.input.numel() == 0:
+        return _zeros(call)
+    return codes.encode(call.input, call.spec, call.amax)
 
 
-def _of_nothing(call: Call) -> Tensors:
-    """A range without elements has a scale of 0, or the least that its dtype holds."""
-    layouts = codes.layouts(*call).items()
-    return {name: call.input.new_zeros(shape, dtype=dtype) for name, (shape, dtype) in layouts}
+def _on_shards(call: Call) -> Tensors:
+    # All results are joined with the input's sharding, which a scale for the whole tensor does not
+    # have. So a scheme with such a scale gathers its input, even if an `amax` is given.
+    shards = op.shards_of(call.input, call.spec, None)
+    results = quantize(shards.local(call.input), call.spec, op.local_operand(shards, call.amax))
+    return {name: shards.join(results[name], shape) for name, (shape, _) in call.layouts().items()}
 
 
-def _on_shards(call: Call) -> Any:
-    input, spec, amax = call
-    # Scales that go by `amax` are sharded only where it varies, so the input is gathered.
-    shards = op.shards_of(input, spec, None)
-    found = quantize(shards.local(input), spec, op.local_amax(shards, amax))
-    return {
-        name: shards.join(found[name], shape) for name, (shape, _) in codes.layouts(*call).items()
-    }
-
-
-QUANTIZE = Op(
-    lambda call: (call.amax,),
-    lambda *_: None,  # the public function has checked, with the caller's `dim`
-    _on_kernels,
-    _reference,
-    _reference,
-    _on_shards,
+QUANTIZE: Op[Call, Tensors] = Op(
+    other_tensors=lambda call: (call.amax,),
+    check=lambda call, route: None,  # The public function checks, and names the caller's `dim`.
+    on_kernels=_on_kernels,
+    reference=_reference,
+    stock=_reference,
+    on_shards=_on_shards,
 )

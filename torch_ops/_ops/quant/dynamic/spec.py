@@ -89,13 +89,6 @@ class Spec(NamedTuple):
         return self.scaling != RECIPROCAL and self.scale_rule != MIN_MAX
 
 
-SCHEMA = (
-    "int? group_size, int exponent_bits, int mantissa_bits, int quant_min, int quant_max, "
-    "int scale_rule, int scaling, int? scale_dtype, float? min_scale, float min_range, "
-    "float max_range, bool after_float8, int? tile_rows, bool per_tensor"
-)
-
-
 def number_of(scale_dtype: torch.dtype | None) -> int | None:
     """Returns the value of `Spec.scale_dtype` for a dtype.
 

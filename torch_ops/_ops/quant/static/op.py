@@ -1,4 +1,4 @@
-"""Describes fake quantization with given qparams to the router."""
+"""Implements fake quantization with a given scale and zero point for each route."""
 
 from typing import NamedTuple
 
@@ -24,105 +24,118 @@ class Call(NamedTuple):
 def fake_quantize(
     input: Tensor, qparams: QParams, grad_factor: float | None = None, route: Route | None = None
 ) -> Tensor:
-    """Without a `grad_factor`, the scale and the zero point get no gradient."""
-    output: Tensor | None = None
+    """Rounds to `qparams`. Without a `grad_factor`, scale and zero point get no gradient."""
     if route is None and not is_dynamo_compiling():
         output = eager.layer.fake_quantize(input, qparams, grad_factor)
-    return serve(STATIC, Call(input, qparams, grad_factor), route) if output is None else output
+        if output is not None:
+            return output
+    return serve(STATIC, Call(input, qparams, grad_factor), route)
+
+
+def _given_tensors(qparams: QParams) -> list[Tensor]:
+    """Returns the scale and the zero point, as far as they are tensors and not numbers."""
+    return [tensor for tensor in (qparams.scale, qparams.zero_point) if tensor is not None]
+
+
+def _active_grad_factor(call: Call) -> float | None:
+    """Returns the call's `grad_factor`, or None if no scale or zero point needs a gradient."""
+    learns = any(tensor.requires_grad for tensor in _given_tensors(call.qparams))
+    return call.grad_factor if learns and torch.is_grad_enabled() else None
+
+
+def _detached(qparams: QParams) -> QParams:
+    tensors = qparams.scale, qparams.zero_point
+    scale, zero_point = [t.detach() if t is not None and t.requires_grad else t for t in tensors]
+    return qparams.with_tensors(scale, zero_point, qparams.enabled)
 
 
 def _on_kernels(call: Call, is_eager: bool) -> Tensor:
-    input, qparams, factor = call.input, call.qparams, _learning_factor(call)
+    input, qparams, grad_factor = call.input, call.qparams, _active_grad_factor(call)
     strides = passes.output_strides(input)
-    if factor is None:
-        return passes.STRAIGHT_THROUGH(is_eager, input, strides, _detached(qparams))["output"]
-    return passes.LEARNED(is_eager, input, strides, factor, qparams)["output"]
+    if grad_factor is not None:
+        learned = passes.LearnedForward(input, strides, grad_factor, qparams)
+        return passes.LEARNED(learned, is_eager)["output"]
+    args = passes.Forward(input, strides, _detached(qparams))
+    return passes.STRAIGHT_THROUGH(args, is_eager)["output"]
+
+
+def _has_aten_op(input: Tensor, qparams: QParams) -> bool:
+    if compat.is_exporting():  # Torch's ops cannot be exported with a dynamic size.
+        for size in input.shape:
+            if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
+                return False
+    if qparams.axis is None:
+        return qparams.rounding == TORCH and all(t.numel() == 1 for t in _given_tensors(qparams))
+    return True
+
+
+def _aten_fake_quantize(input: Tensor, qparams: QParams) -> Tensor:
+    """Calls torch's op, which needs two numbers, or a float32 scale and a zero point tensor."""
+    qparams = _detached(qparams)
+    scale, zero_point = qparams.scale, qparams.zero_point
+    bounds = qparams.quant_min, qparams.quant_max
+    if scale is None and zero_point is None:
+        numbers = qparams.scale_number, round(qparams.zero_point_number)
+        return torch.fake_quantize_per_tensor_affine(input, *numbers, *bounds)
+    if scale is None:
+        scale = input.new_full((), qparams.scale_number, dtype=torch.float32)
+    else:
+        scale = scale.float()
+    if zero_point is None:
+        zero_point = torch.full_like(scale, qparams.zero_point_number)
+    if qparams.rounding == FRACTIONAL:
+        zero_point = zero_point.float()
+    else:
+        zero_point = (zero_point.round() if zero_point.is_floating_point() else zero_point).int()
+    if qparams.axis is None:
+        return torch.fake_quantize_per_tensor_affine(input, scale, zero_point, *bounds)
+    return torch.fake_quantize_per_channel_affine(input, scale, zero_point, qparams.axis, *bounds)
 
 
 def _stock(call: Call) -> Tensor:
     input, qparams = call.input, call.qparams
-    # A trace is checked against a second one without grad, and so must not depend on that.
-    factor = call.grad_factor if compat.is_jit_tracing() else _learning_factor(call)
-    if factor is not None or not _has_stock_op(input, qparams):
-        return reference.fake_quantize(input, qparams, factor)
-    return reference.if_enabled(qparams, _atens_op(input, qparams), input)
+    # torch.jit.trace compares its trace with a second one that it takes without grad, so the choice
+    # of ops must not depend on the grad mode there.
+    grad_factor = call.grad_factor if compat.is_jit_tracing() else _active_grad_factor(call)
+    if grad_factor is not None or not _has_aten_op(input, qparams):
+        return reference.fake_quantize(input, qparams, grad_factor)
+    return reference.if_enabled(qparams, _aten_fake_quantize(input, qparams), input)
 
 
 def _on_components(call: Call) -> Tensor:
-    input, qparams, grad_factor = call
+    input, qparams = call.input, call.qparams
     if qparams.axis is not None:
         spans_components = qparams.axis < 2
         qparams = qparams._replace(axis=qparams.axis - 1)
     else:
-        leading = (t.shape[: max(0, t.ndim - input.ndim + 2)] for t in qparams[:2] if t is not None)
+        leading = (t.shape[: max(0, t.ndim - input.ndim + 2)] for t in _given_tensors(qparams))
         spans_components = any(size != 1 for sizes in leading for size in sizes)
     if spans_components:
         reject(
             checks.OP,
             "scale and zero_point must not vary along a nested input's first two dimensions",
         )
-    return nested.map_components(lambda x: fake_quantize(x, qparams, grad_factor), input)
+    return nested.map_components(lambda x: fake_quantize(x, qparams, call.grad_factor), input)
 
 
 def _on_shards(call: Call) -> Tensor:
-    input, qparams, grad_factor = call
-    shards = Shards(input, group_size=qparams.group_size)
-    scale, zero_point = (shards.parameter(tensor, qparams.axis) for tensor in qparams[:2])
-    local = QParams._make((scale, zero_point, *qparams[2:-1], unsharded(qparams.enabled)))
-    return shards.join(fake_quantize(shards.local(input), local, grad_factor))
+    qparams = call.qparams
+    shards = Shards(call.input, group_size=qparams.group_size)
+    local = qparams.with_tensors(
+        scale=shards.parameter(qparams.scale, qparams.axis),
+        zero_point=shards.parameter(qparams.zero_point, qparams.axis),
+        enabled=unsharded(qparams.enabled),
+    )
+    return shards.join(fake_quantize(shards.local(call.input), local, call.grad_factor))
 
 
-STATIC = Op(
-    lambda call: (call.qparams.scale, call.qparams.zero_point),
-    lambda call, _: checks.check_operands(call.input, call.qparams),
-    _on_kernels,
-    # A tangent does not show in `requires_grad`, so this takes any `grad_factor`.
-    lambda call: reference.fake_quantize(*call),
-    _stock,
-    _on_shards,
-    _on_components,
+STATIC: Op[Call, Tensor] = Op(
+    other_tensors=lambda call: (call.qparams.scale, call.qparams.zero_point),
+    check=lambda call, route: checks.check_operands(call.input, call.qparams),
+    on_kernels=_on_kernels,
+    # `requires_grad` does not show a forward-mode tangent, so the reference always gets the factor.
+    reference=lambda call: reference.fake_quantize(call.input, call.qparams, call.grad_factor),
+    stock=_stock,
+    on_shards=_on_shards,
+    on_components=_on_components,
 )
-
-
-def _learning_factor(call: Call) -> float | None:
-    learns = any(t is not None and t.requires_grad for t in call.qparams[:2])
-    return call.grad_factor if learns and torch.is_grad_enabled() else None
-
-
-def _detached(qparams: QParams) -> QParams:
-    scale, zero_point = (
-        t.detach() if t is not None and t.requires_grad else t for t in qparams[:2]
-    )
-    return QParams(scale, zero_point, *qparams[2:])
-
-
-def _has_stock_op(input: Tensor, qparams: QParams) -> bool:
-    if compat.is_exporting():  # torch's ops take no dynamic size
-        for size in input.shape:
-            if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
-                return False
-    if qparams.axis is None:
-        return qparams.rounding == TORCH and all(t is None or t.numel() == 1 for t in qparams[:2])
-    return True
-
-
-def _atens_op(input: Tensor, qparams: QParams) -> Tensor:
-    """They want a float32 scale and an int32 zero point, or two numbers."""
-    scale, zero_point, scale_number, zero_number, axis = _detached(qparams)[:5]
-    bounds = qparams.quant_min, qparams.quant_max
-    if scale is None and zero_point is None:
-        return torch.fake_quantize_per_tensor_affine(
-            input, scale_number, round(zero_number), *bounds
-        )
-    scale = (
-        input.new_full((), scale_number, dtype=torch.float32) if scale is None else scale.float()
-    )
-    if zero_point is None:
-        zero_point = torch.full_like(scale, zero_number)
-    if qparams.rounding == FRACTIONAL:
-        zero_point = zero_point.float()
-    else:
-        zero_point = (zero_point.round() if zero_point.is_floating_point() else zero_point).int()
-    if axis is None:
-        return torch.fake_quantize_per_tensor_affine(input, scale, zero_point, *bounds)
-    return torch.fake_quantize_per_channel_affine(input, scale, zero_point, axis, *bounds)

@@ -1,12 +1,13 @@
-"""Fake quantization's passes on the kernels: what they allocate, launch and save.
+"""The passes of fake quantization with a given scale and zero point, on the kernels.
 
-The mask holds one bit an element, in the memory order of the output. So the input's gradient is
-given the output's strides, whatever those of the incoming gradient are. They are an argument: a
-compiler may lay the input out anew, but the mask must keep the order that it was traced with.
+The straight-through gradient needs only a mask, with one bit for each element that says whether it
+was within the range. The bits are in the memory order of the output, so the input's gradient gets
+the output's strides, whatever those of the incoming gradient are. These strides are an operand: a
+compiler may change the input's layout, but the mask must keep the order that it was traced with.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,38 +20,27 @@ from torch_ops._core.routing import Route
 from torch_ops._ops.quant.static import reference
 from torch_ops._ops.quant.static.options import QParams
 
-_QPARAMS = (
-    "Tensor? scale, Tensor? zero_point, float scale_number, float zero_point_number, int? axis, "
-    "int quant_min, int quant_max, int? group_size, int rounding, Tensor? enabled"
-)
 INPUTS = "input", "scale", "zero_point"
 
 
 def mask_for(input: Tensor) -> Callable[[], Tensor]:
+    """Returns the allocator of a mask with one bit for each element."""
     return lambda: input.new_empty((input.numel() + 7) // 8, dtype=torch.uint8)
 
 
 def strided(like: Tensor, strides: Sequence[int]) -> Callable[[], Tensor]:
+    """Returns the allocator of a tensor with the shape and the dtype of `like`."""
     return lambda: like.new_empty_strided(like.shape, strides)
 
 
 def sums_for(like: Tensor, shape: Sequence[int]) -> Callable[[], Tensor]:
-    """An empty input launches nothing, and its sums are zero."""
+    """Returns the allocator of sums over `like`. No kernel writes those of an empty tensor."""
     allocate = like.new_zeros if like.numel() == 0 else like.new_empty
     return lambda: allocate(shape, dtype=compute_dtype(like.dtype))
 
 
 def output_strides(input: Tensor) -> tuple[int, ...]:
     return torch.empty_like(input, device="meta").stride()
-
-
-def _explain(op: str, strides: Sequence[int], **others: Any) -> None:
-    """What fails for these is an allocation, or a tensor that the caller never saw."""
-    if (axis := others.get("axis")) is not None and 0 <= axis < others["input"].ndim:
-        for name in ("scale", "zero_point"):
-            if others[name] is not None:
-                check_shape(op, name, others[name], (others["input"].shape[axis],))
-    check_dense(op, others["input" if "input" in others else "grad_output"].shape, strides)
 
 
 def check_dense(op: str, shape: Sequence[int], strides: Sequence[int]) -> None:
@@ -69,114 +59,177 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def _launch(to: Tensors, input: Tensor, *rest: Any) -> None:
-    native.fake_quantize_into(input, *rest[-1], to["output"], to.get("mask"))
+def _explain(op: str, args: "Forward | LearnedForward | LearnedBackward") -> None:
+    """Names the operand at fault where the error came from a result that was sized by it."""
+    input, qparams = args.input, args.qparams
+    if qparams.axis is not None and 0 <= qparams.axis < input.ndim:
+        for name, tensor in (("scale", qparams.scale), ("zero_point", qparams.zero_point)):
+            if tensor is not None:
+                check_shape(op, name, tensor, (input.shape[qparams.axis],))
+    check_dense(op, input.shape, args.strides)
+
+
+def _launch_forward(args: "Forward | LearnedForward", results: Tensors) -> None:
+    native.fake_quantize_into(args.input, *args.qparams, results["output"], results.get("mask"))
+
+
+# The straight-through passes give a gradient to the input alone, and save only the mask.
+
+
+class Forward(NamedTuple):
+    input: Tensor
+    strides: Sequence[int]
+    qparams: QParams
+
+
+class SavedMask(NamedTuple):
+    mask: Tensor
+    strides: Sequence[int]
+
+
+class Select(NamedTuple):
+    """The operands of the backward pass, which zeroes the gradient where the mask is not set."""
+
+    grad_output: Tensor
+    mask: Tensor
+    strides: Sequence[int]
+
+
+def _forward_results(args: Forward) -> Allocators:
+    return {"output": strided(args.input, args.strides), "mask": mask_for(args.input)}
+
+
+def _launch_select(args: Select, results: Tensors) -> None:
+    native.fake_quantize_backward_into(args.grad_output, args.mask, results["output"])
 
 
 STRAIGHT_THROUGH = Pass(
-    f"_fake_quantize(Tensor input, SymInt[] strides, {_QPARAMS})",
-    QParams,
-    lambda input, strides, _: {"output": strided(input, strides), "mask": mask_for(input)},
-    _launch,
-    _explain,
+    "_fake_quantize", Forward, _forward_results, _launch_forward, explain=_explain
 )
 SELECT = Pass(
-    "_fake_quantize_backward(Tensor grad_output, Tensor mask, SymInt[] strides)",
-    None,
-    lambda grad, mask, strides: {"output": strided(grad, strides)},
-    lambda to, grad, mask, _: native.fake_quantize_backward_into(grad, mask, to["output"]),
-    _explain,
-    inlines=lambda *_: True,
+    "_fake_quantize_backward",
+    Select,
+    lambda args: {"output": strided(args.grad_output, args.strides)},
+    _launch_select,
+    explain=lambda op, args: check_dense(op, args.grad_output.shape, args.strides),
+    inlines=lambda args: True,
 )
 
 
-def select_by_mask(grads: Grads, _: object, mask: Tensor, strides: Sequence[int]) -> Grads:
-    """Selecting is its own derivative, so this serves both passes. It names the input of each."""
-    grad: Any = grads["output"]
-    mask = mask.contiguous()  # a saved-tensor hook may hand back any strides
+def select_by_mask(grad: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
+    """Returns `grad` where the mask is set, and zero elsewhere."""
+    mask = mask.contiguous()  # A saved-tensor hook may hand back any strides.
     if routing.is_batched(grad):
         ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
-        selected = torch.where(SELECT(False, ones, mask, strides)["output"] != 0, grad, 0)
-    else:
-        selected = SELECT(routing.runs_eagerly(grad), grad, mask, strides)["output"]
-    return {"input": selected, "grad_output": selected}
+        return torch.where(SELECT(Select(ones, mask, strides), False)["output"] != 0, grad, 0)
+    return SELECT(Select(grad, mask, strides), routing.runs_eagerly(grad))["output"]
 
 
+def _mask_gradient(input: str) -> Gradient[SavedMask]:
+    def backward(saved: SavedMask, grads: Tensors, needs: Collection[str]) -> Grads:
+        return {input: select_by_mask(grads["output"], saved.mask, saved.strides)}
+
+    return Gradient((input,), {"output": (input,)}, SavedMask, backward)
+
+
+MASK_GRADIENT = _mask_gradient("input")
 STRAIGHT_THROUGH.differentiate_by(
-    Gradient(
-        ("input",),
-        {"output": ("input",)},
-        lambda results, input, strides, _: ([results["mask"]], [strides]),
-        select_by_mask,
-    )
+    MASK_GRADIENT, lambda args, results: SavedMask(results["mask"], args.strides)
 )
+# Selecting by a mask is its own derivative.
 SELECT.differentiate_by(
-    Gradient(
-        ("grad_output",),
-        {"output": ("grad_output",)},
-        lambda results, grad, mask, strides: ([mask], [strides]),
-        select_by_mask,
-    )
+    _mask_gradient("grad_output"), lambda args, results: SavedMask(args.mask, args.strides)
 )
 
-# For a scale or a zero point that requires grad. It keeps the input, and no mask.
+
+# The learned passes give LSQ's gradients to the scale and the zero point too, and save the input.
+
+
+class LearnedForward(NamedTuple):
+    input: Tensor
+    strides: Sequence[int]
+    grad_factor: float
+    qparams: QParams
+
+
+class LearnedSaved(NamedTuple):
+    input: Tensor
+    scale: Tensor | None
+    zero_point: Tensor | None
+    enabled: Tensor | None
+    strides: Sequence[int]
+    grad_factor: float
+    qparams: QParams  # with None for its three tensors, which autograd has to save itself
+
+
+class LearnedBackward(NamedTuple):
+    grad: Tensor
+    input: Tensor
+    strides: Sequence[int]
+    wanted: Sequence[bool]  # whether to compute the gradient of each of `INPUTS`
+    grad_factor: float
+    qparams: QParams
+
+
 LEARNED = Pass(
-    f"_fake_quantize_learned(Tensor input, SymInt[] strides, float grad_factor, {_QPARAMS})",
-    QParams,
-    lambda input, strides, *_: {"output": strided(input, strides)},
-    _launch,
-    _explain,
+    "_fake_quantize_learned",
+    LearnedForward,
+    lambda args: {"output": strided(args.input, args.strides)},
+    _launch_forward,
+    explain=_explain,
 )
 
 
-def _learned_gradients(
-    grad: Tensor, input: Tensor, strides: Any, wanted: Sequence[bool], _: float, qparams: QParams
-) -> Allocators:
-    """A sum for each pair of a scale and a zero point. Autograd sums them to each one's shape."""
-    op, shapes = "_fake_quantize_learned_backward", [t.shape for t in qparams[:2] if t is not None]
+def _learned_backward_results(args: LearnedBackward) -> Allocators:
+    op, wanted = "_fake_quantize_learned_backward", args.wanted
     check_wanted(op, wanted)
+    shapes = [t.shape for t in (args.qparams.scale, args.qparams.zero_point) if t is not None]
     if not shapes:
         reject(op, "scale and zero_point must not both be None")
-    sums = sums_for(
-        input, shapes[0] if shapes[0] == shapes[-1] else torch.broadcast_shapes(*shapes)
-    )
-    allocators = strided(input, strides), sums, sums
-    return {name: w and make for name, w, make in zip(INPUTS, wanted, allocators, strict=True)}
+    # The kernel writes a sum for each pair of a scale and a zero point. Where one of the two
+    # broadcasts, autograd adds the sums up to its shape.
+    shape = shapes[0] if shapes[0] == shapes[-1] else torch.broadcast_shapes(*shapes)
+    sums = sums_for(args.input, shape)
+    return {
+        "input": wanted[0] and strided(args.input, args.strides),
+        "scale": wanted[1] and sums,
+        "zero_point": wanted[2] and sums,
+    }
 
 
-def _launch_learned_backward(to: Tensors, grad: Tensor, input: Tensor, *rest: Any) -> None:
-    *_, grad_factor, qparams = rest
-    arguments = grad, input, *qparams, grad_factor, *map(to.get, INPUTS)
-    scratch = workspace.for_reduction(input, 0)
-    workspace.run(native.fake_quantize_grads_into, input, scratch, *arguments)
+def _launch_learned_backward(args: LearnedBackward, results: Tensors) -> None:
+    arguments = args.grad, args.input, *args.qparams, args.grad_factor, *map(results.get, INPUTS)
+    scratch = workspace.for_reduction(args.input, 0)
+    workspace.run(native.fake_quantize_grads_into, args.input, scratch, *arguments)
 
 
 LEARNED_BACKWARD = Pass(
-    "_fake_quantize_learned_backward(Tensor grad, Tensor input, SymInt[] strides, bool[] wanted, "
-    f"float grad_factor, {_QPARAMS})",
-    QParams,
-    _learned_gradients,
+    "_fake_quantize_learned_backward",
+    LearnedBackward,
+    _learned_backward_results,
     _launch_learned_backward,
-    _explain,
+    explain=_explain,
 )
 
 
-def _save_learned(_: Tensors, input: Tensor, strides: Any, factor: float, qparams: QParams) -> Any:
-    scale, zero_point, *numbers, enabled = qparams
-    return (input, scale, zero_point, enabled), (strides, factor, numbers)
+def _save_learned(args: LearnedForward, results: Tensors) -> LearnedSaved:
+    qparams = args.qparams
+    tensors = args.input, qparams.scale, qparams.zero_point, qparams.enabled
+    numbers = qparams.with_tensors(None, None, None)
+    return LearnedSaved(*tensors, args.strides, args.grad_factor, numbers)
 
 
-def _learned_backward(grads: Grads, needs: set[str], input: Tensor, *saved: Any) -> Grads:
-    grad: Any = grads["output"]
-    scale, zero_point, enabled, strides, grad_factor, numbers = saved
-    qparams = QParams._make((scale, zero_point, *numbers, enabled))
+def _learned_backward(saved: LearnedSaved, grads: Tensors, needs: Collection[str]) -> Grads:
+    grad, input = grads["output"], saved.input
+    qparams = saved.qparams.with_tensors(saved.scale, saved.zero_point, saved.enabled)
     route = routing.route_backward(grad, input)
     if route is Route.REFERENCE:
-        return dict(zip(INPUTS, reference.backward(grad, input, qparams, grad_factor), strict=True))
+        in_order = reference.backward(grad, input, qparams, saved.grad_factor)
+        return dict(zip(INPUTS, in_order, strict=True))
     wanted = [name in needs for name in INPUTS]
-    return LEARNED_BACKWARD(
-        route is Route.EAGER, grad, input, strides, wanted, grad_factor, qparams
-    )
+    args = LearnedBackward(grad, input, saved.strides, wanted, saved.grad_factor, qparams)
+    return LEARNED_BACKWARD(args, route is Route.EAGER)
 
 
-LEARNED.differentiate_by(Gradient(INPUTS, {"output": INPUTS}, _save_learned, _learned_backward))
+LEARNED_GRADIENT = Gradient(INPUTS, {"output": INPUTS}, LearnedSaved, _learned_backward)
+LEARNED.differentiate_by(LEARNED_GRADIENT, _save_learned)

@@ -1,0 +1,149 @@
+"""The signatures of the functions in csrc/eager/.
+
+The C++ code finds each argument by its name here, and Python must pass all of them by position. A
+function returns None to decline a call. The methods below decline every call, so an instance of
+`Layer` stands in for the compiled module while that is not loaded.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Shortcut(NamedTuple):
+    """What `module_norm` has to know about a norm module that `accelerate` has patched."""
+
+    get_module: Callable[[], torch.nn.Module | None]  # a weak reference
+    # The shortcut holds only while these three are unchanged.
+    own_forward: object  # the `forward` in the instance's dict
+    module_class: type
+    class_forward: object
+    centered: bool  # False for an RMS norm, which has no bias
+    disabling_flag: str | None  # the name of an attribute of the module that must be False
+    eps_name: str  # the name of the attribute that holds eps
+    weight_offset: float
+    # If so, the module has no `normalized_shape`. It normalizes the last dimension, and its result
+    # has the input's dtype even under autocast.
+    is_handwritten: bool
+
+
+class Layer:
+    def takes(self, input: Tensor) -> bool:
+        """Tells whether the input and torch's current modes allow the layer to serve a call."""
+        return False
+
+    def norm(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        normalized_shape: Sequence[int] | int,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float | None,
+        dim: int | None,
+        out_dtype: torch.dtype | None,
+        weight_offset: float,
+        save_output: bool,
+        centered: bool,
+    ) -> Any:
+        """Returns a layer norm or an RMS norm. With a residual, it returns the sum as well."""
+
+    def gated_norm(
+        self,
+        input: Tensor,
+        gate: Tensor,
+        normalized_shape: Sequence[int] | int,
+        weight: Tensor | None,
+        eps: float | None,
+        activation: str,
+        gate_first: bool,
+        out_dtype: torch.dtype | None,
+        weight_offset: float,
+    ) -> Tensor | None:
+        """Computes `torch_ops.gated_rms_norm`."""
+
+    def group_norm(
+        self,
+        input: Tensor,
+        num_groups: int,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        activation: str | None,
+        out_dtype: torch.dtype | None,
+    ) -> Tensor | None:
+        """Computes `torch_ops.group_norm`."""
+
+    def module_norm(self, input: Tensor, shortcut: Shortcut) -> Tensor | None:
+        """Computes the forward pass of a norm module, from the module's own attributes."""
+
+    def fake_quantize(
+        self, input: Tensor, qparams: tuple[object, ...], grad_factor: float | None
+    ) -> Tensor | None:
+        """Rounds to a `QParams`. Without `grad_factor`, scale and zero point get no gradient."""
+
+    def per_tensor(
+        self,
+        input: Tensor,
+        scale: Tensor | float,
+        zero_point: Tensor | int,
+        quant_min: int,
+        quant_max: int,
+    ) -> Tensor | None:
+        """Computes `torch_ops.fake_quantize_per_tensor_affine`."""
+
+    def per_channel(
+        self,
+        input: Tensor,
+        scale: Tensor,
+        zero_point: Tensor,
+        axis: int,
+        quant_min: int,
+        quant_max: int,
+    ) -> Tensor | None:
+        """Computes `torch_ops.fake_quantize_per_channel_affine`."""
+
+    def observed(
+        self,
+        input: Tensor,
+        module_dict: dict[str, object],
+        observer_dict: dict[str, object],
+        is_fused: bool,
+        numbers: tuple[object, ...],
+    ) -> Tensor | None:
+        """Updates the observer of a `FakeQuantize` module, and then rounds the input.
+
+        `numbers` are the fields of an `Observation` that follow its tensors.
+        """
+
+    def dynamic(
+        self,
+        input: Tensor,
+        spec: tuple[object, ...],
+        scale: Tensor | None,
+        zero_point: Tensor | None,
+        qparams_have_group_dim: bool | None,
+        amax: Tensor | None,
+    ) -> Any:
+        """Rounds by a dynamic scheme's `Spec`, and returns the output.
+
+        Unless `qparams_have_group_dim` is None, it also returns the scales and the zero points that
+        it found. The flag says whether those have a last dimension that counts the groups of a row.
+        """
+
+    def amax(
+        self, input: Tensor, headroom: int, running: Tensor | None, outliers: Tensor | None
+    ) -> Tensor | None:
+        """Computes `amax_of` of torch_ops/_ops/quant/dynamic/magnitudes.py."""
+
+    def rounded_linear(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        spec: tuple[object, ...],
+        amax: Tensor | None,
+    ) -> Tensor | None:
+        """Computes a linear layer whose weight is rounded by a dynamic scheme's `Spec`."""
