@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
@@ -13,16 +13,19 @@ from torch_ops._core.registration import define_copy
 from torch_ops._ops.quant.static import checks
 
 if TYPE_CHECKING:
-    from torch.ao.quantization import FakeQuantize, MinMaxObserver
-
-    from torch_ops._torch_ao.learnable import LearnableFakeQuantize
+    from torch.ao.quantization import MinMaxObserver
 
 # Memory that one of Inductor's CUDA graphs allocates is overwritten in the next step. The tag makes
 # Inductor run this copy outside its CUDA graphs, so that the result can be kept as a buffer.
 _copy_outside_cuda_graphs = define_copy("_keep", torch.Tag.cudagraph_unsafe)
 
 
-def channel_axis(quantizer: FakeQuantize | LearnableFakeQuantize, input: Tensor) -> int | None:
+class _Quantizer(Protocol):
+    is_per_channel: bool
+    ch_axis: int
+
+
+def channel_axis(quantizer: _Quantizer, input: Tensor) -> int | None:
     """Returns `ch_axis` as a non-negative dimension of the input, or None if it is per tensor."""
     if not quantizer.is_per_channel:
         return None
