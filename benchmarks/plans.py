@@ -32,12 +32,13 @@ def _filtered(allows: Callable[[Plan], bool]) -> Iterator[None]:
         costs, amounts = ({name: array[i] for i, name in enumerate(names)} for array in arrays)
         return allows(Plan(table.decode(), shape.decode().strip(), costs, amounts))
 
-    callback = _Filter(see)
-    native.CUDA_LIBRARY.torch_ops_set_plan_filter(callback)
+    library, callback = native.CUDA_LIBRARY, _Filter(see)
+    assert library is not None, "torch_ops was built without its CUDA kernels"
+    library.torch_ops_set_plan_filter(callback)
     try:
         yield
     finally:
-        native.CUDA_LIBRARY.torch_ops_set_plan_filter(None)
+        library.torch_ops_set_plan_filter(None)
 
 
 def candidates(run: Callable[[], object]) -> list[Plan]:

@@ -76,7 +76,7 @@ class Layer:
     ) -> Tensor | None:
         """Computes `torch_ops.group_norm`."""
 
-    def module_norm(self, input: Tensor, shortcut: Shortcut) -> Tensor | None:
+    def module_norm(self, input: object, shortcut: Shortcut) -> Tensor | None:
         """Computes the forward pass of a norm module, from the module's own attributes."""
 
     def fake_quantize(

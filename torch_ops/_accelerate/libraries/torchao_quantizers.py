@@ -214,8 +214,7 @@ class Intx(Quantizer):
         widens = scale_dtype is not torch.float32 and _widens_reciprocals(x)
         if widens and scale_dtype is x.dtype:  # the scale has been rounded to x's dtype already
             spec = spec._replace(scale_dtype=number_of(torch.float32))
-        results: _WithQParams = op.fake_quantize_with_qparams(x, spec)
-        output, scale, zero_point = results
+        output, scale, zero_point = op.fake_quantize_with_qparams(x, spec)
         if widens and scale_dtype is not x.dtype:
             output = _quantize_with(x, spec, scale.float(), zero_point)
         if config.is_dynamic and (routing.is_exporting() or routing.is_transformed()):

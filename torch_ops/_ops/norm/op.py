@@ -150,10 +150,9 @@ NORM: Op[Call, Result] = Op(
 )
 
 
-def choose_route(route: Route | None, eps: float, input: Tensor, *others: Tensor | None) -> Route:
-    """Returns a norm's route. A negative `eps`, which the kernels refuse, takes the reference."""
-    route = routing.route(input, *others) if route is None else route
-    return Route.REFERENCE if eps < 0 and route in (Route.EAGER, Route.REGISTERED) else route
+def avoid_kernels(route: Route) -> Route:
+    """Returns the route for a negative `eps`, which torch accepts and the kernels do not."""
+    return Route.REFERENCE if route in (Route.EAGER, Route.REGISTERED) else route
 
 
 def normalize(
@@ -183,7 +182,8 @@ def normalize(
     if eps is None and not centered:
         eps = dtypes.default_eps(input.dtype)
     eps = checks.check_numbers(name, eps, weight_offset)
-    route = choose_route(route, eps, input, residual, weight, bias)
+    route = routing.route(input, residual, weight, bias) if route is None else route
+    route = avoid_kernels(route) if eps < 0 else route
     out_dtype = dtypes.result_dtype(name, input, out_dtype, centered)
     weight, bias = dtypes.settle_parameters(input, weight, bias, centered)
     shape = checks.as_shape(name, normalized_shape)

@@ -130,19 +130,17 @@ def _launch_forward(args: Forward, results: Tensors) -> None:
         # The native op takes the wider term first, so its own message could name the wrong one.
         check_allocated(options.name, input=input, residual=residual)
         terms = (residual, input) if residual.itemsize > input.itemsize else terms
-    weight, bias = packed(args.weight, input), packed(args.bias, input)
-    summed, moments = results.get("summed"), results.get("moments")
-
-    def launch(*tensors: Tensor | None, output: Tensor = results["output"]) -> bool:
-        return workspace.run(
-            native.norm_into, input, None, *tensors, *options.native(), output, summed, moments
-        )
-
-    if not run_fused(lambda *terms: launch(*terms, weight, bias), *terms):
+    parameters = packed(args.weight, input), packed(args.bias, input)
+    output, summed, moments = results["output"], results.get("summed"), results.get("moments")
+    rest = *parameters, *options.native(), output, summed, moments
+    if not run_fused(
+        lambda *read: workspace.run(native.norm_into, input, None, *read, *rest), *terms
+    ):
         # No kernel applies these parameters, which broadcast, on this layout. Torch's ops do.
         normalized = new_like(input, options, compute_dtype(input.dtype))
-        launch(*terms, None, None, output=normalized)
-        results["output"].copy_(reference.affine(normalized, args.weight, args.bias, options))
+        plain = *terms, None, None, *options.native(), normalized, summed, moments
+        workspace.run(native.norm_into, input, None, *plain)
+        output.copy_(reference.affine(normalized, args.weight, args.bias, options))
 
 
 FORWARD = Pass(

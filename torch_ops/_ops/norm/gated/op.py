@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops._core import fx
+from torch_ops._core import fx, routing
 from torch_ops._core.checks import check_allocated, check_tensor, compute_dtype
 from torch_ops._core.router import Op, serve
 from torch_ops._core.routing import Route
@@ -15,7 +15,7 @@ from torch_ops._ops.norm import checks, dtypes
 from torch_ops._ops.norm import reference as plain
 from torch_ops._ops.norm.gated import passes, reference
 from torch_ops._ops.norm.gated.passes import OP
-from torch_ops._ops.norm.op import PlainNorm, aten_norm, choose_route
+from torch_ops._ops.norm.op import PlainNorm, aten_norm, avoid_kernels
 from torch_ops._ops.norm.options import ACTIVATIONS, GateOptions
 
 
@@ -107,7 +107,8 @@ def normalize(
     checks.check_flag(OP, "gate_first", gate_first)
     eps = dtypes.default_eps(input.dtype) if eps is None else eps
     eps = checks.check_numbers(OP, eps, weight_offset)
-    route = choose_route(route, eps, input, gate, weight)
+    route = routing.route(input, gate, weight) if route is None else route
+    route = avoid_kernels(route) if eps < 0 else route
     out_dtype = dtypes.result_dtype(OP, input, out_dtype, False)
     shape = checks.as_shape(OP, normalized_shape)
     if not input.is_nested:

@@ -14,7 +14,7 @@ from torch_ops._ops.norm import dtypes
 from torch_ops._ops.norm.group import passes, reference
 from torch_ops._ops.norm.group.passes import OP
 from torch_ops._ops.norm.group.reference import Options
-from torch_ops._ops.norm.op import choose_route
+from torch_ops._ops.norm.op import avoid_kernels
 
 
 class Call(NamedTuple):
@@ -110,7 +110,8 @@ def normalize(
         checks.reject_type(OP, "num_groups", "an integer", num_groups)
     norm_checks.check_activation(OP, activation, (None, "silu"))
     eps = norm_checks.check_numbers(OP, eps)
-    route = choose_route(route, eps, input, weight, bias)
+    route = routing.route(input, weight, bias) if route is None else route
+    route = avoid_kernels(route) if eps < 0 else route
     out_dtype = dtypes.result_dtype(OP, input, out_dtype, True)
     weight, bias = dtypes.settle_parameters(input, weight, bias, True)
     options = Options(num_groups, eps, activation is not None)

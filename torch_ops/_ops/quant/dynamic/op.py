@@ -48,10 +48,10 @@ def fake_quantize(
 def fake_quantize_with_qparams(input: Tensor, spec: Spec) -> tuple[Tensor, Tensor, Tensor]:
     """Rounds a tensor that is not nested, and also returns each group's scale and zero point."""
     if not is_dynamo_compiling():
-        served: tuple[Tensor, Tensor, Tensor] | None
         served = eager.layer.dynamic(input, spec, None, None, True, None)
         if served is not None:
-            return served
+            output, scale, zero_point = served
+            return output, scale, zero_point
     results = serve(DYNAMIC, Call(input, spec, None, None, None, True))
     return results["output"], results["scale"], results["zero_point"]
 
