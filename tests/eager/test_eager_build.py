@@ -25,7 +25,10 @@ print("problem:", torch_ops.settings()["eager_layer_problem"])
 
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
-    """An empty cache, and a compiler that copies the real library. It runs `hook` half way."""
+    """Sets up an empty cache, and a fake compiler that copies the real library.
+
+    Half way through the copy, the compiler runs the shell script `hook` if that exists.
+    """
     if eager.layer is eager.ABSENT:
         pytest.skip(f"the eager layer is not in use: {eager.problem}")
     script = tmp_path / "c++"
@@ -48,7 +51,7 @@ def runs_of(compiler):
 
 
 def start_anew(monkeypatch, call=lambda x: torch_ops.layer_norm(x, 2, eps=0)):
-    """Calls as in a new process. Returns their warnings."""
+    """Makes three calls as if in a new process, and returns their warnings."""
     for name, value in (("layer", eager.ABSENT), ("problem", "untried"), ("_is_tried", False)):
         monkeypatch.setattr(eager, name, value)
     with warnings.catch_warnings(record=True) as caught:

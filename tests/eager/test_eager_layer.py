@@ -62,7 +62,7 @@ def train(model, x):
 @pytest.mark.parametrize("name", EVERYTHING)
 def test_no_python_serves_a_usual_step_and_the_bits_are_the_same(device, name):
     model = subjects.in_a_network(name, device)
-    model(torch.randn(SHAPE, device=device))  # which sizes an observer's state
+    model(torch.randn(SHAPE, device=device))  # The first call sizes an observer's state.
     twin = copy.deepcopy(model)
     for size in (1, 3):
         x = torch.randn(SHAPE, device=device) * size

@@ -1,4 +1,4 @@
-"""The layer serves an accelerated norm's call by itself, unless anything else has a say in it."""
+"""The layer serves an accelerated norm's call by itself, unless other code could change it."""
 
 import copy
 import itertools
@@ -170,9 +170,8 @@ def test_a_second_accelerate_changes_the_precision(device):
     ],
 )
 def test_a_global_hook_counts(device, kind, hook, monkeypatch):
-    monkeypatch.setattr(
-        torch_module, "_global_is_full_backward_hook", None
-    )  # which torch leaves set
+    # Torch leaves this flag set after a hook has been removed.
+    monkeypatch.setattr(torch_module, "_global_is_full_backward_hook", None)
     x = torch.randn(2, 3, 8, device=device)
     stock, ours = stock_and_ours(nn.LayerNorm, x)
     before = subjects.step(stock, x, [])

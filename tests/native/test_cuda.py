@@ -16,7 +16,7 @@ pytestmark = pytest.mark.cuda
 def test_a_step_launches_only_our_kernels(name):
     build, expected = STEPS[name]
     names = kernels_launched(build("cuda")[0])
-    if name == "saving output":  # which tells the host what columns it has kept
+    if name == "saving output":  # It copies the slots of its kept columns to the host.
         assert "Memcpy DtoH" in names.pop(2), names
     assert len(names) == len(expected), names
     assert all(

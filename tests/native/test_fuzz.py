@@ -38,7 +38,7 @@ def test_norms(dice):
     clean = norm.check()
     if 0 in norm.input.stride():
         return
-    # One special value spoils its own row, and moves no bit of another.
+    # A NaN or an infinity may spoil its own row, but must not change any bit of another.
     place = tuple(dice.randrange(size) for size in norm.input.shape)
     row = tuple(
         slice(None) if d in norm.options.axes(norm.input) else i for d, i in enumerate(place)
@@ -157,7 +157,7 @@ def test_the_guards_catch_a_faulty_kernel(monkeypatch, fault):
     guard_native_ops(monkeypatch)
     x = torch.zeros(8, requires_grad=True)
     output = torch_ops.fake_quantize(x, 1.0, 0, -8, 7)
-    if fault == "one element short":  # which shows as poison, where fresh memory could be anything
+    if fault == "one element short":  # The unwritten element still holds the poison.
         output.backward(torch.ones(8))
         assert x.grad[:1].view(torch.uint8).tolist() in ([poison] * 4 for poison in POISONS)
         assert x.grad[1:].tolist() == [1] * 7

@@ -77,8 +77,8 @@ def group_norm(x, _):
     return torch_ops.group_norm(x, 8, activation="silu")
 
 
-# A function of some rows and their place, the views of its input and of its incoming gradient, and
-# kernels that must take part.
+# Each entry has a function that takes some rows and their place in the tensor, the views of its
+# input and of its incoming gradient, and the kernels that it must launch.
 FAMILIES = [
     (norm, dense(4096), None, ["DirectRow", "DirectPipeline"]),
     (norm, dense(4097), None, ["PeeledRow", "DirectPipeline"]),
@@ -127,7 +127,7 @@ def check_in_chunks(function, x, grad, kernels, same=torch.equal):
 
     launched = " ".join(kernels_launched(run, warm_up=False))
     assert x.numel() > 2**32 and all(name in launched for name in kernels), launched
-    # Odd rows repeat their order of additions after 8.
+    # Rows of an odd width repeat their alignment, and so their order of additions, every 8 rows.
     rows = -(-len(x) // (8 * CHUNKS)) * 8
     for start in range(0, len(x), rows):
         part = slice(start, start + rows)
@@ -157,7 +157,7 @@ def check_sums_over_rows(x, grad):
 
 
 def check_as_one_row(x):
-    """Its far end stands out, so that a sum or a search that stops short shows."""
+    """The tensor's far end stands out, which exposes a sum or a search that stops short."""
     x[-(2**20) :] += 50
     x[-1] = 77
     parts = x.chunk(8 * CHUNKS)
@@ -179,7 +179,7 @@ def check_as_one_row(x):
 
 
 def test_more_than_2_to_the_32_elements():
-    """One test, so that parallel workers never hold several such tensors at once."""
+    """This is a single test, so that parallel workers never hold several such tensors at once."""
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 50e9:
         pytest.skip("needs 50 GB of free GPU memory")

@@ -10,7 +10,7 @@ from op_results import judge
 INTEGERS = [-(2**63), -(2**31) - 1, -3, -1, 0, 2**31, 2**62, 2**63 - 1]
 FLOATS = [-math.inf, -(2.0**63), -1.0, 0.0, 2.0**31, 2.0**62, math.inf, math.nan]
 
-# A number that stands in for another argument, or clashes with it, may be blamed on that one.
+# An error about one of these arguments may name a listed one, which it replaces or must agree with.
 CLASHES = {
     "dim": ["weight", "normalized_shape"],
     "axis": ["scale"],

@@ -47,7 +47,8 @@ SPOILERS = {
 SIZES = {"shorter", "longer", "fewer rows", "higher rank", "rank 0", "empty"}
 WIDTHS = {"wider", "narrower"}
 
-# What is no fault, and must give the right result: patterns of cases, arguments, and spoilers.
+# These changes are legal, and must give the right result. Each entry has patterns for the cases,
+# the arguments that are changed, and the spoilers that change them.
 LEGAL = [
     ("*", "workspace", SIZES),  # an op that needs more says so
     # The norms take any rows, and convert between float32 and 16 bits.
@@ -77,12 +78,12 @@ LEGAL = [
     ("*/given _scheme_backward_into _dynamic*_backward", "scale", {"narrower"}),
     ("*quantize* *scheme*", "zero_point", {"other kind", *WIDTHS}),
     ("_observe*", "zero_point", {"other kind"}),
-    ("_observe", "eps min_val scale zero_point", WIDTHS),  # by the primitives
+    ("_observe", "eps min_val scale zero_point", WIDTHS),  # The reference serves these.
     ("*", "enabled observing deriving", {"rank 0", *WIDTHS}),
     # A scale or a zero point that broadcasts.
     ("fake_quantize */groups", "scale zero_point", {"shorter", "rank 0"}),
     ("*.tensor_qparams", "scale zero_point", {"rank 0"}),
-    # An input is free as far as no other argument goes with it.
+    # An input may change in any way that no other argument has to agree with.
     ("fake_quantize* _fake_quantize _fake_quantize_learned _observe", "input", WIDTHS),
     ("_dynamic_fake_quantize _dynamic*/given", "input", WIDTHS),
     ("_keep", "input", {*SPOILERS, "elsewhere"} - {"sparse", "freed", "freed slice"}),
@@ -94,7 +95,7 @@ LEGAL = [
     ("_fake_quantize_backward", "grad_output", WIDTHS),
     ("_observe_into _range_into _amax_into", "input", {"narrower"}),
     ("*per_tensor* _range* _amax*", "input", SIZES),
-    ("_dynamic_fake_quantize", "input", {"fewer rows", "empty"}),  # which keep its strides
+    ("_dynamic_fake_quantize", "input", {"fewer rows", "empty"}),  # The strides still fit.
     ("_quantize", "input", {*SIZES, *WIDTHS, "elsewhere", "meta"}),
     ("_dynamic_fake_quantize/amax _quantize/amax _codes_into*", "input", {"narrower"}),
     ("_dynamic*/amax _quantize/amax _scheme*/amax _amax_into", "amax running", {"rank 0"}),
@@ -104,9 +105,10 @@ LEGAL = [
     ("_fake_quantize_learned", "input", {"shorter"}),  # with no mask, its output may have gaps
     ("fake_quantize_per_tensor_affine _dynamic_fake_quantize", "input", {"elsewhere", "meta"}),
 ]
-# The others are measured against the first of these that an op has, and may take the blame for it.
+# An op compares its other tensors with the first of these that it has. If that one is spoiled, the
+# error may name any of the others.
 YARDSTICKS = ("input", "output", "grad_output", "observing")
-# An output that may be the very same view as an input.
+# These outputs may be the very same view as an input.
 IN_PLACE = {
     ("_layer_norm_forward_into", "output", "input"),
     ("_layer_norm_inference_into", "output", "input"),
@@ -152,7 +154,7 @@ def surprises(case, device, spoilers):
         culprits = "|".join(schema_of(case)) if is_relative else name
         if (name, spoiler) == ("weight", "narrower"):  # the two must share a dtype
             culprits += "|bias"
-        if (name, spoiler) == ("amax", "rank 0"):  # which has one global scale
+        if (name, spoiler) == ("amax", "rank 0"):  # Such an amax gives one global scale.
             culprits += "|global_scale"
         outcome = judge(case, arguments, culprits)
         # On a GPU, a gated norm whose output is narrower than its input is composed.
@@ -192,7 +194,7 @@ def test_arguments_that_size_an_allocation(device):
 
 
 def overlapped(first, second, at_the_end):
-    """Their likes in one buffer: at one address, or `second` from the last element of `first`."""
+    """Returns views like these two that overlap, at their starts or at the end of `first`."""
     start = (first.nbytes - 1) // second.itemsize * second.itemsize if at_the_end else 0
     buffer = first.new_zeros(first.nbytes + second.nbytes, dtype=torch.uint8)
     return [

@@ -38,7 +38,7 @@ def test_threads_on_streams_of_their_own(device):
 
 
 def run_scenario(*arguments):
-    """In a process of its own, whose memory no other test has touched."""
+    """This runs in a process of its own, whose memory no other test has touched."""
     done = run_python(ROOT / "tests/support/memory_scenarios.py", *arguments, PYTHONPATH=str(ROOT))
     assert done.returncode == 0 and done.stdout.endswith("passed\n"), done.text
 
