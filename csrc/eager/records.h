@@ -3,8 +3,8 @@
 // Python states the fields of each record once: in a NamedTuple, in a function's signature, or in a
 // tuple of names. The C++ code names the record by its import path, and the fields that it uses:
 //
-//   TORCH_OPS_RECORD(kOptions, "torch_ops._ops.norm.group.reference:Options", num_groups, eps,
-//   silu);
+//   TORCH_OPS_RECORD(kOptions, "torch_ops._ops.norm.group.reference:Options",
+//                    num_groups, eps, silu);
 //
 // When the layer is loaded, `bind_to_python` looks these names up. From then on `kOptions.eps` is
 // the position of that field, so a call pays for no lookup. The layer refuses to load if Python
