@@ -134,7 +134,7 @@ def flat_gru():
 
 
 def accelerated_qat_linear():
-    """The first release stored it, when a takeover also sat on the linear layer."""
+    """The first release stored it, which also patched the linear layer."""
     from torchao.quantization import qat
 
     torch.manual_seed(0)
