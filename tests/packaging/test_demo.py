@@ -43,8 +43,8 @@ def test_demo_fails_if_the_losses_differ(factor, monkeypatch, capsys):
 
 
 def test_demo_fails_if_one_code_is_wrong(monkeypatch, capsys):
-    def spoiled(*arguments, quantize=torch_ops.quantize):
-        stored = quantize(*arguments)
+    def spoiled(*arguments, quantize=torch_ops.quantize, **options):
+        stored = quantize(*arguments, **options)
         stored.codes[0, 0] ^= 1
         return stored
 

@@ -13,6 +13,7 @@ import torch_ops
 from torch_ops import qat, schemes
 from torch_ops._cli.demo.model import Ops, Transformer
 from torch_ops._core import native
+from torch_ops.qat.recipes import NAMED
 
 STOCK = Ops("torch", torch.nn.LayerNorm, torch)
 OURS = Ops("torch_ops", torch_ops.nn.LayerNorm, torch_ops)
@@ -110,7 +111,12 @@ def _train_for_4_bits(size: Size, batches: Tensor) -> str | None:
 
     state = model.state_dict()
     names = torch_ops.report(model).quantized
-    stored = {name: torch_ops.quantize(state[name], schemes.NVFP4()) for name in names}
+    # A prepared layer takes a power of two for NVFP4's tensor scale, and its quantizer knows which.
+    amax_of = NAMED["nvfp4a16"]._weight_quantizer().amax_of
+    stored = {
+        name: torch_ops.quantize(state[name], schemes.NVFP4(), amax=amax_of(state[name]))
+        for name in names
+    }
     served = _model(PLAIN, size, batches.device)
     served.load_state_dict(state | {name: codes.dequantize() for name, codes in stored.items()})
     with torch.no_grad():
