@@ -30,33 +30,7 @@ struct CpuBackend {
 #define TORCH_OPS_SOURCES "Tensor? range, Tensor? amax, Tensor? scale, Tensor? zero_point, "
 
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
-  library.def(
-      "_norm_into(Tensor input, Tensor? addend, Tensor? weight, Tensor? bias, int dim, int dims, "
-      "float eps, float weight_offset, bool centered, Tensor(a!) output, Tensor(b!)? summed, "
-      "Tensor(c!)? moments, Tensor(d!)? workspace) -> int");
-  library.def(
-      "_norm_backward_into(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor? weight, "
-      "Tensor moments, int dim, int dims, float eps, float weight_offset, bool centered, "
-      "Tensor(a!)? grad_input, Tensor(b!)? grad_addend, Tensor(c!)? grad_weight, "
-      "Tensor(d!)? grad_bias, Tensor(e!)? workspace) -> int");
-  library.def(
-      "_gated_norm_into(Tensor input, Tensor gate, Tensor? weight, int dims, float eps, float "
-      "weight_offset, int activation, bool gate_first, Tensor(a!) output, Tensor(b!)? moments) -> "
-      "int");
-  library.def(
-      "_gated_norm_backward_into(Tensor grad_output, Tensor input, Tensor gate, Tensor? weight, "
-      "Tensor moments, int dims, float eps, float weight_offset, int activation, bool gate_first, "
-      "Tensor(a!) grad_input, Tensor(b!) grad_gate, Tensor(c!)? grad_weight, Tensor(d!)? "
-      "workspace) -> int");
-  library.def(
-      "_keep_columns_into(Tensor input, Tensor? weight, Tensor? bias, Tensor moments, int dim, int "
-      "dims, float eps, float weight_offset, bool centered, Tensor(a!) slots, Tensor(b!) kept) -> "
-      "int");
-  library.def(
-      "_norm_backward_from_output_into(Tensor grad_output, Tensor output, Tensor? weight, Tensor? "
-      "bias, Tensor moments, Tensor slots, Tensor kept, int dim, int dims, float eps, float "
-      "weight_offset, bool centered, Tensor(a!)? grad_input, Tensor(b!)? grad_weight, Tensor(c!)? "
-      "grad_bias, Tensor(d!)? workspace) -> int");
+  define_norm_ops(library);
   library.def(
       "_group_norm_into(Tensor input, Tensor? weight, Tensor? bias, int num_groups, float eps, "
       "bool silu, bool channels_last, Tensor(a!) output, Tensor(b!) statistics, Tensor(c!)? "
@@ -65,16 +39,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       "_group_norm_backward_into(Tensor grad_output, Tensor input, Tensor? weight, Tensor? bias, "
       "Tensor statistics, int num_groups, float eps, bool silu, bool channels_last, Tensor(a!)? "
       "grad_input, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, Tensor(d!)? workspace) -> int");
-  library.def(
-      "_layer_norm_forward_into(Tensor input, Tensor? weight, Tensor? bias, float eps, "
-      "Tensor(a!) output, Tensor(b!) mean, Tensor(c!) var, Tensor(d!)? workspace) -> int");
-  library.def(
-      "_layer_norm_inference_into(Tensor input, Tensor? weight, Tensor? bias, float eps, "
-      "Tensor(a!) output, Tensor mean, Tensor var, Tensor(b!)? workspace) -> int");
-  library.def(
-      "_layer_norm_backward_into(Tensor grad, Tensor input, Tensor? weight, Tensor mean, "
-      "Tensor var, float eps, Tensor(a!) grad_input, Tensor(b!) grad_weight, "
-      "Tensor(c!) grad_bias, Tensor(d!)? workspace) -> int");
   library.def(
       "_fake_quantize_into(Tensor input, Tensor? scale, Tensor? zero_point, float scale_number, "
       "float zero_point_number, int? axis, int quant_min, int quant_max, int? group_size, "

@@ -6,8 +6,7 @@
 
 #include "bindings/entries.h"
 #include "bindings/group_norm.h"
-#include "bindings/norm.h"
-#include "bindings/norm_fusions.h"
+#include "bindings/norm_ops.h"
 #include "bindings/quant.h"
 #include "bindings/scheme.h"
 
@@ -20,17 +19,9 @@ namespace torch_ops::bindings {
 // `Backend::run(device_index, args...)`, which launches the kernel that takes `args`.
 template <class Backend, class Visit>
 void for_each_op(Visit visit) {
-  visit("_norm_into", Entries<&norm_into<Backend>>{});
-  visit("_norm_backward_into", Entries<&norm_backward_into<Backend>>{});
-  visit("_gated_norm_into", Entries<&gated_norm_into<Backend>>{});
-  visit("_gated_norm_backward_into", Entries<&gated_norm_backward_into<Backend>>{});
-  visit("_keep_columns_into", Entries<&keep_columns_into<Backend>>{});
-  visit("_norm_backward_from_output_into", Entries<&norm_backward_from_output_into<Backend>>{});
+  for_each_norm_op<Backend>(visit);
   visit("_group_norm_into", Entries<&group_norm_into<Backend>>{});
   visit("_group_norm_backward_into", Entries<&group_norm_backward_into<Backend>>{});
-  visit("_layer_norm_forward_into", Entries<&lowlevel_forward_into<Backend, false>>{});
-  visit("_layer_norm_inference_into", Entries<&lowlevel_forward_into<Backend, true>>{});
-  visit("_layer_norm_backward_into", Entries<&lowlevel_backward_into<Backend>>{});
   visit("_fake_quantize_into", Entries<&fake_quantize_into<Backend>>{});
   visit("_fake_quantize_backward_into", Entries<&fake_quantize_backward_into<Backend>>{});
   visit("_fake_quantize_grads_into", Entries<&fake_quantize_grads_into<Backend>>{});
