@@ -104,7 +104,11 @@ def check_every_op_on_shards(mesh):
 
 
 def check_sequence_shards_need_no_gather(mesh):
-    """Checks that an op does not communicate unless it reduces across the sharded dimension."""
+    """Checks that an op does not communicate unless it reduces across the sharded dimension.
+
+    The op's input is not a leaf, just as in a model. In torch 2.11, `to_local` gives the gradient
+    of uneven shards the wrong strides, and autograd then gathers a leaf's gradient to mend them.
+    """
     x = distribute_tensor(torch.randn(SHAPE), mesh, [Shard(2)]).requires_grad_()
     names = {*subjects.NORMS, *subjects.STATIC_QUANTIZERS, *subjects.DYNAMIC_QUANTIZERS}
     for name in sorted(
@@ -113,7 +117,7 @@ def check_sequence_shards_need_no_gather(mesh):
     ):
         ours = distribute_module(subjects.build(name, "cpu")[0], mesh)
         with CommDebugMode() as communication:
-            ours(x).backward(x.detach())
+            ours(x * 2).backward(x.detach())
         calls, output = native_calls(lambda ours=ours: ours(x))
         assert communication.get_total_counts() == 0, name
         assert calls and output.placements == x.placements, name
