@@ -31,6 +31,7 @@ struct CpuBackend {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define_norm_ops(library);
+  define_elementwise_ops(library);
   library.def(
       "_group_norm_into(Tensor input, Tensor? weight, Tensor? bias, int num_groups, float eps, "
       "bool silu, bool channels_last, Tensor(a!) output, Tensor(b!) statistics, Tensor(c!)? "

@@ -125,20 +125,19 @@ class Operand {
     return *this;
   }
 
-  // Checks that no two elements share an address. Each stride must exceed the span of all
-  // dimensions with smaller strides. That is stricter than necessary, and refuses some interleaved
-  // layouts.
+  // Checks that no two elements share an address.
   const Operand& without_shared_elements() const {
     if (!*this || numel == 0 || tensor_->is_contiguous) return *this;
-    for (size_t dim = 0; dim < sizes.size(); ++dim) {
-      int64_t inner_span = 0;
-      for (size_t other = 0; other < sizes.size(); ++other) {
-        if (other != dim && strides[other] <= strides[dim])
-          inner_span += (sizes[other] - 1) * strides[other];
-      }
-      if (sizes[dim] > 1 && strides[dim] <= inner_span) reject("overlaps itself in memory");
-    }
+    if (!has_nested_strides(1, 0)) reject("overlaps itself in memory");
     return *this;
+  }
+
+  // Returns whether the two operands are views of one form that share no element, although their
+  // address ranges may overlap. The halves of a tensor's last dimension are such a pair.
+  bool interleaves_with(const Operand& other) const {
+    if (!data || !other.data || !has_same_form(other)) return false;
+    const uintptr_t distance = std::max(begin(), other.begin()) - std::min(begin(), other.begin());
+    return distance % element_bytes == 0 && has_nested_strides(2, distance / element_bytes);
   }
 
   const Operand& pack_aligned() const {
@@ -201,8 +200,31 @@ class Operand {
     if (!data) reject("has no memory behind it");
   }
 
+  // Returns whether each stride exceeds the span of all dimensions with smaller strides, for the
+  // operand's dimensions and an extra one. No two elements then share an address. The rule is
+  // stricter than necessary, and refuses some interleaved layouts.
+  bool has_nested_strides(int64_t extra_size, int64_t extra_stride) const {
+    const size_t rank = sizes.size();
+    const auto size = [&](size_t dim) { return dim < rank ? sizes[dim] : extra_size; };
+    const auto stride = [&](size_t dim) { return dim < rank ? strides[dim] : extra_stride; };
+    for (size_t dim = 0; dim <= rank; ++dim) {
+      int64_t inner_span = 0;
+      for (size_t other = 0; other <= rank; ++other) {
+        if (other != dim && stride(other) <= stride(dim))
+          inner_span += (size(other) - 1) * stride(other);
+      }
+      if (size(dim) > 1 && stride(dim) <= inner_span) return false;
+    }
+    return true;
+  }
+
   bool is_same_view(const Operand& other) const {
-    if (data != other.data || dtype != other.dtype || !sizes.equals(other.sizes)) return false;
+    return data == other.data && has_same_form(other);
+  }
+
+  // Returns whether the two operands have the same dtype, shape and strides.
+  bool has_same_form(const Operand& other) const {
+    if (dtype != other.dtype || !sizes.equals(other.sizes)) return false;
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       if (sizes[dim] > 1 && strides[dim] != other.strides[dim]) return false;
     }

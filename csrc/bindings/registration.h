@@ -4,6 +4,7 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include "bindings/elementwise.h"
 #include "bindings/entries.h"
 #include "bindings/group_norm.h"
 #include "bindings/norm_ops.h"
@@ -20,6 +21,7 @@ namespace torch_ops::bindings {
 template <class Backend, class Visit>
 void for_each_op(Visit visit) {
   for_each_norm_op<Backend>(visit);
+  for_each_elementwise_op<Backend>(visit);
   visit("_group_norm_into", Entries<&group_norm_into<Backend>>{});
   visit("_group_norm_backward_into", Entries<&group_norm_backward_into<Backend>>{});
   visit("_fake_quantize_into", Entries<&fake_quantize_into<Backend>>{});

@@ -9,7 +9,9 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
+#include "elementwise/args.h"
 #include "group_norm/args.h"
 #include "quant/dynamic/args.h"
 #include "quant/static/args.h"
@@ -97,6 +99,23 @@ struct SegmentTask {
   Pair<double>* results;  // [slot.width]
 };
 
+// The piece of an elementwise op that one call of a kernel processes. Within a row, the columns are
+// adjacent in memory. The rows of an absent tensor are null.
+struct ElementwiseTile {
+  struct Rows {
+    char* first;
+    int64_t pitch;  // the bytes from one row to the next
+  };
+
+  int64_t rows, columns;
+  Rows tensors[ActAndMulBackward::kTensors];  // no other op has as many
+
+  template <class T>
+  T* row(int tensor, int64_t index) const {
+    return reinterpret_cast<T*>(tensors[tensor].first + index * tensors[tensor].pitch);
+  }
+};
+
 struct Kernels {
   const char* name;
   // `moments` points to one Moments in the compute dtype for each row of the tile. The measuring
@@ -123,6 +142,13 @@ struct Kernels {
   // which a group's elements are not adjacent.
   void (*scheme_pass)(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       int64_t begin, int64_t end, void* scratch);
+  void (*act_and_mul)(const ActAndMul& args, const ElementwiseTile& tile);
+  void (*act_and_mul_backward)(const ActAndMulBackward& args, const ElementwiseTile& tile);
+  void (*rope)(const Rope& args, const ElementwiseTile& tile);
+  void (*gated_add)(const GatedAdd& args, const ElementwiseTile& tile);
+  // If `sums` is given, this adds the tile's terms of the gate's gradient to it. It holds one
+  // number in the compute dtype for each column.
+  void (*gated_add_backward)(const GatedAddBackward& args, const ElementwiseTile& tile, void* sums);
 };
 
 // Returns the kernels of the best instruction set that this processor has.

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "elementwise/args.h"
 #include "group_norm/args.h"
 #include "norm/kept_columns.h"
 #include "quant/dynamic/args.h"
@@ -51,7 +52,12 @@ int64_t launch(const GroupNormForward& args, Workspace, Pool pool);
 int64_t launch(const GroupNormBackward& args, Workspace, Pool pool);
 int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspace, Pool pool);
 int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace, Pool pool);
+int64_t launch(const GatedAddBackward& args, Workspace, Pool pool);
 
+void launch(const ActAndMul& args, Pool pool);
+void launch(const ActAndMulBackward& args, Pool pool);
+void launch(const Rope& args, Pool pool);
+void launch(const GatedAdd& args, Pool pool);
 void launch(const QuantForward& args, Pool pool);
 void launch(const QuantBackward& args, Pool pool);
 

@@ -32,7 +32,8 @@ constexpr auto at_most = [](auto x, auto bound) { return x > bound ? bound : x; 
 
 // Computes exp(x) as 2^n * exp(r), where n is the integer nearest to x / ln(2). Then |r| <= ln(2) /
 // 2, so the Taylor series of exp(r) up to r^7 is accurate to half an ulp. Adding 1.5 * 2^23 rounds
-// to an integer, and leaves n in the low bits of `shifted`.
+// to an integer, and leaves n in the low bits of `shifted`. Results near the subnormal range are
+// flushed to zero.
 inline Floats exponential(Floats x) {
   const Floats within = at_most(at_least(x, -87.0f), 88.0f),
                shifted = within * 1.44269504f + 0x1.8p23f;
@@ -43,12 +44,41 @@ inline Floats exponential(Floats x) {
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = multiply_add(series, r, broadcast(term));
   }
-  return x > 88.0f ? broadcast(INFINITY) : series * (Floats)(((Words)shifted + 127) << 23);
+  const Floats power = series * (Floats)(((Words)shifted + 127) << 23);
+  return x > 88.0f ? broadcast(INFINITY) : x < -87.0f ? Floats{} : power;
 }
 
+// The same in double, where the series needs the terms up to r^13.
 inline Doubles exponential(Doubles x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp(x[i]);
-  return x;
+  using Longs = Vector<uint64_t, kLanes<double>>;
+  const Doubles within = at_most(at_least(x, -708.0), 709.0),
+                shifted = within * 1.4426950408889634 + 0x1.8p52;
+  const Doubles n = shifted - 0x1.8p52;
+  const Doubles r = multiply_add(n, broadcast(-1.9082149292705877e-10),
+                                 multiply_add(n, broadcast(-0x1.62e42feep-1), within));
+  Doubles series = broadcast(1.0 / 6227020800);
+  for (double term : {1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800, 1.0 / 362880, 1.0 / 40320,
+                      1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5, 1.0, 1.0}) {
+    series = multiply_add(series, r, broadcast(term));
+  }
+  const Doubles power = series * (Doubles)(((Longs)shifted + 1023) << 52);
+  return x > 709.0 ? broadcast(double{INFINITY}) : x < -708.0 ? Doubles{} : power;
+}
+
+// The GPU has faster and less exact forms of these two (see core/cuda/math.cuh).
+template <class V>
+V fast_exponential(V x) {
+  return exponential(x);
+}
+template <class V>
+V reciprocal(V x) {
+  return 1 / x;
+}
+
+template <class V>
+V absolute(V x) {
+  using Bit = Bits<std::decay_t<decltype(x[0])>>;
+  return (V)((Vector<Bit, sizeof(V) / sizeof(Bit)>)x & (~Bit{} >> 1));
 }
 
 template <class V>

@@ -12,6 +12,11 @@ namespace torch_ops {
 struct KeepColumns;
 struct GroupNormForward;
 struct GroupNormBackward;
+struct ActAndMul;
+struct ActAndMulBackward;
+struct Rope;
+struct GatedAdd;
+struct GatedAddBackward;
 }  // namespace torch_ops
 
 namespace torch_ops::cuda {
@@ -31,7 +36,12 @@ int64_t launch(const QuantGradients& args, const SegmentLayout& layout, Workspac
                Stream stream);
 int64_t launch(const Observation& args, const SegmentLayout& layout, Workspace workspace,
                Stream stream);
+int64_t launch(const GatedAddBackward& args, Workspace workspace, Stream stream);
 
+void launch(const ActAndMul& args, Stream stream);
+void launch(const ActAndMulBackward& args, Stream stream);
+void launch(const Rope& args, Stream stream);
+void launch(const GatedAdd& args, Stream stream);
 void launch(const QuantForward& args, Stream stream);
 void launch(const QuantBackward& args, Stream stream);
 
