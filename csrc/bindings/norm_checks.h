@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cfloat>
+#include <vector>
 
-#include "bindings/operand.h"
+#include "bindings/elementwise_checks.h"
 #include "norm/layout.h"
+#include "norm/rotary_tables.h"
 
 namespace torch_ops::bindings {
 
@@ -100,12 +102,11 @@ class CheckedNorm {
   // Without it, the parameter must be contiguous.
   void* add_parameter(const Operand& parameter, int64_t* pitch = nullptr) {
     if (!parameter) return nullptr;
-    const bool may_broadcast = allows_sets_ && shape_.rank > shape_.count;
     if (first_parameter_) parameter.has_shape(first_parameter_->sizes);
-    if (may_broadcast && parameter.sizes.size() == size_t(shape_.rank)) {
-      add_sets(pitch ? parameter : parameter.contiguous(), pitch);
+    if (may_have_sets(parameter)) {
+      affine_has_sets_ = add_sets(pitch ? parameter : parameter.contiguous(), pitch);
     } else {
-      parameter.has_shape(Sizes(shape_.sizes + shape_.first, shape_.count)).contiguous();
+      parameter.has_shape(normalized_sizes()).contiguous();
     }
     check_parameter_dtype(parameter, narrowest_);
     if (first_parameter_) parameter.has_dtype(args.parameter);
@@ -127,6 +128,64 @@ class CheckedNorm {
     args.activation = enumerator(input_.op(), "activation", activation,
                                  {Activation::kSilu, Activation::kSigmoid});
     args.gate_first = gate_first;
+  }
+
+  // Adds the gate of a fused add. Call this after adding the addend and the other parameters.
+  void add_addend_gate(const Operand& gate, const Operand& addend) {
+    check_parameter_dtype(gate, addend.dtype);
+    AddendGate& added = args.addend_gate = {gate.data, gate.dtype};
+    bool has_sets = false;
+    if (may_have_sets(gate)) {
+      has_sets = add_sets(gate, &added.pitch);
+    } else {
+      gate.has_shape(normalized_sizes());
+      is_supported_ &= has_adjacent_columns(gate);
+    }
+    added.is_shared = args.sets.are_many() && !has_sets;
+    added.affine_is_shared = args.sets.are_many() && !affine_has_sets_;
+  }
+
+  // Adds the gradient of a fused add's gate, and the addend that it is computed from.
+  void add_grad_addend_gate(const Operand& grad_gate, const Operand& gate, const Operand& addend) {
+    addend.has_shape(input_.sizes);
+    grad_gate.has_shape(gate.sizes).has_dtype(gate.dtype).contiguous();
+    if (!grad_gate || input_.numel == 0) return;
+    Layout<1, 1> rows;
+    for (int dim = shape_.first - 1; dim >= 0; --dim) {
+      is_supported_ &= rows.add_outer(addend.sizes[dim], {addend.strides[dim]});
+    }
+    is_supported_ &= has_adjacent_columns(addend);
+    args.grad_addend_gate = grad_gate.data;
+    args.addend = addend.data;
+    args.addend_pitch = rows.strides(0)[0];
+  }
+
+  // Adds the tables of a rotated norm, which is taken over the last dimension or the last two. The
+  // rows are then visited in the order of the result's memory.
+  void add_tables(const Operand& cos, const Operand& sin, bool interleaved, bool per_pair) {
+    if (shape_.count > 2) fail(input_.op(), "dims must be 1 or 2, got ", shape_.count);
+    tables_.rotated = check_tables(input_, cos, sin, per_pair);
+    if (cos.dtype != DType::kFloat32) cos.has_dtype(input_.dtype);
+    is_supported_ &= compute_dtype(cos.dtype) == compute_dtype(input_.dtype) && cos.numel > 0 &&
+                     shape_.rank <= kMaxRotatedRank;
+    if (!is_supported_) return;
+    const auto add = [&](int entry, const Operand& table, int64_t* strides) -> RotaryTables::Table {
+      for (int dim = 0; dim < shape_.first; ++dim) {
+        strides[dim] = broadcast_stride(table, shape_.rank, dim);
+      }
+      std::fill_n(strides + shape_.first, shape_.count, 0);
+      strides_[entry] = strides;
+      return {table.data,
+              shape_.count == 2 ? broadcast_stride(table, shape_.rank, shape_.first) : 0,
+              table.strides.back()};
+    };
+    tables_.cos = add(Args::kCos, cos, table_strides_[0]);
+    tables_.sin = add(Args::kSin, sin, table_strides_[1]);
+    tables_.dtype = cos.dtype;
+    tables_.head_width = input_.sizes.back();
+    tables_.interleaved = interleaved;
+    tables_.per_pair = per_pair;
+    args.tables = &tables_;
   }
 
   // Adds the columns that a backward pass from the output needs (see norm/kept_columns.h).
@@ -165,9 +224,9 @@ class CheckedNorm {
   int64_t run(const Operand& workspace) const {
     workspace.has_dtype(compute_dtype(input_.dtype)).contiguous().pack_aligned();
     if (input_.numel == 0) return 0;
-    if (!has_regular_sets_) return kNotFused;
+    if (!is_supported_) return kNotFused;
     NormLayout<Args> layout;
-    if (!collapse(shape_, strides_, layout)) {
+    if (!collapse(shape_, strides_, layout, args.tables ? Args::kFirstWritten : Args::kTensors)) {
       input_.reject("has more than ", layout.kMaxDims, " dimensions that cannot be merged");
     }
     return Backend::run(input_.device_index, args, layout,
@@ -175,10 +234,30 @@ class CheckedNorm {
   }
 
  private:
+  static constexpr int kMaxRotatedRank = 8;
+
+  Sizes normalized_sizes() const { return Sizes(shape_.sizes + shape_.first, shape_.count); }
+
+  bool may_have_sets(const Operand& parameter) const {
+    return allows_sets_ && shape_.rank > shape_.count &&
+           parameter.sizes.size() == size_t(shape_.rank);
+  }
+
+  // Returns whether the operand is contiguous in its last dimensions, which are the normalized
+  // ones.
+  bool has_adjacent_columns(const Operand& operand) const {
+    int64_t step = 1;
+    for (size_t dim = operand.sizes.size(), left = shape_.count; left > 0; --left) {
+      if (operand.sizes[--dim] > 1 && operand.strides[dim] != step) return false;
+      step *= operand.sizes[dim];
+    }
+    return true;
+  }
+
   // Works out which rows use which set. The kernels need sets that vary over neighbouring row
   // dimensions, lie one fixed stride apart, and have contiguous columns. For any other broadcast,
-  // `run` returns kNotFused.
-  void add_sets(const Operand& parameter, int64_t* pitch) {
+  // `run` returns kNotFused. This function returns whether the parameter has several sets.
+  bool add_sets(const Operand& parameter, int64_t* pitch) {
     int64_t run = 1, count = 1, inner_rows = 1;
     Layout<1, 1> columns, sets;
     for (int dim = shape_.rank - 1; dim >= 0; --dim) {
@@ -188,18 +267,22 @@ class CheckedNorm {
                          " does not broadcast over the rows of ", describe(input_.sizes));
       }
       if (input_.numel == 0) continue;
-      has_regular_sets_ &= (shape_.is_normalized(dim) ? columns : sets).add_outer(size, {stride});
+      is_supported_ &= (shape_.is_normalized(dim) ? columns : sets).add_outer(size, {stride});
       if (shape_.is_normalized(dim)) continue;
       if (size > 1 && count == 1) run = inner_rows;
-      has_regular_sets_ &= size == 1 || run * count == inner_rows;
+      is_supported_ &= size == 1 || run * count == inner_rows;
       count *= size;
       inner_rows *= shape_.sizes[dim];
     }
-    has_regular_sets_ &= columns.has_step(0, 1);
-    if (count == 1) return;
+    is_supported_ &= columns.has_step(0, 1);
+    if (count == 1) return false;
+    if (args.sets.are_many()) {
+      is_supported_ &= run == args.sets.run.divisor() && count == args.sets.count.divisor();
+    }
     args.sets.run = Divider(run);
     args.sets.count = Divider(count);
     if (pitch) *pitch = sets.strides(0)[0];
+    return true;
   }
 
   void add_tensor(int tensor, const Operand& operand) {
@@ -215,7 +298,10 @@ class CheckedNorm {
   NormShape shape_;
   const int64_t* strides_[Args::kTensors] = {};
   const Operand* first_parameter_ = nullptr;
-  bool allows_sets_ = false, has_regular_sets_ = true;
+  bool allows_sets_ = false, affine_has_sets_ = false;
+  bool is_supported_ = true;  // false if the operands are valid, but no kernel takes them
+  RotaryTables tables_;
+  int64_t table_strides_[2][kMaxRotatedRank];
 };
 
 }  // namespace torch_ops::bindings

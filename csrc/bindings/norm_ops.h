@@ -28,6 +28,24 @@ void define_norm_ops(Library& library) {
       "Tensor(a!) grad_input, Tensor(b!) grad_gate, Tensor(c!)? grad_weight, Tensor(d!)? "
       "workspace) -> int");
   library.def(
+      "_gated_add_norm_into(Tensor input, Tensor gate, Tensor residual, Tensor? weight, Tensor? "
+      "bias, int dims, float eps, float weight_offset, bool centered, Tensor(a!) output, "
+      "Tensor(b!) summed, Tensor(c!)? moments) -> int");
+  library.def(
+      "_gated_add_norm_backward_into(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor "
+      "gate, Tensor summed, Tensor? weight, Tensor moments, int dims, float eps, float "
+      "weight_offset, bool centered, Tensor(a!) grad_input, Tensor(b!) grad_residual, Tensor(c!)? "
+      "grad_gate, Tensor(d!)? grad_weight, Tensor(e!)? grad_bias, Tensor(f!)? workspace) -> int");
+  library.def(
+      "_rms_norm_rope_into(Tensor input, Tensor cos, Tensor sin, Tensor? weight, int dims, float "
+      "eps, float weight_offset, bool interleaved, bool per_pair, Tensor(a!) output, Tensor(b!)? "
+      "moments) -> int");
+  library.def(
+      "_rms_norm_rope_backward_into(Tensor grad_output, Tensor input, Tensor cos, Tensor sin, "
+      "Tensor? weight, Tensor moments, int dims, float eps, float weight_offset, bool interleaved, "
+      "bool per_pair, Tensor(a!) grad_input, Tensor(b!)? grad_weight, Tensor(c!)? workspace) -> "
+      "int");
+  library.def(
       "_keep_columns_into(Tensor input, Tensor? weight, Tensor? bias, Tensor moments, int dim, int "
       "dims, float eps, float weight_offset, bool centered, Tensor(a!) slots, Tensor(b!) kept) -> "
       "int");
@@ -55,6 +73,10 @@ void for_each_norm_op(Visit visit) {
   visit("_norm_backward_into", Entries<&norm_backward_into<Backend>>{});
   visit("_gated_norm_into", Entries<&gated_norm_into<Backend>>{});
   visit("_gated_norm_backward_into", Entries<&gated_norm_backward_into<Backend>>{});
+  visit("_gated_add_norm_into", Entries<&gated_add_norm_into<Backend>>{});
+  visit("_gated_add_norm_backward_into", Entries<&gated_add_norm_backward_into<Backend>>{});
+  visit("_rms_norm_rope_into", Entries<&rms_norm_rope_into<Backend>>{});
+  visit("_rms_norm_rope_backward_into", Entries<&rms_norm_rope_backward_into<Backend>>{});
   visit("_keep_columns_into", Entries<&keep_columns_into<Backend>>{});
   visit("_norm_backward_from_output_into", Entries<&norm_backward_from_output_into<Backend>>{});
   visit("_layer_norm_forward_into", Entries<&lowlevel_forward_into<Backend, false>>{});

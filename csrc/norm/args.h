@@ -52,6 +52,21 @@ struct ParameterSets {
   }
 };
 
+// The gate of a fused add, which makes the sum input + addend * gate. It broadcasts as a weight
+// does. If both the gate and the weight have several sets, the rows use them in the same order.
+struct AddendGate {
+  const void* data;  // [sets, width], or null if the call has no such gate
+  DType dtype;
+  int64_t pitch;  // the elements from one set to the next
+  // Only one of the two may have several sets. All sets then share the other, and its gradient is
+  // summed over them. These say whether that is so for the gate, or for the weight and the bias.
+  bool is_shared, affine_is_shared;
+
+  TORCH_OPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+struct RotaryTables;  // see rotary_tables.h
+
 // The arguments that the forward and the backward pass share. A row consists of the `width`
 // elements that are normalized together.
 struct NormProblem {
@@ -68,8 +83,15 @@ struct NormProblem {
   // before it is normalized. Otherwise the output is multiplied.
   Activation activation;
   bool gate_first;
+  AddendGate addend_gate;
+  // If this is set, the output of an RMS norm is rotated. It points to the host's memory.
+  const RotaryTables* tables;
 
   TORCH_OPS_HOST_DEVICE bool is_gated() const { return activation != Activation::kNone; }
+
+  // Whether the call needs a fusion that only some layouts have, so that a launch may return
+  // kNotFused. An addend without a gate does not count, because it works with every layout.
+  bool is_fused() const { return is_gated() || sets.are_many() || addend_gate || tables; }
 };
 
 // Holds the normalized input for those columns in which the backward pass cannot recover it from
@@ -105,16 +127,34 @@ TORCH_OPS_HOST_DEVICE Moments<Real> saved_moments(const NormProblem& problem, in
 // With an addend, the pass normalizes summed = input + addend, rounded to the input's dtype, and
 // writes that sum too. The addend has the input's dtype, or a 16-bit dtype if the input is float32.
 // A gated norm has no addend, so its gate uses that entry. The gate has the input's dtype.
+// A rotated norm has no addend either, so the layout has its tables' strides at `kCos` and `kSin`.
 struct NormForward : NormProblem {
-  enum { kInput, kAddend, kOutput, kSummed, kTensors, kFirstWritten = kOutput, kGate = kAddend };
+  enum {
+    kInput,
+    kAddend,
+    kOutput,
+    kSummed,
+    kTensors,
+    kFirstWritten = kOutput,
+    kGate = kAddend,
+    kCos = kAddend,
+    kSin = kSummed
+  };
 
   // If true, `mean` and `variance` are inputs. Otherwise the pass writes those that are not null.
   bool moments_given;
   NormTensor tensors[kTensors];
+};
 
-  // Whether the call needs a fusion that only some layouts have, so that a launch may return
-  // kNotFused. An addend does not count, because it works with every layout.
-  bool is_fused() const { return is_gated() || sets.are_many(); }
+// The parameters whose gradients are sums over rows. Every norm has the first kParameterKinds of
+// them, and only a fused add with a gate has the last.
+enum ParameterKind { kWeight, kBias, kParameterKinds, kAddendGate = kParameterKinds };
+
+// Where the gradient of one kind of parameter goes. `data` is null if it is not wanted.
+struct ParameterGradient {
+  void* data;
+  DType dtype;
+  bool is_shared;  // whether it is one row for all sets, instead of one row for each
 };
 
 // The arguments of a backward pass. `kInput` is the tensor that was normalized, which is the sum if
@@ -122,7 +162,10 @@ struct NormForward : NormProblem {
 //
 // `kGradSummed` is the gradient that reaches that sum from its other uses, and the pass adds it to
 // `kGradInput`. `kGradAddend` receives a 16-bit copy of a float32 `kGradInput`. A gated norm has
-// neither of the two, so its gate and the gate's gradient use their entries.
+// neither of the two, so its gate and the gate's gradient use their entries. In the layout of a
+// rotated norm, the tables' strides do.
+//
+// With an `addend_gate`, `kGradAddend` receives `kGradInput` times the gate, in the addend's dtype.
 struct NormBackward : NormProblem {
   enum {
     kInput,
@@ -133,7 +176,9 @@ struct NormBackward : NormProblem {
     kTensors,
     kFirstWritten = kGradInput,
     kGate = kGradSummed,
-    kGradGate = kGradAddend
+    kGradGate = kGradAddend,
+    kCos = kGradSummed,
+    kSin = kGradAddend
   };
 
   NormTensor tensors[kTensors];
@@ -141,10 +186,25 @@ struct NormBackward : NormProblem {
   // If `kept.slots` is set, the pass works from the norm's output, which `kInput` then holds. In
   // that case `kGradInput` may be float32 although `kInput` has 16 bits.
   KeptColumns kept;
+  // The gradient of `addend_gate` needs the addend of the forward pass. That has the dtype of
+  // `kGradAddend`, adjacent columns, and `addend_pitch` elements from one row to the next.
+  void* grad_addend_gate;  // [sets, width] or null
+  const void* addend;
+  int64_t addend_pitch;
 
   bool is_from_output() const { return kept.slots; }
-  bool is_fused() const { return is_gated() || sets.are_many() || is_from_output(); }
-  TORCH_OPS_HOST_DEVICE bool wants_parameter_grads() const { return grad_weight || grad_bias; }
+  bool is_fused() const { return NormProblem::is_fused() || is_from_output(); }
+  TORCH_OPS_HOST_DEVICE bool wants_parameter_grads() const {
+    return grad_weight || grad_bias || grad_addend_gate;
+  }
+
+  // Returns how many kinds of parameters the pass keeps sums for.
+  int parameter_kinds() const { return addend_gate ? kParameterKinds + 1 : kParameterKinds; }
+
+  ParameterGradient gradient(int kind) const {
+    if (kind == kAddendGate) return {grad_addend_gate, addend_gate.dtype, addend_gate.is_shared};
+    return {kind == kWeight ? grad_weight : grad_bias, parameter, addend_gate.affine_is_shared};
+  }
 };
 
 // The strides of `Args::tensors`. An element's offset is the sum of its row's offset and its

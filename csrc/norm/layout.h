@@ -2,9 +2,6 @@
 // the strides allow.
 #pragma once
 
-#include <algorithm>
-#include <vector>
-
 #include "norm/args.h"
 
 namespace torch_ops {
@@ -19,9 +16,12 @@ struct NormShape {
 
 // Fills in `layout` from the tensors' shape and strides. `strides[tensor]` is null for an absent
 // tensor, and no size may be zero. Returns false if too many dimensions remain after merging.
+//
+// The rows keep their order where the kernels allow that, unless `follows` names a tensor. They are
+// then sorted in the order of that tensor's memory.
 template <class Args>
 bool collapse(const NormShape& shape, const int64_t* const (&strides)[Args::kTensors],
-              NormLayout<Args>& layout) {
+              NormLayout<Args>& layout, int follows = Args::kTensors) {
   const auto strides_of = [&](int dim, auto all) {
     for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
       all[tensor] = strides[tensor] ? strides[tensor][dim] : 0;
@@ -55,17 +55,26 @@ bool collapse(const NormShape& shape, const int64_t* const (&strides)[Args::kTen
   // dimensions of the rows are sorted by its strides.
   int leader = 0;
   while (leader < Args::kTensors && layout.columns.strides(0)[leader] <= 1) ++leader;
+  if (leader == Args::kTensors) leader = follows;
   if (leader == Args::kTensors) {
     for_each_row_dim(add);
     return fits;
   }
-  std::vector<std::pair<int64_t, RowStrides>> dims;
-  for_each_row_dim([&](int64_t size, const RowStrides& all) { dims.emplace_back(size, all); });
-  std::stable_sort(dims.begin(), dims.end(), [&](const auto& a, const auto& b) {
-    const auto key = [&](int64_t stride) { return stride == 0 ? INT64_MAX : stride; };
-    return key(a.second[leader]) < key(b.second[leader]);
+  // An insertion sort in a fixed array allocates nothing. Each dimension that it keeps at least
+  // doubles the number of elements, so there are fewer than 64.
+  struct {
+    int64_t size, key;
+    RowStrides all;
+  } dims[64];
+  int count = 0;
+  for_each_row_dim([&](int64_t size, const RowStrides& all) {
+    if (size == 1) return;
+    const int64_t key = all[leader] == 0 ? INT64_MAX : all[leader];
+    int place = count++;
+    for (; place > 0 && dims[place - 1].key > key; --place) dims[place] = dims[place - 1];
+    dims[place] = {size, key, all};
   });
-  for (const auto& [size, all] : dims) add(size, all);
+  for (int dim = 0; dim < count; ++dim) add(dims[dim].size, dims[dim].all);
   return fits;
 }
 

@@ -13,6 +13,7 @@
 
 #include "elementwise/args.h"
 #include "group_norm/args.h"
+#include "norm/rotary_tables.h"
 #include "quant/dynamic/args.h"
 #include "quant/static/args.h"
 #include "quant/static/observer.h"
@@ -42,7 +43,7 @@ struct NormTile {
   // These locate the rows' statistics in `mean` and `variance`.
   int64_t first_moments, moments_stride;
   Rows tensors[Args::kTensors];
-  char* scratch;  // room for two tiles in the compute dtype; only fusions have it
+  char* scratch;  // room for three tiles in the compute dtype; only fusions have it
 
   template <class T>
   T* row(int tensor, int64_t index) const {
@@ -61,11 +62,11 @@ struct NormSteps {
 // norm uses the same type for the two sums of a channel.
 using GradientSums = std::array<double, 2>;
 
-// Buffers in the compute dtype that accumulate the gradient of the weight, followed by that of the
-// bias. Both pointers are null if neither gradient is wanted.
+// Buffers in the compute dtype that accumulate the gradient of each ParameterKind that the call
+// has. Both pointers are null if no such gradient is wanted.
 struct ParameterSums {
-  void* totals;  // [2, width]: the kernel adds the tile's rows to these
-  void* recent;  // [2, the tile's columns]: scratch memory for the sums of the last few rows
+  void* totals;  // [kinds, width]: the kernel adds the tile's rows to these
+  void* recent;  // [kinds, the tile's columns]: scratch memory for the sums of the last few rows
 };
 
 // The piece of a group norm that one call of a kernel processes: a range of channels and a range of

@@ -1,24 +1,10 @@
-// The CPU kernels of the gated norm, and of the backward pass from a saved output. Both wrap the
-// plain kernels of kernels.inl. They compute a tile into scratch memory, which stays in the cache,
-// and hand that to the plain kernel in place of one of its tensors.
+// The entry points of the CPU norm kernels, which choose among the fusions. This file also has the
+// kernels of the gated norm, and of the backward pass from a saved output.
 
-// A copy of the arguments for a plain kernel, in which tensors can be left out or replaced.
-template <class Args, class Real>
-struct PlainCall {
-  Args args;
-  NormTile<Args> tile;
-
-  void leave_out(int tensor) { args.tensors[tensor] = {}; }
-
-  // Replaces a tensor by one of the two tiles of scratch memory, so `index` is 0 or 1.
-  void use_scratch(int tensor, int index) {
-    const int64_t pitch = tile.columns * sizeof(Real);
-    tile.tensors[tensor] = {tile.scratch + index * tile.rows * pitch, pitch};
-    args.tensors[tensor] = {tile.scratch, sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32};
-  }
-
-  Real* scratch(int tensor, int64_t row) const { return tile.template row<Real>(tensor, row); }
-};
+#include "norm/cpu/plain_call.inl"
+// These two use PlainCall.
+#include "norm/cpu/gated_add.inl"
+#include "norm/cpu/rotated.inl"
 
 // Replaces the call's `tensor`, of type T, by its product with the activated gate.
 template <class T, class In, class Args>
@@ -129,13 +115,34 @@ __attribute__((flatten)) void backward_from_output(const NormBackward& args,
 
 void norm_forward(const NormForward& args, const NormTile<NormForward>& tile, NormSteps steps,
                   void* moments) {
-  if (!args.is_gated()) return plain_forward(args, tile, steps, moments);
-  dispatch_floating(args.tensors[NormForward::kInput].dtype,
-                    [&](auto in) { gated_forward<decltype(in)>(args, tile, steps, moments); });
+  if (args.addend_gate) {
+    dispatch_gated_add(args, NormForward::kAddend, [&](auto... types) {
+      gated_add_forward<decltype(types)...>(args, tile, steps, moments);
+    });
+  } else if (args.tables) {
+    dispatch_floating(args.tensors[NormForward::kOutput].dtype, [&](auto out) {
+      rotated_forward<Compute<decltype(out)>>(args, tile, steps, moments);
+    });
+  } else if (args.is_gated()) {
+    dispatch_floating(args.tensors[NormForward::kInput].dtype,
+                      [&](auto in) { gated_forward<decltype(in)>(args, tile, steps, moments); });
+  } else {
+    plain_forward(args, tile, steps, moments);
+  }
 }
 
 void norm_backward(const NormBackward& args, const NormTile<NormBackward>& tile, NormSteps steps,
                    GradientSums* row_sums, ParameterSums sums) {
+  if (args.addend_gate) {
+    return dispatch_gated_add(args, NormBackward::kGradAddend, [&](auto... types) {
+      gated_add_backward<decltype(types)...>(args, tile, steps, row_sums, sums);
+    });
+  }
+  if (args.tables) {
+    return dispatch_floating(args.tensors[NormBackward::kGradOutput].dtype, [&](auto grad) {
+      rotated_backward<Compute<decltype(grad)>>(args, tile, steps, row_sums, sums);
+    });
+  }
   if (!args.is_gated() && !args.is_from_output())
     return plain_backward(args, tile, steps, row_sums, sums);
   dispatch_norm_with_parameter(args, NormBackward::kGradOutput, [&](auto in, auto grad, auto type) {

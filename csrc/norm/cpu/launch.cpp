@@ -119,55 +119,91 @@ auto allocate_sums(const NormBackward& args, int64_t count) {
   return sums;
 }
 
-// The partial sums of the parameter gradients. The rows are divided into a few groups, and each
-// group has its own [2, width] sums, for the weight and the bias.
+// Adds up `count` rows of partial sums, which lie `stride` elements apart, in double. It writes the
+// totals of `width` columns to row `row` of `gradient`.
+template <class Real>
+void add_partials(const Real* partials, int64_t count, int64_t stride, int64_t width,
+                  ParameterGradient gradient, int64_t row, Pool pool) {
+  pool.parallel_for(width, kGrainElements / count, [&](int64_t begin, int64_t end) {
+    constexpr int64_t kColumns = 256;
+    for (int64_t first = begin; first < end; first += kColumns) {
+      const int64_t columns = std::min(kColumns, end - first);
+      double sums[kColumns] = {};
+      for (int64_t part = 0; part < count; ++part) {
+        for (int64_t i = 0; i < columns; ++i) sums[i] += partials[part * stride + first + i];
+      }
+      dispatch_beside<Real>(gradient.dtype, [&](auto type) {
+        using T = decltype(type);
+        T* totals = static_cast<T*>(gradient.data) + row * width + first;
+        for (int64_t i = 0; i < columns; ++i) totals[i] = narrow<T>(sums[i]);
+      });
+    }
+  });
+}
+
+// Receives the parameter gradients of each set. If all sets share a parameter, their gradients for
+// it are held in the compute dtype, until `finish` adds them up.
+template <class Real>
+class SetTotals {
+ public:
+  explicit SetTotals(const NormBackward& args) : args_(args) {
+    for (int kind = 0; kind < args.parameter_kinds(); ++kind) {
+      targets_[kind] = args.gradient(kind);
+      if (!targets_[kind].data || !targets_[kind].is_shared) continue;
+      held_[kind].resize(args.sets.count.divisor() * args.width);
+      targets_[kind] = {held_[kind].data(), compute_dtype(targets_[kind].dtype)};
+    }
+  }
+
+  // Returns where each set writes its row of one kind of gradient.
+  ParameterGradient operator[](int kind) const { return targets_[kind]; }
+
+  void finish(Pool pool) const {
+    for (int kind = 0; kind < args_.parameter_kinds(); ++kind) {
+      if (held_[kind].empty()) continue;
+      add_partials(held_[kind].data(), args_.sets.count.divisor(), args_.width, args_.width,
+                   args_.gradient(kind), 0, pool);
+    }
+  }
+
+ private:
+  const NormBackward& args_;
+  ParameterGradient targets_[kAddendGate + 1];
+  std::vector<Real> held_[kAddendGate + 1];
+};
+
+// The partial sums of one set's parameter gradients. The rows are divided into a few groups, and
+// each group has its own sums, with one row of `width` columns for each kind of parameter.
 template <class Real>
 class GroupSums {
  public:
   GroupSums(const NormBackward& args, int64_t groups)
-      : args_(args), groups_(groups), sums_(allocate_sums<Real>(args, groups * 2 * args.width)) {}
+      : width_(args.width),
+        kinds_(args.parameter_kinds()),
+        groups_(groups),
+        sums_(allocate_sums<Real>(args, groups * kinds_ * width_)) {}
 
   // Zeroes the given columns of a group's sums, and returns a pointer to those sums.
   Real* start(int64_t group, Range columns) const {
     if (!sums_) return nullptr;
-    Real* sums = sums_.get() + group * 2 * args_.width;
-    std::fill_n(sums + columns.begin, columns.size(), Real{0});
-    std::fill_n(sums + args_.width + columns.begin, columns.size(), Real{0});
+    Real* sums = sums_.get() + group * kinds_ * width_;
+    for (int kind = 0; kind < kinds_; ++kind) {
+      std::fill_n(sums + kind * width_ + columns.begin, columns.size(), Real{0});
+    }
     return sums;
   }
 
-  // Adds up the groups' sums in double, and writes the gradients of one set of parameters.
-  void write_totals(int64_t set, Pool pool) const {
-    if (!sums_) return;
-    pool.parallel_for(args_.width, kGrainElements / (2 * groups_), [&](int64_t begin, int64_t end) {
-      dispatch_beside<Real>(args_.parameter, [&](auto type) {
-        const auto add_into = [&](void* totals, const Real* partials) {
-          if (totals)
-            add(partials, {begin, end}, static_cast<decltype(type)*>(totals) + set * args_.width);
-        };
-        add_into(args_.grad_weight, sums_.get());
-        add_into(args_.grad_bias, sums_.get() + args_.width);
-      });
-    });
-  }
-
- private:
-  template <class Parameter>
-  void add(const Real* partials, Range range, Parameter* total) const {
-    constexpr int64_t kColumns = 256;
-    const int64_t stride = 2 * args_.width;
-    for (int64_t first = range.begin; first < range.end; first += kColumns) {
-      const int64_t columns = std::min(kColumns, range.end - first);
-      double sums[kColumns] = {};
-      for (int64_t group = 0; group < groups_; ++group) {
-        for (int64_t i = 0; i < columns; ++i) sums[i] += partials[group * stride + first + i];
-      }
-      for (int64_t i = 0; i < columns; ++i) total[first + i] = narrow<Parameter>(sums[i]);
+  // Adds up the groups' sums, and writes the gradients of the set.
+  void write_totals(const SetTotals<Real>& totals, int64_t set, Pool pool) const {
+    for (int kind = 0; kind < kinds_; ++kind) {
+      if (!totals[kind].data) continue;
+      add_partials(sums_.get() + kind * width_, groups_, kinds_ * width_, width_, totals[kind], set,
+                   pool);
     }
   }
 
-  const NormBackward& args_;
-  int64_t groups_;
+ private:
+  int64_t width_, kinds_, groups_;
   std::unique_ptr<Real, void (*)(void*)> sums_;
 };
 
@@ -202,6 +238,7 @@ void run_backward(const NormBackward& args, const NormLayout<NormBackward>& layo
   const NormSteps steps = measures_first ? kApply : kBothSteps;
   const ParameterSets& sets = args.sets;
   const int64_t rows = args.rows / sets.count.divisor(), run = sets.run.divisor();
+  const SetTotals<Real> totals(args);
   pool.share_tasks(sets.count.divisor(), rows * args.width, [&](int64_t set, Pool own_pool) {
     const int64_t groups = plan_row_groups(rows, args.width, parts.count(), own_pool.threads);
     const GroupSums<Real> group_sums(args, groups);
@@ -209,7 +246,7 @@ void run_backward(const NormBackward& args, const NormLayout<NormBackward>& layo
     own_pool.parallel_for(
         tasks, kGrainElements * tasks / (rows * args.width), [&](int64_t begin, int64_t end) {
           Tiles tiles(args, layout, use_of(args, steps));
-          const auto recent = allocate_sums<Real>(args, 2 * parts[0].size());
+          const auto recent = allocate_sums<Real>(args, args.parameter_kinds() * parts[0].size());
           for (int64_t task = begin; task < end; ++task) {
             const int64_t group = task % groups, last = rows * (group + 1) / groups;
             const Range columns = parts[task / groups];
@@ -225,14 +262,21 @@ void run_backward(const NormBackward& args, const NormLayout<NormBackward>& layo
             }
           }
         });
-    group_sums.write_totals(set, own_pool);
+    group_sums.write_totals(totals, set, own_pool);
   });
+  totals.finish(pool);
+}
+
+// The rotation needs whole heads, so it cannot work on rows that are cut into parts.
+bool rotates_parts(const NormProblem& args) {
+  return args.tables && RowParts(args.width).count() > 1;
 }
 
 }  // namespace
 
 int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, Workspace,
                Pool pool) {
+  if (rotates_parts(args)) return kNotFused;
   const bool is_double = args.tensors[NormForward::kInput].dtype == DType::kFloat64;
   (is_double ? run_forward<double> : run_forward<float>)(args, layout, pool);
   return 0;
@@ -243,6 +287,7 @@ int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
   // The backward pass finds the rows of a set by their numbers, so it cannot work on a layout that
   // has reordered the rows.
   if (args.sets.are_many() && !layout.rows.has_step(layout.kMoments, 1)) return kNotFused;
+  if (rotates_parts(args)) return kNotFused;
   const bool is_double = args.tensors[NormBackward::kInput].dtype == DType::kFloat64;
   (is_double ? run_backward<double> : run_backward<float>)(args, layout, pool);
   return 0;

@@ -58,9 +58,10 @@ class TileIterator {
                                   row_strides[tensor] * bytes};
         }
       }
+      if (args_.tables) locate_tables(tile, run.offsets);
       if (args_.is_fused()) {
         const int bytes = element_bytes(compute_dtype(args_.tensors[Args::kInput].dtype));
-        tile.scratch = buffer(kScratch, 2 * most_rows * columns.size() * bytes);
+        tile.scratch = buffer(kScratch, kScratchTiles * most_rows * columns.size() * bytes);
       }
       visit(tile, row);
       for (int tensor = Args::kFirstWritten; tensor < Args::kTensors; ++tensor) {
@@ -73,12 +74,22 @@ class TileIterator {
 
  private:
   static constexpr int64_t kLineBytes = 64;
-  static constexpr int kScratch = Args::kTensors;
+  static constexpr int kScratch = Args::kTensors, kScratchTiles = 3;
 
   bool is_in(unsigned tensors, int tensor) const {
     return args_.tensors[tensor] && tensors >> tensor & 1;
   }
   bool is_buffered(int tensor) const { return !layout_.columns.has_step(tensor, 1); }
+
+  // Points the tile's entries for the rotary tables at the table rows that its rows use.
+  void locate_tables(NormTile<Args>& tile, const Offsets<Args::kTensors + 1>& offsets) const {
+    const int bytes = element_bytes(args_.tables->dtype);
+    for (int entry : {Args::kCos, Args::kSin}) {
+      const void* data = (entry == Args::kCos ? args_.tables->cos : args_.tables->sin).data;
+      tile.tensors[entry] = {static_cast<char*>(const_cast<void*>(data)) + offsets[entry] * bytes,
+                             layout_.rows.strides(0)[entry] * bytes};
+    }
+  }
 
   char* buffer(int tensor, int64_t bytes) {
     if (capacities_[tensor] < bytes) {

@@ -10,6 +10,7 @@ namespace {
 // path has kernels for these.
 template <class Args>
 bool try_fused(const NormCall<Args>& call) {
+  if (call.args.addend_gate || call.args.tables) return false;
   if constexpr (std::is_same_v<Args, NormBackward>) {
     if (call.args.is_from_output()) return try_from_output(call);
   }

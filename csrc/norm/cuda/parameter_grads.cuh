@@ -13,8 +13,6 @@
 
 namespace torch_ops::cuda {
 
-enum ParameterKind { kWeight, kBias, kParameterKinds };
-
 // The backward pass of normal * weight + bias, for a thread that has the same kColumns columns in
 // every row. It holds the weight of those columns, and their running sums for both gradients.
 template <class Real, int kColumns, class Sum = Real>
