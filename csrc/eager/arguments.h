@@ -4,6 +4,7 @@
 // subclasses nor empty. No dispatch mode, tracer or torch.func transform is active during it.
 #pragma once
 
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "direct_call.h"
@@ -120,6 +121,12 @@ inline double real_of(PyObject* object) {
 inline bool bool_of(PyObject* object) {
   require(PyBool_Check(object));
   return object == Py_True;
+}
+
+inline std::optional<at::ScalarType> dtype_of(PyObject* object) {
+  if (object == Py_None) return {};
+  require(THPDtype_Check(object));
+  return reinterpret_cast<THPDtype*>(object)->scalar_type;
 }
 
 inline bool is_text(PyObject* object, const char* text) {

@@ -22,7 +22,7 @@ inline Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
   Slots result;
   result[kInputs.input] = new_empty(input, input.sizes(), input.scalar_type());
   result[kInputs.gate] = new_empty(input, input.sizes(), input.scalar_type());
-  result[kInputs.weight] = new_parameter_grad(weight, needs[kInputs.weight]);
+  result[kInputs.weight] = new_grad(weight, needs[kInputs.weight]);
   backward_into.with_workspace(input, workspace_for(input, moments, needs[kInputs.weight]),
                                grads[0], input, saved.tensor(kSaved.gate),
                                packed(weight, input.dim()), moments, saved.tuple(kSaved.options),

@@ -33,8 +33,8 @@ inline Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
   const bool channels_last = format != at::MemoryFormat::Contiguous;
   Slots result;
   if (needs[kInputs.input]) result[kInputs.input] = new_like(input, input.scalar_type(), format);
-  result[kInputs.weight] = new_parameter_grad(weight, needs[kInputs.weight]);
-  result[kInputs.bias] = new_parameter_grad(bias, needs[kInputs.bias]);
+  result[kInputs.weight] = new_grad(weight, needs[kInputs.weight]);
+  result[kInputs.bias] = new_grad(bias, needs[kInputs.bias]);
   backward_into.with_workspace(input, 0, grads[0].contiguous(format), input, packed(weight),
                                packed(bias), contiguous(saved.tensor(kSaved.statistics)),
                                saved.tuple(kSaved.options), channels_last, result[kInputs.input],

@@ -4,12 +4,16 @@
 // The layer is the only native code that is tied to one version of torch, so it is compiled on the
 // machine where it runs, by torch_ops/_core/eager_build.py. The signatures of its functions are in
 // torch_ops/_core/eager_interface.py. Each of them returns None to leave a call to Python.
+#include "act_and_mul.h"
 #include "dynamic.h"
+#include "gated_add.h"
 #include "gated_norm.h"
 #include "group_norm.h"
 #include "linear.h"
 #include "modules.h"
 #include "quant.h"
+#include "rms_norm_rope.h"
+#include "rope.h"
 
 namespace torch_ops::eager {
 namespace {
@@ -64,8 +68,12 @@ PyObject* set_up(PyObject*, PyObject*, PyObject* keywords) {
 
 PyMethodDef methods[] = {
     TORCH_OPS_FUNCTION(norm),
+    TORCH_OPS_FUNCTION(rms_norm_rope),
     TORCH_OPS_FUNCTION(gated_norm),
     TORCH_OPS_FUNCTION(group_norm),
+    TORCH_OPS_FUNCTION(rope),
+    TORCH_OPS_FUNCTION(act_and_mul),
+    TORCH_OPS_FUNCTION(gated_add),
     TORCH_OPS_FUNCTION(module_norm),
     TORCH_OPS_FUNCTION(fake_quantize),
     TORCH_OPS_FUNCTION(per_tensor),

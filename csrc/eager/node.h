@@ -15,7 +15,7 @@ using Tensors = std::vector<Tensor>;
 
 // The differentiable inputs of an op, or their gradients, in the order of the `inputs` of its
 // Python `Gradient`. Any of them may be undefined. Raise `kSlots` for an op that has more.
-constexpr int kSlots = 4;
+constexpr int kSlots = 5;
 using Slots = std::array<Tensor, kSlots>;
 using Needs = std::array<bool, kSlots>;
 
@@ -23,7 +23,7 @@ using Needs = std::array<bool, kSlots>;
 // two languages must save the same, because a backward pass that is not a usual one goes to Python,
 // and activation checkpointing may run a forward pass in one language and repeat it in the other.
 struct Saved {
-  static constexpr int kInlineTensors = 5, kInlineValues = 3;  // More go to the heap.
+  static constexpr int kInlineTensors = 6, kInlineValues = 3;  // More go to the heap.
   c10::SmallVector<Tensor, kInlineTensors> tensors;
   c10::SmallVector<IValue, kInlineValues> values;
 
@@ -201,11 +201,19 @@ inline Tensor contiguous(const Tensor& tensor) {
   return tensor.defined() ? tensor.contiguous() : tensor;
 }
 
-// Allocates a tensor with the shape and the dtype of `like`, and with strides that were saved.
-inline Tensor empty_with_strides(const Tensor& like, c10::ArrayRef<IValue> saved_strides) {
+// Allocates a contiguous gradient for `tensor`, or returns an undefined one if it is not needed.
+inline Tensor new_grad(const Tensor& tensor, bool is_needed) {
+  return is_needed ? new_empty(tensor, tensor.sizes(), tensor.scalar_type()) : Tensor();
+}
+
+// Allocates a tensor with the shape of `like`, and with strides that were saved. By default it has
+// the dtype of `like` too.
+inline Tensor empty_with_strides(const Tensor& like, c10::ArrayRef<IValue> saved_strides,
+                                 std::optional<at::ScalarType> dtype = {}) {
   at::DimVector strides;
   for (const IValue& stride : saved_strides) strides.push_back(stride.toInt());
-  return at::empty_strided(like.sizes(), strides, like.options());
+  return at::empty_strided(like.sizes(), strides,
+                           like.options().dtype(dtype.value_or(like.scalar_type())));
 }
 
 }  // namespace torch_ops::eager

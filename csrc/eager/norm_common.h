@@ -1,4 +1,4 @@
-// What the layer, RMS, gated and group norms share. Most of it has a twin of the same name in
+// What all of the norms share. Most of it has a twin of the same name in
 // torch_ops/_ops/norm/passes.py.
 #pragma once
 
@@ -22,11 +22,6 @@ inline Tensor packed(const Tensor& parameter, int64_t rank = 0) {
   return parameter.detach().clone(at::MemoryFormat::Contiguous);
 }
 
-// Allocates a parameter's gradient, or returns an undefined tensor if that is not needed.
-inline Tensor new_parameter_grad(const Tensor& parameter, bool is_needed) {
-  return is_needed ? new_empty(parameter, parameter.sizes(), parameter.scalar_type()) : Tensor();
-}
-
 // Returns the size of the workspace for the partial sums of the parameters' gradients.
 inline int64_t workspace_for(const Tensor& input, const Tensor& moments, bool is_needed) {
   if (!input.is_cuda() || !is_needed) return 0;
@@ -39,12 +34,6 @@ inline int64_t workspace_for(const Tensor& input, const Tensor& moments, bool is
 // checkpointing makes its own alias of a parameter that requires grad.
 inline Tensor to_save(const Tensor& parameter) {
   return parameter.defined() && !parameter.requires_grad() ? parameter.detach() : parameter;
-}
-
-inline std::optional<at::ScalarType> dtype_of(PyObject* object) {
-  if (object == Py_None) return {};
-  require(THPDtype_Check(object));
-  return reinterpret_cast<THPDtype*>(object)->scalar_type;
 }
 
 // In an RMS norm, an eps of None stands for the epsilon of the compute dtype.

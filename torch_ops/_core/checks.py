@@ -4,6 +4,7 @@
 """
 
 import numbers
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -40,6 +41,17 @@ def check_tensor(op: str, name: str, value: object) -> None:
         reject_type(op, name, "a tensor", value)
 
 
+def check_flag(op: str, name: str, flag: object) -> None:
+    if not isinstance(flag, bool):
+        reject_type(op, name, "a bool", flag)
+
+
+def check_activation(op: str, activation: object, known: tuple[str | None, ...]) -> None:
+    if not (activation is None or isinstance(activation, str)) or activation not in known:
+        listed = ", ".join(map(repr, known[:-1]))
+        reject(op, f"activation must be {listed} or {known[-1]!r}, got {activation!r}")
+
+
 def check_strided(op: str, **tensors: Tensor | None) -> None:
     """Checks that each tensor is an ordinary one, and not sparse or quantized. None is skipped."""
     for name, tensor in tensors.items():
@@ -63,12 +75,50 @@ def check_floating(op: str, name: str, dtype: torch.dtype) -> None:
         reject(op, f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
 
 
+def check_out_dtype(op: str, out_dtype: torch.dtype) -> torch.dtype:
+    """Checks an `out_dtype` that is not None, and returns it."""
+    if not isinstance(out_dtype, torch.dtype):
+        reject_type(op, "out_dtype", "a torch.dtype or None", out_dtype)
+    check_floating(op, "out_dtype", out_dtype)
+    return out_dtype
+
+
+def check_dtype(op: str, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.dtype != dtype:
+        reject(op, f"{name} must have dtype {dtype}, got {tensor.dtype}")
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Tells whether a tensor of this shape can be expanded to `target`."""
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(own == 1 or own == size for own, size in pairs)
+
+
 def check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tuple(tensor.shape) != shape:
         reject(op, f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
 
 
-def check_beside(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
+def check_beside(
+    op: str, name: str, tensor: Tensor, input: Tensor, input_name: str = "input"
+) -> None:
     """Checks that `tensor` is on the same device as `input`."""
     if tensor.device != input.device:
-        reject(op, f"{name} is on {tensor.device}, but input is on {input.device}")
+        reject(op, f"{name} is on {tensor.device}, but {input_name} is on {input.device}")
+
+
+def check_residual(op: str, input: Tensor, residual: Tensor, name: str = "residual") -> None:
+    """Checks that a residual, or a gate, has the input's shape and a dtype that goes with it."""
+    check_strided(op, input=input, **{name: residual})
+    check_floating(op, "input", input.dtype)
+    check_beside(op, name, residual, input)
+    check_shape(op, name, residual, tuple(input.shape))
+    if residual.dtype is not input.dtype and {input.dtype, residual.dtype} not in (
+        {torch.float32, torch.float16},
+        {torch.float32, torch.bfloat16},
+    ):
+        reject(
+            op,
+            f"{name} must have the input's dtype, {input.dtype}, unless one is torch.float32 and "
+            f"the other has 16 bits, got {residual.dtype}",
+        )

@@ -189,6 +189,46 @@ def may_have_forward_hooks(module: object) -> bool:
     )
 
 
+_GLOBAL_HOOKS = [
+    _find("torch.nn.modules.module:_global_forward_hooks"),
+    _find("torch.nn.modules.module:_global_forward_pre_hooks"),
+    _find("torch.nn.modules.module:_global_backward_hooks"),
+    _find("torch.nn.modules.module:_global_backward_pre_hooks"),
+]
+_KNOWS_GLOBAL_HOOKS = None not in _GLOBAL_HOOKS
+_forward_hooks, _forward_pre_hooks, _backward_hooks, _backward_pre_hooks = _GLOBAL_HOOKS
+
+
+def is_plain_call(module: torch.nn.Module) -> bool:
+    """Returns whether calling `module` only runs its `forward`, or False if torch does not tell.
+
+    That is so if neither the module nor the process has hooks, and `module.compile()` has not been
+    called.
+    """
+    try:
+        return _KNOWS_GLOBAL_HOOKS and not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _forward_hooks
+            or _forward_pre_hooks
+            or _backward_hooks
+            or _backward_pre_hooks
+            or module._compiled_call_impl is not None
+        )
+    except AttributeError:
+        return False
+
+
+_current_graph_task = _find("torch._C:_current_graph_task_id")
+
+
+def is_in_backward() -> bool:
+    """Returns whether this thread is running a backward pass, or False if torch does not tell."""
+    return _current_graph_task is not None and _current_graph_task() != -1
+
+
 def graph_being_recorded() -> torch.fx.Graph | None:
     """Returns the graph that `make_fx` is recording, or None. Compile and export use it too."""
     if not count_dispatch_modes():

@@ -46,9 +46,26 @@ class Layer:
         out_dtype: torch.dtype | None,
         weight_offset: float,
         save_output: bool,
+        gate: Tensor | None,
         centered: bool,
     ) -> Any:
         """Returns a layer norm or an RMS norm. With a residual, it returns the sum as well."""
+
+    def rms_norm_rope(
+        self,
+        input: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        dims: int | None,
+        weight: Tensor | None,
+        eps: float | None,
+        weight_offset: float,
+        interleaved: bool,
+        per_pair: bool,
+        out_dtype: torch.dtype | None,
+        normalized_shape: Sequence[int] | int | None,
+    ) -> Tensor | None:
+        """Computes `torch_ops.rms_norm_rope`. One of `dims` and `normalized_shape` is None."""
 
     def gated_norm(
         self,
@@ -75,6 +92,28 @@ class Layer:
         out_dtype: torch.dtype | None,
     ) -> Tensor | None:
         """Computes `torch_ops.group_norm`."""
+
+    def rope(
+        self,
+        input: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        interleaved: bool,
+        per_pair: bool,
+        out_dtype: torch.dtype | None,
+    ) -> Tensor | None:
+        """Computes `torch_ops.rope`."""
+
+    def act_and_mul(
+        self, input: Tensor, up: Tensor | None, activation: str, gate_first: bool | None
+    ) -> Tensor | None:
+        """Computes `torch_ops.act_and_mul`. One of `up` and `gate_first` is None.
+
+        With `up`, the input is the gate. With `gate_first`, its halves are the two factors.
+        """
+
+    def gated_add(self, input: Tensor, gate: Tensor, residual: Tensor) -> Tensor | None:
+        """Computes `residual + input * gate`."""
 
     def module_norm(self, input: object, shortcut: Shortcut) -> Tensor | None:
         """Computes the forward pass of a norm module, from the module's own attributes."""

@@ -1,9 +1,11 @@
 """Lets torch.fx record a call of one of this package's functions or modules as one node."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Proxy
 
 
@@ -12,11 +14,22 @@ def has_proxy(*values: object) -> bool:
     return any(isinstance(value, Proxy) for value in values)
 
 
+def _record(function: object, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
+    tracer: Any = next(v.tracer for v in (*args, *kwargs.values()) if isinstance(v, Proxy))
+    return tracer.create_proxy("call_function", function, args, kwargs)
+
+
 def record_call(name: str, *args: object, **kwargs: Any) -> Any:
     """Makes a call of the public function `name` one node of a torch.fx graph."""
-    tracer = next(value.tracer for value in args if isinstance(value, Proxy))
-    function = getattr(sys.modules["torch_ops"], name)
-    return tracer.create_proxy("call_function", function, args, kwargs)
+    return _record(getattr(sys.modules["torch_ops"], name), args, kwargs)
+
+
+def record_or_serve(
+    function: Callable[..., Tensor], serve: Callable[..., Tensor], args: tuple[object, ...]
+) -> Tensor:
+    """Returns `serve(*args)`, or if torch.fx is tracing, records a call of a private `function`."""
+    output: Tensor = _record(function, args, {}) if has_proxy(*args) else serve(*args)
+    return output
 
 
 def record_module(module: torch.nn.Module, input: Any) -> Any:

@@ -88,6 +88,8 @@ def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., int]:
 
     An op that takes no workspace returns nothing, and so a compiler can trace a call of it.
     """
+    if not hasattr(torch.ops.torch_ops, name):  # The kernel has not been written yet.
+        return lambda *_: -1
     overload: Callable[..., int] = getattr(torch.ops.torch_ops, name).default
 
     def tensors_in(values: tuple[object, ...]) -> dict[str, torch.Tensor]:
@@ -119,6 +121,10 @@ norm_into = _bind("_norm_into")
 norm_backward_into = _bind("_norm_backward_into")
 gated_norm_into = _bind("_gated_norm_into")
 gated_norm_backward_into = _bind("_gated_norm_backward_into")
+gated_add_norm_into = _bind("_gated_add_norm_into")
+gated_add_norm_backward_into = _bind("_gated_add_norm_backward_into")
+rms_norm_rope_into = _bind("_rms_norm_rope_into")
+rms_norm_rope_backward_into = _bind("_rms_norm_rope_backward_into")
 keep_columns_into = _bind("_keep_columns_into")
 norm_backward_from_output_into = _bind("_norm_backward_from_output_into")
 group_norm_into = _bind("_group_norm_into")
@@ -126,6 +132,11 @@ group_norm_backward_into = _bind("_group_norm_backward_into")
 layer_norm_forward_into = _bind("_layer_norm_forward_into")
 layer_norm_inference_into = _bind("_layer_norm_inference_into")
 layer_norm_backward_into = _bind("_layer_norm_backward_into")
+rope_into = _bind("_rope_into", takes_workspace=False)
+act_and_mul_into = _bind("_act_and_mul_into", takes_workspace=False)
+act_and_mul_backward_into = _bind("_act_and_mul_backward_into", takes_workspace=False)
+gated_add_into = _bind("_gated_add_into", takes_workspace=False)
+gated_add_backward_into = _bind("_gated_add_backward_into")
 fake_quantize_into = _bind("_fake_quantize_into", takes_workspace=False)
 fake_quantize_backward_into = _bind("_fake_quantize_backward_into", takes_workspace=False)
 fake_quantize_grads_into = _bind("_fake_quantize_grads_into")

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -101,6 +101,17 @@ def rms_norm(
     return _norm(False, input, normalized_shape, weight, None, eps, dim, dtype, weight_offset)
 
 
+def _add(
+    input: Tensor, residual: Tensor, gate: Tensor | None, dims: int, dim: int | None
+) -> Tensor:
+    if gate is None:
+        return input + residual
+    if dim is not None and gate.dim() == dims:
+        gate = gate.reshape(list(gate.shape) + [1] * (input.dim() - dim % input.dim() - dims))
+    x = input if input.dtype == torch.float64 else input.float()
+    return (x * gate + residual).to(torch.promote_types(input.dtype, residual.dtype))
+
+
 def add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -111,8 +122,10 @@ def add_layer_norm(
     dim: int | None = None,
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    summed, dtype = input + residual, input.dtype if out_dtype is None else out_dtype
+    summed = _add(input, residual, gate, len(normalized_shape), dim)
+    dtype = input.dtype if out_dtype is None else out_dtype
     return layer_norm(
         summed, normalized_shape, weight, bias, eps, dim, dtype, weight_offset
     ), summed
@@ -127,8 +140,10 @@ def add_rms_norm(
     dim: int | None = None,
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    summed, dtype = input + residual, input.dtype if out_dtype is None else out_dtype
+    summed = _add(input, residual, gate, len(normalized_shape), dim)
+    dtype = input.dtype if out_dtype is None else out_dtype
     return rms_norm(summed, normalized_shape, weight, eps, dim, dtype, weight_offset), summed
 
 
@@ -173,6 +188,52 @@ def group_norm(
             raise ValueError("torch_ops.group_norm: activation must be None or 'silu'")
         x = silu(x)
     return x.to(input.dtype if out_dtype is None else out_dtype)
+
+
+def rope(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    whole, width = input if input.dtype == torch.float64 else input.float(), cos.size(-1)
+    x = whole[..., :width]
+    if interleaved:
+        turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
+    else:
+        turned = torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1)
+    output = x * cos.to(x.dtype) + turned * sin.to(x.dtype)
+    if width != input.size(-1):
+        output = torch.cat([output, whole[..., width:]], -1)
+    return output.to(input.dtype if out_dtype is None else out_dtype)
+
+
+def rms_norm_rope(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    interleaved: bool = False,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    x = input if input.dtype == torch.float64 else input.float()
+    x = rms_norm(x, normalized_shape, weight, eps, None, None, weight_offset)
+    return rope(x, cos, sin, interleaved, input.dtype if out_dtype is None else out_dtype)
+
+
+def act_and_mul(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
+    if activation not in ["silu", "gelu", "gelu_tanh"]:
+        raise ValueError("torch_ops.act_and_mul: activation must be 'silu', 'gelu' or 'gelu_tanh'")
+    x = gate if gate.dtype == torch.float64 else gate.float()
+    if activation == "silu":
+        x = silu(x)
+    else:
+        x = gelu(x, approximate="none" if activation == "gelu" else "tanh")
+    return (x * up).to(gate.dtype)
 
 
 def per_tensor(

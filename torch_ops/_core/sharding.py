@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -45,6 +45,12 @@ class Shards:
         """Returns this process's shard of a tensor that has the input's shape."""
         shard: Tensor = self._placed(tensor, self.placements).to_local()
         return shard
+
+    @overload
+    def parameter(self, tensor: Tensor, first_dim: int | None = None) -> Tensor: ...
+
+    @overload
+    def parameter(self, tensor: None, first_dim: int | None = None) -> None: ...
 
     def parameter(self, tensor: Tensor | None, first_dim: int | None = None) -> Tensor | None:
         """Returns the part of a weight or a scale that goes with this process's shard.

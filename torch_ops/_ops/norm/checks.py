@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from torch_ops._core import checks, routing
@@ -75,33 +74,6 @@ def check_tensors(op: str, input: Tensor, **optional: Tensor | None) -> None:
             checks.check_tensor(op, name, tensor)
 
 
-def check_activation(op: str, activation: object, known: tuple[str | None, ...]) -> None:
-    if not (activation is None or isinstance(activation, str)) or activation not in known:
-        checks.reject(op, f"activation must be {known[0]!r} or {known[1]!r}, got {activation!r}")
-
-
-def check_flag(op: str, name: str, flag: object) -> None:
-    if not isinstance(flag, bool):
-        checks.reject_type(op, name, "a bool", flag)
-
-
-def check_residual(op: str, input: Tensor, residual: Tensor, name: str = "residual") -> None:
-    """Checks that a residual, or a gate, has the input's shape and a dtype that goes with it."""
-    checks.check_strided(op, input=input, **{name: residual})
-    checks.check_floating(op, "input", input.dtype)
-    checks.check_beside(op, name, residual, input)
-    checks.check_shape(op, name, residual, tuple(input.shape))
-    if residual.dtype is not input.dtype and {input.dtype, residual.dtype} not in (
-        {torch.float32, torch.float16},
-        {torch.float32, torch.bfloat16},
-    ):
-        checks.reject(
-            op,
-            f"{name} must have the input's dtype, {input.dtype}, unless one is torch.float32 and "
-            f"the other has 16 bits, got {residual.dtype}",
-        )
-
-
 def broadcast_parameters(
     op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -112,7 +84,7 @@ def broadcast_parameters(
     if input.is_nested or not (options.broadcasts(weight) or options.broadcasts(bias)):
         return weight, bias
     checks.check_strided(op, input=input, weight=weight, bias=bias)
-    check_parameter_shapes(op, input, weight, bias, options)
+    check_parameter_shapes(op, input, options, weight=weight, bias=bias)
     axes, given = options.axes(input), [p for p in (weight, bias) if p is not None]
     varies = [p.shape for p in given if options.broadcasts(p)]
     shape = tuple(
@@ -134,20 +106,17 @@ def broadcast_parameters(
 
 
 def check_parameter_shapes(
-    op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+    op: str, input: Tensor, options: Options, **parameters: Tensor | None
 ) -> None:
     """Checks that each parameter has the normalized shape, or broadcasts against the input."""
     shape = list(options.shape(input))
-    for name, parameter in (("weight", weight), ("bias", bias)):
+    for name, parameter in parameters.items():
         if parameter is None or list(parameter.shape) == shape:
             continue
         if not (
             options.broadcasts(parameter)
             and parameter.ndim == input.ndim
-            and all(
-                own == 1 or own == size
-                for own, size in zip(parameter.shape, input.shape, strict=True)
-            )
+            and checks.broadcasts_to(parameter.shape, input.shape)
         ):
             checks.reject(
                 op,
@@ -163,7 +132,7 @@ def check_operands(
     """Checks the layouts, shapes, devices and dtypes of a norm's input and parameters."""
     checks.check_strided(op, input=input, weight=weight, bias=bias)
     checks.check_floating(op, "input", input.dtype)
-    check_parameter_shapes(op, input, weight, bias, options)
+    check_parameter_shapes(op, input, options, weight=weight, bias=bias)
     check_parameters(op, input, weight, bias)
 
 
@@ -179,5 +148,5 @@ def check_parameters(op: str, input: Tensor, weight: Tensor | None, bias: Tensor
                 op,
                 f"{name} must have the input's dtype, {input.dtype}{also}, got {parameter.dtype}",
             )
-    if weight is not None and bias is not None and bias.dtype != weight.dtype:
-        checks.reject(op, f"bias must have dtype {weight.dtype}, got {bias.dtype}")
+    if weight is not None and bias is not None:
+        checks.check_dtype(op, "bias", bias, weight.dtype)

@@ -36,10 +36,7 @@ def result_dtype(
     """Checks `out_dtype`, and returns the output's dtype. `centered` is False for an RMS norm."""
     checks.check_floating(op, "input", input.dtype)
     if out_dtype is not None:
-        if not isinstance(out_dtype, torch.dtype):
-            checks.reject_type(op, "out_dtype", "a torch.dtype or None", out_dtype)
-        checks.check_floating(op, "out_dtype", out_dtype)
-        return out_dtype
+        return checks.check_out_dtype(op, out_dtype)
     return torch.float32 if _autocasts(input, centered) else input.dtype
 
 

@@ -20,7 +20,7 @@ from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
 from torch_ops._ops.norm import dtypes, kept_columns, passes, reference
 from torch_ops._ops.norm.options import Options
-from torch_ops._ops.norm.passes import like_parameter, packed, run_fused, to_save
+from torch_ops._ops.norm.passes import like_parameter, packed, run_fused
 
 # A norm with wider rows saves its input, because assigning slots to its columns would be slow.
 WIDEST = 65536
@@ -153,8 +153,8 @@ BACKWARD = Pass(
 def _save(args: Forward, results: Tensors) -> Saved:
     return Saved(
         output=results["output"],
-        weight=to_save(args.weight),
-        bias=to_save(args.bias),
+        weight=args.weight,
+        bias=args.bias,
         moments=results["moments"],
         slots=results["slots"],
         kept=kept_columns.trim(results["kept"], results["slots"]),
@@ -215,3 +215,16 @@ def applies(args: Forward, is_eager: bool) -> bool:
         # A compiled graph could not free the unused part of `kept`, so it would save no memory.
         and (is_eager or not is_compiling())
     )
+
+
+def normalize(args: Forward, is_eager: bool) -> Tensor:
+    """Runs the forward pass on copies of the weight and the bias, and returns the output.
+
+    The backward pass must undo the values that this pass applies, even if someone then writes to
+    the parameters through `.data`, which autograd does not see.
+    """
+    weight, bias = (
+        p if p is None else p.clone(memory_format=torch.contiguous_format)
+        for p in (args.weight, args.bias)
+    )
+    return FORWARD(args._replace(weight=weight, bias=bias), is_eager)["output"]

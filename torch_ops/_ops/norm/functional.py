@@ -77,6 +77,7 @@ def layer_norm(
         out_dtype,
         weight_offset,
         save_output,
+        None,
     )
     output: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
     return normalize("layer_norm", *call) if output is None else output
@@ -134,6 +135,7 @@ def rms_norm(
         out_dtype,
         weight_offset,
         save_output,
+        None,
     )
     output: Tensor | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
     return normalize("rms_norm", *call) if output is None else output
@@ -151,10 +153,11 @@ def add_layer_norm(
     dim: int | None = None,
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Adds a residual to `input` and applies `layer_norm` to the sum, in one pass over memory.
 
-        summed = input + residual
+        summed = input + residual  # or with a gate, input * gate + residual
         output = layer_norm(summed, normalized_shape, weight, bias, eps)
 
     Args:
@@ -170,6 +173,9 @@ def add_layer_norm(
             autocast.
         weight_offset: A number that is added to the weight, if there is one. With 1.0 the factor is
             `1 + weight`.
+        gate: An optional factor for `input`, of shape `normalized_shape`. It may instead have as
+            many dimensions as the input, and broadcast against it. It has the input's dtype or is
+            float32, and does not change the dtype of `summed`.
 
     Returns:
         The pair `(output, summed)`. Both have the input's shape, and gradients flow through both.
@@ -193,6 +199,7 @@ def add_layer_norm(
         out_dtype,
         weight_offset,
         False,
+        gate,
     )
     output: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, True)
     return normalize("add_layer_norm", *call) if output is None else output
@@ -209,10 +216,11 @@ def add_rms_norm(
     dim: int | None = None,
     out_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Adds a residual to `input` and applies `rms_norm` to the sum, in one pass over memory.
 
-        summed = input + residual
+        summed = input + residual  # or with a gate, input * gate + residual
         output = rms_norm(summed, normalized_shape, weight, eps)
 
     Args:
@@ -228,6 +236,9 @@ def add_rms_norm(
         out_dtype: The dtype of `output`. The default is the dtype that `rms_norm(input)` has.
         weight_offset: A number that is added to the weight, if there is one. With 1.0 the factor is
             `1 + weight`.
+        gate: An optional factor for `input`, of shape `normalized_shape`. It may instead have as
+            many dimensions as the input, and broadcast against it. It has the input's dtype or is
+            float32, and does not change the dtype of `summed`.
 
     Returns:
         The pair `(output, summed)`. Both have the input's shape, and gradients flow through both.
@@ -252,9 +263,36 @@ def add_rms_norm(
         out_dtype,
         weight_offset,
         False,
+        gate,
     )
     output: _Pair | None = None if is_dynamo_compiling() else eager.layer.norm(*call, False)
     return normalize("add_rms_norm", *call) if output is None else output
+
+
+def norm(
+    input: Tensor,
+    residual: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    weight_offset: float,
+    centered: bool,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Computes any of the four norms above with `dim=-1`, for `accelerate`.
+
+    It returns the output, and the sum if there is a residual. An RMS norm may have a bias here.
+    """
+    operands = input, residual, input.size(-1), weight, bias
+    call = *operands, eps, -1, out_dtype, weight_offset, False, gate
+    result = None if is_dynamo_compiling() else eager.layer.norm(*call, centered)
+    if result is None:
+        name = "layer_norm" if centered else "rms_norm"
+        if gate is not None:
+            checks.check_tensor(f"add_{name}", "residual", residual)
+        result = normalize(name if residual is None else f"add_{name}", *call)
+    return (result, None) if residual is None else result
 
 
 def _define_op(function: Callable[..., object]) -> None:
@@ -272,10 +310,10 @@ def _define_op(function: Callable[..., object]) -> None:
 
     residual = "Tensor residual, " if adds else ""
     rest = "Tensor? bias=None, float eps=1e-05" if centered else "float? eps=None"
+    last = "Tensor? gate=None) -> (Tensor, Tensor)" if adds else "bool save_output=False) -> Tensor"
     define_public_op(
         f"{op}(Tensor input, {residual}SymInt[] normalized_shape, Tensor? weight=None, {rest}, *, "
-        "ScalarType? out_dtype=None, int? dim=None, float weight_offset=0.0"
-        + (") -> (Tensor, Tensor)" if adds else ", bool save_output=False) -> Tensor"),
+        f"ScalarType? out_dtype=None, int? dim=None, float weight_offset=0.0, {last}",
         routed,
     )
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torch_ops._core import compat
+from torch_ops._ops.rope import reference as rotation
 
 
 class Options(NamedTuple):
@@ -72,3 +73,23 @@ class GateOptions(NamedTuple):
     def norm(self) -> Options:
         """The options of the same RMS norm without the gate."""
         return Options(-self.dims, self.dims, self.eps, self.weight_offset, False, True)
+
+
+class RopeOptions(NamedTuple):
+    """The options of an RMS norm with RoPE, in the order in which the native ops take them."""
+
+    dims: int  # the number of trailing dimensions that are normalized
+    eps: float
+    weight_offset: float
+    interleaved: bool
+    per_pair: bool
+
+    @property
+    def norm(self) -> Options:
+        """The options of the RMS norm alone. Its result keeps the input's order in memory."""
+        return Options(-self.dims, self.dims, self.eps, self.weight_offset, False, False)
+
+    @property
+    def rope(self) -> rotation.Options:
+        """The options of the rotation alone."""
+        return rotation.Options(self.interleaved, self.per_pair, False)

@@ -1,6 +1,6 @@
 """The forward and the backward pass of the layer norm and the RMS norm on the kernels.
 
-The gated norm and the group norm share the helpers at the top of this file.
+The fused norms and the group norm share the helpers at the top of this file.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, contiguous_format, empty_like, preserve_format
 
 from torch_ops._core import native, routing, workspace
-from torch_ops._core.checks import check_allocated, check_shape, compute_dtype, reject
+from torch_ops._core.checks import (
+    check_allocated,
+    check_residual,
+    check_shape,
+    compute_dtype,
+    reject,
+)
 from torch_ops._core.passes import Allocator, Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
@@ -73,9 +79,11 @@ def like_parameter(parameter: Tensor | None) -> Allocator:
     return parameter is not None and (lambda: parameter.new_empty(parameter.shape))
 
 
-def workspace_for(results: Tensors, input: Tensor, moments: Tensor) -> Tensor | None:
+def workspace_for(
+    results: Tensors, input: Tensor, moments: Tensor, parameters: Sequence[str] = ("weight", "bias")
+) -> Tensor | None:
     """Allocates the workspace that a backward pass needs for the parameters' gradients."""
-    if "weight" not in results and "bias" not in results:
+    if not any(name in results for name in parameters):
         return None
     return workspace.for_parameter_grads(input, input.numel() // moments.shape[1])
 
@@ -93,6 +101,11 @@ def check_dims(op: str, input: Tensor, options: Options) -> None:
     dim, dims = options.dim, options.dims
     if not 1 <= dims <= input.ndim - checks.check_dim(op, input, dim):
         reject(op, f"input of shape {list(input.shape)} has no {dims} dims from dim {dim}")
+
+
+def check_trailing_dims(op: str, input: Tensor, dims: int) -> None:
+    if not 1 <= dims <= input.ndim:
+        reject(op, f"input of shape {list(input.shape)} has no {dims} dims")
 
 
 def check_moments(op: str, moments: Tensor) -> None:
@@ -113,7 +126,7 @@ def _forward_results(args: Forward) -> Allocators:
     input, residual, options = args.input, args.residual, args.options
 
     def new_sum(residual: Tensor) -> Tensor:
-        checks.check_residual(options.name, input, residual)
+        check_residual(options.name, input, residual)
         return new_like(input, options, torch.promote_types(input.dtype, residual.dtype))
 
     return {

@@ -22,10 +22,15 @@ def normalize(input: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     return x * scale, scale
 
 
+def lined_up(parameter: Tensor, like: Tensor, options: Options) -> Tensor:
+    """Reshapes `parameter` to broadcast against `like` by torch's rules."""
+    inner = 0 if options.broadcasts(parameter) else like.ndim - 1 - options.axes(like)[-1]
+    return parameter.reshape(*parameter.shape, *[1] * inner) if inner else parameter
+
+
 def spread(parameter: Tensor, like: Tensor, options: Options) -> Tensor:
     """Casts `parameter` to the dtype of `like`, and reshapes it to broadcast against `like`."""
-    inner = 0 if options.broadcasts(parameter) else like.ndim - 1 - options.axes(like)[-1]
-    return parameter.to(like.dtype).reshape(*parameter.shape, *[1] * inner)
+    return lined_up(parameter.to(like.dtype), like, options)
 
 
 def weigh(x: Tensor, weight: Tensor | None, options: Options) -> Tensor:

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from torch_ops._core import fx, routing
-from torch_ops._core.checks import check_allocated, check_tensor, compute_dtype
+from torch_ops._core.checks import (
+    check_activation,
+    check_allocated,
+    check_flag,
+    check_residual,
+    check_tensor,
+    compute_dtype,
+)
 from torch_ops._core.router import Op, serve
 from torch_ops._core.routing import Route
 from torch_ops._core.sharding import Shards
@@ -36,7 +43,7 @@ class Call(NamedTuple):
 
 def _check(call: Call, route: Route) -> None:
     if route is not Route.STOCK:  # Torch's ops check their own arguments.
-        checks.check_residual(OP, call.input, call.gate, "gate")
+        check_residual(OP, call.input, call.gate, "gate")
         checks.check_operands(OP, call.input, call.weight, None, call.options.norm)
 
 
@@ -103,8 +110,8 @@ def normalize(
         return recorded
     checks.check_tensors(OP, input, weight=weight)
     check_tensor(OP, "gate", gate)
-    checks.check_activation(OP, activation, ("silu", "sigmoid"))
-    checks.check_flag(OP, "gate_first", gate_first)
+    check_activation(OP, activation, ("silu", "sigmoid"))
+    check_flag(OP, "gate_first", gate_first)
     eps = dtypes.default_eps(input.dtype) if eps is None else eps
     eps = checks.check_numbers(OP, eps, weight_offset)
     route = routing.route(input, gate, weight) if route is None else route

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._core import native, routing, workspace
-from torch_ops._core.checks import check_shape, reject
+from torch_ops._core.checks import check_shape
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.routing import Route
 from torch_ops._ops.norm import passes as plain
@@ -81,12 +81,13 @@ def _launch_forward(args: Forward, results: Tensors) -> None:
         output.copy_(reference.gated(input, gate, weight, options, args.out_dtype, norm))
 
 
-def _check_dims(op: str, args: Forward) -> None:
-    if not 1 <= args.options.dims <= args.input.ndim:
-        reject(op, f"input of shape {list(args.input.shape)} has no {args.options.dims} dims")
-
-
-FORWARD = Pass("_gated_norm", Forward, _forward_results, _launch_forward, explain=_check_dims)
+FORWARD = Pass(
+    "_gated_norm",
+    Forward,
+    _forward_results,
+    _launch_forward,
+    explain=lambda op, args: plain.check_trailing_dims(op, args.input, args.options.dims),
+)
 
 
 def _backward_results(args: Backward) -> Allocators:

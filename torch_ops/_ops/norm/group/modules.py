@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.modules import normalization
 
-from torch_ops._ops.norm.checks import check_activation
+from torch_ops._core.checks import check_activation
 from torch_ops._ops.norm.group.functional import group_norm
 
 

@@ -108,7 +108,7 @@ def normalize(
     norm_checks.check_tensors(OP, input, weight=weight, bias=bias)
     if not isinstance(num_groups, checks.INTEGERS) or isinstance(num_groups, bool):
         checks.reject_type(OP, "num_groups", "an integer", num_groups)
-    norm_checks.check_activation(OP, activation, (None, "silu"))
+    checks.check_activation(OP, activation, (None, "silu"))
     eps = norm_checks.check_numbers(OP, eps)
     route = routing.route(input, weight, bias) if route is None else route
     route = avoid_kernels(route) if eps < 0 else route

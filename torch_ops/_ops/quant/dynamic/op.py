@@ -10,11 +10,11 @@ from torch_ops._core import checks, eager, nested
 from torch_ops._core.passes import Tensors
 from torch_ops._core.router import Op, serve
 from torch_ops._core.sharding import Shards
+from torch_ops._core.strides import output_strides
 from torch_ops._ops.quant.dynamic import passes, reference
 from torch_ops._ops.quant.dynamic.checks import check_input
 from torch_ops._ops.quant.dynamic.spec import MIN_MAX, OP, Spec
 from torch_ops._ops.quant.precision import rounded
-from torch_ops._ops.quant.static.passes import output_strides
 
 
 class Call(NamedTuple):

@@ -11,12 +11,12 @@ from torch_ops._core.checks import check_tensor, compute_dtype
 from torch_ops._core.passes import Allocator, Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
+from torch_ops._core.strides import check_dense
 from torch_ops._ops.quant.dynamic import reference
 from torch_ops._ops.quant.dynamic.checks import check_input
 from torch_ops._ops.quant.dynamic.spec import OP, Spec
 from torch_ops._ops.quant.static.passes import (
     INPUTS,
-    check_dense,
     mask_for,
     select_by_mask,
     strided,

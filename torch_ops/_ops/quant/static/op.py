@@ -11,6 +11,7 @@ from torch_ops._core.checks import reject
 from torch_ops._core.router import Op, serve
 from torch_ops._core.routing import Route
 from torch_ops._core.sharding import Shards, unsharded
+from torch_ops._core.strides import output_strides
 from torch_ops._ops.quant.static import checks, passes, reference
 from torch_ops._ops.quant.static.options import FRACTIONAL, TORCH, QParams
 
@@ -51,7 +52,7 @@ def _detached(qparams: QParams) -> QParams:
 
 def _on_kernels(call: Call, is_eager: bool) -> Tensor:
     input, qparams, grad_factor = call.input, call.qparams, _active_grad_factor(call)
-    strides = passes.output_strides(input)
+    strides = output_strides(input)
     if grad_factor is not None:
         learned = passes.LearnedForward(input, strides, grad_factor, qparams)
         return passes.LEARNED(learned, is_eager)["output"]

@@ -17,6 +17,7 @@ from torch_ops._core.checks import check_shape, compute_dtype, reject
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
+from torch_ops._core.strides import check_dense
 from torch_ops._ops.quant.static import reference
 from torch_ops._ops.quant.static.options import QParams
 
@@ -37,26 +38,6 @@ def sums_for(like: Tensor, shape: Sequence[int]) -> Callable[[], Tensor]:
     """Returns the allocator of sums over `like`. No kernel writes those of an empty tensor."""
     allocate = like.new_zeros if like.numel() == 0 else like.new_empty
     return lambda: allocate(shape, dtype=compute_dtype(like.dtype))
-
-
-def output_strides(input: Tensor) -> tuple[int, ...]:
-    return torch.empty_like(input, device="meta").stride()
-
-
-def check_dense(op: str, shape: Sequence[int], strides: Sequence[int]) -> None:
-    if not _is_dense(shape, strides):
-        reject(op, f"strides {strides} are not those of a dense tensor of shape {list(shape)}")
-
-
-def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    if len(strides) != len(shape):
-        return False
-    covered = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride != covered:
-            return 0 in shape
-        covered *= size
-    return True
 
 
 def _explain(op: str, args: "Forward | LearnedForward | LearnedBackward") -> None:

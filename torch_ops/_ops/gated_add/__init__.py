@@ -1,0 +1,1 @@
+"""A residual add whose other term is multiplied by a gate."""

@@ -1,0 +1,1 @@
+"""The RMS norm that is followed by a rotary position embedding."""
