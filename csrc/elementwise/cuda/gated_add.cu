@@ -30,7 +30,11 @@ __global__ void __launch_bounds__(kElementwiseThreads)
 // order.
 
 // The number of terms that a thread loads before it uses the first.
-constexpr int kBatch = 4;
+constexpr int kBatch = 2;
+// The terms are split until there are this many blocks for each SM, all of which can run at once.
+constexpr int kBackwardBlocks = 5;
+// With this many threads along x, a block reads 256 adjacent bytes of each term.
+constexpr int kLeastLanes = 16;
 
 // Tells the kernels where to write sums. The N sums of each place are numbered consecutively, and
 // such a number is called a column.
@@ -70,7 +74,9 @@ TORCH_OPS_DEVICE void add_slices(const Real (&sums)[N], Write write) {
 }
 
 template <class In, class Grad, class Walk>
-__global__ void __launch_bounds__(kElementwiseThreads, sizeof(typename Walk::Index) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kElementwiseThreads, sizeof(typename Walk::Index) == 8
+                                                           ? 2
+                                                           : resident_blocks(kBackwardBlocks))
     gated_add_backward(const __grid_constant__ Walk walk,
                        const __grid_constant__ typename Walk::Path path, typename Walk::Index terms,
                        typename Walk::Index split_terms, GateSums<typename Walk::Real> sums) {
@@ -78,6 +84,7 @@ __global__ void __launch_bounds__(kElementwiseThreads, sizeof(typename Walk::Ind
   using Real = typename Walk::Real;
   using Index = typename Walk::Index;
   constexpr int N = Walk::N;
+  // The blocks start at the end of the tensors, for the reason that `Grid` gives.
   const unsigned split = gridDim.y - 1 - blockIdx.y;
   const Index first_place = Index{gridDim.x - 1 - blockIdx.x} * blockDim.x,
               index = first_place + threadIdx.x;
@@ -162,12 +169,12 @@ int64_t launch_backward(const GatedAddBackward& args, const Walk& walk,
   using Real = typename Walk::Real;
   const int64_t terms = std::max<int64_t>(args.terms, 1);
   // A block has no more slices than there are batches of terms, and no more lanes than places.
-  const int most_slices = power_of_two(ceil_div(terms, kBatch), kElementwiseThreads / 16);
+  const int most_slices = power_of_two(ceil_div(terms, kBatch), kElementwiseThreads / kLeastLanes);
   const int lanes = power_of_two(walk.places(), kElementwiseThreads / most_slices);
   const int slices = kElementwiseThreads / lanes;
   const int64_t blocks = ceil_div(walk.places(), lanes);
   const int64_t wanted_splits =
-      std::max<int64_t>(8 * device_facts(stream.device).sm_count / blocks, 1);
+      std::max<int64_t>(kBackwardBlocks * device_facts(stream.device).sm_count / blocks, 1);
   const int64_t split_terms = round_up(ceil_div(terms, wanted_splits), slices * kBatch);
   const GateSums<Real> sums{{args.grad_gate, args.tensors[GatedAddBackward::kGate].dtype},
                             static_cast<Real*>(workspace.data),
@@ -183,6 +190,7 @@ int64_t launch_backward(const GatedAddBackward& args, const Walk& walk,
       .run(gated_add_backward<In, Grad, Walk>, walk, path, Index(args.terms), Index(split_terms),
            sums);
   if (has_partials) {
+    // With many splits, a block has fewer columns and more slices, so its threads load only once.
     const int columns = sums.splits > 64 ? 8 : kWarpSize;
     Launch(ceil_div(sums.columns, columns), dim3(columns, kElementwiseThreads / columns), stream)
         .run(gated_add_partials<Real, Walk::N>, sums);

@@ -1,9 +1,9 @@
 // The CUDA kernels of the rotary position embedding (RoPE).
 //
-// In the fast kernel, a thread has the same pack of several heads that share a row of the tables,
-// so it reads its entries only once. Each element is rotated as if it were the first member of its
-// pair, which gives the second member's result too if that member's sine is negated. A thread thus
-// writes exactly the pack that it owns, wherever the pairs begin and end.
+// In the fast kernel, a thread has one pack of a head. Each element is rotated as if it were the
+// first member of its pair, which gives the second member's result too if that member's sine is
+// negated. A thread thus writes exactly the pack that it owns, wherever the pairs begin and end.
+#include <numeric>
 #include <optional>
 
 #include "elementwise/cuda/walks.cuh"
@@ -13,33 +13,38 @@ namespace {
 
 #include "elementwise/rotation.inl"
 
-constexpr int kMostHeads = 4;  // for each thread
+// A thread has only one pack in flight, which is too little to keep memory busy. A block therefore
+// prefetches the input of the block that starts this many blocks per SM later.
+constexpr int kLookaheadBlocks = 4;
+// One prefetch serves this many packs, so only a block's first warps pay for finding addresses.
+constexpr int kPrefetchPacks = 2;
 
 struct RopePlan {
-  // The layout also gives a thread's pack within the head, and its first head along the dimension
-  // in which it has several. Its other heads follow at intervals of `head_step`.
-  enum { kPack = Rope::kTensors, kHead, kOffsets };
-  using Place = SmallOffsets<kOffsets>;
+  // A pack of a head. The tables' offsets count elements, and the others' count packs.
+  struct Place {
+    SmallOffsets<Rope::kTensors> head;
+    uint32_t pack;
+  };
 
   ElementwiseTensor tensors[Rope::kTensors];
-  PackLayout<kOffsets, 4> layout;  // the tables' offsets count elements, and the others' packs
-  uint32_t heads, head_step;
-  uint32_t input_step, output_step;  // the packs from one of a thread's heads to the next
-  uint32_t cos_stride, sin_stride;   // within a row of a table
-  int half;                          // the number of pairs
-  int run;                           // see `Pairing`
+  PackLayout<Rope::kTensors, 3> heads;
+  SmallDivider head_packs;
+  uint32_t places;
+  uint32_t cos_stride, sin_stride;  // within a row of a table
+  int half;                         // the number of pairs
+  int run;                          // the length of a `Run`
   bool per_pair, transposed;
   bool has_table_runs;  // the entries of a run are adjacent and aligned
-  uint32_t lookahead;   // a thread prefetches for the thread that comes this many later
+  uint32_t lookahead;   // in threads
 
-  TORCH_OPS_DEVICE bool has(const Place& place, int head) const {
-    return place[kHead] + head * head_step < heads;
+  TORCH_OPS_DEVICE Place place(uint32_t index) const {
+    const uint32_t head = head_packs.quotient(index);
+    return {heads.offsets_at(head), index - head * head_packs.divisor()};
   }
 
   template <class T, int N>
-  TORCH_OPS_DEVICE T* pack(int tensor, const Place& place, int head) const {
-    const uint32_t step = tensor == Rope::kInput ? input_step : output_step;
-    return tensors[tensor].as<T>() + uint64_t{place[tensor] + head * step} * N;
+  TORCH_OPS_DEVICE T* pack(int tensor, const Place& place) const {
+    return tensors[tensor].as<T>() + uint64_t{place.head[tensor] + place.pack} * N;
   }
 };
 
@@ -57,22 +62,28 @@ struct Run {
         partner(is_first_half ? column + plan.half : column - plan.half) {}
 };
 
-// Loads and widens kCount aligned elements.
-template <int kCount, class T>
-TORCH_OPS_DEVICE void load_run(const T* address, float* values) {
-  if constexpr (kCount == 1) {
-    values[0] = widen(*address);
-  } else {
-    const Pack<T, kCount> pack = load_cached<kCount>(address);
+// Loads the partners of the pack that starts at `own`, in a rotation by halves. A neighbouring
+// thread loads them as its own pack, so this causes no traffic beyond the L1 cache.
+template <int kRun, int N, class In>
+TORCH_OPS_DEVICE Pack<In, N> load_partners(const RopePlan& plan, const In* own, int column) {
+  In partners[N];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = pack[i];
+  for (int i = 0; i < N; i += kRun) {
+    const Run run(plan, column + i);
+    const In* address = own + (run.is_rotated ? run.partner - column : 0);
+    if constexpr (kRun == 1) {
+      partners[i] = *address;
+    } else {
+      memcpy(partners + i, load_cached<kRun>(address).words, kRun * sizeof(In));
+    }
   }
+  return Pack<In, N>::of_elements(partners);
 }
 
 // The cosines and the signed sines of the N elements of a pack.
 template <bool kInterleaved, int kRun, int N>
 struct Entries {
-  float cos[N] = {}, sin[N] = {};
+  float cos[N], sin[N];
 
   template <class Table>
   TORCH_OPS_DEVICE void load(const RopePlan& plan, const RopePlan::Place& place, int column) {
@@ -108,14 +119,19 @@ struct Entries {
                                       int column) {
 #pragma unroll
     for (int i = 0; i < N; i += kStep) {
-      const int start = column + i / kRun * kRun;
-      const Run run(plan, start);
+      const Run run(plan, column + i / kRun * kRun);
       const auto load = [&](int table, uint32_t stride, bool of_partner, float* values) {
-        uint32_t entry = (column + i) / (kStep / kCount);
-        if (!kInterleaved && of_partner) entry = run.partner + i % kRun;
-        entry = run.is_rotated ? entry : 0;
-        load_run<kCount>(plan.tensors[table].as<Table>() + (place[table] + entry * stride), values);
-        if (kCount < kStep) values[1] = values[0];
+        uint32_t index = uint32_t(column + i) / (kStep / kCount);
+        if (!kInterleaved && of_partner) index = run.partner + i % kRun;
+        const uint32_t offset = place.head[table] + (run.is_rotated ? index : 0) * stride;
+        const Table* address = plan.tensors[table].as<Table>() + offset;
+        if constexpr (kCount == 1) {
+          values[0] = values[kStep - 1] = widen(*address);
+        } else {
+          const Pack<Table, kCount> pack = load_cached<kCount>(address);
+#pragma unroll
+          for (int k = 0; k < kCount; ++k) values[k] = pack[k];
+        }
       };
       // With one entry for each pair, the second half takes the entries of the first.
       const bool shares = plan.per_pair && !run.is_first_half;
@@ -126,60 +142,42 @@ struct Entries {
 };
 
 template <bool kInterleaved, int kRun, class In, class Out>
-__global__ void __launch_bounds__(kElementwiseThreads, 4)
+__global__ void __launch_bounds__(kElementwiseThreads, resident_blocks(kRun < 4 ? 5 : 6))
     rope_packs(Grid grid, const __grid_constant__ RopePlan plan) {
   constexpr int N = kPackSize<In, Out>;
   const uint32_t index = grid.own_index<uint32_t>();
-  if (index >= plan.layout.count()) return;
-  const RopePlan::Place place = plan.layout.offsets_at(index);
-  const int column = place[RopePlan::kPack] * N;
+  if (index >= plan.places) return;
+  const RopePlan::Place place = plan.place(index);
+  const int column = place.pack * N;
+  const In* input = plan.pack<In, N>(Rope::kInput, place);
+  if (grid.starts_early()) prefetch_line_to_l2(input);
   pdl_wait();
   pdl_launch_dependents();
 
-  Pack<In, N> own[kMostHeads] = {};
-#pragma unroll
-  for (int head = 0; head < kMostHeads; ++head) {
-    if (plan.has(place, head))
-      own[head] = load_once<N>(plan.pack<In, N>(Rope::kInput, place, head));
-  }
-  // A thread has no load in flight while it rotates, so it keeps memory busy with a prefetch.
-  const uint32_t later = grid.from_end ? index - plan.lookahead : index + plan.lookahead;
-  if (plan.lookahead && later < plan.layout.count()) {
-    const RopePlan::Place ahead = plan.layout.offsets_at(later);
-#pragma unroll
-    for (int head = 0; head < kMostHeads; ++head) {
-      if (plan.has(ahead, head)) prefetch_line_to_l2(plan.pack<In, N>(Rope::kInput, ahead, head));
-    }
+  const Pack<In, N> own = load_once<N>(input);
+  const Pack<In, N> partners = kInterleaved ? own : load_partners<kRun, N>(plan, input, column);
+  // An index before the first place wraps around, and is then too large.
+  const uint32_t later = index + threadIdx.x * (kPrefetchPacks - 1) +
+                         (grid.from_end ? -plan.lookahead : plan.lookahead);
+  if (threadIdx.x * kPrefetchPacks < kElementwiseThreads && later < plan.places) {
+    prefetch_line_to_l2(plan.pack<In, N>(Rope::kInput, plan.place(later)));
   }
   Entries<kInterleaved, kRun, N> entries;
-  if (Run(plan, column).is_rotated) {
-    using Narrow = Narrower<In, Out>;
-    if (sizeof(Narrow) == 4 || plan.tensors[Rope::kCos].dtype == DType::kFloat32) {
-      entries.template load<float>(plan, place, column);
-    } else {
-      entries.template load<Narrow>(plan, place, column);
-    }
+  using Narrow = Narrower<In, Out>;
+  if (sizeof(Narrow) == 4 || plan.tensors[Rope::kCos].dtype == DType::kFloat32) {
+    entries.template load<float>(plan, place, column);
+  } else {
+    entries.template load<Narrow>(plan, place, column);
   }
 
+  float output[N];
 #pragma unroll
-  for (int head = 0; head < kMostHeads; ++head) {
-    if (!plan.has(place, head)) break;
-    float partners[N], output[N];
-    // A neighbouring thread has loaded the partners, so they come from the L1 cache.
-    const In* start = plan.pack<In, N>(Rope::kInput, place, head) - column;
-#pragma unroll
-    for (int i = 0; !kInterleaved && i < N; i += kRun) {
-      const Run run(plan, column + i);
-      load_run<kRun>(start + (run.is_rotated ? run.partner : column), partners + i);
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Rotation<float> rotation{entries.cos[i], entries.sin[i]};
-      const float x = own[head][i], partner = kInterleaved ? own[head][i ^ 1] : partners[i];
-      output[i] = Run(plan, column + i / kRun * kRun).is_rotated ? rotation.first(x, partner) : x;
-    }
-    store(plan.pack<Out, N>(Rope::kOutput, place, head), Pack<Out, N>::of(output));
+  for (int i = 0; i < N; ++i) {
+    const Rotation<float> rotation{entries.cos[i], entries.sin[i]};
+    const float rotated = rotation.first(own[i], partners[kInterleaved ? i ^ 1 : i]);
+    output[i] = Run(plan, column + i / kRun * kRun).is_rotated ? rotated : own[i];
   }
+  store(plan.pack<Out, N>(Rope::kOutput, place), Pack<Out, N>::of(output));
 }
 
 // This kernel serves any layout. A thread has one pair, or two of the elements that are only
@@ -217,27 +215,11 @@ __global__ void __launch_bounds__(kElementwiseThreads)
   if (count == 2) store(column + distance, is_rotated ? rotation.second(x[0], x[1]) : x[1]);
 }
 
-// Returns the dimension along which a thread has several heads, or -1 if the tables change along
-// every dimension.
-int sharing_dim(const Rope::Dims& layout) {
-  int best = -1;
-  int64_t most = 1;
-  for (int dim = 0; dim < layout.rank(); ++dim) {
-    const int64_t heads = smaller(layout.size(dim), kMostHeads);
-    if (layout.strides(dim)[Rope::kCos] == 0 && layout.strides(dim)[Rope::kSin] == 0 &&
-        heads > most) {
-      best = dim;
-      most = heads;
-    }
-  }
-  return best;
-}
-
-// Returns the length of a run, for packs of `n` elements.
+// Returns the length of a run, for packs of `n` elements. Interleaved pairs have kernels only for
+// whole packs and for single pairs.
 int run_length(const Rope& args, int n) {
-  const int64_t unit = args.interleaved ? args.rotated : args.rotated / 2;
-  if (n == 8 && unit % 8 == 4) return 4;
-  return unit % n == 0 ? n : unit % 2 == 0 ? 2 : 1;
+  if (args.interleaved) return args.rotated % n == 0 ? n : 2;
+  return std::gcd(args.rotated / 2, n);
 }
 
 bool has_table_runs(const Rope& args, int run) {
@@ -250,46 +232,26 @@ bool has_table_runs(const Rope& args, int run) {
 }
 
 // Returns a plan for the fast kernel, if the input and the output consist of aligned packs.
-std::optional<RopePlan> plan_packs(const Rope& args, int pack_size, const Device& device) {
-  const int64_t n = pack_size;
-  if (args.width % n != 0 || args.width > INT32_MAX / 2) return {};
+std::optional<RopePlan> plan_packs(const Rope& args, int n, const Device& device) {
+  const int64_t places = args.count * args.width / n;
+  if (args.rotated == 0 || args.width % n != 0) return {};
+  if (args.width > INT32_MAX / 2 || places > INT32_MAX) return {};
   for (int tensor : {Rope::kInput, Rope::kOutput}) {
     if (args.column_strides[tensor] != 1 || !starts_a_pack(args.tensors[tensor], n)) return {};
   }
   for (int table : {Rope::kCos, Rope::kSin}) {
     if (args.table_width() * args.column_strides[table] > INT32_MAX) return {};
   }
-  using Strides = Offsets<RopePlan::kOffsets>;
-  const auto strides_of = [&](int dim, int64_t head_stride) {
-    const Rope::Strides& own = args.layout.strides(dim);
-    return Strides{own[0], own[1], own[2], own[3], 0, head_stride};
-  };
-  // Until there are enough threads to fill the GPU, each has one head.
-  const bool is_large = args.count * args.width / n > device.sm_count * 1024;
-  const int shared = is_large ? sharing_dim(args.layout) : -1;
-  const int64_t heads = shared < 0 ? 1 : args.layout.size(shared);
-  const int64_t head_step = ceil_div(heads, kMostHeads);
-  // Returns the layout in which the shared dimension has `size` indices.
-  const auto lay_out = [&](int64_t size) {
-    PackLayout<RopePlan::kOffsets, 4> layout({n, 1, 1, n, 1, 1});
-    layout.add_outer(args.width / n, {n, 0, 0, n, 1, 0});
-    for (int dim = 0; dim < args.layout.rank(); ++dim) {
-      layout.add_outer(dim == shared ? size : args.layout.size(dim),
-                       strides_of(dim, dim == shared));
-    }
-    return layout;
-  };
-  if (!lay_out(heads).fits()) return {};
+  PackLayout<Rope::kTensors, 3> heads({n, 1, 1, n});
+  for (int dim = 0; dim < args.layout.rank(); ++dim) {
+    heads.add_outer(args.layout.size(dim), args.layout.strides(dim));
+  }
+  if (!heads.fits()) return {};
   const int run = run_length(args, n);
-  const auto step_of = [&](int tensor) {
-    return uint32_t(shared < 0 ? 0 : head_step * args.layout.strides(shared)[tensor] / n);
-  };
   return RopePlan{{args.tensors[0], args.tensors[1], args.tensors[2], args.tensors[3]},
-                  lay_out(head_step),
-                  uint32_t(heads),
-                  uint32_t(head_step),
-                  step_of(Rope::kInput),
-                  step_of(Rope::kOutput),
+                  heads,
+                  SmallDivider(args.width / n),
+                  uint32_t(places),
                   uint32_t(args.column_strides[Rope::kCos]),
                   uint32_t(args.column_strides[Rope::kSin]),
                   int(args.rotated / 2),
@@ -297,7 +259,15 @@ std::optional<RopePlan> plan_packs(const Rope& args, int pack_size, const Device
                   args.per_pair,
                   args.transposed,
                   has_table_runs(args, run),
-                  uint32_t(4 * device.sm_count * kElementwiseThreads / ceil_div(heads, head_step))};
+                  uint32_t(kLookaheadBlocks * device.sm_count * kElementwiseThreads)};
+}
+
+template <bool kInterleaved, class In, class Out, int... kRuns>
+void launch_packs(const RopePlan& plan, Stream stream) {
+  dispatch_constant<kRuns...>(plan.run, [&](auto run) {
+    Grid(plan.places, plan.transposed, stream)
+        .run(stream, rope_packs<kInterleaved, decltype(run)::value, In, Out>, plan);
+  });
 }
 
 }  // namespace
@@ -309,14 +279,8 @@ void launch(const Rope& args, Stream stream) {
     constexpr int N = kPackSize<In, Out>;
     const std::optional<RopePlan> plan = plan_packs(args, N, device_facts(stream.device));
     if (!plan) return false;
-    auto kernel =
-        args.interleaved
-            ? (plan->run == N ? rope_packs<true, N, In, Out> : rope_packs<true, 2, In, Out>)
-        : plan->run == N ? rope_packs<false, N, In, Out>
-        : plan->run == 4 ? rope_packs<false, 4, In, Out>
-        : plan->run == 2 ? rope_packs<false, 2, In, Out>
-                         : rope_packs<false, 1, In, Out>;
-    Grid(plan->layout.count(), args.transposed, stream).run(stream, kernel, *plan);
+    args.interleaved ? launch_packs<true, In, Out, N, 2>(*plan, stream)
+                     : launch_packs<false, In, Out, N, 4, 2, 1>(*plan, stream);
     return true;
   };
   choose_kernel(args, Rope::kInput, Rope::kOutput, try_packs, [&](auto real) {

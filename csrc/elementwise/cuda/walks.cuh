@@ -16,6 +16,15 @@ namespace torch_ops::cuda {
 
 constexpr int kElementwiseThreads = 256;
 
+// Returns `wanted`, or the number of blocks that an SM has room for if that is smaller.
+constexpr int resident_blocks(int wanted) {
+#if __CUDA_ARCH__ == 750
+  return smaller(wanted, 1024 / kElementwiseThreads);
+#else
+  return smaller(wanted, 1536 / kElementwiseThreads);
+#endif
+}
+
 // N elements of a dtype that is only known at run time. They are held as they were loaded, and
 // converted when they are used, so that no load has to wait for the one before it.
 template <class Real, int N>
@@ -63,21 +72,6 @@ TORCH_OPS_DEVICE void store_element(const ElementwiseTensor& tensor, int64_t off
                                         ? narrow_pair<Half>(value, 0)
                                         : narrow_pair<BFloat16>(value, 0);
   }
-}
-
-// Loads N neighbouring elements of a small tensor that many threads read, such as a gate or a
-// table. It has either the type T or float32.
-template <class T, int N>
-TORCH_OPS_DEVICE Pack<float, N> load_shared_operand(const ElementwiseTensor& tensor,
-                                                    uint64_t offset) {
-  if (sizeof(T) == 4 || tensor.dtype == DType::kFloat32) {
-    return load_cached<N>(tensor.as<float>() + offset);
-  }
-  const Pack<T, N> pack = load_cached<N>(tensor.as<T>() + offset);
-  float values[N];
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = pack[i];
-  return Pack<float, N>::of(values);
 }
 
 TORCH_OPS_DEVICE void prefetch_line_to_l2(const void* address) {
@@ -144,9 +138,17 @@ class PackWalk {
     return load_once<N>(address<T>(tensor, place));
   }
 
+  // Loads from a tensor that many threads read, such as a gate. It has the type T or float32.
   template <class T>
   TORCH_OPS_DEVICE Pack<float, N> load_shared(int tensor, const Place& place) const {
-    return load_shared_operand<T, N>(tensors_[tensor], uint64_t{place[tensor]} * N);
+    if (sizeof(T) == 4 || tensors_[tensor].dtype == DType::kFloat32) {
+      return load_cached<N>(address<float>(tensor, place));
+    }
+    const Pack<T, N> pack = load_cached<N>(address<T>(tensor, place));
+    float values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = pack[i];
+    return Pack<float, N>::of(values);
   }
 
   template <class T>
@@ -253,7 +255,7 @@ class ElementWalk {
 
 // The blocks of a kernel in which each thread has one index.
 struct Grid {
-  static constexpr int kBlocksPerSm = 8;
+  static constexpr int kBlocksPerSm = 2048 / kElementwiseThreads;  // the most that can run at once
 
   // A backward pass starts at the end of its tensors, which the previous kernel has left in the L2
   // cache.
