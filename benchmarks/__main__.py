@@ -1,9 +1,6 @@
 """Times torch_ops against a memory copy and other libraries. See docs/performance.md."""
 
 import argparse
-import contextlib
-import datetime
-import importlib.metadata
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,31 +9,23 @@ from typing import Any
 
 import torch
 
-from benchmarks import cases, report, sweeps
-from benchmarks.blocks import measure_blocks
+from benchmarks import cases, jobs, models, patterns, report, sweeps
 from benchmarks.contenders import PEERS, TORCH, Contender
-from benchmarks.diffusion import measure_diffusion
-from benchmarks.everyday import measure_everyday
+from benchmarks.environment import describe_setup
 from benchmarks.host import measure_host_time
 from benchmarks.measure import measure_case
-from benchmarks.models import measure_models
-from benchmarks.qat import measure_qat
 from benchmarks.rnn import measure_flatten
 from benchmarks.timing import Clock
-from torch_ops import list_devices
-from torch_ops._core import eager, native
 
-PEER_DISTRIBUTIONS = (
-    "diffusers",
-    "fla-core",
-    "liger-kernel",
-    "nvidia-cudnn-frontend",
-    "nvidia-modelopt",
-    "peft",
-    "quack-kernels",
-    "timm",
-    "torchao",
-    "transformers",
+CASES = {"cuda": cases.GPU_CASES + patterns.GPU_CASES, "cpu": cases.CPU_CASES + patterns.CPU_CASES}
+CONTENDERS = sorted(
+    {peer.name for peer in PEERS}
+    | {
+        who
+        for group in jobs.SECTIONS["cuda"].values()
+        for j in group.values()
+        for who in j.contenders
+    }
 )
 
 
@@ -51,11 +40,20 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help='time only what matches by name; "host" names the host time, "flatten" the LSTMs',
     )
     parser.add_argument(
+        "--contenders",
+        nargs="+",
+        default=CONTENDERS,
+        choices=CONTENDERS,
+        metavar="NAME",
+        help="time only these contenders, where a row has them (a kernel's row always has ours and "
+        "the floor): %(choices)s",
+    )
+    parser.add_argument(
         "--skip",
         nargs="+",
         default=[],
         choices=["all", *(peer.name for peer in PEERS)],
-        help="the other implementations (peers) to leave out",
+        help="leave out the contenders that use these other implementations (peers)",
     )
     parser.add_argument(
         "--sweep",
@@ -69,7 +67,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--rows", action="store_true", help="also time ours and torch's on 1 to a million rows"
     )
     parser.add_argument(
-        "--models", action="store_true", help="also time whole models and compiled blocks, on a GPU"
+        "--models", action="store_true", help="also time whole models and compiled blocks"
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=models.SECONDS,
+        help="about how long to time each contender of a model for (default: %(default)s)",
     )
     parser.add_argument(
         "--output",
@@ -82,33 +86,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
-    if arguments.models and arguments.device != "cuda":
-        parser.error("--models: needs a GPU")
     if any(size <= 0 for size in arguments.sweep):
         parser.error("--sweep: sizes must be positive")
     try:
         arguments.filter = re.compile(arguments.filter)
     except re.error as error:
         parser.error(f"--filter: {error}")
+    skipped = {peer.name for peer in PEERS} if "all" in arguments.skip else set(arguments.skip)
+    arguments.contenders = [c for c in arguments.contenders if skipped.isdisjoint(c.split("+"))]
     return arguments
-
-
-def describe_setup(device: torch.device) -> dict[str, Any]:
-    setup: dict[str, Any] = {"date": datetime.date.today().isoformat(), "torch": torch.__version__}
-    if device.type == "cuda":
-        setup |= {"device": torch.cuda.get_device_name(device), "nvcc": native.CUDA_TOOLKIT}
-    else:
-        setup |= {
-            "device": list_devices()[0].name,
-            "threads": torch.get_num_threads(),
-            "instruction_set": native.CPU_INSTRUCTION_SET,
-        }
-    eager.load()
-    setup["eager_layer"] = eager.problem is None
-    for name in PEER_DISTRIBUTIONS:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            setup[name] = importlib.metadata.version(name)
-    return setup
 
 
 def measure_cases(
@@ -118,6 +104,17 @@ def measure_cases(
     for number, case in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {case.name}", file=sys.stderr, flush=True)
         yield case.name, measure_case(case, peers, clock)
+
+
+def measure_jobs(title: str, arguments: argparse.Namespace) -> Iterator[tuple[str, models.Figures]]:
+    """Yields the figures of the chosen jobs of a section. A filter may also match its title."""
+    device = torch.device(arguments.device)
+    for name, job in jobs.SECTIONS[device.type][title].items():
+        contenders = [who for who in job.contenders if who in arguments.contenders]
+        if contenders and (arguments.filter.search(name) or arguments.filter.fullmatch(title)):
+            print(name, file=sys.stderr, flush=True)
+            if figures := models.measure_job(job, contenders, device, arguments.seconds):
+                yield name, figures
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -135,20 +132,16 @@ def main(argv: Sequence[str] | None = None) -> None:
             results.setdefault(title, {})[name] = times
             report.write(results, path)
 
-    wanted, compiles = arguments.filter, not {"all", "compile"} & set(arguments.skip)
+    wanted = arguments.filter
     if wanted.search("host"):
         record("host", measure_host_time(device).items())
     if wanted.search("flatten") and device.type == "cuda":
         record("flatten", measure_flatten(device))
     if arguments.models:
-        record("everyday", measure_everyday(device, wanted))
-        record("models", measure_models(device, wanted, compiles))
-        record("diffusion", measure_diffusion(device, wanted, compiles))
-        record("qat", measure_qat(device, wanted))
-        if compiles:
-            record("blocks", measure_blocks(device, wanted))
+        for title in jobs.SECTIONS[device.type]:
+            record(title, measure_jobs(title, arguments))
     clock = Clock(device)
-    peers = [peer for peer in PEERS if not {"all", peer.name} & set(arguments.skip)]
+    peers = [peer for peer in PEERS if peer.name in arguments.contenders]
 
     def sweep(title: str, groups: dict[str, list[cases.Case]], peers: list[Contender]) -> None:
         # A case that belongs to several groups is timed once.
@@ -159,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sweep(f"sweep {size} MB", sweeps.over_widths(size), [])
     if arguments.rows:
         sweep("rows", sweeps.over_rows(), [peer for peer in peers if peer is TORCH])
-    listed = cases.GPU_CASES if device.type == "cuda" else cases.CPU_CASES
+    listed = CASES[device.type]
     record("cases", measure_cases(listed, wanted, peers, clock))
     if not (tables := list(report.tables(results))):
         sys.exit(f"No case matches {wanted.pattern!r}. Names look like {listed[0].name!r}.")

@@ -121,6 +121,11 @@ class Case:
         return [self.out_dtype or self.dtype, *self.dtypes[1:] * self.op.startswith("add")]
 
     @property
+    def is_exact(self) -> bool:
+        """Whether there is one right result to the last bit, as there is for a quantizer."""
+        return self.op not in NORMS + FUSIONS
+
+    @property
     def has_step(self) -> bool:
         return not self.codes and self.op not in FORMATS
 

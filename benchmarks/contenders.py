@@ -10,7 +10,17 @@ from torch import Tensor
 
 import torch_ops
 from benchmarks import formats, fusions, quantizers
-from benchmarks.cases import EPS, FORMATS, FUSIONS, NORMS, SCHEMES, STATIC_QUANTIZERS, Case
+from benchmarks.cases import (
+    EPS,
+    FORMATS,
+    FUSIONS,
+    NORMS,
+    OBSERVERS,
+    SCHEMES,
+    STATIC_QUANTIZERS,
+    Case,
+)
+from benchmarks.patterns import PatternCase
 
 Function = Callable[..., Any]
 
@@ -40,8 +50,16 @@ def _is_in_torch(case: Case) -> bool:
     return has_it and importlib.util.find_spec("torchao") is not None
 
 
+def _is_in_liger(case: Case) -> bool:
+    return case.is_in_liger if isinstance(case, PatternCase) else case.op in NORMS[:2]
+
+
+def _is_gated_norm(case: Case) -> bool:
+    return case.op in FUSIONS[:2]
+
+
 def _compiles(case: Case) -> bool:
-    return case.op in (*NORMS, *FUSIONS, *STATIC_QUANTIZERS, *SCHEMES) and _is_in_torch(case)
+    return case.op not in ("learned", *OBSERVERS) and _is_in_torch(case)
 
 
 def _over_last_dim(norm: Function, case: Case) -> Function:
@@ -59,6 +77,8 @@ def _over_last_dim(norm: Function, case: Case) -> Function:
 
 
 def _ours(case: Case) -> Function:
+    if isinstance(case, PatternCase):
+        return case.ours()
     if case.op in FUSIONS:
         return fusions.ours(case)
     if case.op not in NORMS:
@@ -75,6 +95,8 @@ def _ours(case: Case) -> Function:
 
 
 def _torch(case: Case) -> Function:
+    if isinstance(case, PatternCase):
+        return case.stock()
     if case.op in FUSIONS:
         return fusions.stock(case)
     if case.op not in NORMS:
@@ -94,6 +116,8 @@ def _liger(case: Case) -> Function:
     from liger_kernel.ops.layer_norm import LigerLayerNormFunction
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
+    if isinstance(case, PatternCase):
+        return case.liger()
     if case.op == "rms_norm":  # the last argument keeps it from overwriting the incoming gradient
         return lambda x, weight: LigerRMSNormFunction.apply(x, weight, EPS, 0.0, "llama", False)
     return _over_last_dim(lambda *operands: LigerLayerNormFunction.apply(*operands, EPS), case)
@@ -116,9 +140,10 @@ TORCH = Contender("torch", _torch, takes=_is_in_torch)
 PEERS = [
     TORCH,
     Contender("compile", _compiled, takes=_compiles),
-    Contender("liger", _liger, "liger_kernel", lambda case: case.op in NORMS[:2]),
+    # Liger's RoPE and gated activations overwrite their inputs, so no later peer may take those.
+    Contender("liger", _liger, "liger_kernel", _is_in_liger),
     Contender("cudnn", _cudnn, "cudnn", _is_dense_layer_norm),
     Contender("quack", _quack, "quack", lambda case: case.op == "rms_norm"),
-    Contender("fla", fusions.by_fla, "fla", lambda case: case.op.startswith("gate")),
+    Contender("fla", fusions.by_fla, "fla", _is_gated_norm),
     Contender("modelopt", formats.by_modelopt, "modelopt", formats.is_in_modelopt),
 ]

@@ -9,26 +9,27 @@ import re
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chart, qat, report
+from benchmarks import chart, jobs, patterns, report, targets
 
 Results = dict[str, Any]
 Rows = list[list[str]]
 
 ROOT = Path(__file__).parents[1]
-GPU_RESULTS = ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json"
-CPU_RESULTS = ROOT / "benchmarks/results/amd-epyc.json"
+RESULTS = ROOT / "benchmarks/results"
+GPU_RESULTS = RESULTS / "nvidia-h100-80gb-hbm3.json"
+CPU_RESULTS = RESULTS / "amd-epyc.json"
 
 # Maps each job's label in the manual to its section and its name in the results file.
 JOBS = {
-    "Stable Diffusion VAE, channels-last": ("diffusion", "vae, channels-last"),
-    "Stable Diffusion VAE, NCHW": ("diffusion", "vae, nchw"),
+    "Stable Diffusion VAE, channels-last": ("models", "vae, channels-last"),
+    "Stable Diffusion VAE, NCHW": ("models", "vae, nchw"),
     "Qwen3, one token": ("everyday", "Qwen3, one token"),
-    "Stable Diffusion UNet, training": ("diffusion", "unet"),
+    "Stable Diffusion UNet, training": ("models", "unet"),
     "ConvNeXt-T, training": ("models", "convnext_tiny"),
     "Swin-T, training": ("models", "swin_tiny_patch4_window7_224"),
-    "Llama 1B, training": ("models", "llama, no QAT"),
+    "Llama 1B, training": ("torchao", "llama, no QAT"),
     "ViT-B, training": ("models", "vit_base_patch16_224"),
-    "Wan 1.3B, training": ("diffusion", "wan"),
+    "Wan 1.3B, training": ("models", "wan"),
     "GPT-2, one token": ("everyday", "GPT-2, one token"),
     "BERT-base, training on 2,048 tokens": ("everyday", "BERT-base, training, 16x128 tokens"),
     "Swin-T, training on 16 images": ("everyday", "Swin-T, training, 16 images"),
@@ -66,13 +67,50 @@ QUANTIZERS = [
     "mxfp4 14336x4096 bf16",
     "fp8_tiles 14336x4096 bf16",
 ]
-QAT_MODELS = ["Llama", "Mixture of experts", "Llama with LoRA"]  # in the order of `qat.RECIPES`
+QAT_MODELS = {
+    "llama": "Llama",
+    "mixture": "Mixture of experts",
+    "llama with lora": "Llama with LoRA",
+}
+# The jobs and the contenders of the table that compares `accelerate` with its peers.
+RIVALLED_JOBS = {
+    "Llama 1B": ("models", "llama"),
+    "Qwen3 1.7B": ("models", "qwen3"),
+    "Wan 1.3B": ("models", "wan"),
+    "Flux": ("models", "flux"),
+    "DiT-XL": ("models", "dit"),
+    "Gemma 3": ("untuned", "gemma3"),
+    "Stable Diffusion 3": ("untuned", "sd3"),
+    "EVA-02": ("untuned", "eva02"),
+}
+RIVALS = {
+    "stock": "Stock",
+    "accelerate": "`accelerate`",
+    "liger": "Liger",
+    "liger+accelerate": "Liger and `accelerate`",
+    "compile": "Compiled",
+    "accelerate+compile": "Compiled after `accelerate`",
+}
+# The jobs, and the contenders, of the table of compiled models. It also has each of `jobs.BLOCKS`.
+COMPILED_JOBS = ["vae, channels-last", "vae, nchw", "gated block"]
+COMPILED = {
+    "accelerate+compile": "After `accelerate`",
+    "nn+compile": "With `torch_ops.nn`",
+    "nn+accelerate+compile": "With both",
+}
+TORCHAO = {
+    "qat": "Eager",
+    "qat+accelerate": "Eager after `accelerate`",
+    "qat+compile": "Compiled",
+    "qat+accelerate+compile": "Compiled after `accelerate`",
+}
 CPU_OPS = ["layer_norm", "rms_norm", "per_channel", "dynamic_int4", "mxfp4"]
 
 
 def _bar(results: Results, label: str, section: str, name: str) -> chart.Bar:
-    figures = (results[section][name][who] for who in ("stock", "torch_ops"))
-    return chart.Bar(label, *(f / 1e3 if section == "everyday" else f["ms"] for f in figures))
+    figures = results[section][name]
+    ours = figures["qat+accelerate" if section == "qat" else "accelerate"]
+    return chart.Bar(label, figures["stock"]["ms"], ours["ms"])
 
 
 def _chart(results: Results) -> str:
@@ -81,8 +119,8 @@ def _chart(results: Results) -> str:
         "QAT (qat.prepare and accelerate), compared with stock training without QAT": QAT_JOBS,
     }
     bars = {
-        heading: [_bar(results, label, *place) for label, place in jobs.items()]
-        for heading, jobs in groups.items()
+        heading: [_bar(results, label, *place) for label, place in places.items()]
+        for heading, places in groups.items()
     }
     return chart.draw(bars, "{device}, torch {torch}".format(**results["setup"]))
 
@@ -93,19 +131,82 @@ def _job_rows(results: Results) -> Rows:
         bar, figures = _bar(results, label, section, name), results[section][name]
         memory = ""
         if section != "everyday":
-            memory = f"{figures['torch_ops']['GiB'] / figures['stock']['GiB']:.2f}"
+            memory = f"{figures['accelerate']['GiB'] / figures['stock']['GiB']:.2f}"
         rows.append([label, f"{bar.stock_ms:.1f}", f"{bar.our_ms / bar.stock_ms:.2f}", memory])
+    return rows
+
+
+def _rival_rows(results: Results) -> Rows:
+    def cell(entry: dict[str, float]) -> str:
+        is_measured = targets.ABOVE_WEIGHTS in entry
+        return f"{entry['ms']:.1f}/{entry[targets.ABOVE_WEIGHTS]:.1f}" if is_measured else ""
+
+    rows = [["Job (ms/GiB)", *RIVALS.values()]]
+    for label, (section, name) in RIVALLED_JOBS.items():
+        figures = results.get(section, {}).get(name, {})
+        rows.append([label, *(cell(figures.get(who, {})) for who in RIVALS)])
+    return rows
+
+
+def _relative_rows(
+    heading: list[str], section: Results, baseline: str, columns: dict[str, str]
+) -> Rows:
+    """Tabulates the time of each job's baseline, and the other contenders' as multiples of it."""
+    rows = [[*heading, *columns.values()]]
+    for name, figures in section.items():
+        base = figures[baseline]["ms"]
+        times = (figures.get(who, {}).get("ms") for who in columns)
+        rows.append([name, f"{base:.1f}", *(f"{ms / base:.2f}" if ms else "" for ms in times)])
+    return rows
+
+
+def _compiled_rows(results: Results) -> Rows:
+    section = {name: results["models"][name] for name in COMPILED_JOBS} | results["blocks"]
+    section = {name: row for name, row in section.items() if "ms" in row.get("compile", {})}
+    return _relative_rows(["Job", "Compiled stock time (ms)"], section, "compile", COMPILED)
+
+
+def _torchao_rows(results: Results) -> Rows:
+    section = {
+        job.recipe.removeprefix("torchao "): results["torchao"][name]
+        for name, job in jobs.TORCHAO.items()
+        if job.recipe
+    }
+    return _relative_rows(["Recipe of torchao", "Time without QAT (ms)"], section, "stock", TORCHAO)
+
+
+def _host_rows(results: Results) -> Rows:
+    calls = {"no_grad": "Forward pass without gradients", "step": "Step"}
+    ours, stock = results["host"]["torch_ops"], results["host"]["torch"]
+    rows = ([label, f"{ours[phase]:.0f}", f"{stock[phase]:.0f}"] for phase, label in calls.items())
+    return [["Call", "torch_ops (µs)", "torch (µs)"], *rows]
+
+
+def _run_rows(results: Results) -> Rows:
+    setup = results["setup"]
+    libraries = ["torch", "transformers", "diffusers", "torchao", "liger-kernel"]
+    rows = [["Date", "Rows of the results file", *libraries]]
+    updates: list[Results] = [{}, *setup.get("updates", [])]  # the first run changes nothing
+    for update in updates:
+        titles = dict.fromkeys(name.partition(":")[0] for name in update.get("rows", []))
+        covered = (
+            f"{len(update['rows'])}, in {', '.join(titles)}"
+            if update
+            else "All that no later run has"
+        )
+        run = setup | update
+        rows.append([run["date"], covered, *(run[library] for library in libraries)])
     return rows
 
 
 def _qat_rows(results: Results) -> Rows:
     def ratios(figures: Any) -> str:
         units = ("ms", "GiB") if figures else ()
-        return "/".join(f"{figures['torch_ops'][u] / figures['stock'][u]:.2f}" for u in units)
+        return "/".join(f"{figures['qat+accelerate'][u] / figures['stock'][u]:.2f}" for u in units)
 
-    rows = [["Recipe", *(f"{model} (time/memory)" for model in QAT_MODELS)]]
-    for recipe in qat.RECIPES["llama"]:
-        found = (results["qat"].get(f"qat {kind}, {recipe}") for kind in qat.RECIPES)
+    rows = [["Recipe", *(f"{model} (time/memory)" for model in QAT_MODELS.values())]]
+    for recipe in jobs.QAT_RECIPES:
+        found = (results["qat"].get(f"qat {kind}, {recipe}") for kind in QAT_MODELS)
         rows.append([recipe, *map(ratios, found)])
     return rows
 
@@ -134,6 +235,17 @@ def _cpu_rows(results: Results) -> Rows:
     return rows
 
 
+def _cpu_job_rows(results: Results) -> Rows:
+    heading, section = ["Job", "Stock time (ms)"], results.get("models", {})
+    return _relative_rows(heading, section, "stock", {"accelerate": "Relative time"})
+
+
+def _missed_rows(*files: Results) -> Rows:
+    heading = report.target_rows({})[0][:-1]
+    outcomes = (outcome for results in files for outcome in targets.compare(results))
+    return [heading, *(list(outcome[:-1]) for outcome in outcomes if not outcome.is_met)]
+
+
 def _unpadded(rows: Rows) -> str:
     rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     return "".join(f"| {' | '.join(row)} |\n".replace("  ", " ") for row in rows)
@@ -144,10 +256,21 @@ def pages() -> dict[Path, str]:
     gpu, cpu = (json.loads(path.read_text()) for path in (GPU_RESULTS, CPU_RESULTS))
     tables = {
         "jobs": _job_rows(gpu),
+        "rivals": _rival_rows(gpu),
         "qat": _qat_rows(gpu),
+        "torchao": _torchao_rows(gpu),
+        "compiled": _compiled_rows(gpu),
+        "host": _host_rows(gpu),
         "norms": _kernel_rows(gpu, NORMS),
+        "patterns": _kernel_rows(
+            gpu, [c.name for c in patterns.GPU_CASES if c.name in gpu["cases"]]
+        ),
         "quantizers": _kernel_rows(gpu, QUANTIZERS),
         "cpu": _cpu_rows(cpu),
+        "cpu_jobs": _cpu_job_rows(cpu),
+        "missed": _missed_rows(gpu, cpu),
+        "convergence": report.convergence_rows(gpu.get("convergence", {})),
+        "runs": _run_rows(gpu),
     }
     page = ROOT / "docs/performance.md"
     text = re.sub(
@@ -158,6 +281,10 @@ def pages() -> dict[Path, str]:
     return {page: text, ROOT / "docs/speed.svg": _chart(gpu)}
 
 
-if __name__ == "__main__":
+def main() -> None:
     for path, content in pages().items():
         path.write_text(content)
+
+
+if __name__ == "__main__":
+    main()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import quantizers
-from benchmarks.cases import FUSIONS, NORMS, SCHEMES, Case
+from benchmarks.cases import SCHEMES, Case
 from benchmarks.contenders import OURS, TORCH, Contender, Function
 from benchmarks.timing import Clock
 
@@ -63,7 +63,7 @@ class Workload:
     def expected(self) -> list[Tensor]:
         """The correct outputs and gradients.
 
-        They come from torch's op, in float64 for a norm and in float32 for a static quantizer. A
+        They come from torch's op, in float32 for a static quantizer and otherwise in float64. A
         dynamic scheme rounds in the input's dtype, so its results come from our reference.
         """
         if self.case.op in SCHEMES:
@@ -71,7 +71,7 @@ class Workload:
             return [t.detach() for t in step(reference, self.operands[0], self.grads[0])]
         case = self.case
         wide = torch.promote_types(case.dtype, torch.float32)
-        if case.op in NORMS + FUSIONS:
+        if not case.is_exact:
             case, wide = (
                 dataclasses.replace(case, dtype=torch.float64, out_dtype=None),
                 torch.float64,
@@ -81,7 +81,7 @@ class Workload:
         ]
         grads = [grad.to(wide) for grad in self.grads[0]]
         results = [t.detach() for t in step(TORCH.build(case), operands, grads)]
-        if self.case.op not in NORMS + FUSIONS:
+        if self.case.is_exact:
             results[:2] = (t.to(self.case.dtype) for t in results[:2])
         return results
 
@@ -110,7 +110,7 @@ class Workload:
             return 0.1
         if self.case.op == "dynamic_min_max" and index > 0:  # its gradient sums over each group
             return max(torch.finfo(self.case.dtype).eps, 1e-5)
-        if self.case.op in NORMS + FUSIONS:
+        if not self.case.is_exact:
             dtypes = (self.case.dtype, self.case.output_dtypes[0])
             return max(*(torch.finfo(dtype).eps for dtype in dtypes), 1e-6)
         if self.case.dtype is torch.float64:  # torch rounds 1/scale to float32 even then
@@ -154,9 +154,13 @@ def measure_case(case: Case, peers: Sequence[Contender], clock: Clock) -> dict[s
         try:
             times[peer.name] = _rounded(workload.measure(peer))
         except Exception as error:  # peers refuse shapes with exceptions of every type
-            reason = str(error).strip().partition("\n")[0][:120]
-            times[peer.name] = {"failed": f"{type(error).__name__}: {reason}"}
+            times[peer.name] = describe_failure(error)
     return times
+
+
+def describe_failure(error: Exception) -> dict[str, str]:
+    reason = str(error).strip().partition("\n")[0][:120]
+    return {"failed": f"{type(error).__name__}: {reason}"}
 
 
 def _rounded(times: dict[str, float]) -> dict[str, float]:

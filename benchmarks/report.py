@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import sweeps
+from benchmarks import jobs, sweeps, targets
 from benchmarks.cases import Case
 
 # Case name -> contender or "floor" -> phase -> microseconds.
@@ -87,14 +87,6 @@ def host_table(times: dict[str, dict[str, float]]) -> str:
     return markdown(rows)
 
 
-def everyday_table(section: dict[str, dict[str, float]]) -> str:
-    rows = [["Eager job, ms", "stock", "accelerated", "ratio"]]
-    for name, times in section.items():
-        stock, ours = times["stock"] / 1e3, times["torch_ops"] / 1e3
-        rows.append([name, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.3f}"])
-    return markdown(rows)
-
-
 def flatten_table(section: dict[str, dict[str, float]]) -> str:
     rows = [["Step of a bfloat16 LSTM, µs", "before flatten_", "after", "ratio"]]
     for name, times in section.items():
@@ -103,48 +95,59 @@ def flatten_table(section: dict[str, dict[str, float]]) -> str:
     return markdown(rows)
 
 
-def model_table(section: Section) -> str:
-    names = list(dict.fromkeys(name for figures in section.values() for name in figures))
-    rows = [["Step, ms and GiB", *names]]
-    for model, figures in section.items():
-        cells = {name: "{ms:.1f}, {GiB:.1f}".format(**entry) for name, entry in figures.items()}
-        rows.append([model, *(cells.get(name, "") for name in names)])
+def job_table(section: Section) -> str:
+    """Tabulates each contender, and its time relative to that of the job's first contender."""
+    forms = {
+        "ms": ".2f",
+        "relative": ".3f",
+        "GiB": ".2f",
+        targets.ABOVE_WEIGHTS: ".2f",
+        "error": "",
+    }
+    rows = [["Job", "Contender", *forms]]
+    for job, figures in section.items():
+        baseline = next((entry["ms"] for entry in figures.values() if "ms" in entry), None)
+        for who, entry in figures.items():
+            if "failed" in entry:
+                rows.append([job, who, "fails", *[""] * (len(forms) - 1)])
+                continue
+            shown = entry | {"relative": entry["ms"] / baseline}
+            cells = (
+                format(shown[key], form) if key in shown else "" for key, form in forms.items()
+            )
+            rows.append([job, who, *cells])
     return markdown(rows)
 
 
-def qat_table(section: Section) -> str:
-    rows = [["QAT step, relative to stock", "stock: ms, GiB", "time", "peak memory"]]
-    for name, figures in section.items():
-        stock, ours = figures["stock"], figures["torch_ops"]
-        ratios = (f"{ours[unit] / stock[unit]:.2f}" for unit in ("ms", "GiB"))
-        rows.append([name, "{ms:.1f}, {GiB:.1f}".format(**stock), *ratios])
-    return markdown(rows)
+def convergence_rows(section: dict[str, dict[str, Any]]) -> list[list[str]]:
+    losses = [f"{which} loss (stock/ours)" for which in ("First", "Last")]
+    rows = [["Model", "Steps", *losses, "Largest difference (%)", "Mean difference (%)"]]
+    for model, curves in section.items():
+        stock, ours = curves["stock"], curves["accelerate"]
+        losses = [f"{stock[step]:.4f}/{ours[step]:.4f}" for step in (0, -1)]
+        differences = (f"{100 * curves[f'{k} difference']:.2g}" for k in ("largest", "mean"))
+        rows.append([model, str(len(stock)), *losses, *differences])
+    return rows
 
 
-def block_table(section: dict[str, dict[str, float]]) -> str:
-    rows = [["Compiled step", "stock, µs", "accelerate, ratio", "opaque, ratio"]]
-    for name, times in section.items():
-        ratios = (f"{times[who] / times['stock']:.3f}" for who in ("accelerate", "opaque"))
-        rows.append([name, f"{times['stock']:.0f}", *ratios])
-    return markdown(rows)
+def target_rows(results: dict[str, Any]) -> list[list[str]]:
+    rows = [[*cells, "yes" if is_met else "no"] for *cells, is_met in targets.compare(results)]
+    return [["Row", "Figure", "Target", "Measured", "Met"], *(list(map(str, row)) for row in rows)]
 
 
 # The first word of a section's title says what it holds.
 _TABLES: dict[str, Callable[[Any], str]] = {
     "host": host_table,
     "flatten": flatten_table,
-    "everyday": everyday_table,
-    "models": model_table,
-    "diffusion": model_table,
-    "qat": qat_table,
-    "blocks": block_table,
+    **dict.fromkeys(jobs.SECTIONS["cuda"], job_table),
     "rows": lambda section: rows_table(section, sweeps.over_rows()),
     "cases": case_table,
+    "convergence": lambda section: markdown(convergence_rows(section)),
 }
 
 
 def tables(results: dict[str, Any], wanted: re.Pattern[str] | None = None) -> Iterator[str]:
-    """Yields a titled table for each section of the results.
+    """Yields a titled table for each section of the results, and last for their targets.
 
     With `wanted`, only the matching cases appear, and a sweep lists them instead of a summary.
     """
@@ -161,6 +164,9 @@ def tables(results: dict[str, Any], wanted: re.Pattern[str] | None = None) -> It
         else:
             table = sweep_table(section, sweeps.over_widths(int(rest[0])))
         yield f"## {title}\n\n{table}"
+    heading, *rows = target_rows(results)
+    if rows := [row for row in rows if not wanted or wanted.search(row[0])]:
+        yield f"## targets\n\n{markdown([heading, *rows])}"
 
 
 def file_name(device_name: str) -> str:
@@ -179,6 +185,19 @@ def write(results: dict[str, Any], path: Path) -> None:
     path.write_text("{\n" + ",\n".join(sections) + "\n}\n")
 
 
+def _describe_runs(setup: dict[str, Any]) -> str:
+    """Returns a line for the setup, and one for each run that `merge.py` has added."""
+
+    def settings(run: dict[str, Any]) -> str:
+        return ", ".join(f"{key} {run[key]}" for key in run if key not in ("updates", "rows"))
+
+    updates = (
+        f"{len(update['rows'])} rows are from a later run: {settings(update) or 'the same setup'}"
+        for update in setup.get("updates", [])
+    )
+    return "\n".join([settings(setup), *updates])
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.report", description="Prints a results file as tables."
@@ -192,8 +211,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     arguments = parser.parse_args(argv)
     results = json.loads(arguments.results.read_text())
-    setup = ", ".join(f"{name} {value}" for name, value in results["setup"].items())
-    print(setup, *tables(results, arguments.filter), sep="\n\n")
+    print(_describe_runs(results["setup"]), *tables(results, arguments.filter), sep="\n\n")
 
 
 if __name__ == "__main__":

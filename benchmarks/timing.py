@@ -14,6 +14,8 @@ Call = Callable[[], object]
 Backward = Callable[[Any], object]  # takes what its forward pass returned
 
 REPEATS = 15
+BURST = 2  # the timed steps of a model in one turn
+LEAST_ROUNDS, MOST_ROUNDS = 3, 100
 
 
 class Clock:
@@ -112,3 +114,34 @@ def take_turns(runs: Mapping[str, Call], rounds: int, repeats: int) -> dict[str,
     samples = [[wall_time(run, repeats) for run in runs.values()] for _ in range(rounds)]
     medians = (round(statistics.median(times), 1) for times in zip(*samples, strict=True))
     return dict(zip(runs, medians, strict=True))
+
+
+def _time_burst(step: Call, device: torch.device) -> float:
+    """Returns the time of one of several steps that follow each other, as they do in training.
+
+    The first step is not timed. It fills the caches, and lets the host get ahead of the GPU.
+    """
+    if device.type == "cpu":
+        return wall_time(step, BURST)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    step()
+    start.record()
+    for _ in range(BURST):
+        step()
+    end.record()
+    end.synchronize()
+    return 1e3 * float(start.elapsed_time(end)) / BURST
+
+
+def time_in_turns(
+    steps: Mapping[str, Call], device: torch.device, seconds: float
+) -> dict[str, float]:
+    """Returns the time of each step of a model. They take turns, for about `seconds` each."""
+    deadline = time.perf_counter() + seconds * len(steps)
+    samples: dict[str, list[float]] = {who: [] for who in steps}
+    for done in range(MOST_ROUNDS):
+        if done >= LEAST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for who, step in steps.items():
+            samples[who].append(_time_burst(step, device))
+    return {who: statistics.median(times) for who, times in samples.items()}

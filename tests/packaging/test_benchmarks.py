@@ -2,30 +2,36 @@ import dataclasses
 import functools
 import json
 import re
+import shutil
+import sys
 
 import pytest
 import torch
+from benchmark_helpers import small_case, small_job
 from helpers import ROOT, native_calls, run_python
 
-import torch_ops
 from benchmarks import __main__ as command
 from benchmarks import (
-    blocks,
-    cases,
     contenders,
-    diffusion,
-    everyday,
+    convergence,
     host,
+    jobs,
     manual,
     measure,
+    merge,
     models,
-    qat,
+    patterns,
     report,
     sweeps,
+    targets,
     timing,
+    treatments,
 )
 from benchmarks.cases import Case
 from benchmarks.timing import Clock
+
+CPU = torch.device("cpu")
+GPU_JOBS = {name: job for group in jobs.SECTIONS["cuda"].values() for name, job in group.items()}
 
 
 def test_command_prints_a_table_and_writes_json(device, tmp_path):
@@ -61,11 +67,10 @@ def test_an_interrupted_run_keeps_what_it_measured(monkeypatch, tmp_path):
     assert list(json.loads(path.read_text())["cases"]) == ["per_tensor 4096x1024 bf16"]
 
 
-@pytest.mark.parametrize("listed", cases.GPU_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("listed", command.CASES["cuda"], ids=lambda case: case.name)
 def test_ours_and_torchs_agree_on_a_small_form_of_each_case(listed, monkeypatch):
     monkeypatch.setattr(measure, "CPU_SETS", 2)  # so that a backward pass follows another's forward
-    largest = 128 if listed.op in cases.SCHEMES else 32 if "group_norm" in listed.op else 8
-    case = dataclasses.replace(listed, shape=tuple(min(size, largest) for size in listed.shape))
+    case = small_case(listed)
     times = measure.measure_case(case, [contenders.TORCH], Clock(torch.device("cpu")))
     phases = ["forward", "step"] if case.has_step else ["forward"]
     assert all(list(entry) == phases for entry in times.values()), times
@@ -87,68 +92,144 @@ def test_the_floor_of_a_fused_add_counts_each_tensor_once():
     ]
 
 
-@pytest.mark.parametrize("recipe", models.RECIPES)
-def test_a_small_form_of_the_llama_steps(monkeypatch, recipe):
+@pytest.mark.parametrize("listed", patterns.GPU_CASES, ids=lambda case: case.name)
+def test_the_floor_of_a_pattern_counts_the_tensors_of_its_forward_pass(listed):
+    meta = torch.device("meta")
+    tensors = (*listed.inputs(meta), *listed.grads(meta))
+    # The memory between the entries of a table with a stride of 2 is read too.
+    assert listed.forward_bytes == sum(tensor.nbytes * tensor.stride(-1) for tensor in tensors)
+
+
+def stock_of(job):
+    try:
+        return treatments.build_stock(job, CPU)
+    except ModuleNotFoundError as error:
+        pytest.skip(f"needs {error.name}")
+
+
+def calls_of(job, *names):
+    stock = stock_of(job)
+    return [native_calls(treatments.Step(job, stock, name))[0] for name in names]
+
+
+@pytest.mark.parametrize("name", [name for name, job in GPU_JOBS.items() if not job.recipe])
+def test_only_the_accelerated_form_of_each_job_runs_our_kernels(name):
+    job = small_job(GPU_JOBS[name])
+    ours, stock = calls_of(job, "accelerate", "stock")
+    assert any("norm" in op for op in ours) and not stock
+    assert any("backward" in op for op in ours) == job.trains
+
+
+@pytest.mark.parametrize("name", [name for name, job in jobs.TORCHAO.items() if job.recipe])
+def test_accelerate_takes_over_the_quantizers_of_torchaos_recipes(name):
     pytest.importorskip("torchao")
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 9}
-    monkeypatch.setattr(models, "LLAMA", models.LLAMA | sizes)
-    monkeypatch.setattr(models, "TOKENS", (1, 4))
-    ours = native_calls(models.llama_step(recipe, True, False, torch.device("cpu")))[0]
-    # Torchao's own NVFP4 needs a Blackwell GPU.
-    stock_recipe = "no QAT" if recipe == "nvfp4" else recipe
-    stock = native_calls(models.llama_step(stock_recipe, False, False, torch.device("cpu")))[0]
-    quantizers = {"no QAT": 0, "int4": 7}.get(recipe, 14)
-    assert (ours["norm"], ours["norm_backward"], ours["scheme"], stock) == (3, 3, quantizers, {})
+    ours, stock = calls_of(small_job(GPU_JOBS[name]), "qat+accelerate", "stock")
+    assert ours["scheme"] == (7 if name == "llama, int4" else 14) and not stock
 
 
-@pytest.mark.parametrize("kind", qat.RECIPES)
-def test_a_small_form_of_each_qat_step(monkeypatch, kind):
-    pytest.importorskip("peft")
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 8}
-    monkeypatch.setattr(qat, "LLAMA", qat.LLAMA | sizes)
-    monkeypatch.setattr(qat, "MIXTURE", qat.MIXTURE | sizes | {"moe_intermediate_size": 32})
-    monkeypatch.setattr(qat, "TOKENS", (1, 4))
-    ours, stock = (
-        native_calls(qat.qat_step(kind, recipe, torch.device("cpu")))[0]
-        for recipe in ("nvfp4a16", None)
-    )
-    assert ours["scheme"] > 7 and ours["norm"] >= 3 and not stock
-    figures = {"stock": {"ms": 2, "GiB": 4}, "torch_ops": {"ms": 3, "GiB": 1}}
-    assert "| 1.50 | 0.25" in report.qat_table({kind: figures})
+@pytest.mark.parametrize("name", [name for name in jobs.QAT if name.endswith("nvfp4a16")])
+def test_a_small_form_of_each_qat_job(name):
+    ours, stock = calls_of(small_job(GPU_JOBS[name]), "qat+accelerate", "stock")
+    assert ours["scheme"] > 7 and any("norm" in op for op in ours) and not stock
 
 
-@pytest.mark.parametrize("name", everyday.JOBS)
-def test_a_small_form_of_each_everyday_job(name):
-    pytest.importorskip("timm")
-    job = everyday.JOBS[name]
-    small = {"vit": {"depth": 1}, "swi": {"depths": (1, 1, 1, 1)}}.get(job.model[:3])
-    small = small or (job.config or {}) | {"num_hidden_layers": 1, "vocab_size": 9}
-    job = job._replace(shape=(1, *job.shape[1:]), config=small)
-    steps = everyday.steps_of(job, torch.device("cpu"))
-    ours, stock = (native_calls(steps[who])[0] for who in ("torch_ops", "stock"))
-    assert ours["norm"] >= 3 and ours["norm_backward"] == job.trains * ours["norm"] and not stock
+def test_contenders_share_their_weights_and_keep_no_gradients():
+    job = small_job(next(iter(jobs.BLOCKS.values())))
+    stock = stock_of(job)
+    first, second = (treatments.Step(job, stock, name) for name in ("stock", "nn"))
+    assert native_calls(second)[0]["norm"] == 4 and not native_calls(first)[0]
+    for a, b in zip(first.model.parameters(), second.model.parameters(), strict=True):
+        assert a is not b and a.data_ptr() == b.data_ptr() and a.grad is None and b.grad is None
 
 
-def test_a_small_form_of_a_vision_step(monkeypatch):
-    pytest.importorskip("timm")
-    monkeypatch.setattr(models, "IMAGES", (1, 3, 32, 32))
-    calls, _ = native_calls(models.vision_step("convnext_tiny", True, torch.device("cpu")))
-    assert calls == {"norm": 23, "norm_backward": 23}
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3"])
+def test_ligers_patches_hold_only_while_its_own_step_runs(name):
+    rope = pytest.importorskip("liger_kernel.transformers.rope")
+    job = small_job(GPU_JOBS[name])
+    stock = stock_of(job)
+    library = sys.modules[type(stock[0]).__module__]
+    before = dict(vars(library))
+    step = treatments.Step(job, stock, "liger+accelerate")
+    assert vars(library) == before
+
+    def interrupt(module, inputs):  # Liger's kernels need a GPU
+        assert library.apply_rotary_pos_emb is rope.liger_rotary_pos_emb
+        raise InterruptedError
+
+    step.model.register_forward_pre_hook(interrupt)
+    with pytest.raises(InterruptedError):
+        step()
+    assert vars(library) == before
+    assert treatments.Step(job, stock, "stock")()[0].isfinite().all()
 
 
-@pytest.mark.parametrize("name", diffusion.JOBS)
-def test_every_norm_of_a_diffusion_job_is_taken_over(name):
-    package, job, _ = diffusion.JOBS[name]
-    pytest.importorskip(package)
-    with torch.device("meta"):
-        found = torch_ops.report(torch_ops.accelerate(job()[0]))
-    assert found.accelerated and not found.skipped
+def test_a_failing_peer_of_a_job_is_recorded_but_our_failure_is_raised(monkeypatch):
+    def fail(step):
+        raise ValueError("refused")
+
+    job = small_job(next(iter(jobs.BLOCKS.values())))
+    for name in ("compile", "accelerate"):
+        monkeypatch.setitem(treatments.TREATMENTS, name, fail)
+    figures = models.measure_job(job, ["stock", "compile"], CPU, seconds=0)
+    assert figures["compile"] == {"failed": "ValueError: refused"}
+    assert "fails" in report.job_table({"job": figures})
+    with pytest.raises(ValueError, match="refused"):
+        models.measure_job(job, ["stock", "accelerate"], CPU, seconds=0)
 
 
-@pytest.mark.parametrize("kind", [blocks.TransformerBlock, blocks.ConvNeXtBlock])
-def test_the_blocks_keep_their_inputs_shape(kind):
-    x = torch.randn((2, 3, 64) if kind is blocks.TransformerBlock else (2, 3, 3, 64))
-    assert kind(64, torch.nn.LayerNorm)(x).shape == x.shape
+@pytest.mark.cuda
+def test_the_peak_memory_of_a_job_is_measured_with_and_without_its_weights():
+    job = dataclasses.replace(jobs.MODELS["gated block"], shape=(1024, 2048))
+    pytest.importorskip("transformers")
+    stock, ours = models.measure_job(job, jobs.EAGER, torch.device("cuda"), seconds=0).values()
+    assert 0 < ours[targets.ABOVE_WEIGHTS] < stock[targets.ABOVE_WEIGHTS]
+    assert ours["GiB"] - ours[targets.ABOVE_WEIGHTS] == pytest.approx(52 / 1024, abs=0.011)
+    assert ours["ms"] > 0 and ours["error"] < 0.02
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [([], ["stock", "accelerate"]), (["--contenders", "accelerate", "liger"], ["accelerate"])],
+)
+def test_the_command_times_the_chosen_contenders_of_a_job(options, expected, tmp_path, capsys):
+    pytest.importorskip("transformers")
+    name, path = "small gpt-2, one token", tmp_path / "results.json"
+    arguments = ["--device", "cpu", "--models", "--seconds", "0", "--filter", name]
+    command.main([*arguments, "--output", str(path), *options])
+    figures = json.loads(path.read_text())["models"][name]
+    assert list(figures) == expected and figures["accelerate"].get("error", 0) < 1e-5
+    assert ("## targets" in capsys.readouterr().out) == ("stock" in expected)
+
+
+def test_skipping_a_peer_leaves_out_every_contender_that_uses_it():
+    left = command.parse_arguments(["--skip", "compile"]).contenders
+    assert "liger+accelerate" in left and not any("compile" in name for name in left)
+
+
+def test_each_target_names_contenders_of_its_job():
+    for target in targets.TARGETS:
+        assert {target.contender, target.baseline} <= {
+            *(GPU_JOBS | jobs.CPU)[target.job].contenders
+        }
+
+
+def test_a_target_is_met_only_if_the_figure_reaches_it():
+    memory = targets.ABOVE_WEIGHTS
+    llama = {"liger": {"ms": 100, memory: 9.6}, "accelerate": {"ms": 97, memory: 9.7}}
+    times = {"floor": {"forward": 96, "step": 91}, "torch_ops": {"forward": 100, "step": 100}}
+    results = {"models": {"llama": llama}, "cases": {patterns.GPU_CASES[0].name: times}}
+    found = [(outcome.measured, outcome.is_met) for outcome in targets.compare(results)]
+    assert found == [("96.0/91.0", False), ("0.970", True), ("1.010", False)]
+
+
+def test_a_small_llama_follows_the_stock_loss_curve():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 9}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=2))
+    batches = torch.randint(9, (1, 2, 8)).expand(10, 2, 8)
+    calls, curves = native_calls(lambda: convergence.compare_curves(model, batches))
+    assert calls and curves["largest difference"] < 1e-4
+    assert curves["accelerate"][-1] < curves["accelerate"][0]
 
 
 def test_the_manual_shows_the_recorded_results():
@@ -156,12 +237,62 @@ def test_the_manual_shows_the_recorded_results():
     assert not stale, "run python -m benchmarks.manual"
 
 
+def test_a_merged_row_replaces_the_recorded_one_and_names_its_run():
+    def run(date, *names):
+        rows = {name: {f"contender of day {date}": {"ms": 1}} for name in names}
+        return {"setup": {"device": "card", "date": date}, "models": rows}
+
+    merged = functools.reduce(merge.merge, [run(1, *"abc"), run(2, *"bd"), run(3, "a")])
+    assert (
+        merged["models"] == run(1, "c")["models"] | run(2, *"bd")["models"] | run(3, "a")["models"]
+    )
+    assert merge.merge(merged, run(4, *"ab"))["setup"]["updates"] == [
+        {"date": 2, "rows": ["models: d"]},
+        {"date": 4, "rows": ["models: a", "models: b"]},
+    ]
+
+
+def test_merging_a_run_updates_the_results_and_the_manual(monkeypatch, tmp_path, capsys):
+    results = shutil.copytree(manual.RESULTS, tmp_path / "results")
+    recorded, page = results / manual.GPU_RESULTS.name, tmp_path / "docs/performance.md"
+    page.parent.mkdir()
+    page.write_text("<!--compiled-->\n\n<!--convergence-->\n\n<!--runs-->\n")
+    for name, path in {"ROOT": tmp_path, "RESULTS": results, "GPU_RESULTS": recorded}.items():
+        monkeypatch.setattr(manual, name, path)
+    before = json.loads(recorded.read_text())
+    ms = 2 * before["models"]["gated block"]["compile"]["ms"]
+    curves = {"stock": [2, 1], "accelerate": [2, 1.002]}
+    run = {
+        "setup": {"device": before["setup"]["device"], "date": "some day"},
+        "models": {"gated block": {"compile": {"ms": ms}, "accelerate+compile": {"ms": ms / 4}}},
+        "convergence": {"tiny": curves | {"largest difference": 0.002, "mean difference": 0.001}},
+    }
+    report.write(run, tmp_path / "run.json")
+    merge.main([str(tmp_path / "run.json"), "--dry-run"])
+    assert re.search(r"gated block / compile / ms .* 2.000", capsys.readouterr().out)
+    assert json.loads(recorded.read_text()) == before
+    merge.main([str(tmp_path / "run.json")])
+    assert json.loads(recorded.read_text())["cases"] == before["cases"]
+    for text in (f"| gated block | {ms:.1f} | 0.25 |", "1.0000/1.0020 | 0.2 | 0.1 |", "some day"):
+        assert text in page.read_text()
+    report.main([str(recorded)])
+    assert "2 rows are from a later run: date some day" in capsys.readouterr().out
+
+
+def test_merging_refuses_a_file_that_holds_no_results(tmp_path, capsys):
+    (tmp_path / "other.json").write_text("{}")
+    with pytest.raises(SystemExit):
+        merge.main([str(tmp_path / "other.json")])
+    assert "each must be a results file" in capsys.readouterr().err
+
+
 def test_each_card_has_one_results_file_that_prints(capsys):
     for path in (ROOT / "benchmarks/results").iterdir():
         setup, *titles = results = json.loads(path.read_text())
         assert path.name == report.file_name(results[setup]["device"])
         report.main([str(path)])
-        assert re.findall("^## (.*)", capsys.readouterr().out, re.M) == titles
+        printed = re.findall("^## (.*)", capsys.readouterr().out, re.M)
+        assert printed == titles + ["targets"] * any(targets.compare(results))
 
 
 def test_a_filter_prints_the_shapes_of_a_sweep(capsys):
