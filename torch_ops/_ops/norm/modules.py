@@ -1,13 +1,22 @@
-"""The layer and RMS norm modules."""
+"""The layer and RMS norm modules.
 
+Under `torch.compile` they give the compiler torch's own op. Inductor fuses that with the ops around
+it, which is faster than calling a kernel that it cannot see into.
+"""
+
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 # Liger replaces classes in torch.nn with its own, so the base classes come from their own module.
 from torch.nn.modules import normalization
 
-from torch_ops._core import checks, fx
+from torch_ops._core import checks, fx, routing, scripting
+from torch_ops._core.routing import Route
 from torch_ops._core.scripting import scripted_as
+from torch_ops._ops.norm.checks import Shape
 from torch_ops._ops.norm.functional import layer_norm, rms_norm
+from torch_ops._ops.norm.op import normalize
 
 
 def _leave_unchecked(input: Tensor) -> None:
@@ -21,6 +30,43 @@ def check_images(input: Tensor) -> None:
         checks.check_tensor("LayerNorm2d", "input", input)
         if input.ndim != 4:
             checks.reject("LayerNorm2d", f"input must be (N, C, H, W), got {list(input.shape)}")
+
+
+def _suits_compiler(input: Tensor, dim: int | None, *parameters: Tensor | None) -> bool:
+    """Tells whether torch's op can take the kernel's place in the graph that is being compiled."""
+    if not isinstance(input, Tensor) or routing.route(input, *parameters) is not Route.REGISTERED:
+        return False
+    # Over the channels, torch's op would give the documented strides only in these two formats.
+    return (
+        dim is None
+        or input.is_contiguous()
+        or input.is_contiguous(memory_format=torch.channels_last)
+    )
+
+
+@scripted_as(scripting.layer_norm)
+def _layer_norm(
+    input: Tensor,
+    shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dim: int | None = None,
+) -> Tensor:
+    if is_dynamo_compiling() and _suits_compiler(input, dim, weight, bias):
+        call = input, None, shape, weight, bias, eps, dim, None, 0.0
+        output: Tensor = normalize("layer_norm", *call, route=Route.STOCK)
+        return output
+    return layer_norm(input, shape, weight, bias, eps, dim=dim)
+
+
+@scripted_as(scripting.rms_norm)
+def _rms_norm(input: Tensor, shape: Shape, weight: Tensor | None, eps: float | None) -> Tensor:
+    if is_dynamo_compiling() and _suits_compiler(input, None, weight):
+        call = input, None, shape, weight, None, eps, None, None, 0.0
+        output: Tensor = normalize("rms_norm", *call, route=Route.STOCK)
+        return output
+    return rms_norm(input, shape, weight, eps)
 
 
 class LayerNorm(normalization.LayerNorm):
@@ -46,7 +92,7 @@ class LayerNorm(normalization.LayerNorm):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return _layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class LayerNorm2d(normalization.LayerNorm):
@@ -74,7 +120,7 @@ class LayerNorm2d(normalization.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         check_images(input)
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, dim=1)
+        return _layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, dim=1)
 
 
 class RMSNorm(normalization.RMSNorm):
@@ -100,4 +146,4 @@ class RMSNorm(normalization.RMSNorm):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return _rms_norm(x, self.normalized_shape, self.weight, self.eps)
