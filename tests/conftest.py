@@ -27,7 +27,7 @@ SLOW = {
     *("benchmarks", "demo", "example"),
 }
 # The number of cases of each test function that --quick runs, by folder. Other folders get one.
-QUICK_CASES = {"norm": 2, "quant": 2, "dynamic": 2, "native": 2, "rnn": 2}
+QUICK_CASES = {"norm": 2, "elementwise": 2, "quant": 2, "dynamic": 2, "native": 2, "rnn": 2}
 
 
 def let_torchvision_import():

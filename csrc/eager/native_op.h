@@ -99,7 +99,7 @@ class NativeOp {
   }
 
   int64_t call(DirectOp op, const Stack& values) const {
-    if (!op) return -1;  // The kernel has not been written yet.
+    TORCH_CHECK(op, name_, " has no kernel for this device");
     RECORD_FUNCTION(name_.c_str(), c10::ArrayRef<const IValue>(values.data(), values.size()));
     c10::SmallVector<Argument, kMostArguments> arguments;
     for (const IValue& value : values) arguments.push_back(argument_of(value));

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import itertools
 import weakref
@@ -9,16 +10,24 @@ import weakref
 import pytest
 import subjects
 import torch
+from elementwise_helpers import ACTIVATIONS, LETTERS, attention_operands
+from fusion_helpers import noise
 from helpers import DTYPES, assert_same_bits, native_calls, with_grads
 from random_problems import Dice
 from subjects import EVERYTHING, SHAPE
 from torch._dynamo import compiled_autograd
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ops
 from torch_ops import schemes
 from torch_ops._core import eager, passes
+from torch_ops._ops.activation.functional import act_and_mul_halves
+from torch_ops._ops.gated_add.functional import gated_add
+from torch_ops._ops.norm.functional import norm as modulated_norm
+from torch_ops._ops.norm.rope.functional import normalize_and_rotate
+from torch_ops._ops.rope.functional import rotate
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +68,8 @@ def train(model, x):
     return [output, *grads, *model.state_dict().values()]
 
 
-@pytest.mark.parametrize("name", EVERYTHING)
+# Only Python computes the gradients of RoPE's tables.
+@pytest.mark.parametrize("name", [name for name in EVERYTHING if name != "rope in learned pairs"])
 def test_no_python_serves_a_usual_step_and_the_bits_are_the_same(device, name):
     model = subjects.in_a_network(name, device)
     model(torch.randn(SHAPE, device=device))  # The first call sizes an observer's state.
@@ -117,6 +127,81 @@ def test_random_problems_give_the_same_bits(device, seed):
             assert_identical(results, step())
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_random_rotations_and_gates_give_the_same_bits(device, seed):
+    dice = Dice(seed, device, 1_000_000 if device == "cuda" else 50_000)
+    x, cos, sin, grad, options = dice.rotation()
+    dims, activation = dice.choice([1, 2]), dice.choice([*ACTIVATIONS])
+    *terms, weight, bias, grad_output, grad_summed = dice.gated_add()
+
+    def add_norm(x, gate, residual, weight, bias):
+        return modulated_norm(x, residual, gate, weight, bias, 0.1, 1.0, seed % 2 == 0, None)
+
+    def norm_rope(x, weight):
+        return normalize_and_rotate(x, cos, sin, dims, weight, 0.1, 0.0, *options.values())
+
+    half = x.shape[-1] // 2
+    for step in (
+        (lambda x: rotate(x, cos, sin, *options.values()), [x], grad),
+        (norm_rope, [x, torch.randn(x.shape[-dims:], dtype=cos.dtype, device=device)], grad),
+        (functools.partial(torch_ops.act_and_mul, activation=activation), [x, grad], grad),
+        (
+            lambda x: act_and_mul_halves(x, activation, dims == 1),
+            [x[..., : 2 * half]],
+            x[..., :half],
+        ),
+        (gated_add, terms, grad_summed),
+        (add_norm, [*terms, weight, bias], grad_output, grad_summed),
+    ):
+        results = with_grads(*step)
+        with in_python():
+            assert_identical(results, with_grads(*step))
+
+
+@pytest.mark.parametrize("model", ["Flux", "Wan", "Llama", "Qwen3"])
+def test_no_python_serves_the_rope_of_a_model(device, model):
+    (x, cos, sin, grad), options = attention_operands(model, device, 5)
+    flags = "interleaved" in options, "per_pair" in options, None
+    with without_python():
+        calls, _ = native_calls(
+            lambda: with_grads(lambda x: rotate(x, cos, sin, *flags), [x], grad)
+        )
+    assert calls == {"rope": 2}
+
+
+@pytest.mark.parametrize("model", ["Flux", "Wan", "Qwen3"])
+def test_no_python_serves_the_query_norm_of_a_model(device, model):
+    (x, cos, sin, grad), options = attention_operands(model, device, 5)
+    dims = 2 if model == "Wan" else 1
+    rest = 1e-6, 0.0, "interleaved" in options, "per_pair" in options, None
+
+    def norm_rope(x, weight):
+        return normalize_and_rotate(x, cos, sin, dims, weight, *rest)
+
+    with without_python():
+        with_grads(norm_rope, [x, x.new_ones(x.shape[-dims:])], grad)
+
+
+@pytest.mark.parametrize("centered", [False, True], ids=["RMS", "layer"])
+@pytest.mark.parametrize("terms", range(3), ids=["alone", "added", "gated"])
+@pytest.mark.parametrize("dtypes", ["bbb", "bfb", "bff", "fff"])
+def test_no_python_serves_a_modulation_and_nothing_copies_it(device, dtypes, terms, centered):
+    """The letters are the dtypes of the input, the modulation and the residual."""
+    of_input, of_modulation, of_residual = map(LETTERS.get, dtypes)
+    x, residual, grad = (noise((3, 40, 256), d, device) for d in (of_input, of_residual, of_input))
+    shift, scale, gate, *_ = noise((3, 6, 256), of_modulation, device).chunk(6, 1)
+    tensors = [x, residual if terms else None, gate if terms == 2 else None, scale, shift]
+
+    def step():
+        return with_grads(
+            lambda *t: modulated_norm(*t, 1e-6, 1.0, centered, None)[0], tensors, grad
+        )
+
+    with without_python(), profile(activities=[ProfilerActivity.CPU]) as profiler:
+        step()
+    assert "aten::copy_" not in {event.name for event in profiler.events()}
+
+
 def outcome(call):
     try:
         return call()
@@ -159,6 +244,31 @@ def test_every_mix_of_dtypes_gives_the_same_result_or_error(device, op, autocast
         grads = [values[4]] * (1 + adds)
         served += assert_same_outcome(lambda o=operands, g=grads: with_grads(norm, o, *g))
     assert served > 40
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a, b, dtype: torch_ops.rope(x, a, a, out_dtype=dtype) * b,
+        lambda x, a, b, dtype: torch_ops.rms_norm_rope(x, a, a, 8, b[0], out_dtype=dtype),
+        lambda x, a, b, dtype: torch_ops.add_layer_norm(x, a, 8, gate=b[0], out_dtype=dtype)[0],
+        lambda x, a, b, dtype: gated_add(x, a[0], b),
+        lambda x, a, b, dtype: torch_ops.act_and_mul(x, a) * b,
+    ],
+    ids=["rope", "rms_norm_rope", "add_layer_norm", "gated_add", "act_and_mul"],
+)
+def test_rope_and_the_gates_in_every_mix_of_dtypes(device, function, autocasts):
+    values, served = torch.randn(4, 3, 8, device=device), 0
+    for *dtypes, out_dtype in itertools.product(DTYPES, DTYPES, DTYPES, [None, *DTYPES[:2]]):
+        x, *others = map(torch.Tensor.to, values, dtypes)
+
+        def call(x, rest=(*others, out_dtype)):
+            with torch.autocast(device, enabled=autocasts):
+                return function(x, *rest)
+
+        served += assert_same_outcome(lambda f=call, x=x: with_grads(f, [x], values[3]))
+    assert served > 20
 
 
 @pytest.mark.parametrize(
@@ -222,6 +332,7 @@ def test_a_dispatch_mode_around_the_backward_pass_alone(device, name):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_compiled_autograd_takes_every_node_in_one_graph(device, backend):
     names = ["layer_norm", "add_rms_norm", "per_tensor", "learned", "min_max", "float8"]
+    names += ["gated add_layer_norm", "rms_norm_rope", "rope", "act_and_mul of halves", "gated_add"]
     model = subjects.build_together(names, device)[0]
     torch.compiler.reset()
     compiler = torch.compile(backend=backend, fullgraph=True)
@@ -283,6 +394,10 @@ def test_nothing_outlives_a_call_that_is_served_refused_or_never_differentiated(
     calls = [
         lambda x: torch_ops.add_layer_norm(x, x, 8)[1],
         lambda x: torch_ops.layer_norm(x, 8, x),
+        lambda x: torch_ops.add_rms_norm(x, x, 8, gate=x[0])[1],
+        lambda x: torch_ops.rms_norm_rope(x, x, x, 8),
+        lambda x: torch_ops.rope(x, x[:3], x[:3]),
+        lambda x: torch_ops.act_and_mul(x, x),
         lambda x: torch_ops.fake_quantize(x, x.abs(), 0, -8, 7),
         lambda x: torch_ops.dynamic_fake_quantize(x, schemes.MinMaxInt(group_size=4)),
         lambda x: torch_ops.dynamic_fake_quantize(x, schemes.SymmetricInt(group_size=3, eps=1)),

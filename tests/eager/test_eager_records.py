@@ -18,6 +18,7 @@ from torch_ops._ops.norm import options, passes
 from torch_ops._ops.norm.group import reference as group
 from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops._ops.quant.static.options import Observation, QParams
+from torch_ops._ops.rope import reference as rope
 
 SOURCE = "".join(path.read_text() for path in sorted((ROOT / "csrc" / "eager").iterdir()))
 CODE = re.sub(r"//.*", "", SOURCE)
@@ -83,7 +84,8 @@ def test_the_layer_follows_inputs_and_saved_state_whose_order_has_changed(
     ]
 
     def gradients(layer):
-        output, summed = layer.norm(x, residual, 8, weight, bias, 0.1, None, None, 0.0, False, True)
+        options = 0.1, None, None, 0.0, False, None, True
+        output, summed = layer.norm(x, residual, 8, weight, bias, *options)
         loss = (output.sin() * summed).sum()
         return torch.autograd.grad(loss, inputs, create_graph=create_graph)
 
@@ -117,6 +119,8 @@ def test_a_mismatch_keeps_the_layer_from_loading(load_afresh, monkeypatch, name,
     [
         (options.Options, 1, "norm norm_backward keep_columns norm_backward_from_output"),
         (options.GateOptions, 0, "gated_norm gated_norm_backward"),
+        (options.RopeOptions, 0, "rms_norm_rope rms_norm_rope_backward"),
+        (rope.Options, 0, "rope"),
         (group.Options, 0, "group_norm group_norm_backward"),
         (QParams, 0, "fake_quantize fake_quantize_grads"),
         (Observation, 0, "observe"),

@@ -1,15 +1,23 @@
 """Tests the registered ops with opcheck and under torch.compile."""
 
+import re
+
 import pytest
 import torch
+from elementwise_helpers import LETTERS, tables
+from functorch.compile import make_boxed_func
 from helpers import LAYOUTS, with_grads
 from norm_helpers import OPS as NORMS
 from norm_helpers import Norm, norm_operands
 from quant_helpers import quant_parameters
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.library import opcheck
 
 import torch_ops
+from torch_ops._ops.activation.functional import act_and_mul_halves
+from torch_ops._ops.gated_add.functional import gated_add
+from torch_ops._ops.norm.functional import norm as modulated_norm
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -46,6 +54,20 @@ def test_opcheck_the_public_norm_ops(device):
     assert_opcheck(OPS.add_rms_norm.default, x, x.detach().cos(), [16], weight, weight_offset=1.0)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "row gaps"])
+def test_opcheck_rope_and_the_gates(device, layout):
+    x, other = (
+        LAYOUTS[layout](torch.randn(3, 5, 16, device=device).bfloat16()).requires_grad_()
+        for _ in range(2)
+    )
+    cos, sin = tables((5, 8), torch.float32, device)
+    weight, gate = (torch.randn(n, device=device, requires_grad=True) for n in (16, (3, 1, 16)))
+    assert_opcheck(OPS.rope.default, x, cos, sin, interleaved=True, out_dtype=torch.float32)
+    assert_opcheck(OPS.rms_norm_rope.default, x, cos, sin, [16], weight)
+    assert_opcheck(OPS.act_and_mul.default, x, other, activation="gelu")
+    assert_opcheck(OPS.add_rms_norm.default, x, other, [16], weight, gate=gate)
+
+
 @pytest.mark.parametrize("op", NORMS)
 @pytest.mark.parametrize("dim", [None, 1])
 def test_each_norm_compiles_to_the_same_results_and_strides(device, op, dim):
@@ -55,6 +77,74 @@ def test_each_norm_compiles_to_the_same_results_and_strides(device, op, dim):
     actual, expected = with_grads(compiled, norm.operands, *norm.grads), norm.step()
     torch.testing.assert_close(actual, expected, check_stride=True)
     assert torch.equal(actual[0], expected[0])
+
+
+def compile_and_record(function, **options):
+    """Returns the compiled function, and a list that collects the ops of its two graphs."""
+    called = []
+
+    def record(graph, inputs):
+        called.extend(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=record)
+    return torch.compile(function, backend=backend, fullgraph=True, **options), called
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("centered", [False, True], ids=["RMS", "layer"])
+@pytest.mark.parametrize("terms", range(3), ids=["alone", "added", "gated"])
+def test_a_modulated_norm_compiles_without_copies(device, terms, centered, dynamic):
+    x, residual, grad = torch.randn(3, 2, 5, 64, device=device).bfloat16()
+    modulation = torch.randn(2, 6, 64, device=device)
+
+    def function(x, modulation, residual):
+        shift, scale, gate, *_ = modulation.chunk(6, 1)
+        gate = gate if terms == 2 else None
+        return modulated_norm(x, residual, gate, scale, shift, 1e-6, 1.0, centered, None)[0]
+
+    operands = [x.clone(), modulation, residual.clone() if terms else None]
+    compiled, called = compile_and_record(function, dynamic=dynamic)
+    torch.testing.assert_close(
+        *(with_grads(f, operands, grad) for f in (compiled, function)), rtol=0, atol=0
+    )
+    assert sum(name.startswith("torch_ops.") for name in called) == 2
+    assert not [name for name in called if re.search("clone|copy|expand", name)]
+
+
+def test_inductor_on_rope_and_the_gates(device):
+    cos, sin = tables((5, 1, 16), torch.float32, device)
+
+    def function(x, weight, gate):
+        q, k, v = x.unflatten(-1, (3, 2, 16)).unbind(2)
+        q = torch_ops.rms_norm_rope(q, cos, sin, 16, weight)
+        k = torch_ops.rope(k.transpose(1, 2), cos[:, 0], sin[:, 0], interleaved=True)
+        hidden = torch_ops.act_and_mul(q, k.transpose(1, 2), activation="gelu_tanh")
+        hidden, summed = torch_ops.add_layer_norm(hidden, v, 16, gate=gate)
+        return act_and_mul_halves(gated_add(hidden, gate, summed), "silu", True)
+
+    operands = [torch.randn(shape, device=device) for shape in ((3, 5, 96), (16,), (3, 1, 1, 16))]
+    grad = torch.randn(3, 5, 2, 8, device=device)
+    actual = with_grads(torch.compile(function, fullgraph=True), operands, grad)
+    torch.testing.assert_close(actual, with_grads(function, operands, grad))
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "LayerNorm2d", "RMSNorm"])
+@pytest.mark.parametrize("layout", ["contiguous", "channels last", "transposed"])
+@pytest.mark.parametrize("dtypes", ["ff", "bb", "bf"])
+@pytest.mark.parametrize("autocasts", [False, True], ids=["plain", "autocast"])
+def test_the_modules_give_the_compiler_torchs_op(device, name, layout, dtypes, autocasts):
+    """The letters are the dtypes of the input and the parameters."""
+    of_input, of_parameters = map(LETTERS.get, dtypes)
+    module = getattr(torch_ops.nn, name)(8, device=device, dtype=of_parameters)
+    layouts = LAYOUTS | {"channels last": lambda x: x.contiguous(memory_format=torch.channels_last)}
+    x = layouts[layout](torch.randn(2, 8, 3, 8, device=device).to(of_input))
+    compiled, called = compile_and_record(module)
+    with torch.autocast(device, torch.bfloat16, enabled=autocasts):
+        actual, expected = compiled(x), module(x)
+    torch.testing.assert_close(actual, expected, check_stride=True)
+    keeps_the_kernel = (name, layout) == ("LayerNorm2d", "transposed")
+    assert any(op.startswith("torch_ops.") for op in called) == keeps_the_kernel
 
 
 def test_inductor_on_a_convnext_block_with_a_fused_add(device):

@@ -24,6 +24,7 @@ pytestmark = [
 
 FAMILIES = {
     "norms": subjects.NORMS,
+    "elementwise": subjects.ELEMENTWISE,
     "static": subjects.STATIC_QUANTIZERS | subjects.QUANTIZER_MODULES,
     "dynamic": subjects.DYNAMIC_QUANTIZERS,
 }
@@ -55,7 +56,9 @@ def test_inductor_compiles_one_graph_for_every_batch_size(device, family, layout
             x = LAYOUTS[layout](batch(size, device)) if size != 7 else x
             assert_same_step(compiled, ours, stock, x)
     calls, outputs = native_calls(lambda: compiled(x.detach().requires_grad_()))
-    assert calls.total() >= sum("accelerated" not in name for name in FAMILIES[family])
+    # The layer and RMS norm modules leave their work to Inductor.
+    on_kernels = FAMILIES[family].keys() - {"layer_norm", "layer_norm_2d", "rms_norm"}
+    assert calls.total() >= sum("accelerated" not in name for name in on_kernels)
     assert [y.stride() for y in outputs] == [y.stride() for y in ours(x)]
 
 
@@ -178,7 +181,9 @@ def test_a_traced_observer_goes_on_observing():
     assert model[0].scale == 3
 
 
-SCRIPTABLE = [name for name in subjects.NORMS if not re.search("add|gate|adaptive|saving", name)]
+SCRIPTABLE = [
+    name for name in subjects.NORMS if not re.search("add|gate|adaptive|saving|rope", name)
+]
 
 
 @needs_torchscript
@@ -215,6 +220,28 @@ def test_script_of_the_fused_norms(device):
             torch_ops.layer_norm(x, [16], each, weight, weight_offset=1.0),
             torch_ops.layer_norm(x, [16], weight, each, save_output=True),
             torch_ops.layer_norm(x, [6], x[:, :, :1, :1], weight[:6], dim=1),
+        ]
+
+    operands = batch(4, device), torch.linspace(0.2, 0.5, 16, device=device)
+    assert_close(torch.jit.script(function)(*operands), function(*operands))
+
+
+@needs_torchscript
+def test_script_of_rope_and_the_gates(device):
+    def function(x: Tensor, weight: Tensor):
+        cos, sin = x[:, :, :1, :8].cos(), x[:, :, :1, 8:].sin()
+        normalized, summed = torch_ops.add_layer_norm(x, x.cos(), [16], weight, gate=x[:, :1, :1])
+        return [
+            torch_ops.rope(x, cos, sin),
+            torch_ops.rope(x.half(), cos, sin, interleaved=True, out_dtype=torch.float32),
+            torch_ops.rms_norm_rope(x, cos, sin, [16], weight, weight_offset=1.0),
+            torch_ops.rms_norm_rope(x, cos, sin, [5, 16], interleaved=True),
+            torch_ops.act_and_mul(x, x.cos()),
+            torch_ops.act_and_mul(x, x.cos(), activation="gelu"),
+            torch_ops.act_and_mul(x, x.cos(), activation="gelu_tanh"),
+            torch_ops.add_rms_norm(x, x.cos(), [6], dim=1, gate=weight[:6])[0],
+            normalized,
+            summed,
         ]
 
     operands = batch(4, device), torch.linspace(0.2, 0.5, 16, device=device)

@@ -56,9 +56,8 @@ def test_autocast(pair, x, device, name):
     )
     assert calls
     assert_close(wide, stock_wide)
-    torch.testing.assert_close(
-        narrow, stock_narrow, rtol=0.02, atol=0.02 * (name in subjects.NORMS)
-    )
+    is_quantizer = name not in subjects.NORMS | subjects.ELEMENTWISE
+    torch.testing.assert_close(narrow, stock_narrow, rtol=0.02, atol=0 if is_quantizer else 0.02)
 
 
 def test_inference_mode(pair, x):
@@ -219,6 +218,7 @@ JAGGED_ONLY = [
     "rms_norm",
     "add_layer_norm",
     "add_rms_norm",
+    "act_and_mul",
     "accelerated Llama",
     "float8_per_tensor",
 ]
@@ -239,6 +239,21 @@ def test_nested_tensors(device, x, subject, layout):
         return torch.cat(components.unbind())[None]
 
     assert_close(step(nested, x[:1], ours.parameters()), step(stock, x[:1], stock.parameters()))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, vector: torch_ops.rope(x, vector[:8], vector[8:]),
+        lambda x, vector: torch_ops.rms_norm_rope(x, vector, vector.cos(), 16, vector),
+        lambda x, vector: torch_ops.add_rms_norm(x, x.cos(), 16, gate=vector)[0],
+    ],
+    ids=["rope", "rms_norm_rope", "gate"],
+)
+def test_rope_and_a_gate_on_a_jagged_tensor(x, function):
+    vector = torch.randn(16, device=x.device)
+    jagged = torch.nested.as_nested_tensor([x[0, :4], x[0, 4:]], layout=torch.jagged)
+    assert_close(function(jagged, vector).values(), function(x[0], vector))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -157,7 +157,7 @@ def test_a_mode_is_told_of_the_write_to_a_callers_buffer():
 WARMED_UP = ("learning channels", "accelerated static torchao")
 OBSERVING = [name for name in subjects.FRESH if name != "histogram"]
 FAMILIES = {
-    "norms": list(subjects.NORMS),
+    "norms": [*subjects.NORMS, *subjects.ELEMENTWISE],
     "static": [*subjects.STATIC_QUANTIZERS, *subjects.QUANTIZER_MODULES],
     # Torchao's module assigns `scale` in each call, which no higher-order op allows.
     "dynamic": [name for name in subjects.DYNAMIC_QUANTIZERS if "torchao" not in name],

@@ -9,7 +9,15 @@ import os
 import pytest
 import torch
 from dynamic_helpers import check_dynamic
-from fusion_helpers import check_gated, check_group, check_rows
+from elementwise_helpers import (
+    ACTIVATIONS,
+    check_act_and_mul,
+    check_gated_add,
+    check_gated_add_norm,
+    check_norm_rope,
+    check_rope,
+)
+from fusion_helpers import check_gated, check_group, check_rows, noise
 from guards import POISONS, guard_native_ops
 from helpers import assert_same_bits
 from random_problems import Dice
@@ -96,6 +104,29 @@ def test_saved_outputs(dice):
     )
     options = {"dim": dim, "eps": 0.1, "slack": 4 * torch.finfo(x.dtype).eps, "save_output": True}
     check_rows(dice.choice(["layer_norm", "rms_norm"]), x, weight, bias, grad, **options)
+
+
+@each_seed
+def test_rope_alone_and_after_a_norm(dice):
+    x, cos, sin, grad, options = dice.rotation()
+    check_rope(x, cos, sin, grad, **options)
+    dims = dice.choice([1, 2])
+    weight = dice.layout()(noise(x.shape[-dims:], cos.dtype, dice.device))
+    options |= {"dims": dims, "eps": 0.1, "weight_offset": dice.choice([0.0, 1.0])}
+    check_norm_rope(x, cos, sin, dice.choice([weight, weight, None]), grad, **options)
+
+
+@each_seed
+def test_gated_activations(dice):
+    outer, inner = dice.shape(1, 200_000)
+    check_act_and_mul(*dice.operands([*outer, *inner], 3, []), dice.choice([*ACTIVATIONS]))
+
+
+@each_seed
+def test_gated_adds(dice):
+    tensors = dice.gated_add()
+    check_gated_add(*tensors[:3], tensors[-1])
+    check_gated_add_norm(dice.choice(["add_layer_norm", "add_rms_norm"]), *tensors, eps=0.1)
 
 
 @each_seed

@@ -9,6 +9,7 @@ from kernel_steps import kernels_launched
 
 import torch_ops
 from torch_ops import gated_rms_norm, layer_norm, schemes
+from torch_ops._ops.gated_add.functional import gated_add
 
 pytestmark = pytest.mark.cuda
 
@@ -73,6 +74,18 @@ def saving_output(x, _):
     return layer_norm(x, weight.shape, weight, save_output=True)
 
 
+def rotated(function, *arguments):
+    def rotate(x, _):
+        angles = torch.arange(x.shape[-1], dtype=x.dtype, device=x.device)
+        return function(x, angles.cos(), angles.sin(), *arguments)
+
+    return rotate
+
+
+def gate_of(x):
+    return torch.linspace(-1, 1, x.shape[-1], dtype=x.dtype, device=x.device)
+
+
 def group_norm(x, _):
     return torch_ops.group_norm(x, 8, activation="silu")
 
@@ -104,9 +117,13 @@ FAMILIES = [
     (dynamic(schemes.Q4_0()), dense(4096), None, ["quantize_resident"]),
     (dynamic(schemes.MX()), transposed, None, ["quantize_crosswise"]),
     (dynamic(schemes.Float8(block=(128, 128))), images, None, ["quantize_tiles"]),
+    (rotated(torch_ops.rope), dense(128), None, ["rope_"]),
+    (rotated(torch_ops.rms_norm_rope, 128), dense(128), None, ["Rotate"]),
     # One gradient at a time, which saves the memory of two more such tensors.
     (lambda x, _: gated_rms_norm(x, x.detach(), 4096), dense(4096), None, ["GateBackward"]),
     (lambda x, _: gated_rms_norm(x.detach(), x, 4096), dense(4096), None, ["GateBackward"]),
+    (lambda x, _: torch_ops.act_and_mul(x, x.detach()), dense(4096), None, ["act_and_mul_"]),
+    (lambda x, _: gated_add(x, gate_of(x), x.detach()), dense(4096), None, ["gated_add_"]),
     (lambda x, _: layer_norm(x, 1024, x[:, :1].detach()), images, None, ["DirectPipeline"]),
     (saving_output, dense(4096), None, ["norm_keep_columns", "FromOutput"]),
     (

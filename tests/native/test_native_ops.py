@@ -129,7 +129,7 @@ def test_bad_combinations_are_refused(device, op, change, message):
 
 @pytest.mark.parametrize("op", NATIVE_OPS)
 @pytest.mark.parametrize(
-    "shape", [(1, 1), (5, 7), (67, 24), (131, 1001), (9, 8200), (2, 400_009)], ids=str
+    "shape", [(1, 1), (5, 7), (67, 24), (67, 64), (131, 1001), (9, 8200), (2, 400_009)], ids=str
 )
 def test_writes_stay_inside_the_buffers(device, dtype, op, shape):
     band, buffers = 64, []
@@ -146,6 +146,10 @@ def test_writes_stay_inside_the_buffers(device, dtype, op, shape):
         outcome = overload(op)(**arguments | {"workspace": workspace})
     is_direct = shape[1] % 8 == 0 and dtype is not torch.float64
     may_compose = device == "cuda" and not is_direct and ("gated" in op or "from_output" in op)
+    if "norm_rope" in op:
+        # The CPU fuses a row that has a pair and is not cut into parts. A GPU needs whole packs.
+        is_fused = 1 < shape[1] < 10_000 if device == "cpu" else is_direct and shape[1] == 64
+        may_compose = not is_fused
     assert not outcome or (may_compose and outcome == -1)
     assert all((buffer[:band] == 77).all() and (buffer[-band:] == 77).all() for buffer in buffers)
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import re
 
 import pytest
 import torch
@@ -72,7 +73,22 @@ LEGAL = [
     ("_keep_columns_into", "kept", {"narrower"}),
     ("*rms_norm", "weight", {"float8", *WIDTHS}),  # any floating weight, as in torch
     ("rms_norm", "input", {"wider"}),
-    ("_norm_backward", "bias", {"freed", "freed slice"}),  # only its shape is read
+    # Only the shape of this bias is read.
+    ("_norm_backward _gated_add_norm_backward", "bias", {"freed", "freed slice"}),
+    # RoPE and the gated adds mix float32 with 16 bits, and rotate the start of any head.
+    ("*rope _rms_norm_rope_backward _*rope_into*", "input", {"narrower"}),
+    ("_gated_add _gated_add_norm _gated_add*_backward", "input", {"narrower"}),
+    ("_gated_add_into _gated_add_norm_into", "input", {"narrower"}),
+    ("_gated_add_norm_backward", "summed", {"narrower"}),
+    ("_gated_add_norm_backward* _rms_norm_rope_backward*", "grad_output", {"narrower"}),
+    ("_*rope_into* _gated_add_norm_into", "output", {"narrower"}),
+    ("_gated_add _gated_add_into", "residual", {"narrower"}),
+    ("_gated_add _gated_add_into _gated_add_backward", "gate", {"narrower", "rank 0"}),
+    ("rope", "input", {"shorter", "longer", "higher rank", "wider"}),
+    ("_rope", "input", {"shorter"}),  # The strides still fit.
+    ("*rms_norm_rope", "input", {"higher rank"}),
+    ("rms_norm_rope", "input", {"wider"}),
+    ("rms_norm_rope add_rms_norm/gate", "weight", {"float8", *WIDTHS}),
     # The quantizers read their parameters and switches in whatever dtype they have.
     ("fake_quantize* _fake_quantize*", "scale", WIDTHS),
     ("*/given _scheme_backward_into _dynamic*_backward", "scale", {"narrower"}),
@@ -107,7 +123,13 @@ LEGAL = [
 ]
 # An op compares its other tensors with the first of these that it has. If that one is spoiled, the
 # error may name any of the others.
-YARDSTICKS = ("input", "output", "grad_output", "observing")
+YARDSTICKS = ("input", "gate", "output", "grad_output", "observing")
+# These ops have a second such tensor.
+SECOND_YARDSTICKS = {
+    "*rope*": "cos",
+    "_gated_add_norm*backward*": "summed",
+    "_gated_add_n*": "residual",
+}
 # These outputs may be the very same view as an input.
 IN_PLACE = {
     ("_layer_norm_forward_into", "output", "input"),
@@ -145,20 +167,24 @@ def test_the_unchanged_arguments_are_good(device, case):
 
 def surprises(case, device, spoilers):
     names = list(tensors_of(good_arguments(case, device)))
-    yardstick = next(name for name in YARDSTICKS if name in names)
+    yardsticks = [next(name for name in YARDSTICKS if name in names)]
+    yardsticks += [name for ops, name in SECOND_YARDSTICKS.items() if fnmatch.fnmatch(case, ops)]
     found = {}
     for name, (spoiler, spoil) in itertools.product(names, spoilers.items()):
         arguments = good_arguments(case, device)
         arguments[name] = spoil(arguments[name])
-        is_relative = name == yardstick and spoiler in SIZES | WIDTHS
+        is_relative = name in yardsticks and spoiler in SIZES | WIDTHS
         culprits = "|".join(schema_of(case)) if is_relative else name
         if (name, spoiler) == ("weight", "narrower"):  # the two must share a dtype
             culprits += "|bias"
         if (name, spoiler) == ("amax", "rank 0"):  # Such an amax gives one global scale.
             culprits += "|global_scale"
+        if "act_and_mul" in case and name == "input":  # The native op calls it the gate.
+            culprits += "|gate"
         outcome = judge(case, arguments, culprits)
-        # On a GPU, a gated norm whose output is narrower than its input is composed.
-        is_composed = device == "cuda" and fnmatch.fnmatch(case, "_gated*into") and "output" in name
+        # On a GPU, a fusion with a norm is composed if its output is narrower than its input.
+        is_fusion = re.fullmatch(r"_(gated_norm|gated_add_norm|rms_norm_rope)\w*_into", case)
+        is_composed = device == "cuda" and is_fusion and "output" in name
         if outcome != ("right" if is_legal(case, name, spoiler) and not is_composed else "refused"):
             found[name, spoiler] = outcome
     return found

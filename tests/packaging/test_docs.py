@@ -146,8 +146,8 @@ def test_schemas_are_those_of_the_ops():
 
 
 def test_every_public_name_is_in_the_reference():
-    pages = ("api", "norms", "accelerate", "quantization", "schemes", "qat", "export", "rnn")
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
+    pages = "api norms elementwise accelerate quantization schemes qat export rnn"
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages.split())
     members = [getattr(torch_ops, name) for name in torch_ops.__all__]
     modules = [torch_ops, *filter(inspect.ismodule, members)]
     names = {name for module in modules for name in module.__all__}

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import json
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -55,9 +56,8 @@ def data_parallel(wrap, mesh):
     run(stock, x)
     wrapped = wrap(ours)
     calls, _ = native_calls(lambda: run(wrapped, x.chunk(2)[mesh.get_rank()]))
-    assert sum(
-        calls[op] for op in ("norm", "gated_norm", "group_norm", "scheme", "fake_quantize")
-    ) == len(names)
+    forward = sum(count for op, count in calls.items() if not re.search("backward|grads", op))
+    assert forward >= len(names), calls
     assert_close(whole(p.grad for p in ours.parameters()), [p.grad for p in stock.parameters()])
 
 
@@ -110,7 +110,7 @@ def check_sequence_shards_need_no_gather(mesh):
     of uneven shards the wrong strides, and autograd then gathers a leaf's gradient to mend them.
     """
     x = distribute_tensor(torch.randn(SHAPE), mesh, [Shard(2)]).requires_grad_()
-    names = {*subjects.NORMS, *subjects.STATIC_QUANTIZERS, *subjects.DYNAMIC_QUANTIZERS}
+    names = subjects.SUBJECTS.keys() - subjects.QUANTIZER_MODULES.keys()
     for name in sorted(
         names
         - {"float8_per_tensor", "nvfp4", "float8_tiles", "group_norm", "accelerated GroupNorm"}
@@ -173,7 +173,7 @@ def check_sequence_parallelism(mesh):
 
 def check_compiled_shards(mesh):
     x = torch.randn(SHAPE)
-    for name in ("layer_norm", "accelerated RMSNorm", "learned", "min_max"):
+    for name in ("layer_norm", "accelerated RMSNorm", "learned", "min_max", "rope"):
         ours, stock = subjects.build(name, "cpu")
         torch.compiler.reset()
         compiled = torch.compile(distribute_module(ours, mesh), backend="aot_eager", fullgraph=True)

@@ -1,6 +1,7 @@
 """Defines a training step for each family of CUDA kernels, and lists the kernels it launches."""
 
 import torch
+from elementwise_helpers import tables
 from helpers import LAYOUTS, with_grads
 from norm_helpers import Norm
 from quant_helpers import problem_of
@@ -9,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import torch_ops
 from torch_ops import schemes
+from torch_ops._ops.gated_add.functional import gated_add
 
 
 def kernels_launched(run, warm_up=True):
@@ -46,6 +48,19 @@ def call_step(function, *shapes, format=torch.contiguous_format):
         )
         others = [torch.rand(shape, dtype=x.dtype, device=device) + 0.5 for shape in shapes[1:]]
         return lambda: with_grads(function, [x, *others], grad), grad
+
+    return build
+
+
+def rotation_step(function, *shapes):
+    """Calls `function(x, cos, sin, *others)` on queries, with tables that get no gradient."""
+
+    def build(device):
+        cos, sin = tables((500, 1, 128), torch.bfloat16, device)
+        with_tables = call_step(
+            lambda x, *others: function(x, cos, sin, *others), (2, 500, 6, 128), *shapes
+        )
+        return with_tables(device)
 
     return build
 
@@ -137,6 +152,29 @@ STEPS = {
             (3, 1, 768),
         ),
         DIRECT,
+    ),
+    "gated add and norm": (
+        call_step(
+            lambda x, residual, gate, *rest: torch_ops.add_layer_norm(
+                x, residual, 768, *rest, gate=gate
+            )[0],
+            *[(3, 500, 768)] * 2,
+            *[(3, 1, 768)] * 3,
+        ),
+        ["AddGatedResidual", "AddGatedResidualBackward", DIRECT[2]],
+    ),
+    "gated add": (
+        call_step(gated_add, (3, 500, 768), (3, 1, 768), (3, 500, 768)),
+        ["gated_add_forward", "gated_add_backward", "gated_add_partials"],
+    ),
+    "rope": (rotation_step(torch_ops.rope), ["rope_packs"] * 2),
+    "norm and rope": (
+        rotation_step(lambda x, cos, sin, w: torch_ops.rms_norm_rope(x, cos, sin, 128, w), 128),
+        ["Rotate", "Rotate", DIRECT[2]],
+    ),
+    "act_and_mul": (
+        call_step(torch_ops.act_and_mul, (1000, 768), (1000, 768)),
+        ["act_and_mul_forward", "act_and_mul_backward"],
     ),
     "saving output": (
         call_step(

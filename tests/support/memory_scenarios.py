@@ -34,11 +34,14 @@ def train_long(device):
     )
     torch_ops.accelerate(layers.to(device), save_memory=True)
     x = torch.randn(400 if device == "cuda" else 4, 96, device=device, requires_grad=True)
+    tables = x.detach().cos(), x.detach().sin()
 
     def use_after(steps):
         for _ in range(steps):
             hidden = torch_ops.gated_rms_norm(layers(x), x, 96, x[:1])
             torch_ops.quantize(hidden, schemes.MX())
+            hidden = torch_ops.rms_norm_rope(torch_ops.rope(hidden, *tables), *tables, 96, x[0])
+            hidden = torch_ops.act_and_mul(*torch_ops.add_layer_norm(hidden, x, 96, gate=x[0]))
             sum(torch_ops.add_rms_norm(hidden, x, 96)).backward(x.detach())
         on_gpu = device == "cuda" and (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
         return on_gpu, sys.getallocatedblocks(), resident_bytes()

@@ -48,6 +48,14 @@ def _table(shape, dtype):
 
     gated = norm | {"gate": whole, "grad_gate": whole, "moments": ((1, rows), real)}
     gated |= {"activation": 1, "gate_first": True, "with_weight": True}
+    added = norm | {"gate": columns, "grad_gate": columns, "grad_residual": whole}
+    rotated = norm | dict.fromkeys(("cos", "sin"), ((rows, width // 4 * 2), dtype))
+    rotated |= {"interleaved": False, "per_pair": False, "transposed": False}
+    rotated |= {"moments": ((1, rows), real), "with_weight": True}
+    in_pairs = rotated | dict.fromkeys(("cos", "sin"), ((width // 2,), real))
+    in_pairs |= {"interleaved": True, "per_pair": True, "transposed": True}
+    activated = common | dict.fromkeys(("gate", "up", "grad_gate", "grad_up"), whole)
+    activated |= {"activation": 2, "gate_first": False, "wanted": [True] * 2}
     saving = norm | {
         "slots": ((width,), torch.int32),
         "kept": ((rows, width), dtype),
@@ -97,8 +105,10 @@ def _table(shape, dtype):
     return {
         "layer_norm": norm,
         "rms_norm": norm,
-        "add_layer_norm": norm,
-        "add_rms_norm": norm,
+        "add_layer_norm": norm | {"gate": None},
+        "add_layer_norm/gate": added,
+        "add_rms_norm": norm | {"gate": None},
+        "add_rms_norm/gate": added,
         "_norm": norm,
         "_norm_backward": norm,
         "_norm_into": norm,
@@ -109,6 +119,28 @@ def _table(shape, dtype):
         "_gated_norm_backward": gated,
         "_gated_norm_into": gated,
         "_gated_norm_backward_into": gated,
+        "_gated_add_norm": added,
+        "_gated_add_norm_backward": added,
+        "_gated_add_norm_into": added,
+        "_gated_add_norm_backward_into": added,
+        "_gated_add": added,
+        "_gated_add_backward": added | {"wanted": [True] * 2},
+        "_gated_add_into": added,
+        "_gated_add_backward_into": added,
+        "rope": rotated,
+        "_rope": rotated,
+        "_rope_into": rotated,
+        "_rope_into/pairs": in_pairs,
+        "rms_norm_rope": rotated,
+        "_rms_norm_rope": rotated,
+        "_rms_norm_rope_backward": rotated,
+        "_rms_norm_rope_into": rotated,
+        "_rms_norm_rope_backward_into": rotated,
+        "act_and_mul": activated | {"activation": "gelu"},
+        "_act_and_mul": activated,
+        "_act_and_mul_backward": activated,
+        "_act_and_mul_into": activated,
+        "_act_and_mul_backward_into": activated,
         "_norm_saving_output": saving,
         "_norm_backward_from_output": saving,
         "_keep_columns_into": saving,
@@ -210,11 +242,15 @@ def good_arguments(case, device):
     if "eps" in tensors:
         tensors["eps"].fill_(1e-7)
     if (x := tensors.get("input")) is not None:
+        if "gated_add_norm_backward" in case:  # the moments are those of the sum
+            x = tensors["summed"]
         if "range" in tensors:  # a float16 copy of the input must have the same range
             x.copy_(x.half())
         var, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
         facts = {"mean": mean, "var": var, "moments": torch.stack([mean, var])[..., 0]}
-        if "gate" in tensors:
+        if "rope" in case:
+            facts["moments"] = x.square().mean(-1)[None]
+        if "gate_first" in arguments and "gate" in tensors:
             product = x * torch.nn.functional.silu(tensors["gate"])
             facts["moments"] = product.square().mean(-1)[None]
         if "statistics" in tensors:

@@ -2,6 +2,7 @@
 
 import re
 
+import elementwise_helpers as formulas
 import torch
 from op_arguments import call, tensors_of, written_by
 
@@ -19,8 +20,10 @@ from torch_ops._ops.quant.static.options import Observation, QParams
 
 
 def _norm(op, a):
-    term = a.get("residual", a.get("addend"))
-    x = a["input"] if term is None else a["input"] + term
+    term, x = a.get("residual", a.get("addend")), a["input"]
+    if a.get("gate") is not None:
+        x = x * a["gate"]
+    x = x if term is None else x + term
     dims = a.get("dims", len(a.get("normalized_shape", [None])))
     centered, offset = "rms" not in op, a.get("weight_offset", 0.0)
     options = Options(a.get("dim", -1), dims, a["eps"], offset, centered, True)
@@ -32,6 +35,52 @@ def _norm(op, a):
     of_x, of_weight, of_bias = norm.norm_backward(grad, x, a["weight"], options, [True] * 3)
     of_x = of_x if a.get("grad_summed") is None else of_x + a["grad_summed"]
     return {"grad_input": of_x, "grad_addend": of_x, "grad_weight": of_weight, "grad_bias": of_bias}
+
+
+def _gated_add(op, a):
+    if "grad_output" not in a:
+        return {"output": a["residual"] + a["input"].float() * a["gate"]}
+    grad = a["grad_output"].float()
+    of_gate = (grad * a["input"]).sum_to_size(a["gate"].shape)
+    return {"grad_input": grad * a["gate"], "grad_gate": of_gate}
+
+
+def _gated_add_norm(op, a):
+    if "grad_output" not in a:
+        return _norm(op, a)
+    of_norm = _norm(op, a | {"input": a["summed"], "gate": None})
+    of_sum = of_norm["grad_input"]
+    return of_norm | _gated_add(op, a | {"grad_output": of_sum}) | {"grad_residual": of_sum}
+
+
+def _rotated(x, a, transposed):
+    def rotate(x):
+        return formulas.exact_rope(x, a["cos"], a["sin"], a["interleaved"], a.get("per_pair"))
+
+    x = x.double()
+    return torch.autograd.functional.vjp(rotate, x, x)[1] if transposed else rotate(x)
+
+
+def _rope(op, a):
+    return {"output": _rotated(a["input"], a, a.get("transposed"))}
+
+
+def _norm_rope(op, a):
+    if "grad_output" in a:
+        return _norm(op, a | {"grad_output": _rotated(a["grad_output"], a, True).float()})
+    moments = a["input"].float().square().mean(-1)
+    return {"output": _rotated(_norm(op, a)["output"], a, False), "moments": moments}
+
+
+def _act_and_mul(op, a):
+    activations = formulas.ACTIVATIONS | dict(enumerate(formulas.ACTIVATIONS.values()))
+    factors = a.get("gate", a.get("input")).double(), a["up"].double()
+    output, grads = torch.autograd.functional.vjp(
+        lambda gate, up: activations[a["activation"]](gate) * up,
+        factors,
+        a.get("grad_output", factors[0]).double(),
+    )
+    return {"output": output, "grad_gate": grads[0], "grad_up": grads[1]}
 
 
 def _gated(op, a):
@@ -165,6 +214,11 @@ def _scheme(op, a):
 
 # An op's reference is the first one whose pattern matches a part of the op's name.
 _REFERENCES = {
+    "gated_add_norm": _gated_add_norm,
+    "gated_add": _gated_add,
+    "norm_rope": _norm_rope,
+    "rope": _rope,
+    "act_and_mul": _act_and_mul,
     "gated": _gated,
     "group_norm": _group,
     "keep_columns": _keep,
@@ -184,10 +238,20 @@ _REFERENCES = {
 _RETURNED = {
     "add_layer_norm": ["output", "summed"],
     "add_rms_norm": ["output", "summed"],
+    "add_layer_norm/gate": ["output", "summed"],
+    "add_rms_norm/gate": ["output", "summed"],
     "_norm": ["output", "summed", "moments"],
     "_norm_backward": ["grad_input", "grad_weight", "grad_bias"],
     "_gated_norm": ["output", "moments"],
     "_gated_norm_backward": ["grad_input", "grad_gate", "grad_weight"],
+    "_gated_add_norm": ["output", "summed", "moments"],
+    "_gated_add_norm_backward": [
+        f"grad_{name}" for name in ("input", "residual", "gate", "weight", "bias")
+    ],
+    "_gated_add_backward": ["grad_input", "grad_gate"],
+    "_rms_norm_rope": ["output", "moments"],
+    "_rms_norm_rope_backward": ["grad_input", "grad_weight"],
+    "_act_and_mul_backward": ["grad_gate", "grad_up"],
     "_group_norm": ["output", "statistics"],
     "_group_norm_backward": ["grad_input", "grad_weight", "grad_bias"],
     # The case of `_keep_columns_into` checks the last two.

@@ -4,6 +4,7 @@ import math
 import random
 
 import torch
+from elementwise_helpers import tables
 from fusion_helpers import noise
 from helpers import DTYPES
 from norm_helpers import OPS, Norm
@@ -115,6 +116,33 @@ class Dice(random.Random):
         return self.choice(
             [shape[-1:], *[[*(self.choice([1, n]) for n in shape[:-1]), shape[-1]]] * 2]
         )
+
+    def rotation(self):
+        """Draws an input, its tables, an incoming gradient, and the options of RoPE."""
+        head = self.choice([64, 128, 8 * self.randint(1, 40), self.size(600) + 1])
+        rows = self.size(max(1, self.most_elements // (4 * head)))
+        shape = *self.factors(rows, self.randint(1, 3)), head
+        pairs = self.choice([head // 2, head // 2, max(1, head // 8), self.size(head // 2)])
+        pairs, per_pair = min(pairs, head // 2), self.random() < 0.3
+        leading = [self.choice([1, size]) for size in shape[self.choice([0, 0, 1]) : -1]]
+        x, grad = self.operands(shape, 2, [])
+        wider = [x.dtype, torch.promote_types(x.dtype, torch.float32)]
+        both = tables([*leading, pairs * (2 - per_pair)], self.choice(wider), self.device)
+        options = {"interleaved": self.random() < 0.5, "per_pair": per_pair}
+        options["out_dtype"] = self.choice([None, *wider])
+        layouts = self.layouts()
+        return x, *(next(layouts)(table) for table in both), grad, options
+
+    def gated_add(self):
+        """Draws an input, a gate, a residual, a weight, a bias and two incoming gradients."""
+        outer, (width,) = self.shape(1, 20_000)
+        shape = [*outer, self.choice([width, -(-width // 8) * 8])]
+        of_gate = self.broadcast(shape)
+        of_weight = self.choice([of_gate, of_gate, shape[-1:], self.broadcast(shape)])
+        x, residual, *grads, weight, bias = self.operands(shape, 4, [of_weight] * 2)
+        wider = [x.dtype, x.dtype, torch.promote_types(x.dtype, torch.float32)]
+        gate = self.layout()(noise(of_gate, self.choice(wider), self.device))
+        return x, gate, residual.to(self.choice(wider)), weight, bias, *grads
 
     def images(self):
         """Draws a group norm's shape and number of groups, with several elements in each group."""

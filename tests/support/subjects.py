@@ -7,14 +7,19 @@ import copy
 
 import torch
 import torch.nn.functional as F
+from elementwise_helpers import tables
 from torch import nn
 from torch.ao import quantization as ao
 
 import torch_ops
 from torch_ops import schemes
+from torch_ops._ops.activation.functional import act_and_mul_halves
+from torch_ops._ops.gated_add.functional import gated_add
+from torch_ops._ops.norm.rope.functional import normalize_and_rotate
 from torch_ops._ops.quant.dynamic import reference as dynamic_reference
 from torch_ops._ops.quant.static import options
 from torch_ops._ops.quant.static import reference as quant_reference
+from torch_ops._ops.rope.functional import rotate
 
 SHAPE = (4, 6, 5, 16)
 CHANNELS, WIDTH = SHAPE[1], SHAPE[-1]
@@ -97,6 +102,71 @@ def _saving_output():
         lambda x, w, b: torch_ops.layer_norm(x, (WIDTH,), w, b, save_output=True),
         lambda x, w, b: F.layer_norm(x, (WIDTH,), w, b),
         *(torch.linspace(0, 2, WIDTH).roll(shift).requires_grad_() for shift in range(2)),
+    )
+
+
+def _with_gated_add():
+    def ours(x, gate, weight, bias):
+        normalized, summed = torch_ops.add_layer_norm(
+            x, x.cos(), (WIDTH,), weight, bias, gate=gate, weight_offset=1.0
+        )
+        return normalized * summed
+
+    def stock(x, gate, weight, bias):
+        summed = (x.cos() + x * gate).to(x.dtype)
+        normal = F.layer_norm(summed, (WIDTH,))
+        return (normal * (1 + weight) + bias).to(normal.dtype) * summed
+
+    shape = (1, CHANNELS, 1, WIDTH)
+    return _calls(ours, stock, *((torch.randn(shape) / 4).requires_grad_() for _ in range(3)))
+
+
+def _gated_add():
+    return _calls(
+        lambda x, gate: gated_add(x, gate, x.cos()),
+        lambda x, gate: (x.cos() + x * gate).to(x.dtype),
+        torch.randn(CHANNELS, 1, WIDTH, requires_grad=True),
+    )
+
+
+def _rotate_halves(x, cos, sin):
+    """Rotates the first half of each head, and passes the second half."""
+    a, b, rest = x.split([WIDTH // 4, WIDTH // 4, WIDTH // 2], -1)
+    return torch.cat([torch.cat([a, b], -1) * cos + torch.cat([-b, a], -1) * sin, rest], -1)
+
+
+def _rotate_neighbours(x, cos, sin):
+    a, b = x[..., 0::2], x[..., 1::2]
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
+
+
+def _tables(learns=False):
+    both = tables((CHANNELS, 1, WIDTH // 2), torch.float32, "cpu")
+    return [table.requires_grad_(learns) for table in both]
+
+
+def _rope(ours, rotation, learns=False):
+    return _calls(ours, lambda x, *both: rotation(x.float(), *both).to(x.dtype), *_tables(learns))
+
+
+def _norm_rope(ours, rotation):
+    def stock(x, weight, cos, sin):
+        return rotation(F.rms_norm(x.float(), (WIDTH,), weight, 1e-3), cos, sin).to(x.dtype)
+
+    return _calls(ours, stock, torch.randn(WIDTH, requires_grad=True), *_tables())
+
+
+def _gated_activation():
+    return _calls(
+        lambda x: torch_ops.act_and_mul(x, x.cos()),
+        lambda x: (F.silu(x.float()) * x.cos()).to(x.dtype),
+    )
+
+
+def _gated_halves():
+    return _calls(
+        lambda x: act_and_mul_halves(torch.cat([x.cos(), x], -1), "gelu_tanh", False),
+        lambda x: (F.gelu(x.float(), approximate="tanh") * x.cos()).to(x.dtype),
     )
 
 
@@ -206,6 +276,15 @@ NORMS = {
     "add_rms_norm": lambda: _with_add("rms_norm"),
     "gated": lambda: _gated(False),
     "gate first": lambda: _gated(True),
+    "gated add_layer_norm": _with_gated_add,
+    "rms_norm_rope": lambda: _norm_rope(
+        lambda x, w, cos, sin: torch_ops.rms_norm_rope(x, cos, sin, (WIDTH,), w, 1e-3),
+        _rotate_halves,
+    ),
+    "rms_norm_rope in pairs": lambda: _norm_rope(
+        lambda x, w, *both: normalize_and_rotate(x, *both, 1, w, 1e-3, 0.0, True, True, None),
+        _rotate_neighbours,
+    ),
     "adaptive": _adaptive,
     "saving its output": _saving_output,
     "group_norm": lambda: _modules(
@@ -215,6 +294,15 @@ NORMS = {
     "accelerated LayerNorm": lambda: _accelerated(_randomized(nn.LayerNorm(WIDTH))),
     "accelerated RMSNorm": lambda: _accelerated(_randomized(nn.RMSNorm(WIDTH))),
     "accelerated Llama": _llama_norm,
+}
+ELEMENTWISE = {
+    "rope": lambda: _rope(torch_ops.rope, _rotate_halves),
+    "rope in learned pairs": lambda: _rope(
+        lambda x, cos, sin: rotate(x, cos, sin, True, True, None), _rotate_neighbours, learns=True
+    ),
+    "act_and_mul": _gated_activation,
+    "act_and_mul of halves": _gated_halves,
+    "gated_add": _gated_add,
 }
 STATIC_QUANTIZERS = {
     "per_tensor": lambda: _calls(_per_tensor(torch_ops), _per_tensor(torch)),
@@ -250,7 +338,7 @@ QUANTIZER_MODULES = {
         torch_ops.accelerate(_frozen(ao.FakeQuantize()))
     ),
 }
-SUBJECTS = NORMS | STATIC_QUANTIZERS | DYNAMIC_QUANTIZERS | QUANTIZER_MODULES
+SUBJECTS = NORMS | ELEMENTWISE | STATIC_QUANTIZERS | DYNAMIC_QUANTIZERS | QUANTIZER_MODULES
 
 
 def _static_torchao():

@@ -26,6 +26,19 @@ def _with_add(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, weight: norm(x + x, _SHAPE, weight)
 
 
+def _gated_add_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return torch_ops.add_layer_norm(x, x.cos(), _SHAPE, weight, gate=weight)[0]
+
+
+def _tables(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.detach().cos(), x.detach().sin()
+
+
+def _stock_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
 def _per_channel(library: ModuleType) -> Callable[..., Tensor]:
     return lambda x, scale: library.fake_quantize_per_channel_affine(
         x, scale.detach(), torch.zeros_like(scale, dtype=torch.int32), 1, *_RANGE
@@ -61,6 +74,10 @@ _PAIRS = {
         lambda x, weight: torch_ops.add_rms_norm(x, x, _SHAPE, weight)[0],
         _with_add(F.rms_norm),
     ),
+    "add_layer_norm(gate)": _Pair(
+        _gated_add_norm,
+        lambda x, weight: F.layer_norm(x.cos() + x * weight, _SHAPE, weight),
+    ),
     "gated_rms_norm": _Pair(
         lambda x, weight: torch_ops.gated_rms_norm(x, x.cos(), _SHAPE, weight),
         lambda x, weight: F.rms_norm(x, _SHAPE, weight) * F.silu(x.cos()),
@@ -68,6 +85,17 @@ _PAIRS = {
     "group_norm": _Pair(
         lambda x, weight: torch_ops.group_norm(x, 4, weight, activation="silu"),
         lambda x, weight: F.silu(F.group_norm(x, 4, weight, weight.new_zeros(_WIDTH))),
+    ),
+    "rms_norm_rope": _Pair(
+        lambda x, weight: torch_ops.rms_norm_rope(x, *_tables(x), _SHAPE, weight),
+        lambda x, weight: _stock_rope(F.rms_norm(x, _SHAPE, weight), *_tables(x)),
+    ),
+    "rope": _Pair(
+        lambda x, _: torch_ops.rope(x, *_tables(x)), lambda x, _: _stock_rope(x, *_tables(x))
+    ),
+    "act_and_mul": _Pair(
+        lambda x, weight: torch_ops.act_and_mul(x, x * weight),
+        lambda x, weight: F.silu(x) * (x * weight),
     ),
     "fake_quantize": _Pair(
         lambda x, scale: torch_ops.fake_quantize(x, scale, 0, *_RANGE),

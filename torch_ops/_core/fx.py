@@ -14,21 +14,22 @@ def has_proxy(*values: object) -> bool:
     return any(isinstance(value, Proxy) for value in values)
 
 
-def _record(function: object, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
+def record(function: object, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
+    """Makes a call of `function` one node of a torch.fx graph. An argument must be a proxy."""
     tracer: Any = next(v.tracer for v in (*args, *kwargs.values()) if isinstance(v, Proxy))
     return tracer.create_proxy("call_function", function, args, kwargs)
 
 
 def record_call(name: str, *args: object, **kwargs: Any) -> Any:
     """Makes a call of the public function `name` one node of a torch.fx graph."""
-    return _record(getattr(sys.modules["torch_ops"], name), args, kwargs)
+    return record(getattr(sys.modules["torch_ops"], name), args, kwargs)
 
 
 def record_or_serve(
     function: Callable[..., Tensor], serve: Callable[..., Tensor], args: tuple[object, ...]
 ) -> Tensor:
     """Returns `serve(*args)`, or if torch.fx is tracing, records a call of a private `function`."""
-    output: Tensor = _record(function, args, {}) if has_proxy(*args) else serve(*args)
+    output: Tensor = record(function, args, {}) if has_proxy(*args) else serve(*args)
     return output
 
 

@@ -88,8 +88,6 @@ def _bind(name: str, *, takes_workspace: bool = True) -> Callable[..., int]:
 
     An op that takes no workspace returns nothing, and so a compiler can trace a call of it.
     """
-    if not hasattr(torch.ops.torch_ops, name):  # The kernel has not been written yet.
-        return lambda *_: -1
     overload: Callable[..., int] = getattr(torch.ops.torch_ops, name).default
 
     def tensors_in(values: tuple[object, ...]) -> dict[str, torch.Tensor]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torch_ops._core import native, routing, workspace
+from torch_ops._core.checks import check_residual
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
@@ -41,7 +42,14 @@ def _launch_forward(args: Forward, results: Tensors) -> None:
     native.gated_add_into(*args, results["output"])
 
 
-FORWARD = Pass("_gated_add", Forward, _forward_results, _launch_forward, inlines=lambda _: True)
+FORWARD = Pass(
+    "_gated_add",
+    Forward,
+    _forward_results,
+    _launch_forward,
+    explain=lambda op, args: check_residual(op, args.input, args.residual),
+    inlines=lambda _: True,
+)
 
 
 def _backward_results(args: Backward) -> Allocators:

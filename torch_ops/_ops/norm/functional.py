@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_ops._core import checks, eager, routing, scripting
+from torch_ops._core import checks, eager, fx, routing, scripting
 from torch_ops._core.registration import define_public_op
 from torch_ops._ops.norm.op import normalize
 
@@ -288,6 +288,10 @@ def norm(
     call = *operands, eps, -1, out_dtype, weight_offset, False, gate
     result = None if is_dynamo_compiling() else eager.layer.norm(*call, centered)
     if result is None:
+        tensors = input, residual, gate, weight, bias
+        if fx.has_proxy(*tensors):
+            recorded = fx.record(norm, (*tensors, eps, weight_offset, centered, out_dtype), {})
+            return recorded[0], None if residual is None else recorded[1]
         name = "layer_norm" if centered else "rms_norm"
         if gate is not None:
             checks.check_tensor(f"add_{name}", "residual", residual)

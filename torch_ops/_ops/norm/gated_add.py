@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from torch_ops._core import native, routing, workspace
-from torch_ops._core.checks import compute_dtype
+from torch_ops._core.checks import check_dtype, check_residual, compute_dtype
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.registration import check_wanted
 from torch_ops._core.routing import Route
 from torch_ops._ops.gated_add import passes as add
+from torch_ops._ops.gated_add.reference import sum_dtype
 from torch_ops._ops.norm import dtypes
 from torch_ops._ops.norm import passes as plain
 from torch_ops._ops.norm.options import Options
@@ -88,13 +89,13 @@ def _launch_forward(args: Forward, results: Tensors) -> None:
     plain.FORWARD.launch(plain.Forward(summed, None, weight, bias, out_dtype, options), others)
 
 
-FORWARD = Pass(
-    "_gated_add_norm",
-    Forward,
-    _forward_results,
-    _launch_forward,
-    explain=lambda op, args: plain.check_dims(op, args.input, args.options),
-)
+def _explain_forward(op: str, args: Forward) -> None:
+    plain.check_dims(op, args.input, args.options)
+    check_residual(op, args.input, args.residual)
+    check_dtype(op, "residual", args.residual, sum_dtype(args.input, args.residual))
+
+
+FORWARD = Pass("_gated_add_norm", Forward, _forward_results, _launch_forward, _explain_forward)
 
 
 def _backward_results(args: Backward) -> Allocators:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._core import native, routing
-from torch_ops._core.checks import FLOATING_DTYPES
+from torch_ops._core.checks import FLOATING_DTYPES, check_floating, compute_dtype, reject
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.routing import Route
 from torch_ops._core.strides import check_dense
@@ -48,14 +48,14 @@ def _launch(args: Forward, results: Tensors) -> None:
     native.rope_into(args.input, args.cos, args.sin, *args.options, results["output"])
 
 
-FORWARD = Pass(
-    "_rope",
-    Forward,
-    _results,
-    _launch,
-    explain=lambda op, args: check_dense(op, args.input.shape, args.strides),
-    inlines=lambda args: True,
-)
+def _explain(op: str, args: Forward) -> None:
+    check_dense(op, args.input.shape, args.strides)
+    check_floating(op, "input", args.input.dtype)
+    if compute_dtype(args.out_dtype) is not compute_dtype(args.input.dtype):
+        reject(op, f"out_dtype cannot be {args.out_dtype} beside an input of {args.input.dtype}")
+
+
+FORWARD = Pass("_rope", Forward, _results, _launch, _explain, inlines=lambda args: True)
 
 
 def _save(args: Forward, results: Tensors) -> Saved:

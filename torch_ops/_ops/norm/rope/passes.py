@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._core import native, routing, workspace
-from torch_ops._core.checks import compute_dtype
+from torch_ops._core.checks import check_shape, compute_dtype
 from torch_ops._core.passes import Allocators, Gradient, Grads, Pass, Tensors
 from torch_ops._core.routing import Route
 from torch_ops._ops.norm import passes as plain
@@ -102,6 +102,7 @@ def _launch_backward(args: Backward, results: Tensors) -> None:
         operands = grad, input, cos, sin, packed(weight), moments, *options, *written
         if workspace.run(native.rms_norm_rope_backward_into, input, scratch, *operands):
             return
+    check_shape("rms_norm_rope_backward", "grad_output", grad, tuple(input.shape))
     unrotated, wanted = _new_intermediate(input), (True, with_weight, False)
     native.rope_into(grad, cos, sin, *options.rope.for_backward(), unrotated)
     plain.BACKWARD.launch(
