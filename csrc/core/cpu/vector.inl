@@ -30,21 +30,23 @@ V multiply_add(V a, V b, V c) {
 constexpr auto at_least = [](auto x, auto bound) { return x < bound ? bound : x; };
 constexpr auto at_most = [](auto x, auto bound) { return x > bound ? bound : x; };
 
+// Adding this to a float32 number rounds it to an integer n. It leaves n + 127 in the low bits of
+// the sum, which a shift by 23 bits then turns into the number 2^n.
+constexpr float kExponentShifter = 0x1.8p23f + 127;
+
 // Computes exp(x) as 2^n * exp(r), where n is the integer nearest to x / ln(2). Then |r| <= ln(2) /
-// 2, so the Taylor series of exp(r) up to r^7 is accurate to half an ulp. Adding 1.5 * 2^23 rounds
-// to an integer, and leaves n in the low bits of `shifted`. Results near the subnormal range are
-// flushed to zero.
+// 2, so the Taylor series of exp(r) up to r^7 is accurate to half an ulp. Results near the
+// subnormal range are flushed to zero.
 inline Floats exponential(Floats x) {
-  const Floats within = at_most(at_least(x, -87.0f), 88.0f),
-               shifted = within * 1.44269504f + 0x1.8p23f;
-  const Floats n = shifted - 0x1.8p23f;
+  const Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(kExponentShifter));
+  const Floats n = shifted - kExponentShifter;
   const Floats r =
-      multiply_add(n, broadcast(2.12194440e-4f), multiply_add(n, broadcast(-0.693359375f), within));
+      multiply_add(n, broadcast(2.12194440e-4f), multiply_add(n, broadcast(-0.693359375f), x));
   Floats series = broadcast(1.0f / 5040);
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = multiply_add(series, r, broadcast(term));
   }
-  const Floats power = series * (Floats)(((Words)shifted + 127) << 23);
+  const Floats power = series * (Floats)((Words)shifted << 23);
   return x > 88.0f ? broadcast(INFINITY) : x < -87.0f ? Floats{} : power;
 }
 
@@ -65,11 +67,22 @@ inline Doubles exponential(Doubles x) {
   return x > 709.0 ? broadcast(double{INFINITY}) : x < -708.0 ? Doubles{} : power;
 }
 
-// The GPU has faster and less exact forms of these two (see core/cuda/math.cuh).
-template <class V>
-V fast_exponential(V x) {
+// Computes exp(x) for x <= 0, with an error of up to about |x| + 2 ulps. Here r is what remains of
+// x / ln(2), and the polynomial is a minimax fit that is within 1e-7 of 2^r.
+inline Floats fast_exponential(Floats x) {
+  const Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(kExponentShifter));
+  const Floats r = multiply_add(x, broadcast(1.44269504f), kExponentShifter - shifted);
+  Floats series = broadcast(0.00132647273f);
+  for (float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f}) {
+    series = multiply_add(series, r, broadcast(term));
+  }
+  return x < -87.0f ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+inline Doubles fast_exponential(Doubles x) {
   return exponential(x);
 }
+
+// The GPU has a faster and less exact form of this (see core/cuda/math.cuh).
 template <class V>
 V reciprocal(V x) {
   return 1 / x;

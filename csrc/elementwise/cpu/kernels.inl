@@ -33,18 +33,41 @@ class MixedRow {
   bool is_float_;
 };
 
+// An activation is a long chain of dependent instructions, and the processor does not look far
+// enough ahead to overlap several. The forward pass therefore takes four vectors at a time. On x86,
+// GCC interleaves their instructions only if it is asked to.
+#ifdef __clang__
+#define TORCH_OPS_INTERLEAVED
+#else
+#define TORCH_OPS_INTERLEAVED \
+  __attribute__((noinline, optimize("schedule-insns", "fp-contract=off")))
+#endif
+
 template <GateActivation kActivation, class T>
-__attribute__((flatten)) void act_and_mul_rows(const ActAndMul&, const ElementwiseTile& tile) {
+TORCH_OPS_INTERLEAVED
+    __attribute__((flatten)) void act_and_mul_rows(const ActAndMul&, const ElementwiseTile& tile) {
   using A = ActAndMul;
+  constexpr int kVectors = 4, kStep = kVectors * kLanes<T>;
+  const int64_t grouped = tile.columns / kStep * kStep;
   for (int64_t row = 0; row < tile.rows; ++row) {
     const T *gate = tile.row<T>(A::kGate, row), *up = tile.row<T>(A::kUp, row);
     T* output = tile.row<T>(A::kOutput, row);
-    for_each_vector<T>(tile.columns, [&](int64_t i, auto count) {
-      const Lanes<T> activated = evaluate<kActivation, T>(load(gate + i, count)).value;
-      store(output + i, activated * load(up + i, count), count);
+    const auto product = [&](int64_t i, auto count) {
+      return evaluate<kActivation, T>(load(gate + i, count)).value * load(up + i, count);
+    };
+    for (int64_t i = 0; i < grouped; i += kStep) {
+      Lanes<T> products[kVectors];
+#pragma GCC unroll 4
+      for (int k = 0; k < kVectors; ++k) products[k] = product(i + k * kLanes<T>, Full{});
+      for (int k = 0; k < kVectors; ++k) store(output + i + k * kLanes<T>, products[k], Full{});
+    }
+    for_each_vector<T>(tile.columns - grouped, [&](int64_t i, auto count) {
+      store(output + grouped + i, product(grouped + i, count), count);
     });
   }
 }
+
+#undef TORCH_OPS_INTERLEAVED
 
 template <GateActivation kActivation, class T>
 __attribute__((flatten)) void act_and_mul_rows(const ActAndMulBackward&,
