@@ -219,6 +219,23 @@ def test_weights_that_become_zero_after_accelerate(device, either_path):
             assert (ours - expected).abs().max() <= 1e-5 * expected.abs().max(), zeros
 
 
+@pytest.mark.parametrize("view", [lambda t: t.data, torch.Tensor.detach], ids=["data", "detach"])
+def test_the_parameters_may_change_before_the_backward_pass(device, either_path, view):
+    *tensors, grad = operands((37, 48), torch.float32, device)
+
+    def norm(x, weight, bias):
+        return torch_ops.layer_norm(x, 48, weight, bias, save_output=True)
+
+    def norm_then_change(x, *parameters):
+        output = norm(x, *parameters)
+        for parameter in parameters:
+            view(parameter).zero_()
+        return output
+
+    expected = with_grads(norm, tensors, grad)
+    assert all(map(torch.equal, with_grads(norm_then_change, tensors, grad), expected))
+
+
 def test_the_input_may_be_changed_in_place_whatever_the_weights(device, either_path):
     x, weight, _, grad = operands((37, 48), torch.float32, device)
     weight[:20] = 0
