@@ -15,7 +15,7 @@ RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cpp)
 
-.PHONY: build dist env demo quick test pytest sweep lint format bench clean
+.PHONY: build dist env demo quick test pytest sweep census lint format bench clean
 
 build: $(VENV)/.build
 	$(RUN) setup.py --quiet build_ext --inplace
@@ -66,6 +66,10 @@ format: $(VENV)/.lint
 # Takes every architecture of transformers through QAT and back, which takes about half an hour.
 sweep: env build
 	PYTHONPATH=.:tests HF_HUB_OFFLINE=1 TQDM_DISABLE=1 $(RUN) tests/support/architectures.py $(ARGS)
+
+# Checks `accelerate` on every architecture of transformers, and counts the classes that it fuses.
+census: env build
+	PYTHONPATH=.:tests HF_HUB_OFFLINE=1 TQDM_DISABLE=1 $(RUN) tests/support/pattern_census.py $(ARGS)
 
 bench: build
 	$(RUN) -m benchmarks $(ARGS)

@@ -32,10 +32,14 @@ def _family(module: Module) -> re.Pattern[str] | None:
     return _NORM if is_leaf and _LEAF_NORM.search(names[0]) else None
 
 
+def is_candidate(module: Module) -> bool:
+    return _family(module) is not None
+
+
 def candidates(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
     """Yields each norm and fake quantizer of `model` with its name."""
     for name, module in model.named_modules(prefix=prefix):
-        if _family(module) is not None:
+        if is_candidate(module):
             yield name, module
 
 

@@ -5,6 +5,8 @@ import re
 
 from torch.nn import Module
 
+from torch_ops._accelerate.candidates import is_candidate
+from torch_ops._accelerate.fusion.block import find_block
 from torch_ops._accelerate.replacement import (
     Replacement,
     Settings,
@@ -24,6 +26,7 @@ _LIBRARIES = {
     "torch.ao": "ao_quantization",
     "torch_ops": "torch_nn",
     "torchao": "torchao",
+    "liger_kernel": "liger",
     "timm": "timm",
     "torchvision": "torchvision",
     "diffusers": "diffusers",
@@ -32,6 +35,7 @@ _LIBRARIES = {
     "transformers_modules": "transformers",
 }
 _WITHOUT_KERNEL = re.compile(r"(Batch|Instance|Response)Norm")
+_NOTHING_TO_FUSE = SkipReason("its forward has changed, and now has nothing to fuse")
 
 
 def match_class(
@@ -69,6 +73,17 @@ def match_and_verify(
         if name != "forward" and name in vars(module) and callable(getattr(type(module), name, 0)):
             return SkipReason(f"its {name} is not one that torch_ops knows")
     return replacement.skip_reason(module) or verify(replacement, module) or replacement
+
+
+def match_norm_or_block(
+    module: Module, settings: Settings, cache: VerificationCache
+) -> Replacement | SkipReason:
+    """Also finds the replacement for a module that is no norm itself, but has something to fuse."""
+    found = match_and_verify(module, settings, cache) if is_candidate(module) else None
+    if isinstance(found, Replacement):
+        return found
+    block = find_block(module, settings, cache)
+    return block if isinstance(block, Replacement) else found or block or _NOTHING_TO_FUSE
 
 
 def is_torch_ops_module(module: Module) -> bool:

@@ -9,7 +9,8 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from torch_ops._accelerate import match, patch, pipelines
-from torch_ops._accelerate.candidates import candidates, class_name, delegates
+from torch_ops._accelerate.candidates import candidates, class_name, delegates, is_candidate
+from torch_ops._accelerate.fusion.block import Block, find_block
 from torch_ops._accelerate.patch import LOGGER
 from torch_ops._accelerate.replacement import Settings, SkipReason, VerificationCache
 from torch_ops._core import checks
@@ -58,6 +59,7 @@ def accelerate(
     # Each call verifies anew, because a library may have been patched since the last one.
     cache = VerificationCache()
     outcomes: Outcomes = collections.defaultdict(list)
+    is_fused = False
     for prefix, part in parts.items():
         is_channels_last = any(map(_is_channels_last, part.parameters()))
         settings = Settings(low_precision_norms, save_memory, is_channels_last)
@@ -66,7 +68,10 @@ def accelerate(
                 reason = _accelerate_module(module, settings, cache)
             if reason is None or not delegates(module):
                 outcomes[class_name(module), reason].append(name or "the model itself")
-    _log(outcomes)
+        for module in part.modules():  # after the norms, which the fusions build on
+            with patch.LOCK:
+                is_fused |= _fuse_module(module, settings, cache)
+    _log(outcomes, is_fused)
     return model
 
 
@@ -107,6 +112,17 @@ def _accelerate_module(
     return patch.install(module, replacement)
 
 
+def _fuse_module(module: Module, settings: Settings, cache: VerificationCache) -> bool:
+    """Patches a module if it has something to fuse, and tells whether it has done so."""
+    if is_candidate(module) and (patch.patch_of(module) or match.is_torch_ops_module(module)):
+        return False
+    block = find_block(module, settings, cache)
+    if not isinstance(block, Block):
+        patch.remove(module)
+        return False
+    return patch.install(module, block) is None
+
+
 def _is_channels_last(weight: Tensor) -> bool:
     """Tells whether this is a convolution's weight after `to(memory_format=channels_last)`."""
     if is_lazy(weight) or weight.ndim not in (4, 5) or weight.layout is not torch.strided:
@@ -114,7 +130,7 @@ def _is_channels_last(weight: Tensor) -> bool:
     return weight.stride(1) == 1 and not weight.is_contiguous()
 
 
-def _log(outcomes: Outcomes) -> None:
+def _log(outcomes: Outcomes, is_fused: bool) -> None:
     """Logs each outcome. It warns if the user can remove a reason, or if nothing was gained."""
     for (kind, reason), names in outcomes.items():
         listed = f"{len(names)} {kind} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
@@ -125,7 +141,9 @@ def _log(outcomes: Outcomes) -> None:
             log("torch_ops.accelerate skipped %s: %s", listed, reason)
     if not outcomes:
         LOGGER.info("torch_ops.accelerate found no norm and no fake quantizer")
-    elif all(reason is not None and reason.advice is None for _, reason in outcomes):
+    elif not is_fused and all(
+        reason is not None and reason.advice is None for _, reason in outcomes
+    ):
         LOGGER.warning(
             "torch_ops.accelerate skipped every module; print(torch_ops.report(model)) says why"
         )

@@ -1,7 +1,7 @@
 """The base class of the replacements for norms: when to use the kernels, and how to verify."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,8 +11,10 @@ from torch_ops._accelerate import compare
 from torch_ops._accelerate.replacement import Replacement, SkipReason
 from torch_ops._accelerate.sample import Sample
 from torch_ops._core import eager, routing
-from torch_ops._core.checks import FLOATING_DTYPES
+from torch_ops._core.checks import FLOATING_DTYPES, compute_dtype
 from torch_ops._core.routing import Route
+from torch_ops._ops.norm import dtypes
+from torch_ops._ops.norm.functional import layer_norm, rms_norm
 
 _FLOAT32 = torch.float32, torch.float32
 
@@ -34,14 +36,60 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device)
 
 
+def cast_parameters(
+    dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The kernels take both parameters in the input's `dtype`, or both in its compute dtype."""
+    if (weight is None or weight.dtype is dtype) and (bias is None or bias.dtype is dtype):
+        return weight, bias
+    return dtypes.cast(weight, compute_dtype(dtype)), dtypes.cast(bias, compute_dtype(dtype))
+
+
+class Formula(NamedTuple):
+    """The arguments of the layer norm or the RMS norm that a module computes for some input."""
+
+    centered: bool
+    shape: Sequence[int]
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: Any  # a number, or for an RMS norm None
+    out_dtype: torch.dtype | None
+    weight_offset: float = 0.0
+    dim: int | None = None
+
+    def apply(self, x: Tensor, save_output: bool = False) -> Tensor:
+        centered, shape, weight, bias, eps, out_dtype, weight_offset, dim = self
+        norm: Any = layer_norm if centered else rms_norm
+        output: Tensor = norm(
+            *((x, shape, weight, bias, eps) if centered else (x, shape, weight, eps)),
+            out_dtype=out_dtype,
+            dim=dim,
+            weight_offset=weight_offset,
+            save_output=save_output,
+        )
+        return output
+
+
 class Norm(Replacement):
-    """A subclass overrides `normalize`, and `sample_shape` unless `normalized_shape` gives that."""
+    """A subclass overrides `describe`, or `normalize` if its module does more than one norm.
+
+    It also overrides `sample_shape`, unless the module's `normalized_shape` gives that.
+    """
 
     depends_on_shapes = True
     # Inductor does better with the stock primitives, which it fuses with their neighbours.
     runs_when_compiled = False
     # What the stock code adds to the weight before it multiplies by it.
     weight_offset = 0.0
+    centered = False  # True for a layer norm
+
+    def describe(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Formula | None:
+        """Returns the norm that `normalize` computes. It reads no values of `x`."""
+        raise NotImplementedError
+
+    def is_described(self, module: Any) -> bool:
+        """Tells whether `describe` covers all that the module does, so that it can be fused."""
+        return type(self).normalize is Norm.normalize
 
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
         """Returns the output in `out_dtype`, or in the stock dtype if that is None.
@@ -49,7 +97,12 @@ class Norm(Replacement):
         Returns None for an input on which the kernels would compute something else than the stock
         code does, such as one that the weight would be broadcast against.
         """
-        raise NotImplementedError
+        formula = self.describe(module, x, out_dtype)
+        return None if formula is None else formula.apply(x, self.saves_output(x))
+
+    def out_dtype(self, x: Tensor) -> torch.dtype | None:
+        """Returns the dtype that `low_precision_norms` asks for, or None for the stock dtype."""
+        return autocast_dtype(x) if self.settings.low_precision else None
 
     def sample_shape(self, module: Any) -> tuple[int, ...]:
         """Returns the shape of an input to verify with, without its batch dimension."""
@@ -86,8 +139,7 @@ class Norm(Replacement):
 
     def run(self, module: NormModule, x: Tensor, *others: object) -> Tensor:
         if (not is_dynamo_compiling() and eager.layer.takes(x)) or self._reaches_kernels(module, x):
-            out_dtype = autocast_dtype(x) if self.settings.low_precision else None
-            output = self.normalize(module, x, out_dtype, *others)
+            output = self.normalize(module, x, self.out_dtype(x), *others)
             if output is not None:
                 return output
         output = self.stock(module, x, *others)

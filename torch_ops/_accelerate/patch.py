@@ -28,6 +28,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from torch_ops._accelerate import match, wrappers
+from torch_ops._accelerate.candidates import is_candidate
 from torch_ops._accelerate.replacement import Replacement, Settings, SkipReason, VerificationCache
 from torch_ops._core import eager
 from torch_ops._core.compat import CALL, REPLICATE
@@ -64,7 +65,7 @@ class Patch:
         # The attribute that holds our `forward`, and what `remove_forward` needs to reset it.
         self.attribute = "forward"
         self.added_attribute: str | None = None
-        self.hub_forward: Any = None
+        self.other_kernel: Any = None
         # True if a call is not known to reach our `forward`, because other code surrounds it.
         self.is_bypassed = False
         # What `snapshot` returned at the last call.
@@ -115,7 +116,7 @@ class Patch:
         other = Patch(module, copy.copy(self.replacement))
         other.verified_forward, other.failure = self.verified_forward, self.failure
         other.attribute, other.added_attribute = self.attribute, self.added_attribute
-        other.hub_forward = self.hub_forward
+        other.other_kernel = self.other_kernel
         return other
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
@@ -133,6 +134,19 @@ class Patch:
         """Returns everything that decides whether a call reaches the replacement."""
         state, cls = module.__dict__, type(module)
         return state.get("forward"), state.get(self.attribute), cls, cls.forward
+
+    def bare_replacement(self, module: Module) -> Replacement | None:
+        """Returns the replacement, if that is all that the module's `forward` runs."""
+        if not (self._is_bare(module) or is_compiling()):
+            if self._module() is not module or self.snapshot(module) == self.last_snapshot:
+                return None
+            with LOCK:
+                self.refresh()
+        return self.replacement if self._is_bare(module) else None
+
+    def _is_bare(self, module: Module) -> bool:
+        is_ours = getattr(module.__dict__.get("forward"), "__self__", None) is self
+        return is_ours and type(module).forward is self.verified_forward and self.module is module
 
     def call_after_change(
         self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]
@@ -156,7 +170,7 @@ class Patch:
                 self.is_bypassed = not _is_our_forward(module, vars(module).get("forward"))
                 self.last_snapshot, self.shortcut = snapshot, self._make_shortcut(module)
         output = call_module(module, *args, **kwargs)
-        if is_first and (reason := self.skip_reason()):
+        if is_first and is_candidate(module) and (reason := self.skip_reason()):
             _warn_once(f"torch_ops: a {type(module).__name__} has left the kernels: {reason}")
         return output
 
@@ -179,7 +193,7 @@ class Patch:
         stock = wrappers.stock_class(old_class).forward
         if self._class is not old_class or stock is not self.verified_forward:
             settings, cache = self.replacement.settings, self.replacement.cache
-            self.set_replacement(match.match_and_verify(module, settings, cache))
+            self.set_replacement(match.match_norm_or_block(module, settings, cache))
         if self.failure is None and self.snapshot(module) != self.last_snapshot:
             self._install_forward(module)
 
@@ -216,7 +230,7 @@ class Patch:
         previous = state.get(attribute)
         if not is_ours(previous):
             function = wrappers.unbound(previous)
-            self.hub_forward = function if wrappers.is_hub_forward(function) else None
+            self.other_kernel = function if wrappers.is_other_kernel(function) else None
             self.added_attribute = attribute if previous is None else None
         state[attribute] = self.forward.__func__ if inspect.isfunction(previous) else self.forward
         self.attribute, self.is_bypassed = attribute, False
@@ -227,8 +241,8 @@ class Patch:
         for name, value in list(state.items()):
             if not _is_our_forward(module, value):
                 continue
-            function = self.hub_forward or value.__wrapped__
-            if self.hub_forward is None and name in ("forward", self.added_attribute):
+            function = self.other_kernel or value.__wrapped__
+            if self.other_kernel is None and name in ("forward", self.added_attribute):
                 del state[name]
             elif inspect.isfunction(value):
                 state[name] = function
@@ -286,7 +300,7 @@ def unpickle(module: Module, settings: Settings, cache: VerificationCache) -> Pa
     return patch
 
 
-def call(self: Patch, *args: object, **kwargs: object) -> object:
+def call(self: Patch, /, *args: object, **kwargs: object) -> object:
     """Calls the module, after checking that it has not changed. This is the guard.
 
     Every eager call of the module pays for this check, so it must stay cheap.
@@ -297,7 +311,11 @@ def call(self: Patch, *args: object, **kwargs: object) -> object:
         if output is not None:
             return output
     module = self._module()
-    if is_traced or module is None or self.snapshot(module) != self.last_snapshot:
+    if is_traced:  # A graph break in the module must not make it share a frame with other classes.
+        is_changed = self.replacement.settings.low_precision and self.replacement.max_inputs > 0
+    else:
+        is_changed = module is not None and self.snapshot(module) != self.last_snapshot
+    if is_changed or module is None:
         return self.call_after_change(self.module, args, kwargs)
     return getattr(type(module), CALL)(module, *args, **kwargs)
 
@@ -322,12 +340,12 @@ def _forward_for(stock: Callable[..., Tensor]) -> types.FunctionType:
         if type(module).forward is not stock and is_outermost(module):
             return type(module).forward(module, *args, **kwargs)
         if replacement is not None and replacement.stock is stock:
-            if len(args) == 1 and not kwargs:
-                return replacement.run(module, args[0])
             count = len(args) + len(kwargs)
-            keywords = names[len(args) : count]
-            if 0 < count <= replacement.max_inputs and {*keywords} == {*kwargs}:
-                return replacement.run(module, *args, *[kwargs[name] for name in keywords])
+            if 0 < count <= replacement.max_inputs:
+                keywords = names[len(args) : count]
+                if not kwargs or {*keywords} == {*kwargs}:
+                    return replacement.run(module, *args, *[kwargs[name] for name in keywords])
+            return replacement.general_forward()(module, *args, **kwargs)
         return stock(module, *args, **kwargs)
 
     def is_outermost(module: Module) -> bool:

@@ -33,6 +33,13 @@ class VerificationCache(dict[object, SkipReason | None]):
     The modules of one `accelerate` call share a cache, which is freed with them.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        # What each activation or RoPE function that a fusion has met turned out to compute.
+        self.functions: dict[object, Any] = {}
+        # The same for the latest calls of RoPE functions, by their exact shapes.
+        self.signatures: dict[object, Any] = {}
+
     def __reduce__(self) -> tuple[type["VerificationCache"], tuple[()]]:
         """A pickle holds no results, because it may be loaded under other library versions."""
         return VerificationCache, ()
@@ -67,7 +74,7 @@ class Replacement:
     # Whether a compiled graph calls the kernels too, rather than the stock `forward`.
     runs_when_compiled = True
     plain_norm: PlainNorm | None = None
-    # The most arguments that `run` takes. A call with more goes to the stock `forward`.
+    # The most arguments that `run` takes. A call with more goes to `general_forward`.
     max_inputs = 1
 
     def __init__(
@@ -90,6 +97,10 @@ class Replacement:
     def run(self, module: Any, x: Tensor) -> Tensor:
         """Returns the module's output. An input that the kernels cannot take goes to `stock`."""
         return self.stock(module, x)
+
+    def general_forward(self) -> Callable[..., Any]:
+        """Returns the function for the calls whose arguments `run` does not take."""
+        return self.stock
 
     def to_low_precision(self, output: Tensor) -> Tensor:
         """Applies `low_precision_norms` to an output of the stock `forward`."""

@@ -56,6 +56,8 @@ class Sample:
 
     def __init__(self, module: Module, cls: type[Module], with_shapes: bool) -> None:
         self.cls = cls
+        # The GPU to use for stock code that cannot run on the CPU.
+        self.gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         self.attributes: dict[str, object] = {}
         self.tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self.children: dict[str, Sample] = {}
@@ -66,6 +68,7 @@ class Sample:
             if isinstance(value, Tensor):
                 shape = _unsharded_shape(module, value) if with_shapes else (1,)
                 self.tensors[name] = shape, value.dtype
+                self.gpu = value.get_device() if value.is_cuda else self.gpu
             elif isinstance(value, Module):
                 self.children[name] = Sample(value, type(value), with_shapes)
             elif not callable(value):

@@ -10,7 +10,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.nn import Module
 
@@ -26,6 +26,8 @@ from torch_ops._accelerate.sample import Sample
 from torch_ops._accelerate.wrappers import stock_class
 from torch_ops._core import eager
 
+Result = TypeVar("Result")
+
 
 def verify(replacement: Replacement, module: Module) -> SkipReason | None:
     """Returns None if the replacement agrees with the stock `forward` for this module."""
@@ -33,21 +35,32 @@ def verify(replacement: Replacement, module: Module) -> SkipReason | None:
     sample = Sample(module, cls, replacement.depends_on_shapes)
     key, cache = (type(replacement), replacement.stock, sample.key()), replacement.cache
     if key not in cache:
-        eager.load()  # in this thread, where its warning is not hidden
         with_defaults = type(replacement)(replacement.stock, Settings(), VerificationCache())
-        # A new thread is outside the caller's autocast, no_grad, default device and other modes.
-        thread = threading.Thread(
-            target=lambda: cache.setdefault(key, _compare(with_defaults, sample))
-        )
-        thread.start()
-        thread.join()
+        cache.setdefault(key, in_isolation(lambda: _compare(with_defaults, sample)))
     return cache[key]
+
+
+def in_isolation(work: Callable[[], Result]) -> Result:
+    """Calls `work` outside the caller's autocast, no_grad, default device and other modes.
+
+    Those all belong to a thread, so this starts a new one.
+    """
+    eager.load()  # in this thread, where its warning is not hidden
+    results: list[Result] = []
+
+    def run() -> None:
+        with _ignore_warnings_in_this_thread():
+            results.append(work())
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    return results[0]
 
 
 def _compare(replacement: Replacement, sample: Sample) -> SkipReason | None:
     try:
-        with _ignore_warnings_in_this_thread():
-            return replacement.compare(sample)
+        return replacement.compare(sample)
     except Mismatch as mismatch:
         reason = f"in verification, its {mismatch} differed from that of torch_ops"
     except Exception as error:  # another version of a library may differ in any way

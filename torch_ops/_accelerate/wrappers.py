@@ -5,6 +5,7 @@ bound or not, and call it from there. Our replacement has to go into that attrib
 wrapper still runs around it.
 """
 
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -17,6 +18,10 @@ from torch_ops._accelerate.replacement import qualified_name
 _MODELOPT_ATTRIBUTE = "_forward_pre_dm"
 # The modules in which different releases of `kernels` keep the layers that they have loaded.
 _KERNELS_MODULES = ("kernels._internals.layer.layer", "kernels.layer.layer")
+# These leave out Liger's fused loss and its tiled MLPs, which save memory that we would not.
+_LIGER_FORWARD = re.compile(
+    r"liger_kernel\.[\w.]+\.Liger(?!Tiled)\w*(RMSNorm|LayerNorm|SwiGLUMLP|GEGLUMLP)\w*\.forward"
+)
 
 
 def stock_class(cls: type[Module]) -> type[Module]:
@@ -36,17 +41,26 @@ def unbound(value: object) -> object:
     return value.__func__ if isinstance(value, types.MethodType) else value
 
 
-def is_hub_forward(function: object) -> bool:
-    """Tells whether `kernels` loaded this `forward` from the Hub, as an equal of the stock one."""
+def _is_from_hub(function: object) -> bool:
+    """Tells whether `kernels` loaded this `forward` from the Hub."""
     caches = (getattr(sys.modules.get(name), "_CACHED_LAYER", {}) for name in _KERNELS_MODULES)
     return any(function is layer.forward for cache in caches for layer in cache.values())
+
+
+def is_liger(function: object) -> bool:
+    return qualified_name(function).startswith("liger_kernel.")
+
+
+def is_other_kernel(function: object) -> bool:
+    """Tells whether another library has bound this `forward`, as an equal of the stock one."""
+    return _LIGER_FORWARD.fullmatch(qualified_name(function)) is not None or _is_from_hub(function)
 
 
 def find_forward_attribute(module: Module, is_ours: Callable[[object], bool]) -> str | None:
     """Returns the name of the instance attribute that our `forward` belongs in.
 
     The attribute may not exist yet. The result is None if other code has replaced `forward`, and no
-    attribute holds the stock one, one from the Hub or ours.
+    attribute holds the stock one, another library's equal of it, or ours.
     """
     cls, state = stock_class(type(module)), vars(module)
 
@@ -55,7 +69,7 @@ def find_forward_attribute(module: Module, is_ours: Callable[[object], bool]) ->
             return True
         if isinstance(value, types.MethodType) and value.__self__ is not module:
             return False
-        return unbound(value) is cls.forward or is_hub_forward(unbound(value))
+        return unbound(value) is cls.forward or is_other_kernel(unbound(value))
 
     default = "forward" if cls is type(module) else _MODELOPT_ATTRIBUTE
     if default not in state:

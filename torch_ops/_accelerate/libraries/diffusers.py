@@ -22,6 +22,9 @@ def _add_bias(output: Tensor, bias: Tensor | float | None, out_dtype: torch.dtyp
 
 
 class WithBias(T5):
+    def is_described(self, module: NormModule) -> bool:
+        return module.bias is None
+
     def normalize(
         self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None
     ) -> Tensor | None:

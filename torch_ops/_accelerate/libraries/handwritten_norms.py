@@ -6,22 +6,9 @@ Nearly all compute in float32. They differ in where they round, and so in the dt
 import torch
 from torch import Tensor
 
-from torch_ops._accelerate.norms import Norm, NormModule, autocast_dtype
+from torch_ops._accelerate.norms import Formula, Norm, NormModule, autocast_dtype, cast_parameters
 from torch_ops._accelerate.replacement import PlainNorm, class_defining_forward
 from torch_ops._accelerate.sample import DEFAULT_WIDTH
-from torch_ops._core import checks
-from torch_ops._ops.norm import dtypes
-from torch_ops._ops.norm.functional import layer_norm, rms_norm
-
-
-def _cast_parameters(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    """The layer norm takes both parameters in the input's dtype, or both in its compute dtype."""
-    if (weight is None or weight.dtype is x.dtype) and (bias is None or bias.dtype is x.dtype):
-        return weight, bias
-    dtype = checks.compute_dtype(x.dtype)
-    return dtypes.cast(weight, dtype), dtypes.cast(bias, dtype)
 
 
 def in_groups(x: Tensor, weight: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -35,6 +22,7 @@ class RMSNorm(Norm):
     The stock result keeps the input's strides, as the kernels' does when they are given `dim`.
     """
 
+    has_bias = False
     _eps_name: str | None = None
 
     def eps_name(self, module: NormModule) -> str:
@@ -63,32 +51,20 @@ class RMSNorm(Norm):
         weight = self.weight(module)
         return (2, DEFAULT_WIDTH) if weight is None else (2, *weight.shape)
 
-    def normalize(
+    def describe(
         self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None
-    ) -> Tensor | None:
+    ) -> Formula | None:
         weight = self.weight(module)
         if x.is_nested or x.ndim == 0:
             return None
-        if weight is None:
-            return self.call_kernel(module, x, None, out_dtype or x.dtype)
-        if weight.shape != x.shape[-1:]:  # the stock code would broadcast it
+        shape, bias = x.shape[-1:], module.bias if self.has_bias else None
+        if weight is not None and weight.shape != shape:  # the stock code would broadcast it
             return None
-        return self.call_kernel(module, x, weight, out_dtype or self.stock_dtype(x, weight))
-
-    def call_kernel(
-        self, module: NormModule, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        """Normalizes an input whose shape `normalize` has checked, and returns it in `dtype`."""
-        return rms_norm(
-            x,
-            x.shape[-1:],
-            weight,
-            self.eps(module),
-            dim=-1,
-            out_dtype=dtype,
-            weight_offset=self.weight_offset,
-            save_output=self.saves_output(x),
-        )
+        dtype = out_dtype or (x.dtype if weight is None else self.stock_dtype(x, weight))
+        if self.centered:
+            weight, bias = cast_parameters(x.dtype, weight, bias)
+        eps = self.eps(module)
+        return Formula(self.centered, shape, weight, bias, eps, dtype, self.weight_offset, -1)
 
 
 class Weightless(RMSNorm):
@@ -127,31 +103,14 @@ class WithoutCasts(RMSNorm):
 class Centered(RMSNorm):
     """Subtracts the mean first, which makes it a layer norm."""
 
-    has_bias = False
-
-    def call_kernel(
-        self, module: NormModule, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        return layer_norm(
-            x,
-            x.shape[-1:],
-            *_cast_parameters(x, weight, module.bias if self.has_bias else None),
-            self.eps(module),
-            dim=-1,
-            out_dtype=dtype,
-            save_output=self.saves_output(x),
-        )
+    centered = True
 
 
 class Float32LayerNorm(Norm):
     """Calls torch's layer norm in float32, and casts the result back to the input's dtype."""
 
-    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        return layer_norm(
-            x,
-            module.normalized_shape,
-            *_cast_parameters(x, module.weight, module.bias),
-            module.eps,
-            out_dtype=out_dtype or x.dtype,
-            save_output=self.saves_output(x),
-        )
+    centered = True
+
+    def describe(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Formula:
+        parameters = cast_parameters(x.dtype, module.weight, module.bias)
+        return Formula(True, module.normalized_shape, *parameters, module.eps, out_dtype or x.dtype)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._accelerate.libraries import torch_nn
-from torch_ops._accelerate.norms import NormModule, autocast_dtype
+from torch_ops._accelerate.norms import Formula, NormModule, autocast_dtype
 from torch_ops._accelerate.replacement import PlainNorm, Replacement, qualified_name
 
 
@@ -16,8 +16,8 @@ def _out_dtype(module: NormModule, x: Tensor, asked: torch.dtype | None) -> torc
 class LayerNorm(torch_nn.LayerNorm):
     plain_norm: PlainNorm | None = PlainNorm(centered=True, disabling_flag="_fast_norm")
 
-    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        return super().normalize(module, x, _out_dtype(module, x, out_dtype))
+    def describe(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Formula:
+        return super().describe(module, x, _out_dtype(module, x, out_dtype))
 
 
 class LayerNorm2d(torch_nn.PermutedLayerNorm, LayerNorm):
@@ -27,8 +27,8 @@ class LayerNorm2d(torch_nn.PermutedLayerNorm, LayerNorm):
 class RmsNorm(torch_nn.RMSNorm):
     plain_norm = PlainNorm(centered=False, disabling_flag="_fast_norm")
 
-    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        return super().normalize(module, x, _out_dtype(module, x, out_dtype))
+    def describe(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Formula:
+        return super().describe(module, x, _out_dtype(module, x, out_dtype))
 
 
 _BY_NAME: dict[str, type[Replacement]] = {

@@ -18,10 +18,10 @@ from torch_ops._accelerate.libraries.handwritten_norms import (
     WithoutCasts,
     in_groups,
 )
-from torch_ops._accelerate.norms import Norm, NormModule, autocast_dtype
+from torch_ops._accelerate.norms import Formula, Norm, NormModule, autocast_dtype
 from torch_ops._accelerate.replacement import PlainNorm, Replacement
 from torch_ops._core.checks import compute_dtype
-from torch_ops._ops.norm.functional import layer_norm, rms_norm
+from torch_ops._ops.norm.functional import layer_norm
 
 
 class Gemma3n(RMSNorm):
@@ -34,34 +34,41 @@ class Gemma3n(RMSNorm):
 class Qwen4(Gemma):
     """Normalizes each group of features by itself, if it has a `group_size`."""
 
-    def call_kernel(
-        self, module: Any, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        if module.group_size is None or weight is None:
-            return super().call_kernel(module, x, weight, dtype)
-        grouped = in_groups(x, weight, module.group_size)
-        return super().call_kernel(module, *grouped, dtype).flatten(-2)
+    def is_described(self, module: Any) -> bool:
+        return module.group_size is None
+
+    def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
+        formula = self.describe(module, x, out_dtype)
+        if formula is None or formula.weight is None or module.group_size is None:
+            return super().normalize(module, x, out_dtype)
+        x, weight = in_groups(x, formula.weight, module.group_size)
+        grouped = formula._replace(shape=x.shape[-1:], weight=weight)
+        return grouped.apply(x, self.saves_output(x)).flatten(-2)
 
 
 class Dory(Weightless):
     """Divides by the L2 norm, which is an RMS norm with a weight of 1 / sqrt(width)."""
 
-    def call_kernel(
-        self, module: NormModule, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
+    def normalize(
+        self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None
+    ) -> Tensor | None:
+        if (formula := self.describe(module, x, out_dtype)) is None:
+            return None
         width = x.shape[-1]
         factor = x.new_full((width,), width**-0.5, dtype=compute_dtype(x.dtype))
-        return rms_norm(x, (width,), factor, self.eps(module) / width, dim=-1, out_dtype=dtype)
+        return formula._replace(weight=factor, eps=formula.eps / width).apply(x)
 
 
 class MuseSparkInputScaled(RMSNorm):
     """Multiplies by `1 + weight` before it normalizes."""
 
-    def call_kernel(
-        self, module: NormModule, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        scaled = x if weight is None else (x * (1 + weight)).to(x.dtype)
-        return super().call_kernel(module, scaled, None, dtype)
+    def normalize(
+        self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None
+    ) -> Tensor | None:
+        if (formula := self.describe(module, x, out_dtype)) is None:
+            return None
+        scaled = x if formula.weight is None else (x * (1 + formula.weight)).to(x.dtype)
+        return formula._replace(weight=None).apply(scaled, self.saves_output(x))
 
 
 class PocketTTS(Centered, WithoutCasts):
@@ -94,7 +101,7 @@ class SqueezeBert(torch_nn.LayerNorm):
         return (*module.normalized_shape, 3)
 
     def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        return super().normalize(module, x.permute(0, 2, 1), out_dtype).permute(0, 2, 1)
+        return self.over_last(module, x.permute(0, 2, 1), out_dtype).permute(0, 2, 1)
 
 
 class VideoPrism(torch_nn.LayerNorm):
@@ -112,7 +119,7 @@ class Nemotron(VideoPrism):
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         if (dtype := autocast_dtype(x)) is not None and module.weight.dtype is not torch.float32:
             x = x.to(module.weight.dtype)
-        return super().normalize(module, x, dtype)
+        return self.over_last(module, x, dtype)
 
 
 class EsmFold(Norm):
@@ -165,12 +172,13 @@ class Bit(torch_nn.GroupNorm):
 class Olmo(Norm):
     """Computes a layer norm in float32, with no parameters and a fixed eps."""
 
+    centered = True
+
     def weight(self, module: NormModule) -> None:
         return None
 
-    def normalize(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        shape, dtype = module.normalized_shape, out_dtype or x.dtype
-        return layer_norm(x, shape, eps=1e-5, out_dtype=dtype, save_output=self.saves_output(x))
+    def describe(self, module: NormModule, x: Tensor, out_dtype: torch.dtype | None) -> Formula:
+        return Formula(True, module.normalized_shape, None, None, 1e-5, out_dtype or x.dtype)
 
 
 class ConvNext(torch_nn.PermutedLayerNorm):
@@ -184,7 +192,10 @@ class ConvNext(torch_nn.PermutedLayerNorm):
     def normalize(self, module: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         if module.data_format == "channels_first":
             return super().normalize(module, x, out_dtype)
-        return torch_nn.LayerNorm.normalize(self, module, x, out_dtype)
+        return self.over_last(module, x, out_dtype)
+
+    def is_described(self, module: Any) -> bool:
+        return bool(module.data_format != "channels_first")
 
 
 # One original for each body of `forward`, by its model and class, with the most copied ones first.

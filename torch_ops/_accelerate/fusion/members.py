@@ -1,0 +1,84 @@
+"""Tells whether a fusion may take over the work of an inner module, and skip its call."""
+
+import functools
+import weakref
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from torch_ops._accelerate.libraries import torch_nn
+from torch_ops._accelerate.norms import Norm
+from torch_ops._accelerate.replacement import Settings, VerificationCache, qualified_name
+from torch_ops._core.compat import REPLICATE, is_in_backward, is_plain_call
+
+# The attributes that every module has.
+MODULE_STATE = frozenset(vars(Module()))
+# The modules that had a hook during their last forward pass.
+_WATCHED: weakref.WeakSet[Module] = weakref.WeakSet()
+
+
+def is_watched(module: Module) -> bool:
+    """Tells whether a hook expects the module to be called.
+
+    A checkpoint's recomputation must save the same tensors as its forward pass did. It therefore
+    gets that pass's answer, even if hooks have been added or removed in between.
+    """
+    if is_plain_call(module):
+        if is_dynamo_compiling() or not _WATCHED or module not in _WATCHED:
+            return False
+        if not is_in_backward():
+            _WATCHED.discard(module)
+    elif is_dynamo_compiling():
+        return True
+    elif not is_in_backward():
+        _WATCHED.add(module)
+    return module in _WATCHED
+
+
+def function_of(callee: object) -> object:
+    """Returns the function that the `kernels` library has wrapped in a module, or else `callee`."""
+    if not isinstance(callee, Module):
+        return callee
+    forward: Any = type(callee).forward
+    names = forward.__code__.co_freevars if qualified_name(forward).startswith("kernels.") else ()
+    return forward.__closure__[names.index("func")].cell_contents if "func" in names else callee
+
+
+def _patch_of(module: Module) -> Any:
+    """Returns the module's `Patch`, whose file imports this one."""
+    return getattr(module.__dict__.get(REPLICATE), "__self__", None)
+
+
+def replacement_of(module: object) -> Norm | None:
+    """Returns the replacement of a norm that is on the kernels, and None for anything else."""
+    if not isinstance(module, Module):
+        return None
+    patch = _patch_of(module)
+    found = patch.replacement if patch else _of_our_module(module)
+    return found if isinstance(found, Norm) else None
+
+
+def norm_of(module: object) -> Norm | None:
+    """Returns a norm's replacement if it can be fused, and nothing surrounds its `forward`."""
+    if not isinstance(module, Module):
+        return None
+    if (patch := _patch_of(module)) is not None:
+        found = patch.bare_replacement(module)
+    elif is_dynamo_compiling() or "forward" in module.__dict__:
+        return None
+    else:
+        found = _of_our_module(module)
+    return found if isinstance(found, Norm) and found.is_described(module) else None
+
+
+def _of_our_module(module: Module) -> object:
+    """The modules of `torch_ops.nn` have no patch, and need no verification."""
+    cls: Any = type(module)
+    return _of_our_class(cls) if qualified_name(cls.forward).startswith("torch_ops.") else None
+
+
+@functools.lru_cache(maxsize=64)
+def _of_our_class(cls: Any) -> object:
+    found = torch_nn.find(cls)
+    return found and found(cls.forward, Settings(), VerificationCache())

@@ -1,0 +1,145 @@
+"""The calls that stand for RoPE, and for the views between it and a norm, in rewritten code."""
+
+from collections.abc import Hashable
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torch_ops._accelerate.fusion import members, rotations
+from torch_ops._accelerate.fusion.deferred import Deferred, Normed, Sum, Viewed, current, value
+from torch_ops._accelerate.fusion.operands import TENSOR_TYPES, is_plain
+from torch_ops._accelerate.fusion.rotations import Rotation
+from torch_ops._accelerate.fusion.runtime import Runtime
+from torch_ops._accelerate.fusion.values import Pattern
+from torch_ops._ops.norm.rope.functional import normalize_and_rotate
+
+_TENSORS = Tensor, Deferred
+# The number of exact shapes for which the result of a verification is kept at hand.
+_RECENT_SIGNATURES = 256
+_NOT_VERIFIED = "its RoPE function computes something that the kernel does not"
+_LEARNED = "its RoPE tables require a gradient"
+
+
+def _inline(x: Any, cos: Any, rotate: Any, sin: Any) -> Any:
+    return x * cos + rotate(x) * sin
+
+
+def _is_bare_rms_norm(x: Any) -> bool:
+    if type(x) is not Normed or x.scale is not None or type(current(x.source)) is Sum:
+        return False
+    return not x.formula.centered and x.formula.bias is None
+
+
+def _view(x: Normed | Viewed, method: str, args: Any) -> Viewed | None:
+    """Applies a view to the norm's input instead, if that keeps its rows in the last dimensions."""
+    raw, heads_dim = value(x.like), x.heads_dim if type(x) is Viewed else None
+    if method in ("transpose", "permute"):
+        order = list(range(raw.ndim))
+        dims = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
+        if not all(type(dim) is int and -raw.ndim <= dim < raw.ndim for dim in dims):
+            return None
+        if method == "permute":
+            order = [order[dim] for dim in dims]
+        elif len(dims) == 2:
+            order[dims[0]], order[dims[1]] = order[dims[1]], order[dims[0]]
+        if order[-1] != raw.ndim - 1:
+            return None
+        viewed = getattr(raw, method)(*args)
+        return Viewed(
+            x, method, args, viewed, None if heads_dim is None else order.index(heads_dim)
+        )
+    if heads_dim is not None or not all(isinstance(a, int | tuple | list) for a in args):
+        return None
+    viewed, width = getattr(raw, "reshape" if method == "view" else method)(*args), raw.shape[-1]
+    if viewed.shape[-1:] == (width,):
+        return Viewed(x, method, args, viewed, None)
+    is_split = viewed.ndim > 1 and viewed.shape[-2] * viewed.shape[-1] == width
+    return Viewed(x, method, args, viewed, viewed.ndim - 2) if is_split else None
+
+
+def _with_norm(x: Any, cos: Tensor, sin: Tensor, rotation: Rotation, dtype: Any) -> Tensor:
+    raw, formula, heads_dim = value(x.like), x.formula, x.heads_dim if type(x) is Viewed else None
+    rest = formula.eps, formula.weight_offset, rotation.interleaved, rotation.per_pair, dtype
+    if heads_dim is None:
+        return normalize_and_rotate(raw, cos, sin, 1, formula.weight, *rest)
+    is_moved = heads_dim != raw.ndim - 2
+    if is_moved:
+        missing = (None,) * (raw.ndim - cos.ndim)
+        raw, cos, sin = (t.transpose(heads_dim, -2) for t in (raw, cos[missing], sin[missing]))
+    weight = None if formula.weight is None else formula.weight.view(raw.shape[-2:])
+    output = normalize_and_rotate(raw, cos, sin, 2, weight, *rest)
+    return output.transpose(heads_dim, -2) if is_moved else output
+
+
+class RopeRuntime(Runtime):
+    def follow(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function, with the fusions that it has inside."""
+        raise NotImplementedError
+
+    def view(self, x: Any, method: str, *args: Any) -> Any:
+        x = current(x)
+        if (type(x) is Viewed or _is_bare_rms_norm(x)) and not is_dynamo_compiling():
+            result = _view(x, method, args)
+            if result is not None:
+                return result
+        return getattr(value(x), method)(*[value(argument) for argument in args])
+
+    def rotate(self, *operands: Any) -> Any:
+        """Stands for `x * cos + rotate(x) * sin`."""
+        result = self._rope(_inline, operands, {})
+        return _inline(*[value(operand) for operand in operands]) if result is None else result
+
+    def rope(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands for the call of a function whose name says that it applies RoPE."""
+        function = members.function_of(callee)
+        if function is not callee and members.is_watched(callee):
+            return callee(*[value(argument) for argument in args], **kwargs)
+        result = self._rope(function, args, kwargs) if type(function) is FunctionType else None
+        if result is None:
+            return self.follow(function, *[value(argument) for argument in args], **kwargs)
+        return result
+
+    def _rope(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():
+            return None
+        tensors: list[Any] = []
+        operands = (*args, *kwargs.values()) if kwargs else args
+        values = rotations.describe(operands, tensors, _TENSORS)
+        if len(tensors) < 2 or not (isinstance(tensors[0], Deferred) or is_plain(tensors[0])):
+            return None
+        device, known = tensors[0].device, self.cache.signatures
+        key: Hashable = rotations.key_of(function), values, *kwargs
+        if (rotation := known.get(key, known)) is known:
+            if len(known) >= _RECENT_SIGNATURES:
+                known.clear()
+            rotation = rotations.identify(function, values, tuple(kwargs), device, self.cache)
+            known[key] = rotation
+        if rotation is None:
+            self.outcomes[Pattern.ROPE] = _NOT_VERIFIED
+            return None
+        count = len(rotation.out_dtypes)
+        tables = [value(table) for table in tensors[count:]]
+        for tensor in (*tensors[1:count], *tables):
+            is_usual = type(tensor) in TENSOR_TYPES or isinstance(tensor, Deferred)
+            if not is_usual or tensor.device != device:
+                return None
+        if tables[0].requires_grad or tables[-1].requires_grad:
+            self.outcomes[Pattern.ROPE] = _LEARNED
+            return None
+        cos, sin = rotation.tables(tables)
+        outputs = [
+            self._turn(current(x), cos, sin, rotation, dtype)
+            for x, dtype in zip(tensors, rotation.out_dtypes, strict=False)
+        ]
+        return outputs[0] if rotation.is_single else tuple(outputs)
+
+    def _turn(self, x: Any, cos: Tensor, sin: Tensor, rotation: Rotation, dtype: Any) -> Tensor:
+        if (type(x) is Viewed or _is_bare_rms_norm(x)) and not rotation.unzips:
+            self.outcomes[Pattern.NORM_ROPE] = None
+            output = _with_norm(x, cos, sin, rotation, dtype)
+        else:
+            self.outcomes[Pattern.ROPE] = None
+            output = rotation.apply(value(x), cos, sin, dtype)
+        return output.contiguous() if rotation.is_contiguous else output

@@ -1,0 +1,242 @@
+"""Finds out which call of the RoPE kernel a function amounts to, by running it on test inputs.
+
+Such a function takes one or two tensors to rotate, then its tables, and perhaps some options. Its
+source does not matter, so one verification serves every way to write it. The result holds for one
+*signature*: the function with its options, and the dtypes and the pattern of sizes of its tensors.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ops._accelerate import compare
+from torch_ops._accelerate.replacement import VerificationCache
+from torch_ops._accelerate.verify import in_isolation
+from torch_ops._accelerate.wrappers import is_liger
+from torch_ops._ops.rope.functional import rotate
+
+# Test inputs keep the sizes up to this one, and the last. Each larger size becomes a small one, so
+# a function that might compare a size with a larger number is not verified.
+_LARGEST_KEPT = 8
+_Tables = tuple[Tensor, Tensor]
+
+# The ways to get the cosines and the sines from a function's tables, and whether those then have
+# one entry for each pair of elements.
+_TWO_TABLES: list[tuple[Callable[[Tensor, Tensor], _Tables], bool]] = [
+    (lambda a, b: (a, b), False),
+    (lambda a, b: (a, b), True),
+    (lambda a, b: (a[..., : a.shape[-1] // 2], b[..., : b.shape[-1] // 2]), True),
+    (lambda a, b: (a[..., 0::2], b[..., 1::2]), True),
+    (lambda a, b: (a[..., 0::2], b[..., 0::2]), True),
+    (lambda a, b: (b, a), False),
+    (lambda a, b: (b, a), True),
+]
+_ONE_TABLE: list[tuple[Callable[[Tensor], _Tables], bool]] = [
+    (lambda a: (a.real, a.imag), True),
+    (lambda a: (a[..., a.shape[-1] // 2 :], a[..., : a.shape[-1] // 2]), False),
+    (lambda a: (a[..., 0], a[..., 1]), True),
+]
+_SELECTIONS: dict[int, Sequence[tuple[Callable[..., _Tables], bool]]] = {
+    1: _ONE_TABLE,
+    2: _TWO_TABLES,
+}
+# The dimensions that a function may add to its tables.
+_NEW_DIMS = (), (-2,), (-3,), (-2, -2)
+
+
+class Rotation(NamedTuple):
+    """Describes a function in terms of the kernel."""
+
+    select: Callable[..., _Tables]
+    per_pair: bool
+    new_dims: tuple[int, ...]
+    interleaved: bool
+    turns_back: bool  # The sines have the opposite sign.
+    unzips: bool  # The even elements of a head are first moved to its first half.
+    out_dtypes: tuple[torch.dtype, ...] = ()  # one for each tensor that is rotated
+    is_contiguous: bool = False  # The results are contiguous, whatever the inputs are.
+    is_single: bool = False  # The result is a tensor, and not a tuple.
+
+    def tables(self, tensors: Sequence[Tensor]) -> _Tables:
+        cos, sin = self.select(*tensors)
+        for dim in self.new_dims:
+            cos, sin = cos.unsqueeze(dim), sin.unsqueeze(dim)
+        return cos, -sin if self.turns_back else sin
+
+    def apply(self, x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.unzips:
+            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        return rotate(x, cos, sin, self.interleaved, self.per_pair, dtype)
+
+
+class _Described(NamedTuple):
+    """Stands for a tensor in a signature."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def describe(values: Sequence[Any], tensors: list[Any], types: Any) -> tuple[Any, ...]:
+    """Returns `values` without the instances of `types` among them, which go into `tensors`."""
+    described: list[object] = []
+    for value in values:
+        if isinstance(value, types):
+            tensors.append(value)
+            described.append(tuple.__new__(_Described, (tensors[-1].shape, tensors[-1].dtype)))
+        elif type(value) is tuple or type(value) is list:
+            described.append(describe(value, tensors, types))
+        else:
+            described.append(value if type(value) in _OPTION_TYPES else _UNKNOWN)
+    return tuple(described)
+
+
+_OPTION_TYPES = frozenset({type(None), bool, int, str, FunctionType})
+_UNKNOWN = object()
+
+
+def identify(
+    function: FunctionType,
+    values: tuple[Any, ...],
+    keywords: tuple[str, ...],
+    device: torch.device,
+    cache: VerificationCache,
+) -> Rotation | None:
+    """Returns what `function` does with the described `values`. The last go by `keywords`."""
+    sizes = {size for v in _flattened(values) if type(v) is _Described for size in v.shape[:-1]}
+    large = sorted(size for size in sizes if size > _LARGEST_KEPT)
+    smaller = {size: _LARGEST_KEPT + 1 + rank for rank, size in enumerate(large)}
+
+    def shrink(tensor: _Described) -> _Described:
+        shape = (*(smaller.get(size, size) for size in tensor.shape[:-1]), *tensor.shape[-1:])
+        return _Described(shape, tensor.dtype)
+
+    small = _replaced(values, shrink)
+    key: Hashable = key_of(function), small, keywords
+    if key not in cache.functions:
+        is_pure = all(map(_is_harmless, (function, *_flattened(values))))
+        where = device if is_liger(function) else torch.device("cpu")
+        probe = functools.partial(_probe, function, small, keywords, where)
+        cache.functions[key] = in_isolation(probe) if is_pure else None
+    rotation: Rotation | None = cache.functions[key]
+    return rotation
+
+
+def key_of(function: FunctionType) -> Hashable:
+    """Returns a value that is equal each time that a nested `def` makes its function anew."""
+    return id(function.__globals__), function.__code__
+
+
+def _flattened(values: tuple[Any, ...]) -> Iterator[Any]:
+    for value in values:
+        yield from _flattened(value) if type(value) is tuple else [value]
+
+
+def _replaced(value: Any, replace: Callable[[_Described], object]) -> Any:
+    if type(value) is tuple:
+        return tuple(_replaced(part, replace) for part in value)
+    return replace(value) if type(value) is _Described else value
+
+
+def _is_harmless(value: object, depth: int = 0) -> bool:
+    """Tells whether a function or an option has to do the same with large tensors as with small."""
+    if type(value) is _Described:
+        is_number = value.dtype.is_floating_point or value.dtype.is_complex
+        return is_number and len(value.shape) > 0 and 0 not in value.shape
+    if isinstance(value, FunctionType):
+        code, names = value.__code__, value.__globals__
+        used = [names[name] for name in code.co_names if name in names]
+        has_state = not all(isinstance(v, FunctionType | ModuleType | type) for v in used)
+        # The functions of other files are taken to be parts of a library.
+        helpers = [v for v in used if isinstance(v, FunctionType) and v.__globals__ is names]
+        parts = code, *(value.__defaults__ or ()), *(v for v in helpers if v is not value)
+        is_simple = not (has_state or value.__closure__) and depth < 4
+        return is_simple and all(_is_harmless(part, depth + 1) for part in parts)
+    if isinstance(value, CodeType):
+        return all(_is_harmless(constant, depth) for constant in value.co_consts)
+    if isinstance(value, int | float):
+        return abs(value) <= _LARGEST_KEPT
+    return value is None or isinstance(value, str | tuple | slice | type(...))
+
+
+class _Trial:
+    """Runs a function on random tensors, whose strides are not contiguous."""
+
+    def __init__(
+        self, call: Callable[[Any], Any], values: tuple[Any, ...], is_widened: bool
+    ) -> None:
+        generator = torch.Generator().manual_seed(0)
+        self.tensors: list[Tensor] = []
+
+        def make(described: _Described) -> Tensor:
+            shape, dtype = described
+            order = [*reversed(range(len(shape) - 1)), len(shape) - 1]
+            wide = torch.complex64 if dtype.is_complex else torch.float32
+            made = torch.randn([shape[dim] for dim in order], generator=generator, dtype=wide)
+            made = made.permute(order).to(wide if is_widened else dtype)
+            self.tensors.append(made.requires_grad_())
+            copies.append(made.clone())
+            return copies[-1]
+
+        copies: list[Tensor] = []
+        result = call(_replaced(values, make))
+        self.is_single = isinstance(result, Tensor)
+        self.outputs: Sequence[Tensor] = [result] if self.is_single else result
+        self.is_usual = type(self.outputs) is tuple or self.is_single
+        self.is_usual &= all(map(torch.equal, self.tensors, copies))
+        self.grads = [compare.random_grad(output) for output in self.outputs]
+        inputs = self.tensors[: len(self.outputs)]
+        self.stock_grads = torch.autograd.grad(
+            self.outputs, inputs, [g.clone() for g in self.grads]
+        )
+
+    def agrees_with(self, rotation: Rotation) -> bool:
+        tables = [table.detach() for table in self.tensors[len(self.outputs) :]]
+        tolerance = 8 * compare.relative_tolerance(*(tensor.dtype for tensor in self.tensors))
+        results = zip(self.tensors, self.outputs, self.grads, self.stock_grads, strict=False)
+        try:
+            cos, sin = rotation.tables(tables)
+            for x, stock, grad, stock_grad in results:
+                ours = rotation.apply(x, cos, sin, stock.dtype)
+                compare.check("output", ours, stock, tolerance)
+                (our_grad,) = torch.autograd.grad(ours, x, grad)
+                compare.check("gradient", our_grad, stock_grad, tolerance)
+        except (compare.Mismatch, RuntimeError, ValueError, TypeError, IndexError):
+            return False
+        return True
+
+
+def _probe(
+    function: FunctionType, values: tuple[Any, ...], keywords: tuple[str, ...], device: torch.device
+) -> Rotation | None:
+    def call(arguments: tuple[Any, ...]) -> Any:
+        count = len(arguments) - len(keywords)
+        named = dict(zip(keywords, arguments[count:], strict=True))
+        if device.type == "cpu":
+            return function(*arguments[:count], **named)
+        moved = [a.to(device) if isinstance(a, Tensor) else a for a in arguments[:count]]
+        with torch.cuda.device(device):
+            return tuple(output.cpu() for output in function(*moved, **named))
+
+    try:
+        wide, real = _Trial(call, values, is_widened=True), _Trial(call, values, is_widened=False)
+    except Exception:  # The function may be anything.
+        return None
+    selections = _SELECTIONS.get(len(real.tensors) - len(real.outputs), [])
+    flags = False, True
+    for unzips, turns_back, (select, per_pair), new_dims, interleaved in itertools.product(
+        flags, flags, selections if real.is_usual else [], _NEW_DIMS, flags
+    ):
+        rotation = Rotation(select, per_pair, new_dims, interleaved, turns_back, unzips)
+        if wide.agrees_with(rotation) and real.agrees_with(rotation):
+            pairs = zip(real.tensors, real.outputs, strict=False)
+            return rotation._replace(
+                out_dtypes=tuple(output.dtype for output in real.outputs),
+                is_contiguous=any(y.is_contiguous() > x.is_contiguous() for x, y in pairs),
+                is_single=real.is_single,
+            )
+    return None
