@@ -5,6 +5,7 @@ import copy
 import diffusion_models
 import pytest
 import torch
+from helpers import native_calls
 from pattern_census import census, error, step
 
 import torch_ops
@@ -141,3 +142,6 @@ def test_a_diffusion_model_compiles_to_one_graph(device, name, fresh_compiler):
     compiled = torch.compile(torch_ops.accelerate(model), fullgraph=True, backend="aot_eager")
     for found, stock in zip(step(compiled, run), expected, strict=True):
         assert error(found, stock) < 1e-4
+    calls = native_calls(lambda: run(compiled))[0]
+    assert calls["group_norm" if name == "vae" else "gated_add_norm"] > 0
+    assert not {"rope", "rms_norm_rope", "gated_add"} & {*calls}

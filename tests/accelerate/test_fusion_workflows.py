@@ -239,11 +239,11 @@ def test_sharding_with_fsdp2(tmp_path, order):
 # Liger changes transformers for the whole process.
 BESIDE_LIGER = """
 import torch, torch_ops, transformers
-from liger_kernel.transformers import apply_liger_kernel_to_qwen3 as liger
+from liger_kernel.transformers import apply_liger_kernel_to_llama as liger
 
 def build():
     torch.manual_seed(0)
-    return transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**{settings})).to({device!r})
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{settings})).to({device!r})
 
 def step(model):
     output = model(tokens, labels=tokens)
@@ -259,7 +259,7 @@ with torch.profiler.profile() as profiler:
     output, found = step(model)
 names = {{event.name for event in profiler.events()}}
 assert (found - expected).norm() < 1e-4 * expected.norm()
-assert {{"torch_ops::_rms_norm_rope_into", "torch_ops::_act_and_mul_into"}} <= names, names
+assert {{f"torch_ops::_{{op}}_into" for op in ("norm", "rope", "act_and_mul")}} <= names, names
 ligers = {{name for name in names if name.startswith("Liger") and "CrossEntropy" not in name}}
 assert not ligers, (ligers, torch_ops.report(model))
 assert (output.logits is None) == tokens.is_cuda  # Liger's fused loss makes no logits.

@@ -124,7 +124,7 @@ def error(ours, stock):
 
 
 def census(model, run, tolerance=1e-4):
-    """Compares `model` before and after `accelerate`, and tells which classes' patterns are fused."""
+    """Compares `model` before and after `accelerate`, and tells which patterns are fused."""
     with Patterns(model) as patterns:
         run(model)
     expected = step(model, run)

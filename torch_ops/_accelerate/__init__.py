@@ -9,6 +9,8 @@
 3. `patch.py` installs the replacement on the module instance, and keeps it there when another
    library wraps or resets `forward`.
 
+It then gives every other module to `fusion/`, whose replacements are patched in the same way.
+
 A step that rules a module out returns a `SkipReason`. `report.py` asks the same three steps for the
 current state of each module.
 """

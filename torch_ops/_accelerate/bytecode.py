@@ -43,11 +43,20 @@ def _super_forwards(cls: type) -> list[str]:
     return [qualified_name(forward) for forward in forwards[1:]]
 
 
-def _is_copy(cls: type[Module], path: str) -> bool:
+def _original(path: str) -> type[Module] | None:
+    """Returns the class that was defined as `path`, even if Liger has taken over its name."""
     module_name, _, name = path.rpartition(".")
-    original: type[Module] | None = getattr(_import(module_name), name, None)
+    named: type[Module] | None = getattr(_import(module_name), name, None)
+    if named is None:
+        return None
+    classes = [named] if named.__module__ == module_name else Module.__subclasses__()
     # Another library may have put its own code in the place of the original's.
-    if original is None or qualified_name(original.forward) != f"{path}.forward":
+    return next((c for c in classes if qualified_name(c.forward) == f"{path}.forward"), None)
+
+
+def _is_copy(cls: type[Module], path: str) -> bool:
+    original = _original(path)
+    if original is None:
         return False
     calls_super = "super" in original.forward.__code__.co_names
     if calls_super and _super_forwards(cls) != _super_forwards(original):

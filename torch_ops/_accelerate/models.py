@@ -25,6 +25,9 @@ def accelerate(
 ) -> Model:
     """Moves the norms and the fake quantizers of `model` to torch_ops's kernels, in place.
 
+    It also fuses RoPE, gated activations, residual adds, modulations and the SiLU after a group
+    norm, wherever a module's `forward` has them.
+
     Modules keep their class, parameters, buffers and hooks. A module is left alone if torch_ops
     does not know its `forward`, or if the two give different results on test inputs. `report`
     lists such modules with the reason.

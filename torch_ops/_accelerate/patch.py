@@ -74,6 +74,8 @@ class Patch:
         self.shortcut: Shortcut | None = None
         self._module: Callable[[], Module | None] = weakref.ref(module, self._on_module_deleted)
         self._class, self._state = type(module), vars(module)
+        # Dynamo cannot look this up in a class that diffusers has passed to `allow_in_graph`.
+        self.class_call = getattr(type(module), CALL)
 
     def _on_module_deleted(self, _: object) -> None:
         """Breaks the cycles between this patch and the module's `__dict__`."""
@@ -152,11 +154,10 @@ class Patch:
         self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         """Brings the patch up to date, and then calls the module. This is the guard's slow path."""
-        call_module = getattr(type(module), CALL)
         if is_compiling():
             # A trace must not change the module. If our `forward` is gone, the stock one runs,
             # which is what a compiled norm does anyway. Only its cast has to be made up for.
-            output = call_module(module, *args, **kwargs)
+            output = self.class_call(module, *args, **kwargs)
             casts = self.replacement.settings.low_precision and self.failure is None
             if casts and isinstance(output, Tensor):
                 return self.replacement.to_low_precision(output)
@@ -169,7 +170,7 @@ class Patch:
                 # Only a call can show that a wrapper reaches our `forward`, which clears this flag.
                 self.is_bypassed = not _is_our_forward(module, vars(module).get("forward"))
                 self.last_snapshot, self.shortcut = snapshot, self._make_shortcut(module)
-        output = call_module(module, *args, **kwargs)
+        output = self.class_call(module, *args, **kwargs)
         if is_first and is_candidate(module) and (reason := self.skip_reason()):
             _warn_once(f"torch_ops: a {type(module).__name__} has left the kernels: {reason}")
         return output
@@ -190,6 +191,7 @@ class Patch:
         """Installs our `forward` if it is missing. A changed class is matched and verified anew."""
         module, old_class = self.module, self._class
         self._class, self._state = type(module), vars(module)
+        self.class_call = getattr(type(module), CALL)
         stock = wrappers.stock_class(old_class).forward
         if self._class is not old_class or stock is not self.verified_forward:
             settings, cache = self.replacement.settings, self.replacement.cache
@@ -317,7 +319,7 @@ def call(self: Patch, /, *args: object, **kwargs: object) -> object:
         is_changed = module is not None and self.snapshot(module) != self.last_snapshot
     if is_changed or module is None:
         return self.call_after_change(self.module, args, kwargs)
-    return getattr(type(module), CALL)(module, *args, **kwargs)
+    return self.class_call(module, *args, **kwargs)
 
 
 @functools.lru_cache(_CACHED_CLASSES)

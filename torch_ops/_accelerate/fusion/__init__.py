@@ -5,7 +5,7 @@ calls of a `Fuser` (`runtime.py`). Those calls return `Deferred` values (`deferr
 note their operands. When the result is needed, one kernel computes all that has been noted. If the
 operands are unusual, or someone watches a module, the calls evaluate the stock expressions instead.
 
-The copy is made in four steps:
+`analysis.py` makes the copy in four steps:
 
 1. `source.py` reads the function's syntax tree, and checks it against the running bytecode.
 2. `roles.py` looks up what each call in it refers to: a norm, an activation, and so on.

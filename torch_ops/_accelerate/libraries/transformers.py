@@ -243,6 +243,7 @@ _BY_MODEL: dict[tuple[str, str], type[Replacement]] = {
     ("squeezebert", "SqueezeBertLayerNorm"): SqueezeBert,
     ("videoprism", "VideoPrismLayerNorm"): VideoPrism,
     ("vitdet", "VitDetLayerNorm"): VitDet,
+    ("bitnet", "BitNetRMSNorm"): Llama,  # for a process in which Liger has replaced Llama's class
 }
 _ORIGINALS = {
     f"transformers.models.{model}.modeling_{model}.{name}": replacement
