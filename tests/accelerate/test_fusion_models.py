@@ -143,5 +143,6 @@ def test_a_diffusion_model_compiles_to_one_graph(device, name, fresh_compiler):
     for found, stock in zip(step(compiled, run), expected, strict=True):
         assert error(found, stock) < 1e-4
     calls = native_calls(lambda: run(compiled))[0]
-    assert calls["group_norm" if name == "vae" else "gated_add_norm"] > 0
+    op, count = {"vae": ("group_norm", 1), "wan": ("norm", 5)}.get(name, ("gated_add_norm", 2))
+    assert calls[op] >= count
     assert not {"rope", "rms_norm_rope", "gated_add"} & {*calls}
