@@ -36,6 +36,7 @@ void act_and_mul_backward_into(Tensor grad_tensor, Tensor gate_tensor, Tensor up
   const Operand grad(kOp, "grad_output", grad_tensor), gate(kOp, "gate", gate_tensor),
       up(kOp, "up", up_tensor);
   Operand grad_gate(kOp, "grad_gate", grad_gate_tensor), grad_up(kOp, "grad_up", grad_up_tensor);
+  grad_up.may_replace(grad);
   check_placement({&gate, &up, &grad}, {&grad_gate});
   check_placement({&gate, &up, &grad}, {&grad_up});
   for (const Operand* operand :

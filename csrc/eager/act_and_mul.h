@@ -44,7 +44,11 @@ inline Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
   const IValue& activation = options[kOptions.activation];
   Slots result;
   if (needs[kInputs.input]) result[kInputs.input] = new_like(input);
-  if (needs[kInputs.up]) result[kInputs.up] = new_like(up);
+  if (needs[kInputs.up]) {
+    // Memory peaks here, at the start of a transformer's backward pass.
+    const bool is_reused = is_unshared(grads[0]) && grads[0].is_contiguous() && up.is_contiguous();
+    result[kInputs.up] = is_reused ? grads[0] : new_like(up);
+  }
   if (up.defined()) {
     backward_into(grads[0], input, up, activation, result[kInputs.input], result[kInputs.up]);
   } else if (needs[kInputs.input]) {

@@ -201,6 +201,16 @@ inline Tensor contiguous(const Tensor& tensor) {
   return tensor.defined() ? tensor.contiguous() : tensor;
 }
 
+// Returns whether nothing else can reach the memory of an incoming gradient, so that a backward
+// pass may overwrite it. Torch's engine uses the same test before it accumulates in place, but
+// leaves out views. The gradient that a linear layer returns is a view, of a base that only the
+// view holds.
+inline bool is_unshared(const Tensor& grad) {
+  if (grad.use_count() != 1) return false;
+  if (!grad.is_view()) return grad.storage().use_count() == 1;
+  return grad._base().use_count() == 1 && grad.storage().use_count() == 2;
+}
+
 // Allocates a contiguous gradient for `tensor`, or returns an undefined one if it is not needed.
 inline Tensor new_grad(const Tensor& tensor, bool is_needed) {
   return is_needed ? new_empty(tensor, tensor.sizes(), tensor.scalar_type()) : Tensor();

@@ -12,6 +12,7 @@ from norm_helpers import assert_rounded_from
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_ops
+from torch_ops._core import eager
 from torch_ops._ops.activation.functional import act_and_mul_halves
 
 EACH_ACTIVATION = pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -97,6 +98,38 @@ def test_the_halves_of_one_tensor(device, dtype, shape, activation, gate_first):
 def test_layouts_of_halves(device, layout):
     x, _, grad = operands((5, 6, 48), torch.bfloat16, device)
     check_halves(LAYOUTS[layout](x), grad[..., :24])
+
+
+@pytest.mark.parametrize("keeper", ["nobody", "hook", "view", "node hook", "caller", "sibling"])
+def test_the_incoming_gradient_is_overwritten_only_if_nobody_holds_it(device, keeper):
+    gate, up, grad = operands((3, 7, 40), torch.float32, device)
+    leaves = [t.requires_grad_() for t in (gate, up, torch.zeros_like(up))]
+    weight, kept = torch.eye(40, device=device, dtype=grad.dtype), []
+    expected = torch.autograd.grad(F.silu(gate) * up, leaves[:2], grad)
+    original, output = grad.clone(), torch_ops.act_and_mul(gate, up)
+    if keeper in ("hook", "view"):
+        output.register_hook(lambda g: kept.append(g if keeper == "hook" else g.view(g.shape)))
+    elif keeper == "node hook":
+        output.grad_fn.register_hook(lambda _, incoming: kept.append(incoming[0]))
+    output = output + leaves[2] if keeper == "sibling" else output
+    output = output if keeper == "caller" else output @ weight
+    *found, sibling = torch.autograd.grad(output, leaves, grad, allow_unused=True)
+    torch.testing.assert_close(found, list(expected))
+    for tensor in (grad, *kept, *[sibling] * (keeper == "sibling")):
+        torch.testing.assert_close(tensor, original)
+
+
+def test_the_backward_pass_after_a_linear_layer_allocates_one_gradient(device):
+    gate, up, grad = operands((4, 64, 256), torch.float32, device)
+    leaves, weight = (gate.requires_grad_(), up.requires_grad_()), torch.eye(256, device=device)
+
+    def allocated():
+        output = F.linear(torch_ops.act_and_mul(gate, up), weight)
+        return allocated_bytes(lambda: torch.autograd.grad(output, leaves, grad), device)[0]
+
+    allocated()  # cuBLAS allocates its workspace once.
+    # The linear layer allocates one more, and so does the Python path.
+    assert allocated() == (3 if eager.layer is eager.ABSENT else 2) * gate.nbytes
 
 
 def test_halves_are_neither_copied_nor_concatenated(device):
