@@ -13,6 +13,7 @@
 #include "norm/cuda/crosswise/plan.h"
 #include "norm/cuda/resident/backward_plan.h"
 #include "norm/cuda/resident/forward_plan.h"
+#include "norm/cuda/rotated/plan.h"
 #include "norm/cuda/spread/plan.h"
 #include "norm/cuda/streaming/plan.h"
 #include "quant/dynamic/cuda/plan.h"
@@ -112,6 +113,7 @@ void check_backward(const char* kind, BackwardKind path, int pack_size, StagingN
   REQUIRE(shared_bytes + kStaticSharedBytes <= device.shared_bytes);
   REQUIRE(blocks * (shared_bytes + kReservedSharedBytes) <= sm_shared_bytes);
   REQUIRE(blocks * threads <= std::min(sm_threads, backward_threads(plan->words_per_thread)));
+  REQUIRE(!problem.is_heavy() || blocks * threads <= heavy_threads(path, pack_size));
   REQUIRE(columns * plan->block.lanes >= plan->block_packs * pack_size);
   REQUIRE(int64_t{plan->block_packs} * pack_size * plan->cluster_blocks >= width);
 
@@ -121,13 +123,30 @@ void check_backward(const char* kind, BackwardKind path, int pack_size, StagingN
   REQUIRE(splits.splits % (splits.launches == 1 ? period : period - 1) == 0);
   // If the recommended workspace were too small for these splits, SMs would stay idle without any
   // error.
-  const int64_t sums = 2 * round_up(width, 4) * splits.splits * splits.launches;
+  const int kinds = path == BackwardKind::kGatedAdd ? 3 : 2;
+  const int64_t sums = kinds * round_up(width, 4) * splits.splits * splits.launches;
   REQUIRE(sums <= plan_partial_sums(width << 20, width, device.sm_count));
   if (!wants_tail(width << 30, width, device.sm_count)) return;
   REQUIRE(period == 1 && 2 * sums <= plan_partial_sums(width << 30, width, device.sm_count));
   for (int64_t tiles : {int64_t{splits.splits}, 100 * splits.splits + width, int64_t{1} << 40}) {
     const int tail = plan_tail(tiles, splits.splits);
     REQUIRE(tail >= 0 && tail < tiles && (tiles - tail) % splits.splits == 0);
+  }
+}
+
+void check_fusions(int pack_size) {
+  if (width % pack_size != 0 || bytes == 8) return;
+  check_backward("gated add backward", BackwardKind::kGatedAdd, pack_size, {4 * bytes});
+  for (int size : {pack_size, 4}) {
+    check_backward("rotated backward", BackwardKind::kRotated, size, {2 * bytes});
+  }
+  const char* kind = "rotated forward";
+  for (int inner_rows : {1, 9, 11, 24}) {
+    const auto plan = plan_rotated_forward(width, inner_rows);
+    if (!plan) return;
+    check_block(kind, plan->block);
+    REQUIRE(plan->block.threads() <= kRotatedThreads && inner_rows % plan->rounds == 0);
+    REQUIRE(plan->block.lanes * kRotatedColumns >= width);
   }
 }
 
@@ -229,6 +248,7 @@ int main(int, char** arguments) {
           if (width > 73728) check_spread(columns, kWarpSize * (tensors * columns * bytes + 16));
         }
         if (width > 131072) check_spread(64 / bytes, kWarpSize * 68);
+        check_fusions(pack_size);
         check_crosswise(pack_size);
         check_group_norms();
         check_block("streaming", plan_streaming_block(width));

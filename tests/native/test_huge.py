@@ -118,7 +118,12 @@ FAMILIES = [
     (dynamic(schemes.MX()), transposed, None, ["quantize_crosswise"]),
     (dynamic(schemes.Float8(block=(128, 128))), images, None, ["quantize_tiles"]),
     (rotated(torch_ops.rope), dense(128), None, ["rope_"]),
-    (rotated(torch_ops.rms_norm_rope, 128), dense(128), None, ["Rotate"]),
+    (
+        rotated(torch_ops.rms_norm_rope, 128),
+        dense(128),
+        None,
+        ["norm_forward_rotated", "FromRotated"],
+    ),
     # One gradient at a time, which saves the memory of two more such tensors.
     (lambda x, _: gated_rms_norm(x, x.detach(), 4096), dense(4096), None, ["GateBackward"]),
     (lambda x, _: gated_rms_norm(x.detach(), x, 4096), dense(4096), None, ["GateBackward"]),

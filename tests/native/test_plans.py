@@ -50,7 +50,7 @@ def test_plans_keep_within_the_limits_of_every_card(planners):
     for name, card in CARDS.items():
         broken, counts = run_on(planners, card)
         assert not broken[:10], name
-        assert len(counts) == 14 and min(counts) > 50, name
+        assert len(counts) == 17 and min(counts) > 50, name
     # The checks can fail: this card claims more shared memory for a block than its SMs have.
     assert run_on(planners, (132, 2048, 227, 64, 16))[0]
 

@@ -170,7 +170,7 @@ STEPS = {
     "rope": (rotation_step(torch_ops.rope), ["rope_packs"] * 2),
     "norm and rope": (
         rotation_step(lambda x, cos, sin, w: torch_ops.rms_norm_rope(x, cos, sin, 128, w), 128),
-        ["Rotate", "Rotate", DIRECT[2]],
+        ["norm_forward_rotated", "FromRotated", DIRECT[2]],
     ),
     "act_and_mul": (
         call_step(torch_ops.act_and_mul, (1000, 768), (1000, 768)),

@@ -19,10 +19,18 @@ TORCH_OPS_DEVICE void fetch_moments(const NormBackward& args, int64_t offset, bo
   copy_async<Real>(variance, static_cast<const Real*>(args.variance) + offset, bytes);
 }
 
+// The part of a stage that only a fused add with a gate has. `Addend` is void for other calls.
+template <class Addend, int kPacks, int N>
+struct AddendStage {
+  Pack<Addend, N> addend[kPacks][kWarpSize];
+};
+template <int kPacks, int N>
+struct AddendStage<void, kPacks, N> {};
+
 // The stage of one warp, which holds each thread's share of its row. `grad_summed` comes last, so
 // that a call without that tensor can leave it out (see `bytes`).
-template <class In, class Grad, int kPacks, int N = kPackSize<In, Grad>>
-struct BackwardStage {
+template <class In, class Grad, int kPacks, int N = kPackSize<In, Grad>, class Addend = void>
+struct BackwardStage : AddendStage<Addend, kPacks, N> {
   using Real = Compute<In>;
 
   Pack<In, N> input[kPacks][kWarpSize];

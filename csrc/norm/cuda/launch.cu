@@ -1,16 +1,17 @@
 // The entry points of the CUDA norms. They try the paths of paths.h, fastest first, until one
 // accepts the call.
-#include "norm/cuda/paths.h"
+#include "norm/cuda/parameter_grads.cuh"
 #include "norm/cuda/resident/backward_plan.h"
 
 namespace torch_ops::cuda {
 namespace {
 
-// Runs a call with a gate, with several sets of parameters, or from a saved output. Only the direct
-// path has kernels for these.
+// Runs a call with a gate, with a rotation, with several sets of parameters, or from a saved
+// output. Only the direct and the rotated paths have kernels for these.
 template <class Args>
 bool try_fused(const NormCall<Args>& call) {
-  if (call.args.addend_gate || call.args.tables) return false;
+  if (call.args.addend_gate) return try_gated_add(call);
+  if (call.args.tables) return try_rotated(call);
   if constexpr (std::is_same_v<Args, NormBackward>) {
     if (call.args.is_from_output()) return try_from_output(call);
   }
@@ -53,7 +54,13 @@ int64_t launch(const NormForward& args, const NormLayout<NormForward>& layout, W
 
 int64_t launch(const NormBackward& args, const NormLayout<NormBackward>& layout,
                Workspace workspace, Stream stream) {
-  return run<NormBackward>({args, layout, workspace, stream, stream_facts(stream)});
+  const NormCall<NormBackward> call{args, layout, workspace, stream, stream_facts(stream)};
+  if (args.addend_gate) {
+    if (has_short_sets(args.rows, args.sets.count.divisor(), call.device)) return kNotFused;
+    const int64_t least = ParameterGrads::least_workspace(args);
+    if (workspace.size < least) return least;
+  }
+  return run(call);
 }
 
 }  // namespace torch_ops::cuda

@@ -1,5 +1,5 @@
 // The kernel that ends a backward pass. It adds up the partial sums that the splits wrote, to give
-// the gradients of the weight and the bias. See parameter_grads.cuh.
+// the gradients of the parameters. See parameter_grads.cuh.
 #include "core/cuda/runtime.cuh"
 #include "norm/cuda/parameter_grads.cuh"
 
@@ -24,26 +24,29 @@ TORCH_OPS_DEVICE auto sum_pairwise(int first, Term term) {
 }
 
 // threadIdx.x selects a pack of columns, and threadIdx.y selects a slice, which is every kSlices-th
-// split. blockIdx.y selects the weight or the bias, and blockIdx.z the set of parameters.
+// split. blockIdx.y selects the kind of parameter, and blockIdx.z the set of parameters.
 //
 // Only the work before `pdl_wait` overlaps with the previous kernel, so all addresses are computed
 // there. The empty asm statement stops the compiler from moving that work past the wait.
-template <class Total, int kSlices>
-__global__ void __launch_bounds__(kThreads, 4) norm_add_partials(ParameterGrads grads) {
-  using Real = Compute<Total>;
+template <class Real, int kSlices>
+__global__ void __launch_bounds__(kThreads, 4)
+    norm_add_partials(const __grid_constant__ ParameterGrads grads) {
   constexpr int N = kPackSize<Real>, kLanes = kThreads / kSlices, kColumns = kLanes * N;
   using Group = Sums<Real, N>;
   __shared__ Group slices[kSlices][kLanes];
-  const int kind = blockIdx.y;
-  if (!grads.total(kind)) return;
+  const int kind = blockIdx.y, terms = grads.terms(kind);
+  // A gradient that all sets share has only one row.
+  if (!grads.total(kind) || terms == 1 || (terms > grads.splits() && blockIdx.z > 0)) return;
 
   const int64_t first = int64_t{blockIdx.x} * kColumns;
   const Real* partials =
       grads.partial<Real>(blockIdx.z * grads.splits() + threadIdx.y, kind, first + threadIdx.x * N);
-  Total* totals = static_cast<Total*>(grads.total(kind)) + blockIdx.z * grads.width() + first;
+  const DType dtype = grads.dtype(kind);
+  char* totals = static_cast<char*>(grads.total(kind)) +
+                 (blockIdx.z * grads.width() + first) * grads.total_bytes(kind);
   unsigned step = kSlices * grads.split_pitch();
   int columns = min(grads.width() - first, int64_t{kColumns});
-  int splits_left = threadIdx.x * N < columns ? grads.splits() - threadIdx.y : 0;
+  int splits_left = threadIdx.x * N < columns ? terms - threadIdx.y : 0;
   asm volatile("" : "+l"(partials), "+l"(totals), "+r"(step), "+r"(columns), "+r"(splits_left));
   __builtin_assume(__isGlobal(partials));
   __builtin_assume(__isGlobal(totals));
@@ -69,30 +72,33 @@ __global__ void __launch_bounds__(kThreads, 4) norm_add_partials(ParameterGrads 
     if (column >= columns) return;
     const Real total = sum_pairwise<kSlices>(
         0, [&](int slice) { return double{slices[slice][column / N][column % N]}; });
-    totals[column] = narrow<Total>(total);
+    dispatch_beside<Real>(dtype, [&](auto type) {
+      reinterpret_cast<decltype(type)*>(totals)[column] = narrow<decltype(type)>(total);
+    });
   }
-}
-
-template <class Total>
-void launch_add_partials(const ParameterGrads& grads, Stream stream) {
-  // Wide rows come with few splits and narrow rows with many, so the block's shape follows suit.
-  const int slices =
-      grads.splits() < 4 ? 1 : std::max<int>(4, power_of_two(ceil_div(grads.splits(), kBatch), 32));
-  const int lanes = kThreads / slices, columns = lanes * kPackSize<Compute<Total>>;
-  dispatch_constant<1, 4, 8, 16, 32>(slices, [&](auto constant) {
-    Launch(dim3(ceil_div(grads.width(), columns), kParameterKinds, grads.sets()),
-           dim3(lanes, slices), stream)
-        .run(norm_add_partials<Total, constant.value>, grads);
-  });
 }
 
 }  // namespace
 
 void ParameterGrads::add_partials(Stream stream) const {
-  if (splits_ == 1 || (!weight_ && !bias_)) return;
-  if (dtype_ == DType::kFloat64) return launch_add_partials<double>(*this, stream);
-  dispatch_beside<float>(dtype_,
-                         [&](auto type) { launch_add_partials<decltype(type)>(*this, stream); });
+  int most_terms = 1;
+  for (int kind = 0; kind < kinds_; ++kind) {
+    if (total(kind)) most_terms = std::max(most_terms, terms(kind));
+  }
+  if (most_terms == 1) return;
+  // Wide rows come with few splits and narrow rows with many, so the block's shape follows suit.
+  const int slices =
+      most_terms < 4 ? 1 : std::max<int>(4, power_of_two(ceil_div(most_terms, kBatch), 32));
+  const int lanes = kThreads / slices;
+  const auto run = [&](auto real) {
+    using Real = decltype(real);
+    dispatch_constant<1, 4, 8, 16, 32>(slices, [&](auto constant) {
+      Launch(dim3(ceil_div(width_, lanes * kPackSize<Real>), kinds_, sets_), dim3(lanes, slices),
+             stream)
+          .run(norm_add_partials<Real, constant.value>, *this);
+    });
+  };
+  dtype(kWeight) == DType::kFloat64 ? run(double{}) : run(float{});
 }
 
 }  // namespace torch_ops::cuda

@@ -1,7 +1,7 @@
 // Declares the paths of the CUDA norms, and the tests on a layout with which they accept or decline
 // a call. A path is a family of kernels for one kind of memory layout, and has a folder of its own.
-// The direct, peeled and staged paths share the kernels in resident/. docs/architecture.md compares
-// the paths.
+// The direct, peeled and staged paths share the kernels in resident/, and the rotated path uses the
+// backward one. docs/architecture.md compares the paths.
 #pragma once
 
 #include <optional>
@@ -36,19 +36,26 @@ struct NormCall {
   }
 
   bool has_aligned_parameters() const {
-    return is_pack_aligned(args.weight) && is_pack_aligned(args.bias) &&
-           (args.sets.weight_pitch | args.sets.bias_pitch) * element_bytes(args.parameter) %
-                   kPackBytes ==
-               0;
+    const auto is_aligned = [](const void* data, int64_t pitch, DType dtype) {
+      return is_pack_aligned(data) && pitch * element_bytes(dtype) % kPackBytes == 0;
+    };
+    const AddendGate& gate = args.addend_gate;
+    return is_aligned(args.weight, args.sets.weight_pitch, args.parameter) &&
+           is_aligned(args.bias, args.sets.bias_pitch, args.parameter) &&
+           is_aligned(gate.data, gate.pitch, gate.dtype);
   }
 
-  // Returns whether every tensor is contiguous and starts at an address that is aligned to a pack.
-  bool is_dense() const {
+  // Returns whether every tensor starts at an address that is aligned to a pack, and is contiguous
+  // if its rows are taken in the layout's order.
+  bool has_dense_tensors() const {
     for (int tensor = 0; tensor < Args::kTensors; ++tensor) {
       if (args.tensors[tensor] && !layout.rows.has_step(tensor, args.width)) return false;
     }
-    return are_all_packed(1) && layout.rows.has_step(layout.kMoments, 1);
+    return are_all_packed(1);
   }
+
+  // Returns whether, in addition, the layout has the rows in their own order.
+  bool is_dense() const { return has_dense_tensors() && layout.rows.has_step(layout.kMoments, 1); }
 
   // Maps a row's number to its offset in each of the tensors that are read.
   using RowMap = Layout<Args::kFirstWritten, 3>;
@@ -82,6 +89,10 @@ bool try_direct(const NormCall<NormForward>& call);
 bool try_direct(const NormCall<NormBackward>& call);
 bool try_gated(const NormCall<NormForward>& call);
 bool try_gated(const NormCall<NormBackward>& call);
+bool try_gated_add(const NormCall<NormForward>& call);
+bool try_gated_add(const NormCall<NormBackward>& call);
+bool try_rotated(const NormCall<NormForward>& call);
+bool try_rotated(const NormCall<NormBackward>& call);
 bool try_from_output(const NormCall<NormBackward>& call);
 bool try_images(const NormCall<NormForward>& call);
 bool try_images(const NormCall<NormBackward>& call);

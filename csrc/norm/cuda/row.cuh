@@ -4,32 +4,12 @@
 // In all paths, an index called `own` counts the columns that one thread holds, starting from 0.
 #pragma once
 
+#include "core/cuda/math.cuh"
 #include "core/cuda/pack.cuh"
 #include "core/cuda/team.cuh"
 #include "norm/args.h"
 
 namespace torch_ops::cuda {
-
-// The primitives that activation.inl and arithmetic.inl are written in.
-template <class Real>
-TORCH_OPS_DEVICE Real multiply_add(Real a, Real b, Real c) {
-  return fma(a, b, c);
-}
-template <class Real>
-TORCH_OPS_DEVICE Real broadcast(Real value) {
-  return value;
-}
-
-TORCH_OPS_DEVICE float sigmoid(float x) {
-  // The .ftz forms flush subnormal numbers to zero, which saves the instructions that scale them.
-  float power, result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
-  return result;
-}
-TORCH_OPS_DEVICE double sigmoid(double x) {
-  return 1 / (1 + exp(-x));
-}
 
 #include "norm/activation.inl"
 #include "norm/arithmetic.inl"

@@ -45,8 +45,8 @@ class Gate {
 
 // The backward prologue. The gate uses the entry of `kGradSummed`, so `read_grad_summed` reads it.
 template <class Pipeline>
-struct FromGated : FromInput<Pipeline> {
-  using FromInput<Pipeline>::FromInput;
+struct FromGated : FromUnbiased<Pipeline> {
+  using FromUnbiased<Pipeline>::FromUnbiased;
 
   template <class Visit>
   TORCH_OPS_DEVICE void normalize(const NormBackward& args, const Visit& visit,
@@ -59,11 +59,6 @@ struct FromGated : FromInput<Pipeline> {
             row.x[pack][i] * rstd * activate(args.activation, gate[i]).value;
       }
     });
-  }
-
-  // A gated norm has no bias. Leaving out the bias's sums saves a register for each column.
-  TORCH_OPS_DEVICE void accumulate(int own, float grad, float normal) {
-    this->sums[kWeight][own] = fma(grad, normal, this->sums[kWeight][own]);
   }
 };
 
@@ -84,8 +79,8 @@ class GateBackward {
     });
   }
 
-  template <class Visit>
-  TORCH_OPS_DEVICE void write(const NormBackward& args, const Visit& visit,
+  template <class Visit, class Prologue>
+  TORCH_OPS_DEVICE void write(const NormBackward& args, const Visit& visit, Prologue&,
                               RowGradient<float> row_gradient, float rstd, float* g, const float*) {
     // `pull` scales the part of the gradient that flows through rstd. That part goes to whichever
     // value rstd was computed from: the product x * activation(gate), or x alone.

@@ -11,7 +11,8 @@
 
 namespace torch_ops::cuda {
 
-template <class In, class Grad, class Written, int kWords, bool kPeeled>
+// Unless `AddendType` is void, the pipeline also fetches the addend of a fused add with a gate.
+template <class In, class Grad, class Written, int kWords, bool kPeeled, class AddendType = void>
 class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
   using Share = BackwardShare<In, Grad, kWords, Written>;
 
@@ -21,8 +22,11 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
   using typename Share::Real;
   using typename Share::Row;
   using Map = NormCall<NormBackward>::RowMap;
-  static constexpr bool kShifts = kPeeled;
-  using Stage = BackwardStage<In, Grad, kPacks, N>;
+  using Addend = AddendType;
+  using Stage = BackwardStage<In, Grad, kPacks, N, Addend>;
+  static constexpr bool kShifts = kPeeled, kHasAddend = !std::is_void_v<Addend>;
+  static constexpr int kMaxThreads =
+      kHasAddend ? heavy_threads(BackwardKind::kGatedAdd, N) : Share::kMaxThreads;
 
   TORCH_OPS_DEVICE DirectPipeline(const NormBackward& args, const Map& map,
                                   const TileSchedule& schedule)
@@ -68,9 +72,9 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
     // does not allow that, so the partial packs of such a row go through `copy_now`.
     const bool may_pass_end =
         kPeeled && (args_.rows - 1 - row) * static_cast<unsigned>(args_.width) < N;
-    const auto copy = [&](auto& packs, auto type, int tensor) {
-      using T = decltype(type);
-      const T* from = in_registers(args_.tensors[tensor].as<T>() + offsets[tensor] + column_);
+    const auto copy_row = [&](auto& packs, const auto* start) {
+      using T = std::decay_t<decltype(*start)>;
+      const T* from = in_registers(start + column_);
       const auto copy_pack = [&](int pack, bool carefully) {
         const int rest = left - pack_distance<N>(pack);
         const int count = kPeeled ? min(max(rest, 0), N) : rest > 0 ? N : 0;
@@ -89,11 +93,18 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
         for (int pack = 0; pack < kPacks; ++pack) copy_pack(pack, false);
       }
     };
+    const auto copy = [&](auto& packs, auto type, int tensor) {
+      copy_row(packs, args_.tensors[tensor].as<decltype(type)>() + offsets[tensor]);
+    };
     copy(stage.input, In{}, NormBackward::kInput);
     copy(stage.grad, Grad{}, NormBackward::kGradOutput);
     stage.fetch_moments(args_, row, exists(row), lane());
     if (args_.tensors[NormBackward::kGradSummed]) {
       copy(stage.grad_summed, In{}, NormBackward::kGradSummed);
+    }
+    if constexpr (kHasAddend) {
+      if (!args_.grad_addend_gate) return;
+      copy_row(stage.addend, static_cast<const Addend*>(args_.addend) + row * args_.addend_pitch);
     }
   }
 
@@ -125,6 +136,8 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
         use(pack, Pack<In, N>(stage.grad_summed[pack][lane()]));
       }
     }
+
+    TORCH_OPS_DEVICE auto addend(int pack) const { return stage.addend[pack][lane()]; }
 
     template <class T>
     TORCH_OPS_DEVICE void write(int tensor, const Real* values) const {
@@ -175,7 +188,7 @@ class DirectPipeline : public BackwardShare<In, Grad, kWords, Written> {
 // Plans and launches the backward kernel with the given prologue and epilogue. Returns false if the
 // layout does not suit this path, or if no plan fits.
 template <class In, class Grad, class Written, bool kPeeled, template <class> class Prologue,
-          template <class> class Epilogue>
+          template <class> class Epilogue, class Addend = void>
 bool try_direct_backward(const NormCall<NormBackward>& call) {
   using Widest = std::conditional_t<(sizeof(Written) > sizeof(Grad)), Written, Grad>;
   const auto rows = call.direct_rows(kPeeled ? 1 : kPackSize<In, Widest>);
@@ -186,21 +199,29 @@ bool try_direct_backward(const NormCall<NormBackward>& call) {
     const NormTensor& read = call.args.tensors[tensor];
     if (read) needs.read_bytes += element_bytes(read.dtype);
   }
-  const auto problem = backward_problem<In, Widest>(
-      call, kPeeled ? BackwardKind::kPeeled : BackwardKind::kDirect, needs);
+  constexpr BackwardKind kKind = kPeeled                  ? BackwardKind::kPeeled
+                                 : std::is_void_v<Addend> ? BackwardKind::kDirect
+                                                          : BackwardKind::kGatedAdd;
+  if constexpr (kKind == BackwardKind::kGatedAdd) needs.read_bytes += sizeof(Addend);
+  const auto problem = backward_problem<In, Widest>(call, kKind, needs);
   const auto plan = memoized(problem.width * 32 + needs.read_bytes, call.device,
                              [&] { return plan_backward(problem, call.device); });
   if (!plan) return false;
 
-  return dispatch_constant<16, 24, 32>(plan->words_per_thread, [&](auto words) {
-    using Pipeline = DirectPipeline<In, Grad, Written, words.value, kPeeled>;
+  const auto run = [&](auto words) {
+    using Pipeline = DirectPipeline<In, Grad, Written, words.value, kPeeled, Addend>;
     const int warps = plan->block.threads() / kWarpSize;
     const int64_t tiles =
         ceil_div(call.args.rows / call.args.sets.count.divisor(), plan->block.teams);
     return launch_backward<Pipeline, Prologue<Pipeline>, Epilogue<Pipeline>>(
         call, *plan, tiles, *rows, warps * plan->stages * Pipeline::Stage::bytes(call.args),
         problem.period(plan->block.teams));
-  });
+  };
+  if constexpr (kKind == BackwardKind::kGatedAdd) {
+    return dispatch_constant<kHeavyWords>(plan->words_per_thread, run);
+  } else {
+    return dispatch_constant<16, 24, 32>(plan->words_per_thread, run);
+  }
 }
 
 }  // namespace torch_ops::cuda

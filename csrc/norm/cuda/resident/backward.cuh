@@ -1,5 +1,5 @@
 // The resident backward kernel, which keeps a row in registers and so reads each tensor only once.
-// The direct, peeled and staged paths all use it.
+// The direct, peeled, staged and rotated paths all use it.
 //
 // A block loops over tiles, and a tile has one row for each of the block's teams. A thread has the
 // same columns in every row, so the weight and the sums for the parameter gradients stay in its
@@ -30,16 +30,22 @@ using BackwardTeam = Team<Real, backward_threads(16) * kMaxClusterBlocks, true>;
 // The base of every Pipeline, with the types and sizes of a thread's share of a row. The share
 // takes `kWords` 32-bit words once it is widened to the compute type. `WrittenType` is the element
 // type of the input's gradient.
-template <class InType, class GradType, int kWords, class WrittenType = InType>
+template <class InType, class GradType, int kWords, class WrittenType = InType,
+          int kMostElements = kPackSize<WrittenType>>
 struct BackwardShare {
   using In = InType;
   using Grad = GradType;
   using Written = WrittenType;
   using Real = Compute<In>;
-  static constexpr int N = std::min(kPackSize<In, Grad>, kPackSize<Written>);
+  static constexpr int N = std::min(kPackSize<In, Grad>, kMostElements);
   static constexpr int kColumns = kWords * 4 / sizeof(Real);
   static constexpr int kPacks = kColumns / N;
   static constexpr int kMaxThreads = backward_threads(kWords);
+  // A pipeline that serves only RMS norms clears this, which saves two additions for each element.
+  static constexpr bool kMayCenter = true;
+
+  // Returns the column at which one of the thread's packs starts, within the block's columns.
+  TORCH_OPS_DEVICE static int column_in_block(int pack) { return pack_column<N>(pack); }
 
   // What a thread reads of a row.
   struct Row {
@@ -99,7 +105,7 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
 
   for (int64_t tile = start; tile >= lowest; tile -= step) {
     const auto visit = pipeline.visit(tile);
-    const typename Pipeline::Row row = visit.read();
+    typename Pipeline::Row row = visit.read();
     const Real rstd = inverse_sqrt(row.exists ? row.variance + constants.eps : 1);
     Real normal[kColumns], gradient[kColumns];
     prologue.normalize(args, visit, row, rstd, normal);
@@ -118,8 +124,13 @@ __global__ void __launch_bounds__(Pipeline::kMaxThreads, 1)
     fetch(tile - schedule.stages * step);
     if (!args.tensors[NormBackward::kGradInput]) continue;
 
-    const RowGradient<Real> row_gradient = constants.gradient(team.sum(sums)).times(rstd);
-    epilogue.write(args, visit, row_gradient, rstd, gradient, normal);
+    RowGradient<Real> row_gradient{};
+    if constexpr (Pipeline::kMayCenter) {
+      row_gradient = constants.gradient(team.sum(sums)).times(rstd);
+    } else {
+      row_gradient.mean_g_normal = constants.average(team.sum(Sums<Real, 1>{sums[1]})[0]) * rstd;
+    }
+    epilogue.write(args, visit, prologue, row_gradient, rstd, gradient, normal);
     visit.finish_writing();
   }
 
@@ -163,7 +174,8 @@ bool launch_backward(const NormCall<NormBackward>& call, const BackwardPlan& pla
   const BlockSumsPlan block_sums = BlockSums<Pipeline>::plan(
       call.args, plan.block, without_padding(shared_limit) / plan.blocks_per_sm);
   PdlPrefetch pdl_prefetch(split_plan.splits * plan.cluster_blocks);
-  if (call.is_dense() && sets == 1) pdl_prefetch.add_last_rows(call.args, kPdlPrefetchBytes);
+  if (call.has_dense_tensors() && sets == 1)
+    pdl_prefetch.add_last_rows(call.args, kPdlPrefetchBytes);
   const auto run = [&](int64_t last_tile, int taken, int first_split) {
     const TileSchedule schedule{
         last_tile,   taken,

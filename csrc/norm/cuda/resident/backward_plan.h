@@ -38,7 +38,14 @@ struct BackwardPlan {
   }
 };
 
-enum class BackwardKind { kDirect, kPeeled, kStaged };
+enum class BackwardKind { kDirect, kPeeled, kStaged, kGatedAdd, kRotated };
+
+// The kernels of the gated add and of the rotated norm need more than five registers for each
+// column. They are built for only one number of words, and most of them for fewer threads.
+constexpr int kHeavyWords = 16;
+constexpr int heavy_threads(BackwardKind kind, int pack_size) {
+  return backward_threads(kind == BackwardKind::kRotated && pack_size == 8 ? 16 : 24);
+}
 
 struct BackwardProblem {
   BackwardKind kind;
@@ -46,6 +53,10 @@ struct BackwardProblem {
   int pack_size, input_bytes, real_bytes;
   StagingNeeds needs;
   int shared_bytes;
+
+  bool is_heavy() const {
+    return kind == BackwardKind::kGatedAdd || kind == BackwardKind::kRotated;
+  }
 
   // Peeled rows start at different places within a pack. Returns the number of tiles after which a
   // team's row starts at the same place again. For the other kinds of rows, that is 1.
@@ -126,6 +137,13 @@ inline SplitPlan plan_set_splits(int64_t sets, int64_t tiles, int resident, int 
   return {best, 1};
 }
 
+// Returns whether there are so many sets, with so few rows each, that the backward pass of a fused
+// add with a gate would spend most of its time on starting blocks and on writing their sums.
+inline bool has_short_sets(int64_t rows, int64_t sets, const Device& device) {
+  constexpr int kLeastRows = 16;
+  return sets > 2 * device.sm_count && rows < kLeastRows * sets;
+}
+
 // The cost terms of a backward plan, with the amount of each that a plan has:
 //   words16 ... words32   1 for the term that matches the plan's words per thread
 //   padding               the words that a team has room for, divided by the words that it uses
@@ -161,10 +179,15 @@ constexpr CostTable<BackwardTerms> kStagedBackward{"kStagedBackward", {
 
 // A second stage keeps memory busy while the threads compute. That pays on 16-bit rows, which need
 // the most arithmetic for each byte, and on staged tiles. Elsewhere, more bytes in flight only
-// scatter the accesses to memory.
-inline bool wants_two_stages(const BackwardProblem& problem, BlockShape block) {
+// scatter the accesses to memory. `sm_columns` counts the columns of all the teams on an SM.
+inline bool wants_two_stages(const BackwardProblem& problem, BlockShape block, int64_t sm_columns) {
   if (problem.kind == BackwardKind::kStaged) return true;
-  return problem.input_bytes == 2 && (problem.kind == BackwardKind::kDirect || block.lanes > 8);
+  // A gated add reads four tensors, so one stage usually has enough bytes in flight.
+  constexpr int kEnoughBytes = 40 << 10;
+  if (problem.kind == BackwardKind::kGatedAdd &&
+      sm_columns * problem.needs.read_bytes >= kEnoughBytes)
+    return false;
+  return problem.input_bytes == 2 && (problem.kind != BackwardKind::kPeeled || block.lanes > 8);
 }
 
 // Computes the cost terms of one candidate plan, and offers it to `cheapest`.
@@ -218,10 +241,14 @@ inline std::optional<BackwardPlan> plan_backward(const BackwardProblem& problem,
 
   Cheapest<BackwardPlan> cheapest;
   const auto consider = [&](int cluster, int64_t packs, int words) {
+    if (problem.is_heavy() && words != kHeavyWords) return;
+    if (problem.kind == BackwardKind::kRotated && cluster > 1) return;
+    const int register_threads = problem.is_heavy() ? heavy_threads(problem.kind, problem.pack_size)
+                                                    : backward_threads(words);
     const int columns = words * 4 / problem.real_bytes;
     const int stage_bytes = columns * problem.needs.read_bytes + 2 * problem.real_bytes;
     const int thread_bytes = stage_bytes + columns * problem.needs.written_bytes;
-    const int all_threads = std::min(backward_threads(words), shared_bytes / thread_bytes);
+    const int all_threads = std::min(register_threads, shared_bytes / thread_bytes);
     const int64_t lanes = std::max<int64_t>(ceil_div(packs * pack_words, words), least_lanes);
     for (int blocks : {1, 2, 4}) {
       const int max_threads = all_threads / blocks / kWarpSize * kWarpSize;
@@ -229,7 +256,8 @@ inline std::optional<BackwardPlan> plan_backward(const BackwardProblem& problem,
       BlockShape block = block_of_teams(lanes, max_threads);
       if (peeled && cluster > 1) block.teams = 1;
       const bool has_room = blocks * block.threads() * (thread_bytes + stage_bytes) <= shared_bytes;
-      const int stages = has_room && wants_two_stages(problem, block) ? 2 : 1;
+      const int64_t sm_columns = blocks * block.teams * packs * problem.pack_size;
+      const int stages = has_room && wants_two_stages(problem, block, sm_columns) ? 2 : 1;
       const BackwardPlan plan{words, block, cluster, static_cast<int>(packs), blocks, stages};
       const int resident = plan.resident_splits(device);
       const SplitPlan split_plan =

@@ -27,8 +27,6 @@ class BlockSums {
   using Group = Sums<Real, kGroup>;
 
  public:
-  using Held = Real[kParameterKinds][Pipeline::kColumns];
-
   static BlockSumsPlan plan(const NormBackward& args, BlockShape block, int shared_bytes) {
     const int kind_bytes = block.teams * team_bytes(block.lanes);
     const bool has_room = 2 * kind_bytes + sizeof(Group) <= shared_bytes;
@@ -41,20 +39,22 @@ class BlockSums {
     return {kinds, lanes, static_cast<int>(kinds * kind_bytes + sizeof(Group))};
   }
 
+  template <int kKinds>
   TORCH_OPS_DEVICE static void write(const ParameterGrads& grads, const Pipeline& pipeline,
                                      const BlockSumsPlan& plan, BlockPlace place,
-                                     const Held& sums) {
+                                     const Real (&sums)[kKinds][Pipeline::kColumns]) {
 #pragma unroll 1
-    for (int first_kind = 0; first_kind < kParameterKinds; first_kind += plan.kinds_at_once) {
+    for (int first_kind = 0; first_kind < kKinds; first_kind += plan.kinds_at_once) {
       if (!grads.total(first_kind)) continue;
+      const int kinds = first_kind == kAddendGate && kKinds > kAddendGate ? 1 : plan.kinds_at_once;
       __syncthreads();
 #pragma unroll
-      for (int kind = 0; kind < kParameterKinds; ++kind) {
+      for (int kind = 0; kind < kKinds; ++kind) {
         const unsigned slot = kind - first_kind;
-        if (slot < plan.kinds_at_once) share(slot * blockDim.y + threadIdx.y, sums[kind]);
+        if (slot < kinds) share(pipeline, slot * blockDim.y + threadIdx.y, sums[kind]);
       }
       __syncthreads();
-      add_teams(grads, pipeline, plan, place, first_kind);
+      add_teams(grads, pipeline, plan, place, first_kind, kinds);
     }
   }
 
@@ -73,14 +73,14 @@ class BlockSums {
   }
 
   // Stores this thread's sums in shared memory, in the order of their columns.
-  TORCH_OPS_DEVICE static void share(int team, const Real* sums) {
+  TORCH_OPS_DEVICE static void share(const Pipeline& pipeline, int team, const Real* sums) {
 #pragma unroll
     for (int own = 0; own < Pipeline::kColumns; own += kGroup) {
       Group group;
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) group[i] = sums[own + i];
       in_shared<Group>(
-          address(team, pack_column<Pipeline::N>(own / Pipeline::N) + own % Pipeline::N)) = group;
+          address(team, pipeline.column_in_block(own / Pipeline::N) + own % Pipeline::N)) = group;
     }
   }
 
@@ -88,14 +88,14 @@ class BlockSums {
   // of one parameter.
   TORCH_OPS_DEVICE static void add_teams(const ParameterGrads& grads, const Pipeline& pipeline,
                                          const BlockSumsPlan& plan, BlockPlace place,
-                                         int first_kind) {
+                                         int first_kind, int kinds) {
     // In a cluster, all teams have the same shift, so the columns of its blocks do not overlap.
     const int begin = place.first - pipeline.shift(0);
     const int end = min(static_cast<int>(grads.width()), begin + place.width);
     const int origin = max(begin, 0) & -kGroup, groups = (end - origin + kGroup - 1) / kGroup;
     const int thread = threadIdx.y * blockDim.x + threadIdx.x, lanes = plan.column_lanes;
     const int lane = thread & (lanes - 1), shift = __ffs(lanes) - 1;
-    const int tasks = groups * plan.kinds_at_once, teams = blockDim.y;
+    const int tasks = groups * kinds, teams = blockDim.y;
 #pragma unroll 1
     for (int turn = 0; turn < tasks; turn += blockDim.x * blockDim.y >> shift) {
       const int task = turn + (thread >> shift), slot = task >= groups;

@@ -16,6 +16,7 @@
 #include "norm/cuda/paths.h"
 #include "norm/cuda/resident/forward_plan.h"
 #include "norm/cuda/resident/fusions.cuh"
+#include "norm/cuda/resident/lookahead.cuh"
 
 namespace torch_ops::cuda {
 
@@ -54,53 +55,22 @@ struct RowShare {
   TORCH_OPS_DEVICE void finish_writing() {}
 };
 
-// Memory would be idle whenever all the blocks of an SM are computing. To keep it busy, each block
-// prefetches into the L2 cache a part of the input that a later block will read. This is only done
-// for contiguous tensors.
-class Lookahead {
- public:
-  Lookahead(const NormCall<NormForward>& call, const ForwardPlan& plan) {
-    if (!call.is_dense()) return;
-    const NormTensor& input = call.args.tensors[NormForward::kInput];
-    const int row_bytes = call.args.width * element_bytes(input.dtype);
-    const int distance = lookahead_bytes(call.args.tensors[NormForward::kAddend] ? 2 : 1);
-    start_ = input.as<char>();
-    distance_ = distance;
-    tile_bytes_ = plan.block.teams * row_bytes;
-    first_tiles_ = smaller(call.args.rows * row_bytes, distance) / tile_bytes_;
-    tiles_ = std::max<int64_t>(call.args.rows * row_bytes - distance, 0) / tile_bytes_;
-    share_bytes_ = tile_bytes_ / plan.cluster_blocks & -kPackBytes;
-  }
-
-  // No earlier block prefetches for the first blocks of the grid, so they prefetch their own rows
-  // while they wait for the previous kernel.
-  TORCH_OPS_DEVICE void prefetch_own() const { prefetch(first_tiles_, 0); }
-  TORCH_OPS_DEVICE void prefetch() const { prefetch(tiles_, distance_); }
-
- private:
-  TORCH_OPS_DEVICE void prefetch(unsigned tiles, int distance) const {
-    if (blockIdx.x >= tiles || threadIdx.x != 0 || threadIdx.y != 0) return;
-    const int64_t offset = int64_t{blockIdx.x} * tile_bytes_ + blockIdx.y * share_bytes_;
-    prefetch_to_l2(start_ + distance + (offset & -kPackBytes), share_bytes_);
-  }
-
-  const char* start_ = nullptr;
-  unsigned first_tiles_ = 0, tiles_ = 0;
-  int distance_ = 0, tile_bytes_ = 0, share_bytes_ = 0;
-};
-
 template <class Row, class Prologue, class Epilogue>
 __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
     norm_forward_resident(const __grid_constant__ NormForward args,
                           RowConstants<typename Row::Real> constants, int sm_count,
-                          Lookahead lookahead, const __grid_constant__ typename Row::Map map) {
+                          Lookahead lookahead, const __grid_constant__ SetPrefetch set_prefetch,
+                          const __grid_constant__ typename Row::Map map) {
   using Real = typename Row::Real;
   constexpr int N = Row::N, kPacks = Row::kPacks;
   constexpr bool kBranchFree = Row::kBranchFree;
   __shared__ typename ForwardTeam<Real, Row::kClustered>::Shared shared;
   ForwardTeam<Real, Row::kClustered> team(shared);
 
-  lookahead.prefetch_own();
+  const auto prefetch_set = [&](unsigned tile) {
+    if constexpr (Row::kHasSets) set_prefetch(tile);
+  };
+  lookahead.prefetch_own(prefetch_set);
   Row row(args, map);
   Prologue prologue(row);
   pdl_launch_dependents();
@@ -111,7 +81,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, Row::kMinBlocks)
 #pragma unroll 1
     for (int pack = 0; row.has(pack); ++pack) epilogue.prefetch(pack);
   }
-  lookahead.prefetch();
+  lookahead.prefetch_ahead(prefetch_set);
   team.assemble();
   row.finish_loading();
   prologue.apply(args, row);
@@ -193,7 +163,8 @@ void launch_forward(const NormCall<NormForward>& call, const ForwardPlan& plan, 
          shared_bytes)
       .as_clusters()
       .run(kKernel, call.args, RowConstants<typename Row::Real>(call.args), call.device.sm_count,
-           Lookahead(call, plan), map);
+           Lookahead(call, plan.block.teams, plan.cluster_blocks),
+           SetPrefetch(call.args, plan.block.teams), map);
 }
 
 }  // namespace torch_ops::cuda

@@ -1,6 +1,6 @@
 // The prologues and epilogues of the resident kernels. These are template arguments that say what a
 // kernel does before and after the normalization itself. This file has those of the plain norms and
-// of the fused add. direct/gated.cu and direct/from_output.cu have the others.
+// of the fused add. The files of the other fusions, in direct/ and rotated/, have their own.
 //
 // In the forward pass, a prologue changes the row before its moments are computed, and an epilogue
 // turns the normalized elements into the output. In the backward pass, a prologue finds the
@@ -94,14 +94,15 @@ struct Affine {
 };
 
 // The usual backward prologue, which computes the normalized row from the saved input. blockIdx.z
-// selects the set of parameters.
-template <class Pipeline>
-struct FromInput : AffineBackward<typename Pipeline::Real, Pipeline::kColumns> {
+// selects the set of parameters, and kKinds is the number of kinds of parameters to keep sums for.
+template <class Pipeline, int kKinds>
+struct FromInputOf
+    : AffineBackward<typename Pipeline::Real, Pipeline::kColumns, typename Pipeline::Real, kKinds> {
   using Real = typename Pipeline::Real;
   static constexpr int N = Pipeline::N;
 
-  TORCH_OPS_DEVICE FromInput(const NormBackward& args, const RowConstants<Real>& constants,
-                             const Pipeline& pipeline) {
+  TORCH_OPS_DEVICE FromInputOf(const NormBackward& args, const RowConstants<Real>& constants,
+                               const Pipeline& pipeline) {
     load_affine<typename Pipeline::In, N, Pipeline::kPacks>(
         args, constants, this->weight, nullptr, [&](auto* data, int pack) {
           return pipeline.load_weight(data + blockIdx.z * args.sets.weight_pitch, pack);
@@ -118,6 +119,17 @@ struct FromInput : AffineBackward<typename Pipeline::Real, Pipeline::kColumns> {
       normal[own] = renormalize(row.x[own / N][own % N], row.mean, rstd);
     }
   }
+};
+
+template <class Pipeline>
+struct FromInput : FromInputOf<Pipeline, kParameterKinds> {
+  using FromInputOf<Pipeline, kParameterKinds>::FromInputOf;
+};
+
+// The same prologue for a fusion that never has a bias.
+template <class Pipeline>
+struct FromUnbiased : FromInputOf<Pipeline, kWeight + 1> {
+  using FromInputOf<Pipeline, kWeight + 1>::FromInputOf;
 };
 
 // The backward epilogue of a fused add. It tests at run time whether there is a `kGradSummed`, so
@@ -141,8 +153,8 @@ struct AddResidualBackward {
 
   // The kernel calls this after it has summed over the team. Like `g`, `row_gradient` has already
   // been multiplied by rstd.
-  template <class Visit>
-  TORCH_OPS_DEVICE void write(const NormBackward& args, const Visit& visit,
+  template <class Visit, class Prologue>
+  TORCH_OPS_DEVICE void write(const NormBackward& args, const Visit& visit, Prologue&,
                               RowGradient<Real> row_gradient, Real, Real* g, const Real* normal) {
 #pragma unroll
     for (int own = 0; own < Pipeline::kColumns; ++own) g[own] = row_gradient(g[own], normal[own]);
