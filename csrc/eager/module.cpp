@@ -40,6 +40,27 @@ PyObject* takes_input(PyObject*, PyObject* input) {
   END_HANDLE_TH_ERRORS
 }
 
+PyObject* are_alike(PyObject* first, PyObject* second) {
+  if (!takes(first) || !THPVariable_CheckExact(second)) Py_RETURN_FALSE;
+  const Tensor &a = THPVariable_Unpack(first), &b = THPVariable_Unpack(second);
+  return PyBool_FromLong(is_usual(b) && a.dim() > 0 && a.sizes() == b.sizes() &&
+                         a.dtype() == b.dtype() && a.device() == b.device() && a.is_contiguous() &&
+                         b.is_contiguous());
+}
+
+// Wraps a function of two objects that computes nothing, and only answers a question.
+template <PyObject* kAnswer(PyObject*, PyObject*)>
+PyObject* answer(PyObject*, Arguments pair, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 2, "torch_ops: expected 2 arguments, got ", count);
+  try {
+    return kAnswer(pair[0], pair[1]);
+  } catch (const Declined&) {
+    Py_RETURN_NONE;
+  }
+  END_HANDLE_TH_ERRORS
+}
+
 template <class Function>
 Function function_at(pybind11::handle address) {
   return reinterpret_cast<Function>(address.cast<uintptr_t>());
@@ -83,6 +104,9 @@ PyMethodDef methods[] = {
     TORCH_OPS_FUNCTION(amax),
     TORCH_OPS_FUNCTION(rounded_linear),
     {"takes", takes_input, METH_O},
+    {"are_alike", reinterpret_cast<PyCFunction>(&answer<are_alike>), METH_FASTCALL},
+    {"rms_operands", reinterpret_cast<PyCFunction>(&answer<module_norm::rms_operands>),
+     METH_FASTCALL},
     {"set_up", reinterpret_cast<PyCFunction>(set_up), METH_VARARGS | METH_KEYWORDS},
     {}};
 

@@ -7,7 +7,7 @@
 
 namespace torch_ops::eager::module_norm {
 
-TORCH_OPS_RECORD(kCall, "torch_ops._core.eager:ABSENT.module_norm", input, shortcut);
+TORCH_OPS_RECORD(kCall, "torch_ops._core.eager:ABSENT.module_norm", input, residual, shortcut);
 TORCH_OPS_RECORD(kShortcut, "torch_ops._core.eager_interface:Shortcut", get_module, own_forward,
                  module_class, class_forward, centered, disabling_flag, eps_name, weight_offset,
                  is_handwritten);
@@ -75,11 +75,17 @@ class PlainModule {
   PyObject* parameters_;
 };
 
-inline Tensors serve(Arguments arguments) {
+// What a module's `forward` would read. The pointers are borrowed from `owner` and its shortcut.
+struct Attributes {
+  pybind11::object owner;
+  PyObject *centered, *weight, *bias, *eps, *weight_offset;
+  PyObject* shape;  // null for a handwritten norm
+};
+
+inline Attributes attributes_of(PyObject* tuple) {
   static PyObject *shape_name = PlainModule::name("normalized_shape"),
                   *weight_name = PlainModule::name("weight"),
-                  *bias_name = PlainModule::name("bias"), *last_dim = PyLong_FromLong(-1);
-  PyObject* tuple = arguments[kCall.shortcut];
+                  *bias_name = PlainModule::name("bias");
   require(PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == kShortcut.layout.size);
   const Arguments shortcut = PySequence_Fast_ITEMS(tuple);
   const pybind11::object owner = pybind11::handle(shortcut[kShortcut.get_module])();
@@ -89,32 +95,58 @@ inline Tensors serve(Arguments arguments) {
   require(module.is_still(shortcut[kShortcut.module_class], shortcut[kShortcut.class_forward],
                           shortcut[kShortcut.own_forward]) &&
           (flag == Py_None || module[flag] == Py_False));
+  return {owner,
+          centered,
+          module[weight_name],
+          centered == Py_True ? module[bias_name] : Py_None,
+          module[shortcut[kShortcut.eps_name]],
+          shortcut[kShortcut.weight_offset],
+          shortcut[kShortcut.is_handwritten] == Py_True ? nullptr : module[shape_name]};
+}
 
+// Whether `weight` has one element for each column of `input`, and the same dtype.
+inline bool fits(PyObject* weight, const Tensor& input) {
+  if (!THPVariable_CheckExact(weight)) return false;
+  const Tensor& gain = THPVariable_Unpack(weight);
+  return is_usual(gain) && gain.dim() == 1 && input.dim() > 0 && gain.size(0) == input.size(-1) &&
+         gain.dtype() == input.dtype();
+}
+
+inline Tensors serve(Arguments arguments) {
+  static PyObject* last_dim = PyLong_FromLong(-1);
+  const Attributes module = attributes_of(arguments[kCall.shortcut]);
   PyObject* call[kMostFields];
   std::fill_n(call, norm::kCall.layout.size, Py_None);
-  PyObject* weight = module[weight_name];
   call[norm::kCall.input] = arguments[kCall.input];
-  call[norm::kCall.weight] = weight;
-  if (centered == Py_True) call[norm::kCall.bias] = module[bias_name];
-  call[norm::kCall.eps] = module[shortcut[kShortcut.eps_name]];
-  call[norm::kCall.weight_offset] = shortcut[kShortcut.weight_offset];
+  call[norm::kCall.residual] = arguments[kCall.residual];
+  call[norm::kCall.normalized_shape] = module.shape;
+  call[norm::kCall.weight] = module.weight;
+  call[norm::kCall.bias] = module.bias;
+  call[norm::kCall.eps] = module.eps;
+  call[norm::kCall.weight_offset] = module.weight_offset;
   call[norm::kCall.save_output] = Py_False;
-  call[norm::kCall.centered] = centered;
-  pybind11::object shape;
-  if (shortcut[kShortcut.is_handwritten] == Py_True) {
-    require(THPVariable_CheckExact(weight));
+  call[norm::kCall.centered] = module.centered;
+  pybind11::object width;
+  if (!module.shape) {
     const Tensor& input = THPVariable_Unpack(arguments[kCall.input]);
-    const Tensor& gain = THPVariable_Unpack(weight);
-    require(is_usual(gain) && gain.dim() == 1 && gain.dtype() == input.dtype());
-    shape = pybind11::int_(gain.size(0));
+    require(fits(module.weight, input));
+    width = pybind11::int_(input.size(-1));
+    call[norm::kCall.normalized_shape] = width.ptr();
     call[norm::kCall.dim] = last_dim;
     call[norm::kCall.out_dtype] =
         reinterpret_cast<PyObject*>(torch::getTHPDtype(input.scalar_type()));
-  } else {
-    shape = pybind11::reinterpret_borrow<pybind11::object>(module[shape_name]);
   }
-  call[norm::kCall.normalized_shape] = shape.ptr();
   return norm::serve(call);
+}
+
+// Returns the weight and the eps of an RMS norm whose output has the input's dtype and strides.
+inline PyObject* rms_operands(PyObject* input_object, PyObject* shortcut) {
+  require(takes(input_object));
+  const Tensor& input = THPVariable_Unpack(input_object);
+  const Attributes module = attributes_of(shortcut);
+  require(module.centered == Py_False && fits(module.weight, input));
+  require(!module.shape || (input.is_contiguous() && !autocasts(DispatchKey::AutocastCUDA)));
+  return PyTuple_Pack(2, module.weight, module.eps);
 }
 
 }  // namespace torch_ops::eager::module_norm

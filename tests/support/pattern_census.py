@@ -143,14 +143,14 @@ def census(model, run, tolerance=1e-4):
 
 
 def away_from_kinks(model, run):
-    """Tries other weights if a check fails, since a rounding error can flip a ReLU's gradient."""
+    """Tries other weights, and then float64, since a rounding error can flip a ReLU's gradient."""
     for _ in range(3):
         with contextlib.suppress(AssertionError):
             return census(model, run)
         model.train().eval()  # Some models cache values that depend on their weights.
         for parameter in model.parameters():
             parameter.data += 1e-3 * torch.randn_like(parameter)
-    return census(model, run)
+    return census(model.double(), run)
 
 
 def sweep():

@@ -31,7 +31,7 @@ from torch_ops._accelerate import match, wrappers
 from torch_ops._accelerate.candidates import is_candidate
 from torch_ops._accelerate.replacement import Replacement, Settings, SkipReason, VerificationCache
 from torch_ops._core import eager
-from torch_ops._core.compat import CALL, REPLICATE
+from torch_ops._core.compat import CALL, REPLICATE, is_plain_call
 from torch_ops._core.eager_interface import Shortcut
 
 LOGGER = logging.getLogger("torch_ops")
@@ -72,6 +72,8 @@ class Patch:
         self.last_snapshot: object = None
         # If this is set, the C++ eager layer can check the module and run it by itself.
         self.shortcut: Shortcut | None = None
+        # What the guard may call in the place of a block, while `last_snapshot` holds.
+        self.direct: Callable[..., object] | None = None
         self._module: Callable[[], Module | None] = weakref.ref(module, self._on_module_deleted)
         self._class, self._state = type(module), vars(module)
         # Dynamo cannot look this up in a class that diffusers has passed to `allow_in_graph`.
@@ -139,12 +141,22 @@ class Patch:
 
     def bare_replacement(self, module: Module) -> Replacement | None:
         """Returns the replacement, if that is all that the module's `forward` runs."""
-        if not (self._is_bare(module) or is_compiling()):
-            if self._module() is not module or self.snapshot(module) == self.last_snapshot:
-                return None
+        is_own = self._module() is module
+        if is_own and not is_compiling() and self.snapshot(module) != self.last_snapshot:
             with LOCK:
                 self.refresh()
+                if self._is_bare(
+                    module
+                ):  # A fusion takes the place of the call that would do this.
+                    self._remember(module)
         return self.replacement if self._is_bare(module) else None
+
+    def _remember(self, module: Module) -> None:
+        """Notes the module's present state, and the faster ways to call it while that lasts."""
+        is_block = self.replacement.max_inputs == 0 and self.class_call is getattr(Module, CALL)
+        is_direct = is_block and self._is_bare(module)
+        self.direct = self.replacement.general_forward() if is_direct else None
+        self.last_snapshot, self.shortcut = self.snapshot(module), self._make_shortcut(module)
 
     def _is_bare(self, module: Module) -> bool:
         is_ours = getattr(module.__dict__.get("forward"), "__self__", None) is self
@@ -164,12 +176,11 @@ class Patch:
             return output
         with LOCK:
             self.refresh()
-            snapshot = self.snapshot(module)
-            is_first = snapshot != self.last_snapshot  # of the threads that saw this change
+            is_first = self.snapshot(module) != self.last_snapshot  # of the threads that saw this
             if is_first:
                 # Only a call can show that a wrapper reaches our `forward`, which clears this flag.
                 self.is_bypassed = not _is_our_forward(module, vars(module).get("forward"))
-                self.last_snapshot, self.shortcut = snapshot, self._make_shortcut(module)
+                self._remember(module)
         output = self.class_call(module, *args, **kwargs)
         if is_first and is_candidate(module) and (reason := self.skip_reason()):
             _warn_once(f"torch_ops: a {type(module).__name__} has left the kernels: {reason}")
@@ -309,17 +320,19 @@ def call(self: Patch, /, *args: object, **kwargs: object) -> object:
     """
     is_traced = is_dynamo_compiling()
     if not is_traced and self.shortcut and len(args) == 1 and not kwargs:
-        output = eager.layer.module_norm(args[0], self.shortcut)
+        output = eager.layer.module_norm(args[0], None, self.shortcut)
         if output is not None:
             return output
     module = self._module()
-    if is_traced:  # A graph break in the module must not make it share a frame with other classes.
-        is_changed = self.replacement.settings.low_precision and self.replacement.max_inputs > 0
-    else:
-        is_changed = module is not None and self.snapshot(module) != self.last_snapshot
-    if is_changed or module is None:
-        return self.call_after_change(self.module, args, kwargs)
-    return self.class_call(module, *args, **kwargs)
+    if is_traced:
+        # After a graph break, all classes would share the few graphs of `call_after_change`.
+        if module is not None and self.replacement.max_inputs == 0:
+            return self.class_call(module, *args, **kwargs)
+    elif module is not None and self.snapshot(module) == self.last_snapshot:
+        if self.direct is not None and is_plain_call(module):
+            return self.direct(module, *args, **kwargs)
+        return self.class_call(module, *args, **kwargs)
+    return self.call_after_change(self.module, args, kwargs)
 
 
 @functools.lru_cache(_CACHED_CLASSES)

@@ -34,6 +34,10 @@ class Layer:
         """Tells whether the input and torch's current modes allow the layer to serve a call."""
         return False
 
+    def are_alike(self, input: object, other: object) -> bool:
+        """Tells whether the layer takes two contiguous tensors of one shape, dtype and device."""
+        return False
+
     def norm(
         self,
         input: Tensor,
@@ -115,8 +119,14 @@ class Layer:
     def gated_add(self, input: Tensor, gate: Tensor, residual: Tensor) -> Tensor | None:
         """Computes `residual + input * gate`."""
 
-    def module_norm(self, input: object, shortcut: Shortcut) -> Tensor | None:
-        """Computes the forward pass of a norm module, from the module's own attributes."""
+    def module_norm(self, input: object, residual: Tensor | None, shortcut: Shortcut) -> Any:
+        """Computes the forward pass of a norm module, from the module's own attributes.
+
+        With a residual that `are_alike` accepts, it returns the output and the sum.
+        """
+
+    def rms_operands(self, input: object, shortcut: Shortcut) -> tuple[Tensor, Any] | None:
+        """Returns the weight and the eps of an RMS norm that keeps dtype and strides."""
 
     def fake_quantize(
         self, input: Tensor, qparams: tuple[object, ...], grad_factor: float | None

@@ -134,16 +134,18 @@ class Sum(Deferred):
 class Normed(Deferred):
     """`norm(source) * (scale + offset) + shift`, where the scale and the shift may be None."""
 
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    offset = 0.0
+    heads_dim = None  # as in `Viewed`
+    # Under torch.compile, this computes a norm that turns out to have no modulation.
+    stock: Callable[[], Tensor] | None = None
+
     def __init__(
         self, source: Tensor | Sum, formula: Formula, dtype: torch.dtype, log: Outcomes
     ) -> None:
         self.source = self.like = source
         self.formula, self.dtype, self.log = formula, dtype, log
-        self.scale: Tensor | None = None
-        self.shift: Tensor | None = None
-        self.offset = 0.0
-        # Under torch.compile, this computes a norm that turns out to have no modulation.
-        self.stock: Callable[[], Tensor] | None = None
 
     def changed(self, dtype: torch.dtype) -> "Normed":
         other = Normed(self.source, self.formula, dtype, self.log)
@@ -207,8 +209,11 @@ class Viewed(Deferred):
 class Called(Deferred):
     """The call of a group norm or an activation on `like`, which `kernel` can take further."""
 
-    def __init__(self, callee: Any, x: Any, keywords: dict[str, str], kernel: Any) -> None:
-        self.callee, self.like, self.keywords, self.kernel = callee, x, keywords, kernel
+    def __init__(
+        self, callee: Any, x: Any, keywords: dict[str, str], kernel: Any, dtype: torch.dtype
+    ) -> None:
+        self.callee, self.like, self.keywords = callee, x, keywords
+        self.kernel, self.dtype = kernel, dtype
 
     def compute(self) -> Tensor:
         result: Tensor = self.callee(value(self.like), **self.keywords)
@@ -216,15 +221,11 @@ class Called(Deferred):
 
 
 class GroupNormed(Called):
-    def __init__(self, module: Any, x: Tensor, replacement: Any, dtype: torch.dtype) -> None:
-        super().__init__(module, x, {}, replacement)
-        self.dtype = dtype
+    """Its `kernel` is the norm's replacement."""
 
 
 class Activated(Called):
-    def __init__(self, callee: Any, x: Any, keywords: dict[str, str], name: str) -> None:
-        super().__init__(callee, x, keywords, name)
-        self.dtype = x.dtype
+    """Its `kernel` is the name of the activation."""
 
 
 class OnePlus(Deferred):

@@ -66,7 +66,9 @@ def plan(
         elif run.unsafe & run.useful_deferred:
             deferred = run.useful_deferred - run.unsafe
         elif run.sites and (normed is None or normed in run.useful_deferred):
-            return Plan(run.sites, run.forced, frozenset(run.findings))
+            at_once = {n for n in run.forced if n in run.sites and run.sites[n].method == "norm"}
+            sites = run.sites | {n: run.sites[n]._replace(method="norm_now") for n in at_once}
+            return Plan(sites, run.forced - at_once, frozenset(run.findings))
         else:
             return None
 

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from types import FunctionType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -11,11 +12,12 @@ from torch_ops._accelerate.libraries import torch_nn
 from torch_ops._accelerate.norms import Norm
 from torch_ops._accelerate.replacement import Settings, VerificationCache, qualified_name
 from torch_ops._core.compat import REPLICATE, is_in_backward, is_plain_call
+from torch_ops._core.eager_interface import Shortcut
 
 # The attributes that every module has.
 MODULE_STATE = frozenset(vars(Module()))
 # The modules that had a hook during their last forward pass.
-_WATCHED: weakref.WeakSet[Module] = weakref.WeakSet()
+_WATCHED: set[weakref.ref[Module]] = set()
 
 
 def is_watched(module: Module) -> bool:
@@ -24,25 +26,38 @@ def is_watched(module: Module) -> bool:
     A checkpoint's recomputation must save the same tensors as its forward pass did. It therefore
     gets that pass's answer, even if hooks have been added or removed in between.
     """
-    if is_plain_call(module):
-        if is_dynamo_compiling() or not _WATCHED or module not in _WATCHED:
-            return False
-        if not is_in_backward():
-            _WATCHED.discard(module)
-    elif is_dynamo_compiling():
-        return True
-    elif not is_in_backward():
-        _WATCHED.add(module)
-    return module in _WATCHED
+    is_plain = is_plain_call(module)
+    if is_dynamo_compiling() or (is_plain and not _WATCHED):
+        return not is_plain
+    reference = weakref.ref(module, _WATCHED.discard)
+    if not is_in_backward():
+        (_WATCHED.discard if is_plain else _WATCHED.add)(reference)
+    return reference in _WATCHED
+
+
+def shortcut_of(module: Any) -> Shortcut | None:
+    """Returns what lets the eager layer check a norm by itself, which takes far less time."""
+    if is_dynamo_compiling():
+        return None
+    try:
+        shortcut: Shortcut | None = module.__dict__[REPLICATE].__self__.shortcut
+    except (AttributeError, KeyError):
+        return None
+    if shortcut is None or shortcut.get_module() is not module:
+        return None
+    return None if _WATCHED and weakref.ref(module) in _WATCHED else shortcut
 
 
 def function_of(callee: object) -> object:
     """Returns the function that the `kernels` library has wrapped in a module, or else `callee`."""
-    if not isinstance(callee, Module):
-        return callee
-    forward: Any = type(callee).forward
+    forward = getattr(type(callee), "forward", None)
+    return callee if type(forward) is not FunctionType else _wrapped_by(forward) or callee
+
+
+@functools.lru_cache(maxsize=64)
+def _wrapped_by(forward: Any) -> object:
     names = forward.__code__.co_freevars if qualified_name(forward).startswith("kernels.") else ()
-    return forward.__closure__[names.index("func")].cell_contents if "func" in names else callee
+    return forward.__closure__[names.index("func")].cell_contents if "func" in names else None
 
 
 def _patch_of(module: Module) -> Any:

@@ -19,7 +19,7 @@ def is_plain(x: Tensor) -> bool:
     if type(x) not in TENSOR_TYPES:
         return False
     if not is_dynamo_compiling() and eager.layer.takes(x):
-        return x.numel() > 0 and x.dim() > 0
+        return x.dim() > 0
     is_usual = x.dtype in FLOATING_DTYPES and x.layout is torch.strided and not x.is_nested
     if not (is_usual and x.ndim > 0 and x.numel() > 0):
         return False

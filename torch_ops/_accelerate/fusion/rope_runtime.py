@@ -1,6 +1,6 @@
 """The calls that stand for RoPE, and for the views between it and a norm, in rewritten code."""
 
-from collections.abc import Hashable
+import functools
 from types import FunctionType
 from typing import Any
 
@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_ops._accelerate.fusion import members, rotations
-from torch_ops._accelerate.fusion.deferred import Deferred, Normed, Sum, Viewed, current, value
-from torch_ops._accelerate.fusion.operands import TENSOR_TYPES, is_plain
+from torch_ops._accelerate.fusion.deferred import Deferred, Normed, Sum, Viewed, value
+from torch_ops._accelerate.fusion.operands import is_plain
 from torch_ops._accelerate.fusion.rotations import Rotation
 from torch_ops._accelerate.fusion.runtime import Runtime
 from torch_ops._accelerate.fusion.values import Pattern
 from torch_ops._ops.norm.rope.functional import normalize_and_rotate
 
-_TENSORS = Tensor, Deferred
 # The number of exact shapes for which the result of a verification is kept at hand.
 _RECENT_SIGNATURES = 256
 _NOT_VERIFIED = "its RoPE function computes something that the kernel does not"
@@ -26,30 +25,39 @@ def _inline(x: Any, cos: Any, rotate: Any, sin: Any) -> Any:
     return x * cos + rotate(x) * sin
 
 
-def _is_bare_rms_norm(x: Any) -> bool:
-    if type(x) is not Normed or x.scale is not None or type(current(x.source)) is Sum:
+def _is_rms_normed(x: Any) -> bool:
+    """Tells whether `x` is the output of an RMS norm alone, or a view of that, and still waits."""
+    if type(x) is Viewed:
+        return x.result is None
+    if type(x) is not Normed or x.result is not None or x.scale is not None:
         return False
-    return not x.formula.centered and x.formula.bias is None
+    has_sum = type(x.source) is Sum and x.source.result is None
+    return not (has_sum or x.formula.centered) and x.formula.bias is None
 
 
-def _view(x: Normed | Viewed, method: str, args: Any) -> Viewed | None:
+@functools.lru_cache(maxsize=256)
+def _order(method: str, args: tuple[Any, ...], rank: int) -> list[int] | None:
+    """Returns the new order of the dimensions, if the last one stays in its place."""
+    order = list(range(rank))
+    dims = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
+    if not all(type(dim) is int and -rank <= dim < rank for dim in dims):
+        return None
+    if method == "permute":
+        order = [order[dim] for dim in dims]
+    elif len(dims) == 2:
+        order[dims[0]], order[dims[1]] = order[dims[1]], order[dims[0]]
+    return order if order[-1:] == [rank - 1] else None
+
+
+def _view(x: Any, method: str, args: Any) -> Viewed | None:
     """Applies a view to the norm's input instead, if that keeps its rows in the last dimensions."""
-    raw, heads_dim = value(x.like), x.heads_dim if type(x) is Viewed else None
-    if method in ("transpose", "permute"):
-        order = list(range(raw.ndim))
-        dims = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
-        if not all(type(dim) is int and -raw.ndim <= dim < raw.ndim for dim in dims):
+    raw, heads_dim = value(x.like), x.heads_dim
+    if method == "transpose" or method == "permute":
+        is_hashable = list not in map(type, args)
+        if not is_hashable or (order := _order(method, args, raw.dim())) is None:
             return None
-        if method == "permute":
-            order = [order[dim] for dim in dims]
-        elif len(dims) == 2:
-            order[dims[0]], order[dims[1]] = order[dims[1]], order[dims[0]]
-        if order[-1] != raw.ndim - 1:
-            return None
-        viewed = getattr(raw, method)(*args)
-        return Viewed(
-            x, method, args, viewed, None if heads_dim is None else order.index(heads_dim)
-        )
+        heads_dim = None if heads_dim is None else order.index(heads_dim)
+        return Viewed(x, method, args, getattr(raw, method)(*args), heads_dim)
     if heads_dim is not None or not all(isinstance(a, int | tuple | list) for a in args):
         return None
     viewed, width = getattr(raw, "reshape" if method == "view" else method)(*args), raw.shape[-1]
@@ -60,7 +68,7 @@ def _view(x: Normed | Viewed, method: str, args: Any) -> Viewed | None:
 
 
 def _with_norm(x: Any, cos: Tensor, sin: Tensor, rotation: Rotation, dtype: Any) -> Tensor:
-    raw, formula, heads_dim = value(x.like), x.formula, x.heads_dim if type(x) is Viewed else None
+    raw, formula, heads_dim = value(x.like), x.formula, x.heads_dim
     rest = formula.eps, formula.weight_offset, rotation.interleaved, rotation.per_pair, dtype
     if heads_dim is None:
         return normalize_and_rotate(raw, cos, sin, 1, formula.weight, *rest)
@@ -79,8 +87,7 @@ class RopeRuntime(Runtime):
         raise NotImplementedError
 
     def view(self, x: Any, method: str, *args: Any) -> Any:
-        x = current(x)
-        if (type(x) is Viewed or _is_bare_rms_norm(x)) and not is_dynamo_compiling():
+        if _is_rms_normed(x) and not is_dynamo_compiling():
             result = _view(x, method, args)
             if result is not None:
                 return result
@@ -105,41 +112,31 @@ class RopeRuntime(Runtime):
         if is_dynamo_compiling():
             return None
         tensors: list[Any] = []
-        operands = (*args, *kwargs.values()) if kwargs else args
-        values = rotations.describe(operands, tensors, _TENSORS)
+        values = rotations.describe((*args, *kwargs.values()), tensors)
         if len(tensors) < 2 or not (isinstance(tensors[0], Deferred) or is_plain(tensors[0])):
             return None
-        device, known = tensors[0].device, self.cache.signatures
-        key: Hashable = rotations.key_of(function), values, *kwargs
-        if (rotation := known.get(key, known)) is known:
+        key = id(function.__code__), id(function.__globals__), values, *kwargs
+        known = self.cache.signatures
+        if (entry := known.get(key)) is None:
             if len(known) >= _RECENT_SIGNATURES:
                 known.clear()
-            rotation = rotations.identify(function, values, tuple(kwargs), device, self.cache)
-            known[key] = rotation
-        if rotation is None:
+            rotation = rotations.identify(function, values, tuple(kwargs), self.cache)
+            entry = known[key] = rotation, function.__code__  # No other code can then get its id.
+        if (rotation := entry[0]) is None:
             self.outcomes[Pattern.ROPE] = _NOT_VERIFIED
             return None
-        count = len(rotation.out_dtypes)
-        tables = [value(table) for table in tensors[count:]]
-        for tensor in (*tensors[1:count], *tables):
-            is_usual = type(tensor) in TENSOR_TYPES or isinstance(tensor, Deferred)
-            if not is_usual or tensor.device != device:
-                return None
+        tables = [*map(value, tensors[len(rotation.out_dtypes) :])]
         if tables[0].requires_grad or tables[-1].requires_grad:
             self.outcomes[Pattern.ROPE] = _LEARNED
             return None
         cos, sin = rotation.tables(tables)
-        outputs = [
-            self._turn(current(x), cos, sin, rotation, dtype)
-            for x, dtype in zip(tensors, rotation.out_dtypes, strict=False)
-        ]
+        outputs = []
+        for x, dtype in zip(tensors, rotation.out_dtypes, strict=False):
+            if _is_rms_normed(x) and not rotation.unzips:
+                self.outcomes[Pattern.NORM_ROPE] = None
+                output = _with_norm(x, cos, sin, rotation, dtype)
+            else:
+                self.outcomes[Pattern.ROPE] = None
+                output = rotation.apply(value(x), cos, sin, dtype)
+            outputs.append(output.contiguous() if rotation.is_contiguous else output)
         return outputs[0] if rotation.is_single else tuple(outputs)
-
-    def _turn(self, x: Any, cos: Tensor, sin: Tensor, rotation: Rotation, dtype: Any) -> Tensor:
-        if (type(x) is Viewed or _is_bare_rms_norm(x)) and not rotation.unzips:
-            self.outcomes[Pattern.NORM_ROPE] = None
-            output = _with_norm(x, cos, sin, rotation, dtype)
-        else:
-            self.outcomes[Pattern.ROPE] = None
-            output = rotation.apply(value(x), cos, sin, dtype)
-        return output.contiguous() if rotation.is_contiguous else output

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from torch_ops._accelerate import compare
+from torch_ops._accelerate.fusion.deferred import Deferred
+from torch_ops._accelerate.fusion.operands import TENSOR_TYPES
 from torch_ops._accelerate.replacement import VerificationCache
 from torch_ops._accelerate.verify import in_isolation
 from torch_ops._accelerate.wrappers import is_liger
@@ -79,19 +81,22 @@ class _Described(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
 
 
-def describe(values: Sequence[Any], tensors: list[Any], types: Any) -> tuple[Any, ...]:
-    """Returns `values` without the instances of `types` among them, which go into `tensors`."""
+def describe(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
+    """Returns `values` without their tensors, deferred or not, which go into `tensors`."""
     described: list[object] = []
     for value in values:
-        if isinstance(value, types):
+        kind = type(value)
+        if kind in TENSOR_TYPES or isinstance(value, Deferred):
             tensors.append(value)
-            described.append(tuple.__new__(_Described, (tensors[-1].shape, tensors[-1].dtype)))
-        elif type(value) is tuple or type(value) is list:
-            described.append(describe(value, tensors, types))
+            like = value if kind in TENSOR_TYPES else value.like
+            described.append(tuple.__new__(_Described, (like.shape, value.dtype, like.device)))
+        elif kind is tuple or kind is list:
+            described.append(describe(value, tensors))
         else:
-            described.append(value if type(value) in _OPTION_TYPES else _UNKNOWN)
+            described.append(value if kind in _OPTION_TYPES else _UNKNOWN)
     return tuple(described)
 
 
@@ -103,32 +108,30 @@ def identify(
     function: FunctionType,
     values: tuple[Any, ...],
     keywords: tuple[str, ...],
-    device: torch.device,
     cache: VerificationCache,
 ) -> Rotation | None:
     """Returns what `function` does with the described `values`. The last go by `keywords`."""
-    sizes = {size for v in _flattened(values) if type(v) is _Described for size in v.shape[:-1]}
+    tensors = [value for value in _flattened(values) if type(value) is _Described]
+    if len({tensor.device for tensor in tensors}) > 1:
+        return None
+    sizes = {size for tensor in tensors for size in tensor.shape[:-1]}
     large = sorted(size for size in sizes if size > _LARGEST_KEPT)
     smaller = {size: _LARGEST_KEPT + 1 + rank for rank, size in enumerate(large)}
 
     def shrink(tensor: _Described) -> _Described:
         shape = (*(smaller.get(size, size) for size in tensor.shape[:-1]), *tensor.shape[-1:])
-        return _Described(shape, tensor.dtype)
+        return tensor._replace(shape=shape)
 
     small = _replaced(values, shrink)
-    key: Hashable = key_of(function), small, keywords
+    # A nested `def` makes a new function each time, but with the same code.
+    key: Hashable = id(function.__globals__), function.__code__, small, keywords
     if key not in cache.functions:
         is_pure = all(map(_is_harmless, (function, *_flattened(values))))
-        where = device if is_liger(function) else torch.device("cpu")
+        where = tensors[0].device if is_liger(function) else torch.device("cpu")
         probe = functools.partial(_probe, function, small, keywords, where)
         cache.functions[key] = in_isolation(probe) if is_pure else None
     rotation: Rotation | None = cache.functions[key]
     return rotation
-
-
-def key_of(function: FunctionType) -> Hashable:
-    """Returns a value that is equal each time that a nested `def` makes its function anew."""
-    return id(function.__globals__), function.__code__
 
 
 def _flattened(values: tuple[Any, ...]) -> Iterator[Any]:
@@ -173,7 +176,7 @@ class _Trial:
         self.tensors: list[Tensor] = []
 
         def make(described: _Described) -> Tensor:
-            shape, dtype = described
+            shape, dtype, _ = described
             order = [*reversed(range(len(shape) - 1)), len(shape) - 1]
             wide = torch.complex64 if dtype.is_complex else torch.float32
             made = torch.randn([shape[dim] for dim in order], generator=generator, dtype=wide)

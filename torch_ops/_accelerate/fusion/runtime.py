@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, functional
 
 from torch_ops._accelerate.fusion import activations, members
+from torch_ops._accelerate.fusion.activations import Activation
 from torch_ops._accelerate.fusion.deferred import (
     Activated,
     Deferred,
@@ -38,8 +39,9 @@ from torch_ops._accelerate.fusion.operands import (
 )
 from torch_ops._accelerate.fusion.values import Pattern
 from torch_ops._accelerate.libraries.torch_nn import GroupNorm
-from torch_ops._accelerate.norms import Norm, autocast_dtype
+from torch_ops._accelerate.norms import Formula, Norm, autocast_dtype
 from torch_ops._accelerate.replacement import VerificationCache
+from torch_ops._core import eager
 from torch_ops._ops.activation.functional import act_and_mul, act_and_mul_halves
 from torch_ops._ops.norm import dtypes
 
@@ -62,9 +64,13 @@ class Runtime:
     def __init__(self, cache: VerificationCache) -> None:
         self.cache = cache
         self.outcomes: Outcomes = {}
+        # The last activation module: its `forward`, a copy of its attributes, and what it computes.
+        self._known: tuple[object, object, Activation | None] = None, None, None
 
     def value(self, x: Any) -> Any:
-        return x.value() if isinstance(x, Deferred) else x
+        if not isinstance(x, Deferred):
+            return x
+        return x.value() if x.result is None else x.result
 
     def compute_and_call(self, waiting: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stands for a call that might change the operands of the `waiting` values."""
@@ -101,6 +107,8 @@ class Runtime:
         return OnePlus(x) if is_plain(x) else x + one
 
     def add(self, a: Any, b: Any) -> Any:
+        if not is_dynamo_compiling() and eager.layer.are_alike(a, b):
+            return Sum(a, None, b, a.dtype, self.outcomes)
         a, b = current(a), current(b)
         result: Deferred | None
         if type(a) is Normed and a.scale is not None:
@@ -134,6 +142,10 @@ class Runtime:
         return Sum(x, gate, residual, _promote(term.dtype, other.dtype), self.outcomes)
 
     def multiply(self, a: Any, b: Any) -> Any:
+        is_activated = type(a) is Activated and a.result is None and not is_dynamo_compiling()
+        if is_activated and eager.layer.are_alike(a.like, b):
+            self.outcomes[Pattern.GATED_ACTIVATION] = None
+            return act_and_mul(a.like, b, activation=a.kernel)
         a, b = current(a), current(b)
         first, second = (b, a) if type(b) in (Activated, Normed) else (a, b)
         result: Tensor | Deferred | None
@@ -174,11 +186,9 @@ class Runtime:
             self.outcomes[Pattern.GATED_ACTIVATION] = None
             return act_and_mul_halves(gate.whole, name, gate.index == 0)
         gate, up = value(gate), value(up)
-        if not is_plain(up) or (up.shape, up.dtype, up.device) != (
-            gate.shape,
-            gate.dtype,
-            gate.device,
-        ):
+        if not (is_plain(up) and go_together(gate, up)):
+            return None
+        if up.shape != gate.shape or up.dtype is not gate.dtype:
             return None
         keeps_layout = is_in_row_order(gate) and is_in_row_order(up)
         if not (keeps_layout or (gate.stride() == up.stride() and is_dense(gate))):
@@ -196,7 +206,7 @@ class Runtime:
         """Stands for the call of another library's kernel for `activation(gate) * up`."""
         if not is_dynamo_compiling() and is_plain(gate):
             name = activations.identify_gated(function, gate.device, self.cache)
-            result = name and self._gate(Activated(function, gate, {}, name), up)
+            result = name and self._gate(Activated(function, gate, {}, name, gate.dtype), up)
             if isinstance(result, Tensor):
                 return result
         return function(gate, up)
@@ -207,7 +217,24 @@ class Runtime:
             return self.activate(callee, x)
         return self.norm(callee, x)
 
+    def norm_now(self, module: Any, x: Any) -> Any:
+        """Stands for the call of a norm whose result is needed at once."""
+        if type(x) is Sum and x.result is None and x.gate is None:
+            shortcut, layer = members.shortcut_of(module), eager.layer
+            if shortcut and x.dtype is x.like.dtype and layer.are_alike(x.like, x.residual):
+                results = layer.module_norm(x.like, x.residual, shortcut)
+                if results is not None:
+                    self.outcomes[Pattern.ADD_NORM] = None
+                    x.settle(results[1])
+                    return results[0]
+        x = current(x)
+        return value(self.norm(module, x)) if isinstance(x, Deferred) else module(x)
+
     def norm(self, module: Any, x: Any) -> Any:
+        shortcut = members.shortcut_of(module)
+        if shortcut and not shortcut.centered and (found := eager.layer.rms_operands(x, shortcut)):
+            formula = Formula(False, (), found[0], None, found[1], None, shortcut.weight_offset)
+            return Normed(x, formula, x.dtype, self.outcomes)
         x, replacement = current(x), members.norm_of(module)
         result: Deferred | None = None
         if replacement is not None and not members.is_watched(module):
@@ -244,30 +271,38 @@ class Runtime:
         if not is_plain(x) or type(module.weight) not in _OPTIONAL_TENSORS:
             return None
         dtype = replacement.out_dtype(x) or dtypes.result_dtype("accelerate", x, None, True)
-        return GroupNormed(module, x, replacement, dtype)
+        return GroupNormed(module, x, {}, replacement, dtype)
 
     def activate(self, callee: Any, x: Any, **keywords: Any) -> Any:
-        x, activation = current(x), self._identify(callee, keywords.get("approximate"))
-        if activation is not None and type(x) is GroupNormed:
-            if activation.name == "silu":
-                note(self.outcomes, Pattern.GROUP_NORM_SILU)
-                output = x.kernel.then_activate(x.callee, x.like, x.dtype, "silu")
-                if activation.is_in_place:
-                    x.settle(output)
-                return output
-        elif activation is not None and not (activation.is_in_place or is_dynamo_compiling()):
-            x = x if type(x) is Half else value(x)
-            like = x.whole if type(x) is Half else x
-            if is_plain(like) and (activation.is_one_op or autocast_dtype(like) is None):
-                return Activated(callee, x, keywords, activation.name)
+        activation = self._identify(callee, keywords)
+        if activation is None:
+            return callee(value(x), **keywords)
+        if type(x) is GroupNormed and x.result is None and activation.name == "silu":
+            note(self.outcomes, Pattern.GROUP_NORM_SILU)
+            output = x.kernel.then_activate(x.callee, x.like, x.dtype, "silu")
+            if activation.is_in_place:
+                x.settle(output)
+            return output
+        is_half = type(x) is Half and x.result is None
+        like = x.whole if is_half else value(x)
+        can_wait = not (activation.is_in_place or is_dynamo_compiling()) and is_plain(like)
+        if can_wait and (activation.is_one_op or autocast_dtype(like) is None):
+            return Activated(callee, x if is_half else like, keywords, activation.name, like.dtype)
         return callee(value(x), **keywords)
 
-    def _identify(self, callee: Any, approximate: Any) -> activations.Activation | None:
-        if not is_dynamo_compiling():
-            activation = activations.identify(callee, approximate, self.cache)
-        elif type(callee) is torch.nn.SiLU and "forward" not in callee.__dict__:
-            activation = activations.Activation("silu", callee.inplace)
-        else:  # Nothing can be verified during a trace.
-            activation = activations.Activation("silu") if callee is functional.silu else None
-        is_watched = activation and isinstance(callee, Module) and members.is_watched(callee)
-        return None if is_watched else activation
+    def _identify(self, callee: Any, keywords: dict[str, Any]) -> Activation | None:
+        if not isinstance(callee, Module):
+            if is_dynamo_compiling():  # Nothing can be verified during a trace.
+                return Activation("silu") if callee is functional.silu else None
+            return activations.identify(callee, keywords.get("approximate"), self.cache)
+        if keywords or members.is_watched(callee):
+            return None
+        if is_dynamo_compiling():
+            is_silu = type(callee) is torch.nn.SiLU and "forward" not in callee.__dict__
+            return Activation("silu", bool(callee.inplace)) if is_silu else None
+        forward, state, activation = self._known
+        if type(callee).forward is not forward or callee.__dict__ != state:
+            activation = activations.identify(callee, None, self.cache)
+            if activation is not None:
+                self._known = type(callee).forward, dict(callee.__dict__), activation
+        return activation
