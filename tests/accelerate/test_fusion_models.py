@@ -134,6 +134,7 @@ def test_a_new_attention_processor_is_followed():
     assert len(calls) == 2
 
 
+@pytest.mark.versioned
 @pytest.mark.parametrize("name", ["wan", "flux", "dit", "qwen-image", "vae"])
 def test_a_diffusion_model_compiles_to_one_graph(device, name, fresh_compiler):
     pytest.importorskip("diffusers")

@@ -155,7 +155,7 @@ def inputs(device="cpu", dtype=torch.float32):
 
 def step(module, operands, call=None):
     """Returns the output and every gradient that there is."""
-    output = (call or module)(*operands)
+    output = (module if call is None else call)(*operands)
     grad = torch.arange(output.numel(), device=output.device).cos().view(output.shape).bfloat16()
     leaves = [*operands, *module.parameters()]
     grads = torch.autograd.grad(output, leaves, grad.to(output.dtype), allow_unused=True)

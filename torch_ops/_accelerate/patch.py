@@ -159,7 +159,7 @@ class Patch:
         self.last_snapshot, self.shortcut = self.snapshot(module), self._make_shortcut(module)
 
     def _is_bare(self, module: Module) -> bool:
-        is_ours = getattr(module.__dict__.get("forward"), "__self__", None) is self
+        is_ours = wrappers.owner_of(module.__dict__.get("forward")) is self
         return is_ours and type(module).forward is self.verified_forward and self.module is module
 
     def call_after_change(

@@ -41,6 +41,11 @@ def unbound(value: object) -> object:
     return value.__func__ if isinstance(value, types.MethodType) else value
 
 
+def owner_of(value: object) -> object:
+    """Returns what a method is bound to, or None. In torch 2.11, Dynamo's `getattr` misses that."""
+    return value.__self__ if isinstance(value, types.MethodType) else None
+
+
 def _is_from_hub(function: object) -> bool:
     """Tells whether `kernels` loaded this `forward` from the Hub."""
     caches = (getattr(sys.modules.get(name), "_CACHED_LAYER", {}) for name in _KERNELS_MODULES)

@@ -48,7 +48,9 @@ class Analysis:
     ) -> Rewrite | None:
         """Returns the rewrite for a call with `args`, of which None stands for an unknown one."""
         function, receivers = unbind(callee)
-        if function is None or function in self._callers or len(self._callers) > _DEEPEST:
+        if function is None or is_nested(function):
+            return None
+        if function in self._callers or len(self._callers) > _DEEPEST:
             return None
         self._callers.append(function)
         try:
@@ -125,13 +127,17 @@ def unbind(callee: object) -> tuple[FunctionType | None, tuple[object, ...]]:
     if isinstance(callee, MethodType):
         function, receivers = callee.__func__, (callee.__self__,)
     elif isinstance(callee, FunctionType):
-        # A nested `def` makes a new function each time, which could not be remembered.
-        return (None if callee.__qualname__.split(".")[-2:-1] == ["<locals>"] else callee), ()
+        return callee, ()
     elif isinstance(callee, Module | type) or not callable(callee):
         return None, ()
     else:  # such as an attention processor of diffusers
         function, receivers = type(callee).__call__, (callee,)
     return (function, receivers) if isinstance(function, FunctionType) else (None, ())
+
+
+def is_nested(function: FunctionType) -> bool:
+    """A nested `def` makes a new function each time, so its rewrite could not be remembered."""
+    return function.__qualname__.split(".")[-2:-1] == ["<locals>"]
 
 
 def _layers(function: FunctionType, takes_norm: bool) -> Iterator[FunctionType]:

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from torch_ops._accelerate.fusion import source
-from torch_ops._accelerate.fusion.analysis import Analysis, Rewrite, unbind
+from torch_ops._accelerate.fusion.analysis import Analysis, Rewrite, is_nested, unbind
 from torch_ops._accelerate.fusion.deferred import value
 from torch_ops._accelerate.fusion.rope_runtime import RopeRuntime
 from torch_ops._accelerate.fusion.values import Pattern
@@ -42,7 +42,7 @@ class Fuser(RopeRuntime):
         if function is None:
             return callee(*args, **kwargs)
         if function not in self.functions:
-            if is_dynamo_compiling():
+            if is_dynamo_compiling() or is_nested(function):
                 return callee(*args, **kwargs)
             modules = [argument if isinstance(argument, Module) else None for argument in args]
             rewrite = Analysis(self.patterns).rewrite(callee, modules)

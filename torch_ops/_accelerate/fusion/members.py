@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch_ops._accelerate.libraries import torch_nn
 from torch_ops._accelerate.norms import Norm
 from torch_ops._accelerate.replacement import Settings, VerificationCache, qualified_name
+from torch_ops._accelerate.wrappers import owner_of
 from torch_ops._core.compat import REPLICATE, is_in_backward, is_plain_call
 from torch_ops._core.eager_interface import Shortcut
 
@@ -62,7 +63,7 @@ def _wrapped_by(forward: Any) -> object:
 
 def _patch_of(module: Module) -> Any:
     """Returns the module's `Patch`, whose file imports this one."""
-    return getattr(module.__dict__.get(REPLICATE), "__self__", None)
+    return owner_of(module.__dict__.get(REPLICATE))
 
 
 def replacement_of(module: object) -> Norm | None:
