@@ -39,6 +39,7 @@ class Base(nn.Module):
         self.head, self.ours = nn.RMSNorm(HEAD, eps=1e-5), torch_ops.nn.LayerNorm(WIDTH)
         self.group, self.gamma = nn.GroupNorm(1, TOKENS), nn.Parameter(torch.ones(WIDTH))
         self.silu, self.gelu, self.in_place = nn.SiLU(), nn.GELU("tanh"), nn.SiLU(inplace=True)
+        self.identity = nn.Identity()
         self.register_buffer("cos", torch.randn(TOKENS, HEAD))
         self.register_buffer("sin", torch.randn(TOKENS, HEAD))
 
@@ -313,6 +314,51 @@ class Broadcasts(Base):
         return self.rms(x + y[:1]) * (1 + y) + self.silu(x) * y[:, :1] + x * c[:, None, :1]
 
 
+class ChangesAnAlias(Base):
+    def forward(self, x, y, c):
+        y = y.clone()
+        alias = self.identity(y)
+        total = x + y
+        F.relu(alias, True)
+        return self.rms(total) + y
+
+
+class ChangesItsState(Base):
+    def reset(self):
+        self.state.zero_()
+
+    def forward(self, x, y, c):
+        self.state = y.detach().clone()
+        total = x + self.state
+        self.reset()
+        return self.rms(total)
+
+
+class ActivatesInPlace(Base):
+    def forward(self, x, y, c):
+        x = x.detach().clone()
+        first = self.silu(x)
+        second = self.in_place(x)
+        return first * y + second
+
+
+class SwitchesGradMode(Base):
+    def forward(self, x, y, c):
+        total = x + y
+        torch.set_grad_enabled(False)
+        normed = self.rms(total)
+        torch.set_grad_enabled(True)
+        return total + normed
+
+
+class HidesAGlobal(Base):
+    def modulate(self, x, c):
+        return modulate(self.layer(x), c[:, :WIDTH], c[:, -WIDTH:])
+
+    def forward(self, x, y, c):
+        return self.modulate(x, c)
+
+
 class Loops(Base):
     def forward(self, x, y, c):
         for index in range(3):
@@ -328,10 +374,25 @@ class Loops(Base):
     [
         *(ChangesAnOperand, ChangesAView, ChangesAnItem, AddsInPlace, LeavesNoGrad, Loops),
         *(DifferentiatesTheSum, ClosesOverTheSum, ReadsItsVariables, UsesEveryStep, Broadcasts),
+        *(ChangesAnAlias, ChangesItsState, ActivatesInPlace, SwitchesGradMode, HidesAGlobal),
     ],
 )
 def test_code_that_could_tell_a_deferred_value_gets_the_stock_results(kind):
     assert_like_stock(randomized(kind()), inputs())
+
+
+@pytest.mark.versioned
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_trace_is_the_same_each_time():
+    class Outer(nn.Module):
+        def forward(self, *operands):
+            return self.inner(*operands)
+
+    model, operands = Outer(), tuple(x.detach() for x in inputs())
+    model.inner = AddNorm()
+    traced = torch.jit.trace(torch_ops.accelerate(model), operands, check_trace=True)
+    torch.testing.assert_close(traced(*operands), model(*operands))
 
 
 def test_an_error_names_the_line_of_the_model():
@@ -350,6 +411,13 @@ def test_a_sequential_fuses_its_group_norm_and_silu():
     }
 
 
+def test_nothing_random_is_tried():
+    models = [nn.Sequential(nn.GroupNorm(1, 2), nn.Dropout(), nn.SiLU()), Gated(nn.RReLU())]
+    state = torch.get_rng_state()
+    assert not any(torch_ops.report(torch_ops.accelerate(model)).fused for model in models)
+    assert torch.equal(state, torch.get_rng_state())
+
+
 class Clipped(nn.SiLU):
     def forward(self, x):
         return super().forward(x).clamp(max=1000)
@@ -358,6 +426,23 @@ class Clipped(nn.SiLU):
 class Straight(nn.SiLU):
     def forward(self, x):
         return x + (super().forward(x) - x).detach()
+
+
+class Recording(nn.SiLU):
+    def forward(self, x):
+        self.last = F.silu(x)
+        return self.last
+
+
+class Swish(nn.Module):
+    beta = 1.0
+
+    def forward(self, x):
+        return x * torch.sigmoid(self.beta * x)
+
+
+class SteepSwish(Swish):
+    beta = 1.702
 
 
 class Gated(nn.Module):
@@ -369,7 +454,9 @@ class Gated(nn.Module):
         return self.act(x) * y
 
 
-@pytest.mark.parametrize("act", [Clipped(), Straight(), nn.ReLU(), nn.Mish()], ids=repr)
+@pytest.mark.parametrize(
+    "act", [Clipped(), Straight(), Recording(), nn.ReLU(), nn.Mish()], ids=repr
+)
 def test_an_activation_with_another_formula_is_left_alone(act):
     report = assert_like_stock(Gated(act), inputs())
     assert not report.fused and report.unfused == {"": "there is no kernel for its activation"}
@@ -377,7 +464,7 @@ def test_an_activation_with_another_formula_is_left_alone(act):
 
 def test_an_activation_that_is_changed_later_is_verified_again():
     module, operands = torch_ops.accelerate(Gated(nn.GELU())), inputs()
-    for act in (nn.GELU("tanh"), nn.ReLU(), nn.SiLU()):
+    for act in (nn.GELU("tanh"), nn.ReLU(), Swish(), SteepSwish(), nn.SiLU()):
         module.act = act
         torch.testing.assert_close(module(*operands), act(operands[0]) * operands[1])
 

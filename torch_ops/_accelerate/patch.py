@@ -31,7 +31,7 @@ from torch_ops._accelerate import match, wrappers
 from torch_ops._accelerate.candidates import is_candidate
 from torch_ops._accelerate.replacement import Replacement, Settings, SkipReason, VerificationCache
 from torch_ops._core import eager
-from torch_ops._core.compat import CALL, REPLICATE, is_plain_call
+from torch_ops._core.compat import CALL, REPLICATE, is_jit_tracing, is_plain_call
 from torch_ops._core.eager_interface import Shortcut
 
 LOGGER = logging.getLogger("torch_ops")
@@ -145,9 +145,8 @@ class Patch:
         if is_own and not is_compiling() and self.snapshot(module) != self.last_snapshot:
             with LOCK:
                 self.refresh()
-                if self._is_bare(
-                    module
-                ):  # A fusion takes the place of the call that would do this.
+                # A fusion takes the place of the call that would do this.
+                if self._is_bare(module):
                     self._remember(module)
         return self.replacement if self._is_bare(module) else None
 
@@ -329,7 +328,7 @@ def call(self: Patch, /, *args: object, **kwargs: object) -> object:
         if module is not None and self.replacement.max_inputs == 0:
             return self.class_call(module, *args, **kwargs)
     elif module is not None and self.snapshot(module) == self.last_snapshot:
-        if self.direct is not None and is_plain_call(module):
+        if self.direct is not None and is_plain_call(module) and not is_jit_tracing():
             return self.direct(module, *args, **kwargs)
         return self.class_call(module, *args, **kwargs)
     return self.call_after_change(self.module, args, kwargs)

@@ -100,7 +100,8 @@ def _fusions(module: Module, block: Block, is_compiled: bool) -> tuple[list[str]
     """Returns the names of the patterns that are fused, and why any others are not."""
     states = {(pattern, obstacle) for pattern, obstacle, _ in prospects_of(module, block)}
     if is_compiled:
-        states = {(p, o if p in COMPILED_PATTERNS else _LEFT_TO_INDUCTOR) for p, o in states}
+        kept = () if block.compiled is block.stock else COMPILED_PATTERNS
+        states = {(p, o if p in kept else _LEFT_TO_INDUCTOR) for p, o in states}
     elif block.has_run:
         # Calls have shown which branches of the code this module takes, and what its operands are.
         blocked = {p for p, _ in states if (p, None) not in states}

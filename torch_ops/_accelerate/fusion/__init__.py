@@ -10,7 +10,8 @@ operands are unusual, or someone watches a module, the calls evaluate the stock 
 1. `source.py` reads the function's syntax tree, and checks it against the running bytecode.
 2. `roles.py` looks up what each call in it refers to: a norm, an activation, and so on.
 3. `flow.py` follows the values through the function, and decides where deferring one is both useful
-   and safe. `syntax.py` recognizes the expressions, and `values.py` has the state of this analysis.
+   and safe. `syntax.py` recognizes the expressions, `statements.py` handles the statements, and
+   `values.py` has the state of this analysis.
 4. `source.py` compiles the changed tree.
 
 The arithmetic between the modules is the model's own, so it needs no verification. Activations and

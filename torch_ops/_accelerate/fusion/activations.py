@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import Module, functional
 
 from torch_ops._accelerate import compare
+from torch_ops._accelerate.fusion import purity
 from torch_ops._accelerate.fusion.members import MODULE_STATE
-from torch_ops._accelerate.replacement import VerificationCache
-from torch_ops._accelerate.sample import Sample
+from torch_ops._accelerate.replacement import VerificationCache, qualified_name
 from torch_ops._accelerate.verify import in_isolation
 from torch_ops._core import compat
 
@@ -40,7 +40,7 @@ def identify(callee: Any, approximate: str | None, cache: VerificationCache) -> 
         if "forward" in state:
             return None
         settings = [_setting(state[name]) for name in _setting_names(tuple(state))]
-        key = type(callee).forward, *settings
+        key = type(callee), type(callee).forward, *settings
     else:
         key = callee.__func__ if type(callee) is MethodType else callee, approximate
     try:
@@ -66,23 +66,42 @@ def _setting(value: object) -> object:
     return value.__func__ if type(value) is MethodType else value
 
 
+def _is_constant(value: object) -> bool:
+    """Tells whether a function, or a setting of a module, cannot change unnoticed."""
+    if type(value) is functools.partial:
+        return all(map(_is_constant, (value.func, *value.args, *value.keywords.values())))
+    if type(value) is MethodType:
+        return _is_constant(value.__func__)
+    if isinstance(value, FunctionType):
+        is_stateless = qualified_name(value).startswith("torch.") or not purity.has_state(value)
+        return is_stateless and not purity.may_be_random(value)
+    return value is None or value is functional.gelu or isinstance(value, int | float | str)
+
+
 def _detached(callee: Any, approximate: str | None) -> Callable[[Tensor], Tensor] | None:
-    """Returns `callee` as a function that has no state, and whose call no hook sees."""
-    if isinstance(callee, Module):
-        tables = compat.tables_of(callee)
-        if tables.parameters or tables.buffers or tables.children:
-            return None
-        module = Sample(callee, type(callee), with_shapes=False).build()
-        for name in _setting_names(tuple(vars(callee))):
-            vars(module).setdefault(name, vars(callee)[name])
-        return functools.partial(type(callee).forward, module)
-    keywords = {} if approximate is None else {"approximate": approximate}
-    if type(callee) is MethodType:  # A method that reads its instance fails, and is not fused.
-        return functools.partial(callee.__func__, None, **keywords)
-    is_function = isinstance(callee, FunctionType) and not callee.__closure__
-    return (
-        functools.partial(callee, **keywords) if is_function or callee is functional.gelu else None
-    )
+    """Returns `callee` as a function whose call no hook sees, or None if it has state."""
+    if not isinstance(callee, Module):
+        keywords = {} if approximate is None else {"approximate": approximate}
+        # A method that reads its instance fails, and so is not fused.
+        call: Any = (callee.__func__, None) if type(callee) is MethodType else (callee,)
+        return functools.partial(*call, **keywords) if _is_constant(callee) else None
+    cls, tables = type(callee), compat.tables_of(callee)
+    settings = {name: vars(callee)[name] for name in _setting_names(tuple(vars(callee)))}
+    classes = [base for base in cls.__mro__ if base not in Module.__mro__]
+    names, methods = ["forward"], []
+    for name in names:  # The list grows during the loop.
+        for method in (vars(base).get(name) for base in classes):
+            if isinstance(method, FunctionType):
+                methods.append(method)
+                names += {*method.__code__.co_names} - {*names}
+    if tables.parameters or tables.buffers or tables.children:
+        return None
+    if not all(map(_is_constant, (*settings.values(), *methods))):
+        return None
+    module = object.__new__(cls)
+    Module.__init__(module)
+    vars(module).update(settings)
+    return functools.partial(cls.forward, module)
 
 
 def _points() -> Tensor:

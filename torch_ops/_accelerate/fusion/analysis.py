@@ -12,6 +12,7 @@ from torch_ops._accelerate.fusion import flow, roles, source, syntax
 from torch_ops._accelerate.fusion.roles import Role, Scope
 from torch_ops._accelerate.fusion.source import Source
 from torch_ops._accelerate.fusion.values import Pattern
+from torch_ops._accelerate.replacement import VerificationCache
 
 # The number of calls that are followed from a `forward`.
 _DEEPEST = 3
@@ -37,8 +38,8 @@ class Found(NamedTuple):
 class Analysis:
     """Looks for `patterns`, and collects in `found` the places where they are."""
 
-    def __init__(self, patterns: frozenset[Pattern]) -> None:
-        self.patterns = patterns
+    def __init__(self, patterns: frozenset[Pattern], cache: VerificationCache) -> None:
+        self.patterns, self.cache = patterns, cache
         self.found: list[Found] = []
         self.failure: str | None = None  # why the outermost function could not be analysed
         self._callers: list[FunctionType] = []
@@ -75,12 +76,12 @@ class Analysis:
             return None
         definition = code.definition
         names = [parameter.arg for parameter in syntax.positional(definition)]
-        scope = Scope(function, definition, dict(zip(names, args, strict=False)))
+        scope = Scope(function, definition, dict(zip(names, args, strict=False)), self.cache)
         found_roles: dict[str, Role] = {}
         callees: list[Rewrite] = []
         for text, call in syntax.named_calls(definition).items():
             role = scope.role(call)
-            if role in (Role.NONE, Role.ROPE) and normed is None:
+            if (role in (Role.NONE, Role.OTHER) or Role.ROPE in role) and normed is None:
                 role = self._follow(call, scope, role, callees)
             if role:
                 found_roles[text] = role
@@ -100,26 +101,27 @@ class Analysis:
         """Looks for fusions inside a callee that is neither a module nor one of torch's."""
         callee = scope.resolve(call.func)
         args = [scope.resolve(argument) for argument in call.args]
-        if role is Role.ROPE and not isinstance(callee, MethodType):
+        if Role.ROPE in role and not isinstance(callee, MethodType):
             return role
         owners = [*unbind(callee)[1], *args]
         if callee is None and args and isinstance(call.func, ast.Name):
             callee, args = roles.attribute(args[0], _EXPERTS_METHOD), []
         function = unbind(callee)[0]
         if function is None:
-            return Role.NONE
+            return role & Role.OTHER
         is_nearby = function.__globals__ is scope.globals or "modulat" in function.__name__
         may_modulate = is_nearby and len(args) > 1 and Pattern.MODULATED_NORM in self.patterns
         # What this finds counts only if the caller passes a norm, which the caller's plan tells.
-        if may_modulate and (rewrite := Analysis(self.patterns).rewrite(callee, args, True)):
+        inner = Analysis(self.patterns, self.cache)
+        if may_modulate and (rewrite := inner.rewrite(callee, args, True)):
             callees.append(rewrite)
-            return Role.MODULATES
+            return Role.MODULATES | Role.READS
         known = {id(value) for value in scope.bound.values() if value is not None}
         gets_module = not known.isdisjoint(map(id, owners))
         if gets_module and (rewrite := self.rewrite(callee, args)):
             callees.append(rewrite)
             return Role.FUSES_INSIDE
-        return Role.NONE
+        return Role.OTHER
 
 
 def unbind(callee: object) -> tuple[FunctionType | None, tuple[object, ...]]:

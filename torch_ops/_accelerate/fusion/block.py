@@ -1,6 +1,7 @@
 """The replacement for a *block*, which is any module whose `forward` has something to fuse."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -66,7 +67,7 @@ def find_block(
     module: Module, settings: Settings, cache: VerificationCache
 ) -> Block | SkipReason | None:
     """Returns the module's replacement, or why it has none. None means it has no pattern."""
-    analysis = _analysis_for(module)
+    analysis = _analysis_for(module, cache)
     if analysis is None:
         return None
     stock = stock_class(type(module)).forward
@@ -77,14 +78,16 @@ def find_block(
     prospects = [_prospect(found, cache) for found in analysis.found]
     if not any(prospect.obstacle is None or prospect.can_change for prospect in prospects):
         return SkipReason(str(prospects[0].obstacle)) if prospects else None
-    is_needed = any(prospect.pattern in COMPILED_PATTERNS for prospect in prospects)
-    compiled = Analysis(COMPILED_PATTERNS).rewrite(forward, ()) if is_needed else None
+    # After a graph break in a loop, Dynamo would compile each call of the fuser by itself.
+    outside_loops = [found.pattern for found in analysis.found if len(found.callees) == 1]
+    is_needed = not COMPILED_PATTERNS.isdisjoint(outside_loops)
+    compiled = Analysis(COMPILED_PATTERNS, cache).rewrite(forward, ()) if is_needed else None
     return Block(stock, settings, cache, analysis.patterns, (eager, compiled))
 
 
 def prospects_of(module: Module, block: Block) -> list[Prospect]:
     """Returns the patterns in the module's code, with what stands in their way at present."""
-    analysis = Analysis(block.fuser.patterns)
+    analysis = Analysis(block.fuser.patterns, block.cache)
     analysis.rewrite(MethodType(block.stock, module), ())
     return [_prospect(found, block.cache) for found in analysis.found]
 
@@ -96,27 +99,33 @@ def _has_norm(module: Module) -> bool:
     return any(members.replacement_of(child) is not None for child in inner)
 
 
-def _analysis_for(module: Module) -> Analysis | None:
+def _analysis_for(module: Module, cache: VerificationCache) -> Analysis | None:
     if isinstance(module, compat.SCRIPT_MODULES):
         return None
     forward = stock_class(type(module)).forward
     if not isinstance(forward, FunctionType) or forward is Module.forward:
         return None
     if _has_norm(module) or any(map(_has_norm, module.children())):
-        return Analysis(frozenset(Pattern))
+        return Analysis(frozenset(Pattern), cache)
     code = getattr(inspect.unwrap(forward), "__code__", forward.__code__)
     names = (*code.co_names, *code.co_varnames, *vars(module))
     names += tuple(type(child).__name__ for child in module.children())
     own = (name for name in names if name not in members.MODULE_STATE)
+    if not any(map(_HINT.search, own)):
+        return None
     # Away from norms, a product that is added to something is rarely a gated residual.
-    return (
-        Analysis(frozenset(Pattern) - {Pattern.GATED_ADD}) if any(map(_HINT.search, own)) else None
-    )
+    return Analysis(frozenset(Pattern) - {Pattern.GATED_ADD}, cache)
 
 
 def _prospect(found: Found, cache: VerificationCache) -> Prospect:
     """Returns the best prospect among the modules that a callee may be."""
-    prospects = [_prospect_with(found.pattern, callee, cache) for callee in found.callees]
+    callees = found.callees
+    if found.pattern is Pattern.GROUP_NORM_SILU and len(callees) > 1:  # a loop over a list
+        pairs = itertools.pairwise(callees)
+        callees = [b for a, b in pairs if isinstance(members.replacement_of(a), GroupNorm)]
+    if not callees:
+        return Prospect(found.pattern, "no activation follows its group norm")
+    prospects = [_prospect_with(found.pattern, callee, cache) for callee in callees]
     return min(prospects, key=lambda prospect: (bool(prospect.obstacle), not prospect.can_change))
 
 

@@ -1,36 +1,19 @@
 """Decides which expressions of a function go to the `Fuser`, and which of their values may wait.
 
-The analysis runs through the syntax tree in the order of execution. It begins by assuming that
-every candidate is deferred, and is repeated with fewer until two conditions hold. Each deferred
-value leads to a fusion. And nobody can tell that it was deferred, which rules out two cases:
-
-- It is used after its operands may have been changed in place, or after a `with` block has begun
-  or ended. If a call is the cause, it is enough to compute the value just before that call.
-- It is handed to other code after it went into a fusion. A gradient with respect to it would then
-  lack the part that flows through that fusion.
+The analysis begins by assuming that every candidate is deferred. It is repeated with fewer until
+each deferred value leads to a fusion, and `statements.py` finds none that could be noticed.
 """
 
 import ast
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch_ops._accelerate.fusion import syntax
 from torch_ops._accelerate.fusion.roles import Role
 from torch_ops._accelerate.fusion.source import Site
-from torch_ops._accelerate.fusion.values import (
-    Kind,
-    Pattern,
-    Pending,
-    Value,
-    Variables,
-    either,
-    merged,
-)
-
-# A call, and the site of a deferred value that has to be computed before it.
-_Flush = tuple[ast.AST, ast.AST]
-_READS_ONLY = Role.NORM | Role.GROUP_NORM | Role.ROPE | Role.READS
+from torch_ops._accelerate.fusion.statements import Flush, Walk
+from torch_ops._accelerate.fusion.values import Kind, Pattern, Pending, Value, Variables, either
 
 
 class Finding(NamedTuple):
@@ -52,11 +35,12 @@ def plan(
 ) -> Plan | None:
     """Returns how to rewrite a function for `patterns`, or None if it has none of them.
 
-    `normed` is a parameter in which the caller may pass a deferred norm.
+    `normed` is a parameter in which the caller may pass a deferred norm. The function must then
+    change no tensor in place.
     """
     active: set[ast.AST] | None = None
     deferred: set[ast.AST] | None = None
-    flushes: set[_Flush] = set()
+    flushes: set[Flush] = set()
     while True:
         run = _Run(definition, roles, patterns, active, deferred, flushes, normed)
         if (run.useful, run.useful_deferred) != (active, deferred):
@@ -65,7 +49,9 @@ def plan(
             flushes |= run.wanted_flushes
         elif run.unsafe & run.useful_deferred:
             deferred = run.useful_deferred - run.unsafe
-        elif run.sites and (normed is None or normed in run.useful_deferred):
+        elif run.sites and (
+            normed is None or (normed in run.useful_deferred and not run.has_spoiled)
+        ):
             at_once = {n for n in run.forced if n in run.sites and run.sites[n].method == "norm"}
             sites = run.sites | {n: run.sites[n]._replace(method="norm_now") for n in at_once}
             return Plan(sites, run.forced - at_once, frozenset(run.findings))
@@ -73,8 +59,8 @@ def plan(
             return None
 
 
-class _Run:
-    """One pass over a function, given the `active` sites and those of them that are `deferred`."""
+class _Run(Walk):
+    """Adds the expressions to a `Walk`. Only the `active` sites are rewritten, or all for None."""
 
     def __init__(
         self,
@@ -83,194 +69,26 @@ class _Run:
         patterns: Collection[Pattern],
         active: Collection[ast.AST] | None,
         deferred: Collection[ast.AST] | None,
-        flushes: Collection[_Flush],
+        flushes: Collection[Flush],
         normed: ast.arg | None,
     ) -> None:
-        self.roles, self.patterns, self.active, self.deferred = roles, patterns, active, deferred
-        self.opaque_names = syntax.opaque_names(definition)
-        self.sites: dict[ast.AST, Site] = {}
-        self.forced: set[ast.AST] = set()
+        super().__init__(definition, deferred, flushes)
+        self.roles, self.patterns, self.active = roles, patterns, active
         self.findings: set[Finding] = set()
         self.useful: set[ast.AST] = set()
         self.useful_deferred: set[ast.AST] = set()
-        self.unsafe: set[ast.AST] = set()
-        self.flushes = flushes
-        self.wanted_flushes: set[_Flush] = set()
-        self.leaving_loop: list[Variables | None] = []
-        parameters = (a.arg for a in ast.walk(definition.args) if isinstance(a, ast.arg))
-        self.variables = Variables({name: Value(frozenset({name})) for name in parameters})
-        if normed and normed.arg not in self.opaque_names and (not deferred or normed in deferred):
-            memory = frozenset({normed.arg})
-            pending = Pending(Kind.NORMED, normed, frozenset({normed}), memory)
-            self.variables[normed.arg] = Value(memory, frozenset({pending}))
+        if normed and normed.arg not in self.opaque_names and self.is_deferred(normed):
+            pending = Pending(Kind.NORMED, normed, frozenset({normed}))
+            self.variables[normed.arg] = Value(frozenset({pending}))
         self.block(definition.body, self.variables)
-
-    # Statements
-
-    def block(self, body: Sequence[ast.stmt], start: Variables) -> Variables | None:
-        """Runs statements, and returns the variables at their end if that can be reached."""
-        self.variables = Variables(start)
-        return self.variables if all(map(self.statement, body)) else None
-
-    def go_on_with(self, *branches: Variables | None) -> bool:
-        variables = merged(*branches)
-        self.variables = Variables() if variables is None else variables
-        return variables is not None
-
-    def statement(self, node: ast.stmt) -> bool:
-        """Runs a statement, and tells whether the next one can be reached."""
-        if isinstance(node, ast.Assign) and len(node.targets) == 1:
-            self.assign(node.targets[0], node.value)
-        elif isinstance(node, ast.If):
-            self.need(node.test)
-            start = self.variables
-            return self.go_on_with(self.block(node.body, start), self.block(node.orelse, start))
-        elif isinstance(node, ast.For | ast.While):
-            return self.loop(node)
-        elif isinstance(node, ast.With):
-            self.need_children(node.items)
-            self.spoil(node)
-            is_reached = self.go_on_with(self.block(node.body, self.variables))
-            self.spoil(node)
-            return is_reached
-        elif isinstance(node, ast.AugAssign):
-            self.need_children([node.value, node.target])
-            if isinstance(node.target, ast.Name):
-                self.unsafe |= {p.site for p in self.variables.get(node.target.id, Value()).pending}
-            if not isinstance(node.value, ast.Tuple | ast.List):
-                self.spoil(node)
-        elif isinstance(node, ast.Break | ast.Continue):
-            self.spoil(node)  # It may leave a `with` block.
-            self.leaving_loop.append(self.variables)
-            return False
-        elif isinstance(node, ast.Assign):
-            value = self.need(node.value)
-            for target in node.targets:
-                self.store(target, value)
-        elif isinstance(node, ast.AnnAssign):
-            if node.value is not None:
-                self.assign(node.target, node.value)
-        elif syntax.is_opaque(node):
-            if not isinstance(node, ast.FunctionDef):
-                self.spoil(node)
-        elif isinstance(node, ast.Delete):
-            self.need_children(
-                target for target in node.targets if not isinstance(target, ast.Name)
-            )
-            for target in node.targets:
-                self.variables.pop(syntax.text(target), None)
-        else:
-            self.need_children(ast.iter_child_nodes(node))
-        return not isinstance(node, ast.Return | ast.Raise)
-
-    def loop(self, node: ast.For | ast.While) -> bool:
-        items = self.need(node.iter) if isinstance(node, ast.For) else Value()
-        outer, self.leaving_loop = self.leaving_loop, []
-        before = None
-        while self.variables != before:
-            before = Variables(self.variables)
-            if isinstance(node, ast.For):
-                self.store(node.target, items)
-            else:
-                self.need(node.test)
-            self.go_on_with(before, self.block(node.body, self.variables), *self.leaving_loop)
-        self.leaving_loop, end = outer, self.variables
-        return self.go_on_with(end, self.block(node.orelse, end))
-
-    def assign(self, target: ast.expr, source: ast.expr) -> None:
-        names = target.elts if isinstance(target, ast.Tuple) else [target]
-        if not all(isinstance(n, ast.Name) and n.id not in self.opaque_names for n in names):
-            self.store(target, self.need(source))
-        elif isinstance(target, ast.Name):
-            self.store(target, self.evaluate(source))
-        elif isinstance(source, ast.Tuple) and len(source.elts) == len(names):
-            for name, value in zip(names, self.evaluate_all(source.elts), strict=True):
-                self.store(name, value)
-        elif len(names) == 2 and (x := syntax.halved_tensor(source)) and self.is_deferred(source):
-            whole = self.need(x)
-            self.sites[source] = Site("halves", [x])
-            half = Pending(Kind.HALF, source, frozenset({source}), whole.memory)
-            self.store(target, Value(whole.memory, frozenset({half})))
-        else:
-            self.store(target, self.need(source))
-
-    def store(self, target: ast.expr, value: Value) -> None:
-        if isinstance(target, ast.Name):
-            self.variables[target.id] = value
-        elif isinstance(target, ast.Tuple | ast.List):
-            for part in target.elts:
-                self.store(part, value)
-        elif isinstance(target, ast.Starred):
-            self.store(target.value, value)
-        else:
-            self.need_children(ast.iter_child_nodes(target))
-            if isinstance(target, ast.Subscript):
-                self.spoil(target)
-
-    # What happens to deferred values
-
-    def spoil(self, node: ast.AST, memory: frozenset[Hashable] | None = None) -> None:
-        """Notes that `node` may change `memory`, or by default anything."""
-
-        def is_hit(p: Pending) -> bool:
-            is_waiting = not p.is_computed and p.spoiler is None
-            return is_waiting and (memory is None or bool(p.reads & memory))
-
-        self.variables.change(is_hit, spoiler=node)
-
-    def use(self, pendings: Iterable[Pending]) -> None:
-        for pending in pendings:
-            if pending.spoiler is not None:
-                self.unsafe.add(pending.site)
-                self.wanted_flushes.add((pending.spoiler, pending.site))
-
-    def flush(self, call: ast.Call) -> None:
-        """Has `call` compute the variables that it would spoil, once it has all its arguments."""
-        names: list[ast.expr] = []
-        for name, value in list(self.variables.items()):
-            is_wanted = any((call, pending.site) in self.flushes for pending in value.pending)
-            if is_wanted and isinstance(name, str) and not value.may_be_unbound:
-                self.use(value.pending)
-                self.compute(name)
-                names.append(ast.Name(name, ast.Load()))
-        if names:
-            operands = [ast.Tuple(names, ast.Load()), call.func, *call.args]
-            self.sites[call] = Site("compute_and_call", operands, call.keywords)
-
-    def compute(self, name: str) -> None:
-        """Notes that whichever deferred value the variable holds has been computed."""
-        value = self.variables[name]
-        computed = frozenset(pending._replace(is_computed=True) for pending in value.pending)
-        self.variables[name] = value._replace(pending=computed)
-
-    def force(self, node: ast.AST, value: Value, escapes: bool = True) -> Value:
-        """Has the value of `node` computed. If it `escapes`, other code can keep the tensor."""
-        if value.pending:
-            self.forced.add(node)
-        self.use(value.pending)
-        self.unsafe |= {p.site for p in value.pending if escapes and p.is_absorbed}
-        if len({pending.site for pending in value.pending}) == 1 and not value.may_be_other:
-            site = next(iter(value.pending)).site
-            chain = frozenset.intersection(*(pending.chain for pending in value.pending))
-            self.variables.change(
-                lambda p: p.site is site or (p.kind is Kind.SUM and p.site in chain),
-                is_computed=True,
-            )
-        if isinstance(node, ast.Name) and value.pending:
-            self.compute(node.id)
-        return Value(value.memory)
 
     def is_active(self, node: ast.AST) -> bool:
         return self.active is None or node in self.active
-
-    def is_deferred(self, node: ast.AST) -> bool:
-        return self.deferred is None or node in self.deferred
 
     def make(
         self,
         kind: Kind,
         node: ast.AST,
-        operands: Sequence[Value],
         absorbed: Sequence[Pending | None] = (),
         pattern: Pattern | None = None,
         callee: str | None = None,
@@ -278,7 +96,6 @@ class _Run:
         """Returns one thing that the site `node` may compute from the `absorbed` operands."""
         parts = [part for part in absorbed if part is not None]
         earlier = frozenset().union(*(part.chain for part in parts))
-        reads = frozenset().union(*(v.memory for v in operands), *(part.reads for part in parts))
         callee = callee or next((part.callee for part in parts if part.callee), None)
         self.variables.change(
             lambda p: any(p.site is part.site for part in parts), is_absorbed=True
@@ -287,7 +104,7 @@ class _Run:
             self.findings.add(Finding(pattern, callee))
             self.useful |= earlier | {node}
             self.useful_deferred |= earlier
-        return Pending(kind, node, earlier | {node}, reads, pattern, callee)
+        return Pending(kind, node, earlier | {node}, pattern, callee)
 
     def finish(
         self, node: ast.AST, site: Site, operands: Sequence[Value], results: Iterable[Pending]
@@ -295,35 +112,12 @@ class _Run:
         """Records an active site, and returns its value. Its `results` are what it may defer."""
         self.sites[node] = site
         self.use(pending for operand in operands for pending in operand.pending)
-        is_view = site.method in ("cast", "view")
-        value = Value(operands[0].memory if is_view else frozenset({node}), frozenset(results))
-        value = value._replace(may_be_other=False) if value.pending else value
+        pending = frozenset(results)
+        value = Value(pending, may_be_other=not pending)
         if self.is_deferred(node) and value.pending:
             return value
         self.forced.add(node)
         return self.force(node, value)
-
-    # Expressions
-
-    def need(self, node: ast.expr) -> Value:
-        """Evaluates an expression whose value goes to code that needs a real tensor."""
-        return self.force(node, self.evaluate(node))
-
-    def need_children(self, nodes: Iterable[ast.AST]) -> Value:
-        values = [Value()]
-        for node in nodes:
-            if isinstance(node, ast.expr):
-                values.append(self.need(node))
-            else:
-                values.append(self.need_children(ast.iter_child_nodes(node)))
-        return either(values)
-
-    def evaluate_all(self, nodes: Sequence[ast.expr]) -> list[Value]:
-        """Evaluates in order. The later expressions can spoil the values of the earlier ones."""
-        for node in nodes:
-            value = self.evaluate(node)
-            self.variables[node] = value
-        return [self.variables.pop(node) for node in nodes]
 
     def evaluate(self, node: ast.expr) -> Value:
         if isinstance(node, ast.Name):
@@ -345,14 +139,14 @@ class _Run:
             self.go_on_with(after_first, self.variables)
             return either([first, second])
         if syntax.is_opaque(node):
-            if any(map(syntax.changes_in_place, syntax.calls_in(node))):
+            if not all(self.only_reads(call) for call in syntax.calls_in(node)):
                 self.spoil(node)
             return Value()
         before = Variables(self.variables)
-        value = self.need_children(ast.iter_child_nodes(node))
+        self.need_children(ast.iter_child_nodes(node))
         if isinstance(node, ast.BoolOp | ast.Compare):  # These may skip their later operands.
             self.go_on_with(before, self.variables)
-        return value
+        return Value()
 
     def arithmetic(self, node: ast.BinOp) -> Value:
         if self.is_active(node) and (parts := syntax.rotation_operands(node)):
@@ -365,14 +159,14 @@ class _Run:
         if not (self.is_active(node) and (is_one_plus or is_candidate)):
             for side in sides:
                 self.force(side, self.evaluate(side), escapes=False)
-            return Value(frozenset({node}))
+            return Value()
         waiting = self.variables.get(syntax.text(node.left), Value()).pending
         values = self.evaluate_all(sides)
         if any(p.is_absorbed for p in values[0].pending - waiting) and waiting:
             self.useful.add(node)  # In `x + f(norm(x))`, the first `x` has to wait for the norm.
         if is_one_plus:
             site = Site("one_plus", sides[::-1] if syntax.is_one(node.left) else sides)
-            return self.finish(node, site, values, [self.make(Kind.ONE_PLUS, node, values)])
+            return self.finish(node, site, values, [self.make(Kind.ONE_PLUS, node)])
         combine = self.add if is_add else self.multiply
         results = [*combine(node, values), *combine(node, values[::-1])]
         return self.finish(node, Site(combine.__name__, sides), values, results)
@@ -380,25 +174,25 @@ class _Run:
     def add(self, node: ast.BinOp, values: Sequence[Value]) -> Iterable[Pending]:
         first, second = values
         for scaled in first.of_kind(Kind.SCALED):
-            yield self.make(Kind.MODULATED, node, values, [scaled], Pattern.MODULATED_NORM)
+            yield self.make(Kind.MODULATED, node, [scaled], Pattern.MODULATED_NORM)
         terms = [None, *first.of_kind(Kind.PRODUCT, Kind.WIDENED)]
         for term, residual in itertools.product(terms, [None, *_casts(second)]):
             is_gated = term is not None and term.kind is Kind.PRODUCT
             pattern = Pattern.GATED_ADD if is_gated else None
-            yield self.make(Kind.SUM, node, values, [term, residual], pattern)
+            yield self.make(Kind.SUM, node, [term, residual], pattern)
 
     def multiply(self, node: ast.BinOp, values: Sequence[Value]) -> Iterable[Pending]:
         first, second = values
         for activated in first.of_kind(Kind.ACTIVATED):
             for up in [None, *second.of_kind(Kind.HALF)]:
-                self.make(Kind.PRODUCT, node, values, [activated, up], Pattern.GATED_ACTIVATION)
+                self.make(Kind.PRODUCT, node, [activated, up], Pattern.GATED_ACTIVATION)
         for normed in first.of_kind(Kind.NORMED):
-            yield self.make(Kind.SCALED, node, values, [normed])
+            yield self.make(Kind.SCALED, node, [normed])
             for scale in second.of_kind(Kind.ONE_PLUS):
-                yield self.make(Kind.SCALED, node, values, [normed, scale], Pattern.MODULATED_NORM)
+                yield self.make(Kind.SCALED, node, [normed, scale], Pattern.MODULATED_NORM)
         if all(v.may_be_other or not v.of_kind(Kind.ACTIVATED, Kind.NORMED) for v in values):
             for factor in [None, *_casts(first)]:
-                yield self.make(Kind.PRODUCT, node, values, [factor])
+                yield self.make(Kind.PRODUCT, node, [factor])
 
     def role(self, node: ast.expr) -> Role:
         return self.roles.get(syntax.text(node), Role.NONE)
@@ -416,7 +210,7 @@ class _Run:
                 return value
             if Role.GATED_ACTIVATION in role and syntax.has_plain_arguments(node, 2):
                 values = [self.need(operand) for operand in site.operands]
-                self.make(Kind.PRODUCT, node, values, (), Pattern.GATED_ACTIVATION)
+                self.make(Kind.PRODUCT, node, (), Pattern.GATED_ACTIVATION)
                 return self.finish(node, site._replace(method="gated_activation"), values, [])
             if Role.MODULATES in role and node.args:
                 return self.modulate(node, site._replace(method="modulate"))
@@ -426,22 +220,21 @@ class _Run:
                 return self.view(node, operands)
         return self.other_call(node, role)
 
+    def only_reads(self, call: ast.Call) -> bool:
+        role = self.role(call.func)
+        is_known = Role.READS in role or (not role and syntax.is_tensor_method(call))
+        return is_known and not syntax.changes_in_place(call)
+
     def other_call(self, node: ast.Call, role: Role) -> Value:
-        receiver = self.need(node.func)
+        self.need(node.func)
         if syntax.last_name(node.func) == "type_as" and syntax.has_plain_arguments(node, 1):
-            self.force(node.args[0], self.evaluate(node.args[0]), escapes=False)
-            return receiver
-        arguments = self.need_children([*node.args, *node.keywords])
-        if node not in self.sites or self.sites[node].method != "follow":
-            self.flush(node)
-        if syntax.changes_in_place(node):
+            return self.force(node.args[0], self.evaluate(node.args[0]), escapes=False)
+        self.need_children([*node.args, *node.keywords])
+        if not self.only_reads(node):
+            if Role.FUSES_INSIDE not in role:
+                self.flush(node)
             self.spoil(node)
-        elif not (role & _READS_ONLY or (not role and syntax.is_tensor_method(node))):
-            self.spoil(node, arguments.memory)
-        # A function or a tensor's method may return a view. A module is taken to return new memory.
-        if role & (Role.MODULE | Role.LAYER):
-            return Value(frozenset({node}))
-        return Value(receiver.memory | arguments.memory | {node})
+        return Value()
 
     def layer(self, node: ast.Call, role: Role) -> Value | None:
         """Handles a call of a norm or an activation. In a loop, it may be either."""
@@ -455,21 +248,26 @@ class _Run:
         x, results = self.evaluate(node.args[0]), []
         if Role.ACTIVATION in role:
             for normed in x.of_kind(Kind.GROUP_NORMED):
-                self.make(Kind.ACTIVATED, node, [x], [normed], Pattern.GROUP_NORM_SILU, callee)
+                self.make(Kind.ACTIVATED, node, [normed], Pattern.GROUP_NORM_SILU, callee)
             for half in [None, *x.of_kind(Kind.HALF)]:
-                results.append(self.make(Kind.ACTIVATED, node, [x], [half], None, callee))
+                results.append(self.make(Kind.ACTIVATED, node, [half], None, callee))
         if Role.GROUP_NORM in role:
-            results.append(self.make(Kind.GROUP_NORMED, node, [x], (), None, callee))
+            results.append(self.make(Kind.GROUP_NORMED, node, (), None, callee))
         if Role.NORM in role:
             for source in [None, *x.of_kind(Kind.SUM, Kind.WIDENED)]:
                 pattern = Pattern.ADD_NORM if source and source.kind is Kind.SUM else None
-                results.append(self.make(Kind.NORMED, node, [x], [source], pattern, callee))
+                results.append(self.make(Kind.NORMED, node, [source], pattern, callee))
         methods = {Role.NORM: "norm", Role.ACTIVATION: "activate"}
-        method = methods.get(role & ~Role.MODULE, "layer")
+        method = methods.get(role & ~Role.READS, "layer")
         site = Site(method, [node.func, *node.args], node.keywords)
-        if Role.OTHER in role:  # Any other module in its place may work in place.
-            self.spoil(node, x.memory)
-        return self.finish(node, site, [x], results)
+        if not self.only_reads(node):
+            self.spoil(node)
+        value = self.finish(node, site, [x], results)
+        is_needed = method == "norm" and not value.pending
+        is_sum = all(pending.kind is Kind.SUM for pending in x.pending)
+        if isinstance(node.args[0], ast.Name) and is_needed and is_sum:
+            self.compute(node.args[0].id)  # Either the norm's kernel or its module needed it.
+        return value
 
     def operands_of(self, site: Site) -> list[Value]:
         values = self.evaluate_all(site.operands)
@@ -478,31 +276,29 @@ class _Run:
 
     def rope(self, node: ast.expr, site: Site) -> Value:
         values = self.operands_of(site)
-        self.make(Kind.PRODUCT, node, values, (), Pattern.ROPE)
+        self.make(Kind.PRODUCT, node, (), Pattern.ROPE)
         for value in values:
             for normed in value.of_kind(Kind.NORMED, Kind.VIEWED):
-                self.make(Kind.PRODUCT, node, values, [normed], Pattern.NORM_ROPE)
+                self.make(Kind.PRODUCT, node, [normed], Pattern.NORM_ROPE)
         return self.finish(node, site, values, [])
 
     def modulate(self, node: ast.Call, site: Site) -> Value:
         values = self.operands_of(site)
         for normed in values[1].of_kind(Kind.NORMED):
-            self.make(Kind.MODULATED, node, values, [normed], Pattern.MODULATED_NORM)
-        value = self.finish(node, site, values, [])
-        self.spoil(node, either(values[2:] or [Value()]).memory)
-        return value
+            self.make(Kind.MODULATED, node, [normed], Pattern.MODULATED_NORM)
+        return self.finish(node, site, values, [])
 
     def cast(self, node: ast.Call, operands: Sequence[ast.expr]) -> Value:
         x, *_ = values = self.evaluate_all(operands)
-        results = [self.make(Kind.WIDENED, node, [x])]
+        results = [self.make(Kind.WIDENED, node)]
         for source in x.of_kind(Kind.SUM, Kind.NORMED, Kind.SCALED, Kind.MODULATED):
-            results.append(self.make(source.kind, node, [x], [source], source.pattern))
+            results.append(self.make(source.kind, node, [source], source.pattern))
         return self.finish(node, Site("cast", operands), values, results)
 
     def view(self, node: ast.Call, operands: Sequence[ast.expr]) -> Value:
         x, *_ = values = self.evaluate_all(operands)
         sources = x.of_kind(Kind.NORMED, Kind.VIEWED)
-        results = [self.make(Kind.VIEWED, node, [x], [source]) for source in sources]
+        results = [self.make(Kind.VIEWED, node, [source]) for source in sources]
         return self.finish(node, Site("view", operands), values, results)
 
 

@@ -45,7 +45,7 @@ class Fuser(RopeRuntime):
             if is_dynamo_compiling() or is_nested(function):
                 return callee(*args, **kwargs)
             modules = [argument if isinstance(argument, Module) else None for argument in args]
-            rewrite = Analysis(self.patterns).rewrite(callee, modules)
+            rewrite = Analysis(self.patterns, self.cache).rewrite(callee, modules)
             self.functions[function] = function if rewrite is None else self.adopt(rewrite)
         return self.functions[function](*receivers, *args, **kwargs)
 

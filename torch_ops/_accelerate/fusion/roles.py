@@ -5,20 +5,41 @@ A role only decides which expressions are rewritten. The rewritten code checks a
 
 import ast
 import enum
+import functools
 import inspect
+import operator
 import re
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 
 from torch.nn import Module, ModuleList, Sequential
 
-from torch_ops._accelerate.fusion import members, syntax
+from torch_ops._accelerate.fusion import activations, members, syntax
 from torch_ops._accelerate.libraries.torch_nn import GroupNorm
+from torch_ops._accelerate.replacement import VerificationCache, qualified_name
 from torch_ops._core import compat
 
 _ACTIVATION = re.compile(r"(^|_)act(iv|_|\d|$)|nonlin|[gs][ei]lu|swish", re.IGNORECASE)
 _ACTIVATION_CLASS = re.compile(r"GELU|SiLU|Swish", re.IGNORECASE)
 _ROPE = re.compile(r"appl.*(rot|rope)|(rot|rope).*appl|^_?rope$|liger_rotary", re.IGNORECASE)
+# These include the layers of LoRA and of the quantization libraries.
+_PROJECTION = re.compile(r"Linear|Conv\d|DropPath")
+_BUILTINS = frozenset(
+    {
+        "len",
+        "int",
+        "float",
+        "bool",
+        "min",
+        "max",
+        "range",
+        "tuple",
+        "list",
+        "isinstance",
+        "getattr",
+        "hasattr",
+    }
+)
 _LIGER_GATED = re.compile(r"_swiglu_dispatch|Liger(SiLU|GELU)MulFunction\.apply")
 
 
@@ -28,10 +49,9 @@ class Role(enum.Flag):
     GROUP_NORM = enum.auto()
     ACTIVATION = enum.auto()
     LAYER = NORM | GROUP_NORM | ACTIVATION
-    MODULE = enum.auto()
-    OTHER = enum.auto()  # A loop variable may also be a module that is none of the layers.
+    OTHER = enum.auto()  # any other module or function
     NUMBER = enum.auto()
-    READS = enum.auto()  # It does not change its arguments, like most of torch's functions.
+    READS = enum.auto()  # It is known to change no tensor in place.
     ROPE = enum.auto()
     GATED_ACTIVATION = enum.auto()  # another library's kernel
     MODULATES = enum.auto()  # a function that modulates its first argument
@@ -42,10 +62,14 @@ class Scope:
     """The objects that a function can name, given the `bound` values of some of its parameters."""
 
     def __init__(
-        self, function: FunctionType, definition: ast.FunctionDef, bound: Mapping[str, object]
+        self,
+        function: FunctionType,
+        definition: ast.FunctionDef,
+        bound: Mapping[str, object],
+        cache: VerificationCache,
     ) -> None:
         code = function.__code__
-        self.globals, self.bound = function.__globals__, bound
+        self.globals, self.bound, self.cache = function.__globals__, bound, cache
         self.locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self.loops = {
             loop.target.id: loop.iter
@@ -83,17 +107,33 @@ class Scope:
     def role(self, call: ast.Call) -> Role:
         name, callees = syntax.last_name(call.func), self.alternatives(call.func)
         if _LIGER_GATED.fullmatch(syntax.text(call.func)):
-            return Role.GATED_ACTIVATION
+            return Role.GATED_ACTIVATION | Role.READS
         is_function = not isinstance(members.function_of(next(iter(callees), None)), Module)
         if _ROPE.search(name) and is_function and len(call.args) + len(call.keywords) > 1:
-            return Role.ROPE
+            return Role.ROPE | Role.READS
         if "norm" in name and callees in ([], [None]):  # It may be any norm, or never be called.
-            return Role.NORM
-        roles = {_role_of(callee, name) for callee in callees}
-        combined = Role.OTHER if len(roles) > 1 and Role.MODULE in roles else Role.NONE
-        for role in roles:
-            combined |= role
-        return combined
+            return Role.NORM | Role.READS
+        if callees == [None] and syntax.text(call.func) in _BUILTINS - self.locals:
+            return Role.READS
+        role = functools.reduce(operator.or_, (_role_of(c, name) for c in callees), Role.NONE)
+        reads = callees and all(self.only_reads(c, name, len(call.args)) for c in callees)
+        return role | Role.READS if reads else role
+
+    def only_reads(self, callee: object, name: str, arguments: int) -> bool:
+        """Tells whether a call with that many positional `arguments` changes no tensor in place."""
+        if isinstance(callee, Module):
+            if members.replacement_of(callee) or _PROJECTION.search(type(callee).__name__):
+                return True
+            if qualified_name(type(callee).forward).startswith("torch.nn."):
+                inner = (self.only_reads(child, "", 1) for child in callee.children())
+                return not getattr(callee, "inplace", False) and all(inner)
+        elif str(getattr(callee, "__module__", "")).partition(".")[0] in ("torch", "math"):
+            code = getattr(callee, "__code__", None)
+            return code is None or "inplace" not in code.co_varnames[:arguments]
+        if _role_of(callee, name) is not Role.ACTIVATION:
+            return False
+        activation = activations.identify(callee, None, self.cache)
+        return activation is not None and not activation.is_in_place
 
 
 def attribute(owner: object, name: str) -> object:
@@ -112,13 +152,12 @@ def attribute(owner: object, name: str) -> object:
 def _role_of(callee: object, name: str) -> Role:
     if isinstance(callee, Module):
         if (norm := members.replacement_of(callee)) is not None:
-            return Role.MODULE | (Role.GROUP_NORM if isinstance(norm, GroupNorm) else Role.NORM)
+            return Role.GROUP_NORM if isinstance(norm, GroupNorm) else Role.NORM
         tables = compat.tables_of(callee)
         is_named = _ACTIVATION.search(name) or _ACTIVATION_CLASS.search(type(callee).__name__)
         is_stateless = not (tables.children or tables.parameters) and "dropout" not in name
-        return Role.MODULE | Role.ACTIVATION if is_named and is_stateless else Role.MODULE
+        return Role.ACTIVATION if is_named and is_stateless else Role.OTHER
     if not isinstance(callee, FunctionType | BuiltinFunctionType | MethodType):
-        return Role.NONE
-    if _ACTIVATION.search(name) or _ACTIVATION_CLASS.search(callee.__name__):
-        return Role.ACTIVATION
-    return Role.READS if str(callee.__module__).partition(".")[0] == "torch" else Role.NONE
+        return Role.NONE if callee is None else Role.OTHER
+    is_named = _ACTIVATION.search(name) or _ACTIVATION_CLASS.search(callee.__name__)
+    return Role.ACTIVATION if is_named else Role.OTHER

@@ -8,13 +8,14 @@ source does not matter, so one verification serves every way to write it. The re
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_ops._accelerate import compare
+from torch_ops._accelerate.fusion import purity
 from torch_ops._accelerate.fusion.deferred import Deferred
 from torch_ops._accelerate.fusion.operands import TENSOR_TYPES
 from torch_ops._accelerate.replacement import VerificationCache
@@ -145,22 +146,15 @@ def _replaced(value: Any, replace: Callable[[_Described], object]) -> Any:
     return replace(value) if type(value) is _Described else value
 
 
-def _is_harmless(value: object, depth: int = 0) -> bool:
+def _is_harmless(value: object) -> bool:
     """Tells whether a function or an option has to do the same with large tensors as with small."""
     if type(value) is _Described:
         is_number = value.dtype.is_floating_point or value.dtype.is_complex
         return is_number and len(value.shape) > 0 and 0 not in value.shape
     if isinstance(value, FunctionType):
-        code, names = value.__code__, value.__globals__
-        used = [names[name] for name in code.co_names if name in names]
-        has_state = not all(isinstance(v, FunctionType | ModuleType | type) for v in used)
-        # The functions of other files are taken to be parts of a library.
-        helpers = [v for v in used if isinstance(v, FunctionType) and v.__globals__ is names]
-        parts = code, *(value.__defaults__ or ()), *(v for v in helpers if v is not value)
-        is_simple = not (has_state or value.__closure__) and depth < 4
-        return is_simple and all(_is_harmless(part, depth + 1) for part in parts)
-    if isinstance(value, CodeType):
-        return all(_is_harmless(constant, depth) for constant in value.co_consts)
+        numbers = [c for part in purity.with_helpers(value) for c in purity.constants(part)]
+        is_pure = not (purity.has_state(value) or purity.may_be_random(value))
+        return is_pure and all(map(_is_harmless, numbers))
     if isinstance(value, int | float):
         return abs(value) <= _LARGEST_KEPT
     return value is None or isinstance(value, str | tuple | slice | type(...))

@@ -64,8 +64,8 @@ class Runtime:
     def __init__(self, cache: VerificationCache) -> None:
         self.cache = cache
         self.outcomes: Outcomes = {}
-        # The last activation module: its `forward`, a copy of its attributes, and what it computes.
-        self._known: tuple[object, object, Activation | None] = None, None, None
+        # The class, `forward` and attributes of the last activation module, and what it computes.
+        self._known: tuple[object, Activation | None] = None, None
 
     def value(self, x: Any) -> Any:
         if not isinstance(x, Deferred):
@@ -300,9 +300,9 @@ class Runtime:
         if is_dynamo_compiling():
             is_silu = type(callee) is torch.nn.SiLU and "forward" not in callee.__dict__
             return Activation("silu", bool(callee.inplace)) if is_silu else None
-        forward, state, activation = self._known
-        if type(callee).forward is not forward or callee.__dict__ != state:
+        cls, (state, activation) = type(callee), self._known
+        if (cls, cls.forward, callee.__dict__) != state:
             activation = activations.identify(callee, None, self.cache)
             if activation is not None:
-                self._known = type(callee).forward, dict(callee.__dict__), activation
+                self._known = (cls, cls.forward, dict(callee.__dict__)), activation
         return activation

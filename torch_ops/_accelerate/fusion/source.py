@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 # The name under which rewritten code knows its `Fuser`.
 _FUSER = "_torch_ops_fuser"
+# Its own name would hide a global of that name, once the function is nested in another.
+_RENAMED = "_torch_ops_rewritten"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These would show a function's variables, and so its deferred values, to other code.
-_SEES_VARIABLES = frozenset({"locals", "eval", "exec", "currentframe", "_getframe"})
+_SEES_VARIABLES = frozenset({"locals", "vars", "eval", "exec", "currentframe", "_getframe"})
 
 
 class Site(NamedTuple):
@@ -51,7 +53,7 @@ def _read(code: CodeType, filename: str) -> Source | None:
             # Python compiles a call of an imported name in a special way. A notebook compiles each
             # statement by itself, and so without the imports.
             for statements in ((*_imports(tree), outer), (outer,)):
-                if _compile(statements, code) == code:
+                if _compile(statements, code, code.co_name) == code:
                     return Source(code, node, statements)
     return None
 
@@ -77,7 +79,7 @@ def _imports(nodes: Collection[ast.AST]) -> Iterator[ast.stmt]:
             yield from _imports(list(ast.iter_child_nodes(node)))
 
 
-def _compile(statements: Sequence[ast.stmt], like: CodeType) -> CodeType | None:
+def _compile(statements: Sequence[ast.stmt], like: CodeType, name: str) -> CodeType | None:
     """Compiles statements without running them, and returns the code that is in `like`'s place."""
     flags = like.co_flags & __future__.annotations.compiler_flag
     try:
@@ -86,7 +88,7 @@ def _compile(statements: Sequence[ast.stmt], like: CodeType) -> CodeType | None:
     except SyntaxError:
         return None
     for code in found:  # The list grows during the loop.
-        if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno):
+        if (code.co_name, code.co_firstlineno) == (name, like.co_firstlineno):
             return code
         found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return None
@@ -112,14 +114,14 @@ def rewrite(source: Source, sites: Mapping[ast.AST, Site], forced: Collection[as
         if node is source.definition:
             # An enclosing function makes the fuser a free variable, so that no global is needed.
             outer: Any = ast.parse(f"def _enclosing({_FUSER}): pass").body[0]
-            outer.body = [new]
+            outer.body, new.name = [new], _RENAMED
             return outer
         return call(Site("value", [new]), node) if node in forced else new
 
     statements = [*source.statements[:-1], ast.fix_missing_locations(copy(source.statements[-1]))]
-    code = _compile(statements, source.code)
-    assert code is not None
-    return code
+    code = _compile(statements, source.code, _RENAMED)
+    assert code is not None and {*code.co_freevars} <= {_FUSER, *source.code.co_freevars}
+    return code.replace(co_name=source.code.co_name)
 
 
 def with_fuser(function: FunctionType, code: CodeType, fuser: object) -> FunctionType:

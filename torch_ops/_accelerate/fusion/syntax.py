@@ -62,8 +62,8 @@ def positional(definition: ast.FunctionDef) -> list[ast.arg]:
 
 @functools.lru_cache(maxsize=512)
 def named_calls(definition: ast.FunctionDef) -> dict[str, ast.Call]:
-    """Returns one call of each callee that has a path, by the text of that path."""
-    calls = (node for node in walk(definition) if isinstance(node, ast.Call))
+    """Returns the longest call of each callee that has a path, by the text of that path."""
+    calls = sorted(calls_in(definition), key=lambda call: len(call.args))
     return {text(call.func): call for call in calls if text(call.func)}
 
 
@@ -94,9 +94,10 @@ def has_plain_arguments(call: ast.Call, count: int) -> bool:
 
 
 def changes_in_place(call: ast.Call) -> bool:
-    """Tells whether a call follows one of torch's conventions for writing into a tensor."""
+    """Tells whether a call follows a convention of torch for changing a tensor or a mode."""
     keywords = {keyword.arg for keyword in call.keywords}
-    return last_name(call.func).endswith("_") or bool(keywords & {"out", "inplace"})
+    name = last_name(call.func)
+    return name.endswith("_") or name.startswith("set_") or bool(keywords & {"out", "inplace"})
 
 
 def is_tensor_method(call: ast.Call) -> bool:

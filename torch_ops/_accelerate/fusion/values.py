@@ -40,7 +40,6 @@ class Pending(NamedTuple):
     kind: Kind
     site: ast.AST  # the expression that made it
     chain: frozenset[ast.AST]  # that expression, and those of its deferred operands
-    reads: frozenset[Hashable]  # the memory that it has yet to read, as in `Value.memory`
     pattern: Pattern | None = None  # the fusion that it amounts to already
     callee: str | None = None  # the norm or activation that it stands for, as the code names it
     is_absorbed: bool = False  # It may have become part of a later deferred value.
@@ -52,8 +51,6 @@ class Pending(NamedTuple):
 class Value(NamedTuple):
     """All that an expression may evaluate to."""
 
-    # Two values can be views of one tensor only if these sets have a member in common.
-    memory: frozenset[Hashable] = frozenset()
     pending: frozenset[Pending] = frozenset()
     may_be_other: bool = True  # than one of `pending`
     may_be_unbound: bool = False
@@ -69,10 +66,8 @@ _UNBOUND = Value(may_be_other=False, may_be_unbound=True)
 
 def either(values: Iterable[Value]) -> Value:
     """Returns a value that may be any of `values`."""
-    memories, pendings, others, unbound = zip(*values, strict=True)
-    return Value(
-        frozenset().union(*memories), frozenset().union(*pendings), any(others), any(unbound)
-    )
+    pendings, others, unbound = zip(*values, strict=True)
+    return Value(frozenset().union(*pendings), any(others), any(unbound))
 
 
 class Variables(dict[Hashable, Value]):
