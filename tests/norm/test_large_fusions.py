@@ -13,7 +13,7 @@ from fusion_helpers import noise
 from helpers import runs_code_older_than
 
 pytestmark = pytest.mark.cuda
-CUDA = torch.device("cuda")
+CUDA = "cuda"
 
 
 @pytest.mark.parametrize("model", ["Flux", "Wan", "Qwen3"])

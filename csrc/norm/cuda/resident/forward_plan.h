@@ -174,7 +174,13 @@ inline std::optional<ForwardPlan> plan_direct_forward(int64_t row_packs, int pac
                                                       int parameter_bytes, bool adds,
                                                       const Device& device, bool has_sets = false) {
   const ForwardProblem problem{row_packs, row_packs * kPackBytes % kSectorBytes != 0, !adds};
-  if (adds) return plan_forward(problem, {2, 3, 4}, kAddForward, device);
+  if (adds) {
+    ForwardTable table = kAddForward;
+    // Each thread has to look up its set, so three packs beat two at equal padding. With float32
+    // parameters, they leave too few registers for that to pay.
+    if (has_sets && parameter_bytes == 2) table.costs.packs2 = table.costs.packs4;
+    return plan_forward(problem, {2, 3, 4}, table, device);
+  }
   const bool fits_block = row_packs <= 8 * kMaxBlockThreads;
   const ForwardTable& short_packs = fits_block ? kShortPackForward : kShortPackClusterForward;
   const ForwardTable& long_packs =

@@ -9,7 +9,7 @@
 namespace torch_ops::cuda {
 namespace {
 
-template <class In, class Grad, int N>
+template <class In, class Grad, class Table, int N>
 class RotatedPipeline : public BackwardShare<In, Grad, kHeavyWords, In, N> {
  public:
   static constexpr int kPacks = kHeavyWords / N,
@@ -70,6 +70,9 @@ class RotatedPipeline : public BackwardShare<In, Grad, kHeavyWords, In, N> {
       copy_async<float>(shared_address(&stage.variance[lane()]),
                         static_cast<const float*>(args_.variance) + offsets[Map::kMoments],
                         exists ? sizeof(float) : 0);
+      if (exists && threadIdx.x == 0 && lane() == 0) {
+        prefetch_entries<Table>(map_, offsets[Map::kTables], map_.row_table_bytes);
+      }
     });
   }
 
@@ -181,7 +184,7 @@ bool try_rotated(const NormCall<NormBackward>& call) {
         const auto plan = memoized(problem.width, call.device,
                                    [&] { return plan_backward(problem, call.device); });
         if (!plan) return false;
-        using Pipeline = RotatedPipeline<In, Grad, size.value>;
+        using Pipeline = RotatedPipeline<In, Grad, decltype(table), size.value>;
         const int warps = plan->block.threads() / kWarpSize;
         return launch_backward<Pipeline, FromRotated<Pipeline, decltype(table)>>(
             call, *plan, ceil_div(call.args.rows, plan->block.teams), map,
