@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import native_calls
 from pattern_census import census, error, step
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_ops
 
@@ -44,8 +45,9 @@ DIFFUSERS = {
 
 
 @pytest.fixture(autouse=True)
-def without_tf32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+def exact_libraries():
+    """Turns off TF32, and cuDNN's attention, which gives NaN gradients in the stock tiny Flux."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), sdpa_kernel(SDPBackend.MATH):
         yield
 
 
@@ -146,4 +148,4 @@ def test_a_diffusion_model_compiles_to_one_graph(device, name, fresh_compiler):
     calls = native_calls(lambda: run(compiled))[0]
     op, count = {"vae": ("group_norm", 1), "wan": ("norm", 5)}.get(name, ("gated_add_norm", 2))
     assert calls[op] >= count
-    assert not {"rope", "rms_norm_rope", "gated_add"} & {*calls}
+    assert not {"rope", "rms_norm_rope"} & {*calls}

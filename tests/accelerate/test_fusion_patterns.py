@@ -181,7 +181,8 @@ def test_a_pattern_runs_on_its_kernel_and_matches_float64(device, dtype, kind):
     torch_ops.accelerate(module)(*operands)
     calls, output = native_calls(lambda: module(*operands))
     assert torch_ops.report(module).fused == {"": kind.fusions}
-    assert {op: calls[op] for op in kind.ops} == kind.ops
+    # On CUDA, a first call may only ask for the size of a workspace.
+    assert all(n <= calls[op] <= n * (1 + output.is_cuda) for op, n in kind.ops.items()), calls
     assert (output.dtype, output.stride()) == (stock.dtype, stock.stride())
     for found, expected in zip(step(module, operands), exact, strict=True):
         assert error(found, expected) <= 8 * torch.finfo(dtype).eps
@@ -359,6 +360,14 @@ class HidesAGlobal(Base):
         return self.modulate(x, c)
 
 
+class Divides(Base):
+    one, two = 1.0, 2
+
+    def forward(self, x, y, c):
+        normed = self.rms(x + y)
+        return ((x + normed) / self.one).mul_(3) + (y - normed) / self.two
+
+
 class Loops(Base):
     def forward(self, x, y, c):
         for index in range(3):
@@ -375,6 +384,7 @@ class Loops(Base):
         *(ChangesAnOperand, ChangesAView, ChangesAnItem, AddsInPlace, LeavesNoGrad, Loops),
         *(DifferentiatesTheSum, ClosesOverTheSum, ReadsItsVariables, UsesEveryStep, Broadcasts),
         *(ChangesAnAlias, ChangesItsState, ActivatesInPlace, SwitchesGradMode, HidesAGlobal),
+        Divides,
     ],
 )
 def test_code_that_could_tell_a_deferred_value_gets_the_stock_results(kind):
@@ -393,6 +403,23 @@ def test_a_trace_is_the_same_each_time():
     model.inner = AddNorm()
     traced = torch.jit.trace(torch_ops.accelerate(model), operands, check_trace=True)
     torch.testing.assert_close(traced(*operands), model(*operands))
+
+
+def test_code_that_is_reloaded_in_place_is_followed(monkeypatch):
+    module, operands = torch_ops.accelerate(AddNorm()), inputs()
+    module(*operands)
+    monkeypatch.setattr(AddNorm.forward, "__code__", AddOurNorm.forward.__code__)
+    torch.testing.assert_close(module(*operands), AddOurNorm()(*operands))
+
+
+def test_a_norm_with_a_call_of_its_own_is_called():
+    class Doubled(nn.RMSNorm):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    module = AddNorm()
+    module.rms = Doubled(WIDTH)
+    assert not assert_like_stock(module, inputs()).fused
 
 
 def test_an_error_names_the_line_of_the_model():

@@ -271,6 +271,7 @@ LIGER_ORDERS = {
 }
 
 
+@pytest.mark.versioned
 @pytest.mark.parametrize("order", LIGER_ORDERS)
 def test_beside_liger(device, order):
     pytest.importorskip("liger_kernel")

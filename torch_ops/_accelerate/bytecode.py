@@ -49,7 +49,8 @@ def _original(path: str) -> type[Module] | None:
     named: type[Module] | None = getattr(_import(module_name), name, None)
     if named is None:
         return None
-    classes = [named] if named.__module__ == module_name else Module.__subclasses__()
+    others = (c for c in Module.__subclasses__() if c.__module__ == module_name)
+    classes = [named] if named.__module__ == module_name else others
     # Another library may have put its own code in the place of the original's.
     return next((c for c in classes if qualified_name(c.forward) == f"{path}.forward"), None)
 

@@ -137,7 +137,8 @@ class Patch:
     def snapshot(self, module: Module) -> object:
         """Returns everything that decides whether a call reaches the replacement."""
         state, cls = module.__dict__, type(module)
-        return state.get("forward"), state.get(self.attribute), cls, cls.forward
+        is_outdated = self.replacement.is_outdated()
+        return state.get("forward"), state.get(self.attribute), cls, cls.forward, is_outdated
 
     def bare_replacement(self, module: Module) -> Replacement | None:
         """Returns the replacement, if that is all that the module's `forward` runs."""
@@ -203,7 +204,8 @@ class Patch:
         self._class, self._state = type(module), vars(module)
         self.class_call = getattr(type(module), CALL)
         stock = wrappers.stock_class(old_class).forward
-        if self._class is not old_class or stock is not self.verified_forward:
+        is_changed = self._class is not old_class or stock is not self.verified_forward
+        if is_changed or self.replacement.is_outdated():
             settings, cache = self.replacement.settings, self.replacement.cache
             self.set_replacement(match.match_norm_or_block(module, settings, cache))
         if self.failure is None and self.snapshot(module) != self.last_snapshot:

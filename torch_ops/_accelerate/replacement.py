@@ -98,6 +98,10 @@ class Replacement:
         """Returns the module's output. An input that the kernels cannot take goes to `stock`."""
         return self.stock(module, x)
 
+    def is_outdated(self) -> bool:
+        """Tells whether code that it has copied was changed in place, as autoreload does."""
+        return False
+
     def general_forward(self) -> Callable[..., Any]:
         """Returns the function for the calls whose arguments `run` does not take."""
         return self.stock

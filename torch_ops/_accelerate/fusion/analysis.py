@@ -25,6 +25,7 @@ class Rewrite(NamedTuple):
 
     function: Any  # mypy would take a field of FunctionType for a method
     target: Any  # `function` or the one inside its decorators, whose code is replaced
+    original: CodeType
     code: CodeType
     takes_norm: bool  # Its first argument may be a deferred norm.
     callees: tuple["Rewrite", ...]
@@ -95,7 +96,9 @@ class Analysis:
         for pattern, name in compiled[1]:
             alternatives = scope.alternatives(calls[name].func) if name else [None]
             self.found += [Found(pattern, alternatives)] if alternatives else []
-        return Rewrite(function, function, compiled[0], normed is not None, tuple(callees))
+        return Rewrite(
+            function, function, function.__code__, compiled[0], normed is not None, tuple(callees)
+        )
 
     def _follow(self, call: ast.Call, scope: Scope, role: Role, callees: list[Rewrite]) -> Role:
         """Looks for fusions inside a callee that is neither a module nor one of torch's."""

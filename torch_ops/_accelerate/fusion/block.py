@@ -48,6 +48,12 @@ class Block(Replacement):
     def __copy__(self) -> "Block":
         return Block(self.stock, self.settings, self.cache, self.fuser.patterns, self.rewrites)
 
+    def is_outdated(self) -> bool:
+        for function, code in self.fuser.originals:  # noqa: SIM110 (a generator is slower)
+            if function.__code__ is not code:
+                return True
+        return False
+
     def general_forward(self) -> Callable[..., Any]:
         if is_dynamo_compiling():
             return self.stock if compat.is_exporting() else self.compiled

@@ -43,8 +43,8 @@ def plan(
     flushes: set[Flush] = set()
     while True:
         run = _Run(definition, roles, patterns, active, deferred, flushes, normed)
-        if (run.useful, run.useful_deferred) != (active, deferred):
-            active, deferred = run.useful, run.useful_deferred
+        if (run.useful | run.waiting, run.useful_deferred) != (active, deferred):
+            active, deferred = run.useful | run.waiting, run.useful_deferred
         elif not run.wanted_flushes <= flushes:
             flushes |= run.wanted_flushes
         elif run.unsafe & run.useful_deferred:
@@ -52,9 +52,7 @@ def plan(
         elif run.sites and (
             normed is None or (normed in run.useful_deferred and not run.has_spoiled)
         ):
-            at_once = {n for n in run.forced if n in run.sites and run.sites[n].method == "norm"}
-            sites = run.sites | {n: run.sites[n]._replace(method="norm_now") for n in at_once}
-            return Plan(sites, run.forced - at_once, frozenset(run.findings))
+            return run.to_plan()
         else:
             return None
 
@@ -76,11 +74,23 @@ class _Run(Walk):
         self.roles, self.patterns, self.active = roles, patterns, active
         self.findings: set[Finding] = set()
         self.useful: set[ast.AST] = set()
+        self.waiting: set[ast.AST] = set()  # sites that only put off computing their first operand
+        self.divisions: dict[ast.AST, Site] = {}
         self.useful_deferred: set[ast.AST] = set()
         if normed and normed.arg not in self.opaque_names and self.is_deferred(normed):
             pending = Pending(Kind.NORMED, normed, frozenset({normed}))
             self.variables[normed.arg] = Value(frozenset({pending}))
         self.block(definition.body, self.variables)
+
+    def to_plan(self) -> Plan:
+        """Gives the usual sites whose result is needed at once a call that takes less time."""
+        sites, forced = self.sites | self.divisions, set(self.forced)
+        for node in self.forced.intersection(self.sites):
+            site = sites[node]
+            if site.method == "norm" or (site.method == "add" and node not in self.useful):
+                sites[node] = site._replace(method=f"{site.method}_now")
+                forced.remove(node)
+        return Plan(sites, forced, frozenset(self.findings))
 
     def is_active(self, node: ast.AST) -> bool:
         return self.active is None or node in self.active
@@ -156,6 +166,8 @@ class _Run(Walk):
         is_add = isinstance(node.op, ast.Add)
         is_one_plus = is_add and any(map(syntax.is_one, sides))
         is_candidate = (is_add or isinstance(node.op, ast.Mult)) and not any(numbers)
+        if isinstance(node.op, ast.Div) and isinstance(node.left, ast.BinOp) and numbers[1]:
+            self.divisions[node] = Site("divide", sides)
         if not (self.is_active(node) and (is_one_plus or is_candidate)):
             for side in sides:
                 self.force(side, self.evaluate(side), escapes=False)
@@ -163,7 +175,7 @@ class _Run(Walk):
         waiting = self.variables.get(syntax.text(node.left), Value()).pending
         values = self.evaluate_all(sides)
         if any(p.is_absorbed for p in values[0].pending - waiting) and waiting:
-            self.useful.add(node)  # In `x + f(norm(x))`, the first `x` has to wait for the norm.
+            self.waiting.add(node)  # In `x + f(norm(x))`, the first `x` has to wait for the norm.
         if is_one_plus:
             site = Site("one_plus", sides[::-1] if syntax.is_one(node.left) else sides)
             return self.finish(node, site, values, [self.make(Kind.ONE_PLUS, node)])

@@ -22,12 +22,12 @@ _WATCHED: set[weakref.ref[Module]] = set()
 
 
 def is_watched(module: Module) -> bool:
-    """Tells whether a hook expects the module to be called.
+    """Tells whether a hook, or its class's own `__call__`, expects the module to be called.
 
     A checkpoint's recomputation must save the same tensors as its forward pass did. It therefore
     gets that pass's answer, even if hooks have been added or removed in between.
     """
-    is_plain = is_plain_call(module)
+    is_plain = is_plain_call(module) and type(module).__call__ is Module.__call__
     if is_dynamo_compiling() or (is_plain and not _WATCHED):
         return not is_plain
     reference = weakref.ref(module, _WATCHED.discard)
@@ -45,6 +45,8 @@ def shortcut_of(module: Any) -> Shortcut | None:
     except (AttributeError, KeyError):
         return None
     if shortcut is None or shortcut.get_module() is not module:
+        return None
+    if type(module).__call__ is not Module.__call__:
         return None
     return None if _WATCHED and weakref.ref(module) in _WATCHED else shortcut
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
-_STATELESS = FunctionType, BuiltinFunctionType, ModuleType, type
+# A module or a class from anywhere else may hold a setting.
+_LIBRARIES = frozenset({"torch", "math", "functools", "typing", "einops", "liger_kernel"})
 _RANDOM = re.compile(r"training|rand|drop|bernoulli|normal_|uniform|noise|rrelu|gumbel")
 _WRITES = frozenset({"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"})
 
@@ -29,7 +30,7 @@ def has_state(function: FunctionType) -> bool:
     for part in with_helpers(function):
         if {*part.__code__.co_freevars} - {"__class__"}:
             return True
-        if not all(isinstance(value, _STATELESS) for value in _globals_of(part)):
+        if not all(map(_is_stateless, _globals_of(part))):
             return True
         for step in dis.get_instructions(part):
             if step.opname in _WRITES and step.argval not in part.__code__.co_cellvars:
@@ -46,6 +47,13 @@ def may_be_random(function: FunctionType) -> bool:
 def constants(function: FunctionType) -> list[object]:
     found = [value for code in _codes(function.__code__) for value in code.co_consts]
     return [v for v in (*found, *(function.__defaults__ or ())) if not isinstance(v, CodeType)]
+
+
+def _is_stateless(value: object) -> bool:
+    if isinstance(value, ModuleType | type):
+        name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        return name.partition(".")[0] in _LIBRARIES
+    return isinstance(value, FunctionType | BuiltinFunctionType)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

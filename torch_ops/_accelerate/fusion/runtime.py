@@ -106,6 +106,13 @@ class Runtime:
         x = value(x)
         return OnePlus(x) if is_plain(x) else x + one
 
+    def divide(self, x: Any, number: Any) -> Any:
+        """Stands for the division of a new tensor, which the blocks of diffusers do by 1."""
+        return x if type(number) in (int, float) and number == 1 and is_plain(x) else x / number
+
+    def add_now(self, a: Any, b: Any) -> Any:
+        return self.value(a) + self.value(b)
+
     def add(self, a: Any, b: Any) -> Any:
         if not is_dynamo_compiling() and eager.layer.are_alike(a, b):
             return Sum(a, None, b, a.dtype, self.outcomes)
