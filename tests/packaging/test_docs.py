@@ -15,6 +15,7 @@ import functools
 import importlib
 import inspect
 import io
+import linecache
 import os
 import pkgutil
 import re
@@ -96,7 +97,10 @@ def test_samples_run_and_print_what_they_show(page, samples, monkeypatch, tmp_pa
         require_what_it_uses(code)
         output = io.StringIO()  # apart from what the libraries log
         namespace["print"] = functools.partial(print, file=output)
-        exec(compile("\n" * line + code, page, "exec"), namespace)  # a traceback names the page
+        # As a notebook does, this lets tracebacks and `accelerate` find the sample's source.
+        source, name = "\n" * line + code, f"<{page.name}:{line}>"
+        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+        exec(compile(source, name, "exec"), namespace)
         printed = output.getvalue()
         shown = "".join(re.findall(r"^ *print\(.*\)  # (.*\n)", code, re.M))
         matches = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)

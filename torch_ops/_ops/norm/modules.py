@@ -55,7 +55,9 @@ def _layer_norm(
 ) -> Tensor:
     if is_dynamo_compiling() and _suits_compiler(input, dim, weight, bias):
         call = input, None, shape, weight, bias, eps, dim, None, 0.0
-        output: Tensor = normalize("layer_norm", *call, route=Route.STOCK)
+        # On a permuted tensor, torch's traced and real backward passes give different strides.
+        route = Route.STOCK if dim is None else Route.REFERENCE
+        output: Tensor = normalize("layer_norm", *call, route=route)
         return output
     return layer_norm(input, shape, weight, bias, eps, dim=dim)
 
