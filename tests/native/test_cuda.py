@@ -16,8 +16,11 @@ pytestmark = pytest.mark.cuda
 def test_a_step_launches_only_our_kernels(name):
     build, expected = STEPS[name]
     names = kernels_launched(build("cuda")[0])
-    if name == "saving output":  # It copies the slots of its kept columns to the host.
-        assert "Memcpy DtoH" in names.pop(2), names
+    if name == "saving output":
+        # It copies its weight and its bias, and sends the slots of its kept columns to the host.
+        copies = [name.split()[1] for name in names if name.startswith("Memcpy")]
+        assert copies == ["DtoD", "DtoD", "DtoH"], names
+        names = [name for name in names if not name.startswith("Memcpy")]
     assert len(names) == len(expected), names
     assert all(
         "torch_ops" in name and part in name for name, part in zip(names, expected, strict=True)
