@@ -160,6 +160,12 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def compiled_norms_of_any_size(monkeypatch, fresh_compiler):
+    """Keeps modulated norms on the kernels in a compiled graph, however small they are."""
+    monkeypatch.setattr("torch_ops._accelerate.fusion.operands.SMALLEST_COMPILED_NORM", 0)
+
+
+@pytest.fixture
 def without_layer(monkeypatch):
     """Turns the eager layer off, for a test that watches or replaces parts of the Python path."""
     from torch_ops._core import eager

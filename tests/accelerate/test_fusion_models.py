@@ -138,7 +138,7 @@ def test_a_new_attention_processor_is_followed():
 
 @pytest.mark.versioned
 @pytest.mark.parametrize("name", ["wan", "flux", "dit", "qwen-image", "vae"])
-def test_a_diffusion_model_compiles_to_one_graph(device, name, fresh_compiler):
+def test_a_diffusion_model_compiles_to_one_graph(device, name, compiled_norms_of_any_size):
     pytest.importorskip("diffusers")
     model, run = diffusion_models.build(name, device)
     expected = step(model, run)

@@ -219,7 +219,9 @@ def test_second_derivatives(kind):
 
 @pytest.mark.versioned
 @pytest.mark.parametrize("kind", CASES)
-def test_only_some_patterns_stay_on_the_kernels_when_compiled(device, kind, fresh_compiler):
+def test_only_some_patterns_stay_on_the_kernels_when_compiled(
+    device, kind, compiled_norms_of_any_size
+):
     module, operands = randomized(kind()).to(device), inputs(device)
     expected = step(module, operands)
     compiled = torch.compile(torch_ops.accelerate(module), fullgraph=True, backend="aot_eager")
@@ -227,6 +229,17 @@ def test_only_some_patterns_stay_on_the_kernels_when_compiled(device, kind, fres
     calls, results = native_calls(lambda: step(module, operands, compiled))
     assert bool(calls) == bool({"modulated norm", "group norm and SiLU"} & {*kind.fusions})
     assert all(error(*pair) < 1e-5 for pair in zip(results, expected, strict=True))
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("kind", [Modulated, ModulatedByFunction, InFloat32])
+def test_a_small_modulated_norm_is_left_to_the_compiler(kind, dynamic, fresh_compiler):
+    module, operands = randomized(kind()).bfloat16(), inputs(dtype=torch.bfloat16)
+    expected = module(*operands)
+    torch_ops.accelerate(module).compile(fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    calls, output = native_calls(lambda: module(*operands))
+    assert not calls and torch.equal(output, expected)
 
 
 @pytest.mark.versioned

@@ -91,6 +91,8 @@ def test_the_input_is_freed(device, op):
 def either_path(request, monkeypatch):
     if request.param == "python":
         monkeypatch.setattr(eager, "layer", eager.ABSENT)
+    elif eager.layer is eager.ABSENT:
+        pytest.skip("the eager layer is turned off")
 
 
 @OPS

@@ -165,6 +165,9 @@ def test_gradient_checkpointing(device, kind, reentrant):
 def test_autocast_and_accelerate(device, kind):
     model = build(kind, device=device)
     expected = torch_ops.accelerate(rounded_copy(model, "w4a16"))
+    for name, module in expected.named_modules():
+        if name.endswith("experts"):  # Prepared experts keep their stock activation.
+            torch_ops.restore(module)
     torch_ops.accelerate(qat.prepare(model, "w4a16"))
     with torch.autocast(device, torch.bfloat16):
         assert_equal(logits(model), logits(expected))

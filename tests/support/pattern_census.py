@@ -163,16 +163,15 @@ def sweep():
     let_torchvision_import()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+
+    def run(model):
+        return output_of(model, batch_for(model, model.dtype))
+
     states, outcomes = {}, collections.Counter()
     for model_type in parser.parse_args().model_types or architectures():
         for kept in TRIES:
             try:
                 model = tiny(model_type, torch.float32, kept=kept)
-                batch = batch_for(model, torch.float32)
-
-                def run(model, batch=batch):
-                    return output_of(model, batch)
-
                 assert all(result.isfinite().all() for result in step(model, run))
                 break
             except Exception:

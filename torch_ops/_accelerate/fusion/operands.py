@@ -1,17 +1,22 @@
 """Checks whether the kernels take the operands of an expression, and would keep its strides."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from torch_ops._accelerate.fusion.deferred import Deferred
 from torch_ops._core import eager, routing
 from torch_ops._core.checks import FLOATING_DTYPES
 from torch_ops._core.routing import Route
 
 TENSOR_TYPES = Tensor, torch.nn.Parameter
 HALF_DTYPES = torch.float16, torch.bfloat16
+# A compiled graph calls our ops through Python. For fewer elements than this, that takes the host
+# longer than the GPU needs for the norm, and can leave the GPU waiting.
+SMALLEST_COMPILED_NORM = 2**24
 
 
 def is_plain(x: Tensor) -> bool:
@@ -24,6 +29,12 @@ def is_plain(x: Tensor) -> bool:
     if not (is_usual and x.ndim > 0 and x.numel() > 0):
         return False
     return routing.route(x) in (Route.EAGER, Route.REGISTERED)
+
+
+def is_worth_a_compiled_call(x: Any) -> bool:
+    if not isinstance(x, (Tensor, Deferred)) or x.is_nested:
+        return False
+    return bool(math.prod(x.shape) >= SMALLEST_COMPILED_NORM)
 
 
 def go_together(a: Any, b: Any) -> bool:

@@ -36,6 +36,7 @@ from torch_ops._accelerate.fusion.operands import (
     is_in_row_order,
     is_per_sample,
     is_plain,
+    is_worth_a_compiled_call,
 )
 from torch_ops._accelerate.fusion.values import Pattern
 from torch_ops._accelerate.libraries.torch_nn import GroupNorm
@@ -222,7 +223,7 @@ class Runtime:
         """Stands for the call of something that may be a norm, an activation or neither."""
         if type(x) is GroupNormed:
             return self.activate(callee, x)
-        return self.norm(callee, x)
+        return self._any_norm(callee, x)
 
     def norm_now(self, module: Any, x: Any) -> Any:
         """Stands for the call of a norm whose result is needed at once."""
@@ -238,10 +239,15 @@ class Runtime:
         return value(self.norm(module, x)) if isinstance(x, Deferred) else module(x)
 
     def norm(self, module: Any, x: Any) -> Any:
+        if is_dynamo_compiling() and not is_worth_a_compiled_call(x):
+            return module(value(x))
         shortcut = members.shortcut_of(module)
         if shortcut and not shortcut.centered and (found := eager.layer.rms_operands(x, shortcut)):
             formula = Formula(False, (), found[0], None, found[1], None, shortcut.weight_offset)
             return Normed(x, formula, x.dtype, self.outcomes)
+        return self._any_norm(module, x)
+
+    def _any_norm(self, module: Any, x: Any) -> Any:
         x, replacement = current(x), members.norm_of(module)
         result: Deferred | None = None
         if replacement is not None and not members.is_watched(module):
