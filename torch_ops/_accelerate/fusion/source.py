@@ -152,6 +152,5 @@ def _holds(cell: CellType, value: object) -> bool:
 def _copy(function: FunctionType, code: CodeType, cells: tuple[CellType, ...]) -> FunctionType:
     new = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, cells)
     new.__kwdefaults__, new.__qualname__ = function.__kwdefaults__, function.__qualname__
-    new.__annotations__ = function.__annotations__
     vars(new).update(vars(function))
     return new
