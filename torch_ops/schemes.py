@@ -125,6 +125,12 @@ class _Int(_Checked):
             number_of(self.scale_dtype), self.eps, per_tensor=self.per_tensor
         )  # fmt: skip
 
+    def _storage(self) -> Storage | None:
+        if self.per_tensor or self.scale_dtype is torch.float16:
+            return None
+        is_plain = self.bits == 8 and self.group_size is None and not self._spec().has_zero_points()
+        return Storage(f"int{int(self.bits)}", "float", is_plain)
+
 
 @dataclass(frozen=True)
 class AsymmetricInt(_Int):
@@ -178,6 +184,9 @@ class SymmetricInt(_Int):
         narrow_range: Whether to leave out the lowest code, so that `qmin = -qmax` and the largest
             magnitude maps exactly to a code (7 for 4 bits). Elements are then divided by the scale
             instead of multiplied by its reciprocal, and the gradient passes everywhere.
+        convention: The library whose roundings are reproduced. "torchao" multiplies by the scale's
+            reciprocal. "compressed-tensors" divides by the scale, and the gradient then passes
+            everywhere. With `narrow_range` the two are the same.
 
     Example:
         >>> x = torch.tensor([-7.5, 0.4, 2.6, 7.5])
@@ -187,22 +196,19 @@ class SymmetricInt(_Int):
 
     _: KW_ONLY
     narrow_range: bool = False
+    convention: Literal["torchao", "compressed-tensors"] = "torchao"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.narrow_range, bool):
             self._reject("narrow_range", "True or False")
+        self._check_choice("convention", "torchao", "compressed-tensors")
 
     def _spec(self) -> Spec:
         spec = self._spec_with(rules.SYMMETRIC)
         if self.narrow_range:
             return spec._replace(quant_min=-spec.quant_max, scaling=rules.DIVIDE)
-        return spec
-
-    def _storage(self) -> Storage | None:
-        if self.per_tensor or self.scale_dtype is torch.float16:
-            return None
-        return Storage(f"int{int(self.bits)}", "float", self.bits == 8 and self.group_size is None)
+        return spec if self.convention == "torchao" else spec._replace(scaling=rules.DIVIDE)
 
 
 @dataclass(frozen=True)
@@ -373,7 +379,8 @@ class MX(_Checked):
         return _float_spec(self.format, 32, _SCALE_ROUNDINGS[self.scale_rounding], rules.RECIPROCAL)
 
     def _storage(self) -> Storage:
-        return Storage(self.format, "e8m0", self.scale_rounding == "even")
+        served = "even" if self.format == "e2m1" else "rceil"
+        return Storage(self.format, "e8m0", self.scale_rounding == served)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ ROW_SCHEMES = [
     Float8("e5m2", min_amax=0.5, max_amax=2.0),
     Float8ThenInt4(group_size=None),
     SymmetricInt(4, scale_dtype=None, narrow_range=True),
+    SymmetricInt(2, scale_dtype=torch.bfloat16, convention="compressed-tensors"),
 ]
 GROUP_SCHEMES = [dataclasses.replace(scheme, group_size=16) for scheme in ROW_SCHEMES]
 TENSOR_SCHEMES = [

@@ -210,3 +210,17 @@ def test_float8_tiles_are_torchaos(device, dtype, format):
         codes = ao._quantize_affine_float8(x, scale, element)
         values = ao._dequantize_affine_float8(codes, scale, dtype)
         assert_is(Float8(format, block=(16, 32)), x, codes, scale.to(dtype), values)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_integers_by_the_convention_of_compressed_tensors(bits, dtype):
+    library = pytest.importorskip("compressed_tensors.quantization")
+    x = torch.randn(37, 96, dtype=dtype)
+    arguments = library.QuantizationArgs(num_bits=bits, strategy="group", group_size=32)
+    qparams = library.utils.calculate_qparams(*x.view(37, 3, 32).aminmax(dim=-1), arguments)
+    scheme = SymmetricInt(bits, group_size=32, scale_dtype=None, convention="compressed-tensors")
+    output = dynamic_fake_quantize(x.requires_grad_(), scheme)
+    assert torch.equal(output, library.fake_quantize(x, *qparams, arguments))
+    assert torch.equal(quantize(x, scheme).dequantize(), output)
+    assert torch.autograd.grad(output.sum(), x)[0].eq(1).all()

@@ -113,15 +113,17 @@ def test_compressed_tensors_gives_the_trained_weights(tmp_path, device, kind, re
 
 @pytest.mark.parametrize("recipe", WITH_ACTIVATIONS)
 def test_with_activations_the_logits_agree_within_rounding(tmp_path, recipe):
-    """The loader's int8 has another scale, and it unpacks 4 bits to bfloat16 and rounds in that."""
+    """The loader's int8 has another scale, and it unpacks blocks to bfloat16 and rounds in that."""
     model = build(
-        "biased", torch.bfloat16 if "fp4" in recipe else torch.float32, num_hidden_layers=1
+        "biased",
+        torch.bfloat16 if recipe[:2] in ("nv", "mx") else torch.float32,
+        num_hidden_layers=1,
     )
     unrounded = logits(qat.prepare(copy.deepcopy(model), qat.Recipe(NAMED[recipe].weights))).float()
     loss_of(qat.prepare(model, recipe).train())
     qat.export(model, tmp_path)
     served, trained = logits(load(tmp_path)).float(), logits(model).float()
-    share = {"w8a8": 1.5, "nvfp4": 0.9, "mxfp4": 0.1}.get(recipe, 0.01)
+    share = {"w4a8": 1.5, "w8a8": 1.5, "nvfp4": 0.9, "mxfp4": 0.1}.get(recipe, 0.01)
     assert (served - trained).norm() < share * (unrounded - trained).norm()
 
 

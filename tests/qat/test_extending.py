@@ -47,7 +47,7 @@ class RawCodes(formats.Format):
     def write(self, name, matrix):
         return {f"{name}.{part}": tensor for part, tensor in matrix.parts.items()}
 
-    def read(self, name, tensors):
+    def read(self, name, tensors, recipe):
         return {key.removeprefix(f"{name}."): tensor for key, tensor in tensors.items()}
 
     def config(self, options):

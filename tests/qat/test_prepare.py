@@ -440,7 +440,7 @@ def with_torchao():
         ),
         (lambda: qat.prepare(build(), "fp8"), {}, ValueError, "q_proj: it is prepared already"),
         (with_torchao, {}, ValueError, "q_proj: it is quantized already"),
-        (build, {"recipe": "int3"}, ValueError, "recipe 'int3' is unknown: .* one of w4a16"),
+        (build, {"recipe": "int3"}, ValueError, "recipe 'int3' is unknown: .* one of w2a16"),
         (build, {"recipe": schemes.MX()}, TypeError, "recipe must be a name or a qat.Recipe"),
         (build, {"ignore": ["q_proj", "proj"]}, ValueError, "'proj', which matches no module"),
         (build, {"ignore": ["re:("]}, ValueError, "ignore has a bad pattern"),

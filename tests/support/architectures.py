@@ -37,6 +37,7 @@ FITTED = {
     "chameleon": {"vocabulary_map": lambda _: {"<image>": 99}},
     "dbrx": {"attn_config": lambda _: {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "lfm2_moe": {"layer_types": lambda _: ["conv", "full_attention"]},
+    "llama4_text": {"moe_layers": lambda _: [0, 1]},
     "luke": {"entity_vocab_size": lambda _: 16},
     "mamba2": {"num_heads": lambda _: 4, "n_groups": lambda _: 1},
     "mimi": {"upsample_groups": lambda width: width},

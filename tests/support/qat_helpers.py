@@ -12,8 +12,8 @@ from torch_ops.qat.recipes import NAMED
 
 transformers = pytest.importorskip("transformers")
 
-WEIGHT_ONLY = ["w4a16", "nvfp4a16", "mxfp4a16"]
-WITH_ACTIVATIONS = ["w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
+WEIGHT_ONLY = ["w2a16", "w3a16", "w4a16", "w8a16", "nvfp4a16", "mxfp4a16"]
+WITH_ACTIVATIONS = ["w4a8", "w4afp8", "w8a8", "fp8", "fp8-block", "mxfp8", "nvfp4", "mxfp4"]
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 96, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "use_cache": False}
 MIXTURE = {"num_experts_per_tok": 2}

@@ -283,6 +283,10 @@ def tables_of(module: torch.nn.Module) -> ModuleTables:
     return ModuleTables(module._parameters, module._buffers, module._modules, hooks)
 
 
+def forward_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def shallow_copy(
     module: torch.nn.Module, kind: type[torch.nn.Module], tables: ModuleTables
 ) -> torch.nn.Module:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_ops._core import compat
-from torch_ops.qat import arguments, layers, trained
+from torch_ops.qat import arguments, heads, layers, trained
 from torch_ops.qat.modules import computed, ties, wrappers
 from torch_ops.qat.trained import Site
 
@@ -31,6 +31,9 @@ class _Baker:
     def __init__(self, model: nn.Module) -> None:
         parameters = model.named_parameters(remove_duplicate=False)
         self.uses = collections.Counter(parameter for _, parameter in parameters)
+        # For each parameter that is rounded as it is, the rules of the layers that share it.
+        self.rules: dict[Tensor, list[object]] = collections.defaultdict(list)
+        self.written: set[Tensor] = set()
         self.amaxes: dict[str, Tensor | None] = {}
 
     def check(self, site: Site) -> None:
@@ -40,6 +43,9 @@ class _Baker:
             if objection := trained.objection(values[name]):
                 arguments.refuse("bake", site.key(name), objection)
             self.amaxes[site.key(name)] = quantizer.amax_of(values[name], site.placement.read)
+            parameter = compat.tables_of(site.module).parameters.get(name)
+            if parameter is not None and not site.adapters:
+                self.rules[parameter].append((quantizer.rule, site.is_transposed))
 
     def write(self, site: Site) -> None:
         module = site.module
@@ -61,7 +67,13 @@ class _Baker:
         assert parameter is not None
         if name.endswith("bias") and torch.equal(site.placement.read(parameter), value):
             return
-        if self.uses[parameter] > 1:
+        rules = self.rules[parameter]
+        if len(rules) == self.uses[parameter] and all(rule == rules[0] for rule in rules):
+            if parameter in self.written:  # Layers that round it alike stay tied.
+                return
+            self.written.add(parameter)
+        elif self.uses[parameter] > 1:
+            self.rules[parameter].clear()
             self.uses[parameter] -= 1
             parameter = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
             compat.tables_of(site.module).parameters[name] = parameter
@@ -112,6 +124,7 @@ def _bake(model: nn.Module) -> nn.Module:
     for module in model.modules():
         if vars(module).get("_hf_peft_config_loaded"):  # Transformers would save only adapters.
             vars(module)["_hf_peft_config_loaded"] = False
+    heads.unwatch(model)
     _settle_ties(wrappers.innermost(model))
     return _shed_peft(model)
 

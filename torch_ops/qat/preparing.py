@@ -2,45 +2,32 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeGuard, TypeVar
 
 from torch import nn
 
 from torch_ops._core import checks
-from torch_ops.qat import adapter_files, additions, arguments, layers, lora, select, siblings
+from torch_ops.qat import (
+    adapter_files,
+    additions,
+    arguments,
+    heads,
+    layers,
+    lora,
+    planning,
+    select,
+    siblings,
+)
 from torch_ops.qat.arguments import refuse
 from torch_ops.qat.modules import wrappers
-from torch_ops.qat.recipes import Recipe, recipe_of
+from torch_ops.qat.recipes import Recipe
 from torch_ops.qat.select import Weight
 
 Model = TypeVar("Model")
 
 # `prepare` warns of a weight that it cannot round if that has this share of the parameters.
 _LARGE_SHARE = 0.001
-
-
-def _patterns(model: nn.Module, ignore: object) -> Sequence[str]:
-    """Checks the `ignore` argument, and returns it as a list."""
-    patterns = [ignore] if isinstance(ignore, str) else () if ignore is None else ignore
-    if not isinstance(patterns, Iterable):
-        checks.reject_type("qat.prepare", "ignore", "a list of names and patterns", ignore)
-    patterns, names = list(patterns), [name for name, _ in model.named_modules()]
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            checks.reject_type("qat.prepare", "each of ignore", "a string", pattern)
-        try:
-            is_used = any(select.matches(pattern, name) for name in names)
-        except re.error as error:
-            raise ValueError(
-                f"torch_ops.qat.prepare: ignore has a bad pattern, {pattern!r}: {error}"
-            ) from None
-        if not is_used:
-            raise ValueError(
-                f"torch_ops.qat.prepare: ignore has {pattern!r}, which matches no module. Names "
-                f"look like {wrappers.plain_name(names[len(names) // 2])!r}"
-            )
-    return patterns
 
 
 def _check_unquantized(model: nn.Module) -> None:
@@ -93,34 +80,24 @@ def _check_fit(model: nn.Module, weight: Weight, recipe: Recipe) -> None:
         refuse("prepare", weight.layer, objection)
 
 
-def _select(
-    model: nn.Module, recipe: Recipe, patterns: Sequence[str]
-) -> tuple[list[Weight], list[Weight]]:
-    """Returns the weights to round, and those that are left out unexpectedly, changing nothing."""
+def _select(model: nn.Module, rules: planning.Rules, ignore: Sequence[str]) -> planning.Plan:
+    """Returns what to round, once it is sure that all of that can be. It changes nothing."""
     _check_unquantized(model)
-    weights = list(select.weights(model, patterns))
-    # Experts have two weights, which are rounded together or not at all.
-    spared = {weight.module for weight in weights if weight.reason and len(weight.shape) == 3}
-    chosen = [weight for weight in weights if weight.reason is None and weight.module not in spared]
-    left = [weight for weight in weights if weight.reason and not weight.is_expected]
-    if not chosen:
-        example = f" ({left[0].name}: {left[0].reason})" if left else ""
-        raise ValueError(
-            f"torch_ops.qat.prepare: model has no nn.Linear and no experts to quantize{example}"
-        )
-    for weight in chosen:
+    plan = planning.plan(model, rules, ignore)
+    for weight, recipe in plan.chosen:
         _check_fit(model, weight, recipe)
     arguments.check_mergeable("prepare", model)
-    return chosen, left
+    return plan
 
 
-def _install(model: nn.Module, recipe: Recipe, chosen: list[Weight]) -> None:
-    for module, weight in {weight.module: weight for weight in chosen}.items():
+def _install(model: nn.Module, chosen: list[planning.Choice]) -> None:
+    for module, (weight, recipe) in {choice.weight.module: choice for choice in chosen}.items():
         name, (parent, _) = wrappers.plain_name(weight.layer), select.parent_of(model, weight.layer)
         _kind_of(weight).install(module, recipe, name, parent).watch = additions.watch()
         if wrapper := _wrapper_of(model, weight):
             lora.connect(wrapper)
     siblings.link(model)
+    heads.watch(model)
     for tuner in [*filter(wrappers.is_tuner, model.modules())]:
         adapter_files.save_maxima_with(tuner, tuner.get_submodule("model"))
 
@@ -146,7 +123,12 @@ def _warn_of_large_weights(model: nn.Module, left: list[Weight]) -> None:
         )
 
 
-def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None = None) -> Model:
+def prepare(
+    model: Model,
+    recipe: Recipe | str | Mapping[str, Recipe | str | None],
+    *,
+    ignore: Iterable[str] | None = None,
+) -> Model:
     """Has the linear layers and the experts of `model` compute with rounded weights, in place.
 
     A prepared layer computes `linear(Qa(input), Qw(weight), bias)`, where `Qw` and `Qa` round to
@@ -157,11 +139,13 @@ def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None 
     Args:
         model: Any module in floating point, or a `Trainer` or a pipeline of transformers that holds
             one. PEFT's LoRA may be added before or after this call.
-        recipe: A `Recipe`, or "w4a16", "w8a8", "fp8", "fp8-block", "nvfp4a16", "mxfp4a16",
-            "nvfp4", "mxfp4" or "q4_0".
-        ignore: Modules to leave out, as names or parts of names, globs, or regular expressions
-            after "re:". Embeddings, routers and the output layer of a transformers model are
-            always left out.
+        recipe: A `Recipe`, or "w2a16", "w3a16", "w4a16", "w8a16", "w4a8", "w4afp8", "w8a8", "fp8",
+            "fp8-block", "mxfp8", "nvfp4a16", "mxfp4a16", "nvfp4", "mxfp4" or "q4_0". For mixed
+            precision, pass a dict from patterns to those. The first pattern that matches a layer
+            decides, None leaves a layer alone, and "*" stands for the usual layers. Embeddings
+            and the output layer of a transformers model are rounded only if a pattern names them.
+        ignore: Patterns of modules to leave out. A pattern is a name or whole parts of one, a glob,
+            or a regular expression after "re:". Routers are always left out.
 
     Returns:
         `model`.
@@ -174,13 +158,13 @@ def prepare(model: Model, recipe: Recipe | str, *, ignore: Iterable[str] | None 
         ['0.weight']
     """
     root = arguments.model_in("prepare", model)
-    recipe, patterns = recipe_of(recipe), _patterns(root, ignore)
-    chosen, left = _select(root, recipe, patterns)
+    rules, ignored = planning.rules_of(root, recipe), planning.ignored_by(root, ignore)
+    chosen, left = _select(root, rules, ignored)
     # A trainer of TRL compares the model with a frozen copy, which must be rounded alike.
     reference = None if model is root else getattr(model, "ref_model", None)
     if _is_unprepared_copy(reference, root):
-        _install(reference, recipe, _select(reference, recipe, patterns)[0])
-    _install(root, recipe, chosen)
+        _install(reference, _select(reference, rules, ignored).chosen)
+    _install(root, chosen)
     _warn_of_large_weights(root, left)
     return model
 

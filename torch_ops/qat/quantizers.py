@@ -46,6 +46,11 @@ class WeightQuantizer:
     def spec(self) -> Spec:
         return self.scheme._weight_spec()
 
+    @property
+    def rule(self) -> object:
+        """A value that is equal for two quantizers only if they round any weight alike."""
+        return self.scheme, self.headroom, self.shared
+
     def amax_of(self, weight: Tensor, fetch: Fetch | None = None) -> Tensor | None:
         """Returns the `amax` to round `weight` with, or None if the scheme finds what it needs.
 
@@ -58,6 +63,11 @@ class WeightQuantizer:
         if self.headroom is None or not weight.numel():
             return None
         return magnitudes.amax_of(weight, self.headroom)
+
+    def rounds_rows_alone(self) -> bool:
+        """Tells whether `round` can take any rows of the weight, given the whole weight's amax."""
+        spec = self.spec
+        return spec.tile_rows is None and (self.headroom is not None or not spec.per_tensor)
 
     def round(self, weight: Tensor, amax: Tensor | None) -> Tensor:
         return fake_quantize(weight, self.spec, amax)

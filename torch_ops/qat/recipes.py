@@ -1,6 +1,6 @@
 """The recipes, which say what a model's weights and activations are rounded to."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 
@@ -64,11 +64,25 @@ class Recipe:
         return quantizer is not None and quantizer.headroom is not None
 
 
-_INT8 = SymmetricInt(8, scale_dtype=torch.bfloat16, narrow_range=True)
+def _integers(bits: int, group_size: int | None) -> SymmetricInt:
+    """Returns a scheme for weights. Under 4 bits, leaving a code out would cost too much."""
+    scheme = SymmetricInt(bits, group_size=group_size, scale_dtype=torch.bfloat16)
+    if bits < 4:
+        return replace(scheme, convention="compressed-tensors")
+    return replace(scheme, narrow_range=True)
+
+
+_INT8_TOKENS = SymmetricInt(8, narrow_range=True)
 NAMED = {
-    "w4a16": Recipe(SymmetricInt(4, group_size=32, scale_dtype=torch.bfloat16, narrow_range=True)),
-    "w8a8": Recipe(_INT8, SymmetricInt(8, narrow_range=True)),
+    "w2a16": Recipe(_integers(2, 32)),
+    "w3a16": Recipe(_integers(3, 32)),
+    "w4a16": Recipe(_integers(4, 32)),
+    "w8a16": Recipe(_integers(8, None)),
+    "w4a8": Recipe(_integers(4, 128), _INT8_TOKENS),
+    "w4afp8": Recipe(_integers(4, 128), Float8()),
+    "w8a8": Recipe(_integers(8, None), _INT8_TOKENS),
     "fp8": Recipe(Float8(), Float8()),
+    "mxfp8": Recipe(MX("e4m3"), MX("e4m3", scale_rounding="rceil")),
     "fp8-block": Recipe(Float8(block=(128, 128)), Float8(group_size=128)),
     "nvfp4a16": Recipe(NVFP4()),
     "mxfp4a16": Recipe(MX()),
@@ -78,12 +92,12 @@ NAMED = {
 }
 
 
-def recipe_of(recipe: object) -> Recipe:
-    """Checks the `recipe` argument of `prepare`, and looks it up if it is a name."""
+def recipe_of(recipe: object, argument: str) -> Recipe:
+    """Checks a recipe that `prepare` was given, and looks it up if it is a name."""
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):
-        checks.reject_type("qat.prepare", "recipe", "a name or a qat.Recipe", recipe)
+        checks.reject_type("qat.prepare", argument, "a name or a qat.Recipe", recipe)
     if recipe not in NAMED:
         raise ValueError(
             f"torch_ops.qat.prepare: recipe {recipe!r} is unknown: pass a qat.Recipe, or one of "

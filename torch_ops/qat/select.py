@@ -4,7 +4,7 @@ import collections
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Size, Tensor, nn
@@ -44,7 +44,7 @@ class Summary(NamedTuple):
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Tells whether a pattern of `ignore` matches a module's name.
+    """Tells whether a pattern matches a module's name.
 
     A plain name or a glob must match whole parts of the name, and then covers the children too.
     """
@@ -53,6 +53,11 @@ def matches(pattern: str, name: str) -> bool:
     return any(
         fnmatch.fnmatchcase(f".{form}.", f"*.{pattern}.*") for form in (name, plain_name(name))
     )
+
+
+def names(pattern: str, layer: str) -> bool:
+    """Tells whether a pattern matches this very layer, and not a whole module that contains it."""
+    return matches(pattern, layer) and not matches(pattern, plain_name(layer).rpartition(".")[0])
 
 
 def parent_of(model: nn.Module, layer: str) -> tuple[nn.Module | None, str]:
@@ -72,7 +77,8 @@ def _adapter_prefixes(model: nn.Module) -> tuple[str, ...]:
     )
 
 
-def _why_left_by_default(model: nn.Module, layer: str, module: nn.Module) -> str | None:
+def _why_optional(model: nn.Module, layer: str, module: nn.Module) -> str | None:
+    """Says why a layer is rounded only where a pattern names it, or returns None."""
     parent, child = parent_of(model, layer)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "it is an embedding"
@@ -82,9 +88,13 @@ def _why_left_by_default(model: nn.Module, layer: str, module: nn.Module) -> str
     head = _TASK_HEAD.search(layer)
     if head and is_pretrained(model.get_submodule(layer[: head.start()].rstrip("."))):
         return "it is the output layer"
+    return None
+
+
+def _is_router(model: nn.Module, layer: str) -> bool:
+    parent, child = parent_of(model, layer)
     beside = parent.named_children() if parent is not None and child == "gate" else ()
-    is_gate = any("expert" in name for name, _ in beside)
-    return "it is a router" if is_gate or _ROUTER.search(layer) else None
+    return any("expert" in name for name, _ in beside) or bool(_ROUTER.search(layer))
 
 
 def _why_unsupported(
@@ -101,9 +111,15 @@ def _why_unsupported(
     return None
 
 
-def weights(model: nn.Module, ignore: Sequence[str] = ()) -> Iterator[Weight]:
-    """Yields every parameter of two or more dimensions, apart from adapters and biases."""
+def weights(
+    model: nn.Module, ignore: Sequence[str] = (), named: Container[nn.Module] = ()
+) -> Iterator[Weight]:
+    """Yields every parameter of two or more dimensions, apart from adapters and biases.
+
+    Embeddings and output layers are left out unless they are in `named`.
+    """
     uses = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    tables = {id(p) for m in model.modules() if isinstance(m, nn.Embedding) for p in m.parameters()}
     adapters = _adapter_prefixes(model)
     used_directly = functools.cache(direct_use.children_used_directly)
     for layer, module in model.named_modules():
@@ -114,11 +130,13 @@ def weights(model: nn.Module, ignore: Sequence[str] = ()) -> Iterator[Weight]:
             found = functools.partial(Weight, layer, module, attribute, tensor)
             if any(matches(pattern, layer) for pattern in ignore):
                 yield found("it is ignored")
-            elif reason := _why_left_by_default(model, layer, module):
+            elif module not in named and (reason := _why_optional(model, layer, module)):
                 yield found(reason)
+            elif _is_router(model, layer):
+                yield found("it is a router")
             elif isinstance(module, parametrize.ParametrizationList):
                 yield found("it is parametrized", False)
-            elif uses[id(tensor)] > 1:
+            elif uses[id(tensor)] > 1 and not (module in named and id(tensor) in tables):
                 yield found("another layer shares it", False)
             else:
                 yield found(_why_unsupported(model, found(None), used_directly), False)
@@ -133,7 +151,7 @@ def summarize(model: nn.Module) -> Summary:
     if not layers.is_prepared(model):
         return Summary([], {}, 0.0)
     rounded, left = {}, {}
-    for weight in weights(model):
+    for weight in weights(model, named={layer for layer, _ in layers.prepared_in(model)}):
         preparation = layers.preparation_of(weight.module)
         if weight.reason or preparation is None:
             left[weight.name] = weight.reason or "it is ignored, or came after prepare"

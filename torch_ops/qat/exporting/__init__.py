@@ -16,29 +16,18 @@ from torch_ops.qat import arguments, formats, layers
 from torch_ops.qat.exporting import folder as folders
 from torch_ops.qat.exporting import saving, snapshot
 from torch_ops.qat.modules import placement
-from torch_ops.qat.recipes import Recipe
 
 # Where a Trainer or a pipeline keeps what turns text, images and sound into the model's inputs.
 _PROCESSORS = "processing_class", "tokenizer", "feature_extractor", "image_processor", "processor"
 
 
-def _recipe_of(model: Module) -> Recipe:
-    recipe, *others = {preparation.recipe for _, preparation in layers.prepared_in(model)}
-    if others:
-        raise ValueError(
-            "torch_ops.qat.export: the parts of model have different recipes: prepare it with one"
-        )
-    formats.check_recipe(recipe)
-    return recipe
-
-
 def _check_calibrated(taken: snapshot.Snapshot) -> None:
     """Refuses a model that has no running maximum at all: it has not trained, or has lost them."""
-    has_maxima = any(weight.input_amax > 0 for weight in taken.weights.values())
-    if taken.recipe._needs_calibration() and not has_maxima:
+    maxima = {k: w.input_amax for k, w in taken.weights.items() if w.recipe._needs_calibration()}
+    if maxima and not any(maximum > 0 for maximum in maxima.values()):
         advice = "load the state_dict that training saved, or run a batch in training mode"
         reason = f"its input's scale is not calibrated: {advice}"
-        arguments.refuse("export", next(iter(taken.weights)), reason)
+        arguments.refuse("export", next(iter(maxima)), reason)
 
 
 @contextlib.contextmanager
@@ -59,7 +48,7 @@ def _failing_together(is_spread: bool) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _export(holder: object, model: Module, recipe: Recipe, folder: Path) -> list[str]:
+def _export(holder: object, model: Module, folder: Path) -> list[str]:
     """Returns what the user must be told about the result."""
     is_spread = placement.is_spread(model)
     has_peers = distributed.is_available() and distributed.is_initialized()
@@ -70,7 +59,7 @@ def _export(holder: object, model: Module, recipe: Recipe, folder: Path) -> list
     with contextlib.ExitStack() as stack:
         with _failing_together(is_spread):
             staging = stack.enter_context(folders.replacing(folder)) if writes else None
-        taken = snapshot.take(model, recipe, writes)
+        taken = snapshot.take(model, writes)
         with _failing_together(is_spread), stack:
             if staging is not None:
                 _check_calibrated(taken)
@@ -106,6 +95,8 @@ def export(model: object, folder: str | os.PathLike[str]) -> None:
     root = arguments.prepared_model_in("export", model)
     path = folders.path_of(folder)
     arguments.check_readable("export", root)
-    notes = _export(model, root, _recipe_of(root), path)
+    for recipe in {preparation.recipe for _, preparation in layers.prepared_in(root)}:
+        formats.check_recipe(recipe)
+    notes = _export(model, root, path)
     for note in filter(None, (arguments.switched_off(root), *notes)):
         arguments.warn("export", note)

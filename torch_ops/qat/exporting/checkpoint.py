@@ -2,14 +2,20 @@
 
 import collections
 import dataclasses
-import re
 from typing import NamedTuple
 
-import torch
-
 from torch_ops.qat import formats
-from torch_ops.qat.exporting import conversion, packing, proof, readers, source, split_experts
-from torch_ops.qat.exporting.conversion import Group, Loader
+from torch_ops.qat.exporting import (
+    conversion,
+    layer_names,
+    packing,
+    proof,
+    readers,
+    source,
+    split_experts,
+)
+from torch_ops.qat.exporting.conversion import Loader
+from torch_ops.qat.exporting.packing import PackedGroup
 from torch_ops.qat.exporting.snapshot import Snapshot
 from torch_ops.qat.exporting.views import View, Views
 from torch_ops.qat.modules import ties, wrappers
@@ -38,37 +44,6 @@ def _tied_keys(snapshot: Snapshot) -> set[str]:
     return {key for key, source in tied.items() if source in tensors and source != key}
 
 
-def _layers_in(shapes: dict[str, torch.Size]) -> set[str]:
-    """Names the modules that a reader could take for linear layers, such as a router."""
-    layers = set()
-    for name, shape in shapes.items():
-        if name.endswith(".weight") and len(shape) == 2:
-            layers.add(name.removesuffix(".weight"))
-        # vLLM asks for experts under these names, whatever the files call them.
-        if path := re.match(r".*\.experts\.", name):
-            layers.update(f"{path.group()}0.{side}_proj" for side in ("gate", "up", "down"))
-    return layers
-
-
-def _unpacked_layers(snapshot: Snapshot, plain: list[Group], packed_keys: set[str]) -> set[str]:
-    """Names the layers that are not packed, both as the model and as its files do."""
-    modules = dict(snapshot.model.named_modules(remove_duplicate=False))
-    layers = {
-        name
-        for name, module in modules.items()
-        if isinstance(module, torch.nn.Linear) and f"{name}.weight".lstrip(".") not in packed_keys
-    }
-    # A user may load only the base model of a checkpoint.
-    prefix = f"{getattr(snapshot.model, 'base_model_prefix', '')}."
-    layers |= {name.removeprefix(prefix) for name in layers}
-    for group in plain:
-        owner = modules.get(group.keys[0].rpartition(".")[0])
-        own = {key: snapshot.tensors[key].shape for key in group.keys if not key.endswith("bias")}
-        if not isinstance(owner, torch.nn.Embedding) and any(len(s) > 1 for s in own.values()):
-            layers |= _layers_in(own | group.shapes)
-    return layers - {key.removesuffix(".weight") for key in packed_keys}
-
-
 def note(reason: str, keys: list[str], how: str) -> str:
     """Words a warning about weights that are not stored as codes alone."""
     more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
@@ -92,39 +67,55 @@ def build(whole: Snapshot) -> Checkpoint:
     state = {key: tensor for key, tensor in whole.tensors.items() if key not in tied}
     snapshot = dataclasses.replace(whole, tensors=state)
     shapes = {key: weight.shape for key, weight in snapshot.weights.items()}
-    format = formats.format_for(snapshot.recipe, formats.Target(model, shapes))
-    groups = conversion.groups_of(model, state)
-    for group in groups:
+    format = formats.format_for(snapshot.recipes, formats.Target(model, shapes))
+    stock_groups = conversion.groups_of(model, state)
+    for group in stock_groups:
         if not group.shapes:
             proof.fail(group.keys[0], "has no place in the files")
+    split = split_experts.keys_in(model) if format.splits_experts else set()
+    groups = [
+        split_experts.group_for(key, state[key]) if (key := group.keys[0]) in split else group
+        for group in stock_groups
+    ]
 
     loader = Loader(model, state) if wrappers.is_pretrained(model) else None
     loading = readers.choose(snapshot, format, loader) if loader else readers.Loading(False)
     if loading is not None:
-        packed, reasons = packing.pack(snapshot, groups, format, loader)
+        packed, reasons = packing.pack(snapshot, groups, split, format, loader)
     else:
         why = "transformers cannot load any quantized checkpoint of this model right"
         packed, reasons = {}, dict.fromkeys(snapshot.weights, why)
+    if not packed:  # The checkpoint is then a stock one.
+        groups, split = stock_groups, set()
     packed_keys = snapshot.weights.keys() - reasons.keys()
     plain = [group for group in groups if packed_keys.isdisjoint(group.keys)]
-    split = split_experts.modules_in(model) if packed and format.splits_experts else {}
+    packed_groups = [
+        PackedGroup(
+            group, {n: packed[n] for n in (group.keys if format.stacks_experts else group.shapes)}
+        )
+        for group in groups
+        if not packed_keys.isdisjoint(group.keys)
+    ]
 
-    views = Views(snapshot, format, loader, plain)
-    for group in groups:
-        if not packed_keys.isdisjoint(group.keys):
-            names = group.keys if format.stacks_experts else group.shapes
-            views.add_packed(group, {name: packed[name] for name in names})
-    views.add_plain(split.keys())
+    views = Views(snapshot, format, loader, plain, split)
+    views.add_packed(packed_groups, bool(loading and loading.dequantize))
+    views.add_plain()
     notes = _notes_on_packing(snapshot, reasons, views.doubled)
     carried = source.unloaded_tensors(model, whole.tensors, notes) if loader else {}
     views.add_carried(carried)
 
     config = None
     if packed and loading:
-        unpacked = _unpacked_layers(snapshot, plain, packed_keys)
-        unpacked |= _layers_in({name: tensor.shape for name, tensor in carried.items()})
-        unpacked |= split_experts.layer_names(split)
+        unpacked = layer_names.unpacked(snapshot, plain, packed_keys)
+        unpacked |= layer_names.layers_in({name: t.shape for name, t in carried.items()})
         notes += [loading.note] if loading.note else []
-        options = formats.Options(sorted(unpacked), loading.dequantize, views.has_plain_experts)
+        options = formats.Options(
+            layer_names.packed(snapshot, packed_groups, views.first),
+            layer_names.not_linear(snapshot, packed_groups),
+            sorted(unpacked),
+            loading.dequantize,
+            views.experts,
+            views.has_plain_experts,
+        )
         config = format.config(options)
     return Checkpoint(views.servers, views.transformers, format, config, notes)

@@ -10,19 +10,26 @@ import torch
 from torch import Tensor
 
 from torch_ops.qat import siblings
-from torch_ops.qat.exporting import conversion
+from torch_ops.qat.exporting import conversion, split_experts
 from torch_ops.qat.exporting.conversion import Group, Loader, Rows
 from torch_ops.qat.exporting.snapshot import Snapshot
 from torch_ops.qat.formats import Format, Matrix
+from torch_ops.qat.modules import wrappers
 from torch_ops.qat.quantizers import Tensors
 
 _TOP_BLOCK_SCALE = 448  # the largest e4m3 number
 _SCALE_OF_ZEROS = 0.125  # what is stored for a block of zeros, where any scale would do
+_PACKED_EMBEDDINGS = {"llama", "qwen3"}  # the architectures whose embeddings vLLM can take packed
 
 
 class Packed(NamedTuple):
     matrix: Matrix
     checksums: Tensor  # one for each of the trained rows that the matrix holds
+
+
+class PackedGroup(NamedTuple):
+    group: Group
+    packed: dict[str, Packed]  # by the names in the files
 
 
 class Packing(NamedTuple):
@@ -48,7 +55,10 @@ def _join(tensors: list[Tensor]) -> Tensor:
 
 def _gather(snapshot: Snapshot, runs: list[Rows]) -> Packed:
     """Builds a matrix from rows. Each row keeps the tensor scale of its weight, if there is one."""
-    tile_rows = snapshot.recipe.weights._spec().tile_rows or 1
+    recipe, *others = {snapshot.weights[key].recipe for key, _ in runs}
+    if others:
+        raise _Unpackable("the files join them with a weight that has another recipe")
+    tile_rows = recipe.weights._spec().tile_rows or 1
     columns: dict[str, list[Tensor]] = collections.defaultdict(list)
     for key, indices in runs:
         weight = snapshot.weights[key]
@@ -58,9 +68,12 @@ def _gather(snapshot: Snapshot, runs: list[Rows]) -> Packed:
         stack, row = indices // height, indices % height
         columns["codes"].append(_select(weight.parts["codes"], indices))
         columns["scales"].append(_select(scales, stack * scales.shape[-2] + row // tile_rows))
+        if "zero_points" in weight.parts:
+            columns["zero_points"].append(_select(weight.parts["zero_points"], indices))
         columns["checksums"].append(weight.checksums[indices])
         if "global_scale" in weight.parts:
-            columns["global_scale"].append(weight.parts["global_scale"].reshape(-1, 1)[stack])
+            of_rows = weight.parts["global_scale"].expand(*weight.shape[:-1], 1)
+            columns["global_scale"].append(of_rows.reshape(-1, 1)[indices])
     parts = {name: _join(tensors) for name, tensors in columns.items()}
     checksums = parts.pop("checksums")
     if tile_rows > 1:
@@ -69,7 +82,7 @@ def _gather(snapshot: Snapshot, runs: list[Rows]) -> Packed:
             raise _Unpackable(f"tiles of {tile_rows} rows lie across the layers of the files")
     input_amax = max(snapshot.weights[key].input_amax for key, _ in runs)
     shape = torch.Size([len(checksums), weight.shape[-1]])
-    return Packed(Matrix(parts, shape, weight.dtype, input_amax), checksums)
+    return Packed(Matrix(recipe, parts, shape, weight.dtype, input_amax), checksums)
 
 
 def _share_global_scale(matrices: list[Tensors]) -> None:
@@ -97,9 +110,8 @@ def _share_global_scale(matrices: list[Tensors]) -> None:
 def whole(snapshot: Snapshot, key: str) -> Packed:
     """Returns a weight with the rows that it has in the model."""
     weight = snapshot.weights[key]
-    return Packed(
-        Matrix(weight.parts, weight.shape, weight.dtype, weight.input_amax), weight.checksums
-    )
+    matrix = Matrix(weight.recipe, weight.parts, weight.shape, weight.dtype, weight.input_amax)
+    return Packed(matrix, weight.checksums)
 
 
 def is_read_as_published(group: Group, loader: Loader) -> bool:
@@ -107,16 +119,28 @@ def is_read_as_published(group: Group, loader: Loader) -> bool:
     return not group.is_converted and loader.takes_packed(min(group.shapes), group.keys[0])
 
 
+def _looks_up_codes(snapshot: Snapshot, key: str, format: Format) -> bool:
+    """Tells whether the readers can take this embedding packed."""
+    model = snapshot.model
+    is_served = not wrappers.is_pretrained(model) or model.config.model_type in _PACKED_EMBEDDINGS
+    return is_served and format.holds_embedding(snapshot.weights[key].recipe)
+
+
 def _objection(
-    snapshot: Snapshot, group: Group, rows: dict[str, list[Rows]], loader: Loader | None
+    snapshot: Snapshot,
+    group: Group,
+    rows: dict[str, list[Rows]],
+    format: Format,
+    loader: Loader | None,
 ) -> str | None:
-    """Says why a group cannot be packed in any format, or returns None."""
-    weights = [snapshot.weights.get(key) for key in group.keys]
-    if None in weights:
+    """Says why a group cannot be packed, whatever its values are, or returns None."""
+    weights = [snapshot.weights[key] for key in group.keys if key in snapshot.weights]
+    if len(weights) < len(group.keys):
         return "the files join them with a weight that is not rounded"
-    is_transposed = any(weight and weight.is_transposed for weight in weights)
-    if is_transposed or not group.shapes or group.shapes.keys() - rows.keys():
+    if not group.shapes or group.shapes.keys() - rows.keys():
         return "this model's files do not hold them as linear layers"
+    if snapshot.is_embedding(key := group.keys[0]) and not _looks_up_codes(snapshot, key, format):
+        return "servers cannot look up such codes in this model's embeddings"
     is_dense = snapshot.tensors[group.keys[0]].ndim == 2
     if (
         loader
@@ -125,19 +149,28 @@ def _objection(
         and not all(loader.takes_packed(key, key) for key in group.keys)
     ):
         return "transformers would not find their codes under any name"
-    is_calibrated = all(weight and weight.input_amax > 0 for weight in weights)
-    if snapshot.recipe._needs_calibration() and not is_calibrated:
+    if any(weight.recipe._needs_calibration() and not weight.input_amax > 0 for weight in weights):
         return "no batch has reached them in training mode, so their inputs have no scale"
     return None
 
 
-def pack(snapshot: Snapshot, groups: list[Group], format: Format, loader: Loader | None) -> Packing:
-    """Packs every weight that can be. `loader` is None unless the model is from transformers."""
+def pack(
+    snapshot: Snapshot, groups: list[Group], split: set[str], format: Format, loader: Loader | None
+) -> Packing:
+    """Packs every weight that can be.
+
+    `split` has the keys of the experts that are stored as linear layers. `loader` is None unless
+    the model is from transformers.
+    """
     if format.stacks_experts:
         return Packing({key: whole(snapshot, key) for key in snapshot.weights}, {})
     group_of = {name: group for group in groups for name in group.shapes}
     groups = [group for group in groups if not snapshot.weights.keys().isdisjoint(group.keys)]
-    rows = conversion.rows_of(snapshot.model, snapshot.tensors, groups)
+    turned = {key for key, weight in snapshot.weights.items() if weight.is_transposed}
+    upright = [group for group in groups if turned.isdisjoint(group.keys)]
+    rows = conversion.rows_of(snapshot.model, snapshot.tensors, upright)
+    for key in turned & split:
+        rows |= split_experts.rows_for(key, snapshot.weights[key].shape)
     packing = Packing({}, {})
 
     def set_aside(group: Group, reason: str) -> None:
@@ -148,7 +181,7 @@ def pack(snapshot: Snapshot, groups: list[Group], format: Format, loader: Loader
 
     for group in groups:
         try:
-            if objection := _objection(snapshot, group, rows, loader):
+            if objection := _objection(snapshot, group, rows, format, loader):
                 raise _Unpackable(objection)
             for name in group.shapes:
                 packing.packed[name] = _gather(snapshot, rows[name])
@@ -162,17 +195,19 @@ def pack(snapshot: Snapshot, groups: list[Group], format: Format, loader: Loader
         if name.rpartition(".")[2] == "weight":
             fused[siblings.group_of(name.removesuffix("weight").rstrip("."))].append(name)
     for names in fused.values():
-        matrices = [packing.packed[name].matrix.parts for name in names if name in packing.packed]
+        matrices = [packing.packed[name].matrix for name in names if name in packing.packed]
         try:
-            if matrices and "global_scale" in matrices[0]:
-                _share_global_scale(matrices)
+            if len({matrix.recipe for matrix in matrices}) > 1:
+                raise _Unpackable("servers fuse them with a layer that has another recipe")
+            if matrices and "global_scale" in matrices[0].parts:
+                _share_global_scale([matrix.parts for matrix in matrices])
         except _Unpackable as reason:
             for name in names:
                 set_aside(group_of[name], str(reason))
 
     # Setting one group aside can split another set of siblings.
     while loader and (
-        split := [
+        halves := [
             name
             for names in fused.values()
             if not all(name in packing.packed for name in names)
@@ -180,6 +215,6 @@ def pack(snapshot: Snapshot, groups: list[Group], format: Format, loader: Loader
             if name in packing.packed
         ]
     ):
-        for name in split:
+        for name in halves:
             set_aside(group_of[name], "servers fuse them with a layer that is not packed")
     return packing

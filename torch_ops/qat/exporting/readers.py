@@ -1,7 +1,8 @@
 """Chooses the way in which transformers is to load a quantized checkpoint.
 
 It can unpack the weights as it loads them, or keep the layers packed until the first call of the
-whole model. Only the second way rounds activations. Each way fails for some models.
+whole model. Only the second way rounds activations, or decodes linear layers by several recipes.
+Each way fails for some models.
 """
 
 import re
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_ops.qat.exporting import skeleton
+from torch_ops.qat.exporting import skeleton, split_experts
 from torch_ops.qat.exporting.conversion import Loader
 from torch_ops.qat.exporting.snapshot import Snapshot
 from torch_ops.qat.formats import Format
@@ -66,9 +67,10 @@ def _initializes_without_weights(snapshot: Snapshot) -> bool:
 
 def _obstacle_to_packed_layers(snapshot: Snapshot, format: Format) -> str | None:
     """Says why transformers could not keep the layers packed, or returns None if it could."""
-    model, dtypes = snapshot.model, {weight.dtype for weight in snapshot.weights.values()}
-    if obstacle := format.why_activations_stay(dtypes):
-        return obstacle
+    model = snapshot.model
+    for weight in snapshot.weights.values():
+        if obstacle := format.why_layers_cannot_stay_packed(weight.recipe, weight.dtype):
+            return obstacle
     towers = [m for m in model.modules() if wrappers.is_pretrained(m) and m is not model]
     has_parts = model.config.is_encoder_decoder or any(
         type(tower.config) is not type(model.config) for tower in towers
@@ -95,7 +97,10 @@ def choose(snapshot: Snapshot, format: Format, loader: Loader) -> Loading | None
     ):
         return None
     can_dequantize = _can_dequantize(snapshot)
-    if can_dequantize and snapshot.recipe.activations is None:
+    has_activations = any(recipe.activations for recipe in snapshot.recipes)
+    split, weights = split_experts.keys_in(snapshot.model), snapshot.weights.items()
+    is_mixed = len({w.recipe for key, w in weights if len(w.shape) == 2 or key in split}) > 1
+    if can_dequantize and not (has_activations or is_mixed):
         return Loading(dequantize=True)
     obstacle = _obstacle_to_packed_layers(snapshot, format)
     if obstacle is None:
@@ -104,4 +109,6 @@ def choose(snapshot: Snapshot, format: Format, loader: Loader) -> Loading | None
         "transformers will load the trained weights, but will not round the activations, because "
         f"{obstacle}. The config tells other readers to round them."
     )
-    return Loading(dequantize=True, note=note) if can_dequantize else None
+    return (
+        Loading(dequantize=True, note=note if has_activations else None) if can_dequantize else None
+    )

@@ -67,7 +67,8 @@ def _save_diffusers(snapshot: Snapshot, directory: Path) -> list[str]:
     values = View({key: snapshot.values(key) for key in snapshot.tensors})
     entry = shards.write_plain(values.tensors, "diffusion_pytorch_model", directory)
     shards.verify(entry, values, None, snapshot.device)
-    unrounded = ", and rounds no activations" if snapshot.recipe.activations else ""
+    has_activations = any(recipe.activations for recipe in snapshot.recipes)
+    unrounded = ", and rounds no activations" if has_activations else ""
     return [
         *notes,
         *found.notes,

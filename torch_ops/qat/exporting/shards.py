@@ -101,7 +101,7 @@ def verify(entry: Path, view: View, checkpoint: Checkpoint | None, device: torch
             proof.check_bytes(name, holders[name].get_tensor(name), tensor.detach())
         for name, ((matrix, checksums), names) in view.matrices.items():
             assert checkpoint is not None
-            parts = checkpoint.format.read(name, {n: holders[n].get_tensor(n) for n in names})
-            quantizer = checkpoint.format.recipe._weight_quantizer()
-            values = quantizer.decode(parts, matrix.dtype, device)
+            stored = {n: holders[n].get_tensor(n) for n in names}
+            parts = checkpoint.format.read(name, stored, matrix.recipe)
+            values = matrix.recipe._weight_quantizer().decode(parts, matrix.dtype, device)
             proof.check_rows(name, values, checksums)

@@ -14,7 +14,7 @@ from torch_ops._core import compat
 from torch_ops.qat import arguments, layers, trained
 from torch_ops.qat.exporting import proof
 from torch_ops.qat.modules import computed, placement, wrappers
-from torch_ops.qat.quantizers import Tensors, WeightQuantizer
+from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.recipes import Recipe
 from torch_ops.qat.trained import Site
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 class Trained(NamedTuple):
     """A weight as training rounded it, on the CPU, with its inputs along the last dimension."""
 
+    recipe: Recipe
     parts: Tensors  # the codes and scales, or only "values" if the codes fill no whole bytes
     checksums: Tensor  # one for each row, of the values that a forward pass multiplies by
     shape: torch.Size
@@ -31,11 +32,11 @@ class Trained(NamedTuple):
     is_transposed: bool  # whether the model stores it the other way round
     input_amax: float  # the running maximum of its input, or 0 if there is none
 
-    def values(self, recipe: Recipe, device: torch.device) -> Tensor:
+    def values(self, device: torch.device) -> Tensor:
         """Returns the rounded weight as the model stores it."""
         found = self.parts.get("values")
         if found is None:
-            found = recipe._weight_quantizer().decode(self.parts, self.dtype, device).cpu()
+            found = self.recipe._weight_quantizer().decode(self.parts, self.dtype, device).cpu()
         return found.mT if self.is_transposed else found
 
 
@@ -44,12 +45,18 @@ class Snapshot:
     """All that an export stores, under the keys of the stock model's state_dict."""
 
     model: Any  # a stock model that shares the tensors. Its prepared weights are on the meta device
-    recipe: Recipe
     device: torch.device  # where the weights were rounded
     tensors: Tensors  # the state_dict of `model`
     weights: dict[str, Trained]
     objects: list[str]  # the keys of extra state that is no tensor, and so is not in `tensors`
     is_part: bool = False  # whether another library's model holds this one
+
+    @property
+    def recipes(self) -> set[Recipe]:
+        return {weight.recipe for weight in self.weights.values()}
+
+    def is_embedding(self, key: str) -> bool:
+        return isinstance(self.model.get_submodule(key.rpartition(".")[0]), torch.nn.Embedding)
 
     def part(self, module: Module) -> "Snapshot":
         """Returns the snapshot of one of the model's modules."""
@@ -59,14 +66,14 @@ class Snapshot:
             return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
 
         parts = inside(self.tensors), inside(self.weights)
-        return Snapshot(module, self.recipe, self.device, *parts, [], is_part=True)
+        return Snapshot(module, self.device, *parts, [], is_part=True)
 
     def values(self, key: str) -> Tensor:
         """Returns a tensor of the state. A prepared weight is decoded, and checked."""
         if key not in self.weights:
             return self.tensors[key]
         weight = self.weights[key]
-        values = weight.values(self.recipe, self.device)
+        values = weight.values(self.device)
         proof.check_rows(key, values.mT if weight.is_transposed else values, weight.checksums)
         return values
 
@@ -103,8 +110,8 @@ class _Taker:
                 if (maximum := quantizer.running_maximum(twin)) is not None:
                     self.maxima[site.key(name)] = float(maximum)
                 quantizer.remove_state(twin)
-            for name, quantizer in preparation.weights.items():
-                effective[name] = self._quantize(site, name, quantizer, effective[name])
+            for name in preparation.weights:
+                effective[name] = self._quantize(site, name, preparation, effective[name])
             self.advance()
         if effective:
             computed.replace(twin, effective)
@@ -126,10 +133,11 @@ class _Taker:
         return Parameter(tensor, requires_grad=False)
 
     def _quantize(
-        self, site: Site, name: str, quantizer: WeightQuantizer, stored: Tensor
+        self, site: Site, name: str, preparation: layers.Preparation, stored: Tensor
     ) -> Parameter:
         """Records a weight's codes, and returns a tensor without values to stand in for it."""
         stand_in = Parameter(stored.to("meta"), requires_grad=False)
+        quantizer = preparation.weights[name]
         if objection := trained.objection(stored):
             self.problems.append((site.key(name), objection))
             return stand_in
@@ -141,6 +149,7 @@ class _Taker:
         parts = quantizer.encode(weight, amax) or {"values": rounded}
         self.device = weight.device
         self.weights[id(stand_in)] = Trained(
+            preparation.recipe,
             {part: tensor.cpu() for part, tensor in parts.items()},
             proof.checksums(rounded),
             weight.shape,
@@ -165,7 +174,7 @@ def _from_every_stage(value: T, receives: bool) -> list[T]:
     return [torch.load(io.BytesIO(part), weights_only=False) for part in parts or ()]
 
 
-def take(model: Module, recipe: Recipe, writes: bool) -> Snapshot:
+def take(model: Module, writes: bool) -> Snapshot:
     """Returns the model's state, which is whole only in the process that `writes`.
 
     If the model is spread over processes, each of them must call this, and all refuse alike.
@@ -199,6 +208,4 @@ def take(model: Module, recipe: Recipe, writes: bool) -> Snapshot:
     for key, weight in weights.items():  # Each process has seen batches of its own.
         largest = max(maxima.get(key, 0.0) for _, maxima in shared)
         weights[key] = weight._replace(input_amax=max(weight.input_amax, largest))
-    return Snapshot(
-        stock, recipe, taker.device, state, weights, sorted(everything.keys() - state.keys())
-    )
+    return Snapshot(stock, taker.device, state, weights, sorted(everything.keys() - state.keys()))

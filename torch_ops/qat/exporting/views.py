@@ -4,16 +4,20 @@ Servers read the tensors under their published names. Transformers converts thos
 gets some quantized ones wrong. For these it has tensors of its own, and an index of its own.
 """
 
+import collections
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
+
+from torch import Tensor
 
 from torch_ops.qat.exporting import conversion, packing, split_experts
 from torch_ops.qat.exporting.conversion import Group, Loader
-from torch_ops.qat.exporting.packing import Packed
+from torch_ops.qat.exporting.packing import Packed, PackedGroup
 from torch_ops.qat.exporting.snapshot import Snapshot
 from torch_ops.qat.formats import Format
 from torch_ops.qat.quantizers import Tensors
+from torch_ops.qat.recipes import Recipe
 
 
 class Stored(NamedTuple):
@@ -41,86 +45,116 @@ def _is_decoded(group: Group) -> bool:
     return group.is_converted and all(name.endswith(".weight") for name in group.shapes)
 
 
+def _most_used(groups: Iterable[PackedGroup]) -> Recipe | None:
+    sizes: collections.Counter[Recipe] = collections.Counter()
+    for matrix, _ in (each for group in groups for each in group.packed.values()):
+        sizes[matrix.recipe] += matrix.shape.numel()
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
 class Views:
     """Builds the view of the servers and that of transformers, which share what they can.
 
-    `plain` lists the groups that are not packed. `loader` is None unless the model is from
-    transformers.
+    `plain` lists the groups that are not packed, and `split` the keys of the experts that are
+    stored as linear layers. `loader` is None unless the model is from transformers.
     """
 
     def __init__(
-        self, snapshot: Snapshot, format: Format, loader: Loader | None, plain: list[Group]
+        self,
+        snapshot: Snapshot,
+        format: Format,
+        loader: Loader | None,
+        plain: list[Group],
+        split: Collection[str],
     ) -> None:
-        self._snapshot, self._format, self._loader, self._plain = snapshot, format, loader, plain
+        self._snapshot, self._format, self._loader = snapshot, format, loader
+        self._plain, self._split = plain, split
         self.servers, self.transformers = View(), View()
         self.doubled: list[str] = []  # the packed weights that transformers gets unpacked
+        self.first: Recipe | None = None  # the recipe of most packed linear layers
+        self.experts: Recipe | None = None  # as in `formats.Options`
         self.has_plain_experts = False  # as in `formats.Options`
-        self._packs_experts = False  # whether transformers gets any experts packed
-        # Beside experts of 4 bits, a converted weight that is not packed must have its own name.
-        decoded = (key for group in filter(_is_decoded, plain) for key in group.keys)
-        self._may_pack_experts = (
-            loader is None
-            or format.passes_plain_tensors(packs_experts=True)
-            or all(map(loader.takes_as_it_is, decoded))
-        )
 
     def _write(self, packed: dict[str, Packed]) -> dict[str, Tensors]:
         return {name: self._format.write(name, each.matrix) for name, each in packed.items()}
 
-    def add_packed(self, group: Group, packed: dict[str, Packed]) -> None:
-        written = self._write(packed)
-        self.servers.add(packed, written)
-        if self._loader is None or self._format.stacks_experts:
-            self.transformers.add(packed, written)
-        elif self._snapshot.tensors[group.keys[0]].ndim == 3:
-            self._add_experts(group, packed, written)
-        elif not all(
-            self._format.is_exact_in_transformers(each.matrix) for each in packed.values()
-        ):
-            self._add_doubled(group)
-        elif packing.is_read_as_published(group, self._loader):
-            self.transformers.add(packed, written)
-        else:
-            # Transformers cannot split or join packed layers, but takes them under its own names.
-            own = {key: packing.whole(self._snapshot, key) for key in group.keys}
-            self.transformers.add(own, self._write(own))
+    def _is_stacked(self, group: Group) -> bool:
+        key = group.keys[0]
+        return self._snapshot.tensors[key].ndim == 3 and key not in self._split
 
-    def _add_experts(
-        self, group: Group, packed: dict[str, Packed], written: dict[str, Tensors]
-    ) -> None:
+    def add_packed(self, groups: list[PackedGroup], dequantize: bool) -> None:
+        """Adds all the packed groups. `dequantize` is as in `formats.Options`.
+
+        What transformers unpacks as it loads, it decodes by one recipe for all experts, and by one
+        for all other layers.
+        """
+        self.first = _most_used(each for each in groups if not self._is_stacked(each.group))
+        of_experts = _most_used(each for each in groups if self._is_stacked(each.group))
+        for group, packed in groups:
+            written, matrices = self._write(packed), [each.matrix for each in packed.values()]
+            recipes = {matrix.recipe for matrix in matrices}
+            self.servers.add(packed, written)
+            if self._loader is None or self._format.stacks_experts:
+                self.transformers.add(packed, written)
+            elif self._is_stacked(group):
+                if not (recipes == {of_experts} and self._add_experts(packed, written)):
+                    self._add_doubled(group)
+            elif (dequantize and recipes != {self.first}) or not all(
+                map(self._format.is_exact_in_transformers, matrices)
+            ):
+                self._add_doubled(group)
+            elif group.keys[0] in self._split or packing.is_read_as_published(group, self._loader):
+                self.transformers.add(packed, written)
+            else:
+                # Transformers cannot split or join packed layers, but takes them by its own names.
+                own = {key: packing.whole(self._snapshot, key) for key in group.keys}
+                self.transformers.add(own, self._write(own))
+
+    def _add_experts(self, packed: dict[str, Packed], written: dict[str, Tensors]) -> bool:
+        """Gives transformers packed experts if it can decode them, and tells whether it can."""
+        assert self._loader is not None
+        recipe = next(iter(packed.values())).matrix.recipe
         adapted = {
             name: tensors
             for name, (matrix, _) in packed.items()
             if (tensors := self._format.expert_for_transformers(name, matrix, written[name]))
         }
-        if self._may_pack_experts and len(adapted) == len(packed):
-            self.transformers.add(packed, adapted)
-            self._packs_experts = True
-            self.has_plain_experts = self._format.passes_plain_tensors(packs_experts=True)
-        else:
-            self._add_doubled(group)
+        # Beside experts of 4 bits, a converted weight that is not packed must have its own name.
+        passes = self._format.passes_plain_tensors(recipe)
+        decoded = (key for group in filter(_is_decoded, self._plain) for key in group.keys)
+        if len(adapted) < len(packed) or not (
+            passes or self.experts or all(map(self._loader.takes_as_it_is, decoded))
+        ):
+            return False
+        self.transformers.add(packed, adapted)
+        self.experts, self.has_plain_experts = recipe, passes
+        return True
+
+    def _as_in_transformers(self, key: str, values: Tensor) -> Tensors:
+        return split_experts.tensors_for(key, values) if key in self._split else {key: values}
 
     def _add_doubled(self, group: Group) -> None:
         """Gives transformers the rounded values of a group that servers get packed."""
-        self.transformers.tensors |= {key: self._snapshot.values(key) for key in group.keys}
+        for key in group.keys:
+            self.transformers.tensors |= self._as_in_transformers(key, self._snapshot.values(key))
         self.doubled += group.keys
 
-    def add_plain(self, split: Collection[str]) -> None:
+    def add_plain(self) -> None:
         """Adds the groups that are not packed.
 
-        Call it last, because the packed groups decide what transformers can convert. `split` names
-        the experts that are stored as linear layers.
+        Call it last, because the packed groups decide what transformers can convert.
         """
         snapshot = self._snapshot
         values = {key: snapshot.values(key) for group in self._plain for key in group.keys}
         state = conversion.stand_ins(snapshot.tensors) | values
         converted = conversion.as_in_files(snapshot.model, state)
-        passes = self._format.passes_plain_tensors(self._packs_experts)
+        passes = self._format.passes_plain_tensors(self.experts)
         for group in self._plain:
             own = {key: values[key] for key in group.keys}
-            published = {name: converted[name] for name in group.shapes}
-            if (key := group.keys[0]).rpartition(".")[0] in split:
-                own = published = split_experts.tensors_for(key, values[key])
+            if (key := group.keys[0]) in self._split:
+                own = published = self._as_in_transformers(key, values[key])
+            else:
+                published = {name: converted[name] for name in group.shapes}
             self.has_plain_experts |= _is_decoded(group) and passes
             self.servers.tensors |= published
             self.transformers.tensors |= own if _is_decoded(group) and not passes else published

@@ -1,5 +1,7 @@
 """The formats that `export` writes. Each has a file of its own, with a subclass of `Format`."""
 
+from collections.abc import Collection
+
 from torch_ops.qat.formats.base import Format, Matrix, Options, Target
 from torch_ops.qat.formats.compressed_tensors import CompressedTensors
 from torch_ops.qat.formats.fp8_tiles import Fp8Tiles
@@ -27,5 +29,5 @@ def check_recipe(recipe: Recipe) -> None:
     )
 
 
-def format_for(recipe: Recipe, target: Target) -> Format:
-    return next(each for each in FORMATS if each.holds(recipe) and each.suits(target))(recipe)
+def format_for(recipes: Collection[Recipe], target: Target) -> Format:
+    return next(each for each in FORMATS if all(map(each.holds, recipes)) and each.suits(target))()

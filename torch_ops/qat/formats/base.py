@@ -1,7 +1,7 @@
 """What every checkpoint format provides."""
 
 import abc
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ class Target(NamedTuple):
 class Matrix(NamedTuple):
     """One weight of the files, as codes and scales."""
 
+    recipe: Recipe
     parts: Tensors  # "codes", "scales" and so on, as `WeightQuantizer.encode` names them
     shape: torch.Size
     dtype: torch.dtype  # the dtype of the values that the codes stand for
@@ -27,15 +28,19 @@ class Matrix(NamedTuple):
 
 
 class Options(NamedTuple):
-    """What a format's config depends on, beside the recipe."""
+    """What a format's config depends on."""
 
+    # The packed layers of each recipe. If transformers unpacks as it loads, it goes by the first.
+    layers: dict[Recipe, list[str]]
+    not_linear: list[str]  # those of them that a server has no plain linear layer for
     unpacked: list[str]  # the layers that are not packed, though a reader could expect them to be
     dequantize: bool  # whether transformers is to unpack the weights as it loads them
+    experts: Recipe | None  # the recipe of the experts that transformers gets packed
     has_plain_experts: bool  # whether the weights that transformers converts have 8 bits or more
 
 
 class Format(abc.ABC):
-    """Stores the weights of one recipe.
+    """Stores weights as codes and scales.
 
     A subclass needs `holds`, `write`, `read` and `config`. The other members describe exceptions,
     most of them limits of transformers' loader. A `name` is what the files would call the weight if
@@ -47,13 +52,10 @@ class Format(abc.ABC):
     # Whether transformers builds some kinds of experts from separate linear layers as it loads.
     splits_experts = False
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-
     @staticmethod
     @abc.abstractmethod
     def holds(recipe: Recipe) -> bool:
-        """Tells whether the format can describe `recipe`."""
+        """Tells whether the format can describe `recipe`, beside any others that it holds."""
 
     @staticmethod
     def suits(target: Target) -> bool:
@@ -64,16 +66,20 @@ class Format(abc.ABC):
         """Says why the format cannot hold `matrix` exactly, if it cannot."""
         return None
 
+    def holds_embedding(self, recipe: Recipe) -> bool:
+        """Tells whether the format's readers can look up rows that are packed by `recipe`."""
+        return False
+
     @abc.abstractmethod
     def write(self, name: str, matrix: Matrix) -> Tensors:
         """Returns the tensors that stand for `matrix` in the files."""
 
     @abc.abstractmethod
-    def read(self, name: str, tensors: Tensors) -> Tensors:
+    def read(self, name: str, tensors: Tensors, recipe: Recipe) -> Tensors:
         """Undoes `write`, and returns the parts of the matrix."""
 
-    def why_activations_stay(self, dtypes: Collection[torch.dtype]) -> str | None:
-        """Says why transformers would not round activations beside weights of these dtypes."""
+    def why_layers_cannot_stay_packed(self, recipe: Recipe, dtype: torch.dtype) -> str | None:
+        """Says why transformers must unpack such a layer as it loads, and so rounds no inputs."""
         return "it could do so for this format only on some GPUs"
 
     def is_exact_in_transformers(self, matrix: Matrix) -> bool:
@@ -86,8 +92,8 @@ class Format(abc.ABC):
         """Adapts what `write` gave for an expert to transformers. Returns None if nothing would."""
         return written
 
-    def passes_plain_tensors(self, packs_experts: bool) -> bool:
-        """Tells whether transformers can still convert weights that are not packed."""
+    def passes_plain_tensors(self, experts: Recipe | None) -> bool:
+        """Tells whether transformers can convert unpacked weights, beside such packed experts."""
         return True
 
     @abc.abstractmethod

@@ -25,7 +25,7 @@ class Fp8Tiles(Format):
         # Despite its name, this is what the codes are multiplied by.
         return {name: matrix.parts["codes"], f"{name}_scale_inv": matrix.parts["scales"].float()}
 
-    def read(self, name: str, tensors: Tensors) -> Tensors:
+    def read(self, name: str, tensors: Tensors, recipe: Recipe) -> Tensors:
         return {"codes": tensors[name], "scales": tensors[f"{name}_scale_inv"]}
 
     def config(self, options: Options) -> dict[str, object]:

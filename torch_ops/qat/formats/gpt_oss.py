@@ -36,7 +36,7 @@ class GptOss(Format):
             f"{name}_scales": matrix.parts["scales"].view(torch.uint8),
         }
 
-    def read(self, name: str, tensors: Tensors) -> Tensors:
+    def read(self, name: str, tensors: Tensors, recipe: Recipe) -> Tensors:
         scales = tensors[f"{name}_scales"].view(torch.float8_e8m0fnu)
         return {"codes": tensors[f"{name}_blocks"].flatten(-2), "scales": scales}
 

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from torch.nn import Module
 
 from torch_ops.qat.layers.base import Preparation, PreparedLayer
+from torch_ops.qat.layers.embedding import PreparedEmbedding
 from torch_ops.qat.layers.experts import PreparedExperts
 from torch_ops.qat.layers.linear import PreparedLinear
+from torch_ops.qat.layers.llama4 import PreparedLlama4Experts
 
 __all__ = [
     "Preparation",
@@ -17,7 +19,12 @@ __all__ = [
     "prepared_in",
 ]
 
-KINDS: list[type[PreparedLayer]] = [PreparedLinear, PreparedExperts]
+KINDS: list[type[PreparedLayer]] = [
+    PreparedLinear,
+    PreparedExperts,
+    PreparedLlama4Experts,
+    PreparedEmbedding,
+]
 
 
 def kind_of(module: Module) -> type[PreparedLayer] | None:

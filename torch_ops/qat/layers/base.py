@@ -42,6 +42,7 @@ class PreparedLayer(subclassing.Mixin):
     """
 
     # For each weight in turn, the name of the buffer that may hold its input's running maximum.
+    # It is empty for a kind whose inputs are not numbers to round.
     input_buffers: ClassVar[tuple[str, ...]] = ("input_amax",)
     # Whether `forward` takes the `adapters` of PEFT's linear wrapper. The weights of other kinds
     # can be adapted with PEFT's `target_parameters`.
@@ -87,8 +88,10 @@ class PreparedLayer(subclassing.Mixin):
     def use_recipe(self, recipe: Recipe, name: str) -> Preparation:
         """Gives the layer new quantizers. It keeps its running maxima, its switch and its hook."""
         names = self.weight_names(self)
+        if not self.input_buffers:
+            recipe = dataclasses.replace(recipe, activations=None)
         weights = {weight: recipe._weight_quantizer() for weight in names}
-        pairs = zip(names, map(recipe._input_quantizer, self.input_buffers), strict=True)
+        pairs = zip(names, map(recipe._input_quantizer, self.input_buffers), strict=False)
         inputs = {weight: quantizer for weight, quantizer in pairs if quantizer is not None}
         before = self._preparation or Preparation(name, recipe, weights, inputs)
         self._preparation = dataclasses.replace(

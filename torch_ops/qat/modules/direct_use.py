@@ -35,7 +35,14 @@ def children_used_directly(parent: type) -> set[str]:
             step.argval if step.opname.startswith("LOAD_") else None
             for step in dis.get_instructions(method)
         ]
+        # From Python 3.13 on, one instruction may load two variables.
+        loads = [name[-1] if isinstance(name, tuple) and name else name for name in loads]
         for child, attribute, after in zip(loads, loads[1:], loads[2:], strict=False):
             if attribute == "weight" and isinstance(child, str) and after not in _HARMLESS:
                 found.add(child)
     return found
+
+
+def uses_its_own_weight(layer: type) -> bool:
+    """Tells whether the forward pass of a class evaluates `self.weight`."""
+    return "self" in children_used_directly(layer)

@@ -2,7 +2,7 @@
 
 import types
 import weakref
-from typing import Any, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex
 
 from torch.nn import Module
 
@@ -12,6 +12,10 @@ _SUBCLASSES = weakref.WeakValueDictionary()
 
 class Mixin(Module):
     """The base of the classes that `add` puts in front of a module's own class."""
+
+    # A base class of the mixin, whose `forward` it replaces. A module's own class then stays in
+    # front if it derives from that one, so that its `super().forward` reaches the mixin.
+    stands_in_for: ClassVar[type[Module] | None] = None
 
     _mixed: tuple[type["Mixin"], type[Module]]  # the mixin, and the class that the module had
 
@@ -23,8 +27,9 @@ class Mixin(Module):
 def _subclass(mixin: type[Mixin], own: type[Module]) -> type[Module]:
     """Returns a subclass of the same name, since libraries choose by name what they wrap."""
     key = mixin, own
+    bases = (own, mixin) if mixin.stands_in_for in own.__mro__[1:] else key
     return _SUBCLASSES.get(key) or _SUBCLASSES.setdefault(
-        key, type(own.__name__, key, {"_mixed": key})
+        key, type(own.__name__, bases, {"_mixed": key})
     )
 
 
