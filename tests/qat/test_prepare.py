@@ -447,16 +447,16 @@ def with_torchao():
         (build, {"ignore": [3]}, TypeError, "each of ignore must be a string"),
         (lambda: nn.Conv2d(4, 4, 3), {}, ValueError, "no nn.Linear and no experts .* a Conv2d"),
         (
-            lambda: with_lora(build(), use_dora=True),
+            lambda: with_lora(build(), init_lora_weights="mica"),
             {},
             ValueError,
-            "q_proj: .* DoRA: set use_dora=False",
+            "q_proj: .* use LoRA or DoRA",
         ),
         (
-            lambda: with_lora(build(), lora_dropout=0.1),
+            lambda: with_lora(build("biased"), lora_bias=True),
             {},
             ValueError,
-            "q_proj: .* set lora_dropout=0",
+            "q_proj: .* set lora_bias=False",
         ),
     ],
 )

@@ -1,6 +1,7 @@
 """QAT and its export in two real processes, which run this file."""
 
 import copy
+import dataclasses
 import datetime
 import importlib.util
 import os
@@ -41,14 +42,14 @@ def test_two_processes_train_and_export(tmp_path, way):
     assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
 
 
-def check(folder, kind, recipe, wrap, lora=False, dtype=torch.bfloat16):
+def check(folder, kind, recipe, wrap, lora=None, dtype=torch.bfloat16):
     from qat_helpers import build, gradients, logits, with_lora
 
     from torch_ops import qat
 
     torch.manual_seed(0)
     model = qat.prepare(build(kind, dtype), recipe)
-    model = with_lora(model) if lora else model
+    model = model if lora is None else with_lora(model, **lora)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     alone = copy.deepcopy(model)
@@ -118,7 +119,7 @@ def ddp_and_fsdp2(folder):
     check_refusals(sharded(qat.prepare(build(), "w4a16")), folder / "taken")
     yield check(folder / "ddp", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel)
     yield check(folder / "experts", "mixture", "w4a16", sharded)
-    yield check(folder / "lora", "tied", "nvfp4a16", sharded, lora=True)
+    yield check(folder / "lora", "tied", "nvfp4a16", sharded, lora={"use_dora": True})
     yield check(folder / "each", "dense", "nvfp4a16", lambda m: sharded(m, each_linear=True))
     mixed = lambda model: sharded(model, param_dtype=torch.bfloat16)  # noqa: E731
     yield check(folder / "mixed", "dense", "w4a16", mixed, dtype=torch.float32)
@@ -132,9 +133,14 @@ def twins(kind, recipe, lora=False):
 
     torch.manual_seed(0)
     model = build(kind)
-    model = with_lora(model) if lora else model
+    if lora:  # One adapter is plain LoRA, and the other is DoRA with dropout.
+        model = with_lora(model)
+        dora = {"target_modules": ["k_proj", "down_proj"], "use_dora": True, "lora_dropout": 0.2}
+        model.add_adapter("dora", dataclasses.replace(model.peft_config["default"], **dora))
+        model.base_model.set_adapter(["default", "dora"])
     alone = qat.prepare(copy.deepcopy(model), recipe)
     before = logits(alone)
+    torch.manual_seed(1)
     loss_of(alone.train()).backward()
     torch.optim.SGD(alone.parameters(), 0.1).step()
     after = logits(alone)
@@ -142,6 +148,7 @@ def twins(kind, recipe, lora=False):
     def assert_took_that_step(trained):
         assert (trained - after).norm() < 0.05 * (before - after).norm(), (kind, recipe, lora)
 
+    torch.manual_seed(1)  # The caller's step draws the same dropout.
     return model, assert_took_that_step
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ops.qat import layers
-from torch_ops.qat.merging import Adapter, merged
+from torch_ops.qat.merging import Adapter, merged, with_gains
 from torch_ops.qat.modules import subclassing, wrappers
 from torch_ops.qat.quantizers import Fetch
 
@@ -52,17 +52,14 @@ def rounding_objection(wrapper: Any) -> str | None:
     if objection := class_objection(wrapper, wrapper.base_layer):
         return objection
     for name in wrapper.r:
-        if name in wrapper.lora_variant:
-            is_dora = wrapper.use_dora[name]
-            kind = "DoRA: set use_dora=False" if is_dora else "a variant: use plain LoRA"
-            return f"its adapter {name!r} cannot be merged while it trains, because it is {kind}"
+        variant = type(wrapper.lora_variant.get(name)).__name__
+        if name in wrapper.lora_variant and variant != "DoraLinearVariant":
+            return (
+                f"its adapter {name!r} cannot be merged while it trains, because it is a "
+                f"{variant}: use LoRA or DoRA"
+            )
         if wrapper.lora_bias[name]:
             return f"its adapter {name!r} has a bias: set lora_bias=False"
-        if getattr(wrapper.lora_dropout[name], "p", 0) > 0:
-            return (
-                f"its adapter {name!r} has dropout, which a merged weight cannot apply: set "
-                "lora_dropout=0"
-            )
     return None
 
 
@@ -77,42 +74,66 @@ def active_names(wrapper: Any) -> list[str]:
     return [name for name in wrapper.active_adapters if name in wrapper.r]
 
 
-def _factor(layer: torch.nn.Linear) -> Tensor:
-    """Returns the weight of one of an adapter's two linear layers.
+class _Lending(subclassing.Mixin):
+    """Makes a call of a module return a copy of its weight."""
 
-    ZeRO-3, and FSDP where it wraps that layer by itself, gather the weight only while the layer is
-    called. So the layer is called on no rows, and a hook makes a copy of the weight its output.
+    weight: Tensor
+
+    def forward(self, _: Tensor) -> Tensor:
+        return self.weight.clone()
+
+
+def _weight_of(part: Any) -> Tensor:
+    """Returns the weight of one of an adapter's modules, which hold A, B and DoRA's magnitude.
+
+    ZeRO-3, offloading, and FSDP where it wraps that module by itself, bring in the weight only
+    while the module is called. So it is called, with a `forward` that hands out the weight.
     """
-    weight = layer.weight
-    is_wrapped = type(layer) is not torch.nn.Linear and wrappers.is_fsdp(layer)
-    if not (is_wrapped or hasattr(weight, "ds_id")):
+    weight: Tensor = part.weight
+    is_wrapped = type(part) is not torch.nn.Linear and wrappers.is_fsdp(part)
+    is_offloaded = "_hf_hook" in vars(part) and weight.is_meta
+    if not (is_wrapped or is_offloaded or hasattr(weight, "ds_id")):
         return weight
-    no_rows = torch.empty(0, layer.in_features, dtype=weight.dtype, device=weight.device)
-    inner = wrappers.innermost(layer)
-    with inner.register_forward_hook(lambda module, *_: module.weight.clone(), prepend=True):
-        gathered: Tensor = layer(no_rows)
-    return gathered
+    subclassing.add(inner := wrappers.innermost(part), _Lending)
+    try:
+        weight = part(torch.empty(0))
+    finally:
+        subclassing.remove(inner)
+    return weight
 
 
 def adapters_of(wrapper: Any) -> list[Adapter]:
-    return [
-        Adapter(wrapper.scaling[name], _factor(wrapper.lora_A[name]), _factor(wrapper.lora_B[name]))
-        for name in active_names(wrapper)
-    ]
+    adapters = []
+    for name in active_names(wrapper):
+        a, b = _weight_of(wrapper.lora_A[name]), _weight_of(wrapper.lora_B[name])
+        is_dora = wrapper.use_dora[name]
+        magnitude = _weight_of(wrapper.lora_magnitude_vector[name]) if is_dora else None
+        dropout = wrapper.lora_dropout[name]
+        drops = type(dropout) is not torch.nn.Identity and dropout.training and dropout.p > 0
+        scaling = wrapper.scaling[name]
+        adapters.append(Adapter(scaling, a, b, None, magnitude, dropout if drops else None))
+    return adapters
 
 
-def merged_weight(layer: Module, fetch: Fetch) -> Tensor:
+def merged_weight(layer: Any, fetch: Fetch) -> Tensor:
     """Returns the weight of a linear layer, or of its wrapper with the adapters merged."""
-    if not isinstance(layer, MergingLora):
-        return fetch(getattr(layer, "weight"))  # noqa: B009
-    adapters = [Adapter(scaling, fetch(a), fetch(b)) for scaling, a, b in adapters_of(layer)]
-    return merged(fetch(layer.base_layer.weight), adapters)
+    if not wraps_linear(layer):
+        return fetch(layer.weight)
+    adapters = [
+        Adapter(scaling, fetch(a), fetch(b), None, None if magnitude is None else fetch(magnitude))
+        for scaling, a, b, _, magnitude, _ in adapters_of(layer)
+    ]
+    weight = fetch(layer.base_layer.weight)
+    weight = weight.T if layer.fan_in_fan_out else weight
+    weight = merged(weight, with_gains(weight, adapters))
+    return weight.T if layer.fan_in_fan_out else weight
 
 
 class MergingLora(subclassing.Mixin):
     """Makes PEFT's wrapper of a prepared linear layer hand its adapters to that layer."""
 
     base_layer: torch.nn.Linear
+    fan_in_fan_out: bool
 
     def update_layer(self, *args: object, **kwargs: object) -> None:
         """Checks each adapter that PEFT adds."""

@@ -4,7 +4,6 @@ The backward pass rounds the weight again, so that no second copy of it is kept 
 csrc/eager/linear.h does the same in C++ for a weight without adapters.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +14,9 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import eager, routing
+from torch_ops._core.routing import is_expanded
 from torch_ops._ops.quant.dynamic.spec import Spec
-from torch_ops.qat.merging import Adapter, merged
+from torch_ops.qat.merging import Adapter, merged, with_gains
 from torch_ops.qat.quantizers import WeightQuantizer, fake_quantize
 
 
@@ -24,9 +24,10 @@ class _Saved(NamedTuple):
     """What the backward pass needs."""
 
     input: Tensor | None  # None if neither the weight nor an adapter is trained
-    weight: Tensor  # the unrounded weight if there is a `spec`, and otherwise the rounded one
+    rounded: Tensor | None  # None if it is to be made again from the following
+    weight: Tensor | None  # None if neither that nor DoRA needs it
     amax: Tensor | None
-    spec: Spec | None
+    spec: Spec
     adapters: Sequence[Adapter]
 
 
@@ -34,25 +35,64 @@ class _Gradients(NamedTuple):
     input: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-    factors: list[Tensor]  # for the `a` and the `b` of each adapter in turn
+    factors: list[Tensor | None]  # for the `a`, the `b` and the `gain` of each adapter in turn
 
 
-def _rounded(spec: Spec, weight: Tensor, amax: Tensor | None, *adapters: Adapter) -> Tensor:
-    return fake_quantize(merged(weight, adapters), spec, amax)
+def _rounded_in_checkpoint(
+    quantizer: WeightQuantizer, weight: Tensor, adapters: Sequence[Adapter]
+) -> Tensor:
+    """Rounds in a compiled graph, which would keep whatever is computed outside a checkpoint."""
+
+    def remake(weight: Tensor, amax: Tensor | None, *adapters: Adapter) -> Tensor:
+        whole = merged(weight, adapters)
+        return fake_quantize(whole, quantizer.spec, quantizer.amax_of(whole) if adapters else amax)
+
+    amax = None if adapters else quantizer.amax_of(weight)
+    rounded: Tensor = checkpoint(remake, weight, amax, *adapters, use_reentrant=False)
+    return rounded
 
 
 def _rounded_again(saved: _Saved) -> Tensor:
     """Returns the weight that the forward pass multiplied by."""
-    rounded = saved.weight
-    if saved.spec is not None:
+    rounded = saved.rounded
+    if rounded is None:
+        assert saved.weight is not None
         constants = [adapter.detached() for adapter in saved.adapters]
-        rounded = _rounded(saved.spec, saved.weight, saved.amax, *constants)
-    if torch.is_grad_enabled() and not is_compiling():
-        # For a second derivative, add zeros that carry the straight-through gradient to a and b.
-        for scaling, a, b in saved.adapters:
-            delta = (b @ a * scaling).to(rounded.dtype)
-            rounded = rounded + (delta - delta.detach())
+        rounded = fake_quantize(merged(saved.weight, constants), saved.spec, saved.amax)
+    if saved.adapters and torch.is_grad_enabled() and not is_compiling():
+        # For a second derivative, add zeros that carry the adapters' straight-through gradient.
+        weight = rounded if saved.weight is None else saved.weight  # Only DoRA needs its values.
+        whole = merged(weight.detach(), saved.adapters).to(rounded.dtype)
+        rounded = rounded + (whole - whole.detach())
     return rounded
+
+
+def _outputs_before_gain(inputs: Tensor, weight: Tensor, adapters: Sequence[Adapter]) -> Tensor:
+    """Multiplies by the adapted weight, unrounded and without the gain of the last adapter."""
+    outputs, gain = linear(inputs, weight.to(inputs.dtype)), None
+    for adapter in adapters:
+        outputs = outputs if gain is None else (outputs * gain).to(inputs.dtype)
+        a, b, gain = adapter.a.to(inputs.dtype), adapter.b.to(inputs.dtype), adapter.gain
+        outputs = torch.addmm(outputs, linear(inputs, a), b.t(), alpha=adapter.scaling)
+    return outputs
+
+
+def _adapter_gradients(rows: Tensor, inputs: Tensor, saved: _Saved) -> list[Tensor | None]:
+    """Goes back through the adapters, given the gradient of the output as a matrix of `rows`."""
+    grads: list[Tensor | None] = []
+    for index in reversed(range(len(saved.adapters))):
+        adapter, grad_gain = saved.adapters[index], None
+        if adapter.gain is not None:
+            assert saved.weight is not None
+            outputs = _outputs_before_gain(inputs, saved.weight, saved.adapters[: index + 1])
+            grad_gain = (rows * outputs.to(adapter.gain.dtype)).sum(0)
+            rows = (rows * adapter.gain).to(rows.dtype)
+        a, b, scaling = adapter.a.to(rows.dtype), adapter.b.to(rows.dtype), adapter.scaling
+        # With a beta of 0, the first argument only gives the shape.
+        grad_a = torch.addmm(a, rows.mm(b).t(), inputs, beta=0, alpha=scaling)
+        grad_b = torch.addmm(b, rows.t(), linear(inputs, a), beta=0, alpha=scaling)
+        grads = [grad_a, grad_b, grad_gain, *grads]
+    return grads
 
 
 def _gradients(grad: Tensor, needs: Sequence[bool], saved: _Saved) -> _Gradients:
@@ -66,16 +106,12 @@ def _gradients(grad: Tensor, needs: Sequence[bool], saved: _Saved) -> _Gradients
     if saved.input is not None:
         inputs = saved.input.reshape(-1, saved.input.shape[-1])
         grad_weight = rows.t().mm(inputs) if needs_weight else None
-        for scaling, a, b in saved.adapters:
-            a, b = a.to(rows.dtype), b.to(rows.dtype)
-            # With a beta of 0, the first argument only gives the shape.
-            grad_factors.append(torch.addmm(a, rows.mm(b).t(), inputs, beta=0, alpha=scaling))
-            grad_factors.append(torch.addmm(b, rows.t(), linear(inputs, a), beta=0, alpha=scaling))
+        grad_factors = _adapter_gradients(rows, inputs, saved)
     return _Gradients(grad_input, grad_weight, rows.sum(0) if needs_bias else None, grad_factors)
 
 
 class _Product(torch.autograd.Function):
-    """Computes `linear(input, rounded, bias)`. Given a `spec`, it saves `weight` for `rounded`.
+    """Computes `linear(input, rounded, bias)`, and saves `rounded` only if `keeps_rounded`.
 
     The adapters get their straight-through gradient from products of their own small rank, so no
     gradient is formed for a frozen weight. Autograd sees only tensors that are passed one by one,
@@ -88,27 +124,28 @@ class _Product(torch.autograd.Function):
         input: Tensor,
         rounded: Tensor,
         bias: Tensor | None,
-        spec: Spec | None,
+        keeps_rounded: bool,
+        spec: Spec,
         weight: Tensor | None,
         amax: Tensor | None,
         scalings: Sequence[float],
-        *factors: Tensor,
+        *factors: Tensor | None,
     ) -> Tensor:
         ctx.spec, ctx.scalings = spec, scalings
         needs_input = rounded.requires_grad or len(factors) > 0
-        kept = rounded if spec is None else weight
-        ctx.save_for_backward(input if needs_input else None, kept, amax, *factors)
+        kept = rounded if keeps_rounded else None
+        ctx.save_for_backward(input if needs_input else None, kept, weight, amax, *factors)
         output = linear(input, rounded, bias)
         # The output may be a view, which autograd would not let anyone change in place.
         return output if is_compiling() else output.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, amax, *factors = ctx.saved_tensors
-        adapters = [Adapter(s, *factors[2 * n : 2 * n + 2]) for n, s in enumerate(ctx.scalings)]
-        saved = _Saved(input, weight, amax, ctx.spec, adapters)
+        input, rounded, weight, amax, *factors = ctx.saved_tensors
+        adapters = [Adapter(s, *factors[3 * n : 3 * n + 3]) for n, s in enumerate(ctx.scalings)]
+        saved = _Saved(input, rounded, weight, amax, ctx.spec, adapters)
         found = _gradients(grad, ctx.needs_input_grad[:3], saved)
-        return found.input, found.weight, found.bias, None, None, None, None, *found.factors
+        return found.input, found.weight, found.bias, None, None, None, None, None, *found.factors
 
 
 def _product(
@@ -127,34 +164,51 @@ def _product(
         or routing.is_sharded(weight)
     )
     constants = adapters if uses_stock_autograd else [each.detached() for each in adapters]
-    whole, spec = merged(weight, constants), quantizer.spec
-    amax = quantizer.amax_of(whole)
-    if not adapters and not is_compiling():
-        served: Tensor | None = eager.layer.rounded_linear(x, weight, bias, spec, amax)
-        if served is not None:
-            return served
-    if uses_stock_autograd:
-        return linear(x, fake_quantize(whole, spec, amax), bias)
-    if is_compiling():  # A compiler would keep the rounded weight, unless it is checkpointed.
-        remake = functools.partial(_rounded, spec)
-        rounded = checkpoint(remake, weight, amax, *constants, use_reentrant=False)
+    spec, amax = quantizer.spec, None
+    if is_compiling() and not uses_stock_autograd:
+        rounded = _rounded_in_checkpoint(quantizer, weight, constants)
     else:
+        whole = merged(weight, constants)
+        amax = quantizer.amax_of(whole)
+        if not adapters and not is_compiling():
+            served: Tensor | None = eager.layer.rounded_linear(x, weight, bias, spec, amax)
+            if served is not None:
+                return served
         rounded = fake_quantize(whole, spec, amax)
+    if uses_stock_autograd:
+        return linear(x, rounded, bias)
     # Under autocast, torch's own layer keeps the cast copy of its weight, so the weight may change
     # before the backward pass. This one does the same.
     keeps_rounded = is_compiling() or rounded.dtype is not x.dtype
     if keeps_rounded and not adapters:
         return linear(x, rounded, bias)
-    sources = (None, None, None) if keeps_rounded else (spec, weight, amax)
+    needs_weight = not keeps_rounded or any(adapter.gain is not None for adapter in adapters)
+    sources = keeps_rounded, spec, weight if needs_weight else None, amax
     scalings = tuple([adapter.scaling for adapter in adapters])
-    factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
-    output: Tensor = _Product.apply(x, rounded.to(x.dtype), bias, *sources, scalings, *factors)
+    factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b, adapter.gain)]
+    rounded = rounded.to(x.dtype) if keeps_rounded else rounded
+    output: Tensor = _Product.apply(x, rounded, bias, *sources, scalings, *factors)
     return output
 
 
-def _is_expanded(tensor: Tensor | None) -> bool:
-    """Tells whether `call_for_per_sample_grads` has put `tensor` in the place of a parameter."""
-    return type(tensor).__name__ == "ExpandedWeight"
+def _adapter_output(x: Tensor, weight: Tensor, adapter: Adapter) -> Tensor:
+    """Returns what an adapter adds to the output of an unrounded layer, without merging it."""
+    output = linear(linear(x.to(adapter.a.dtype), adapter.a), adapter.b) * adapter.scaling
+    if adapter.gain is None:
+        return output
+    return output * adapter.gain + linear(x.to(weight.dtype), weight) * (adapter.gain - 1)
+
+
+def _with_dropout(output: Tensor, x: Tensor, weight: Tensor, adapter: Adapter) -> Tensor:
+    """Turns the output of the merged weight into one whose adapter has seen `dropout(x)`.
+
+    The adapter is linear, and the merged weight has already applied it to `x`. What is missing is
+    its output for `dropout(x) - x`, whose mean is zero.
+    """
+    if adapter.dropout is None:
+        return output
+    x = x.to(adapter.a.dtype)
+    return (output + _adapter_output(adapter.dropout(x) - x, weight, adapter)).to(output.dtype)
 
 
 def _per_sample_product(
@@ -169,17 +223,17 @@ def _per_sample_product(
     So `linear` runs beside the rounded product. It adds zeros to the output, and gives the
     parameters their gradients, which do not depend on the weight's value.
     """
-    if _is_expanded(weight) and not quantizer.spec.passes_every_gradient():
+    if is_expanded(weight) and not quantizer.spec.passes_every_gradient():
         raise NotImplementedError(
             f"torch_ops.qat: call_for_per_sample_grads cannot follow {quantizer.scheme}, which "
             "changes the gradient: use torch.func.vmap"
         )
-    values = [Adapter(scaling, a.data, b.data) for scaling, a, b in adapters]
+    values = [Adapter(each.scaling, each.a.data, each.b.data) for each in adapters]
     output = _product(x, weight.data, None if bias is None else bias.data, quantizer, values)
     x = x.detach()
     stock = linear(x, weight, bias)
-    for scaling, a, b in adapters:
-        stock = stock + (linear(linear(x.to(a.dtype), a), b) * scaling).to(stock.dtype)
+    for adapter in adapters:
+        stock = stock + _adapter_output(x, weight, adapter).to(stock.dtype)
     return output + (stock - stock.detach())
 
 
@@ -195,13 +249,21 @@ def rounded_linear(
 
     Under autocast the input is cast before it is rounded, and the weight after it is rounded.
     """
-    is_per_sample = _is_expanded(weight) or _is_expanded(bias)
+    is_per_sample, is_plain = is_expanded(weight) or is_expanded(bias), True
     for adapter in adapters:
-        is_per_sample = is_per_sample or _is_expanded(adapter.a) or _is_expanded(adapter.b)
+        is_per_sample = is_per_sample or is_expanded(adapter.a) or is_expanded(adapter.b)
+        is_plain = is_plain and adapter.magnitude is None and adapter.dropout is None
     device = input.device.type
     may_cast = weight.dtype is not torch.float64 and device != "meta"
     if may_cast and torch.is_autocast_enabled(device):
         input = input.to(torch.get_autocast_dtype(device))
         bias = bias if bias is None or is_per_sample else bias.to(input.dtype)
     multiply = _per_sample_product if is_per_sample else _product
-    return multiply(round_input(input), weight, bias, quantizer, adapters)
+    x = round_input(input)
+    if is_plain:
+        return multiply(x, weight, bias, quantizer, adapters)
+    adapters = with_gains(weight, adapters)
+    output = multiply(x, weight, bias, quantizer, adapters)
+    for adapter in adapters:
+        output = _with_dropout(output, x, weight, adapter)
+    return output

@@ -15,6 +15,9 @@ from torch_ops.qat.modules import direct_use, placement, subclassing, wrappers
 from torch_ops.qat.modules.wrappers import is_pretrained, plain_name
 
 _ROUTER = re.compile(r"(?<![^.])(router|shared_expert_gate)(\.|$)")
+_INSIDE_PEFT = re.compile(
+    r"(\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+))+$"
+)
 _TASK_HEAD = re.compile(r"(?<![^.])(classifier|score|qa_outputs)(\.|$)")
 
 
@@ -62,7 +65,7 @@ def names(pattern: str, layer: str) -> bool:
 
 def parent_of(model: nn.Module, layer: str) -> tuple[nn.Module | None, str]:
     """Returns the module that calls a layer, or PEFT's wrapper of it, and its name for that."""
-    path, _, child = re.sub(r"(\.base_layer)+$", "", layer).rpartition(".")
+    path, _, child = _INSIDE_PEFT.sub("", layer).rpartition(".")
     return (model.get_submodule(path) if layer else None), child
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_ops._core import compat
-from torch_ops.qat import layers, lora, merging
+from torch_ops.qat import layers, lora
 from torch_ops.qat.modules import computed, subclassing, wrappers
 from torch_ops.qat.modules.placement import Placement
 
@@ -148,7 +148,7 @@ def effective_tensors(site: Site) -> dict[str, Tensor]:
         tensors = {name: getattr(module, name, None) for name in names}
     found = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
     if site.preparation and adapters and lora.wraps_linear(adapters[0]):
-        found["weight"] = merging.merged(found["weight"], lora.adapters_of(adapters[0])).detach()
+        found["weight"] = lora.merged_weight(adapters[0], Tensor.detach)
     return found
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from torch.nn import Module
 
 from torch_ops.qat.layers.base import Preparation, PreparedLayer
+from torch_ops.qat.layers.conv1d import PreparedConv1D
 from torch_ops.qat.layers.embedding import PreparedEmbedding
 from torch_ops.qat.layers.experts import PreparedExperts
-from torch_ops.qat.layers.linear import PreparedLinear
+from torch_ops.qat.layers.linear import PreparedFalconLinear, PreparedLinear
 from torch_ops.qat.layers.llama4 import PreparedLlama4Experts
 
 __all__ = [
@@ -24,6 +25,8 @@ KINDS: list[type[PreparedLayer]] = [
     PreparedExperts,
     PreparedLlama4Experts,
     PreparedEmbedding,
+    PreparedConv1D,
+    PreparedFalconLinear,
 ]
 
 

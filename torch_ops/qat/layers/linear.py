@@ -1,4 +1,4 @@
-"""The layer kind for `nn.Linear`."""
+"""The layer kinds for `nn.Linear` and for Falcon's subclass of it."""
 
 from collections.abc import Sequence
 
@@ -30,3 +30,19 @@ class PreparedLinear(PreparedLayer):
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
         self.reset_running_maxima()
+
+
+class PreparedFalconLinear(PreparedLinear):
+    """Falcon's layer rounds the product to its dtype before it adds the bias."""
+
+    @staticmethod
+    def weight_names(module: nn.Module) -> tuple[str, ...]:
+        name = "transformers.models.falcon.modeling_falcon.FalconLinear"
+        return ("weight",) if subclassing.has_forward_of(module, name) else ()
+
+    def forward(self, input: Tensor, *, adapters: Sequence[Adapter] = ()) -> Tensor:
+        if (preparation := self.active()) is None:
+            product = linear(input, self.weight)
+        else:
+            product = self.rounded_linear(preparation, input, self.weight, None, adapters)
+        return product if self.bias is None else product + self.bias

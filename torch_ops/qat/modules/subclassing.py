@@ -43,6 +43,13 @@ def own_class(module: Module) -> type[Module]:
     return module._mixed[1] if isinstance(module, Mixin) else type(module)
 
 
+def has_forward_of(module: Module, name: str) -> bool:
+    """Tells whether the module's own class has the `forward` of the class with this full name."""
+    forward = own_class(module).forward
+    found = getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)
+    return f"{found[0]}.{found[1]}" == f"{name}.forward"
+
+
 def _diffusers_links(module: Module) -> list[Any]:
     """Lists the links through which diffusers' hooks call `forward`, innermost first."""
     return getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
