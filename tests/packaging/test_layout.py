@@ -24,7 +24,7 @@ LEVELS = [
 QAT_LEVELS = [
     ["modules", "quantizers", "merging"],
     ["recipes", "matmul", "substitution"],
-    ["layers", "formats"],
+    ["layers", "formats", "records"],
     ["heads", "lora", "select"],
     ["siblings", "arguments", "trained"],
     ["adapter_files", "baking", "exporting", "planning"],

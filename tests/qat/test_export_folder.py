@@ -27,7 +27,7 @@ from torch_ops import qat
 
 pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
-FILES = {"config.json", "generation_config.json", "model.safetensors"}
+FILES = {"config.json", "generation_config.json", "model.safetensors", "torch_ops_qat.json"}
 
 
 def prepared(recipe="w4a16", kind="dense"):

@@ -90,7 +90,7 @@ def export(model: object, folder: str | os.PathLike[str]) -> None:
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     qat.export(model, folder)
         ...     sorted(os.listdir(folder))
-        ['config.json', 'model.safetensors']
+        ['config.json', 'model.safetensors', 'torch_ops_qat.json']
     """
     root = arguments.prepared_model_in("export", model)
     path = folders.path_of(folder)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from torch_ops._core import checks
+from torch_ops.qat import records
 
 # Each file of weights that `export` writes has this in its header.
 MARK = {"written_by": "torch_ops.qat.export"}
@@ -30,7 +31,7 @@ _OTHER_MODEL = re.compile(
 # These count as another model only where there is no earlier export, which they may be made from.
 _CONVERTED_MODEL = re.compile(r".*\.(onnx|gguf)|.*(model|consolidated|checkpoint).*\.(pth?|ckpt)")
 # These files of an earlier export are deleted, because they might misdescribe the new weights.
-_DESCRIPTIONS = "generation_config.json", "quantization_config.json", "modules.json"
+_DESCRIPTIONS = "generation_config.json", "quantization_config.json", "modules.json", records.FILE
 
 
 def path_of(folder: object) -> Path:

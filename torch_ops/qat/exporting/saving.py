@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch.nn import Parameter
 
+from torch_ops.qat import records
 from torch_ops.qat.exporting import checkpoint, folder, shards, skeleton
 from torch_ops.qat.exporting.checkpoint import Checkpoint
 from torch_ops.qat.exporting.snapshot import Snapshot
@@ -22,6 +23,8 @@ def _described(found: Checkpoint) -> dict[str, object]:
 
 def _write_weights(snapshot: Snapshot, found: Checkpoint, directory: Path) -> str | None:
     """Writes and checks the weights. Returns the name of transformers' index, if it has its own."""
+    entries = {key: records.Entry(w.recipe, w.input_amax) for key, w in snapshot.weights.items()}
+    records.write(records.Record(entries), directory)
     for_servers, for_transformers = shards.write(found, directory)
     shards.verify(for_servers, found.for_servers, found, snapshot.device)
     if for_transformers == for_servers:

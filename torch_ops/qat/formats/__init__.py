@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
-from torch_ops.qat.formats.base import Format, Matrix, Options, Target
+from torch_ops.qat.formats.base import Format, Layer, Matrix, Options, Target
 from torch_ops.qat.formats.compressed_tensors import CompressedTensors
 from torch_ops.qat.formats.fp8_tiles import Fp8Tiles
 from torch_ops.qat.formats.gpt_oss import GptOss
 from torch_ops.qat.recipes import NAMED, Recipe
 
-__all__ = ["Format", "Matrix", "Options", "Target", "check_recipe", "format_for"]
+__all__ = ["Format", "Layer", "Matrix", "Options", "Target", "check_recipe", "format_for"]
 
 # The first that holds a model is used, so the special formats come before the general one.
 FORMATS: list[type[Format]] = [GptOss, Fp8Tiles, CompressedTensors]

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,13 +39,24 @@ class Options(NamedTuple):
     has_plain_experts: bool  # whether the weights that transformers converts have 8 bits or more
 
 
+class Layer(NamedTuple):
+    """What a config may know a layer by."""
+
+    names: list[str]  # in the files and in the model
+    kind: str  # "Linear" or "Embedding"
+
+
 class Format(abc.ABC):
     """Stores weights as codes and scales.
 
-    A subclass needs `holds`, `write`, `read` and `config`. The other members describe exceptions,
-    most of them limits of transformers' loader. A `name` is what the files would call the weight if
-    it were not packed.
+    A subclass needs `holds`, `write`, `read` and `config`. For `qat.load` it also needs `method`,
+    `suffixes` and `recipe_in`. The other members describe exceptions, most of them limits of
+    transformers' loader. A `name` is what the files would call the weight if it were not packed.
     """
+
+    method: str | None = None  # the `quant_method` of its config
+    # What the names of a matrix's tensors add to its `name`. Every matrix has the first.
+    suffixes: tuple[str, ...] = ()
 
     # Whether stacked experts stay one tensor, and so need no counterpart in linear layers.
     stacks_experts = False
@@ -77,6 +88,13 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def read(self, name: str, tensors: Tensors, recipe: Recipe) -> Tensors:
         """Undoes `write`, and returns the parts of the matrix."""
+
+    def recipe_in(self, config: Mapping[str, Any], layer: Layer) -> Recipe:
+        """Returns the recipe that a `quantization_config` gives a packed layer.
+
+        The config may be another tool's. If no recipe fits, a `ValueError` says what it has.
+        """
+        raise NotImplementedError
 
     def why_layers_cannot_stay_packed(self, recipe: Recipe, dtype: torch.dtype) -> str | None:
         """Says why transformers must unpack such a layer as it loads, and so rounds no inputs."""

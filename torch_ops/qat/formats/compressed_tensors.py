@@ -1,10 +1,13 @@
 """The format of compressed-tensors, which transformers and vLLM read."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torch_ops.qat.formats import config_groups, words
-from torch_ops.qat.formats.base import Format, Matrix, Options
+from torch_ops.qat.formats.base import Format, Layer, Matrix, Options
 from torch_ops.qat.formats.config_groups import weight_encoding
 from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.recipes import Recipe
@@ -27,6 +30,8 @@ def _from_words(stored: Tensor, bits: int, count: int) -> Tensor:
 
 
 class CompressedTensors(Format):
+    method = "compressed-tensors"
+    suffixes = "_scale", "", "_packed", "_shape", "_zero_point", "_global_scale", "_g_idx"
     splits_experts = True
 
     @staticmethod
@@ -72,20 +77,28 @@ class CompressedTensors(Format):
     def read(self, name: str, tensors: Tensors, recipe: Recipe) -> Tensors:
         encoding, scales = weight_encoding(recipe), tensors[f"{name}_scale"]
         codes, bits = tensors[name if name in tensors else f"{name}_packed"], encoding.num_bits
+        if f"{name}_g_idx" in tensors:
+            raise ValueError("groups whose columns are reordered")
         if scales.dtype is torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
         parts = {"codes": codes, "scales": scales}
-        if encoding.has_words:
+        if recipe.weights._spec().has_zero_points():
+            parts["zero_points"] = tensors[f"{name}_zero_point"].int()
+        if codes.dtype is torch.int32:
             height, width = tensors[f"{name}_shape"].tolist()
             parts["codes"] = (
                 words.unpack(codes, 8, width // 2) if bits == 4 else _from_words(codes, bits, width)
             )
-            if recipe.weights._spec().has_zero_points():
-                stored = tensors[f"{name}_zero_point"]
-                parts["zero_points"] = _from_words(stored.T, bits, height).T.int()
+            if "zero_points" in parts:
+                parts["zero_points"] = _from_words(parts["zero_points"].T, bits, height).T.int()
+        elif codes.dtype is torch.int8 and bits == 4:  # Other tools may give each code a byte.
+            parts["codes"] = words.unpack(_to_words(codes, 4), 8, codes.shape[-1] // 2)
         if f"{name}_global_scale" in tensors:
             parts["global_scale"] = tensors[f"{name}_global_scale"]
         return parts
+
+    def recipe_in(self, config: Mapping[str, Any], layer: Layer) -> Recipe:
+        return config_groups.recipe_in(config, layer)
 
     def why_layers_cannot_stay_packed(self, recipe: Recipe, dtype: torch.dtype) -> str | None:
         if weight_encoding(recipe).scale_dtype is not None and dtype is not torch.bfloat16:
@@ -134,7 +147,7 @@ class CompressedTensors(Format):
         if experts is not None and experts != first:
             groups.append(config_groups.group_for(experts, [_EXPERTS_IN_TRANSFORMERS]))
         return {
-            "quant_method": "compressed-tensors",
+            "quant_method": self.method,
             "format": "mixed-precision" if is_mixed else groups[0]["format"],
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},

@@ -1,9 +1,12 @@
-"""Translates recipes into the config groups of compressed-tensors."""
+"""Translates recipes into the config groups of compressed-tensors, and back."""
 
-from typing import NamedTuple
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from torch_ops.qat.recipes import Recipe
-from torch_ops.schemes import Scheme
+from torch_ops.qat.formats.base import Layer
+from torch_ops.qat.recipes import NAMED, Recipe
+from torch_ops.schemes import MX, NVFP4, AsymmetricInt, Float8, Scheme, SymmetricInt
 
 
 class Encoding(NamedTuple):
@@ -32,6 +35,7 @@ _ENCODINGS = {
     ("e2m1", "e4m3"): Encoding("nvfp4-pack-quantized", "float", 4, "torch.float8_e4m3fn"),
     ("e2m1", "e8m0"): Encoding("mxfp4-pack-quantized", "float", 4, "torch.uint8"),
 }
+_ACTIVATION_KEYS = "type", "num_bits", "strategy", "group_size", "symmetric", "dynamic"
 
 
 def _encoding_of(scheme: Scheme) -> Encoding | None:
@@ -84,3 +88,60 @@ def group_for(recipe: Recipe, targets: list[str]) -> dict[str, object]:
         "weights": _arguments(recipe.weights, is_input=False),
         "input_activations": recipe.activations and _arguments(recipe.activations, is_input=True),
     }
+
+
+def _weights_for(arguments: Mapping[str, Any]) -> Scheme:
+    """Returns a scheme with such codes and groups. A scale for the tensor becomes one per row."""
+    bits, kind, strategy = (arguments.get(key) for key in ("num_bits", "type", "strategy"))
+    size = arguments["group_size"] if strategy in ("group", "tensor_group") else None
+    is_symmetric = arguments.get("symmetric", True)
+    if kind == "int" and bits in range(2, 9) and strategy in ("tensor", "channel", "group"):
+        if is_symmetric:
+            return SymmetricInt(bits, group_size=size, convention="compressed-tensors")
+        return AsymmetricInt(bits, group_size=size)
+    if kind == "float" and is_symmetric:
+        if (bits, strategy, size) == (4, "tensor_group", 16):
+            return NVFP4()
+        if bits in (4, 8) and size == 32 and arguments.get("scale_dtype") == "torch.uint8":
+            return MX("e2m1" if bits == 4 else "e4m3")
+        if bits == 8 and strategy == "block":
+            return Float8(block=arguments["block_structure"])
+        if bits == 8 and strategy in ("tensor", "channel", "group"):
+            return Float8(group_size=size)
+    raise ValueError(f"weights of type {kind} with {bits} bits and the strategy {strategy}")
+
+
+def _activations_for(arguments: Mapping[str, Any]) -> Scheme:
+    """Returns the scheme that follows the servers' rule for such activations."""
+    named = filter(None, (recipe.activations for recipe in NAMED.values()))
+    for scheme in (*named, Float8(group_size=arguments.get("group_size"))):
+        own = _arguments(scheme, is_input=True)
+        if all(own.get(key) == arguments.get(key) for key in _ACTIVATION_KEYS):
+            return scheme
+    described = (f"{key}={arguments.get(key)}" for key in _ACTIVATION_KEYS)
+    raise ValueError(f"activations with {', '.join(described)}")
+
+
+def _group_of(config: Mapping[str, Any], layer: Layer) -> Mapping[str, Any]:
+    """Finds a layer's group. Its name counts before a pattern, and that before its class."""
+    groups = {t: group for group in config["config_groups"].values() for t in group["targets"]}
+    patterns = sorted(target for target in groups if target.startswith("re:"))
+    matching = (p for p in patterns if any(re.match(p[3:], name) for name in layer.names))
+    for target in (*layer.names, *matching, layer.kind):
+        if target in groups:
+            found: Mapping[str, Any] = groups[target]
+            return found
+    raise ValueError("a packed layer that none of its config groups names")
+
+
+def recipe_in(config: Mapping[str, Any], layer: Layer) -> Recipe:
+    if (status := config.get("quantization_status")) != "compressed":
+        raise ValueError(f"the quantization_status {status}")
+    for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
+        if config.get(key):
+            raise ValueError(f"a {key}")
+    group = _group_of(config, layer)
+    if group.get("output_activations"):
+        raise ValueError("quantized outputs")
+    inputs = group.get("input_activations")
+    return Recipe(_weights_for(group["weights"]), _activations_for(inputs) if inputs else None)

@@ -1,12 +1,17 @@
 """The fp8 format of DeepSeek-V3. It is the one in which transformers can read experts in tiles."""
 
-from torch_ops.qat.formats.base import Format, Matrix, Options, Target
+from collections.abc import Mapping
+from typing import Any
+
+from torch_ops.qat.formats.base import Format, Layer, Matrix, Options, Target
 from torch_ops.qat.modules import wrappers
 from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.recipes import NAMED, Recipe
 
 
 class Fp8Tiles(Format):
+    method, suffixes = "fp8", ("_scale_inv", "")
+
     @staticmethod
     def holds(recipe: Recipe) -> bool:
         # Its readers take only tiles of 128 by 128, beside activations in groups of 128.
@@ -27,6 +32,13 @@ class Fp8Tiles(Format):
 
     def read(self, name: str, tensors: Tensors, recipe: Recipe) -> Tensors:
         return {"codes": tensors[name], "scales": tensors[f"{name}_scale_inv"]}
+
+    def recipe_in(self, config: Mapping[str, Any], layer: Layer) -> Recipe:
+        if config.get("weight_block_size") != [128, 128]:
+            raise ValueError("fp8 weights that are not in tiles of 128 by 128")
+        if config.get("activation_scheme", "dynamic") != "dynamic":
+            raise ValueError("activations with static scales")
+        return NAMED["fp8-block"]
 
     def config(self, options: Options) -> dict[str, object]:
         return {

@@ -1,10 +1,13 @@
 """The MXFP4 files of gpt-oss. Its experts are one tensor, which compressed-tensors cannot hold."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
-from torch_ops.qat.formats.base import Format, Matrix, Options, Target
+from torch_ops.qat.formats.base import Format, Layer, Matrix, Options, Target
 from torch_ops.qat.quantizers import Tensors
-from torch_ops.qat.recipes import Recipe
+from torch_ops.qat.recipes import NAMED, Recipe
 
 _LEFT_OUT = [
     "model.layers.*.self_attn",
@@ -15,6 +18,7 @@ _LEFT_OUT = [
 
 
 class GptOss(Format):
+    method, suffixes = "mxfp4", ("_blocks", "_scales")
     stacks_experts = True
 
     @staticmethod
@@ -39,6 +43,9 @@ class GptOss(Format):
     def read(self, name: str, tensors: Tensors, recipe: Recipe) -> Tensors:
         scales = tensors[f"{name}_scales"].view(torch.float8_e8m0fnu)
         return {"codes": tensors[f"{name}_blocks"].flatten(-2), "scales": scales}
+
+    def recipe_in(self, config: Mapping[str, Any], layer: Layer) -> Recipe:
+        return NAMED["mxfp4a16"]
 
     def config(self, options: Options) -> dict[str, object]:
         return {"quant_method": "mxfp4", "modules_to_not_convert": _LEFT_OUT, "dequantize": True}

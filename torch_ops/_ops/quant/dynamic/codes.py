@@ -16,7 +16,7 @@ from torch_ops._ops.quant.precision import cast, product, quotient, rounded
 Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
-def _codes_dtype(spec: Spec) -> torch.dtype:
+def dtype_of_codes(spec: Spec) -> torch.dtype:
     if spec.exponent_bits > 3:
         return torch.float8_e4m3fn if spec.exponent_bits == 4 else torch.float8_e5m2
     return torch.uint8 if spec.packs_codes() or spec.quant_min == 0 else torch.int8
@@ -39,7 +39,7 @@ def layouts(input: Tensor, spec: Spec, amax: Tensor | None) -> Layouts:
     amax_shape = () if amax is None else tuple(amax.shape)
     scales_shape = amax_shape if spec.has_one_scale() else spec.shape_of_scales(input)
     found: Layouts = {
-        "codes": (codes_shape, _codes_dtype(spec)),
+        "codes": (codes_shape, dtype_of_codes(spec)),
         "scales": (scales_shape, _scales_dtype(input, spec)),
     }
     if spec.has_zero_points():
@@ -49,7 +49,7 @@ def layouts(input: Tensor, spec: Spec, amax: Tensor | None) -> Layouts:
     return found
 
 
-def _pack(levels: Tensor, spec: Spec) -> Tensor:
+def pack(levels: Tensor, spec: Spec) -> Tensor:
     """Packs 4-bit levels two to a byte, with the even element in the low nibble."""
     if spec.exponent_bits > 0:
         # An e2m1 code is a sign bit and an index into 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
@@ -79,7 +79,7 @@ def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
         scale = scale if block_scale is None else block_scale
         found = {"scales": scale, "zero_points": zero_point, "global_scale": global_scale}
     codes = reference.out_of_groups(codes, input, spec)
-    found["codes"] = _pack(codes, spec) if spec.packs_codes() else codes
+    found["codes"] = pack(codes, spec) if spec.packs_codes() else codes
     return {
         name: tensor.to(dtype).reshape(shape).contiguous()
         for name, (shape, dtype) in wanted.items()
@@ -88,7 +88,7 @@ def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
 
 
 def _levels_of(codes: Tensor, spec: Spec, real: torch.dtype) -> Tensor:
-    """Converts stored codes to their levels in the dtype `real`, undoing `_pack`."""
+    """Converts stored codes to their levels in the dtype `real`, undoing `pack`."""
     if not spec.packs_codes():
         return codes.to(real)
     nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
