@@ -1,6 +1,8 @@
-"""Checks the model that a public function of `qat` is handed. `op` is that function's name."""
+"""Checks what a public function of `qat` is handed. `op` is that function's name."""
 
+import os
 import warnings
+from pathlib import Path
 from typing import NoReturn
 
 from torch.nn import Module
@@ -18,6 +20,13 @@ def refuse(op: str, name: str, reason: str) -> NoReturn:
 def warn(op: str, message: str) -> None:
     """Warns at the user's line, provided that the public function itself calls this."""
     warnings.warn(f"torch_ops.qat.{op}: {message}", stacklevel=3)
+
+
+def path_in(op: str, name: str, path: object) -> Path:
+    """Checks the argument `name`, and returns it as an absolute path without links."""
+    if not isinstance(path, str | os.PathLike):
+        checks.reject_type(f"qat.{op}", name, "a path", path)
+    return Path(path).resolve()
 
 
 def model_in(op: str, holder: object) -> Module:

@@ -10,11 +10,10 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from torch_ops._core import checks
 from torch_ops.qat import records
 
 # Each file of weights that `export` writes has this in its header.
@@ -32,12 +31,6 @@ _OTHER_MODEL = re.compile(
 _CONVERTED_MODEL = re.compile(r".*\.(onnx|gguf)|.*(model|consolidated|checkpoint).*\.(pth?|ckpt)")
 # These files of an earlier export are deleted, because they might misdescribe the new weights.
 _DESCRIPTIONS = "generation_config.json", "quantization_config.json", "modules.json", records.FILE
-
-
-def path_of(folder: object) -> Path:
-    if not isinstance(folder, str | os.PathLike):
-        checks.reject_type("qat.export", "folder", "a path", folder)
-    return Path(folder).resolve()
 
 
 def _refuse(folder: Path, obstacle: str) -> NoReturn:
@@ -86,7 +79,7 @@ def _opened(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Waits until a file or a directory is on the disk. A bucket may refuse that for the latter."""
     with _opened(path) as descriptor:
         try:
@@ -111,28 +104,28 @@ def _move_in(staging: Path, folder: Path) -> None:
     has_config = (staging / CONFIG).exists()
     (note := staging / ".note").write_bytes(_UNFINISHED)
     for file in (*files, note):
-        _flush(file)
+        flush(file)
     os.replace(note, folder / CONFIG)
-    _flush(folder)
+    flush(folder)
     for file in old:
         file.unlink()
     for file in files:
         if file == staging / CONFIG:
-            _flush(folder)
+            flush(folder)
         target = folder / file.relative_to(staging)
         target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(file, target)
     if not has_config:
         (folder / CONFIG).unlink()
-    _flush(folder)
+    flush(folder)
 
 
 @contextlib.contextmanager
-def _created(folder: Path) -> Iterator[None]:
+def _created(folder: Path, refuse: Callable[[Path, str], NoReturn]) -> Iterator[None]:
     """Makes the folder and its parents, and removes them again if they stay empty."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     if not (folder.parents[len(missing) - 1] if missing else folder).is_dir():
-        _refuse(folder, "lies inside a file" if missing else "is a file")
+        refuse(folder, "lies inside a file" if missing else "is a file")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         yield
@@ -143,19 +136,26 @@ def _created(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def staging_in(folder: Path, refuse: Callable[[Path, str], NoReturn]) -> Iterator[Path]:
+    """Waits for other exports to `folder`, and yields an empty, hidden directory inside it."""
+    with _created(folder, refuse), _opened(folder) as descriptor:
+        is_alone = False
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            is_alone = True
+        for abandoned in folder.glob(f"{_STAGING}*") if is_alone else ():
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
+            yield Path(staging)
+
+
+@contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Yields an empty directory, whose files then take the place of the export in `folder`.
 
     Entering refuses a folder that holds another model, and waits for other exports to it.
     """
-    with _created(folder), _opened(folder) as descriptor:
-        is_alone = False
-        with contextlib.suppress(OSError):  # Some file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            is_alone = True
+    with staging_in(folder, _refuse) as staging:
         _earlier_export(folder)
-        for abandoned in folder.glob(f"{_STAGING}*") if is_alone else ():
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
-            yield Path(staging)
-            _move_in(Path(staging), folder)
+        yield staging
+        _move_in(staging, folder)

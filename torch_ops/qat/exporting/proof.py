@@ -23,9 +23,9 @@ def checksums(weight: Tensor) -> Tensor:
     return torch.cat(sums).cpu()
 
 
-def fail(name: str, finding: str) -> NoReturn:
+def fail(name: str, finding: str, op: str = "export") -> NoReturn:
     raise RuntimeError(
-        f"torch_ops.qat.export: {name} {finding}, so the folder was left as it was. Please report "
+        f"torch_ops.qat.{op}: {name} {finding}, so the folder was left as it was. Please report "
         "this. Meanwhile, qat.bake the model and save that"
     )
 

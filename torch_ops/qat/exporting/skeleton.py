@@ -36,14 +36,19 @@ def _resolve_computed(snapshot: Snapshot, expected: dict[str, Size]) -> None:
             snapshot.tensors |= module.state_dict(prefix=f"{path}.", keep_vars=True)
 
 
-def fit(snapshot: Snapshot) -> list[str]:
-    """Brings the state into the form that the loader expects, and describes what still differs."""
+def differences(snapshot: Snapshot) -> list[str]:
+    """Brings the state into the form that the loader expects, and lists the keys that differ."""
     if (empty := build(snapshot.model)) is None:
         return []
     expected = {key: t.shape for key, t in empty.state_dict().items() if torch.is_tensor(t)}
     _resolve_computed(snapshot, expected)
     shapes = {key: tensor.shape for key, tensor in snapshot.tensors.items()}
-    if differing := [key for key, shape in expected.items() if shapes.get(key) != shape]:
+    return [key for key, shape in expected.items() if shapes.get(key) != shape]
+
+
+def fit(snapshot: Snapshot) -> list[str]:
+    """Does what `differences` does, and words a warning about them."""
+    if differing := differences(snapshot):
         return [
             f"the model differs from what its config describes, in {differing[0]} and "
             f"{len(differing) - 1} more. `from_pretrained` cannot load it right until the config "

@@ -87,11 +87,16 @@ def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
     }
 
 
-def _levels_of(codes: Tensor, spec: Spec, real: torch.dtype) -> Tensor:
+def nibbles_of(codes: Tensor) -> Tensor:
+    """Unpacks codes of 4 bits, so that each has a byte of its own."""
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
+def levels_of(codes: Tensor, spec: Spec, real: torch.dtype) -> Tensor:
     """Converts stored codes to their levels in the dtype `real`, undoing `pack`."""
     if not spec.packs_codes():
         return codes.to(real)
-    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    nibbles = nibbles_of(codes)
     if spec.exponent_bits == 0:
         return nibbles.to(real) - 8 * (spec.quant_min < 0)
     index = (nibbles & 7).to(real)
@@ -109,7 +114,7 @@ def decode(
 ) -> Tensor:
     """Returns the values that stored codes and scales stand for, in `dtype`."""
     real = compute_dtype(dtype)
-    levels, scale = _levels_of(codes, spec, real), scale.to(real)
+    levels, scale = levels_of(codes, spec, real), scale.to(real)
     if levels.numel() == 0:
         return levels.to(dtype)
     if global_scale is not None:
