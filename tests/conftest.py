@@ -18,7 +18,7 @@ VERSIONED = {
     *("modes", "quant_modes", "graphs", "recomputation", "compile", "compatibility"),
     *("accelerate", "accelerate_patch", "accelerate_verify", "report", "torchao"),
     *("eager_layer", "eager_records", "several_passes", "stand_in_state", "fused_rounding"),
-    *("prepare", "gradients", "lora", "lifetime", "accelerate_isolation"),
+    *("prepare", "gradients", "lora", "lifetime", "accelerate_isolation", "onnx"),
 }
 # --quick leaves these out, because most of their tests train, export or start other processes.
 SLOW = {

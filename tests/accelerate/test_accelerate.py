@@ -338,5 +338,9 @@ def test_a_frozen_model_with_the_default_fused_quantizers_exports_to_onnx(dynamo
     model(x)
     model.eval().apply(ao.disable_observer)
     torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, input_names=["x"])
-    (output,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
+    options = runtime.SessionOptions()  # Its integer kernels would round the bias too.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (output,) = runtime.InferenceSession(tmp_path / "model.onnx", options).run(
+        None, {"x": x.numpy()}
+    )
     assert_close(torch.from_numpy(output), model(x).detach())

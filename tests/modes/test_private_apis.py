@@ -53,3 +53,4 @@ def test_objects_without_their_private_attributes():
     assert compat.argument_names(bare)[0] == "argument 1"
     assert compat.zero_tensor_kernel(bare) is None
     assert compat.may_have_forward_hooks(bare)
+    assert compat.original_of(type("FakeTensor", (), {})()) is None

@@ -33,7 +33,7 @@ from torch_ops._cli.demo import training
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(.*)\n((?:.*\n)*?)```$", re.M)
-OPTIONAL_LIBRARIES = ("diffusers", "timm", "torchao", "transformers")
+OPTIONAL_LIBRARIES = ("diffusers", "onnxruntime", "timm", "torchao", "transformers")
 
 
 class Block(NamedTuple):

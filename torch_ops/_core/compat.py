@@ -10,7 +10,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, GeneratorType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -136,6 +136,23 @@ def without_dispatch_modes(work: Callable[[], Result]) -> Result:
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(elsewhere).result()
+
+
+def original_of(tensor: Tensor) -> Tensor | None:
+    """Returns the real tensor that export has replaced by a fake one, or None if that is unknown.
+
+    A tensor that is not fake is its own original.
+    """
+    if type(tensor).__name__ != "FakeTensor":
+        return tensor
+    try:
+        converter = cast(Any, tensor).fake_mode.fake_tensor_converter.meta_converter
+        numbers = {number for number, fake in converter.tensor_memo.items() if fake is tensor}
+        originals = converter.describer.lookup_tensor.items()
+    except AttributeError:
+        return None
+    found = next((real for real, number in originals if number in numbers), None)
+    return None if found is None else original_of(found)
 
 
 def argument_names(overload: object) -> list[str]:

@@ -64,6 +64,11 @@ def is_exporting() -> bool:
     return compat.is_exporting() or is_jit_tracing()
 
 
+def is_exporting_to_onnx() -> bool:
+    """Tells whether `torch.onnx.export` is running this Python code to record its graph."""
+    return not is_dynamo_compiling() and is_exporting() and torch.onnx.is_in_onnx_export()
+
+
 def is_replayed(input: Tensor) -> bool:
     """Tells whether a recorded graph will repeat this call's ops without running its Python.
 

@@ -14,7 +14,7 @@ from torch_ops._core.checks import check_shape, is_integer, reject, reject_type
 from torch_ops._ops.quant.static import checks, op
 from torch_ops._ops.quant.static.options import QParams
 from torch_ops._ops.quant.static.reference import movement
-from torch_ops._torch_ao import channels, observer_step, observers, recomputation
+from torch_ops._torch_ao import channels, frozen, observer_step, observers, recomputation
 from torch_ops._torch_ao.parametrized import assign_parametrized
 from torch_ops._torch_ao.switches import CachesSwitch
 
@@ -160,6 +160,10 @@ class LearnableFakeQuantize(FakeQuantizeBase, CachesSwitch):
         axis = channels.channel_axis(self, X)
         if X.numel() == 0:
             return X
+        if routing.is_exporting_to_onnx():
+            output = frozen.quantize(self, X, lambda real: real._final_qparams(axis))
+            if output is not None:
+                return output
         if not routing.is_dry_run(X):
             if not self._is_surely_initialized(X):
                 self._initialize(X, axis)
@@ -192,6 +196,13 @@ class LearnableFakeQuantize(FakeQuantizeBase, CachesSwitch):
         # Without a gradient factor the qparams get no gradients, and export records torch's own op.
         is_deployed = not self.training and routing.is_exporting()
         return op.fake_quantize(X, qparams, None if is_deployed else factor)
+
+    def _final_qparams(self, axis: int | None) -> QParams | None:
+        """Returns the qparams of the next call, or None if that call would calibrate them."""
+        if self.needs_initializing and self.observer_enabled:
+            return None
+        grid = axis, self.quant_min, self.quant_max
+        return QParams(*self.calculate_qparams(), 0.0, 0.0, *grid, enabled=self.fake_quant_enabled)
 
     def _is_surely_initialized(self, input: Tensor) -> bool:
         """Returns True if the host knows that `needs_initializing` is off.

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch_ops._core import compat, eager, routing
 from torch_ops._core.sharding import unsharded
 from torch_ops._ops.quant.static import checks, observer_reference, op, options
-from torch_ops._torch_ao import channels, observer_step, observers, recomputation, switches
+from torch_ops._torch_ao import channels, frozen, observer_step, observers, recomputation, switches
 from torch_ops._torch_ao.recomputation import CallContext
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ def forward(module: FakeQuantize, input: Tensor) -> Tensor:
         return output
     checks.check_input(input)
     axis = channels.channel_axis(module, input)
+    if (output := _try_constants(module, input, axis)) is not None:
+        return output
     observer = module.activation_post_process
     if routing.is_dry_run(input) or _repeats(context):
         pass  # neither kind of call may change the observer
@@ -55,11 +57,11 @@ def fused_forward(module: FusedMovingAvgObsFakeQuantize, input: Tensor) -> Tenso
         return output
     checks.check_input(input)
     axis = channels.channel_axis(module, input)
+    if (output := _try_constants(module, input, axis, rule)) is not None:
+        return output
     if (routing.is_transformed() or compat.is_jit_tracing()) and _is_frozen(module):
-        # Torch.func and ONNX refuse writes to buffers, so these qparams are used but not stored.
-        step = _make_step(module, axis, rule, module.fake_quant_enabled)
-        scale, zero_point = observer_reference.fused_qparams(step.min_val, step.max_val, step)
-        return _quantize(module, input, axis, context, scale, zero_point.int())
+        # Torch.func refuses writes to buffers, so these qparams are used but not stored.
+        return _quantize(module, input, axis, context, *_fused_qparams(module, axis, rule))
     if input.numel() > 0 and not (routing.is_dry_run(input) or _repeats(context)):
         _observe(module, input, axis, rule, module.fake_quant_enabled)
     return _quantize(module, input, axis, context, module.scale, module.zero_point)
@@ -83,6 +85,31 @@ def _try_eager_layer(
         # This leaves a copy of the new state with the checkpoint, for the recomputation.
         recomputation.pinned(module, context, module.scale, module.zero_point)
     return output
+
+
+def _try_constants(
+    module: FakeQuantize, input: Tensor, axis: int | None, fused_rule: int | None = None
+) -> Tensor | None:
+    """Quantizes with constant qparams if a frozen module is being exported to ONNX."""
+    if not routing.is_exporting_to_onnx():
+        return None
+
+    def qparams_of(real: FakeQuantize) -> options.QParams | None:
+        if real.observer_enabled or not (fused_rule is None or _is_frozen(real)):
+            return None
+        scale, zero_point = real.scale, real.zero_point
+        if fused_rule is not None:
+            scale, zero_point = _fused_qparams(real, axis, fused_rule)
+        return _qparams(real, axis, scale, zero_point, real.fake_quant_enabled)
+
+    return frozen.quantize(module, input, qparams_of)
+
+
+def _fused_qparams(module: FakeQuantize, axis: int | None, rule: int) -> tuple[Tensor, Tensor]:
+    """Derives a fused module's scale and zero point from its range, and changes no buffer."""
+    step = _make_step(module, axis, rule, module.fake_quant_enabled)
+    scale, zero_point = observer_reference.fused_qparams(step.min_val, step.max_val, step)
+    return scale, zero_point.int()
 
 
 def _repeats(context: CallContext | None) -> bool:
@@ -163,10 +190,16 @@ def _quantize(
         was_sized_later = current_scale.numel() > 1
         if was_sized_later or not channels.is_sized(observer):
             axis = None  # nothing had been observed, so the initial qparams apply to every channel
+    return op.fake_quantize(input, _qparams(module, axis, scale, zero_point, enabled))
+
+
+def _qparams(
+    module: FakeQuantize, axis: int | None, scale: Tensor, zero_point: Tensor, enabled: Tensor
+) -> options.QParams:
+    observer = module.activation_post_process
     if axis is None:
         checks.check_one_element("scale", scale)
         checks.check_one_element("zero_point", zero_point)
     rounding = checks.torch_rounding(zero_point, axis)
     bounds = observer.quant_min, observer.quant_max
-    qparams = options.QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding, enabled)
-    return op.fake_quantize(input, qparams)
+    return options.QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding, enabled)

@@ -14,7 +14,7 @@ from torch_ops._core.checks import FLOATING_DTYPES
 from torch_ops._ops.quant.static import checks, op
 from torch_ops._ops.quant.static.options import QParams
 from torch_ops._ops.quant.static.reference import movement
-from torch_ops._torch_ao import observers, observing, recomputation
+from torch_ops._torch_ao import frozen, observers, observing, recomputation
 
 _CHANNELS = 5
 
@@ -135,7 +135,27 @@ class LearnableFakeQuantize(Replacement):
             with torch.no_grad():
                 self.stock(module, x)
 
+    def _axis(self, module: Any, x: Tensor) -> int | None:
+        if module.qscheme in (torch.per_channel_symmetric, torch.per_channel_affine):
+            return checks.resolve_axis(x, module.ch_axis, "ch_axis")
+        return None
+
+    def _final_qparams(self, module: Any, x: Tensor) -> QParams | None:
+        """Returns the qparams of the next call, or None if that call would calibrate them."""
+        if self.is_calibrating(module):
+            return None
+        self.keep_scale_positive(module)
+        bounds, enabled = (module.quant_min, module.quant_max), module.fake_quant_enabled
+        is_affine = module.qscheme not in observers.SYMMETRIC_SCHEMES
+        zero_point = (module.zero_point * is_affine).round().clamp(*bounds)
+        axis = self._axis(module, x)
+        return QParams(module.scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
+
     def run(self, module: Any, x: Tensor) -> Tensor:
+        if _is_floating(x) and routing.is_exporting_to_onnx():
+            output = frozen.quantize(module, x, lambda real: self._final_qparams(real, x))
+            if output is not None:
+                return output
         if not _is_floating(x) or routing.is_exporting() or x.numel() == 0:
             return self.stock(module, x)
         is_calibrating = self.is_calibrating(module)
@@ -160,9 +180,7 @@ class LearnableFakeQuantize(Replacement):
             scale = scale_value.detach() + movement(scale)
         bounds = module.quant_min, module.quant_max
         zero_point = zero_value.detach().round().clamp(*bounds) + movement(zero_point)
-        axis = None
-        if module.qscheme in (torch.per_channel_symmetric, torch.per_channel_affine):
-            axis = checks.resolve_axis(x, module.ch_axis, "ch_axis")
+        axis = self._axis(module, x)
         rounding = checks.torch_rounding(zero_point, axis)
         grad_factor = (x.numel() * module.quant_max) ** -0.5 if module.use_grad_scaling else 1.0
         qparams = QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, None, rounding)

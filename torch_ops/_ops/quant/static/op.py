@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_ops._core import compat, eager, nested
+from torch_ops._core import compat, eager, nested, routing
 from torch_ops._core.checks import reject
 from torch_ops._core.router import Op, serve
 from torch_ops._core.routing import Route
 from torch_ops._core.sharding import Shards, unsharded
 from torch_ops._core.strides import output_strides
-from torch_ops._ops.quant.static import checks, passes, reference
+from torch_ops._ops.quant.static import checks, onnx_nodes, passes, reference
 from torch_ops._ops.quant.static.options import FRACTIONAL, TORCH, QParams
 
 
@@ -65,6 +65,10 @@ def _has_aten_op(input: Tensor, qparams: QParams) -> bool:
         for size in input.shape:
             if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
                 return False
+    if routing.is_exporting_to_onnx():
+        is_translated = (qparams.quant_min, qparams.quant_max) in onnx_nodes.TRANSLATED_RANGES
+        if not is_translated or qparams.rounding == FRACTIONAL:
+            return False
     if qparams.axis is None:
         return qparams.rounding == TORCH and all(t.numel() == 1 for t in _given_tensors(qparams))
     return True
@@ -98,9 +102,12 @@ def _stock(call: Call) -> Tensor:
     # torch.jit.trace compares its trace with a second one that it takes without grad, so the choice
     # of ops must not depend on the grad mode there.
     grad_factor = call.grad_factor if compat.is_jit_tracing() else _active_grad_factor(call)
-    if grad_factor is not None or not _has_aten_op(input, qparams):
-        return reference.fake_quantize(input, qparams, grad_factor)
-    return reference.if_enabled(qparams, _aten_fake_quantize(input, qparams), input)
+    if grad_factor is None and _has_aten_op(input, qparams):
+        return reference.if_enabled(qparams, _aten_fake_quantize(input, qparams), input)
+    takes_nodes = routing.is_exporting_to_onnx() and not compat.is_jit_tracing()
+    if takes_nodes and (dtype := onnx_nodes.code_dtype(input, qparams)):
+        return reference.if_enabled(qparams, onnx_nodes.fake_quantize(input, qparams, dtype), input)
+    return reference.fake_quantize(input, qparams, grad_factor)
 
 
 def _on_components(call: Call) -> Tensor:
