@@ -3,19 +3,15 @@
 docs/architecture.md lists the steps, and the file of this package that takes each.
 """
 
-import contextlib
+import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-from torch import distributed
 from torch.nn import Module
 
 from torch_ops.qat import arguments, formats, layers
 from torch_ops.qat.exporting import folder as folders
-from torch_ops.qat.exporting import saving, snapshot
-from torch_ops.qat.modules import placement
+from torch_ops.qat.exporting import processes, saving, snapshot
 
 # Where a Trainer or a pipeline keeps what turns text, images and sound into the model's inputs.
 _PROCESSORS = "processing_class", "tokenizer", "feature_extractor", "image_processor", "processor"
@@ -30,44 +26,14 @@ def _check_calibrated(taken: snapshot.Snapshot) -> None:
         arguments.refuse("export", next(iter(maxima)), reason)
 
 
-@contextlib.contextmanager
-def _failing_together(is_spread: bool) -> Iterator[None]:
-    """Has all processes wait for the first one, and raise if it does."""
-    failure: Exception | None = None
-    try:
-        yield
-    except Exception as error:
-        failure = error
-    messages = [None if failure is None else f"{type(failure).__name__}: {failure}"]
-    if is_spread:
-        distributed.broadcast_object_list(messages, 0)
-    if failure is not None:
-        raise failure
-    if messages[0] is not None:
-        raise RuntimeError(f"torch_ops.qat.export failed in the first process. {messages[0]}")
-
-
-@torch.no_grad()
-def _export(holder: object, model: Module, folder: Path) -> list[str]:
+def _save(holder: object, model: Module, taken: snapshot.Snapshot, staging: Path) -> list[str]:
     """Returns what the user must be told about the result."""
-    is_spread = placement.is_spread(model)
-    has_peers = distributed.is_available() and distributed.is_initialized()
-    writes = not has_peers or distributed.get_rank() == 0
-    if not (writes or is_spread):
-        return []
-    notes = []
-    with contextlib.ExitStack() as stack:
-        with _failing_together(is_spread):
-            staging = stack.enter_context(folders.replacing(folder)) if writes else None
-        taken = snapshot.take(model, writes)
-        with _failing_together(is_spread), stack:
-            if staging is not None:
-                _check_calibrated(taken)
-                notes = saving.save(taken, staging)
-                notes += [f"{key} is left out, since it is no tensor." for key in taken.objects]
-                for name in () if holder is model else _PROCESSORS:
-                    if (processor := vars(holder).get(name)) is not None:
-                        processor.save_pretrained(staging)
+    _check_calibrated(taken)
+    notes = saving.save(taken, staging)
+    notes += [f"{key} is left out, since it is no tensor." for key in taken.objects]
+    for name in () if holder is model else _PROCESSORS:
+        if (processor := vars(holder).get(name)) is not None:
+            processor.save_pretrained(staging)
     return notes
 
 
@@ -93,10 +59,11 @@ def export(model: object, folder: str | os.PathLike[str]) -> None:
         ['config.json', 'model.safetensors', 'torch_ops_qat.json']
     """
     root = arguments.prepared_model_in("export", model)
-    path = folders.path_of(folder)
+    path = arguments.path_in("export", "folder", folder)
     arguments.check_readable("export", root)
     for recipe in {preparation.recipe for _, preparation in layers.prepared_in(root)}:
         formats.check_recipe(recipe)
-    notes = _export(model, root, path)
+    save = functools.partial(_save, model, root)
+    notes = processes.write_in_first("export", root, folders.replacing(path), save)
     for note in filter(None, (arguments.switched_off(root), *notes)):
         arguments.warn("export", note)

@@ -136,13 +136,19 @@ def _created(folder: Path, refuse: Callable[[Path, str], NoReturn]) -> Iterator[
 
 
 @contextlib.contextmanager
-def staging_in(folder: Path, refuse: Callable[[Path, str], NoReturn]) -> Iterator[Path]:
-    """Waits for other exports to `folder`, and yields an empty, hidden directory inside it."""
+def staging_in(
+    folder: Path, check: Callable[[], object], refuse: Callable[[Path, str], NoReturn]
+) -> Iterator[Path]:
+    """Waits for other exports to `folder`, and yields an empty, hidden directory inside it.
+
+    `check` may raise before anything in the folder changes. `refuse` raises if it is no folder.
+    """
     with _created(folder, refuse), _opened(folder) as descriptor:
         is_alone = False
         with contextlib.suppress(OSError):  # Some file systems have no locks.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             is_alone = True
+        check()
         for abandoned in folder.glob(f"{_STAGING}*") if is_alone else ():
             shutil.rmtree(abandoned, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
@@ -155,7 +161,6 @@ def replacing(folder: Path) -> Iterator[Path]:
 
     Entering refuses a folder that holds another model, and waits for other exports to it.
     """
-    with staging_in(folder, _refuse) as staging:
-        _earlier_export(folder)
+    with staging_in(folder, lambda: _earlier_export(folder), _refuse) as staging:
         yield staging
         _move_in(staging, folder)

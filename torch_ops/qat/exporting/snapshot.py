@@ -174,7 +174,7 @@ def _from_every_stage(value: T, receives: bool) -> list[T]:
     return [torch.load(io.BytesIO(part), weights_only=False) for part in parts or ()]
 
 
-def take(model: Module, writes: bool) -> Snapshot:
+def take(model: Module, writes: bool, op: str = "export") -> Snapshot:
     """Returns the model's state, which is whole only in the process that `writes`.
 
     If the model is spread over processes, each of them must call this, and all refuse alike.
@@ -201,7 +201,7 @@ def take(model: Module, writes: bool) -> Snapshot:
         shared = _from_every_process(shared[0])
     for problems, _ in shared:
         for key, problem in problems:
-            arguments.refuse("export", key, problem)
+            arguments.refuse(op, key, problem)
     if is_staged:
         for stage_state, stage_weights in _from_every_stage((state, weights), writes):
             state, weights = stage_state | state, stage_weights | weights
