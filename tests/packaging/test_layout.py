@@ -27,6 +27,7 @@ QAT_LEVELS = [
     ["layers", "formats", "records"],
     ["heads", "lora", "select"],
     ["siblings", "arguments", "trained"],
+    ["references"],
     ["adapter_files", "baking", "exporting", "planning"],
     ["additions"],
     ["preparing"],

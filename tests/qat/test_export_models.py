@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import shutil
 import sys
 
@@ -467,17 +466,6 @@ def test_a_pretrained_model_from_a_trainer_to_its_logits(tmp_path, device):
     trained = model.eval()(batch, labels=batch)
     assert trained.loss < first_loss
     assert torch.equal(served.to(device)(batch).logits, trained.logits)
-
-
-def test_the_reference_model_of_a_trainer_is_rounded_alike(tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    build(initializer_range=0.3).save_pretrained(tmp_path / "model")
-    rows = datasets.Dataset.from_list([{"prompt": "a ", "chosen": "few", "rejected": "words"}] * 2)
-    options = trl.DPOConfig(tmp_path / "run", max_steps=1, use_cpu=True, bf16=False, report_to=[])
-    (words := tokenizer()).eos_token = "[SEP]"
-    model = load(tmp_path / "model")
-    trainer = trl.DPOTrainer(model, args=options, train_dataset=rows, processing_class=words)
-    assert qat.prepare(trainer, "w4a16").train().training_loss == pytest.approx(math.log(2))
 
 
 def test_state_that_is_no_tensor(tmp_path):

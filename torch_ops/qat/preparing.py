@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeGuard, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -16,6 +16,7 @@ from torch_ops.qat import (
     layers,
     lora,
     planning,
+    references,
     select,
     siblings,
 )
@@ -98,17 +99,9 @@ def _install(model: nn.Module, chosen: list[planning.Choice]) -> None:
             lora.connect(wrapper)
     siblings.link(model)
     heads.watch(model)
+    references.watch(model)
     for tuner in [*filter(wrappers.is_tuner, model.modules())]:
         adapter_files.save_maxima_with(tuner, tuner.get_submodule("model"))
-
-
-def _is_unprepared_copy(other: object, model: nn.Module) -> TypeGuard[nn.Module]:
-    return (
-        isinstance(other, nn.Module)
-        and type(wrappers.innermost(other)).__name__.removeprefix("FSDP")
-        == type(wrappers.innermost(model)).__name__.removeprefix("FSDP")
-        and not layers.is_prepared(other)
-    )
 
 
 def _warn_of_large_weights(model: nn.Module, left: list[Weight]) -> None:
@@ -160,11 +153,9 @@ def prepare(
     root = arguments.model_in("prepare", model)
     rules, ignored = planning.rules_of(root, recipe), planning.ignored_by(root, ignore)
     chosen, left = _select(root, rules, ignored)
-    # A trainer of TRL compares the model with a frozen copy, which must be rounded alike.
-    reference = None if model is root else getattr(model, "ref_model", None)
-    if _is_unprepared_copy(reference, root):
-        _install(reference, _select(reference, rules, ignored).chosen)
+    references.check_unused(model)
     _install(root, chosen)
+    references.round_reference(model)
     _warn_of_large_weights(root, left)
     return model
 
@@ -187,5 +178,6 @@ def set_enabled(model: object, enabled: bool) -> None:
     root = arguments.prepared_model_in("set_enabled", model)
     if not isinstance(enabled, bool):
         checks.reject_type("qat.set_enabled", "enabled", "a bool", enabled)
-    for _, preparation in layers.prepared_in(root):
-        preparation.enabled = enabled
+    for part in (root, references.reference_of(model)):
+        for _, preparation in () if part is None else layers.prepared_in(part):
+            preparation.enabled = enabled
