@@ -23,14 +23,15 @@ LEVELS = [
 ]
 QAT_LEVELS = [
     ["modules", "quantizers", "merging"],
-    ["recipes", "matmul", "substitution"],
+    ["fixed", "recipes", "matmul", "substitution"],
     ["layers", "formats", "records"],
-    ["heads", "lora", "select"],
+    ["heads", "lora", "recording", "select"],
     ["siblings", "arguments", "trained"],
     ["references"],
     ["adapter_files", "baking", "exporting", "planning"],
     ["additions"],
     ["preparing"],
+    ["loading"],
     ["__init__"],
 ]
 

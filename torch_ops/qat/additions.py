@@ -10,7 +10,7 @@ import weakref
 import torch
 from torch.nn import Linear, Module
 
-from torch_ops.qat import adapter_files, arguments, layers, lora, siblings
+from torch_ops.qat import adapter_files, arguments, layers, lora, recording, siblings
 from torch_ops.qat.modules import wrappers
 
 # The layers that diffusers' `fuse_qkv_projections` adds to an attention, and those they replace.
@@ -37,6 +37,7 @@ def _prepare_fused(attention: Module, name: str, fused: Module) -> None:
         len(preparations) < len(parts)
         or any(each.recipe != first.recipe for each in preparations)
         or spec.has_one_scale()
+        or not all(each.weights["weight"].derives_scales for each in preparations)
         or any(height % (spec.tile_rows or 1) for height in heights)
     ):
         lora.refuse(
@@ -68,6 +69,7 @@ def _on_registration(parent: Module, name: str, child: Module | None) -> None:
             lora.connect(parent)
     elif name == "base_model" and wrappers.is_from_peft(parent) and layers.is_prepared(child):
         arguments.check_mergeable("prepare", child)
+        recording.start(parent)
         siblings.link(child)  # `modules_to_save` may have put a copy in the place of a sibling.
     elif name == "prompt_encoder" and wrappers.is_from_peft(parent) and layers.is_prepared(parent):
         raise ValueError(f"torch_ops.qat: the model is prepared, but {lora.PROMPT_OBJECTION}")

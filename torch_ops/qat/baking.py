@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_ops._core import compat
-from torch_ops.qat import arguments, heads, layers, references, trained
+from torch_ops.qat import arguments, heads, layers, recording, references, trained
 from torch_ops.qat.modules import computed, ties, wrappers
 from torch_ops.qat.trained import Site
 
@@ -125,6 +125,7 @@ def _bake(model: nn.Module) -> nn.Module:
         if vars(module).get("_hf_peft_config_loaded"):  # Transformers would save only adapters.
             vars(module)["_hf_peft_config_loaded"] = False
     heads.unwatch(model)
+    recording.stop(model)
     references.unwatch(model)
     _settle_ties(wrappers.innermost(model))
     return _shed_peft(model)

@@ -15,9 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import eager, routing
 from torch_ops._core.routing import is_expanded
-from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops.qat.merging import Adapter, merged, with_gains
-from torch_ops.qat.quantizers import WeightQuantizer, fake_quantize
+from torch_ops.qat.quantizers import WeightQuantizer
 
 
 class _Saved(NamedTuple):
@@ -27,7 +26,7 @@ class _Saved(NamedTuple):
     rounded: Tensor | None  # None if it is to be made again from the following
     weight: Tensor | None  # None if neither that nor DoRA needs it
     amax: Tensor | None
-    spec: Spec
+    quantizer: WeightQuantizer | None
     adapters: Sequence[Adapter]
 
 
@@ -45,7 +44,7 @@ def _rounded_in_checkpoint(
 
     def remake(weight: Tensor, amax: Tensor | None, *adapters: Adapter) -> Tensor:
         whole = merged(weight, adapters)
-        return fake_quantize(whole, quantizer.spec, quantizer.amax_of(whole) if adapters else amax)
+        return quantizer.round(whole, quantizer.amax_of(whole) if adapters else amax)
 
     amax = None if adapters else quantizer.amax_of(weight)
     rounded: Tensor = checkpoint(remake, weight, amax, *adapters, use_reentrant=False)
@@ -56,9 +55,9 @@ def _rounded_again(saved: _Saved) -> Tensor:
     """Returns the weight that the forward pass multiplied by."""
     rounded = saved.rounded
     if rounded is None:
-        assert saved.weight is not None
+        assert saved.weight is not None and saved.quantizer is not None
         constants = [adapter.detached() for adapter in saved.adapters]
-        rounded = fake_quantize(merged(saved.weight, constants), saved.spec, saved.amax)
+        rounded = saved.quantizer.round(merged(saved.weight, constants), saved.amax)
     if saved.adapters and torch.is_grad_enabled() and not is_compiling():
         # For a second derivative, add zeros that carry the adapters' straight-through gradient.
         weight = rounded if saved.weight is None else saved.weight  # Only DoRA needs its values.
@@ -111,7 +110,7 @@ def _gradients(grad: Tensor, needs: Sequence[bool], saved: _Saved) -> _Gradients
 
 
 class _Product(torch.autograd.Function):
-    """Computes `linear(input, rounded, bias)`, and saves `rounded` only if `keeps_rounded`.
+    """Computes `linear(input, rounded, bias)`. Given a `quantizer`, it does not save `rounded`.
 
     The adapters get their straight-through gradient from products of their own small rank, so no
     gradient is formed for a frozen weight. Autograd sees only tensors that are passed one by one,
@@ -124,16 +123,15 @@ class _Product(torch.autograd.Function):
         input: Tensor,
         rounded: Tensor,
         bias: Tensor | None,
-        keeps_rounded: bool,
-        spec: Spec,
+        quantizer: WeightQuantizer | None,
         weight: Tensor | None,
         amax: Tensor | None,
         scalings: Sequence[float],
         *factors: Tensor | None,
     ) -> Tensor:
-        ctx.spec, ctx.scalings = spec, scalings
+        ctx.quantizer, ctx.scalings = quantizer, scalings
         needs_input = rounded.requires_grad or len(factors) > 0
-        kept = rounded if keeps_rounded else None
+        kept = rounded if quantizer is None else None
         ctx.save_for_backward(input if needs_input else None, kept, weight, amax, *factors)
         output = linear(input, rounded, bias)
         # The output may be a view, which autograd would not let anyone change in place.
@@ -143,9 +141,9 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, rounded, weight, amax, *factors = ctx.saved_tensors
         adapters = [Adapter(s, *factors[3 * n : 3 * n + 3]) for n, s in enumerate(ctx.scalings)]
-        saved = _Saved(input, rounded, weight, amax, ctx.spec, adapters)
+        saved = _Saved(input, rounded, weight, amax, ctx.quantizer, adapters)
         found = _gradients(grad, ctx.needs_input_grad[:3], saved)
-        return found.input, found.weight, found.bias, None, None, None, None, None, *found.factors
+        return found.input, found.weight, found.bias, None, None, None, None, *found.factors
 
 
 def _product(
@@ -164,17 +162,18 @@ def _product(
         or routing.is_sharded(weight)
     )
     constants = adapters if uses_stock_autograd else [each.detached() for each in adapters]
-    spec, amax = quantizer.spec, None
+    amax = None
     if is_compiling() and not uses_stock_autograd:
         rounded = _rounded_in_checkpoint(quantizer, weight, constants)
     else:
         whole = merged(weight, constants)
         amax = quantizer.amax_of(whole)
-        if not adapters and not is_compiling():
+        if not adapters and not is_compiling() and quantizer.derives_scales:
+            spec = quantizer.spec
             served: Tensor | None = eager.layer.rounded_linear(x, weight, bias, spec, amax)
             if served is not None:
                 return served
-        rounded = fake_quantize(whole, spec, amax)
+        rounded = quantizer.round(whole, amax)
     if uses_stock_autograd:
         return linear(x, rounded, bias)
     # Under autocast, torch's own layer keeps the cast copy of its weight, so the weight may change
@@ -183,7 +182,7 @@ def _product(
     if keeps_rounded and not adapters:
         return linear(x, rounded, bias)
     needs_weight = not keeps_rounded or any(adapter.gain is not None for adapter in adapters)
-    sources = keeps_rounded, spec, weight if needs_weight else None, amax
+    sources = None if keeps_rounded else quantizer, weight if needs_weight else None, amax
     scalings = tuple([adapter.scaling for adapter in adapters])
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b, adapter.gain)]
     rounded = rounded.to(x.dtype) if keeps_rounded else rounded

@@ -16,6 +16,7 @@ from torch_ops.qat import (
     layers,
     lora,
     planning,
+    recording,
     references,
     select,
     siblings,
@@ -31,12 +32,10 @@ Model = TypeVar("Model")
 _LARGE_SHARE = 0.001
 
 
-def _check_unquantized(model: nn.Module) -> None:
+def check_unquantized(model: nn.Module, op: str) -> None:
     for name, module in model.named_modules():
         if layers.preparation_of(module):
-            refuse(
-                "prepare", name, "it is prepared already: go on training, or call qat.bake first"
-            )
+            refuse(op, name, "it is prepared already: go on training, or call qat.bake first")
         is_marked = any(
             vars(module).get(mark) is not None for mark in ("hf_quantizer", "quantization_scheme")
         )
@@ -47,9 +46,7 @@ def _check_unquantized(model: nn.Module) -> None:
             for p in module.parameters(recurse=False)
         )
         if is_marked or is_fake or is_stored:
-            refuse(
-                "prepare", name, "it is quantized already: start from the model in floating point"
-            )
+            refuse(op, name, "it is quantized already: start from the model in floating point")
 
 
 def _wrapper_of(model: nn.Module, weight: Weight) -> nn.Module | None:
@@ -65,7 +62,7 @@ def _kind_of(weight: Weight) -> type[layers.PreparedLayer]:
     return kind
 
 
-def _check_fit(model: nn.Module, weight: Weight, recipe: Recipe) -> None:
+def check_fit(model: nn.Module, weight: Weight, recipe: Recipe) -> None:
     """Refuses a weight that the recipe's groups do not divide, or whose adapters are unsuitable."""
     width = weight.shape[-2 if _kind_of(weight).stores_transposed(weight.module) else -1]
     for scheme in filter(None, (recipe.weights, recipe.activations)):
@@ -83,15 +80,15 @@ def _check_fit(model: nn.Module, weight: Weight, recipe: Recipe) -> None:
 
 def _select(model: nn.Module, rules: planning.Rules, ignore: Sequence[str]) -> planning.Plan:
     """Returns what to round, once it is sure that all of that can be. It changes nothing."""
-    _check_unquantized(model)
+    check_unquantized(model, "prepare")
     plan = planning.plan(model, rules, ignore)
     for weight, recipe in plan.chosen:
-        _check_fit(model, weight, recipe)
+        check_fit(model, weight, recipe)
     arguments.check_mergeable("prepare", model)
     return plan
 
 
-def _install(model: nn.Module, chosen: list[planning.Choice]) -> None:
+def install(model: nn.Module, chosen: list[planning.Choice]) -> None:
     for module, (weight, recipe) in {choice.weight.module: choice for choice in chosen}.items():
         name, (parent, _) = wrappers.plain_name(weight.layer), select.parent_of(model, weight.layer)
         _kind_of(weight).install(module, recipe, name, parent).watch = additions.watch()
@@ -99,6 +96,7 @@ def _install(model: nn.Module, chosen: list[planning.Choice]) -> None:
             lora.connect(wrapper)
     siblings.link(model)
     heads.watch(model)
+    recording.start(model)
     references.watch(model)
     for tuner in [*filter(wrappers.is_tuner, model.modules())]:
         adapter_files.save_maxima_with(tuner, tuner.get_submodule("model"))
@@ -154,7 +152,7 @@ def prepare(
     rules, ignored = planning.rules_of(root, recipe), planning.ignored_by(root, ignore)
     chosen, left = _select(root, rules, ignored)
     references.check_unused(model)
-    _install(root, chosen)
+    install(root, chosen)
     references.round_reference(model)
     _warn_of_large_weights(root, left)
     return model

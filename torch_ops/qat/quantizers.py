@@ -7,7 +7,7 @@ buffers of the layer, where `state_dict`, DDP and `functional_call` find them.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -41,6 +41,9 @@ class WeightQuantizer:
     scheme: Scheme
     headroom: int | None  # as in `magnitudes.amax_of`, or None if the scheme needs no amax
     shared: SharedAmax | None = None
+
+    # Whether `round` is `fake_quantize` with `spec`, which the eager layer can then do itself.
+    derives_scales: ClassVar[bool] = True
 
     @property
     def spec(self) -> Spec:

@@ -34,6 +34,7 @@ class Entry(NamedTuple):
 
 class Record(NamedTuple):
     weights: dict[str, Entry]  # by their keys in the model, without wrappers
+    is_export: bool  # whether the weights in the files are rounded already
     # These describe the model, which an adapter's own files do not.
     model_class: str | None = None
     dtype: torch.dtype | None = None
@@ -99,4 +100,4 @@ def read(folder: Path) -> Record:
         )
         for key, each in content["weights"].items()
     }
-    return Record(weights, content["model_class"], content["dtype"])
+    return Record(weights, bool(content["is_export"]), content["model_class"], content["dtype"])

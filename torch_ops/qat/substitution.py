@@ -14,8 +14,7 @@ from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import compat, routing
-from torch_ops._ops.quant.dynamic.spec import Spec
-from torch_ops.qat.quantizers import WeightQuantizer, fake_quantize
+from torch_ops.qat.quantizers import WeightQuantizer
 
 Rounder = Callable[[Tensor, Tensor | None], Tensor]  # takes a weight and its amax
 
@@ -69,10 +68,10 @@ def _run_without_saving(remade: dict[int, _Remade], run: Callable[[], Tensor]) -
     return output
 
 
-def _rounded(spec: Spec, is_transposed: bool, weight: Tensor, amax: Tensor | None) -> Tensor:
-    if is_transposed:
-        return fake_quantize(weight.mT, spec, amax).mT
-    return fake_quantize(weight, spec, amax)
+def _rounded(
+    quantizer: WeightQuantizer, is_transposed: bool, weight: Tensor, amax: Tensor | None
+) -> Tensor:
+    return quantizer.round(weight.mT, amax).mT if is_transposed else quantizer.round(weight, amax)
 
 
 def run_with_rounded_weights(
@@ -89,7 +88,7 @@ def run_with_rounded_weights(
     rounded, remade = {}, {}
     for name, quantizer in quantizers.items():
         weight = getattr(module, name)
-        round = functools.partial(_rounded, quantizer.spec, is_transposed)
+        round = functools.partial(_rounded, quantizer, is_transposed)
         amax = quantizer.amax_of(weight)
         if learns and is_compiling():
             rounded[name] = checkpoint(round, weight, amax, use_reentrant=False)

@@ -24,7 +24,7 @@ def _described(found: Checkpoint) -> dict[str, object]:
 def _write_weights(snapshot: Snapshot, found: Checkpoint, directory: Path) -> str | None:
     """Writes and checks the weights. Returns the name of transformers' index, if it has its own."""
     entries = {key: records.Entry(w.recipe, w.input_amax) for key, w in snapshot.weights.items()}
-    records.write(records.Record(entries), directory)
+    records.write(records.Record(entries, is_export=True), directory)
     for_servers, for_transformers = shards.write(found, directory)
     shards.verify(for_servers, found.for_servers, found, snapshot.device)
     if for_transformers == for_servers:

@@ -92,7 +92,7 @@ def group_for(recipe: Recipe, targets: list[str]) -> dict[str, object]:
 
 def _weights_for(arguments: Mapping[str, Any]) -> Scheme:
     """Returns a scheme with such codes and groups. A scale for the tensor becomes one per row."""
-    bits, kind, strategy = (arguments.get(key) for key in ("num_bits", "type", "strategy"))
+    bits, kind, strategy = (arguments[key] for key in ("num_bits", "type", "strategy"))
     size = arguments["group_size"] if strategy in ("group", "tensor_group") else None
     is_symmetric = arguments.get("symmetric", True)
     if kind == "int" and bits in range(2, 9) and strategy in ("tensor", "channel", "group"):

@@ -21,7 +21,7 @@ class Mixin(Module):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         # The subclass cannot be imported, so a pickle records its two bases.
-        return revive, self._mixed, vars(self)
+        return revive, self._mixed, self.__getstate__()
 
 
 def _subclass(mixin: type[Mixin], own: type[Module]) -> type[Module]:
@@ -57,6 +57,9 @@ def _diffusers_links(module: Module) -> list[Any]:
 
 def _set_class(module: Module, new: type[Module]) -> None:
     """Changes the class, and redirects the hooks that hold the old class's `forward`."""
+    if new.forward is type(module).forward:
+        module.__class__ = new
+        return
     # Accelerate leaves that very method on the instance when it removes its hooks.
     if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
         del vars(module)["forward"]
