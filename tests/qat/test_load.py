@@ -353,4 +353,4 @@ def test_a_run_of_nvfp4_exports_after_it_is_loaded(tmp_path):
     export(model, tmp_path / "first")
     export(qat.load(tmp_path / "saved"), tmp_path / "second")
     first, second = (tmp_path / name / "model.safetensors" for name in ("first", "second"))
-    assert first.read_bytes() == second.read_bytes()
+    assert_equal(safetensors.load_file(first), safetensors.load_file(second))

@@ -70,6 +70,7 @@ def round_reference(trainer: Any) -> None:
         parent = twins[name.rpartition(".")[0]]
         copied = kind.install(twins[name], preparation.recipe, preparation.name, parent)
         copied.enabled, copied.watch = preparation.enabled, preparation.watch
+        copied.weights |= {n: q for n, q in preparation.weights.items() if not q.derives_scales}
     for module in filter(wrappers.is_adapter, reference.modules()):
         if layers.is_prepared(module):
             lora.connect(module)
