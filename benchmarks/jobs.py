@@ -163,7 +163,11 @@ TORCHAO = {
     ),
 }
 _WEIGHT_ONLY = ("w4a16", "nvfp4a16", "mxfp4a16")
-QAT_RECIPES = (*_WEIGHT_ONLY, "q4_0", "nvfp4", "mxfp4", "w8a8", "fp8", "fp8-block")
+# Each of these recipes should train about as fast as the one beside it.
+NEAREST_RECIPES = dict.fromkeys(("w2a16", "w3a16", "w8a16"), "w4a16")
+NEAREST_RECIPES |= {"w4a8": "w8a8", "w4afp8": "fp8", "mxfp8": "mxfp4"}
+_WITH_ACTIVATIONS = ("nvfp4", "mxfp4", "w8a8", "fp8", "fp8-block")
+QAT_RECIPES = (*_WEIGHT_ONLY, "q4_0", *_WITH_ACTIVATIONS, *NEAREST_RECIPES)
 QAT = {
     f"qat {name}, {recipe}": replace(job, recipe=recipe, contenders=("stock", "qat+accelerate"))
     for name, job, recipes in [

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from benchmarks import jobs, patterns
 
 ABOVE_WEIGHTS = "GiB above weights"
+_QAT = "qat+accelerate"
 # The least percentage of the floor that each case of `patterns.py` should reach on a GPU.
 OF_THE_FLOOR = {"forward": 95, "step": 92}
 
@@ -18,6 +19,7 @@ class Target(NamedTuple):
     baseline: str
     most: float
     unit: str = "ms"
+    other_job: str | None = None  # the job of the baseline, if it is not `job`
 
 
 class Outcome(NamedTuple):
@@ -56,6 +58,10 @@ TARGETS = [
         for job in jobs.BLOCKS
         for contender in ("nn+compile", "nn+accelerate+compile")
     ),
+    *(
+        Target(f"qat llama, {recipe}", _QAT, _QAT, 1.05, other_job=f"qat llama, {nearest}")
+        for recipe, nearest in jobs.NEAREST_RECIPES.items()
+    ),
     *(Target(job, "accelerate", "stock", 1) for job in jobs.UNTUNED | jobs.CPU),
 ]
 
@@ -73,9 +79,11 @@ def compare(results: dict[str, Any]) -> Iterator[Outcome]:
                 "/".join(f"{percent:.1f}" for percent in reached.values()),
                 all(reached[phase] >= least for phase, least in OF_THE_FLOOR.items()),
             )
-    for job, contender, baseline, most, unit in TARGETS:
-        ours, theirs = (rows.get(job, {}).get(who, {}).get(unit) for who in (contender, baseline))
+    for job, contender, baseline, most, unit, other_job in TARGETS:
+        sides = (job, contender), (other_job or job, baseline)
+        ours, theirs = (rows.get(name, {}).get(who, {}).get(unit) for name, who in sides)
         if ours and theirs:
-            figure = f"{'Time' if unit == 'ms' else 'Memory'} of {contender} over {baseline}"
+            kind = "Time" if unit == "ms" else "Memory"
+            figure = f"{kind} of {contender} over {other_job or baseline}"
             ratio = ours / theirs
             yield Outcome(job, figure, f"at most {most}", f"{ratio:.3f}", ratio <= most)

@@ -26,7 +26,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import torch_ops
 from torch_ops import qat, schemes
 
-RECIPES = ("w4a16", "w8a8", "fp8", "fp8-block", "nvfp4a16", "mxfp4a16", "nvfp4", "mxfp4", "q4_0")
+RECIPES = (
+    *("w2a16", "w3a16", "w4a16", "w8a16", "w4a8", "w4afp8", "w8a8", "fp8", "fp8-block", "mxfp8"),
+    *("nvfp4a16", "mxfp4a16", "nvfp4", "mxfp4", "q4_0"),
+)
 HELD_OUT_SHARE = 0.1
 
 

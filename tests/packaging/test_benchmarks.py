@@ -208,9 +208,9 @@ def test_skipping_a_peer_leaves_out_every_contender_that_uses_it():
 
 def test_each_target_names_contenders_of_its_job():
     for target in targets.TARGETS:
-        assert {target.contender, target.baseline} <= {
-            *(GPU_JOBS | jobs.CPU)[target.job].contenders
-        }
+        known = GPU_JOBS | jobs.CPU
+        assert target.contender in known[target.job].contenders
+        assert target.baseline in known[target.other_job or target.job].contenders
 
 
 def test_a_target_is_met_only_if_the_figure_reaches_it():
@@ -218,8 +218,10 @@ def test_a_target_is_met_only_if_the_figure_reaches_it():
     llama = {"liger": {"ms": 100, memory: 9.6}, "accelerate": {"ms": 97, memory: 9.7}}
     times = {"floor": {"forward": 96, "step": 91}, "torch_ops": {"forward": 100, "step": 100}}
     results = {"models": {"llama": llama}, "cases": {patterns.GPU_CASES[0].name: times}}
+    times_of = {"w3a16": 106, "w4a16": 100}.items()
+    results["qat"] = {f"qat llama, {name}": {"qat+accelerate": {"ms": ms}} for name, ms in times_of}
     found = [(outcome.measured, outcome.is_met) for outcome in targets.compare(results)]
-    assert found == [("96.0/91.0", False), ("0.970", True), ("1.010", False)]
+    assert found == [("96.0/91.0", False), ("0.970", True), ("1.010", False), ("1.060", False)]
 
 
 def test_a_small_llama_follows_the_stock_loss_curve():
