@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -58,8 +59,7 @@ def check(folder, kind, recipe, wrap, lora=None, dtype=torch.bfloat16):
     expected = gradients(alone)
     wrapped = wrap(model)
     for name, grad in zip(expected, gradients(wrapped).values(), strict=True):
-        whole = grad.full_tensor() if hasattr(grad, "full_tensor") else grad
-        assert (whole - expected[name]).norm() <= 0.05 * expected[name].norm(), name
+        assert (whole(grad) - expected[name]).norm() <= 0.05 * expected[name].norm(), name
     torch.optim.SGD(wrapped.parameters(), 0.1).step()
     trained = logits(wrapped)
     qat.export(wrapped, folder)
@@ -215,6 +215,105 @@ def distributed_config(folder):
         trained = logits(model)
         qat.export(model, folder / f"{kind}-{way}")
         yield folder / f"{kind}-{way}", trained
+    yield from tensor_parallel(folder)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def assert_trains_alike(found, expected):
+    """Compares outputs and gradients with those of one process."""
+    assert found.keys() == expected.keys()
+    for name, tensor in found.items():
+        assert (whole(tensor) - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
+
+
+def check_torchs_styles(recipe, order):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import parallel
+
+    from torch_ops import qat
+
+    def results(model):
+        found = {"trained": model.train()(x)}
+        found["trained"].square().sum().backward()
+        found["evaluated"] = model.eval()(x)
+        return found | {name: p.grad for name, p in model.named_parameters()}
+
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(32, 96), torch.nn.Tanh(), torch.nn.Linear(96, 7)
+    model, x = torch.nn.Sequential(*layers), torch.randn(5, 32)
+    alone = qat.prepare(copy.deepcopy(model), recipe)
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    model = qat.prepare(model, recipe) if order == "prepare first" else model
+    parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    model = model if order == "prepare first" else qat.prepare(model, recipe)
+    assert_trains_alike(results(model), results(alone))
+    assert_trains_alike(model.state_dict(), alone.state_dict())
+
+
+def check_transformers_plan(folder, kind, recipe, sizes, lora=False, **options):
+    from qat_helpers import build, gradients, logits, tokens, with_lora
+    from transformers.distributed import DistributedConfig
+
+    import torch_ops
+    from torch_ops import qat
+
+    torch.manual_seed(0)
+    (alone := build(kind, num_hidden_layers=1, **options)).save_pretrained(folder / "source")
+    dist.barrier()
+    config = DistributedConfig(**sizes)
+    model = type(alone).from_pretrained(folder / "source", distributed_config=config)
+    model, alone = qat.prepare(model, recipe), qat.prepare(alone, recipe)
+    if lora:
+        model, alone = (with_lora(each, lora_dropout=0.1) for each in (model, alone))
+        for name, parameter in alone.named_parameters():
+            parameter.detach().copy_(whole(model.get_parameter(name).detach()))
+    assert torch_ops.report(model).quantized == torch_ops.report(alone).quantized
+    results = []
+    for each in (model, alone):
+        results.append(gradients(each) | {"logits": logits(each)})
+        with torch.inference_mode():
+            results[-1]["inferred"] = each(tokens()).logits
+    assert_trains_alike(*results)
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.detach().sub_(0.1 * parameter.grad)
+    trained = logits(model)
+    qat.export(model, folder / "out")
+    baked, alone = qat.bake(model), qat.bake(alone)
+    if recipe != "w8a8":  # A baked model rounds no activations.
+        assert torch.equal(logits(baked), trained), folder
+        # Shards add up their products in another order, so one process says what must be loaded.
+        alone.load_state_dict({name: whole(t) for name, t in baked.state_dict().items()})
+        yield folder / "out", logits(alone)
+
+
+def tensor_parallel(folder):
+    from torch_ops import qat, schemes
+
+    # Half of 96 inputs is no whole number of groups of 32, and a row's scale spans both halves.
+    for recipe in ("nvfp4", "w4a16", "w8a8", qat.Recipe(schemes.NVFP4(), exact_amax=True)):
+        for order in ("prepare first", "parallelize first"):
+            check_torchs_styles(recipe, order)
+    tp, ep = {"tp_size": 2}, {"tp_size": 2, "ep_size": 2}
+    by_head = {f"model.layers.*.self_attn.{name}_proj": "unit_colwise" for name in "qkv"}
+    by_head["model.layers.*.self_attn.o_proj"] = "unit_rowwise"
+    table = {"embed_tokens": "w8a16", "lm_head": "w8a16"}
+    cases = {
+        "split groups": ("dense", "w4a16", tp, {"intermediate_size": 96}),
+        "activations": ("biased", "w8a8", tp, {}),
+        "tied": ("tied", table | {"*": "nvfp4a16"}, tp, {}),
+        "one head": ("biased", "w8a16", tp | {"tp_plan": by_head}, {"num_key_value_heads": 1}),
+        "lora": ("biased", "w8a16", tp, {"lora": True}),
+        "experts": ("renamed mixture", "nvfp4a16", ep, {"num_local_experts": 4}),
+        "experts and fsdp": ("mixture", "w4a16", {"fsdp_size": 2, "ep_size": 2}, {}),
+    }
+    # Shards would draw other random numbers than one process does, so the mask is a fixed one.
+    with mock.patch.object(torch.nn.Dropout, "forward", lambda _, x: x * (x > 0)):
+        for name, (kind, recipe, sizes, options) in cases.items():
+            yield from check_transformers_plan(folder / name, kind, recipe, sizes, **options)
 
 
 def deepspeed(folder):

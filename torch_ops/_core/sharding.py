@@ -18,6 +18,25 @@ def unsharded(state: Any) -> Any:
     return state.to_local() if is_sharded(state) else state
 
 
+def on_mesh_of(tensor: Tensor, other: Any) -> Tensor:
+    """Returns `tensor` as a DTensor. A plain one has the same values on every process."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = other.device_mesh
+    return (
+        tensor
+        if is_sharded(tensor)
+        else DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+    )
+
+
+def placed_like(tensor: Any, other: Any) -> Tensor:
+    """Shards a DTensor as `other` is sharded."""
+    is_alike = tensor.placements == other.placements
+    placed: Tensor = tensor if is_alike else tensor.redistribute(placements=other.placements)
+    return placed
+
+
 class Shards:
     """Maps the operands of a call on a DTensor to this process's shards, and the results back.
 
@@ -87,10 +106,7 @@ class Shards:
         return DTensor.from_local(shard, self.mesh, self.placements, shape=size, stride=strides)
 
     def _placed(self, tensor: Any, placements: Sequence[object]) -> Any:
-        from torch.distributed.tensor import DTensor, Replicate
-
-        if not is_sharded(tensor):  # A plain tensor has the same values on every process.
-            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
+        tensor = on_mesh_of(tensor, self.input)
         if list(tensor.placements) == placements:
             return tensor
         return tensor.redistribute(self.mesh, placements)

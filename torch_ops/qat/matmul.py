@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from torch_ops._core import eager, routing
+from torch_ops._core import eager, routing, sharding
 from torch_ops._core.routing import is_expanded
 from torch_ops.qat.merging import Adapter, merged, with_gains
 from torch_ops.qat.quantizers import WeightQuantizer
@@ -159,7 +159,6 @@ def _product(
         or routing.is_transformed()
         or routing.is_exporting()
         or x.is_nested
-        or routing.is_sharded(weight)
     )
     constants = adapters if uses_stock_autograd else [each.detached() for each in adapters]
     amax = None
@@ -174,6 +173,8 @@ def _product(
             if served is not None:
                 return served
         rounded = quantizer.round(whole, amax)
+    if routing.is_sharded(rounded):  # A scale that spans several shards has gathered the weight.
+        rounded = sharding.placed_like(rounded, weight)
     if uses_stock_autograd:
         return linear(x, rounded, bias)
     # Under autocast, torch's own layer keeps the cast copy of its weight, so the weight may change
@@ -252,6 +253,8 @@ def rounded_linear(
     for adapter in adapters:
         is_per_sample = is_per_sample or is_expanded(adapter.a) or is_expanded(adapter.b)
         is_plain = is_plain and adapter.magnitude is None and adapter.dropout is None
+    if adapters and routing.is_sharded(weight):  # PEFT shards only one of A and B.
+        adapters = [adapter.on_mesh_of(weight) for adapter in adapters]
     device = input.device.type
     may_cast = weight.dtype is not torch.float64 and device != "meta"
     if may_cast and torch.is_autocast_enabled(device):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops._core import routing
+from torch_ops._core import routing, sharding
 from torch_ops._ops.quant import precision
 
 
@@ -28,6 +28,11 @@ class Adapter(NamedTuple):
         """Returns the part that `merged` needs, without gradients."""
         gain = None if self.gain is None else self.gain.detach()
         return Adapter(self.scaling, self.a.detach(), self.b.detach(), gain)
+
+    def on_mesh_of(self, weight: Tensor) -> "Adapter":
+        """Makes DTensors of `a` and `b`. A plain one is the same in every process."""
+        a, b = sharding.on_mesh_of(self.a, weight), sharding.on_mesh_of(self.b, weight)
+        return Adapter(self.scaling, a, b, None, self.magnitude, self.dropout)
 
 
 def _product_without_autocast(b: Tensor, a: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, SupportsIndex
 
 from torch.nn import Module
 
+from torch_ops.qat.modules import parallel
+
 _SUBCLASSES: weakref.WeakValueDictionary[tuple[type, type], type[Module]]
 _SUBCLASSES = weakref.WeakValueDictionary()
 
@@ -65,6 +67,13 @@ def _set_class(module: Module, new: type[Module]) -> None:
         del vars(module)["forward"]
     module.__class__ = new
     forward = types.MethodType(new.forward, module)
+    if holders := parallel.holders_of(module):
+        is_mixed = issubclass(new, Mixin)
+        for owner, name in holders:
+            setattr(
+                owner, name, parallel.on_whole_tensors(module, forward) if is_mixed else forward
+            )
+        return
     if "_old_forward" in vars(module):  # Accelerate's hooks call this.
         vars(module)["_old_forward"] = forward
     for link in _diffusers_links(module)[:1]:
@@ -89,4 +98,5 @@ def has_own_forward(module: Module) -> bool:
     state = vars(module)
     held = state.get("_old_forward", state.get("forward"))
     held = next((link.forward for link in _diffusers_links(module)), held)
+    held = next((getattr(*holder) for holder in parallel.holders_of(module)), held)
     return held is not None and getattr(held, "__func__", None) is not type(module).forward
