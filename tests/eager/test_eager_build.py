@@ -1,7 +1,9 @@
 """How the eager layer is compiled and cached, and what happens where it cannot be."""
 
 import concurrent.futures
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -92,9 +94,7 @@ OBSTACLES = {
     "build failed. See .*failure.log": lambda c, _: (c / "hook").write_text("exit 1"),
     "compiler was killed": lambda c, _: (c / "hook").write_text("kill -9 $$"),
     "does not load .* Delete": lambda c, _: (c / "hook").write_text('echo no > "$output"; exit'),
-    "not been tested with torch .* TORCH_OPS_EAGER_LAYER=1": lambda _, m: m.setattr(
-        eager_build, "NEWEST_TORCH", (2, 0)
-    ),
+    "CXX is not a command .* Correct it": lambda _, m: m.setenv("CXX", "'c++"),
     "headers are missing. Install": lambda _, m: m.setattr("sysconfig.get_path", lambda _: "/no"),
 }
 
@@ -116,10 +116,60 @@ def test_accelerate_does_not_hide_the_warning(compiler, monkeypatch):
     assert len(start_anew(monkeypatch, lambda x: torch_ops.accelerate(norm)(x))) == 1
 
 
-def test_an_untested_torch_may_be_tried(compiler, monkeypatch):
+def test_with_an_untested_torch_the_layer_is_used_if_it_works(compiler, monkeypatch):
     monkeypatch.setattr(eager_build, "NEWEST_TORCH", (2, 0))
-    monkeypatch.setenv(eager.SWITCH, "1")
     assert not start_anew(monkeypatch) and eager.problem is None
+
+
+def test_with_an_untested_torch_a_layer_that_crashes_is_not_loaded(compiler, monkeypatch):
+    monkeypatch.setattr(eager_build, "NEWEST_TORCH", (2, 0))
+    (compiler / "hook").write_text("exit 0")  # Loading the first part of a library crashes.
+    assert "build failed" in start_anew(monkeypatch)[0]
+    assert "eager_trial" in (eager_build.cache_folder() / "failure.log").read_text()
+    assert not [*eager_build.cache_folder().glob("*.so")]
+
+
+def test_a_compiler_whose_program_was_killed_is_tried_again(compiler, monkeypatch):
+    if not shutil.which("g++"):
+        pytest.skip("there is no g++")
+    (script := compiler / "killed").write_text("#!/bin/sh\nkill -9 $$")
+    script.chmod(0o755)
+    (compiler / "hook").write_text(f'exec g++ -wrapper {script} "$@"')
+    assert "compiler was killed" in start_anew(monkeypatch)[0]
+    (compiler / "hook").unlink()
+    assert not start_anew(monkeypatch)
+
+
+def test_a_failure_does_not_count_against_another_compiler(compiler, monkeypatch):
+    with monkeypatch.context() as failing:
+        failing.setenv("CXX", "false")
+        assert "build failed" in start_anew(monkeypatch)[0]
+    assert not start_anew(monkeypatch)
+
+
+def test_a_blank_cxx_means_the_usual_compiler(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", " ")
+    monkeypatch.setenv("PATH", str(compiler), prepend=os.pathsep)
+    assert not start_anew(monkeypatch) and runs_of(compiler) == 1
+
+
+def test_a_file_system_without_locks(compiler, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert not start_anew(monkeypatch) and runs_of(compiler) == 1
+
+
+def test_headers_and_libraries_in_condas_prefix(compiler, monkeypatch):
+    prefix = compiler / "conda"
+    (prefix / "include/ATen").mkdir(parents=True)
+    (prefix / "include/ATen/ExpandUtils.h").touch()
+    monkeypatch.setattr(torch, "__file__", f"{prefix}/lib/python3/site-packages/torch/__init__.py")
+    (compiler / "hook").write_text(f'echo "$@" > {compiler}/arguments')
+    eager_build.ensure_built()
+    arguments = (compiler / "arguments").read_text().split()
+    assert {f"-isystem{prefix}/include", f"-L{prefix}/lib"} <= set(arguments)
 
 
 def test_only_the_command_repeats_a_build_that_failed(compiler, monkeypatch, capsys):

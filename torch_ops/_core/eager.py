@@ -11,6 +11,7 @@ import os
 import pkgutil
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -110,7 +111,11 @@ def import_layer(retries: bool = False) -> Any:
 
     A build that has failed before, in any process, is repeated only with `retries`.
     """
-    path = eager_build.ensure_built(retries)
+    return import_library(eager_build.ensure_built(retries))
+
+
+def import_library(path: Path) -> Any:
+    """Imports a compiled layer, and tells it where the kernels and the Python gradients are."""
     try:
         spec = importlib.util.spec_from_file_location("torch_ops_eager", path)
         assert spec is not None
