@@ -9,6 +9,7 @@ from qat_helpers import (
     assert_equal,
     build,
     export,
+    gpt2_or_falcon,
     gradients,
     load,
     logits,
@@ -375,18 +376,6 @@ def test_the_saved_copy_of_an_output_layer_stays_unrounded(order):
     assert torch_ops.report(model).quantized == ["base_model.model.0.base_layer.weight"]
 
 
-def gpt2_or_falcon(name, dtype):
-    sizes = {"hidden_size": 96, "num_attention_heads": 3, "num_hidden_layers": 2, "vocab_size": 96}
-    options = {"bias": True} if name == "falcon" else {}
-    config = transformers.AutoConfig.for_model(
-        name, bos_token_id=1, eos_token_id=1, **sizes | options
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for parameter in model.parameters():
-        parameter.detach().add_(torch.randn_like(parameter) * 0.02)
-    return model
-
-
 @pytest.mark.parametrize("name", ["gpt2", "falcon"])
 @pytest.mark.parametrize(
     ("recipe", "dtype", "options"),
@@ -423,3 +412,29 @@ def test_those_layers_train_as_their_baked_selves(device, kind, recipe):
     torch.testing.assert_close(results(layer, layer, x), results(baked, baked, x))
     qat.set_enabled(layer, False)
     assert_equal(layer(x), unrounded)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["nvfp4", qat.Recipe(schemes.NVFP4(), exact_amax=True)], ids=["nvfp4", "exact amax"]
+)
+def test_a_model_whose_first_layer_and_its_adapters_are_on_disk(tmp_path, monkeypatch, recipe):
+    monkeypatch.chdir(tmp_path)  # PEFT writes a copy of the weights below the working directory.
+    (base := build()).save_pretrained(tmp_path / "base")
+    (model := with_lora(base, **DROPOUT)).save_pretrained(tmp_path / "adapter")
+    rest = "lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb", "model.layers.1"
+    places = dict.fromkeys(rest, "cpu") | {"model.layers.0": "disk"}
+    hooked = peft.PeftModel.from_pretrained(
+        load(tmp_path / "base", device_map=places, offload_folder=tmp_path / "disk"),
+        tmp_path / "adapter",
+        is_trainable=True,
+        device_map={f"base_model.model.{name}": place for name, place in places.items()},
+        offload_folder=tmp_path / "adapted disk",
+    )
+    assert any(p.is_meta for name, p in hooked.named_parameters() if "lora_A" in name)
+    found = []
+    for name, each in (("hooked", hooked), ("whole", model)):
+        torch.manual_seed(1)
+        grads = {k: g for k, g in gradients(qat.prepare(each, recipe)).items() if "layers.1" in k}
+        export(each, tmp_path / name)
+        found.append((grads, logits(each), logits(load(tmp_path / name))))
+    assert_equal(*found)

@@ -127,12 +127,12 @@ def ddp_and_fsdp2(folder):
 
 def twins(kind, recipe, lora=False):
     """Returns a prepared model, and the logits that one step of SGD in one process leads to."""
-    from qat_helpers import build, logits, loss_of, with_lora
+    from qat_helpers import build, gpt2_or_falcon, logits, loss_of, with_lora
 
     from torch_ops import qat
 
     torch.manual_seed(0)
-    model = build(kind)
+    model = gpt2_or_falcon(kind) if kind == "gpt2" else build(kind)
     if lora:  # One adapter is plain LoRA, and the other is DoRA with dropout.
         model = with_lora(model)
         dora = {"target_modules": ["k_proj", "down_proj"], "use_dora": True, "lora_dropout": 0.2}
@@ -316,6 +316,27 @@ def tensor_parallel(folder):
             yield from check_transformers_plan(folder / name, kind, recipe, sizes, **options)
 
 
+def assert_frees_gathered_weights(engine):
+    from qat_helpers import loss_of
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    from torch_ops.qat import layers
+
+    def note(layer, *_):
+        weights = [getattr(layer, name) for name in layer.weight_names(layer)]
+        assert all(weight.numel() for weight in weights)
+        gathered.extend(StorageWeakRef(weight.untyped_storage()) for weight in weights)
+
+    gathered = []
+    hooks = [layer.register_forward_pre_hook(note) for layer, _ in layers.prepared_in(engine)]
+    with torch.random.fork_rng():
+        loss = loss_of(engine)
+    assert gathered and all(storage.expired() for storage in gathered)
+    engine.backward(loss * 0)
+    for hook in hooks:
+        hook.remove()
+
+
 def deepspeed(folder):
     import deepspeed
     from qat_helpers import logits, loss_of
@@ -331,6 +352,7 @@ def deepspeed(folder):
         "zero3": ("tied", "nvfp4a16", partitioned),
         "zero3-experts": ("mixture", "w4a16", partitioned),
         "zero3-lora": ("dense", "nvfp4a16", partitioned),
+        "zero3-conv1d": ("gpt2", "w4a16", partitioned),
         "zero3-defaults": ("dense", "w4a16", {"stage": 3}),
     }
     for name, (kind, recipe, zero) in cases.items():
@@ -343,6 +365,8 @@ def deepspeed(folder):
         optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         qat.prepare(model, recipe)  # whose parameters ZeRO-3 has emptied by now
+        if zero is partitioned:
+            assert_frees_gathered_weights(engine)
         engine.backward(loss_of(engine))
         engine.step()
         assert_took_that_step(trained := logits(engine))

@@ -37,6 +37,18 @@ def build(kind="dense", dtype=torch.float32, device="cpu", **options):
     return model.to(device)
 
 
+def gpt2_or_falcon(name, dtype=torch.float32):
+    sizes = {"hidden_size": 96, "num_attention_heads": 3, "num_hidden_layers": 2, "vocab_size": 96}
+    options = {"bias": True} if name == "falcon" else {}
+    config = transformers.AutoConfig.for_model(
+        name, bos_token_id=1, eos_token_id=1, **sizes | options
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for parameter in model.parameters():
+        parameter.detach().add_(torch.randn_like(parameter) * 0.02)
+    return model
+
+
 def tokens(device="cpu", seed=1):
     return torch.randint(96, (2, 9), generator=torch.Generator().manual_seed(seed)).to(device)
 

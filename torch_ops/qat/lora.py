@@ -1,5 +1,6 @@
 """Has PEFT's LoRA layers compute with Q(W + s·BA), so that merging the adapters loses nothing."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -102,12 +103,12 @@ def _weight_of(part: Any) -> Tensor:
     return weight
 
 
-def adapters_of(wrapper: Any) -> list[Adapter]:
+def adapters_of(wrapper: Any, read: Callable[[Module], Tensor] = _weight_of) -> list[Adapter]:
     adapters = []
     for name in active_names(wrapper):
-        a, b = _weight_of(wrapper.lora_A[name]), _weight_of(wrapper.lora_B[name])
+        a, b = read(wrapper.lora_A[name]), read(wrapper.lora_B[name])
         is_dora = wrapper.use_dora[name]
-        magnitude = _weight_of(wrapper.lora_magnitude_vector[name]) if is_dora else None
+        magnitude = read(wrapper.lora_magnitude_vector[name]) if is_dora else None
         dropout = wrapper.lora_dropout[name]
         drops = type(dropout) is not torch.nn.Identity and dropout.training and dropout.p > 0
         scaling = wrapper.scaling[name]
@@ -119,13 +120,14 @@ def merged_weight(layer: Any, fetch: Fetch) -> Tensor:
     """Returns the weight of a linear layer, or of its wrapper with the adapters merged."""
     if not wraps_linear(layer):
         return fetch(layer.weight)
-    adapters = [
-        Adapter(scaling, fetch(a), fetch(b), None, None if magnitude is None else fetch(magnitude))
-        for scaling, a, b, _, magnitude, _ in adapters_of(layer)
-    ]
+
+    def read(part: Any) -> Tensor:
+        # A call would replace an offloaded parameter, which `fetch` knows by its identity.
+        return fetch(part.weight if part.weight.is_meta else _weight_of(part))
+
     weight = fetch(layer.base_layer.weight)
     weight = weight.T if layer.fan_in_fan_out else weight
-    weight = merged(weight, with_gains(weight, adapters))
+    weight = merged(weight, with_gains(weight, adapters_of(layer, read)))
     return weight.T if layer.fan_in_fan_out else weight
 
 

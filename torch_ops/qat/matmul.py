@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_ops._core import eager, routing, sharding
 from torch_ops._core.routing import is_expanded
 from torch_ops.qat.merging import Adapter, merged, with_gains
+from torch_ops.qat.modules import placement
 from torch_ops.qat.quantizers import WeightQuantizer
 
 
@@ -196,7 +197,9 @@ def _adapter_output(x: Tensor, weight: Tensor, adapter: Adapter) -> Tensor:
     output = linear(linear(x.to(adapter.a.dtype), adapter.a), adapter.b) * adapter.scaling
     if adapter.gain is None:
         return output
-    return output * adapter.gain + linear(x.to(weight.dtype), weight) * (adapter.gain - 1)
+    with placement.saving_no_view_of(weight):
+        unadapted = linear(x.to(weight.dtype), weight)
+    return output * adapter.gain + unadapted * (adapter.gain - 1)
 
 
 def _with_dropout(output: Tensor, x: Tensor, weight: Tensor, adapter: Adapter) -> Tensor:

@@ -3,6 +3,7 @@
 In a checkpoint, such siblings must be all packed or all unpacked, and share NVFP4's tensor scale.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,7 @@ from torch_ops._core import compat, routing
 from torch_ops._ops.quant.dynamic import magnitudes
 from torch_ops.qat import layers, lora
 from torch_ops.qat.modules import wrappers
+from torch_ops.qat.modules.placement import Placement
 from torch_ops.qat.quantizers import Fetch, WeightQuantizer
 
 _SIBLINGS = (
@@ -37,8 +39,10 @@ def group_of(layer: str) -> tuple[str, tuple[str, ...]]:
     return parent, next((names for names in _SIBLINGS if child in names), (child,))
 
 
-def _gather(tensor: Any) -> Tensor:
-    """Gathers the weight of a sibling that FSDP wraps by itself, and so keeps sharded."""
+def _gather(parent: Module | None, tensor: Any) -> Tensor:
+    """Reads the weight of a sibling that stays offloaded or sharded until it is called itself."""
+    if tensor.is_meta and parent is not None:
+        return Placement(parent).stored(tensor)
     whole: Tensor = tensor.full_tensor() if routing.is_sharded(tensor) else tensor
     return whole.detach()
 
@@ -64,7 +68,8 @@ class Siblings:
         vars(self).update(state, parent=weakref.ref(parent))
 
     def amax(self, fetch: Fetch | None) -> Tensor:
-        parent, fetch = self.parent(), _gather if fetch is None else fetch
+        parent = self.parent()
+        fetch = functools.partial(_gather, parent) if fetch is None else fetch
         if parent is None:
             weights = [fetch(w) for own in self.parameters if (w := own["weight"]) is not None]
         else:

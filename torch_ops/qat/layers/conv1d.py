@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from torch_ops.qat.layers.base import PreparedLayer
 from torch_ops.qat.merging import Adapter
-from torch_ops.qat.modules import subclassing
+from torch_ops.qat.modules import placement, subclassing
 
 
 class PreparedConv1D(PreparedLayer):
@@ -30,5 +30,6 @@ class PreparedConv1D(PreparedLayer):
             return output
         # Only for a matrix does `linear` always add the bias before it rounds, as `Conv1D` does.
         rows = x.reshape(-1, x.shape[-1])
-        output = self.rounded_linear(preparation, rows, self.weight.T, self.bias, adapters)
+        with placement.saving_no_view_of(weight := self.weight):
+            output = self.rounded_linear(preparation, rows, weight.T, self.bias, adapters)
         return output.view(*x.shape[:-1], output.shape[-1])

@@ -17,6 +17,8 @@ from torch.nn import Module
 from torch_ops._core import compat, routing
 from torch_ops.qat.modules import wrappers
 
+_Layout = tuple[torch.Size, tuple[int, ...]]  # the sizes and the strides of a view
+
 
 def shape_of(tensor: Tensor) -> torch.Size:
     """Returns the whole shape of a parameter, which ZeRO-3 keeps empty between its uses."""
@@ -32,6 +34,25 @@ def device_of(module: Module, parameter: Tensor) -> torch.device:
 
 def _is_partitioned(tensor: Any) -> bool:
     return hasattr(tensor, "ds_id") and tensor.ds_status.name != "AVAILABLE"
+
+
+def saving_no_view_of(parameter: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Keeps autograd from saving a view of a parameter that ZeRO-3 has gathered.
+
+    The view would keep the gathered values alive. It is made again from those that ZeRO-3 gathers
+    for the backward pass. Hooks that are there already, such as a checkpoint's, stay in charge.
+    """
+    if not hasattr(parameter, "ds_id") or compat.has_saved_tensor_hooks():
+        return contextlib.nullcontext()
+    address = parameter.data_ptr()
+
+    def pack(tensor: Tensor) -> Tensor | _Layout:
+        return (tensor.shape, tensor.stride()) if tensor.data_ptr() == address else tensor.detach()
+
+    def unpack(saved: Tensor | _Layout) -> Tensor:
+        return saved if isinstance(saved, Tensor) else parameter.detach().as_strided(*saved)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def _is_flattened(module: Any) -> bool:
