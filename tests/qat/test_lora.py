@@ -438,3 +438,35 @@ def test_a_model_whose_first_layer_and_its_adapters_are_on_disk(tmp_path, monkey
         export(each, tmp_path / name)
         found.append((grads, logits(each), logits(load(tmp_path / name))))
     assert_equal(*found)
+
+
+@each_order
+@pytest.mark.parametrize("kind", ["dense", "tied"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"trainable_token_indices": [4, 5]},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
+    ],
+    ids=["tokens", "copies", "tied copies"],
+)
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|ensure_weight_tying)")
+def test_what_peft_trains_in_a_rounded_embedding_and_head(tmp_path, kind, options, order):
+    recipes = {"embed_tokens": "w4a16", "lm_head": "w4a16", "*": "w4a16"}
+    model, batch = prepared(build(kind), recipes, order, **options), tokens()
+    batch[:, :2] = torch.tensor([4, 5])
+    before, optimizer = model(batch).logits, torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model.train()(batch, labels=batch).loss.backward()
+        optimizer.step()
+    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
+    trained = model.eval()(batch).logits
+    assert not torch.equal(trained, before)
+    export(model, tmp_path)
+    for served in (load(tmp_path), qat.bake(model)):
+        served.tie_weights()
+        assert_equal(served(batch).logits, trained)
+        for table in (served.model.embed_tokens.weight, served.lm_head.weight):
+            assert max(len(group.unique()) for group in table.view(-1, 32)) <= 15

@@ -54,6 +54,13 @@ def watch(model: Module) -> None:
                 layer.register_forward_hook(passes.after_head)
 
 
+def watch_copy(copied: Module, head: Module) -> None:
+    """Has a call of `copied` count as one of `head`, if that is a watched output layer."""
+    for hook in compat.forward_hooks_of(head).values():
+        if isinstance(getattr(hook, "__self__", None), _Passes):
+            copied.register_forward_hook(hook)
+
+
 def unwatch(model: Module) -> None:
     for module in model.modules():
         hooks = compat.forward_hooks_of(module)

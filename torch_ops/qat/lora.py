@@ -1,4 +1,4 @@
-"""Has PEFT's LoRA layers compute with Q(W + s·BA), so that merging the adapters loses nothing."""
+"""Has PEFT's wrappers compute with the rounded, merged weight, so that merging loses nothing."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_ops.qat import layers
+from torch_ops._core import compat
+from torch_ops.qat import heads, layers
 from torch_ops.qat.merging import Adapter, merged, with_gains
 from torch_ops.qat.modules import subclassing, wrappers
 from torch_ops.qat.quantizers import Fetch
@@ -21,6 +22,10 @@ def wraps_linear(module: object) -> bool:
 
 def wraps_parameter(module: object) -> bool:
     return wrappers.is_a(module, "peft.tuners.lora.layer.ParamWrapper")
+
+
+def wraps_tokens(module: object) -> bool:
+    return wrappers.is_a(module, "peft.tuners.trainable_tokens.layer.TrainableTokensLayer")
 
 
 def merging_objection(wrapper: Any) -> str | None:
@@ -39,6 +44,8 @@ def merging_objection(wrapper: Any) -> str | None:
 
 def class_objection(wrapper: Module, layer: Module) -> str | None:
     """Says why `layer` cannot be rounded inside this class of wrapper, or returns None."""
+    if wraps_tokens(wrapper):
+        return None
     kind = layers.kind_of(wrappers.innermost(layer))
     if wraps_linear(wrapper) if kind and kind.takes_adapters else wraps_parameter(wrapper):
         return None
@@ -52,7 +59,7 @@ def rounding_objection(wrapper: Any) -> str | None:
     """Says why a wrapper's adapters cannot be rounded together with the weight, or returns None."""
     if objection := class_objection(wrapper, wrapper.base_layer):
         return objection
-    for name in wrapper.r:
+    for name in () if wraps_tokens(wrapper) else wrapper.r:
         variant = type(wrapper.lora_variant.get(name)).__name__
         if name in wrapper.lora_variant and variant != "DoraLinearVariant":
             return (
@@ -97,19 +104,20 @@ def _weight_of(part: Any) -> Tensor:
         return weight
     subclassing.add(inner := wrappers.innermost(part), _Lending)
     try:
-        weight = part(torch.empty(0))
+        lent: Tensor = part(torch.empty(0))
     finally:
         subclassing.remove(inner)
-    return weight
+    return lent
 
 
 def adapters_of(wrapper: Any, read: Callable[[Module], Tensor] = _weight_of) -> list[Adapter]:
+    parts: Any = compat.tables_of(wrapper).children  # This is faster than a module's attributes.
     adapters = []
     for name in active_names(wrapper):
-        a, b = read(wrapper.lora_A[name]), read(wrapper.lora_B[name])
+        a, b = read(parts["lora_A"][name]), read(parts["lora_B"][name])
         is_dora = wrapper.use_dora[name]
         magnitude = read(wrapper.lora_magnitude_vector[name]) if is_dora else None
-        dropout = wrapper.lora_dropout[name]
+        dropout = parts["lora_dropout"][name]
         drops = type(dropout) is not torch.nn.Identity and dropout.training and dropout.p > 0
         scaling = wrapper.scaling[name]
         adapters.append(Adapter(scaling, a, b, None, magnitude, dropout if drops else None))
@@ -145,17 +153,59 @@ class MergingLora(subclassing.Mixin):
             refuse(preparation, objection)
 
     def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
-        preparation = layers.preparation_of(self.base_layer)
+        preparation = layers.preparation_of(layer := self.base_layer)
         if preparation is not None and preparation.enabled:
             if kwargs.get("adapter_names") is not None:
                 reason = "a batch cannot mix adapters, since they are rounded with the weight"
                 refuse(preparation, reason)
             if adapters := adapters_of(self):
-                return self.base_layer(x, adapters=adapters)
+                return layer(x, adapters=adapters)
         return super().forward(x, *args, **kwargs)
 
 
+class MergingTokens(subclassing.Mixin):
+    """Makes PEFT's wrapper of trainable tokens call its prepared layer, with those rows put in."""
+
+    def forward_adapters(
+        self: Any, x: Tensor, names: list[str], *args: object, **kwargs: object
+    ) -> object:
+        preparation = layers.preparation_of(self.base_layer)
+        if preparation is None or not preparation.enabled or self.disable_adapters or self.merged:
+            return super().forward_adapters(x, names, *args, **kwargs)  # type: ignore[misc]
+        self._check_overlapping_tokens([name for name in names if name in self.token_indices])
+        replaced = {"weight": self.get_merged_weights(names)}
+        return torch.func.functional_call(self.base_layer, replaced, (x,))
+
+
+class RoundingCopies(subclassing.Mixin):
+    """Makes PEFT's wrapper for `modules_to_save` round each of its copies of a prepared layer.
+
+    PEFT usually makes a deep copy, which is prepared already. For an output layer that is to be
+    tied to a copy of the embedding, it makes a new layer instead.
+    """
+
+    def update(self: Any, *args: object, **kwargs: object) -> None:
+        super().update(*args, **kwargs)  # type: ignore[misc]
+        preparation = layers.preparation_of(self.original_module)
+        for copied in self.modules_to_save.values():
+            if preparation and not layers.is_prepared(copied):
+                layers.prepare_like(copied, preparation, None)
+                heads.watch_copy(copied, self.original_module)
+
+
 def connect(wrapper: Module) -> None:
-    """Has the wrapper of a prepared layer hand its adapters over, if it is one that has to."""
-    if wraps_linear(wrapper) and not isinstance(wrapper, MergingLora):
-        subclassing.add(wrapper, MergingLora)
+    """Has a wrapper of PEFT take part in the rounding of its layer, if it is one that has to."""
+    for is_served, mixin in (
+        (wraps_linear(wrapper), MergingLora),
+        (wraps_tokens(wrapper), MergingTokens),
+        (wrappers.is_a(wrapper, "ModulesToSaveWrapper"), RoundingCopies),
+    ):
+        if is_served and not isinstance(wrapper, mixin):
+            subclassing.add(wrapper, mixin)
+
+
+def connect_all(model: Module) -> None:
+    """Connects the wrappers of all prepared layers in `model`."""
+    for module in model.modules():
+        if any(map(layers.preparation_of, module.children())):
+            connect(module)

@@ -57,7 +57,9 @@ def _rounded_again(saved: _Saved) -> Tensor:
     rounded = saved.rounded
     if rounded is None:
         assert saved.weight is not None and saved.quantizer is not None
-        constants = [adapter.detached() for adapter in saved.adapters]
+        constants = saved.adapters
+        if torch.is_grad_enabled():
+            constants = [adapter.detached() for adapter in constants]
         rounded = saved.quantizer.round(merged(saved.weight, constants), saved.amax)
     if saved.adapters and torch.is_grad_enabled() and not is_compiling():
         # For a second derivative, add zeros that carry the adapters' straight-through gradient.

@@ -92,8 +92,7 @@ def install(model: nn.Module, chosen: list[planning.Choice]) -> None:
     for module, (weight, recipe) in {choice.weight.module: choice for choice in chosen}.items():
         name, (parent, _) = wrappers.plain_name(weight.layer), select.parent_of(model, weight.layer)
         _kind_of(weight).install(module, recipe, name, parent).watch = additions.watch()
-        if wrapper := _wrapper_of(model, weight):
-            lora.connect(wrapper)
+    lora.connect_all(model)
     siblings.link(model)
     heads.watch(model)
     recording.start(model)

@@ -64,16 +64,9 @@ def round_reference(trainer: Any) -> None:
     is_quantized = vars(twins[""]).get("hf_quantizer") is not None
     if is_quantized or not all(_is_twin(twins.get(name), layer) for name, layer, _ in prepared):
         return
-    for name, layer, preparation in prepared:
-        kind = layers.kind_of(layer)
-        assert kind is not None
-        parent = twins[name.rpartition(".")[0]]
-        copied = kind.install(twins[name], preparation.recipe, preparation.name, parent)
-        copied.enabled, copied.watch = preparation.enabled, preparation.watch
-        copied.weights |= {n: q for n, q in preparation.weights.items() if not q.derives_scales}
-    for module in filter(wrappers.is_adapter, reference.modules()):
-        if layers.is_prepared(module):
-            lora.connect(module)
+    for name, _, preparation in prepared:
+        layers.prepare_like(twins[name], preparation, twins[name.rpartition(".")[0]])
+    lora.connect_all(reference)
     siblings.link(reference)
 
 

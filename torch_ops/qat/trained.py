@@ -141,7 +141,8 @@ def effective_tensors(site: Site) -> dict[str, Tensor]:
     with contextlib.ExitStack() as stack:
         for adapter in adapters:
             # The `merge` of a parameter's wrapper does not round as its `forward` does.
-            _merge(adapter, site.preparation is not None or lora.wraps_parameter(adapter))
+            is_rounded_lora = site.preparation is not None and lora.wraps_linear(adapter)
+            _merge(adapter, is_rounded_lora or lora.wraps_parameter(adapter))
             if lora.wraps_parameter(adapter):
                 stack.enter_context(adapter._activate_lora(lora.active_names(adapter)))
         module = wrappers.innermost(outer)  # Some adapters merge by replacing the module.

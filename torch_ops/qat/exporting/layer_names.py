@@ -72,9 +72,6 @@ def not_linear(snapshot: Snapshot, groups: list[PackedGroup]) -> list[str]:
     names: set[str] = set()
     for group, _ in groups:
         key = group.keys[0]
-        if (
-            snapshot.is_embedding(key)
-            or snapshot.model.get_submodule(key.rpartition(".")[0]) is head
-        ):
+        if snapshot.is_embedding(key) or (head is not None and snapshot.layer_of(key) is head):
             names |= _names_of(snapshot, group)
     return sorted(names)

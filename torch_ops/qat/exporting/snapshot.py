@@ -55,8 +55,16 @@ class Snapshot:
     def recipes(self) -> set[Recipe]:
         return {weight.recipe for weight in self.weights.values()}
 
+    def layer_of(self, key: str) -> Module | None:
+        """Returns the layer that has this tensor, or None if another stage of a pipeline does."""
+        try:
+            layer: Module = self.model.get_submodule(key.rpartition(".")[0])
+        except AttributeError:
+            return None
+        return layer
+
     def is_embedding(self, key: str) -> bool:
-        return isinstance(self.model.get_submodule(key.rpartition(".")[0]), torch.nn.Embedding)
+        return isinstance(self.layer_of(key), torch.nn.Embedding)
 
     def part(self, module: Module) -> "Snapshot":
         """Returns the snapshot of one of the model's modules."""

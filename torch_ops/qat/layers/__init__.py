@@ -17,6 +17,7 @@ __all__ = [
     "is_prepared",
     "kind_of",
     "preparation_of",
+    "prepare_like",
     "prepared_in",
 ]
 
@@ -47,3 +48,12 @@ def prepared_in(model: Module) -> Iterator[tuple[PreparedLayer, Preparation]]:
 
 def is_prepared(model: Module) -> bool:
     return any(prepared_in(model))
+
+
+def prepare_like(module: Module, original: Preparation, parent: Module | None) -> None:
+    """Prepares `module` like the layer that it is a copy of. It gets running maxima of its own."""
+    kind = kind_of(module)
+    assert kind is not None
+    copied = kind.install(module, original.recipe, original.name, parent)
+    copied.enabled, copied.watch = original.enabled, original.watch
+    copied.weights |= {name: q for name, q in original.weights.items() if not q.derives_scales}

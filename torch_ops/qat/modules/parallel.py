@@ -97,7 +97,8 @@ class _OnDTensors:
         """Returns this process's columns of the output, or its term of their sum."""
         from torch.distributed.tensor import Replicate, Shard
 
-        placements, counts = [], True
+        placements: list[object] = []
+        counts = True  # whether this process's output is a term of the result
         for dim, (cut, now) in enumerate(zip(self.placements, output.placements, strict=True)):
             if cut.is_shard(0):
                 placements.append(Shard(output.ndim - 1))
