@@ -7,6 +7,8 @@ TORCH ?= torch>=2.11
 CUDNN ?= nvidia-cudnn-cu13==9.19.0.56
 # A wheel for the tests to install and run on, in place of the checkout's own package.
 WHEEL ?=
+# The folder of llama.cpp's programs, for `make llama-cpp`.
+LLAMA_CPP ?= $(VENV)/llama.cpp/bin
 # Passed on to pytest, the demo or the benchmark.
 export ARGS ?=
 
@@ -15,7 +17,7 @@ RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cpp)
 
-.PHONY: build dist env demo quick test pytest sweep census lint format bench clean
+.PHONY: build dist env demo quick test pytest sweep census llama-cpp lint format bench clean
 
 build: $(VENV)/.build
 	$(RUN) setup.py --quiet build_ext --inplace
@@ -70,6 +72,15 @@ sweep: env build
 # Checks `accelerate` on every architecture of transformers, and counts the classes that it fuses.
 census: env build
 	PYTHONPATH=.:tests HF_HUB_OFFLINE=1 TQDM_DISABLE=1 $(RUN) tests/support/pattern_census.py $(ARGS)
+
+# Has llama.cpp load what `export_gguf` writes. Unless LLAMA_CPP is set, this needs micromamba.
+llama-cpp: $(LLAMA_CPP)/llama-perplexity
+	TORCH_OPS_TEST_LLAMA_CPP=$(abspath $(LLAMA_CPP)) \
+	  $(MAKE) --no-print-directory pytest ARGS='tests/readers/test_llama_cpp.py '"$$ARGS"
+
+$(VENV)/llama.cpp/bin/llama-perplexity: | $(VENV)/.build
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/llama.cpp \
+	  --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
 
 bench: build
 	$(RUN) -m benchmarks $(ARGS)

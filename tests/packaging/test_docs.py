@@ -150,7 +150,7 @@ def test_schemas_are_those_of_the_ops():
 
 
 def test_every_public_name_is_in_the_reference():
-    pages = "api norms elementwise accelerate quantization schemes qat resuming export rnn"
+    pages = "api norms elementwise accelerate quantization schemes qat resuming export gguf rnn"
     text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages.split())
     members = [getattr(torch_ops, name) for name in torch_ops.__all__]
     modules = [torch_ops, *filter(inspect.ismodule, members)]

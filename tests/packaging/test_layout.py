@@ -30,7 +30,7 @@ QAT_LEVELS = [
     ["siblings", "arguments", "trained"],
     ["references"],
     ["adapter_files", "baking", "exporting", "planning"],
-    ["additions"],
+    ["additions", "gguf_export"],
     ["preparing"],
     ["loading"],
     ["__init__"],

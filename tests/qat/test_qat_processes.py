@@ -21,7 +21,7 @@ def test_two_processes_train_and_export(tmp_path, way):
 
     import torch_ops
 
-    for name in ("transformers", "peft", "compressed_tensors"):
+    for name in ("transformers", "peft", "compressed_tensors", "gguf"):
         pytest.importorskip(name)
     if way == "deepspeed" and not importlib.util.find_spec(way):
         pytest.skip("deepspeed is not installed")
@@ -110,12 +110,28 @@ def check_refusals(model, folder):
         qat.export(model, folder)
 
 
+def check_gguf(folder):
+    """The file is there for every process once the call returns, and a refusal reaches them all."""
+    from gguf_helpers import assert_holds, build, convert
+
+    from torch_ops import qat
+
+    torch.manual_seed(0)
+    like = convert(model := build("qwen3_moe"), folder / f"like-{dist.get_rank()}.gguf")
+    expected = qat.bake(copy.deepcopy(qat.prepare(model, "w4a16")))
+    qat.export_gguf(sharded(model), folder / "new.gguf", like=like)
+    assert_holds(folder / "new.gguf", expected)
+    with pytest.raises((ValueError, RuntimeError), match="is the same file as like"):
+        qat.export_gguf(model, like, like=like)
+
+
 def ddp_and_fsdp2(folder):
     from qat_helpers import build
 
     from torch_ops import qat
 
     check_running_maxima(folder / "maxima")
+    check_gguf(folder)
     check_refusals(sharded(qat.prepare(build(), "w4a16")), folder / "taken")
     yield check(folder / "ddp", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel)
     yield check(folder / "experts", "mixture", "w4a16", sharded)

@@ -201,7 +201,8 @@ def test_smollm2_has_the_trained_perplexity(smollm, recipe, tmp_path):
     tokens = torch.tensor(tokenizer(text.read_text()).input_ids[: count * CONTEXT])
     trained = perplexity(model.eval(), tokens.view(count, CONTEXT))
     sizes = "--ctx-size", CONTEXT, "--batch-size", CONTEXT, "--chunks", count
-    for batch in (CONTEXT, SMALL_BATCH):
+    # Small batches take minutes, so only one recipe is measured with them.
+    for batch in (CONTEXT, SMALL_BATCH) if recipe == "w4a16" else (CONTEXT,):
         options = "--file", text, "--no-escape", "--ubatch-size", batch, *sizes
         log = run("llama-perplexity", "--model", file, *options)
         served = float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])

@@ -15,19 +15,29 @@ from torch_ops._core import compat
 from torch_ops._ops.quant.static import op
 from torch_ops._ops.quant.static.options import TORCH, QParams
 
+Part = TypeVar("Part")
 Quantizer = TypeVar("Quantizer", bound=Module)
+
+
+def _replaced(
+    table: dict[str, Part | None], find: Callable[[Part], object]
+) -> dict[str, Part | None] | None:
+    """Applies `find` to the parts in one of a module's tables, or returns None if it ever does."""
+    found = {name: find(part) for name, part in table.items() if part is not None}
+    if any(part is None for part in found.values()):
+        return None
+    return table | cast(dict[str, Part], found)
 
 
 def _with_values(module: Module) -> Module | None:
     """Returns a copy of a module that has its own tensors, where export has put placeholders."""
     own = compat.tables_of(module)
-    tables = compat.ModuleTables({}, {}, {}, own.pre_hooks)
-    for source, copies in zip(own[:3], tables[:3], strict=True):
-        for name, part in source.items():
-            find = _with_values if isinstance(part, Module) else compat.original_of
-            copies[name] = None if part is None else find(part)
-            if part is not None and copies[name] is None:
-                return None
+    parameters = _replaced(own.parameters, compat.original_of)
+    buffers = _replaced(own.buffers, compat.original_of)
+    children = _replaced(own.children, _with_values)
+    if parameters is None or buffers is None or children is None:
+        return None
+    tables = compat.ModuleTables(parameters, buffers, children, own.pre_hooks)
     return compat.shallow_copy(module, type(module), tables)
 
 
@@ -54,8 +64,8 @@ def quantize(
     if not is_enabled:
         return input
     if len(scales) == 1:
-        numbers = {"scale_number": scales[0], "zero_point_number": round(zero_points[0])}
-        constants = qparams.with_tensors(None, None, None)._replace(axis=None, **numbers)
+        bounds = qparams.quant_min, qparams.quant_max
+        constants = QParams(None, None, scales[0], round(zero_points[0]), None, *bounds)
     else:
         scale = torch.tensor(scales, dtype=torch.float32, device=input.device)
         zero_point = torch.tensor(

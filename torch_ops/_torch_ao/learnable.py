@@ -201,8 +201,9 @@ class LearnableFakeQuantize(FakeQuantizeBase, CachesSwitch):
         """Returns the qparams of the next call, or None if that call would calibrate them."""
         if self.needs_initializing and self.observer_enabled:
             return None
-        grid = axis, self.quant_min, self.quant_max
-        return QParams(*self.calculate_qparams(), 0.0, 0.0, *grid, enabled=self.fake_quant_enabled)
+        (scale, zero_point), enabled = self.calculate_qparams(), self.fake_quant_enabled
+        bounds = self.quant_min, self.quant_max
+        return QParams(scale, zero_point, 0.0, 0.0, axis, *bounds, enabled=enabled)
 
     def _is_surely_initialized(self, input: Tensor) -> bool:
         """Returns True if the host knows that `needs_initializing` is off.

@@ -104,7 +104,7 @@ ARCHITECTURES = {
     "qwen3_moe": Architecture("qwen3moe", _SILU | {"norm_topk_prob": (True,)}),
     "smollm3": _LLAMA._replace(name="smollm3"),
 }
-# Llama.cpp loads NVFP4's tensor scales for every architecture, but applies all of them only in these.
+# Llama.cpp loads NVFP4's tensor scales for any architecture, but only these apply them all.
 WITH_TENSOR_SCALES = "llama", "qwen3", "qwen3moe"
 
 

@@ -150,14 +150,17 @@ def rope_tensors(like: File, config: Any) -> Tensors:
     return found
 
 
-def _embedding_cosine(like: File, layout: Layout) -> Tensor:
-    """Compares a sample of the embeddings, without what all tokens have in common."""
+def _embedding_cosine(like: File, layout: Layout) -> float:
+    """Compares a sample of the embeddings, without what all tokens have in common.
+
+    The result is NaN, which refuses nothing, if all the rows of either are equal.
+    """
     source = next(source for source in layout.sources if source.entries[0].name == EMBEDDING)
     count = like.infos[EMBEDDING].shape[0]
     sample = slice(0, count, max(1, count // _SAMPLED_ROWS))
     pair = like.rows(EMBEDDING, sample), layout.floats(source)[sample].cpu().float()
     theirs, ours = ((rows - rows.mean(0)).flatten() for rows in pair)
-    return theirs @ ours / (theirs.norm() * ours.norm())
+    return float(theirs @ ours / (theirs.norm() * ours.norm()))
 
 
 def check_tensors(like: File, layout: Layout) -> None:
@@ -177,7 +180,7 @@ def check_tensors(like: File, layout: Layout) -> None:
         if [n for n in ours[name] if n != 1] != [n for n in theirs[name] if n != 1]:
             _differs(like, f"its {name} has the shape {theirs[name]}, and not {ours[name]}")
     # Models with the same shapes can still have different tokenizers.
-    if (cosine := float(_embedding_cosine(like, layout))) < _LEAST_COSINE:
+    if (cosine := _embedding_cosine(like, layout)) < _LEAST_COSINE:
         _differs(
             like,
             f"its embeddings are unrelated to the model's (their cosine is {cosine:.2f}), so its "

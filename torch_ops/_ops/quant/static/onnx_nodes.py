@@ -37,11 +37,16 @@ def fake_quantize(input: Tensor, qparams: QParams, dtype: torch.dtype) -> Tensor
 
     scale = operand(qparams.scale, qparams.scale_number, torch.float32)
     zero_point = operand(qparams.zero_point, round(qparams.zero_point_number), dtype)
-    attributes = {} if qparams.axis is None else {"axis": qparams.axis}
 
     def node(name: str, x: Tensor, result: torch.dtype) -> Tensor:
         operands = x.detach(), scale, zero_point
-        return torch.onnx.ops.symbolic(name, operands, attributes, dtype=result, shape=input.shape)
+        return torch.onnx.ops.symbolic(
+            name,
+            operands,
+            {} if qparams.axis is None else {"axis": qparams.axis},
+            dtype=result,
+            shape=input.shape,
+        )
 
     codes = node("QuantizeLinear", input.float(), dtype)
     if (qparams.quant_min, qparams.quant_max) != (torch.iinfo(dtype).min, torch.iinfo(dtype).max):
