@@ -134,6 +134,14 @@ def test_adapters_are_merged_and_a_trained_head_is_untied(tmp_path):
     assert "output.weight" in assert_holds(tmp_path / "new.gguf", qat.bake(model))
 
 
+@pytest.mark.parametrize("recipe", ["w4a16", "nvfp4a16"])
+def test_a_model_that_was_loaded_from_a_packed_checkpoint(recipe, tmp_path):
+    like = convert(model := build("qwen3", torch.bfloat16), tmp_path / "like.gguf")
+    qat.export(qat.prepare(model, recipe), tmp_path / "packed")
+    assert not export(qat.load(tmp_path / "packed"), tmp_path / "new.gguf", like)
+    assert_holds(tmp_path / "new.gguf", qat.bake(model))
+
+
 def test_a_pruned_norm(model, like):
     prune.l1_unstructured(model.model.norm, "weight", 0.5)
     export(model, like.with_name("new.gguf"), like)

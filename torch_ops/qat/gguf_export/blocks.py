@@ -83,7 +83,7 @@ def _obstacle(key: str, weight: Trained, type: str, device: torch.device) -> str
         reason = (
             "it stores the reciprocal of the tensor scale, which is exact only for powers of two"
         )
-        refuse_recipe(key, reason, "Train without exact_amax")
+        refuse_recipe(key, reason, "Train it from floats and without exact_amax")
     if type in _INTEGER_TYPES:
         _, scales = _integers(weight, device)
         if not scales.half().double().equal(scales):
