@@ -41,13 +41,16 @@ def decompressed(folder):
 
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     config.pop("dequantize", None)  # which only transformers reads
-    scheme = ct.quantization.QuantizationConfig.model_validate(config).config_groups["group_0"]
-    compressor = BaseCompressor.get_value_from_registry(config["format"])
+    groups = ct.quantization.QuantizationConfig.model_validate(config).config_groups
+    first, *others = groups.values()
     stored = served_tensors(folder)
     for prefix in (
         key.removesuffix("weight_scale") for key in stored if key.endswith("weight_scale")
     ):
         layer = {key.removeprefix(prefix): t for key, t in stored.items() if key.startswith(prefix)}
+        first_expert = re.sub(r"experts\.\d+", "experts.0", prefix[:-1])
+        scheme = next((group for group in others if first_expert in group.targets), first)
+        compressor = BaseCompressor.get_value_from_registry(scheme.format)
         yield prefix + "weight", compressor.decompress(layer, scheme)["weight"]
 
 
@@ -99,11 +102,11 @@ def test_transformers_gives_the_trained_experts(tmp_path, kind, recipe, dtype):
     ],
 )
 def test_compressed_tensors_gives_the_trained_weights(tmp_path, device, kind, recipe):
-    model = build(kind, torch.bfloat16, device)
+    model = build(kind, torch.bfloat16, device, num_key_value_heads=4)  # so that k fills a tile
     rounded_copy(model, recipe).save_pretrained(tmp_path / "expected")
     expected = safetensors.load_file(tmp_path / "expected/model.safetensors")
     loss_of(qat.prepare(model, recipe).train())
-    qat.export(model, tmp_path / "out")
+    export(model, tmp_path / "out")
     found = dict(decompressed(tmp_path / "out"))
     assert found.keys() == {
         key for key in expected if ("proj" in key or "experts" in key) and "bias" not in key
@@ -118,6 +121,7 @@ def test_with_activations_the_logits_agree_within_rounding(tmp_path, recipe):
         "biased",
         torch.bfloat16 if recipe[:2] in ("nv", "mx") else torch.float32,
         num_hidden_layers=1,
+        num_key_value_heads=4 if recipe == "fp8-block" else 2,  # so that k fills a tile
     )
     unrounded = logits(qat.prepare(copy.deepcopy(model), qat.Recipe(NAMED[recipe].weights))).float()
     loss_of(qat.prepare(model, recipe).train())
@@ -203,6 +207,11 @@ def unevenly_scaled(model):
     return model
 
 
+def with_a_faint_row(model):
+    model.model.layers[0].self_attn.q_proj.weight.detach()[0].mul_(2.0**-20)
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "recipe", "ignore", "count", "cause"),
     [
@@ -210,12 +219,14 @@ def unevenly_scaled(model):
         (lambda: unevenly_scaled(build()), "nvfp4a16", [], 3, "servers need one tensor scale"),
         (lambda: build("transposed mixture"), "mxfp4a16", [], 4, "do not hold them as linear"),
         (
-            lambda: build("mixture", moe_intermediate_size=64),
+            lambda: build("mixture", moe_intermediate_size=64, num_key_value_heads=4),
             qat.Recipe(schemes.Float8(block=(128, 128))),
             [],
             4,
-            "tiles of 128 rows lie across|cannot decode them exactly",
+            "tiles of 128 rows lie across|takes fp8 experts only if",
         ),
+        (build, qat.Recipe(NAMED["fp8-block"].weights), [], 6, "parts do not fill whole tiles"),
+        (lambda: with_a_faint_row(build()), "mxfp4a16", [], 3, "too far apart|fuse them with"),
         (
             lambda: build(intermediate_size=36),
             qat.Recipe(schemes.SymmetricInt(4)),
@@ -231,13 +242,13 @@ def unevenly_scaled(model):
             "do not fill whole bytes",
         ),
     ],
-    ids=["half fused", "uneven", "transposed", "tiles", "words", "bytes"],
+    ids=["half fused", "uneven", "transposed", "tiles", "fused tiles", "faint", "words", "bytes"],
 )
 def test_what_cannot_be_packed_is_stored_as_values(tmp_path, make, recipe, ignore, count, cause):
     model = qat.prepare(make(), recipe, ignore=ignore)
     notes = export(model, tmp_path)
     assert notes and all(re.search(cause, note) for note in notes)
-    assert sum(int(re.search(r"and (\d+) more", note)[1]) + 1 for note in notes) == count
+    assert len(notes) + sum(map(int, re.findall(r"and (\d+) more", " ".join(notes)))) == count
     assert torch.equal(logits(load(tmp_path)), logits(model))
 
 

@@ -129,6 +129,7 @@ def test_an_adapter_comes_back_with_its_base_model(tmp_path, way):
         *(("biased", name, False) for name in ("w4a16", "w4afp8", "nvfp4", "mxfp4a16")),
         *(("mixture", name, False) for name in ("w4a16", "nvfp4", "fp8-block", "mxfp8")),
         ("biased", "w8a8", None),
+        *(("mixture", name, None) for name in ("w8a16", "w4a8", "mxfp4a16")),
         ("renamed mixture", "w2a16", True),
         ("renamed mixture", ASYMMETRIC, None),
         ("tied", MIXED | {"embed_tokens": "w4a16", "lm_head": "w2a16"}, True),
@@ -149,7 +150,19 @@ def test_an_export_trains_on_from_its_weights(tmp_path, kind, recipe, keeps_scal
     assert torch.equal(logits(qat.load(tmp_path / "second")), trained)
 
 
-@pytest.mark.parametrize("model_type", ["llama4_text", "nomic_bert", "llava", "t5", "granite"])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "llama4_text",
+        "nomic_bert",
+        "llava",
+        "t5",
+        "granite",
+        "granitemoe",
+        "qwen3_vl_moe",
+        "gpt2",
+    ],
+)
 def test_the_exports_of_other_architectures(tmp_path, model_type):
     model = qat.prepare(tiny(model_type), "w3a16")
     export(model, tmp_path)
@@ -178,7 +191,8 @@ def compressed(folder, scheme, kind="biased", **changes):
     from compressed_tensors import quantization as library
     from compressed_tensors.compressors import ModelCompressor
 
-    model, group = build(kind, torch.bfloat16), library.preset_name_to_scheme(scheme, ["Linear"])
+    model = build(kind, torch.bfloat16, num_key_value_heads=4)  # so that k fills a tile
+    group = library.preset_name_to_scheme(scheme, ["Linear"])
     group.weights = group.weights.model_copy(update=changes)
     config = library.QuantizationConfig(config_groups={"all": group}, ignore=["lm_head"])
     library.apply_quantization_config(model, config)
@@ -236,6 +250,8 @@ def test_another_tools_checkpoint_keeps_its_scales(tmp_path, device, scheme, cha
         for name in ("published", "exported")
     )
     scales = [t[f"{key}_scale"].float() / t.get(f"{key}_global_scale", 1) for t in (before, after)]
+    if scheme == "MXFP4A16":  # An export has it as NVFP4, whose blocks are half as long.
+        scales[0] = torch.exp2(scales[0] - 127).repeat_interleave(2, -1)
     assert scales[0].eq(scales[1]).all()
 
 

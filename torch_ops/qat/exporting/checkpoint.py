@@ -11,10 +11,11 @@ from torch_ops.qat.exporting import (
     packing,
     proof,
     readers,
+    restating,
     source,
     split_experts,
 )
-from torch_ops.qat.exporting.conversion import Loader
+from torch_ops.qat.exporting.conversion import Group, Loader
 from torch_ops.qat.exporting.packing import PackedGroup
 from torch_ops.qat.exporting.snapshot import Snapshot
 from torch_ops.qat.exporting.views import View, Views
@@ -50,7 +51,9 @@ def note(reason: str, keys: list[str], how: str) -> str:
     return f"the rounded values of {keys[0]}{more} are stored {how}, because {reason}."
 
 
-def _notes_on_packing(snapshot: Snapshot, reasons: dict[str, str], doubled: list[str]) -> list[str]:
+def _notes_on_packing(
+    snapshot: Snapshot, reasons: dict[str, str], doubled: list[str], weight_only: list[str]
+) -> list[str]:
     by_reason = collections.defaultdict(list)
     for key in snapshot.weights:
         if key in reasons:
@@ -59,6 +62,9 @@ def _notes_on_packing(snapshot: Snapshot, reasons: dict[str, str], doubled: list
     if doubled:
         why = "transformers cannot decode them exactly"
         notes.append(note(why, doubled, "both packed and unpacked"))
+    if keys := [key for key in weight_only if key not in reasons]:
+        why = "vLLM has no kernel for their recipe and shape"
+        notes.append(note(why, keys, "for inputs that are not rounded"))
     return notes
 
 
@@ -72,22 +78,32 @@ def build(whole: Snapshot) -> Checkpoint:
     for group in stock_groups:
         if not group.shapes:
             proof.fail(group.keys[0], "has no place in the files")
-    split = split_experts.keys_in(model) if format.splits_experts else set()
-    groups = [
-        split_experts.group_for(key, state[key]) if (key := group.keys[0]) in split else group
-        for group in stock_groups
-    ]
-
     loader = Loader(model, state) if wrappers.is_pretrained(model) else None
+    split, restated = split_experts.Split(set(), set()), restating.Restated(snapshot, {}, [])
+    if loader and not format.stacks_experts:
+        split = split_experts.choose(snapshot, format)
+    if loader and isinstance(format, formats.CompressedTensors):
+        restated = restating.for_servers(snapshot, split.for_all)
+        snapshot = restated.snapshot
+
+    def groups_with(cut: set[str]) -> list[Group]:
+        return [
+            split_experts.group_for(snapshot, key) if (key := group.keys[0]) in cut else group
+            for group in stock_groups
+        ]
+
     loading = readers.choose(snapshot, format, loader) if loader else readers.Loading(False)
     if loading is not None:
-        packed, reasons = packing.pack(snapshot, groups, split, format, loader)
+        cut = split.for_all | split.for_servers
+        rules = restated.unpackable, format, loader
+        packed, reasons = packing.pack(snapshot, groups_with(cut), cut, *rules)
     else:
         why = "transformers cannot load any quantized checkpoint of this model right"
         packed, reasons = {}, dict.fromkeys(snapshot.weights, why)
-    if not packed:  # The checkpoint is then a stock one.
-        groups, split = stock_groups, set()
     packed_keys = snapshot.weights.keys() - reasons.keys()
+    # If nothing is packed, the checkpoint is a stock one.
+    split = split_experts.Split(split.for_all if packed else set(), split.for_servers & packed_keys)
+    groups = groups_with(split.for_all | split.for_servers)
     plain = [group for group in groups if packed_keys.isdisjoint(group.keys)]
     packed_groups = [
         PackedGroup(
@@ -100,7 +116,7 @@ def build(whole: Snapshot) -> Checkpoint:
     views = Views(snapshot, format, loader, plain, split)
     views.add_packed(packed_groups, bool(loading and loading.dequantize))
     views.add_plain()
-    notes = _notes_on_packing(snapshot, reasons, views.doubled)
+    notes = _notes_on_packing(snapshot, reasons, views.doubled, restated.weight_only)
     carried = source.unloaded_tensors(model, whole.tensors, notes) if loader else {}
     views.add_carried(carried)
 
@@ -112,6 +128,7 @@ def build(whole: Snapshot) -> Checkpoint:
         options = formats.Options(
             layer_names.packed(snapshot, packed_groups, views.first),
             layer_names.not_linear(snapshot, packed_groups),
+            views.stacked_recipes,
             sorted(unpacked),
             loading.dequantize,
             views.experts,

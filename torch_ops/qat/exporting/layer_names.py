@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from torch_ops.qat.exporting import servers
 from torch_ops.qat.exporting.conversion import Group
 from torch_ops.qat.exporting.packing import PackedGroup
 from torch_ops.qat.exporting.snapshot import Snapshot
@@ -23,6 +24,10 @@ def layers_in(shapes: Mapping[str, torch.Size]) -> set[str]:
     return layers
 
 
+def _with_aliases(snapshot: Snapshot, layers: set[str]) -> set[str]:
+    return layers | {alias for name in layers for alias in servers.aliases(snapshot.model, name)}
+
+
 def _with_base_names(snapshot: Snapshot, layers: Iterable[str]) -> set[str]:
     """Adds the names that the layers have if a user loads only the base model of a checkpoint."""
     prefix = f"{getattr(snapshot.model, 'base_model_prefix', '')}."
@@ -39,13 +44,14 @@ def unpacked(snapshot: Snapshot, plain: list[Group], packed_keys: set[str]) -> s
         owner = modules.get(group.keys[0].rpartition(".")[0])
         own = {key: snapshot.tensors[key].shape for key in group.keys if not key.endswith("bias")}
         if not isinstance(owner, torch.nn.Embedding) and any(len(s) > 1 for s in own.values()):
-            layers |= layers_in(own | group.shapes)
+            layers |= layers_in(own) | _with_aliases(snapshot, layers_in(group.shapes))
     return layers - {key.removesuffix(".weight") for key in packed_keys}
 
 
 def _names_of(snapshot: Snapshot, group: Group) -> set[str]:
     own = layers_in({key: snapshot.tensors[key].shape for key in group.keys})
     names = _with_base_names(snapshot, own | layers_in(group.shapes))
+    names |= _with_aliases(snapshot, layers_in(group.shapes))
     # One pattern stands for all experts but the first. If it spelled the word out, transformers
     # would decode the experts of every layer by this group.
     numbered = {name: re.fullmatch(r"(.*\.)experts\.[1-9]\d*\..*", name) for name in names}

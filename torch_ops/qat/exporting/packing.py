@@ -4,22 +4,21 @@ A weight that cannot be packed exactly is set aside with the reason, and stored 
 """
 
 import collections
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_ops.qat import siblings
-from torch_ops.qat.exporting import conversion, split_experts
+from torch_ops.qat.exporting import conversion, servers, split_experts
 from torch_ops.qat.exporting.conversion import Group, Loader, Rows
 from torch_ops.qat.exporting.snapshot import Snapshot
 from torch_ops.qat.formats import Format, Matrix
-from torch_ops.qat.modules import wrappers
 from torch_ops.qat.quantizers import Tensors
 
 _TOP_BLOCK_SCALE = 448  # the largest e4m3 number
 _SCALE_OF_ZEROS = 0.125  # what is stored for a block of zeros, where any scale would do
-_PACKED_EMBEDDINGS = {"llama", "qwen3"}  # the architectures whose embeddings vLLM can take packed
 
 
 class Packed(NamedTuple):
@@ -37,7 +36,7 @@ class Packing(NamedTuple):
     reasons: dict[str, str]  # why a prepared weight stays unpacked, by its key
 
 
-class _Unpackable(Exception):
+class Unpackable(Exception):
     """The message completes the sentence "These weights are stored unpacked, because ..."."""
 
 
@@ -57,13 +56,13 @@ def _gather(snapshot: Snapshot, runs: list[Rows]) -> Packed:
     """Builds a matrix from rows. Each row keeps the tensor scale of its weight, if there is one."""
     recipe, *others = {snapshot.weights[key].recipe for key, _ in runs}
     if others:
-        raise _Unpackable("the files join them with a weight that has another recipe")
+        raise Unpackable("the files join them with a weight that has another recipe")
     tile_rows = recipe.weights._spec().tile_rows or 1
     columns: dict[str, list[Tensor]] = collections.defaultdict(list)
     for key, indices in runs:
         weight = snapshot.weights[key]
         if "codes" not in weight.parts:
-            raise _Unpackable("their rows do not fill whole bytes")
+            raise Unpackable("their rows do not fill whole bytes")
         height, scales = weight.shape[-2], weight.parts["scales"]
         stack, row = indices // height, indices % height
         columns["codes"].append(_select(weight.parts["codes"], indices))
@@ -79,13 +78,13 @@ def _gather(snapshot: Snapshot, runs: list[Rows]) -> Packed:
     if tile_rows > 1:
         each_row, parts["scales"] = parts["scales"], parts["scales"][::tile_rows]
         if not parts["scales"].repeat_interleave(tile_rows, 0)[: len(each_row)].equal(each_row):
-            raise _Unpackable(f"tiles of {tile_rows} rows lie across the layers of the files")
+            raise Unpackable(f"tiles of {tile_rows} rows lie across the layers of the files")
     input_amax = max(snapshot.weights[key].input_amax for key, _ in runs)
     shape = torch.Size([len(checksums), weight.shape[-1]])
     return Packed(Matrix(recipe, parts, shape, weight.dtype, input_amax), checksums)
 
 
-def _share_global_scale(matrices: list[Tensors]) -> None:
+def share_global_scale(matrices: list[Tensors]) -> None:
     """Gives the matrices one global scale, and shifts their block scales so that no value changes.
 
     The largest block scale ends up as close to its limit as a power of two allows.
@@ -103,7 +102,7 @@ def _share_global_scale(matrices: list[Tensors]) -> None:
     for parts, scale, mask in zip(matrices, scales, used, strict=True):
         stored = torch.where(mask, scale, _SCALE_OF_ZEROS).float().to(torch.float8_e4m3fn)
         if not (stored.double() * mask).equal(scale) or shared.float() != shared:
-            raise _Unpackable("servers need one tensor scale for them, and none holds them all")
+            raise Unpackable("servers need one tensor scale for them, and none holds them all")
         parts.update(scales=stored, global_scale=shared.float().view(1))
 
 
@@ -119,13 +118,6 @@ def is_read_as_published(group: Group, loader: Loader) -> bool:
     return not group.is_converted and loader.takes_packed(min(group.shapes), group.keys[0])
 
 
-def _looks_up_codes(snapshot: Snapshot, key: str, format: Format) -> bool:
-    """Tells whether the readers can take this embedding packed."""
-    model = snapshot.model
-    is_served = not wrappers.is_pretrained(model) or model.config.model_type in _PACKED_EMBEDDINGS
-    return is_served and format.holds_embedding(snapshot.weights[key].recipe)
-
-
 def _objection(
     snapshot: Snapshot,
     group: Group,
@@ -139,9 +131,14 @@ def _objection(
         return "the files join them with a weight that is not rounded"
     if not group.shapes or group.shapes.keys() - rows.keys():
         return "this model's files do not hold them as linear layers"
-    if snapshot.is_embedding(key := group.keys[0]) and not _looks_up_codes(snapshot, key, format):
+    if snapshot.is_embedding(group.keys[0]) and not (
+        servers.looks_up_codes(snapshot.model) and format.holds_embedding(weights[0].recipe)
+    ):
         return "servers cannot look up such codes in this model's embeddings"
     is_dense = snapshot.tensors[group.keys[0]].ndim == 2
+    # vLLM transposes a tensor that is called `weight` there, even if it holds codes.
+    if is_dense and weights[0].is_transposed and not format.renames_codes(weights[0].recipe):
+        return "servers cannot load such codes for a layer that is stored transposed"
     if (
         loader
         and is_dense
@@ -154,22 +151,38 @@ def _objection(
     return None
 
 
+def _fused_in(names: Iterable[str]) -> list[list[str]]:
+    """Sorts the matrices of the files into those that a server joins, in its order."""
+    found: dict[object, dict[int, str]] = collections.defaultdict(dict)
+    for name in names:
+        layer, _, kind = name.rpartition(".")
+        if kind == "weight":
+            _, order = group = siblings.group_of(layer)
+            found[group][order.index(layer.rpartition(".")[2])] = name
+    return [[name for _, name in sorted(parts.items())] for parts in found.values()]
+
+
 def pack(
-    snapshot: Snapshot, groups: list[Group], split: set[str], format: Format, loader: Loader | None
+    snapshot: Snapshot,
+    groups: list[Group],
+    split: set[str],
+    unpackable: dict[str, str],
+    format: Format,
+    loader: Loader | None,
 ) -> Packing:
     """Packs every weight that can be.
 
-    `split` has the keys of the experts that are stored as linear layers. `loader` is None unless
-    the model is from transformers.
+    `split` has the keys of the weights that `split_experts` cuts, and `unpackable` the reasons
+    that are known already. `loader` is None unless the model is from transformers.
     """
     if format.stacks_experts:
         return Packing({key: whole(snapshot, key) for key in snapshot.weights}, {})
     group_of = {name: group for group in groups for name in group.shapes}
     groups = [group for group in groups if not snapshot.weights.keys().isdisjoint(group.keys)]
-    turned = {key for key, weight in snapshot.weights.items() if weight.is_transposed}
-    upright = [group for group in groups if turned.isdisjoint(group.keys)]
-    rows = conversion.rows_of(snapshot.model, snapshot.tensors, upright)
-    for key in turned & split:
+    apart = split | {key for key, weight in snapshot.weights.items() if weight.is_transposed}
+    converted = [group for group in groups if apart.isdisjoint(group.keys)]
+    rows = conversion.rows_of(snapshot.model, snapshot.tensors, converted)
+    for key in snapshot.weights.keys() & split:
         rows |= split_experts.rows_for(key, snapshot.weights[key].shape)
     packing = Packing({}, {})
 
@@ -182,26 +195,27 @@ def pack(
     for group in groups:
         try:
             if objection := _objection(snapshot, group, rows, format, loader):
-                raise _Unpackable(objection)
+                raise Unpackable(objection)
             for name in group.shapes:
                 packing.packed[name] = _gather(snapshot, rows[name])
                 if objection := format.objection(packing.packed[name].matrix):
-                    raise _Unpackable(objection)
-        except _Unpackable as reason:
+                    raise Unpackable(objection)
+            if group.keys[0] in unpackable:
+                raise Unpackable(unpackable[group.keys[0]])
+        except Unpackable as reason:
             set_aside(group, str(reason))
 
-    fused = collections.defaultdict(list)
-    for name in group_of:
-        if name.rpartition(".")[2] == "weight":
-            fused[siblings.group_of(name.removesuffix("weight").rstrip("."))].append(name)
-    for names in fused.values():
-        matrices = [packing.packed[name].matrix for name in names if name in packing.packed]
+    fused = _fused_in(group_of)
+    for names in fused:
+        matrices = {name: packing.packed[name].matrix for name in names if name in packing.packed}
         try:
-            if len({matrix.recipe for matrix in matrices}) > 1:
-                raise _Unpackable("servers fuse them with a layer that has another recipe")
-            if matrices and "global_scale" in matrices[0].parts:
-                _share_global_scale([matrix.parts for matrix in matrices])
-        except _Unpackable as reason:
+            if len({matrix.recipe for matrix in matrices.values()}) > 1:
+                raise Unpackable("servers fuse them with a layer that has another recipe")
+            if loader and matrices and (objection := servers.objection(snapshot.model, matrices)):
+                raise Unpackable(objection)
+            if any("global_scale" in matrix.parts for matrix in matrices.values()):
+                share_global_scale([matrix.parts for matrix in matrices.values()])
+        except Unpackable as reason:
             for name in names:
                 set_aside(group_of[name], str(reason))
 
@@ -209,7 +223,7 @@ def pack(
     while loader and (
         halves := [
             name
-            for names in fused.values()
+            for names in fused
             if not all(name in packing.packed for name in names)
             for name in names
             if name in packing.packed

@@ -6,12 +6,12 @@ gets some quantized ones wrong. For these it has tensors of its own, and an inde
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_ops.qat.exporting import conversion, packing, split_experts
+from torch_ops.qat.exporting import conversion, packing, servers, split_experts
 from torch_ops.qat.exporting.conversion import Group, Loader
 from torch_ops.qat.exporting.packing import Packed, PackedGroup
 from torch_ops.qat.exporting.snapshot import Snapshot
@@ -45,18 +45,19 @@ def _is_decoded(group: Group) -> bool:
     return group.is_converted and all(name.endswith(".weight") for name in group.shapes)
 
 
-def _most_used(groups: Iterable[PackedGroup]) -> Recipe | None:
+def _by_use(groups: Iterable[PackedGroup]) -> list[Recipe]:
+    """Lists the recipes of these groups, starting with the one that has the most weights."""
     sizes: collections.Counter[Recipe] = collections.Counter()
     for matrix, _ in (each for group in groups for each in group.packed.values()):
         sizes[matrix.recipe] += matrix.shape.numel()
-    return max(sizes, key=sizes.__getitem__, default=None)
+    return [recipe for recipe, _ in sizes.most_common()]
 
 
 class Views:
     """Builds the view of the servers and that of transformers, which share what they can.
 
-    `plain` lists the groups that are not packed, and `split` the keys of the experts that are
-    stored as linear layers. `loader` is None unless the model is from transformers.
+    `plain` lists the groups that are not packed, and `split` the weights that are cut into linear
+    layers. `loader` is None unless the model is from transformers.
     """
 
     def __init__(
@@ -65,14 +66,15 @@ class Views:
         format: Format,
         loader: Loader | None,
         plain: list[Group],
-        split: Collection[str],
+        split: split_experts.Split,
     ) -> None:
         self._snapshot, self._format, self._loader = snapshot, format, loader
-        self._plain, self._split = plain, split
+        self._plain, self._split, self._split_for_servers = plain, *split
         self.servers, self.transformers = View(), View()
         self.doubled: list[str] = []  # the packed weights that transformers gets unpacked
         self.first: Recipe | None = None  # the recipe of most packed linear layers
         self.experts: Recipe | None = None  # as in `formats.Options`
+        self.stacked_recipes: set[Recipe] = set()  # as in `formats.Options`
         self.has_plain_experts = False  # as in `formats.Options`
 
     def _write(self, packed: dict[str, Packed]) -> dict[str, Tensors]:
@@ -88,16 +90,19 @@ class Views:
         What transformers unpacks as it loads, it decodes by one recipe for all experts, and by one
         for all other layers.
         """
-        self.first = _most_used(each for each in groups if not self._is_stacked(each.group))
-        of_experts = _most_used(each for each in groups if self._is_stacked(each.group))
+        linear = _by_use(each for each in groups if not self._is_stacked(each.group))
+        stacked = _by_use(each for each in groups if self._is_stacked(each.group))
+        self.first, self.stacked_recipes = next(iter(linear), None), {*stacked} - {*linear}
         for group, packed in groups:
             written, matrices = self._write(packed), [each.matrix for each in packed.values()]
             recipes = {matrix.recipe for matrix in matrices}
             self.servers.add(packed, written)
             if self._loader is None or self._format.stacks_experts:
                 self.transformers.add(packed, written)
+            elif group.keys[0] in self._split_for_servers:
+                self._add_doubled(group)
             elif self._is_stacked(group):
-                if not (recipes == {of_experts} and self._add_experts(packed, written)):
+                if not (recipes == {stacked[0]} and self._add_experts(packed, written)):
                     self._add_doubled(group)
             elif (dequantize and recipes != {self.first}) or not all(
                 map(self._format.is_exact_in_transformers, matrices)
@@ -156,8 +161,13 @@ class Views:
             else:
                 published = {name: converted[name] for name in group.shapes}
             self.has_plain_experts |= _is_decoded(group) and passes
+            takes_own = _is_decoded(group) and not passes
+            if servers.takes_transposed(snapshot.layer_of(key)):
+                published = dict.fromkeys(published, own[key].mT)
+                # Transformers can tell the two layouts apart only by their shapes.
+                takes_own = own[key].shape == own[key].mT.shape
             self.servers.tensors |= published
-            self.transformers.tensors |= own if _is_decoded(group) and not passes else published
+            self.transformers.tensors |= own if takes_own else published
 
     def add_carried(self, tensors: Tensors) -> None:
         for view in (self.servers, self.transformers):

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     # The packed layers of each recipe. If transformers unpacks as it loads, it goes by the first.
     layers: dict[Recipe, list[str]]
     not_linear: list[str]  # those of them that a server has no plain linear layer for
+    stacked_recipes: set[Recipe]  # the recipes whose packed layers are all stacked experts
     unpacked: list[str]  # the layers that are not packed, though a reader could expect them to be
     dequantize: bool  # whether transformers is to unpack the weights as it loads them
     experts: Recipe | None  # the recipe of the experts that transformers gets packed
@@ -79,6 +80,10 @@ class Format(abc.ABC):
 
     def holds_embedding(self, recipe: Recipe) -> bool:
         """Tells whether the format's readers can look up rows that are packed by `recipe`."""
+        return False
+
+    def renames_codes(self, recipe: Recipe) -> bool:
+        """Tells whether the codes are stored under another name than the weight's own."""
         return False
 
     @abc.abstractmethod

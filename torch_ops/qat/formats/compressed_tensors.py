@@ -51,6 +51,10 @@ class CompressedTensors(Format):
         encoding, spec = weight_encoding(recipe), recipe.weights._spec()
         return encoding.has_words and 32 % encoding.num_bits == 0 and not spec.has_zero_points()
 
+    def renames_codes(self, recipe: Recipe) -> bool:
+        encoding = weight_encoding(recipe)
+        return encoding.has_words or encoding.has_floats_of_4_bits
+
     def write(self, name: str, matrix: Matrix) -> Tensors:
         encoding, parts = weight_encoding(matrix.recipe), matrix.parts
         codes, scales, bits = parts["codes"], parts["scales"], encoding.num_bits
@@ -61,7 +65,7 @@ class CompressedTensors(Format):
             found[f"{name}_packed"] = words.pack(codes, 8) if bits == 4 else _to_words(codes, bits)
             found[f"{name}_shape"] = torch.tensor(matrix.shape, device="cpu")
         else:
-            found[f"{name}_packed" if encoding.has_floats_of_4_bits else name] = codes
+            found[f"{name}_packed" if self.renames_codes(matrix.recipe) else name] = codes
         if "zero_points" in parts:  # These are packed along the outputs.
             found[f"{name}_zero_point"] = _to_words(parts["zero_points"].T, bits).T
         if "global_scale" in parts:
@@ -139,8 +143,10 @@ class CompressedTensors(Format):
 
     def config(self, options: Options) -> dict[str, object]:
         first, *others = options.layers
-        # Beside a second group, "Linear" would claim the layers that a server has fused.
-        targets = options.layers if others else {first: ["Linear", *options.not_linear]}
+        targets = dict(options.layers)
+        # Beside a second group of linear layers, "Linear" could claim some that a server has fused.
+        if options.stacked_recipes.issuperset(others):
+            targets[first] = ["Linear", *options.not_linear]
         groups = [config_groups.group_for(recipe, names) for recipe, names in targets.items()]
         is_mixed = len({group["format"] for group in groups}) > 1
         experts = _PLAIN_EXPERTS if options.has_plain_experts else options.experts

@@ -8,6 +8,7 @@ from torch import nn
 
 from torch_ops._core import checks
 from torch_ops.qat import arguments, preparing
+from torch_ops.qat.exporting import restating
 from torch_ops.qat.loading import adapters, building, files, restoring, scales
 from torch_ops.qat.modules import wrappers
 from torch_ops.qat.records import Record
@@ -45,9 +46,10 @@ def _load_model(
     if record is None:
         entries = restoring.trainable(model, packed)
     else:  # The weights of an export are offered the scales that they are packed with.
-        entries = {
-            key: entry._replace(fixed=packed[key].fixed) if key in packed else entry
+        entries = record.weights | {
+            key: entry._replace(fixed=restating.as_trained(entry.recipe, packed[key].fixed))
             for key, entry in record.weights.items()
+            if key in packed
         }
     if not entries:
         files.refuse(folder, "has no packed weight that torch_ops can round")

@@ -32,8 +32,8 @@ def _rows_in_files(model: nn.Module) -> dict[str, list[Rows]]:
     state = conversion.stand_ins(dict(model.named_parameters(remove_duplicate=False)))
     groups = conversion.groups_of(model, state)
     rows = conversion.rows_of(model, state, groups)
-    for key in split_experts.keys_in(model):
-        rows |= split_experts.rows_for(key, state[key].mT.shape)
+    for key in split_experts.keys_in(model) | split_experts.keys_for_servers(model):
+        rows |= split_experts.rows_for(key, turned(model, key).shape)
     # A matrix may also be a whole weight, under the model's name for it or under the files'.
     renamed = {min(g.shapes): g.keys[0] for g in groups if g.shapes and not g.is_converted}
     for name, key in ({key: key for key in state} | renamed).items():
