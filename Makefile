@@ -17,7 +17,7 @@ RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cpp)
 
-.PHONY: build dist env demo quick test pytest sweep census llama-cpp lint format bench clean
+.PHONY: build dist env demo quick test pytest sweep census vllm llama-cpp lint format bench clean
 
 build: $(VENV)/.build
 	$(RUN) setup.py --quiet build_ext --inplace
@@ -64,6 +64,17 @@ format: $(VENV)/.lint
 	ruff check --fix-only .
 	ruff format .
 	@clang-format -i $(NATIVE_SOURCES)
+
+# Loads exports with vLLM's own loader, on the CPU.
+vllm: .venv-vllm/.installed
+	TORCH_OPS_TEST_VLLM=$(abspath .venv-vllm) $(MAKE) --no-print-directory pytest \
+	  ARGS='tests/readers/test_vllm.py '"$$ARGS"
+
+# vLLM pins another torch, so it gets a folder of its own, which only its process imports from.
+.venv-vllm/.installed: requirements/vllm.txt | $(VENV)/.build
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --no-compile --target $(@D) -r $<
+	@touch $@
 
 # Takes every architecture of transformers through QAT and back, which takes about half an hour.
 sweep: env build
