@@ -73,6 +73,12 @@ def test_weights_that_transformers_keeps_in_float32(tmp_path, model_type):
     assert round_trip(model, batch, "w4a16", tmp_path / "out")[0] == "equal outputs"
 
 
+@pytest.mark.parametrize("rounds_head", [False, True])
+def test_a_warning_if_vllm_would_tie_what_is_apart(tmp_path, rounds_head):
+    model = qat.prepare(tiny("gemma2"), {"lm_head": "w4a16" if rounds_head else None, "*": "w4a16"})
+    assert ["always ties" in note for note in export(model, tmp_path)] == [True] * rounds_head
+
+
 def test_a_server_gets_the_layer_that_transformers_splits(tmp_path):
     model = tiny("nomic_bert")
     export(qat.prepare(model, "w4a16"), tmp_path / "out")

@@ -17,6 +17,7 @@ from vllm_models import calibrate, pretrained, save
 from vllm_reader import VARIABLE, Reader, Refusal
 
 from torch_ops import qat, schemes
+from torch_ops.qat.exporting import servers
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get(VARIABLE), reason=f"{VARIABLE} does not name a folder with vLLM: `make vllm`"
@@ -229,6 +230,24 @@ def test_experts_with_a_recipe_of_their_own(serve, model_type):
 def test_gpt_oss_in_its_own_format(serve):
     served = serve("gpt_oss", "mxfp4a16", ignore=["self_attn"])
     assert len(served.layers) == 2 and not served.unpacked
+
+
+@pytest.mark.parametrize("model_type", sorted(servers._PACKED_EMBEDDINGS))
+def test_the_architectures_with_packed_embeddings(serve, model_type):
+    served = serve(model_type, dict.fromkeys(["embed_tokens", "lm_head"], "w4a16"))
+    assert len(served.layers) == 2 and not served.unpacked
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("recipe", ["w4a16", "fp8"])
+def test_the_head_of_a_model_with_several_parts(serve, model_type, recipe):
+    layers = serve(model_type, {"lm_head": recipe, "*": "w4a16"}).layers
+    assert_scheme("lm_head", layers["language_model.lm_head"], recipe)
+
+
+@pytest.mark.parametrize("model_type", ["falcon_h1", "gpt_oss", "mamba2", "opt", "qwen3_next"])
+def test_heads_that_vllm_cannot_take_packed(serve, model_type):
+    assert "lm_head" in serve(model_type, dict.fromkeys(["lm_head", "*"], "w4a16")).unpacked
 
 
 @pytest.mark.parametrize("is_tied", [False, True], ids=["untied", "tied"])

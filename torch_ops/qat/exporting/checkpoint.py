@@ -12,6 +12,7 @@ from torch_ops.qat.exporting import (
     proof,
     readers,
     restating,
+    servers,
     source,
     split_experts,
 )
@@ -117,6 +118,7 @@ def build(whole: Snapshot) -> Checkpoint:
     views.add_packed(packed_groups, bool(loading and loading.dequantize))
     views.add_plain()
     notes = _notes_on_packing(snapshot, reasons, views.doubled, restated.weight_only)
+    notes += servers.notes_on(model) if loader else []
     carried = source.unloaded_tensors(model, whole.tensors, notes) if loader else {}
     views.add_carried(carried)
 

@@ -52,6 +52,9 @@ def _names_of(snapshot: Snapshot, group: Group) -> set[str]:
     own = layers_in({key: snapshot.tensors[key].shape for key in group.keys})
     names = _with_base_names(snapshot, own | layers_in(group.shapes))
     names |= _with_aliases(snapshot, layers_in(group.shapes))
+    # vLLM moves the output layer of a model with several parts into its language model.
+    if any(name.rpartition(".")[2] == "lm_head" for name in names):
+        names.add(r"re:(.*\.)?lm_head$")
     # One pattern stands for all experts but the first. If it spelled the word out, transformers
     # would decode the experts of every layer by this group.
     numbered = {name: re.fullmatch(r"(.*\.)experts\.[1-9]\d*\..*", name) for name in names}

@@ -13,7 +13,13 @@ from torch_ops.qat.formats import Matrix
 from torch_ops.qat.modules import wrappers
 
 # These architectures can look up the rows of a packed embedding.
-_PACKED_EMBEDDINGS = {"llama", "qwen3"}
+_PACKED_EMBEDDINGS = {
+    *("deepseek_v3", "gemma", "gemma3_text", "llama", "olmo2", "olmo3", "phi3", "smollm3"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl"),
+}
+
+# vLLM always uses the embedding of these architectures as their output layer.
+_ALWAYS_TIED = {"bloom", "gemma2", "lfm2_moe", "whisper"}
 
 # vLLM cannot load these layers packed. Nearly all of them it builds without any quantization.
 _PLAIN_LAYERS = {
@@ -30,6 +36,7 @@ _PLAIN_LAYERS = {
     "paddleocr_vl": "mlp_AR",
     "paligemma": "multi_modal_projector",
     "qwen2_audio": "audio_tower|multi_modal_projector",
+    **dict.fromkeys(["falcon_h1", "gpt_oss", "mamba2", "opt", "qwen3_next"], "lm_head"),
     **dict.fromkeys(["granite_speech", "granite_speech_plus"], "^(encoder|projector)"),
     **dict.fromkeys(["llava_next_video", "llava_onevision"], "multi_modal_projector"),
     **dict.fromkeys(["minicpm_ocr", "minicpmv4_6", "minicpmv4_7"], r"merger\.(mlp|linear)"),
@@ -70,6 +77,16 @@ def _is_listed(table: Mapping[str, str], config: Any, name: str) -> bool:
 def looks_up_codes(model: Any) -> bool:
     """Tells whether a server can take the embeddings of this model packed."""
     return not wrappers.is_pretrained(model) or model.config.model_type in _PACKED_EMBEDDINGS
+
+
+def notes_on(model: Any) -> list[str]:
+    """Returns what the user must be told because no checkpoint could make vLLM serve the model."""
+    if model.config.model_type not in _ALWAYS_TIED or model.config.tie_word_embeddings:
+        return []
+    return [
+        "vLLM cannot serve this export, because it always ties the output layer of this "
+        "architecture to the embedding, and this model has them apart."
+    ]
 
 
 def _heights_of_parts(name: str, matrix: Matrix) -> list[int]:
