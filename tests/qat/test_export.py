@@ -353,7 +353,7 @@ def diverged():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: qat.prepare(build(), "q4_0"), r"cannot hold Q4_0\(\): qat.bake .* GGUF"),
+        (lambda: qat.prepare(build(), "q4_0"), r"cannot hold Q4_0\(\): use qat.export_gguf"),
         (
             lambda: qat.prepare(build(), qat.Recipe(schemes.NVFP4(convention="torchao"))),
             "cannot hold NVFP4",

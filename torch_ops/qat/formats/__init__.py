@@ -22,10 +22,10 @@ def check_recipe(recipe: Recipe) -> None:
     if any(format.holds(Recipe(recipe.weights)) for format in FORMATS):
         missing = f"{recipe.activations} beside {missing}"
     is_gguf = recipe.weights == NAMED["q4_0"].weights
-    then = "and convert it to GGUF" if is_gguf else "or train with a named recipe"
+    bake = "qat.bake the model and save it, or train with a named recipe"
     raise ValueError(
-        f"torch_ops.qat.export: compressed-tensors cannot hold {missing}: qat.bake the model and "
-        f"save it, {then}"
+        f"torch_ops.qat.export: compressed-tensors cannot hold {missing}: "
+        f"{'use qat.export_gguf' if is_gguf else bake}"
     )
 
 
