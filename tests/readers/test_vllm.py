@@ -65,6 +65,7 @@ UNPACKED = {
 # These find the layers that are packed as for a weight-only recipe, with other classes than above.
 RESTATED = {
     ("llama4_text", "mxfp4a16"): ("experts", "nvfp4a16"),
+    ("deepseek_v3", "w4afp8"): ("fused_qkv_a_proj", "w4a16"),
     ("qwen3_next", "w4afp8"): ("in_proj_ba", "w4a16"),
     ("qwen3_5", "w4afp8"): ("in_proj_ba", "w4a16"),
 }
@@ -199,7 +200,7 @@ def test_layers_that_vllm_cannot_take_packed(serve, model_type, unpacked):
         *("llama", "mixtral", "granitemoe", "llama4_text", "qwen3_vl_moe", "gemma3", "qwen3_next"),
         # vLLM knows some layers of these under names of its own.
         *("blip-2", "falcon_h1", "glm4v", "gpt_oss", "llava_onevision", "paddleocr_vl"),
-        *("paligemma", "roberta", "whisper"),
+        *("paligemma", "whisper", "glm4v_moe", "glm_ocr", "bert", "roberta", "xlm-roberta"),
     ],
 )
 @pytest.mark.parametrize("recipe", [None, "w8a8"], ids=["ignored", "another recipe"])

@@ -17,6 +17,8 @@ _TEXT = _SIZES | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim"
 _TEXT |= {"vocab_size": 160, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _LLAMA4 = {"interleave_moe_layer_step": 2, "moe_layers": [1], "num_local_experts": 4}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [32, 16, 16]}
+_GLM = _TEXT | {"rope_parameters": _ROPE | {"mrope_section": [16, 8, 8]}}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": WIDTH}
 _CLIP = {"vision_config": _TOWER, "vision_feature_layer": -1}  # vLLM drops any later layers.
 # vLLM needs these settings, which published configs have, although transformers does without them.
 _SETTINGS = {
@@ -24,7 +26,9 @@ _SETTINGS = {
     "deepseek_v3": {"topk_method": "noaux_tc"},
     "falcon": {"new_decoder_architecture": True, "ffn_hidden_size": 4 * WIDTH},
     "glm4_moe": {"head_dim": WIDTH // 2},
-    "glm4v": {"text_config": _TEXT | {"rope_parameters": _ROPE | {"mrope_section": [16, 8, 8]}}},
+    "glm4v": {"text_config": _GLM},
+    "glm4v_moe": {"text_config": _GLM | _EXPERTS | {"n_routed_experts": 4, "use_qk_norm": False}},
+    "glm_ocr": {"text_config": _GLM},
     "llama4_text": _LLAMA4,
     "llama4": {
         "text_config": _TEXT | _LLAMA4 | {"intermediate_size_mlp": WIDTH},
@@ -34,11 +38,12 @@ _SETTINGS = {
     },
     "llava": _CLIP,
     "llava_next_video": _CLIP,
+    "xlm-roberta": {"position_embedding_type": "absolute"},
     "minicpm_ocr": {"tie_word_embeddings": False},
     "qwen3_vl_moe": {
         "text_config": _TEXT
-        | {"rope_parameters": _ROPE, "norm_topk_prob": True, "moe_intermediate_size": WIDTH}
-        | {"num_experts": 4, "num_experts_per_tok": 2}
+        | _EXPERTS
+        | {"rope_parameters": _ROPE, "norm_topk_prob": True, "num_experts": 4}
     },
 }
 # A new model of these lacks a prefix that the published tensors of its vision tower have.
@@ -62,6 +67,8 @@ def save(model, folder):
 def pretrained(model_type, folder, dtype=torch.bfloat16, **options):
     """Returns a model that has been loaded from `folder`, and so keeps its published names."""
     model = tiny(model_type, dtype, WIDTH, **_SETTINGS.get(model_type, {}) | options)
+    if model_type == "xlm-roberta":  # vLLM takes it for an embedding model, which has a pooler.
+        model = type(model.base_model)._from_config(model.config, dtype=dtype)
     save(model, folder)
     return load(folder, type(model))
 
