@@ -66,6 +66,7 @@ UNPACKED = {
 RESTATED = {
     ("llama4_text", "mxfp4a16"): ("experts", "nvfp4a16"),
     ("deepseek_v3", "w4afp8"): ("fused_qkv_a_proj", "w4a16"),
+    ("mamba2", "w4afp8"): ("in_proj", "w4a16"),
     ("qwen3_next", "w4afp8"): ("in_proj_ba", "w4a16"),
     ("qwen3_5", "w4afp8"): ("in_proj_ba", "w4a16"),
 }
