@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torch._dynamo.testing
 from architectures import tiny
 from qat_helpers import (
     assert_equal,
@@ -306,3 +307,13 @@ def test_llama_4_is_exported_with_packed_experts(tmp_path, recipe):
     assert not export(model, tmp_path)
     assert "model.layers.1.feed_forward.experts.3.up_proj.weight_packed" in for_servers(tmp_path)
     assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+def test_a_rounded_embedding_and_head_compile_once(fresh_compiler):
+    rules = {"embed_tokens": "w4a16", "lm_head": "w4a16", "*": "w4a16"}
+    model, batch = qat.prepare(build("tied", num_hidden_layers=1), rules).train(), tokens()
+    counter = torch._dynamo.testing.CompileCounter()
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for _ in range(4):
+        assert_equal(compiled(batch).logits, model(batch).logits)
+    assert counter.frame_count == 1
