@@ -84,6 +84,11 @@ def define_private_op(
     return op
 
 
+# When an older Inductor fuses CPU loops of different shapes, it forgets which op writes a buffer
+# that they read, and may run them before that op.
+_ORDERS_WRITES_ON_CPU = torch.__version__ >= "2.16.0a0"
+
+
 def inline_when_compiled(
     op: torch.library.CustomOpDef, real: Callable[..., object], applies: Callable[..., bool]
 ) -> None:
@@ -96,7 +101,11 @@ def inline_when_compiled(
     def functionalize(
         mode: Any, overload: object, types: Sequence[type], args: Sequence[object], kwargs: object
     ) -> object:
-        if not applies(*args) or any(kind.__name__ != "FunctionalTensor" for kind in types):
+        is_safe = _ORDERS_WRITES_ON_CPU or not any(
+            isinstance(arg, Tensor) and arg.device.type == "cpu" for arg in args
+        )
+        is_plain = all(kind.__name__ == "FunctionalTensor" for kind in types)
+        if not (is_safe and is_plain and applies(*args)):
             return mode.__torch_dispatch__(overload, types, args, kwargs)
         with mode:
             return real(*args)

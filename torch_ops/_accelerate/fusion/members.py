@@ -12,6 +12,7 @@ from torch_ops._accelerate.libraries import torch_nn
 from torch_ops._accelerate.norms import Norm
 from torch_ops._accelerate.replacement import Settings, VerificationCache, qualified_name
 from torch_ops._accelerate.wrappers import owner_of
+from torch_ops._core import compat
 from torch_ops._core.compat import REPLICATE, is_in_backward, is_plain_call
 from torch_ops._core.eager_interface import Shortcut
 
@@ -92,6 +93,8 @@ def norm_of(module: object) -> Norm | None:
 
 def _of_our_module(module: Module) -> object:
     """The modules of `torch_ops.nn` have no patch, and need no verification."""
+    if isinstance(module, compat.SCRIPT_MODULES):
+        return None
     cls: Any = type(module)
     return _of_our_class(cls) if qualified_name(cls.forward).startswith("torch_ops.") else None
 
