@@ -8,6 +8,9 @@ the whole tensor has one.
 In the formulas, `x` is an element, and `min`, `max` and `amax` are the lowest value, the highest
 value and the largest magnitude of its group. `round` rounds ties to even. docs/numerics.md says in
 which precision each step is computed.
+
+With `search=True`, the formula's scale is only the first candidate. Each group gets the candidate
+with the least squared error, which the `importance` of the call can weight by position.
 """
 
 import math
@@ -53,11 +56,13 @@ def _float_spec(
     min_range: float = 0.0,
     max_range: float = math.inf,
     tile_rows: int | None = None,
+    search: bool = False,
 ) -> Spec:
     exponent_bits, mantissa_bits, top = _FLOATS[format]
     return Spec(
         group_size, exponent_bits, mantissa_bits, -top, top, rule, scaling,
-        min_range=min_range, max_range=max_range, tile_rows=tile_rows, per_tensor=per_tensor
+        min_range=min_range, max_range=max_range, tile_rows=tile_rows, search=search,
+        per_tensor=per_tensor
     )  # fmt: skip
 
 
@@ -86,6 +91,10 @@ class _Checked(Scheme):
             self._reject("per_tensor", "True or False")
         if per_tensor and group_size is not None:
             self._reject("group_size", "None with per_tensor=True")
+
+    def _check_flag(self, name: str) -> None:
+        if not isinstance(getattr(self, name), bool):
+            self._reject(name, "True or False")
 
     def _check_choice(self, name: str, *choices: str) -> None:
         if not (isinstance(getattr(self, name), str) and getattr(self, name) in choices):
@@ -128,7 +137,9 @@ class _Int(_Checked):
     def _storage(self) -> Storage | None:
         if self.per_tensor or self.scale_dtype is torch.float16:
             return None
-        is_plain = self.bits == 8 and self.group_size is None and not self._spec().has_zero_points()
+        spec = self._spec()
+        is_per_token = self.bits == 8 and self.group_size is None
+        is_plain = is_per_token and not (spec.has_zero_points() or spec.search)
         return Storage(f"int{int(self.bits)}", "float", is_plain)
 
 
@@ -186,7 +197,11 @@ class SymmetricInt(_Int):
             instead of multiplied by its reciprocal, and the gradient passes everywhere.
         convention: The library whose roundings are reproduced. "torchao" multiplies by the scale's
             reciprocal. "compressed-tensors" divides by the scale, and the gradient then passes
-            everywhere. With `narrow_range` the two are the same.
+            everywhere. With `narrow_range` the two are the same. "vllm" needs `narrow_range`, and
+            derives the scale in float32, where the others round it to the input's dtype.
+        search: Whether to search for each group's scale. Elements are then divided by the scale,
+            and the gradient passes everywhere. Without `narrow_range` a scale may be negative, so
+            that the largest magnitude can take the lowest code.
 
     Example:
         >>> x = torch.tensor([-7.5, 0.4, 2.6, 7.5])
@@ -196,19 +211,25 @@ class SymmetricInt(_Int):
 
     _: KW_ONLY
     narrow_range: bool = False
-    convention: Literal["torchao", "compressed-tensors"] = "torchao"
+    convention: Literal["torchao", "compressed-tensors", "vllm"] = "torchao"
+    search: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.narrow_range, bool):
-            self._reject("narrow_range", "True or False")
-        self._check_choice("convention", "torchao", "compressed-tensors")
+        self._check_flag("narrow_range")
+        self._check_flag("search")
+        self._check_choice("convention", "torchao", "compressed-tensors", "vllm")
+        if self.convention == "vllm" and not self.narrow_range:
+            self._reject("narrow_range", 'True with convention="vllm"')
+        if self.search and self.per_tensor:
+            self._reject("search", "False with per_tensor=True")
 
     def _spec(self) -> Spec:
-        spec = self._spec_with(rules.SYMMETRIC)
-        if self.narrow_range:
-            return spec._replace(quant_min=-spec.quant_max, scaling=rules.DIVIDE)
-        return spec if self.convention == "torchao" else spec._replace(scaling=rules.DIVIDE)
+        spec = self._spec_with(rules.WIDE_ABS_MAX if self.convention == "vllm" else rules.SYMMETRIC)
+        if self.convention == "torchao" and not (self.narrow_range or self.search):
+            return spec
+        lowest = -spec.quant_max if self.narrow_range else spec.quant_min
+        return spec._replace(quant_min=lowest, scaling=rules.DIVIDE, search=self.search)
 
 
 @dataclass(frozen=True)
@@ -263,6 +284,10 @@ class Float8(_Checked):
         max_amax: An upper bound for the largest magnitude. Elements beyond it are clipped.
         block: The numbers of rows and columns of tiles that share a scale, such as (128, 128).
             Tiles cover the last two dimensions, and those at the edges may be smaller.
+        convention: The library whose roundings are reproduced. "torchao" rounds the scale to the
+            input's dtype. "vllm" derives it in float32, and `min_amax` is then 1/512 by default.
+            "deepgemm" also rounds it up to a power of two, and `min_amax` is by default 1e-4 for
+            tiles and 1e-10 otherwise.
 
     Example:
         >>> x = torch.tensor([1.1, 101.0, 448.0])
@@ -277,9 +302,11 @@ class Float8(_Checked):
     min_amax: float | None = None
     max_amax: float | None = None
     block: tuple[int, int] | None = None
+    convention: Literal["torchao", "vllm", "deepgemm"] = "torchao"
 
     def __post_init__(self) -> None:
         self._check_choice("format", "e4m3", "e5m2")
+        self._check_choice("convention", "torchao", "vllm", "deepgemm")
         self._check_groups(self.group_size, self.per_tensor)
         self._check_bound("min_amax")
         self._check_bound("max_amax")
@@ -299,16 +326,24 @@ class Float8(_Checked):
 
     def _spec(self) -> Spec:
         rows, columns = (None, self.group_size) if self.block is None else self.block
-        return _float_spec(
-            self.format, columns, rules.ABS_MAX, rules.DIVIDE, min_range=self.min_amax or 0.0,
-            max_range=self.max_amax or math.inf, tile_rows=rows, per_tensor=self.per_tensor
+        rule, least = {
+            "torchao": (rules.ABS_MAX, 0.0),
+            "vllm": (rules.WIDE_ABS_MAX, 1 / 512),
+            "deepgemm": (rules.WIDE_POWER, 1e-10 if rows is None else 1e-4),
+        }[self.convention]
+        most = self.max_amax or math.inf
+        spec = _float_spec(
+            self.format, columns, rule, rules.DIVIDE, min_range=self.min_amax or min(least, most),
+            max_range=most, tile_rows=rows, per_tensor=self.per_tensor
         )  # fmt: skip
+        is_wide = rule in rules.WIDE_RULES
+        return spec._replace(scale_dtype=number_of(torch.float32)) if is_wide else spec
 
     def _weight_spec(self) -> Spec:
         return self._spec()._replace(scale_dtype=number_of(torch.bfloat16))
 
     def _storage(self) -> Storage | None:
-        is_plain = self == Float8(group_size=self.group_size)
+        is_plain = self == Float8(group_size=self.group_size, convention=self.convention)
         return None if self.per_tensor else Storage(self.format, "float", is_plain)
 
 
@@ -360,6 +395,7 @@ class MX(_Checked):
             `ScaleCalculationMode`. "floor" rounds `log2(amax)` down, and "ceil" rounds it up.
             "even" rounds `amax` to the format's mantissa and then does as "floor" does. "rceil"
             rounds `amax / largest_value_of_format` up to a power of two.
+        search: Whether to try the two neighbouring powers of two as well.
 
     Example:
         >>> x = torch.linspace(0, 12, 32)
@@ -370,17 +406,20 @@ class MX(_Checked):
     format: Literal["e2m1", "e4m3", "e5m2"] = "e2m1"
     _: KW_ONLY
     scale_rounding: Literal["floor", "ceil", "rceil", "even"] = "even"
+    search: bool = False
 
     def __post_init__(self) -> None:
         self._check_choice("format", *_FLOATS)
         self._check_choice("scale_rounding", *_SCALE_ROUNDINGS)
+        self._check_flag("search")
 
     def _spec(self) -> Spec:
-        return _float_spec(self.format, 32, _SCALE_ROUNDINGS[self.scale_rounding], rules.RECIPROCAL)
+        rule = _SCALE_ROUNDINGS[self.scale_rounding]
+        return _float_spec(self.format, 32, rule, rules.RECIPROCAL, search=self.search)
 
     def _storage(self) -> Storage:
-        served = "even" if self.format == "e2m1" else "rceil"
-        return Storage(self.format, "e8m0", self.scale_rounding == served)
+        served = ("rceil", "even") if self.format == "e2m1" else ("rceil",)
+        return Storage(self.format, "e8m0", self.scale_rounding in served and not self.search)
 
 
 @dataclass(frozen=True)
@@ -397,6 +436,9 @@ class NVFP4(_Checked):
         convention: The library whose roundings are reproduced. "compressed-tensors" is the formula
             above, with float32 statistics. "torchao" stores the reciprocal of that global scale,
             and multiplies by reciprocals where the formula divides.
+        search: Whether to also try block scales that map `amax` to 4, 4.5, 5, 5.5, 6.5 and 7
+            instead of 6. No block scale exceeds 448, so a larger `amax` for the tensor leaves the
+            blocks near its largest magnitude more choice.
 
     Example:
         >>> x = torch.linspace(0, 6, 16)
@@ -406,21 +448,24 @@ class NVFP4(_Checked):
 
     _: KW_ONLY
     convention: Literal["compressed-tensors", "torchao"] = "compressed-tensors"
+    search: bool = False
 
     def __post_init__(self) -> None:
         self._check_choice("convention", "compressed-tensors", "torchao")
+        self._check_flag("search")
 
     def _spec(self) -> Spec:
+        rule, scaling = rules.GLOBAL_DIVISOR, rules.DIVIDE
         if self.convention == "torchao":
-            return _float_spec("e2m1", 16, rules.GLOBAL_FACTOR, rules.RECIPROCAL, per_tensor=True)
-        return _float_spec("e2m1", 16, rules.GLOBAL_DIVISOR, rules.DIVIDE, per_tensor=True)
+            rule, scaling = rules.GLOBAL_FACTOR, rules.RECIPROCAL
+        return _float_spec("e2m1", 16, rule, scaling, per_tensor=True, search=self.search)
 
     def _amax_headroom(self, wanted: int) -> int:
         # Torchao's own conversion goes by the exact magnitude.
         return 0 if self.convention == "torchao" else wanted
 
     def _storage(self) -> Storage | None:
-        return None if self.convention == "torchao" else Storage("e2m1", "e4m3", True)
+        return None if self.convention == "torchao" else Storage("e2m1", "e4m3", not self.search)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ struct CpuBackend {
 #define TORCH_OPS_SCHEME                                                                  \
   "int? group_size, int exponent_bits, int mantissa_bits, int quant_min, int quant_max, " \
   "int scale_rule, int scaling, int? scale_dtype, float? min_scale, float min_range, "    \
-  "float max_range, bool after_float8, int? tile_rows"
+  "float max_range, bool after_float8, int? tile_rows, bool search"
 #define TORCH_OPS_SOURCES "Tensor? range, Tensor? amax, Tensor? scale, Tensor? zero_point, "
 
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
@@ -60,15 +60,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   library.def(
       "_amax_into(Tensor input, int headroom, Tensor(a!) amax, Tensor(b!)? running, "
       "Tensor(c!)? outliers, Tensor(d!)? workspace) -> int");
-  library.def("_scheme_into(Tensor input, " TORCH_OPS_SOURCES TORCH_OPS_SCHEME
+  library.def("_scheme_into(Tensor input, " TORCH_OPS_SOURCES
+              "Tensor? importance, " TORCH_OPS_SCHEME
               ", Tensor(a!) output, Tensor(b!)? mask, Tensor(c!)? found_scale, Tensor(d!)? "
               "found_zero_point) -> ()");
   library.def(
       "_scheme_backward_into(Tensor grad, Tensor input, " TORCH_OPS_SOURCES TORCH_OPS_SCHEME
       ", Tensor(a!) grad_input, Tensor(b!)? grad_scale, Tensor(c!)? grad_zero_point) -> ()");
-  library.def("_codes_into(Tensor input, Tensor? range, Tensor? amax, " TORCH_OPS_SCHEME
-              ", Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zero_points, Tensor(d!)? "
-              "global_scale) -> ()");
+  library.def(
+      "_codes_into(Tensor input, Tensor? range, Tensor? amax, Tensor? importance, " TORCH_OPS_SCHEME
+      ", Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zero_points, Tensor(d!)? "
+      "global_scale) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {

@@ -55,16 +55,17 @@ template <class Backend, class... Fields>
 struct SchemeOpsOf {
   static void forward(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor amax_tensor,
                       OptionalTensor scale_tensor, OptionalTensor zero_point_tensor,
-                      OptionalInt group_size, Fields... fields, Tensor output_tensor,
-                      OptionalTensor mask_tensor, OptionalTensor found_scale_tensor,
-                      OptionalTensor found_zero_point_tensor) {
+                      OptionalTensor importance_tensor, OptionalInt group_size, Fields... fields,
+                      Tensor output_tensor, OptionalTensor mask_tensor,
+                      OptionalTensor found_scale_tensor, OptionalTensor found_zero_point_tensor) {
     const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
         amax(kSchemeOp, "amax", amax_tensor), scale(kSchemeOp, "scale", scale_tensor),
-        zero_point(kSchemeOp, "zero_point", zero_point_tensor);
+        zero_point(kSchemeOp, "zero_point", zero_point_tensor),
+        importance(kSchemeOp, "importance", importance_tensor);
     Operand output(kSchemeOp, "output", output_tensor), mask(kSchemeOp, "mask", mask_tensor),
         found_scale(kSchemeOp, "found_scale", found_scale_tensor),
         found_zero_point(kSchemeOp, "found_zero_point", found_zero_point_tensor);
-    check_placement({&input, &range, &amax, &scale, &zero_point},
+    check_placement({&input, &range, &amax, &scale, &zero_point, &importance},
                     {&output, &mask, &found_scale, &found_zero_point});
 
     CheckedScheme scheme(input, group_size);
@@ -72,6 +73,7 @@ struct SchemeOpsOf {
     scheme.add_output(output);
     scheme.add_whole_range(range, amax);
     scheme.add_given(scale, zero_point);
+    scheme.add_importance(importance);
     scheme.add_mask(mask);
     scheme.add_found_qparams(found_scale, found_zero_point);
     scheme.run<Backend>();
@@ -104,21 +106,25 @@ struct SchemeOpsOf {
 
   // Writes the codes and the qparams, rather than the rounded values.
   static void quantize(Tensor input_tensor, OptionalTensor range_tensor, OptionalTensor amax_tensor,
-                       OptionalInt group_size, Fields... fields, Tensor codes_tensor,
-                       Tensor scales_tensor, OptionalTensor zero_points_tensor,
+                       OptionalTensor importance_tensor, OptionalInt group_size, Fields... fields,
+                       Tensor codes_tensor, Tensor scales_tensor, OptionalTensor zero_points_tensor,
                        OptionalTensor global_scale_tensor) {
     const Operand input(kSchemeOp, "input", input_tensor), range(kSchemeOp, "range", range_tensor),
-        amax(kSchemeOp, "amax", amax_tensor), absent(kSchemeOp, "scale", std::nullopt);
+        amax(kSchemeOp, "amax", amax_tensor),
+        importance(kSchemeOp, "importance", importance_tensor),
+        absent(kSchemeOp, "scale", std::nullopt);
     Operand codes(kSchemeOp, "codes", codes_tensor), scales(kSchemeOp, "scales", scales_tensor),
         zero_points(kSchemeOp, "zero_points", zero_points_tensor),
         global_scale(kSchemeOp, "global_scale", global_scale_tensor);
-    check_placement({&input, &range, &amax}, {&codes, &scales, &zero_points, &global_scale});
+    check_placement({&input, &range, &amax, &importance},
+                    {&codes, &scales, &zero_points, &global_scale});
 
     CheckedScheme scheme(input, group_size);
     scheme.add_scheme(fields...);
     scheme.add_codes(codes);
     scheme.add_whole_range(range, amax);
     scheme.add_given(absent, absent);
+    scheme.add_importance(importance);
     scheme.add_scales(scales, zero_points, global_scale);
     scheme.run<Backend>();
   }
@@ -127,6 +133,6 @@ struct SchemeOpsOf {
 template <class Backend>
 using SchemeOps =
     SchemeOpsOf<Backend, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, OptionalInt,
-                std::optional<double>, double, double, bool, OptionalInt>;
+                std::optional<double>, double, double, bool, OptionalInt, bool>;
 
 }  // namespace torch_ops::bindings

@@ -31,7 +31,7 @@ class CheckedScheme {
                   int64_t quant_max, int64_t scale_rule, int64_t scaling,
                   std::optional<int64_t> scale_dtype, std::optional<double> min_scale,
                   double min_range, double max_range, bool after_float8,
-                  std::optional<int64_t> tile_rows) {
+                  std::optional<int64_t> tile_rows, bool search) {
     const DType dtype = input_.dtype;
     const double tiny = dtype == DType::kFloat16   ? 0x1p-14
                         : dtype == DType::kFloat64 ? DBL_MIN
@@ -44,7 +44,8 @@ class CheckedScheme {
                min_scale.value_or(tiny),
                min_range,
                max_range,
-               after_float8};
+               after_float8,
+               search};
     if (!scheme_.traits()) fail(kSchemeOp, "scale_rule ", scale_rule, " is unknown");
     if (!dispatch_variant(scheme_, [](auto) { return true; })) {
       fail(kSchemeOp, "no kernel is built for this scale_rule, scaling and exponent_bits");
@@ -64,6 +65,10 @@ class CheckedScheme {
     }
     if (scheme_.rule == ScaleRule::kSignedMax && members_ > INT32_MAX) {
       fail(kSchemeOp, "group_size must fit in 32 bits with this scale_rule, got ", members_);
+    }
+    const bool can_search = dispatch_variant(scheme_, [](auto built) { return built.kCanSearch; });
+    if (search && (!can_search || is_plain_float())) {
+      fail(kSchemeOp, "search needs a block format, or symmetric integers that divide");
     }
     add_tiles(tile_rows);
   }
@@ -97,11 +102,13 @@ class CheckedScheme {
   void add_whole_range(const Operand& range, const Operand& amax) {
     check_range_of(input_, range);
     const bool has_global_scale = scheme_.traits()->has_global_scale;
-    const bool takes_one = scheme_.rule == ScaleRule::kAsymmetric ||
-                           scheme_.rule == ScaleRule::kSymmetric ||
-                           scheme_.rule == ScaleRule::kAbsMax;
+    const bool takes_one =
+        scheme_.rule == ScaleRule::kAsymmetric || scheme_.rule == ScaleRule::kSymmetric ||
+        scheme_.rule == ScaleRule::kAbsMax || scheme_.rule == ScaleRule::kWideAbsMax ||
+        scheme_.rule == ScaleRule::kWidePower;
     for (const Operand* whole : {&range, &amax}) {
-      if (*whole && !has_global_scale && (has_groups_ || !takes_one || scheme_.after_float8)) {
+      if (*whole && !has_global_scale &&
+          (has_groups_ || !takes_one || scheme_.after_float8 || scheme_.searches)) {
         whole->reject("does not go with a group_size, or with this scheme");
       }
     }
@@ -127,12 +134,29 @@ class CheckedScheme {
     scheme_.zero_point_dtype = zero_point.dtype;
   }
 
+  // The shape of `importance` must be some of the input's leading sizes, then ones, and then the
+  // input's last size.
+  void add_importance(const Operand& importance) {
+    if (!importance) return;
+    if (!scheme_.searches) importance.reject("needs a scheme that searches");
+    importance.has_dtype(compute_dtype(input_.dtype)).contiguous();
+    const Sizes sizes = importance.sizes;
+    if (sizes.empty() || sizes.back() != width_ || !serves_whole_rows(sizes, sizes.size() - 1)) {
+      importance.reject("must have the leading sizes of input, ", describe(input_.sizes),
+                        ", then ones, and then its last size, got ", describe(sizes));
+    }
+    if (input_.numel == 0) return;
+    pass_.importance = {importance.data, members_, Divider(width_ / members_),
+                        Divider(count_groups() / (importance.numel / width_))};
+  }
+
   void add_mask(const Operand& mask) {
     if (!mask) return;
     CheckedQuant quant(input_);
     quant.add_like_input(SegmentLayout::kWritten, *written_);
     quant.check_mask(mask);
-    if (has(Origin::kMinimum) || tile_rows_) mask.reject("does not go with this scheme");
+    if (has(Origin::kMinimum) || tile_rows_ || scheme_.searches)
+      mask.reject("does not go with this scheme");
     if (input_.numel == 0) return;
     if (members_ % 8 != 0) mask.reject("needs groups that fill whole bytes");
     if (written_->strides.back() != 1 || !quant.shape().is_dense(SegmentLayout::kWritten)) {
@@ -160,7 +184,8 @@ class CheckedScheme {
   }
 
   void add_grads(const Operand& grad, const Operand& of_scale, const Operand& of_zero_point) {
-    if (!dispatch_variant(scheme_, [](auto variant) { return variant.kHasBackward; })) {
+    if (scheme_.searches ||
+        !dispatch_variant(scheme_, [](auto variant) { return variant.kHasBackward; })) {
       fail(kSchemeOp, "this scale_rule and scaling pass every gradient, and have no backward pass");
     }
     grad_ = &grad.has_dtype(input_.dtype).has_shape(input_.sizes);
@@ -222,15 +247,19 @@ class CheckedScheme {
     }
   }
 
+  // Returns whether the first `count` of the sizes are some of the input's leading sizes followed
+  // by ones, so that each of their indices stands for whole rows of the input.
+  bool serves_whole_rows(Sizes sizes, size_t count) const {
+    while (count > 0 && sizes[count - 1] == 1) --count;
+    return sizes.size() <= input_.sizes.size() && (count == 0 || count < input_.sizes.size()) &&
+           std::equal(sizes.begin(), sizes.begin() + count, input_.sizes.begin());
+  }
+
   // The shape of `amax` must be some of the input's leading sizes followed by ones. It may not vary
   // along the input's last dimension, so each of its values serves whole rows.
   void add_amax(const Operand& amax) {
     if (amax.dtype != input_.dtype) amax.has_dtype(compute_dtype(input_.dtype));
-    size_t leading = amax.contiguous().sizes.size();
-    while (leading > 0 && amax.sizes[leading - 1] == 1) --leading;
-    if (amax.sizes.size() > input_.sizes.size() ||
-        (leading > 0 && leading == input_.sizes.size()) ||
-        !std::equal(amax.sizes.begin(), amax.sizes.begin() + leading, input_.sizes.begin())) {
+    if (!serves_whole_rows(amax.contiguous().sizes, amax.sizes.size())) {
       amax.reject("must have the leading sizes of input, ", describe(input_.sizes),
                   ", and then ones, got ", describe(amax.sizes));
     }

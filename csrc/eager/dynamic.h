@@ -47,7 +47,7 @@ struct Spec {
 namespace dynamic {
 
 TORCH_OPS_RECORD(kCall, "torch_ops._core.eager:ABSENT.dynamic", input, spec, scale, zero_point,
-                 qparams_have_group_dim, amax);
+                 qparams_have_group_dim, amax, importance);
 // The `mask` stays undefined here, because a call that makes one uses the node of `masked`.
 TORCH_OPS_RECORD(kSaved, "torch_ops._ops.quant.dynamic.passes:Saved", mask, input, scale,
                  zero_point, amax, strides, spec);
@@ -86,6 +86,7 @@ inline Tensors serve(Arguments arguments) {
   const Tensor& zero_point = inputs[kQuantInputs.zero_point] =
       tensor_of(arguments[kCall.zero_point]);
   const Tensor amax = tensor_of(arguments[kCall.amax]);
+  const Tensor importance = tensor_of(arguments[kCall.importance]);
   const Fields fields = fields_of(arguments[kCall.spec], kSpec.layout);
   const Spec spec{fields};
   require(input.dim() > 0);
@@ -109,8 +110,8 @@ inline Tensors serve(Arguments arguments) {
                          !spec.is_min_max() && fields[kSpec.tile_rows].isNone() &&
                          output.stride(-1) == 1 && group_size % 8 == 0;
   const Tensor mask = uses_mask ? masked::new_mask(input) : Tensor();
-  scheme_into(input, spec.find_range(input, amax), amax, scale, zero_point, spec.native(), output,
-              mask, found_scale, found_zero_point);
+  scheme_into(input, spec.find_range(input, amax), amax, scale, zero_point, importance,
+              spec.native(), output, mask, found_scale, found_zero_point);
 
   if (uses_mask) {
     masked::attach(input, output, mask);

@@ -10,15 +10,16 @@
 namespace torch_ops::eager::rounded_linear {
 
 TORCH_OPS_RECORD(kCall, "torch_ops._core.eager:ABSENT.rounded_linear", input, weight, bias, spec,
-                 amax);
+                 amax, importance);
 TORCH_OPS_RECORD(kInputs, "torch_ops._ops.quant.dynamic.linear:INPUTS", input, weight, bias);
-TORCH_OPS_RECORD(kSaved, "torch_ops._ops.quant.dynamic.linear:Saved", input, weight, amax, spec);
+TORCH_OPS_RECORD(kSaved, "torch_ops._ops.quant.dynamic.linear:Saved", input, weight, amax,
+                 importance, spec);
 
-inline Tensor round(const Tensor& weight, const Tensor& amax, Spec spec) {
+inline Tensor round(const Tensor& weight, const Tensor& amax, const Tensor& importance, Spec spec) {
   static const NativeOp scheme_into("_scheme_into", OnRefusal::kDecline);
   const Tensor rounded = empty_like(weight, weight.scalar_type()), none;
-  scheme_into(weight, spec.find_range(weight, amax), amax, none, none, spec.native(), rounded, none,
-              none, none);
+  scheme_into(weight, spec.find_range(weight, amax), amax, none, none, importance, spec.native(),
+              rounded, none, none, none);
   return rounded;
 }
 
@@ -31,7 +32,9 @@ inline Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
     const Spec spec{saved.tuple(kSaved.spec)};
     at::DimVector sizes(grad.sizes());
     sizes.back() = weight.size(1);
-    result[kInputs.input] = rows.mm(round(weight, saved.tensor(kSaved.amax), spec)).view(sizes);
+    const Tensor importance = contiguous(saved.tensor(kSaved.importance));
+    const Tensor rounded = round(weight, saved.tensor(kSaved.amax), importance, spec);
+    result[kInputs.input] = rows.mm(rounded).view(sizes);
   }
   if (needs[kInputs.weight]) {
     result[kInputs.weight] = rows.t().mm(input.reshape({-1, input.size(-1)}));
@@ -49,6 +52,7 @@ inline Tensors serve(Arguments arguments) {
   const Tensor& weight = inputs[kInputs.weight] = tensor_of(arguments[kCall.weight]);
   const Tensor& bias = inputs[kInputs.bias] = tensor_of(arguments[kCall.bias]);
   const Tensor amax = tensor_of(arguments[kCall.amax]);
+  const Tensor importance = tensor_of(arguments[kCall.importance]);
   const Fields fields = fields_of(arguments[kCall.spec], kSpec.layout);
   const Spec spec{fields};
   require(weight.defined() && weight.dim() == 2 && weight.device() == input.device() &&
@@ -58,13 +62,14 @@ inline Tensors serve(Arguments arguments) {
   Tensor output;
   {
     const at::AutoDispatchBelowADInplaceOrView untracked;
-    output = at::linear(input, round(weight, amax, spec), bias);
+    output = at::linear(input, round(weight, amax, importance, spec), bias);
   }
   if (records_grad(inputs)) {
     Saved saved(kSaved.layout);
     if (weight.requires_grad()) saved.tensor(kSaved.input) = input;
     saved.tensor(kSaved.weight) = weight;
     saved.tensor(kSaved.amax) = amax;
+    saved.tensor(kSaved.importance) = importance;
     saved.value(kSaved.spec) = tuple_of(fields);
     Node::attach(kGradient, inputs, output, std::move(saved));
   }

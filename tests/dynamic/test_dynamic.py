@@ -306,7 +306,7 @@ def test_opcheck(device, scheme):
     ops, fields, strides = torch.ops.torch_ops, scheme._spec(), x.stride()
     with_mask = scheme is GROUP_SCHEMES[0] or scheme is TENSOR_SCHEMES[1]
     for op, arguments in (
-        (ops._dynamic_fake_quantize, (x, None, None, None, strides, with_mask, False)),
+        (ops._dynamic_fake_quantize, (x, None, None, None, None, strides, with_mask, False)),
         (
             ops._dynamic_fake_quantize_backward,
             (x.detach().cos(), x.detach(), None, None, None, strides, [False] * 2),

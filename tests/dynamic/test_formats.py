@@ -224,3 +224,25 @@ def test_integers_by_the_convention_of_compressed_tensors(bits, dtype):
     assert torch.equal(output, library.fake_quantize(x, *qparams, arguments))
     assert torch.equal(quantize(x, scheme).dequantize(), output)
     assert torch.autograd.grad(output.sum(), x)[0].eq(1).all()
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("scheme", "top", "least"),
+    [
+        (SymmetricInt(8, narrow_range=True, convention="vllm"), 127, 0),
+        (Float8(convention="vllm"), 448, 1 / 512),
+        (Float8(convention="deepgemm"), 448, 1e-10),
+    ],
+    ids=str,
+)
+def test_the_servers_conventions_derive_scales_in_float32(device, dtype, scheme, top, least):
+    """tests/readers/test_vllm.py compares with vLLM itself."""
+    for x in inputs(dtype, device):
+        tiny = torch.finfo(dtype).tiny if top == 127 else 0
+        scales = (x.float().abs().amax(-1, True).clamp(min=least) / top).clamp(min=tiny)
+        if scheme.convention == "deepgemm":
+            scales = 2 ** scales.double().log2().ceil().float()
+        units = (x.float() / scales).clamp(-top, top)
+        codes = units.round().to(torch.int8) if top == 127 else units.to(torch.float8_e4m3fn)
+        assert_is(scheme, x, codes, scales, codes.float() * scales)

@@ -163,6 +163,6 @@ def test_torch_fx_records_one_node():
 def test_opcheck(device, scheme):
     x = noise((3, 5, 32), BF16, device).transpose(0, 1)
     results = torch.library.opcheck(
-        torch.ops.torch_ops._quantize.default, (x, None, *scheme._spec())
+        torch.ops.torch_ops._quantize.default, (x, None, None, *scheme._spec())
     )
     assert set(results.values()) == {"SUCCESS"}

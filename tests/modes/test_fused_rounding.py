@@ -163,6 +163,9 @@ SCHEMES = [
     schemes.MX(),
     schemes.MX("e4m3", scale_rounding="rceil"),
     schemes.Q4_0(),
+    schemes.SymmetricInt(8, narrow_range=True, convention="vllm"),
+    schemes.Float8(group_size=16, convention="deepgemm"),
+    schemes.SymmetricInt(4, group_size=32, scale_dtype=torch.bfloat16, search=True),
 ]
 
 

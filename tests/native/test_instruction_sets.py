@@ -19,6 +19,7 @@ KERNEL_TESTS = [
     "tests/dynamic/test_dynamic.py::test_widths",
     "tests/dynamic/test_dynamic.py::test_extreme_values",
     "tests/dynamic/test_dynamic.py::test_random_schemes",
+    "tests/dynamic/test_search.py::test_rows_of_any_width",
 ]
 
 

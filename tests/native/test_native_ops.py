@@ -84,6 +84,12 @@ BAD_COMBINATIONS = {
         (lambda a: {"amax": a["input"].clone()}, "amax must have the leading sizes of input"),
         (lambda a: {"group_size": 8}, "amax does not go with a group_size"),
     ],
+    "_scheme_into/search": [
+        (lambda a: {"search": False}, "importance needs a scheme that searches"),
+        (lambda a: {"importance": a["importance"][1:]}, "importance must have the leading sizes"),
+        (lambda a: {"importance": a["importance"].double()}, "importance must"),
+        (lambda a: {"scale_rule": 2, "scaling": 1}, "search needs a block format, or symmetric"),
+    ],
     "_scheme_into/tiles": [
         (lambda a: {"tile_rows": 0}, "tile_rows must be positive"),
         (lambda a: {"group_size": None}, "needs a group_size"),

@@ -113,6 +113,8 @@ LEGAL = [
     ("*per_tensor* _range* _amax*", "input", SIZES),
     ("_dynamic_fake_quantize", "input", {"fewer rows", "empty"}),  # The strides still fit.
     ("_quantize", "input", {*SIZES, *WIDTHS, "elsewhere", "meta"}),
+    ("_dynamic_fake_quantize/search", "input", {"fewer rows", "empty", "narrower"}),
+    ("_quantize/search", "input", {"fewer rows", "higher rank", "empty", "narrower"}),
     ("_dynamic_fake_quantize/amax _quantize/amax _codes_into*", "input", {"narrower"}),
     ("_dynamic*/amax _quantize/amax _scheme*/amax _amax_into", "amax running", {"rank 0"}),
     ("_codes_into/range", "scales zero_points", {"rank 0"}),

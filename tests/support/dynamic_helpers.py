@@ -6,6 +6,7 @@ import torch
 from helpers import assert_same_bits, with_grads
 
 from torch_ops import dynamic_fake_quantize, quantize
+from torch_ops._core.checks import compute_dtype
 from torch_ops._ops.quant.dynamic import codes, reference
 from torch_ops.schemes import MinMaxInt
 
@@ -20,8 +21,13 @@ def last(tensor, dim):
     return tensor if tensor is None or tensor.ndim == 0 else tensor.movedim(dim, -1)
 
 
-def by_reference(x, scheme, dim=-1, amax=None):
-    output = reference.fake_quantize(last(x, dim), scheme._spec(), amax=last(amax, dim))
+def widened(importance, x):
+    return None if importance is None else importance.to(compute_dtype(x.dtype))
+
+
+def by_reference(x, scheme, dim=-1, amax=None, importance=None):
+    operands = {"amax": last(amax, dim), "importance": widened(importance, x)}
+    output = reference.fake_quantize(last(x, dim), scheme._spec(), **operands)
     return output.movedim(-1, dim)
 
 
@@ -29,13 +35,14 @@ def as_bytes(tensor):
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
-def check_quantize(x, scheme, dim=-1, amax=None):
+def check_quantize(x, scheme, dim=-1, amax=None, importance=None):
     """Checks `quantize` against `dynamic_fake_quantize` and against the reference's codes.
 
     Codes mean nothing under a scale that is not finite, so then only the values are compared.
     """
-    found, spec = quantize(x, scheme, dim=dim, amax=amax), scheme._spec()
-    values, fake = found.dequantize(), dynamic_fake_quantize(x, scheme, dim=dim, amax=amax)
+    options = {"dim": dim, "amax": amax, "importance": importance}
+    found, spec = quantize(x, scheme, **options), scheme._spec()
+    values, fake = found.dequantize(), dynamic_fake_quantize(x, scheme, **options)
     if amax is not None:
         # With a given amax a NaN gets a finite scale, and most formats have no code for NaN.
         values, fake = (torch.where(x.isnan(), 0, tensor) for tensor in (values, fake))
@@ -46,7 +53,9 @@ def check_quantize(x, scheme, dim=-1, amax=None):
     source = last(x, dim)
     if spec.after_float8:
         source = reference.fake_quantize(source, reference.FLOAT8_STAGE)
-    for name, expected in codes.encode(source, spec, last(amax, dim)).items():
+    for name, expected in codes.encode(
+        source, spec, last(amax, dim), widened(importance, x)
+    ).items():
         actual = as_bytes(last(getattr(found, name), dim))
         torch.testing.assert_close(actual, as_bytes(expected).expand_as(actual), rtol=0, atol=0)
     return found

@@ -244,6 +244,11 @@ STEPS = {
     ),
     "fp8 tiles": (dynamic_step(schemes.Float8(block=(128, 128))), ["quantize_tiles"]),
     "mxfp4": (dynamic_step(schemes.MX()), ["quantize_resident"]),
+    "searched int4": (
+        dynamic_step(schemes.SymmetricInt(4, group_size=32, search=True)),
+        ["quantize_search"],
+    ),
+    "searched mxfp4 codes": (codes_step(schemes.MX(search=True)), ["quantize_search"]),
     "transposed q4_0": (dynamic_step(schemes.Q4_0(), layout="transposed"), ["quantize_crosswise"]),
     "mxfp4 codes": (codes_step(schemes.MX()), ["quantize_resident"]),
     "transposed mxfp4 codes": (codes_step(schemes.MX(), "transposed"), ["quantize_crosswise"]),

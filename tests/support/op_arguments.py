@@ -7,7 +7,7 @@ import torch
 import torch_ops._torch_ao.observing  # noqa: F401 (it registers the ops that load on first use)
 from torch_ops._ops.quant.dynamic import spec as rules
 from torch_ops._ops.quant.static import options
-from torch_ops.schemes import NVFP4, Float8
+from torch_ops.schemes import MX, NVFP4, Float8
 
 REGISTERED = sorted(
     name.removeprefix("torch_ops::")
@@ -84,6 +84,7 @@ def _table(shape, dtype):
     found |= {"exponent_bits": 0, "mantissa_bits": 0, "scale_dtype": 2, "min_scale": None}
     found |= {"min_range": 0.0, "max_range": math.inf, "after_float8": False}
     found |= {"per_tensor": False, "with_found": True, "tile_rows": None, "amax": None}
+    found |= {"search": False, "importance": None}
     found |= dict.fromkeys(("range", "scale", "zero_point", "grad_scale", "grad_zero_point"))
     found |= {"with_mask": width % 8 == 0, "wanted": [False] * 2}
     found |= {"mask": None if width % 8 else mask}
@@ -99,6 +100,10 @@ def _table(shape, dtype):
     nvfp4 = shared | dict(zip(rules.Spec._fields, NVFP4()._spec(), strict=True))
     nvfp4 |= {"codes": ((rows, width // 2), torch.uint8), "zero_points": None}
     nvfp4 |= {"scales": ((rows, width // 16), torch.uint8), "global_scale": per_row}
+    searched = none_found | dict(zip(rules.Spec._fields, MX(search=True)._spec(), strict=True))
+    searched |= {"group_size": 8, "importance": ((width,), real), "mask": None, "with_mask": False}
+    searched |= {"codes": nvfp4["codes"], "scales": ((rows, width // 8), torch.uint8)}
+    searched |= {"zero_points": None, "global_scale": None}
     tiles = none_found | dict(zip(rules.Spec._fields, Float8(block=(4, 8))._spec(), strict=True))
     tiles["mask"] = None
 
@@ -193,6 +198,10 @@ def _table(shape, dtype):
         | {"range": ((2,), real), "scales": ((1,), real), "zero_points": ((1,), torch.int32)},
         "_codes_into/amax": nvfp4,
         "_scheme_into/amax": shared,
+        "_dynamic_fake_quantize/search": searched,
+        "_quantize/search": searched,
+        "_codes_into/search": searched,
+        "_scheme_into/search": searched,
         "_scheme_into/tiles": tiles,
         "_scheme_backward_into/amax": shared,
         "_scheme_into": found,
@@ -230,6 +239,8 @@ def good_arguments(case, device):
     tensors = tensors_of(arguments)
     if "scale" in tensors:
         tensors["scale"].uniform_(0.1, 0.3)
+    if "importance" in tensors:
+        tensors["importance"].abs_()
     if case == "_keep_columns_into":  # a weight of zero makes the op keep every column
         tensors["weight"].zero_()
     if "from_output" in case:  # imitates a forward pass that kept only the first column

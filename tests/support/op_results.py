@@ -190,7 +190,7 @@ def _spec_and_amax(a):
 
 
 def _codes(op, a):
-    results = codes.encode(a["input"], *_spec_and_amax(a))
+    results = codes.encode(a["input"], *_spec_and_amax(a), a["importance"])
     return {name: t.view(torch.uint8) if t.itemsize == 1 else t for name, t in results.items()}
 
 
@@ -202,7 +202,7 @@ def _scheme(op, a):
         shape = spec.shape_of_scales(x)
         given = [a[name].reshape(shape) for name in ("scale", "zero_point")]
         learned = given = [given[0].requires_grad_(), given[1].float().requires_grad_()]
-    output = dynamic.fake_quantize(x, spec, *given, amax=amax)
+    output = dynamic.fake_quantize(x, spec, *given, amax=amax, importance=a.get("importance"))
     grads = torch.autograd.grad(output, [x, *learned], a.get("grad", torch.ones_like(x)))
     results = {"output": output, "mask": _mask(grads[0] != 0)}
     results |= zip(("grad_input", "grad_scale", "grad_zero_point"), grads, strict=False)
@@ -267,6 +267,7 @@ _RETURNED = {
     "_dynamic_fake_quantize/amax": ["output", "mask"],
     "_dynamic_fake_quantize_backward/amax": ["grad_input"],
     "_quantize": ["codes", "scales", "zero_points"],
+    "_quantize/search": ["codes", "scales"],
     "_quantize/amax": ["codes", "scales", "global_scale"],
     "_dynamic_fake_quantize_backward": ["grad_input", "grad_scale", "grad_zero_point"],
 }

@@ -182,6 +182,9 @@ class Dice(random.Random):
                 schemes.NVFP4(convention="torchao"),
                 schemes.MX(format, scale_rounding=self.choice(["floor", "ceil", "rceil", "even"])),
                 schemes.Q4_0(),
+                self.choice([schemes.NVFP4(search=True), schemes.MX(format, search=True)]),
+                schemes.SymmetricInt(self.randint(2, 8), group_size=32, search=True),
+                schemes.Float8(block=tile, convention="deepgemm"),
                 schemes.Float8(block=tile, max_amax=self.choice([None, None, 2.0])),
                 schemes.SymmetricInt(
                     self.choice([4, 8]),
@@ -203,6 +206,9 @@ class Dice(random.Random):
             [
                 schemes.AsymmetricInt(bits, scale_dtype=scale_dtype, **whole),
                 schemes.SymmetricInt(bits, scale_dtype=scale_dtype, **whole),
+                schemes.SymmetricInt(bits, narrow_range=True, convention="vllm", **whole),
+                schemes.SymmetricInt(bits, group_size=size, scale_dtype=scale_dtype, search=True),
+                schemes.Float8(convention=self.choice(["vllm", "deepgemm"]), **whole),
                 schemes.MinMaxInt(bits, group_size=size),
                 schemes.Float8(
                     self.choice(["e4m3", "e5m2"]), max_amax=self.choice([None, 2.0]), **whole
@@ -222,4 +228,7 @@ class Dice(random.Random):
             sizes = [self.choice([1, size]) for size in outer]
             amax = (torch.rand(*sizes, 1, device=self.device) * 30).movedim(-1, dim)
         x, grad = (next(layouts)(t.movedim(-1, dim).contiguous()) for t in (x, grad))
-        return x, scheme, grad, {"dim": dim, "amax": amax}
+        options = {"dim": dim, "amax": amax}
+        if scheme._spec().search and self.random() < 0.7:
+            options["importance"] = torch.rand(width, device=self.device) ** 4
+        return x, scheme, grad, options

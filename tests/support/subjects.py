@@ -226,6 +226,14 @@ def _with_amax(scheme):
     )
 
 
+def _with_importance(scheme):
+    return _calls(
+        lambda x, given: torch_ops.dynamic_fake_quantize(x, scheme, importance=given),
+        lambda x, given: dynamic_reference.fake_quantize(x, scheme._spec(), importance=given),
+        torch.linspace(0.1, 3, WIDTH).square(),
+    )
+
+
 def _frozen(module):
     module(torch.linspace(-1.3, 1.9, 64))
     module.disable_observer()
@@ -323,6 +331,7 @@ DYNAMIC_QUANTIZERS = {
     "float8_per_tensor": lambda: _dynamic(schemes.Float8("e5m2", per_tensor=True, max_amax=2.0)),
     "float8_then_int4": lambda: _dynamic(schemes.Float8ThenInt4(group_size=8)),
     "narrow": lambda: _dynamic(schemes.SymmetricInt(4, group_size=8, narrow_range=True)),
+    "searched": lambda: _with_importance(schemes.SymmetricInt(4, group_size=8, search=True)),
     "float8_tiles": lambda: _dynamic(schemes.Float8(block=(2, 12))),
     "nvfp4": lambda: _dynamic(schemes.NVFP4()),
     "nvfp4_amax": lambda: _with_amax(schemes.NVFP4(convention="torchao")),

@@ -175,6 +175,7 @@ class Layer:
         zero_point: Tensor | None,
         qparams_have_group_dim: bool | None,
         amax: Tensor | None,
+        importance: Tensor | None,
     ) -> Any:
         """Rounds by a dynamic scheme's `Spec`, and returns the output.
 
@@ -194,5 +195,6 @@ class Layer:
         bias: Tensor | None,
         spec: tuple[object, ...],
         amax: Tensor | None,
+        importance: Tensor | None,
     ) -> Tensor | None:
         """Computes a linear layer whose weight is rounded by a dynamic scheme's `Spec`."""

@@ -172,7 +172,7 @@ def _product(
         amax = quantizer.amax_of(whole)
         if not adapters and not is_compiling() and quantizer.derives_scales:
             spec = quantizer.spec
-            served: Tensor | None = eager.layer.rounded_linear(x, weight, bias, spec, amax)
+            served: Tensor | None = eager.layer.rounded_linear(x, weight, bias, spec, amax, None)
             if served is not None:
                 return served
         rounded = quantizer.round(whole, amax)

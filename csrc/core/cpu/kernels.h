@@ -143,6 +143,7 @@ struct Kernels {
   // which a group's elements are not adjacent.
   void (*scheme_pass)(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       int64_t begin, int64_t end, void* scratch);
+  decltype(scheme_pass) search_pass;  // the same for a scheme that searches for its scales
   void (*act_and_mul)(const ActAndMul& args, const ElementwiseTile& tile);
   void (*act_and_mul_backward)(const ActAndMulBackward& args, const ElementwiseTile& tile);
   void (*rope)(const Rope& args, const ElementwiseTile& tile);

@@ -10,6 +10,7 @@
 #include "group_norm/cpu/kernels.inl"
 #include "norm/cpu/fusions.inl"
 #include "quant/dynamic/cpu/kernels.inl"
+#include "quant/dynamic/cpu/search.inl"
 #include "quant/static/cpu/elementwise.inl"
 #include "quant/static/cpu/reductions.inl"
 
@@ -23,6 +24,7 @@ const Kernels kKernels = {kName,
                           quant_gradients,
                           quant_range,
                           scheme_pass,
+                          search_pass,
                           act_and_mul<ActAndMul>,
                           act_and_mul<ActAndMulBackward>,
                           rope,

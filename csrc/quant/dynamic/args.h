@@ -33,6 +33,27 @@ struct GroupLayout {
   TORCH_OPS_HOST_DEVICE bool is_adjacent(int role) const { return steps[role] == 1 && rows == 1; }
 };
 
+// The order in which a search adds up a group's terms. The group is padded with zeros, and cut into
+// runs of kSearchRun. A run is summed by adding its second half to its first until one number is
+// left. The runs' sums are added in turn to kSearchTotals totals, which are then summed like a run.
+constexpr int kSearchRun = 32, kSearchTotals = 32;
+
+// The weights of the elements' squared errors in a search. The input's rows fall into sets of equal
+// size, and each set has one weight for each column, in the compute dtype.
+struct Importance {
+  const void* data;  // null if all elements weigh the same
+  int64_t members;
+  Divider groups_per_row, groups_per_set;
+
+  template <class Real>
+  TORCH_OPS_HOST_DEVICE const Real* of_group(int64_t number) const {
+    if (!data) return nullptr;
+    const int64_t earlier = groups_per_set.divide(number).quotient * groups_per_row.divisor();
+    return static_cast<const Real*>(data) +
+           (earlier + groups_per_row.divide(number).remainder) * members;
+  }
+};
+
 // The tensors of a forward pass or, if `grad` is not null, of a backward pass that works from the
 // input. A GroupLayout gives the offsets into `input`, `grad` and `written`.
 struct SchemePass {
@@ -67,8 +88,20 @@ struct SchemePass {
   // With `after_float8`, each group of the layout is a whole row, and this is the size of the
   // integer groups within it.
   int64_t inner_members;
+  Importance importance;
 
   TORCH_OPS_HOST_DEVICE bool has_whole_range() const { return range || amax.data; }
+
+  // Returns the range that the group with this number shares with others.
+  template <class T, class Real = Compute<T>>
+  TORCH_OPS_HOST_DEVICE Pair<Real> whole_range(const SchemeRules<T>& rules, int64_t number) const {
+    if (range) return *static_cast<const Pair<Real>*>(range);
+    const int64_t index = place_of_amax(number).quotient;
+    Real largest = std::fabs(amax.bytes == sizeof(Real) ? amax.stored<Real>(index)
+                                                        : widen(amax.stored<T>(index)));
+    if (!rules.has_global_scale) largest = rounded_to<T>(largest);
+    return {-largest, largest};
+  }
 
   // Returns the qparams of the group with this number. It calls `measure()` only if the rule needs
   // the group's own range, and sets `own` to the range that it used.
@@ -138,16 +171,6 @@ struct SchemePass {
   // Returns the index of a group's shared range, and the group's place among those that share it.
   TORCH_OPS_HOST_DEVICE Divider::Result place_of_amax(int64_t number) const {
     return has_many_amaxes ? groups_per_amax.divide(number) : Divider::Result{0, number};
-  }
-
-  template <class T, class Real = Compute<T>>
-  TORCH_OPS_HOST_DEVICE Pair<Real> whole_range(const SchemeRules<T>& rules, int64_t number) const {
-    if (range) return *static_cast<const Pair<Real>*>(range);
-    const int64_t index = place_of_amax(number).quotient;
-    Real largest = std::fabs(amax.bytes == sizeof(Real) ? amax.stored<Real>(index)
-                                                        : widen(amax.stored<T>(index)));
-    if (!rules.has_global_scale) largest = rounded_to<T>(largest);
-    return {-largest, largest};
   }
 };
 

@@ -71,7 +71,9 @@ struct Codec {
       const V codes = round_down(scaled(x) + (Real{0.5} - rules.quant_min));
       return {at_most(codes + rules.quant_min, rules.quant_max), ~0u};
     } else if constexpr (kOrigin == Origin::kZero) {
-      x = at_most(at_least(x, rules.quant_min * qparams.scale), rules.quant_max * qparams.scale);
+      const Real first = rules.quant_min * qparams.scale, last = rules.quant_max * qparams.scale;
+      const bool flips = qparams.scale < 0;  // Only a searched scale can be negative.
+      x = at_most(at_least(x, flips ? last : first), flips ? first : last);
       return {round_to_level(scaled<true>(x)), ~0u};
     } else if constexpr (kOrigin == Origin::kMinimum) {
       return {round_even(scaled<true>(x)) - qparams.zero_point, ~0u};

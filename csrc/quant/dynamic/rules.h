@@ -28,6 +28,7 @@ template <class T>
 struct SchemeRules {
   using Real = Compute<T>;
   using QParams = GroupQParams<Real>;
+  static constexpr Real kLargest = sizeof(Real) == 4 ? FLT_MAX : DBL_MAX;
 
   ScaleRule rule;
   DType scale_dtype;
@@ -51,9 +52,9 @@ struct SchemeRules {
         quant_max(scheme.format.quant_max),
         steps(scheme.traits()->steps),
         inverse_steps(1 / scheme.traits()->steps),
-        min_scale(rounded_to<T>(scheme.min_scale)),
-        min_range(rule == ScaleRule::kMinMax ? scheme.min_range : rounded_to<T>(scheme.min_range)),
-        max_range(rounded_to<T>(scheme.max_range)),
+        min_scale(bound(scheme.min_scale)),
+        min_range(bound(scheme.min_range)),
+        max_range(bound(scheme.max_range)),
         elements(scheme.format.exponent_bits, scheme.format.mantissa_bits),
         rounds_products(scale_dtype == dtype),
         rounds_codes(rounds_products &&
@@ -62,6 +63,7 @@ struct SchemeRules {
         packs_codes(scheme.format.code_bits() == 4),
         added_zero(rule == ScaleRule::kGlobalDivisor ? 0.0 : -0.0),
         code_offset(0x1.8p23f + (packs_codes && quant_min < 0 ? 8 : 0)),
+        searches_(scheme.searches),
         inverse_global_steps_(1 / (kTopBlockScale * scheme.traits()->steps)),
         top_exponent_(bits_as<Bits<Real>>(steps) >> kMantissaBits),
         exponent_carry_(rule == ScaleRule::kPowerCeil ? kMantissaMask
@@ -89,6 +91,7 @@ struct SchemeRules {
       if (Variant::kOrigin != Origin::kZero && rule == ScaleRule::kAsymmetric) {
         return asymmetric(range);
       }
+      if (Variant::kOrigin == Origin::kZero && is_wide()) return wide(largest(range));
       return qparams_of(scale_for(largest(range)), 0);
     }
   }
@@ -113,6 +116,12 @@ struct SchemeRules {
     return {scale, min_nan(rounded_to(scale_dtype, 1 / scale), kLargest), zero_point};
   }
 
+  // Returns the qparams for the nearest scale that the rule could store. It keeps its sign.
+  TORCH_OPS_HOST_DEVICE QParams qparams_near(Real scale) const {
+    const Real size = max_nan(rounded_to<T>(std::fabs(scale)), min_scale);
+    return qparams_of(scale < 0 ? -size : size, 0);
+  }
+
   // Returns the byte that stores a block format's scale. It is an e4m3 number in NVFP4, and an e8m0
   // number (a bare exponent) in the MX formats.
   TORCH_OPS_HOST_DEVICE uint8_t code_of_scale(const QParams& qparams) const {
@@ -121,11 +130,25 @@ struct SchemeRules {
   }
 
  private:
-  static constexpr Real kLargest = sizeof(Real) == 4 ? FLT_MAX : DBL_MAX;
   static constexpr Real kTopBlockScale = 448;
   static constexpr int kMantissaBits = sizeof(Real) == 4 ? 23 : 52;
   static constexpr int kBias = sizeof(Real) == 4 ? 127 : 1023;
   static constexpr Bits<Real> kMantissaMask = (Bits<Real>{1} << kMantissaBits) - 1;
+
+  TORCH_OPS_HOST_DEVICE bool is_wide() const { return rule >= ScaleRule::kWideAbsMax; }
+
+  // Converts a bound to the precision in which the rule applies it.
+  Real bound(double value) const {
+    return is_wide() || rule == ScaleRule::kMinMax ? Real(value) : rounded_to<T>(value);
+  }
+
+  TORCH_OPS_HOST_DEVICE QParams wide(Real largest) const {
+    Real scale = max_nan(over_steps(min_nan(max_nan(largest, min_range), max_range)), min_scale);
+    if (rule == ScaleRule::kWidePower && scale <= kLargest) {
+      scale = bits_as<Real>((bits_as<Bits<Real>>(scale) + kMantissaMask) & ~kMantissaMask);
+    }
+    return qparams_of(scale, 0);
+  }
 
   TORCH_OPS_HOST_DEVICE QParams asymmetric(Pair<Real> range) const {
     const Real low = min_nan(range.first, Real{0}), high = max_nan(range.second, Real{0});
@@ -191,12 +214,12 @@ struct SchemeRules {
   }
 
   // Divides as torch divides a tensor by a Python number. On CUDA, torch multiplies by the number's
-  // reciprocal.
-  TORCH_OPS_HOST_DEVICE static Real over(Real value, Real number, Real reciprocal) {
+  // reciprocal. A search does that on the CPU too, so that every device finds the same scale.
+  TORCH_OPS_HOST_DEVICE Real over(Real value, Real number, Real reciprocal) const {
 #ifdef __CUDA_ARCH__
     return rounded_product(value, reciprocal);
 #else
-    return value / number;
+    return searches_ ? value * reciprocal : value / number;
 #endif
   }
 
@@ -204,6 +227,7 @@ struct SchemeRules {
     return over(value, steps, inverse_steps);
   }
 
+  bool searches_;
   Real inverse_global_steps_;
   int top_exponent_;  // the exponent field of quant_max, which includes the bias
   // This is added to the bits of a magnitude. It carries into the exponent where an MX rule rounds

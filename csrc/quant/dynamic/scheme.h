@@ -28,6 +28,9 @@ enum class ScaleRule {
   // NVFP4. Each group has an e4m3 block scale, and the whole tensor has a global scale.
   kGlobalDivisor = 10,  // scale = block scale / global scale, as in compressed-tensors
   kGlobalFactor = 11,   // scale = block scale * global scale, as in torchao
+  // These two are kAbsMax as servers compute it, in the compute type and not in the input's dtype.
+  kWideAbsMax = 12,
+  kWidePower = 13,  // also rounds the scale up to a power of two
 };
 
 // How an element is converted to units of its scale. kReciprocal multiplies by the scale's
@@ -61,10 +64,12 @@ struct Scheme {
   Scaling scaling;
   DType scale_dtype;
   // Bounds on the scale, and on the range or largest magnitude that it is derived from.
-  // kAsymmetric, kSymmetric and kAbsMax use all three, and kMinMax uses only `min_range`.
+  // kAsymmetric, kSymmetric, kAbsMax and the wide rules use all three. kMinMax uses `min_range`.
   double min_scale, min_range, max_range;
   // Whether each row is first rounded with the scheme that `float8_stage` returns.
   bool after_float8 = false;
+  // Whether the rule's scale is only the first candidate of the search in search.inl.
+  bool searches = false;
   DType zero_point_dtype = DType::kInt32;
 
   static Scheme float8_stage(DType dtype) {
@@ -112,6 +117,9 @@ struct Scheme {
         return {{Origin::kZero, top, is_float && divides, true, true}};
       case ScaleRule::kGlobalFactor:
         return {{Origin::kZero, top, is_float && multiplies, true, true}};
+      case ScaleRule::kWideAbsMax:
+      case ScaleRule::kWidePower:
+        return {{Origin::kZero, top, divides}};
     }
     return std::nullopt;
   }
@@ -126,6 +134,7 @@ struct Variant {
   // Whether the input's gradient can differ from the incoming one, and so may need a kernel.
   static constexpr bool kHasBackward =
       kOrigin != Origin::kZero || (kIsFloat && kScaling == Scaling::kDivide);
+  static constexpr bool kCanSearch = kOrigin == Origin::kZero && kScaling != Scaling::kHalfUp;
 
   static bool serves(const Scheme& scheme) {
     const Scheme::RuleTraits traits = *scheme.traits();

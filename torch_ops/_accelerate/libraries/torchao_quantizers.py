@@ -173,7 +173,7 @@ class Intx(Quantizer):
         if is_usual and not is_dynamo_compiling() and not _widens_reciprocals(x):
             has_groups = type(config.granularity) is not granularity.PerToken
             results: _WithQParams | None = eager.layer.dynamic(
-                x, spec, None, None, has_groups, None
+                x, spec, None, None, has_groups, None, None
             )
             if results:
                 state = module.__dict__  # Module.__setattr__ takes as long as a kernel's launch

@@ -16,10 +16,10 @@ bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& lay
     if (!layout.is_adjacent(role)) scratch_bytes += size * element_bytes(pass.dtype);
   }
   const int64_t grain = ceil_div(kGrainElements, size);
+  const auto kernel = scheme.searches ? kernels().search_pass : kernels().scheme_pass;
   pool.parallel_for(layout.count, grain, [&](int64_t begin, int64_t end) {
     std::vector<double> scratch(ceil_div(scratch_bytes, sizeof(double)));
-    kernels().scheme_pass(pass, scheme, layout, begin, end,
-                          scratch.empty() ? nullptr : scratch.data());
+    kernel(pass, scheme, layout, begin, end, scratch.empty() ? nullptr : scratch.data());
   });
   return true;
 }

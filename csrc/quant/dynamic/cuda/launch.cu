@@ -6,6 +6,10 @@ namespace torch_ops::cuda {
 
 bool launch(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
             Stream stream) {
+  if (scheme.searches) {
+    launch_search(pass, scheme, layout, stream);
+    return true;
+  }
   if (launch_resident(pass, scheme, layout, stream)) return true;
   // Only the resident kernel runs both stages at once. Otherwise the caller launches each by
   // itself.

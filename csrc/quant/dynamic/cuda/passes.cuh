@@ -1,4 +1,4 @@
-// The work that a team of CUDA threads does on one group of a dynamic scheme. The four kernels
+// The work that a team of CUDA threads does on one group of a dynamic scheme. The five kernels
 // share this code, and differ only in how they hold a group's elements.
 //
 // Each kernel supplies a `Group` class with these members:
@@ -144,6 +144,13 @@ TORCH_OPS_DEVICE Compute<T> largest_in(Group& group) {
   return group.merge(largest, max_nan<Compute<T>>);
 }
 
+template <class T, class Group>
+TORCH_OPS_DEVICE Pair<Compute<T>> range_in(Group& group) {
+  Pair<Compute<T>> range{INFINITY, -INFINITY};
+  group.visit([&](const Part<T>& part) { range = merge_ranges(range, range_of(part.x)); });
+  return group.merge(range, merge_ranges<Compute<T>>);
+}
+
 // Returns the group's first element that has the largest magnitude, with its sign.
 template <class T, class Group>
 TORCH_OPS_DEVICE Compute<T> peak_in(Group& group) {
@@ -172,9 +179,7 @@ TORCH_OPS_DEVICE Pair<Compute<T>> measure(Group& group) {
     const Compute<T> largest = largest_in<T>(group);
     return {-largest, largest};
   } else {
-    Pair<Compute<T>> range{INFINITY, -INFINITY};
-    group.visit([&](const Part<T>& part) { range = merge_ranges(range, range_of(part.x)); });
-    return group.merge(range, merge_ranges<Compute<T>>);
+    return range_in<T>(group);
   }
 }
 
@@ -346,5 +351,9 @@ bool launch_tiles(const SchemePass& pass, const Scheme& scheme, const GroupLayou
 // The streaming kernel takes any layout, and any scheme without `after_float8`.
 void launch_streaming(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
                       Stream stream);
+
+// The kernel for the schemes that search for their scales takes any layout too.
+void launch_search(const SchemePass& pass, const Scheme& scheme, const GroupLayout& layout,
+                   Stream stream);
 
 }  // namespace torch_ops::cuda

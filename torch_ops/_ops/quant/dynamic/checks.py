@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_ops._core import checks
+from torch_ops._core import checks, routing
 from torch_ops._ops.quant.dynamic.spec import SCALE_DTYPES, Spec
 
 
@@ -101,3 +101,40 @@ def spread_over_leading(amax: Tensor, input: Tensor) -> Tensor:
         return amax
     leading = max([0, *(dim + 1 for dim, size in enumerate(amax.shape) if size != 1)])
     return amax.expand(*input.shape[:leading], *amax.shape[leading:]).contiguous()
+
+
+def check_importance(op: str, input: Tensor, importance: Tensor, spec: Spec, dim: int) -> None:
+    """Checks `importance`. Its values are checked only where that need not wait for a GPU."""
+    checks.check_tensor(op, "importance", importance)
+    if not spec.search:
+        checks.reject(op, "importance needs a scheme with search=True")
+    checks.check_strided(op, importance=importance)
+    checks.check_floating(op, "importance", importance.dtype)
+    checks.check_beside(op, "importance", importance, input)
+    if input.ndim == 0:
+        checks.reject(op, "importance needs an input with at least one dimension")
+    if importance.ndim != 1 or (not input.is_nested and len(importance) != _width(input, dim)):
+        where = "the last dimension of input" if input.is_nested else _describe(input, dim)
+        checks.reject(
+            op,
+            f"importance must be a vector with one value for each position along {where}: "
+            f"got shape {list(importance.shape)}",
+        )
+    if importance.is_cpu and routing.runs_eagerly(importance):
+        is_valid = (importance >= 0) & importance.isfinite()
+        if not is_valid.all():
+            bad = importance[~is_valid][0].item()
+            checks.reject(op, f"importance must be finite and not negative, got {bad}")
+
+
+def spread_importance(importance: Tensor, input: Tensor) -> Tensor:
+    """Converts an importance to the form that the kernels take, which broadcasts to the input.
+
+    It is either a vector, or has one row for each matrix of an input with three dimensions.
+    """
+    if importance.ndim == 2 and input.ndim == 3:
+        importance = importance.unsqueeze(1)
+    if importance.requires_grad:
+        importance = importance.detach()
+    real = checks.compute_dtype(input.dtype)
+    return (importance if importance.dtype is real else importance.to(real)).contiguous()

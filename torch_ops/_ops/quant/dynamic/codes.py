@@ -61,7 +61,9 @@ def pack(levels: Tensor, spec: Spec) -> Tensor:
     return nibbles[..., ::2] + 16 * nibbles[..., 1::2]
 
 
-def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
+def encode(
+    input: Tensor, spec: Spec, amax: Tensor | None, importance: Tensor | None = None
+) -> Tensors:
     """Quantizes `input`, and returns the tensors that `layouts` lists."""
     wanted, x = layouts(input, spec, amax), reference.in_groups(rounded(input), spec)
     found: dict[str, Tensor | None]
@@ -69,7 +71,7 @@ def encode(input: Tensor, spec: Spec, amax: Tensor | None) -> Tensors:
         codes, scale, middle = reference.encode_min_max(x, spec)
         found = {"scales": scale, "zero_points": middle}
     else:
-        qparams = reference.find_qparams(x, spec, amax)
+        qparams = reference.find_qparams(x, spec, amax, importance)
         scale, zero_point, _, block_scale, global_scale = qparams
         if zero_point is not None and reference.is_torchaos_int(spec):
             codes = reference.unclamped_codes(x, scale, zero_point)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_ops._core import checks, fx
 from torch_ops._ops.quant.dynamic import op, quantize_op
 from torch_ops._ops.quant.dynamic.checks import (
+    check_importance,
     check_input,
     check_packable,
     checked_amax,
@@ -20,7 +21,7 @@ from torch_ops._ops.quant.dynamic.spec import OP, Spec
 
 
 def _checked(
-    op: str, input: Tensor, spec: Spec, dim: int, amax: Tensor | None
+    op: str, input: Tensor, spec: Spec, dim: int, amax: Tensor | None, importance: Tensor | None
 ) -> tuple[int, Tensor | None]:
     """Checks the arguments, and returns `dim` as a negative number and `amax` for the kernels.
 
@@ -29,6 +30,8 @@ def _checked(
     dim = checked_dim(op, input, dim)
     if not input.is_nested:
         check_input(op, input, spec, dim)
+    if importance is not None:
+        check_importance(op, input, importance, spec, dim)
     if amax is None:
         return dim, None
     amax = moved(checked_amax(op, input, amax, spec, dim), dim, -1)
@@ -36,7 +39,12 @@ def _checked(
 
 
 def dynamic_fake_quantize(
-    input: Tensor, scheme: Scheme, *, dim: int = -1, amax: Tensor | None = None
+    input: Tensor,
+    scheme: Scheme,
+    *,
+    dim: int = -1,
+    amax: Tensor | None = None,
+    importance: Tensor | None = None,
 ) -> Tensor:
     """Rounds each row or group of `input` with a scale that is derived from its own values.
 
@@ -56,6 +64,9 @@ def dynamic_fake_quantize(
         amax: A value to use instead of the tensor's largest magnitude, for `NVFP4` and for schemes
             with `per_tensor=True`. It is a tensor on the input's device, with one element or with
             one for each index of the leading dimensions. It gets no gradient.
+        importance: For a scheme with `search=True`, how much the squared error of each position
+            along `dim` counts. It is a vector of finite numbers that are not negative, on the
+            input's device. None means that all count alike. It gets no gradient.
 
     Returns:
         A tensor of the input's shape and dtype. If the input is dense, it has its strides too.
@@ -65,20 +76,26 @@ def dynamic_fake_quantize(
         >>> torch_ops.dynamic_fake_quantize(torch.tensor([1.2, 7.0, 12.0, 70.0]), scheme)
         tensor([ 1.,  7., 10., 70.])
     """
-    is_plain = type(dim) is int and dim == -1 and amax is None
+    is_plain = type(dim) is int and dim == -1 and amax is None and importance is None
     if fx.has_proxy(input):
-        options = {} if is_plain else {"dim": dim, "amax": amax}
+        options = {} if is_plain else {"dim": dim, "amax": amax, "importance": importance}
         recorded: Tensor = fx.record_call(OP, input, scheme, **options)
         return recorded
     checks.check_tensor(OP, "input", input)
     spec = spec_of(scheme)
     if not is_plain:
-        dim, amax = _checked(OP, input, spec, dim, amax)
-    return moved(op.fake_quantize(moved(input, dim, -1), spec, amax=amax), -1, dim)
+        dim, amax = _checked(OP, input, spec, dim, amax, importance)
+    output = op.fake_quantize(moved(input, dim, -1), spec, None, None, amax, importance)
+    return moved(output, -1, dim)
 
 
 def quantize(
-    input: Tensor, scheme: Scheme, *, dim: int = -1, amax: Tensor | None = None
+    input: Tensor,
+    scheme: Scheme,
+    *,
+    dim: int = -1,
+    amax: Tensor | None = None,
+    importance: Tensor | None = None,
 ) -> Quantized:
     """Returns the codes and scales behind `dynamic_fake_quantize`, as a checkpoint stores them.
 
@@ -90,6 +107,7 @@ def quantize(
         dim: The dimension that rows and groups run along.
         amax: A value to use instead of the tensor's largest magnitude, as in
             `dynamic_fake_quantize`.
+        importance: The weights of a search's errors, as in `dynamic_fake_quantize`.
 
     Returns:
         A `Quantized`, which describes the shapes of its tensors. They have no gradient, and are
@@ -103,15 +121,17 @@ def quantize(
     """
     name = quantize_op.OP
     if fx.has_proxy(input):
-        recorded: Quantized = fx.record_call(name, input, scheme, dim=dim, amax=amax)
+        recorded: Quantized = fx.record_call(
+            name, input, scheme, dim=dim, amax=amax, importance=importance
+        )
         return recorded
     checks.check_tensor(name, "input", input)
     if input.is_nested:
         checks.reject(name, "input must not be nested: quantize its components")
     spec = spec_of(scheme, name)
-    dim, amax = _checked(name, input, spec, dim, amax)
+    dim, amax = _checked(name, input, spec, dim, amax, importance)
     check_packable(name, input, spec, dim)
-    found = quantize_op.quantize(moved(input, dim, -1), spec, amax)
+    found = quantize_op.quantize(moved(input, dim, -1), spec, amax, importance)
     parts = {key: moved(tensor, -1, dim) for key, tensor in found.items()}
     optional = parts.get("zero_points"), parts.get("global_scale")
     return Quantized(parts["codes"], parts["scales"], *optional, scheme, dim, input.dtype)

@@ -20,6 +20,7 @@ class Saved(NamedTuple):
     input: Tensor | None  # None if the weight is frozen
     weight: Tensor  # before rounding; the backward pass rounds it again, which saves a copy
     amax: Tensor | None
+    importance: Tensor | None
     spec: Spec
 
 
@@ -27,7 +28,9 @@ def _backward(saved: Saved, grads: Tensors, needs: Collection[str]) -> Grads:
     grad = grads["output"]
     rows, computed = grad.reshape(-1, grad.shape[-1]), {}
     if "input" in needs:
-        rounded = op.fake_quantize(saved.weight, saved.spec, amax=saved.amax)
+        rounded = op.fake_quantize(
+            saved.weight, saved.spec, None, None, saved.amax, saved.importance
+        )
         computed["input"] = rows.mm(rounded).view(*grad.shape[:-1], rounded.shape[1])
     if "weight" in needs and saved.input is not None:
         computed["weight"] = rows.t().mm(saved.input.reshape(-1, saved.input.shape[-1]))

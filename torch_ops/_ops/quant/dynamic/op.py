@@ -12,7 +12,7 @@ from torch_ops._core.router import Op, serve
 from torch_ops._core.sharding import Shards
 from torch_ops._core.strides import output_strides
 from torch_ops._ops.quant.dynamic import passes, reference
-from torch_ops._ops.quant.dynamic.checks import check_input
+from torch_ops._ops.quant.dynamic.checks import check_input, spread_importance
 from torch_ops._ops.quant.dynamic.spec import MIN_MAX, OP, Spec
 from torch_ops._ops.quant.precision import rounded
 
@@ -23,7 +23,11 @@ class Call(NamedTuple):
     scale: Tensor | None
     zero_point: Tensor | None
     amax: Tensor | None
+    importance: Tensor | None
     with_qparams: bool  # whether the results include "scale" and "zero_point" beside "output"
+
+    def operands(self) -> tuple[Tensor | None, ...]:
+        return self.scale, self.zero_point, self.amax, self.importance
 
 
 def fake_quantize(
@@ -32,27 +36,33 @@ def fake_quantize(
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
     amax: Tensor | None = None,
+    importance: Tensor | None = None,
 ) -> Tensor:
     """Rounds `input` by a scheme, in groups along its last dimension.
 
     A `scale` and a `zero_point` are for the rule `GIVEN`, and have the shape
-    `spec.shape_of_scales(input)`. An `amax` has the shape that `spread_over_leading` gives it.
+    `spec.shape_of_scales(input)`. An `amax` has the shape that `spread_over_leading` gives it. An
+    `importance` is as `spread_importance` takes it.
     """
+    if importance is not None:
+        importance = spread_importance(importance, input)
     if not is_dynamo_compiling():
-        output: Tensor | None = eager.layer.dynamic(input, spec, scale, zero_point, None, amax)
+        output: Tensor | None = eager.layer.dynamic(
+            input, spec, scale, zero_point, None, amax, importance
+        )
         if output is not None:
             return output
-    return serve(DYNAMIC, Call(input, spec, scale, zero_point, amax, False))["output"]
+    return serve(DYNAMIC, Call(input, spec, scale, zero_point, amax, importance, False))["output"]
 
 
 def fake_quantize_with_qparams(input: Tensor, spec: Spec) -> tuple[Tensor, Tensor, Tensor]:
     """Rounds a tensor that is not nested, and also returns each group's scale and zero point."""
     if not is_dynamo_compiling():
-        served = eager.layer.dynamic(input, spec, None, None, True, None)
+        served = eager.layer.dynamic(input, spec, None, None, True, None, None)
         if served is not None:
             output, scale, zero_point = served
             return output, scale, zero_point
-    results = serve(DYNAMIC, Call(input, spec, None, None, None, True))
+    results = serve(DYNAMIC, Call(input, spec, None, None, None, None, True))
     return results["output"], results["scale"], results["zero_point"]
 
 
@@ -69,16 +79,22 @@ def _on_kernels(call: Call, is_eager: bool) -> Tensors:
         and (spec.group_size or input.shape[-1]) % 8 == 0  # A group must fill whole bytes.
     )
     args = passes.Forward(
-        input, scale, zero_point, call.amax, strides, with_mask, call.with_qparams, spec
+        input,
+        scale,
+        zero_point,
+        call.amax,
+        call.importance,
+        strides,
+        with_mask,
+        call.with_qparams,
+        spec,
     )
     return passes.FORWARD(args, is_eager)
 
 
 def _reference(call: Call) -> Tensors:
     input, spec = call.input, call.spec
-    results = {
-        "output": reference.fake_quantize(input, spec, call.scale, call.zero_point, call.amax)
-    }
+    results = {"output": reference.fake_quantize(input, spec, *call.operands())}
     if call.with_qparams:
         qparams = reference.find_qparams(reference.in_groups(rounded(input), spec), spec)
         assert qparams.zero_point is not None
@@ -99,7 +115,7 @@ def shards_of(input: Tensor, spec: Spec, amax: Tensor | None) -> Shards:
 
 
 def local_operand(shards: Shards, tensor: Tensor | None) -> Tensor | None:
-    """Returns this process's part of a scale, a zero point or an amax, as a contiguous tensor."""
+    """Returns this process's part of one of a call's `operands`, as a contiguous tensor."""
     local = shards.parameter(tensor)
     return None if local is None else local.contiguous()
 
@@ -114,7 +130,7 @@ def _on_shards(call: Call) -> Tensors:
             "scale": shards.join(scale, shape),
             "zero_point": shards.join(zero_point, shape),
         }
-    operands = [local_operand(shards, t) for t in (call.scale, call.zero_point, call.amax)]
+    operands = [local_operand(shards, t) for t in call.operands()]
     return {"output": shards.join(fake_quantize(shards.local(call.input), spec, *operands))}
 
 
@@ -128,11 +144,12 @@ def _on_components(call: Call) -> Tensors:
         checks.reject(
             OP, "a block must lie within the last two dimensions of a nested input of four or more"
         )
-    return {"output": nested.map_components(lambda x: fake_quantize(x, spec, amax=amax), input)}
+    operands = call.operands()
+    return {"output": nested.map_components(lambda x: fake_quantize(x, spec, *operands), input)}
 
 
 DYNAMIC: Op[Call, Tensors] = Op(
-    other_tensors=lambda call: (call.scale, call.zero_point, call.amax),
+    other_tensors=Call.operands,
     check=lambda call, route: check_input(OP, call.input, call.spec),
     on_kernels=_on_kernels,
     reference=_reference,

@@ -29,6 +29,7 @@ class Forward(NamedTuple):
     scale: Tensor | None
     zero_point: Tensor | None
     amax: Tensor | None
+    importance: Tensor | None
     strides: Sequence[int]  # of the output
     with_mask: bool  # whether to return the mask of the elements that were not clipped
     with_found: bool  # whether to return the scale and the zero point of each group
@@ -112,7 +113,7 @@ def _launch_forward(args: Forward, results: Tensors) -> None:
     input, amax, spec = args.input, args.amax, args.spec
     tensors = input, find_range(input, amax, spec), amax, args.scale, args.zero_point
     written = map(results.get, ("output", "mask", "scale", "zero_point"))
-    native.scheme_into(*tensors, *native_fields(spec), *written)
+    native.scheme_into(*tensors, args.importance, *native_fields(spec), *written)
 
 
 FORWARD = Pass(

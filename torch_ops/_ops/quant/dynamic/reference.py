@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_ops._core.checks import compute_dtype
-from torch_ops._ops.quant.dynamic import scales
+from torch_ops._ops.quant.dynamic import scales, search
 from torch_ops._ops.quant.dynamic import spec as rules
 from torch_ops._ops.quant.dynamic.scales import QParams
 from torch_ops._ops.quant.dynamic.spec import Spec
@@ -53,9 +53,19 @@ def _tile_of(input: Tensor, spec: Spec) -> tuple[int, int]:
     return min(spec.tile_rows or 1, input.shape[-2]), min(spec.group_size or 1, input.shape[-1])
 
 
-def find_qparams(x: Tensor, spec: Spec, amax: Tensor | None = None) -> QParams:
+def find_qparams(
+    x: Tensor, spec: Spec, amax: Tensor | None = None, importance: Tensor | None = None
+) -> QParams:
     """Returns the qparams of each group, shaped to broadcast against `x`."""
-    return scales.find(x, spec, None if amax is None else amax.unsqueeze(-1))
+    amax = None if amax is None else amax.unsqueeze(-1)
+    if not spec.search:
+        return scales.find(x, spec, amax)
+
+    def round_with(qparams: QParams) -> Tensor:
+        return _values_of(unclamped_levels(x, qparams, spec), qparams, spec, x.dtype)
+
+    weights = None if importance is None else in_groups(importance, spec)
+    return search.find(x, spec, amax, weights, round_with)
 
 
 def _passing(output: Tensor, x: Tensor, inside: Tensor | None) -> Tensor:
@@ -139,6 +149,10 @@ def levels_of(unclamped: Tensor, spec: Spec) -> Tensor:
     return scales.round_to_float(levels, spec.exponent_bits, spec.mantissa_bits)
 
 
+def _values_of(unclamped: Tensor, qparams: QParams, spec: Spec, dtype: torch.dtype) -> Tensor:
+    return cast(product(levels_of(unclamped, spec), qparams.scale.to(unclamped.dtype)), dtype)
+
+
 def is_torchaos_int(spec: Spec) -> bool:
     """Returns whether the scheme rounds as torchao's integers do, by the scale's reciprocal."""
     return spec.exponent_bits == 0 and spec.scaling == rules.RECIPROCAL
@@ -150,6 +164,7 @@ def fake_quantize(
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
     amax: Tensor | None = None,
+    importance: Tensor | None = None,
 ) -> Tensor:
     """Returns the fake-quantized input, with the gradient that the scheme defines.
 
@@ -165,15 +180,17 @@ def fake_quantize(
     elif scale is not None and zero_point is not None:
         scale, zero_point = rounded(scale).unsqueeze(-1), rounded(zero_point).unsqueeze(-1)
         output = _to_int(x, scale, zero_point, spec, True)
-    elif (qparams := find_qparams(x, spec, amax)).zero_point is not None and is_torchaos_int(spec):
+    elif is_torchaos_int(spec):
+        qparams = find_qparams(x, spec, amax)
+        assert qparams.zero_point is not None
         output = _to_int(x, qparams.scale, qparams.zero_point, spec, False)
     else:
+        qparams = find_qparams(x, spec, amax, importance)
         unclamped = unclamped_levels(x, qparams, spec)
-        values = levels_of(unclamped, spec) * qparams.scale.to(unclamped.dtype)
         # Under a given amax an infinite element has a finite output, which the straight-through
         # term `inf - inf` would turn into NaN.
         inside = None if amax is None else ~x.isinf()
         if not spec.passes_every_gradient():
             inside = unclamped.abs() <= spec.quant_max
-        output = _passing(cast(values, x.dtype), x, inside)
+        output = _passing(_values_of(unclamped, qparams, spec, x.dtype), x, inside)
     return out_of_groups(output, input, spec)

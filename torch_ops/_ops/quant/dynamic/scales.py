@@ -53,18 +53,43 @@ def finite_reciprocal(scale: Tensor) -> Tensor:
     return reciprocal(scale).to(real).clamp(-torch.finfo(real).max, torch.finfo(real).max)
 
 
+def _over(value: Tensor, number: float, spec: Spec) -> Tensor:
+    """Divides by a number. On CUDA torch multiplies by its reciprocal, and a search always does."""
+    if not spec.search:
+        return value / number
+    return (value.to(compute_dtype(value.dtype)) * (1 / number)).to(value.dtype)
+
+
+def _at_least_min_scale(scale: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
+    # Rounding is monotonic, so rounding after a clamp gives the same result as rounding before it.
+    least = torch.finfo(dtype).tiny if spec.min_scale is None else spec.min_scale
+    return rounded(scale.clamp(min=least))
+
+
+def near(scale: Tensor, x: Tensor, spec: Spec) -> QParams:
+    """Returns the nearest scale that the rule could store for `x`. It keeps its sign."""
+    size = _at_least_min_scale(cast(scale.abs(), x.dtype), spec, x.dtype)
+    size = cast(size, spec.dtype_of_scales(x))
+    return QParams(torch.where(scale < 0, -size, size))
+
+
 def _scale_for(span: Tensor, steps: float, spec: Spec) -> Tensor:
     """Divides a range or a largest magnitude by `steps`, within the scheme's bounds."""
+    dtype = span.dtype
+    if spec.scale_rule in rules.WIDE_RULES:
+        span = span.to(compute_dtype(dtype))
     span = span.clamp(min=spec.min_range)
     if spec.max_range != math.inf:  # The bound may be too large for a 16-bit dtype.
         span = span.to(compute_dtype(span.dtype)).clamp(max=spec.max_range).to(span.dtype)
-    min_scale = torch.finfo(span.dtype).tiny if spec.min_scale is None else spec.min_scale
-    # Rounding is monotonic, so rounding after a clamp gives the same result as rounding before it.
-    return rounded((rounded(span) / steps).clamp(min=min_scale))
+    scale = _at_least_min_scale(_over(rounded(span), steps, spec), spec, dtype)
+    if spec.scale_rule != rules.WIDE_POWER:
+        return scale
+    mantissa, exponent = _split(scale)
+    return torch.where(scale.isfinite(), (exponent + (mantissa > 1).to(scale.dtype)).exp2(), scale)
 
 
 def _from_range(x: Tensor, spec: Spec, amax: Tensor | None) -> QParams:
-    """Applies the rules ASYMMETRIC, SYMMETRIC and ABS_MAX."""
+    """Applies the rules ASYMMETRIC, SYMMETRIC and ABS_MAX, and the wide forms of the last."""
     if amax is not None:
         high = cast(rounded(amax).abs(), x.dtype)
         low = -high
@@ -107,7 +132,7 @@ def _split(x: Tensor) -> tuple[Tensor, Tensor]:
 def _power_of_two(largest: Tensor, spec: Spec) -> QParams:
     """Applies one of MX's four rules, whose scales are powers of two."""
     if spec.scale_rule == rules.POWER_OF_RATIO:
-        mantissa, exponent = _split(2 * (largest / spec.quant_max))
+        mantissa, exponent = _split(2 * _over(largest, spec.quant_max, spec))
         exponent = exponent - 1
         # Torchao takes the ceiling of a rounded logarithm. Just above a power of two, that
         # logarithm is still a whole number, and the ceiling does not raise it.
@@ -143,9 +168,9 @@ def _under_divisor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
 
 def _under_factor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
     """Applies torchao's NVFP4 rule: `scale = block_scale * global_scale`."""
-    factor = whole / (TOP_BLOCK_SCALE * spec.quant_max)
+    factor = _over(whole, TOP_BLOCK_SCALE * spec.quant_max, spec)
     factor = torch.where(factor == 0, 1, factor)
-    block = _to_block_scale(quotient(largest / spec.quant_max, factor), 2.0**-6)
+    block = _to_block_scale(quotient(_over(largest, spec.quant_max, spec), factor), 2.0**-6)
     inverse = quotient(reciprocal(factor), block).clamp(max=torch.finfo(block.dtype).max)
     return QParams(factor * block, None, inverse, block, factor)
 
@@ -156,7 +181,7 @@ def find(x: Tensor, spec: Spec, amax: Tensor | None = None) -> QParams:
     A scale for the whole tensor has the shape of `amax`, or one element if there is no `amax`.
     """
     x, rule = x.detach(), spec.scale_rule
-    if rule in (rules.ASYMMETRIC, rules.SYMMETRIC, rules.ABS_MAX):
+    if rule in (rules.ASYMMETRIC, rules.SYMMETRIC, rules.ABS_MAX, *rules.WIDE_RULES):
         return _from_range(x, spec, amax)
     x = x.to(compute_dtype(x.dtype))
     if rule == rules.SIGNED_MAX:

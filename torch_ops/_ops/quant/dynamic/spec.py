@@ -14,6 +14,7 @@ SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 ASYMMETRIC, SYMMETRIC, ABS_MAX, MIN_MAX, GIVEN, SIGNED_MAX = range(6)
 POWER_FLOOR, POWER_CEIL, POWER_EVEN, POWER_OF_RATIO = POWER_RULES = (6, 7, 8, 9)
 GLOBAL_DIVISOR, GLOBAL_FACTOR = GLOBAL_RULES = (10, 11)
+WIDE_ABS_MAX, WIDE_POWER = WIDE_RULES = (12, 13)
 # A scaling says how an element is divided by its scale and rounded. RECIPROCAL multiplies by
 # 1 / scale and DIVIDE divides, both with ties to even. HALF_UP multiplies, and rounds ties up.
 RECIPROCAL, DIVIDE, HALF_UP = range(3)
@@ -42,6 +43,7 @@ class Spec(NamedTuple):
     after_float8: bool = False  # whether each row is rounded to e4m3 first
     # If set, a group is a tile of this many rows by `group_size` columns. Edge tiles are cropped.
     tile_rows: int | None = None
+    search: bool = False  # whether the rule's scale is only the first candidate of a search
     # Whether there is a scale for the whole tensor: the only scale, or NVFP4's global scale.
     per_tensor: bool = False
 
