@@ -16,8 +16,10 @@ from serving_table import CARDS, TABLE, WEIGHTS, WITH_INPUTS
 from vllm_models import calibrate, pretrained, save
 from vllm_reader import VARIABLE, Reader, Refusal
 
-from torch_ops import qat, schemes
+from torch_ops import qat, quantize, schemes
+from torch_ops._ops.quant.dynamic import quantize_op
 from torch_ops.qat.exporting import servers
+from torch_ops.qat.recipes import NAMED
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get(VARIABLE), reason=f"{VARIABLE} does not name a folder with vLLM: `make vllm`"
@@ -313,3 +315,23 @@ def test_experts_that_are_too_narrow_for_w4afp8(serve):
     assert any("for inputs that are not rounded" in note for note in served.notes)
     for name, layer in served.layers.items():
         assert_scheme(name, layer, "w4a16" if "experts" in name else "w4afp8")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("card", ["H100"])
+def test_the_recipes_of_the_table_round_by_vllms_rules(reader_for, card, dtype):
+    x = (torch.randn(384, 512) * torch.logspace(-2, 3, 384)[:, None]).to(dtype)
+    tiles = quantize_op.quantize(x / 1e4, NAMED["fp8-block"].weights._weight_spec(), None)
+    tiles = tiles["codes"], tiles["scales"].float()
+    theirs = reader_for(card).round(x, *tiles)
+
+    def values(codes, scales):
+        return codes.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+
+    assert values(*theirs.pop("tiles")).equal(values(*tiles))
+    for recipe, (codes, scales) in theirs.items():
+        ours = quantize(x, NAMED[recipe].activations)
+        assert ours.scales.view(scales.dtype).equal(scales), recipe
+        # Here vLLM multiplies by a token's reciprocal scale. Its CUDA kernel divides, as we do.
+        differing = (ours.codes.float() != codes.float()).float().mean()
+        assert differing <= (1e-3 if recipe == "fp8" else 0), recipe

@@ -48,15 +48,23 @@ class Reader:
                 bufsize=0,
             )
 
-    def load(self, folder):
+    def _ask(self, path):
         if self.process.poll() is None:
-            self.process.stdin.write(os.fsencode(folder) + b"\n")
+            self.process.stdin.write(os.fsencode(path) + b"\n")
         if not self.process.stdout.readline():
             raise RuntimeError(f"vLLM's process ended:\n{(self.scratch / 'log').read_text()}")
         result = torch.load(self.scratch / "result.pt")
         if isinstance(result, str):
-            raise Refusal(f"{folder}\n{result}")
-        tensors, layers = result
+            raise Refusal(f"{path}\n{result}")
+        return result
+
+    def round(self, x, codes, scales):
+        """Has vLLM round `x` as an input, and the tiles with these codes and scales once more."""
+        torch.save((x, codes, scales), self.scratch / "tensors.pt")
+        return self._ask(self.scratch / "tensors.pt")
+
+    def load(self, folder):
+        tensors, layers = self._ask(folder)
         return Loaded(tensors, {name: Layer(*fields) for name, fields in layers.items()})
 
     def close(self):

@@ -1,7 +1,8 @@
 """Loads checkpoints with vLLM's own loader, in a process of its own. `vllm_reader.py` starts it.
 
 The arguments are a compute capability and a scratch folder. For each checkpoint that a line of the
-input names, it saves what vLLM holds in the scratch folder, and answers with an empty line.
+input names, it saves what vLLM holds in the scratch folder, and answers with an empty line. A line
+may also name a file with a tensor, which vLLM then rounds.
 """
 
 import os
@@ -124,6 +125,25 @@ def read(folder, scratch, inputs):
     return tensors, layers
 
 
+def round_tensor(file):
+    """Returns the codes and scales of a matrix under those of vLLM's rules that need no GPU."""
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.quantization.input_quant_fp8 import GroupShape, QuantFP8
+    from vllm.model_executor.layers.quantization.utils import fp8_utils, mxfp8_utils
+
+    x, codes, scales = torch.load(file)
+    with set_current_vllm_config(VllmConfig()):
+        tokens = QuantFP8(False, GroupShape.PER_TOKEN, use_ue8m0=False, compile_native=False)
+        groups = QuantFP8(False, GroupShape(1, 128), use_ue8m0=True, compile_native=False)
+    fp8_utils.requant_weight_ue8m0_inplace(codes, scales)
+    return {
+        "fp8": tokens.forward_native(x),
+        "fp8-block": groups.forward_native(x),
+        "mxfp8": mxfp8_utils._mxfp8_e4m3_quantize_torch(x),
+        "tiles": (codes, scales),
+    }
+
+
 def main():
     capability, scratch = int(sys.argv[1]), Path(sys.argv[2])
     answers = os.fdopen(os.dup(1), "w")
@@ -133,7 +153,8 @@ def main():
     inputs = watch_kernels()
     for line in sys.stdin:
         try:
-            result = read(line.rstrip("\n"), scratch, inputs)
+            path = line.rstrip("\n")
+            result = round_tensor(path) if os.path.isfile(path) else read(path, scratch, inputs)
         except Exception:
             result = traceback.format_exc()
         torch.save(result, scratch / "result.pt")

@@ -72,22 +72,26 @@ def _integers(bits: int, group_size: int | None) -> SymmetricInt:
     return replace(scheme, narrow_range=True)
 
 
-_INT8_TOKENS = SymmetricInt(8, narrow_range=True)
+_INT8_TOKENS = SymmetricInt(8, narrow_range=True, convention="vllm")
+_FP8_TOKENS = Float8(convention="vllm")
 NAMED = {
     "w2a16": Recipe(_integers(2, 32)),
     "w3a16": Recipe(_integers(3, 32)),
     "w4a16": Recipe(_integers(4, 32)),
     "w8a16": Recipe(_integers(8, None)),
     "w4a8": Recipe(_integers(4, 128), _INT8_TOKENS),
-    "w4afp8": Recipe(_integers(4, 128), Float8()),
+    "w4afp8": Recipe(_integers(4, 128), _FP8_TOKENS),
     "w8a8": Recipe(_integers(8, None), _INT8_TOKENS),
-    "fp8": Recipe(Float8(), Float8()),
+    "fp8": Recipe(Float8(), _FP8_TOKENS),
     "mxfp8": Recipe(MX("e4m3"), MX("e4m3", scale_rounding="rceil")),
-    "fp8-block": Recipe(Float8(block=(128, 128)), Float8(group_size=128)),
+    "fp8-block": Recipe(
+        Float8(block=(128, 128), convention="deepgemm"),
+        Float8(group_size=128, convention="deepgemm"),
+    ),
     "nvfp4a16": Recipe(NVFP4()),
     "mxfp4a16": Recipe(MX()),
     "nvfp4": Recipe(NVFP4(), NVFP4()),
-    "mxfp4": Recipe(MX(), MX()),
+    "mxfp4": Recipe(MX(), MX(scale_rounding="rceil")),
     "q4_0": Recipe(Q4_0()),
 }
 

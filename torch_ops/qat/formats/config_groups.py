@@ -114,7 +114,7 @@ def _weights_for(arguments: Mapping[str, Any]) -> Scheme:
 def _activations_for(arguments: Mapping[str, Any]) -> Scheme:
     """Returns the scheme that follows the servers' rule for such activations."""
     named = filter(None, (recipe.activations for recipe in NAMED.values()))
-    for scheme in (*named, Float8(group_size=arguments.get("group_size"))):
+    for scheme in (*named, Float8(group_size=arguments.get("group_size"), convention="vllm")):
         own = _arguments(scheme, is_input=True)
         if all(own.get(key) == arguments.get(key) for key in _ACTIVATION_KEYS):
             return scheme

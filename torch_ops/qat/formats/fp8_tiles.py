@@ -7,6 +7,7 @@ from torch_ops.qat.formats.base import Format, Layer, Matrix, Options, Target
 from torch_ops.qat.modules import wrappers
 from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.recipes import NAMED, Recipe
+from torch_ops.schemes import Float8
 
 
 class Fp8Tiles(Format):
@@ -15,8 +16,13 @@ class Fp8Tiles(Format):
     @staticmethod
     def holds(recipe: Recipe) -> bool:
         # Its readers take only tiles of 128 by 128, beside activations in groups of 128.
-        named = NAMED["fp8-block"]
-        return (recipe.weights, recipe.activations) == (named.weights, named.activations)
+        weights, inputs = recipe.weights, recipe.activations
+        return (
+            isinstance(weights, Float8)
+            and isinstance(inputs, Float8)
+            and weights == Float8(block=(128, 128), convention=weights.convention)
+            and inputs == Float8(group_size=128, convention=inputs.convention)
+        )
 
     @staticmethod
     def suits(target: Target) -> bool:
