@@ -29,7 +29,7 @@ QAT_LEVELS = [
     ["lora", "recording", "sampling", "select"],
     ["siblings", "arguments", "trained"],
     ["references"],
-    ["adapter_files", "baking", "exporting", "planning"],
+    ["adapter_files", "baking", "calibrating", "exporting", "planning"],
     ["additions", "gguf_export"],
     ["preparing"],
     ["loading"],

@@ -43,6 +43,58 @@ def test_two_processes_train_and_export(tmp_path, way):
     assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
 
 
+def importances(model):
+    from torch_ops.qat import layers
+
+    named = layers.prepared_by_name(model)
+    return {name: copies[-1][0].importances() for name, copies in named.items()}
+
+
+def calibrate_both(model, alone, shares_batches=False):
+    """The processes must find what one finds in all the batches, which then takes their values."""
+    from qat_helpers import tokens
+
+    from torch_ops import qat
+    from torch_ops.qat import layers
+
+    mask = torch.arange(9) < torch.tensor([[9], [5]])
+    batches = [{"input_ids": tokens(seed=seed), "attention_mask": mask} for seed in (2, 3)]
+    own = batches if shares_batches else [batches[dist.get_rank()]]
+    found, everyones = importances(qat.calibrate(model, own)), [None, None]
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        expected = importances(qat.calibrate(alone, batches))
+    assert any(expected.values())
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
+    dist.all_gather_object(everyones, found)
+    torch.testing.assert_close(*everyones, rtol=0, atol=0)
+    for name, copies in layers.prepared_by_name(alone).items():
+        for weight, importance in found[name].items():
+            copies[-1][0].set_importance(weight, importance)
+
+
+def check_calibration(folder):
+    from qat_helpers import assert_equal, build, logits, tokens
+    from torch.distributed.checkpoint import state_dict
+
+    from torch_ops import qat
+
+    def fresh():
+        torch.manual_seed(0)
+        return qat.prepare(build("mixture", num_hidden_layers=1), "w4a16")
+
+    ddp = torch.nn.parallel.DistributedDataParallel(fresh())
+    with pytest.raises(RuntimeError, match="cannot run batch 0"):
+        qat.calibrate(ddp, [tokens() + 1000 * dist.get_rank()])
+    assert not any(importances(ddp).values())
+    assert all(importances(qat.calibrate(ddp, [tokens()] * dist.get_rank())).values())
+    model, alone, resumed = sharded(fresh()), fresh(), sharded(fresh())
+    calibrate_both(model, alone)
+    state_dict.set_model_state_dict(resumed, state_dict.get_model_state_dict(model))
+    assert_equal(logits(resumed), logits(alone))
+    qat.export(resumed, folder)
+    return folder, logits(alone)
+
+
 def check(folder, kind, recipe, wrap, lora=None, dtype=torch.bfloat16):
     from qat_helpers import build, gradients, logits, with_lora
 
@@ -132,6 +184,7 @@ def ddp_and_fsdp2(folder):
 
     check_running_maxima(folder / "maxima")
     check_gguf(folder)
+    yield check_calibration(folder / "calibrated")
     check_refusals(sharded(qat.prepare(build(), "w4a16")), folder / "taken")
     yield check(folder / "ddp", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel)
     yield check(folder / "experts", "mixture", "w4a16", sharded)
@@ -170,7 +223,7 @@ def twins(kind, recipe, lora=False):
 
 def fsdp1(folder):
     from peft.utils.other import fsdp_auto_wrap_policy
-    from qat_helpers import logits, loss_of
+    from qat_helpers import logits, loss_of, tokens
     from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
@@ -201,12 +254,17 @@ def fsdp1(folder):
         with pytest.raises(ValueError, match="pass the FSDP module around it, or the Trainer"):
             qat.export(wrapped.module, folder / "never")
         assert torch.equal(logits(wrapped), trained)
+        calibrated = logits(qat.calibrate(wrapped, [tokens(seed=dist.get_rank())]))
+        assert not torch.equal(calibrated, trained)
+        wrapped.load_state_dict(wrapped.state_dict())
+        qat.export(wrapped, folder / f"{name}-calibrated")
+        yield folder / f"{name}-calibrated", calibrated
         if name != "lora":
-            assert torch.equal(logits(qat.bake(wrapped)), trained), name
+            assert torch.equal(logits(qat.bake(wrapped)), calibrated), name
 
 
 def distributed_config(folder):
-    from qat_helpers import logits, loss_of
+    from qat_helpers import logits, loss_of, tokens
     from transformers.distributed import DistributedConfig
 
     from torch_ops import qat
@@ -227,7 +285,8 @@ def distributed_config(folder):
             torch.optim.SGD(model.parameters(), 0.1).step()
             assert_took_that_step(logits(model))
         else:  # transformers' pipeline has no backward pass
-            assert torch.equal(logits(model), logits(qat.prepare(stock, recipe)))
+            qat.calibrate(model, [tokens()]), qat.calibrate(qat.prepare(stock, recipe), [tokens()])
+            assert torch.equal(logits(model), logits(stock))
         trained = logits(model)
         qat.export(model, folder / f"{kind}-{way}")
         yield folder / f"{kind}-{way}", trained
@@ -265,6 +324,7 @@ def check_torchs_styles(recipe, order):
     model = qat.prepare(model, recipe) if order == "prepare first" else model
     parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
     model = model if order == "prepare first" else qat.prepare(model, recipe)
+    qat.calibrate(model, [x]), qat.calibrate(alone, [x])
     assert_trains_alike(results(model), results(alone))
     assert_trains_alike(model.state_dict(), alone.state_dict())
 
@@ -282,6 +342,7 @@ def check_transformers_plan(folder, kind, recipe, sizes, lora=False, **options):
     config = DistributedConfig(**sizes)
     model = type(alone).from_pretrained(folder / "source", distributed_config=config)
     model, alone = qat.prepare(model, recipe), qat.prepare(alone, recipe)
+    calibrate_both(model, alone, shares_batches="tp_size" in sizes)
     if lora:
         model, alone = (with_lora(each, lora_dropout=0.1) for each in (model, alone))
         for name, parameter in alone.named_parameters():
@@ -355,7 +416,7 @@ def assert_frees_gathered_weights(engine):
 
 def deepspeed(folder):
     import deepspeed
-    from qat_helpers import logits, loss_of
+    from qat_helpers import logits, loss_of, tokens
     from transformers.integrations import HfDeepSpeedConfig
 
     from torch_ops import qat
@@ -385,7 +446,9 @@ def deepspeed(folder):
             assert_frees_gathered_weights(engine)
         engine.backward(loss_of(engine))
         engine.step()
-        assert_took_that_step(trained := logits(engine))
+        assert_took_that_step(before := logits(engine))
+        trained = logits(qat.calibrate(engine, [tokens(seed=dist.get_rank())]))
+        assert not torch.equal(trained, before)
         for inner, holder in (("engine", engine), ("module", engine.module)):
             qat.export(holder, folder / f"{name}-{inner}")
             yield folder / f"{name}-{inner}", trained

@@ -132,6 +132,17 @@ def test_the_switch_reaches_the_reference(tmp_path, model):
     assert_equal(trainer.ref_model(tokens()).logits, logits(model))
 
 
+@each_order
+def test_the_reference_is_calibrated_like_the_model(tmp_path, model, order):
+    if order == "prepare first":
+        qat.calibrate(qat.prepare(model, "w4a16"), [tokens()])
+    trainer = trainer_for("DPO", model, tmp_path, bf16=False)
+    if order != "prepare first":
+        qat.calibrate(qat.prepare(trainer, "w4a16"), [tokens()])
+    assert trainer.ref_model.model.layers[0].mlp.up_proj.input_importance is not None
+    assert_equal(logits(trainer.ref_model), logits(model))
+
+
 def test_copies_notice_their_trainer_and_a_baked_model_is_stock(tmp_path, model):
     attributes = set(vars(model))
     qat.prepare(model, "w4a16")

@@ -33,10 +33,13 @@ def _prepare_fused(attention: Module, name: str, fused: Module) -> None:
     first = preparations[0]
     spec = first.weights["weight"].spec
     heights = [part.out_features for part in parts if isinstance(part, Linear)]
+    found_importances = (each.weights["weight"].importance for each in preparations)
+    importances = [None if each is None else each.tolist() for each in found_importances]
     if (
         len(preparations) < len(parts)
         or any(each.recipe != first.recipe for each in preparations)
         or spec.has_one_scale()
+        or any(importance != importances[0] for importance in importances)
         or not all(each.weights["weight"].derives_scales for each in preparations)
         or any(height % (spec.tile_rows or 1) for height in heights)
     ):
@@ -51,6 +54,8 @@ def _prepare_fused(attention: Module, name: str, fused: Module) -> None:
     for quantizer in preparation.inputs.values():
         if (maximum := quantizer.running_maximum(parts[0])) is not None:
             fused.get_buffer(quantizer.buffer).copy_(maximum)
+    assert isinstance(fused, layers.PreparedLayer)
+    fused.set_importance("weight", first.weights["weight"].importance)
     fused.train(attention.training)
 
 
@@ -61,7 +66,7 @@ def _on_registration(parent: Module, name: str, child: Module | None) -> None:
     if name in _FUSED_PROJECTIONS:
         _prepare_fused(parent, name, child)
     elif name == "model" and wrappers.is_tuner(parent):
-        adapter_files.save_maxima_with(parent, child)
+        adapter_files.save_state_with(parent, child)
     elif name == "base_layer" and wrappers.is_adapter(parent):
         if preparation := layers.preparation_of(child):
             if objection := lora.class_objection(parent, child):

@@ -170,7 +170,8 @@ def _product(
     else:
         whole = merged(weight, constants)
         amax = quantizer.amax_of(whole)
-        if not adapters and not is_compiling() and quantizer.derives_scales:
+        is_plain = quantizer.derives_scales and not quantizer.searches
+        if not adapters and not is_compiling() and is_plain:
             spec = quantizer.spec
             served: Tensor | None = eager.layer.rounded_linear(x, weight, bias, spec, amax, None)
             if served is not None:

@@ -98,7 +98,7 @@ def install(model: nn.Module, chosen: list[planning.Choice]) -> None:
     recording.start(model)
     references.watch(model)
     for tuner in [*filter(wrappers.is_tuner, model.modules())]:
-        adapter_files.save_maxima_with(tuner, tuner.get_submodule("model"))
+        adapter_files.save_state_with(tuner, tuner.get_submodule("model"))
 
 
 def _warn_of_large_weights(model: nn.Module, left: list[Weight]) -> None:

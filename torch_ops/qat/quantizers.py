@@ -1,8 +1,9 @@
 """The quantizers of a prepared layer. Each weight has one, and so has each rounded input.
 
 A quantizer owns a scheme and the state that goes with it. It is not a child module, because a
-pattern such as PEFT's `target_modules=".*proj.*"` would then match it. The tensors of its state are
-buffers of the layer, where `state_dict`, DDP and `functional_call` find them.
+pattern such as PEFT's `target_modules=".*proj.*"` would then match it. An input's running maximum
+is a buffer of the layer. A weight's importance is none, because FSDP would cast it, and DDP would
+broadcast it at every step. The layer adds it to its state_dict.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torch_ops._core.checks import compute_dtype
@@ -29,8 +31,10 @@ class SharedAmax(Protocol):
     def amax(self, fetch: Fetch | None) -> Tensor: ...
 
 
-def fake_quantize(tensor: Tensor, spec: Spec, amax: Tensor | None) -> Tensor:
-    rounded: Tensor = op.fake_quantize(tensor, spec, amax=amax)
+def fake_quantize(
+    tensor: Tensor, spec: Spec, amax: Tensor | None, importance: Tensor | None = None
+) -> Tensor:
+    rounded: Tensor = op.fake_quantize(tensor, spec, amax=amax, importance=importance)
     return rounded
 
 
@@ -41,8 +45,12 @@ class WeightQuantizer:
     scheme: Scheme
     headroom: int | None  # as in `magnitudes.amax_of`, or None if the scheme needs no amax
     shared: SharedAmax | None = None
+    # What a search weights the errors by, in float32: a value for each input, or a row of those for
+    # each expert. None means uniform. Its values never change: a layer gets a new quantizer.
+    importance: Tensor | None = None
+    first_expert: int = 0  # the first that this process computes, under expert parallelism
 
-    # Whether `round` is `fake_quantize` with `spec`, which the eager layer can then do itself.
+    # Whether `round` finds the scales from the weight, by the scheme's rule.
     derives_scales: ClassVar[bool] = True
 
     @property
@@ -52,7 +60,29 @@ class WeightQuantizer:
     @property
     def rule(self) -> object:
         """A value that is equal for two quantizers only if they round any weight alike."""
-        return self.scheme, self.headroom, self.shared
+        importance = None if self.importance is None else self.importance.tolist()
+        return self.scheme, self.headroom, self.shared, importance
+
+    @property
+    def searches(self) -> bool:
+        """Whether the scales are searched, so that the result depends on the importance."""
+        return self.derives_scales and self.spec.search
+
+    def move_to(self, device: torch.device) -> None:
+        """Keeps the importance on `device` from now on, unless it would lose its values there."""
+        is_usable = device.type != "meta" and not torch.is_inference_mode_enabled()
+        if self.importance is not None and is_usable:
+            self.importance = self.importance.to(device)
+
+    def _importance_for(self, weight: Tensor) -> Tensor | None:
+        if self.importance is None:
+            return None
+        if self.importance.device != weight.device and not is_compiling():
+            self.move_to(weight.device)  # FSDP and offloading move a weight without its layer.
+        importance = self.importance.to(weight.device)
+        if importance.ndim == 2 and weight.shape[0] != importance.shape[0]:
+            return importance.narrow(0, self.first_expert, weight.shape[0])
+        return importance
 
     def amax_of(self, weight: Tensor, fetch: Fetch | None = None) -> Tensor | None:
         """Returns the `amax` to round `weight` with, or None if the scheme finds what it needs.
@@ -73,14 +103,14 @@ class WeightQuantizer:
         return spec.tile_rows is None and (self.headroom is not None or not spec.per_tensor)
 
     def round(self, weight: Tensor, amax: Tensor | None) -> Tensor:
-        return fake_quantize(weight, self.spec, amax)
+        return fake_quantize(weight, self.spec, amax, self._importance_for(weight))
 
     def encode(self, weight: Tensor, amax: Tensor | None) -> Tensors | None:
         """Returns the codes and scales of `round`, or None if they would not fill whole bytes."""
         spec = self.spec
         if spec.packs_codes() and (spec.group_size or weight.shape[-1]) % 2:
             return None
-        return quantize_op.quantize(weight, spec, amax)
+        return quantize_op.quantize(weight, spec, amax, self._importance_for(weight))
 
     def decode(self, parts: Tensors, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Returns the values that the result of `encode` stands for."""
@@ -130,6 +160,12 @@ class InputQuantizer:
         counts = torch.zeros(2, dtype=torch.int32, device=running.device)
         layer.register_buffer(self.buffer, running)
         layer.register_buffer(self._counts, counts, persistent=False)
+
+    def set_range(self, layer: Module, largest: Tensor) -> None:
+        """Sets the running maximum as one batch with this largest magnitude would."""
+        running = self.running_maximum(layer)
+        if running is not None and self.headroom is not None and largest > 0:
+            self.set_state(layer, magnitudes.reference(largest, self.headroom).to(running.device))
 
     def repair_state(self, layer: Module, before: Tensor | None) -> None:
         """Corrects what a conversion or a load has done to the state, given its earlier maximum.

@@ -26,6 +26,7 @@ def record_of(holder: Module) -> records.Record:
                 0.0 if maximum is None or maximum.is_meta else float(maximum),
                 preparation.enabled,
                 quantizer.given if isinstance(quantizer, FixedQuantizer) else None,
+                quantizer.importance,
             )
     kind = next(k for k in type(model).__mro__ if not k.__name__.startswith("FSDP"))
     return records.Record(weights, False, kind.__name__, getattr(model, "dtype", None))

@@ -1,8 +1,8 @@
 """The files in which a checkpoint says how its model was prepared.
 
 Stock libraries ignore them. One is JSON, and holds the recipes and the running maxima. The other
-is in the format of safetensors, and is there only if some quantizers have fixed scales. It has
-another suffix, because servers load every `.safetensors` file of a folder.
+is in the format of safetensors, and is there only if some quantizers have importances or fixed
+scales. It has another suffix, because servers load every `.safetensors` file of a folder.
 """
 
 import dataclasses
@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     input_amax: float = 0.0  # the running maximum of its input, or 0 if there is none
     enabled: bool = True
     fixed: Tensors | None = None  # as in `FixedQuantizer`
+    importance: torch.Tensor | None = None  # as in `WeightQuantizer`
 
 
 class Record(NamedTuple):
@@ -68,13 +69,15 @@ def _replace(file: Path, content: bytes) -> None:
 def write(record: Record, folder: Path) -> None:
     entries = record.weights.items()
     fixed = {f"{key}:{n}": t for key, each in entries for n, t in (each.fixed or {}).items()}
-    if fixed:
+    tensors = fixed | {f"{k}:importance": e.importance for k, e in entries if e.importance is not None}
+    if tensors:
         from safetensors.torch import save
 
-        _replace(folder / SCALES_FILE, save({n: t.cpu().contiguous() for n, t in fixed.items()}))
+        _replace(folder / SCALES_FILE, save({n: t.cpu().contiguous() for n, t in tensors.items()}))
     recipes = [*dict.fromkeys(each.recipe for _, each in entries)]
     weights = {
         key: each._asdict() | {"recipe": recipes.index(each.recipe), "fixed": [*(each.fixed or ())]}
+        | {"importance": each.importance is not None}
         for key, each in entries
     }
     content = {"version": _VERSION, "recipes": recipes} | record._asdict()
@@ -89,7 +92,7 @@ def read(folder: Path) -> Record:
     if (version := json.loads(text)["version"]) != _VERSION:
         raise ValueError(f"its version is {version}, so upgrade torch_ops")
     content = json.loads(text, object_hook=_from_json)
-    has_scales = any(each["fixed"] for each in content["weights"].values())
+    has_scales = any(each["fixed"] or each.get("importance") for each in content["weights"].values())
     scales = load_file(folder / SCALES_FILE) if has_scales else {}
     weights = {
         key: Entry(
@@ -97,6 +100,7 @@ def read(folder: Path) -> Record:
             float(each["input_amax"]),
             bool(each["enabled"]),
             {name: scales[f"{key}:{name}"].clone() for name in each["fixed"]} or None,
+            scales[f"{key}:importance"] if each.get("importance") else None,
         )
         for key, each in content["weights"].items()
     }

@@ -4,20 +4,23 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from torch_ops.qat.layers.base import Preparation, PreparedLayer
+from torch_ops.qat.layers.base import Observer, Preparation, PreparedLayer
 from torch_ops.qat.layers.conv1d import PreparedConv1D
 from torch_ops.qat.layers.embedding import PreparedEmbedding
 from torch_ops.qat.layers.experts import PreparedExperts
 from torch_ops.qat.layers.linear import PreparedFalconLinear, PreparedLinear
 from torch_ops.qat.layers.llama4 import PreparedLlama4Experts
+from torch_ops.qat.modules import wrappers
 
 __all__ = [
+    "Observer",
     "Preparation",
     "PreparedLayer",
     "is_prepared",
     "kind_of",
     "preparation_of",
     "prepare_like",
+    "prepared_by_name",
     "prepared_in",
 ]
 
@@ -46,6 +49,15 @@ def prepared_in(model: Module) -> Iterator[tuple[PreparedLayer, Preparation]]:
             yield module, module._preparation
 
 
+def prepared_by_name(model: Module) -> dict[str, list[tuple[PreparedLayer, Preparation]]]:
+    """Lists each prepared layer, and PEFT's copies of it, under its name in the stock model."""
+    found: dict[str, list[tuple[PreparedLayer, Preparation]]] = {}
+    for name, module in wrappers.innermost(model).named_modules():
+        if isinstance(module, PreparedLayer) and module._preparation is not None:
+            found.setdefault(wrappers.plain_name(name), []).append((module, module._preparation))
+    return found
+
+
 def is_prepared(model: Module) -> bool:
     return any(prepared_in(model))
 
@@ -57,3 +69,6 @@ def prepare_like(module: Module, original: Preparation, parent: Module | None) -
     copied = kind.install(module, original.recipe, original.name, parent)
     copied.enabled, copied.watch = original.enabled, original.watch
     copied.weights |= {name: q for name, q in original.weights.items() if not q.derives_scales}
+    assert isinstance(module, PreparedLayer)
+    for name, quantizer in original.weights.items():
+        module.set_importance(name, quantizer.importance)

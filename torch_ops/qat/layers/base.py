@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import Self
@@ -11,9 +12,19 @@ from typing_extensions import Self
 from torch_ops._core import compat
 from torch_ops.qat import matmul
 from torch_ops.qat.merging import Adapter
-from torch_ops.qat.modules import placement, subclassing
+from torch_ops.qat.modules import parallel, placement, subclassing
 from torch_ops.qat.quantizers import InputQuantizer, WeightQuantizer
 from torch_ops.qat.recipes import Recipe
+
+# The keys of a layer's importances in its state_dict, for each of its weights in turn.
+_IMPORTANCE_KEYS = "input_importance", "inner_importance"
+
+
+class Observer(Protocol):
+    """Is shown what a layer multiplies its weights by, while `calibrate` runs the model."""
+
+    def observe(self, weight_name: str, x: Tensor, expert: int | None = None) -> None:
+        """Takes a weight's input, or the tokens that were sent to one of this process's experts."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,10 +39,26 @@ class Preparation:
     enabled: bool = True
     hook: RemovableHandle | None = None  # which keeps the parent from bypassing the layer
     watch: object = None  # see `additions.watch`
+    # The shape of an importance, for each weight that can have one. FSDP1 hides a weight's shape.
+    importance_shapes: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    observer: Observer | None = None
 
 
 def keep_parent_off_fast_path(*_: object) -> None:
     """Does nothing. A `TransformerEncoderLayer` calls its layers if any of them has a hook."""
+
+
+def _importance_attribute(key: str) -> property:
+    """Torch's checkpoints and `functional_call` expect an attribute for each key of a state."""
+
+    def get(layer: "PreparedLayer") -> Tensor | None:
+        name = layer._names_by_key().get(key)
+        return None if name is None else layer.importances().get(name)
+
+    def set(layer: "PreparedLayer", importance: Tensor | None) -> None:
+        layer._use_importance(layer._names_by_key()[key], importance)
+
+    return property(get, set)
 
 
 class PreparedLayer(subclassing.Mixin):
@@ -47,8 +74,12 @@ class PreparedLayer(subclassing.Mixin):
     # Whether `forward` takes the `adapters` of PEFT's linear wrapper. The weights of other kinds
     # can be adapted with PEFT's `target_parameters`.
     takes_adapters: ClassVar[bool] = False
+    # Whether the weights are stacks. The kind then shows an `Observer` each expert's tokens itself.
+    has_experts: ClassVar[bool] = False
 
     _preparation: Preparation | None = None
+
+    input_importance, inner_importance = map(_importance_attribute, _IMPORTANCE_KEYS)
 
     @staticmethod
     def weight_names(module: nn.Module) -> tuple[str, ...]:
@@ -66,6 +97,8 @@ class PreparedLayer(subclassing.Mixin):
         return preparation if preparation is not None and preparation.enabled else None
 
     def rounded_input(self, preparation: Preparation, weight_name: str, x: Tensor) -> Tensor:
+        if preparation.observer is not None:
+            preparation.observer.observe(weight_name, x)
         quantizer = preparation.inputs.get(weight_name)
         return x if quantizer is None else quantizer.round(self, x)
 
@@ -94,10 +127,59 @@ class PreparedLayer(subclassing.Mixin):
         pairs = zip(names, map(recipe._input_quantizer, self.input_buffers), strict=False)
         inputs = {weight: quantizer for weight, quantizer in pairs if quantizer is not None}
         before = self._preparation or Preparation(name, recipe, weights, inputs)
+        shapes = {name: self._importance_shape(name) for name in names if weights[name].searches}
         self._preparation = dataclasses.replace(
-            before, recipe=recipe, weights=weights, inputs=inputs
+            before, recipe=recipe, weights=weights, inputs=inputs, importance_shapes=shapes
         )
         return self._preparation
+
+    def _importance_shape(self, weight_name: str) -> tuple[int, ...]:
+        *experts, height, width = placement.shape_of(getattr(self, weight_name))
+        return (*experts, height if self.stores_transposed(self) else width)
+
+    def importances(self) -> dict[str, Tensor]:
+        """Returns the importances that are not uniform, under the names of their weights."""
+        quantizers = {} if self._preparation is None else self._preparation.weights
+        return {name: q.importance for name, q in quantizers.items() if q.importance is not None}
+
+    def set_importance(self, weight_name: str, importance: Tensor | None) -> None:
+        """Gives a weight a copy of `importance`, if the weight's scales are searched."""
+        if weight_name not in self._names_by_key().values():
+            return
+        if importance is not None:
+            with torch.inference_mode(False):
+                importance = importance.detach().to(torch.float32, copy=True).contiguous()
+        self._use_importance(weight_name, importance)
+        self._move_importances()
+
+    def _use_importance(self, weight_name: str, importance: Tensor | None) -> None:
+        """Replaces the quantizer, so that a backward pass that is still to come keeps its own."""
+        assert self._preparation is not None
+        weights, first = self._preparation.weights, parallel.first_expert(self)
+        weights[weight_name] = dataclasses.replace(
+            weights[weight_name], importance=importance, first_expert=first
+        )
+
+    def _move_importances(self) -> None:
+        for name, quantizer in self._preparation.weights.items() if self._preparation else ():
+            if quantizer.importance is not None:
+                quantizer.move_to(placement.device_of(self, getattr(self, name)))
+
+    def _names_by_key(self) -> dict[str, str]:
+        """Names the weights whose scales are searched, under the keys of their importances."""
+        quantizers = {} if self._preparation is None else self._preparation.weights
+        pairs = zip(_IMPORTANCE_KEYS, quantizers, strict=False)
+        return {key: name for key, name in pairs if quantizers[name].searches}
+
+    def importance_objection(self, weight_name: str, importance: object) -> str | None:
+        """Says why a stored value is no importance for a searched weight, or returns None."""
+        assert self._preparation is not None
+        shape = self._preparation.importance_shapes[weight_name]
+        if not isinstance(importance, Tensor) or importance.shape != shape:
+            return f"is not a tensor of the shape {[*shape]}"
+        if importance.is_meta or not (importance.isfinite() & (importance >= 0)).all():
+            return "has values that are missing, negative or not finite"
+        return None
 
     @classmethod
     def install(
@@ -138,10 +220,25 @@ class PreparedLayer(subclassing.Mixin):
         getattr(super(), compat.CONVERT)(function, recurse)
         for quantizer, maximum in before.items():
             quantizer.repair_state(self, maximum)
+        self._move_importances()
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        found = {key: getattr(self, key) for key in _IMPORTANCE_KEYS}
+        state |= {prefix + key: value for key, value in found.items() if value is not None}
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A missing importance is no error. The weight then keeps the one that it has."""
+        names = {prefix + key: name for key, name in self._names_by_key().items()}
+        others = {key: value for key, value in state.items() if key not in names}
+        super()._load_from_state_dict(others, prefix, *args)
+        errors = args[-1]
+        for key in filter(state.__contains__, names):
+            if objection := self.importance_objection(names[key], state[key]):
+                errors.append(f"torch_ops.qat: {key} {objection}")
+            else:
+                self.set_importance(names[key], state[key])
         for quantizer in self._input_quantizers():  # `assign=True` may have changed the device.
             quantizer.repair_state(self, quantizer.running_maximum(self))
 

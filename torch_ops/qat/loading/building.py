@@ -19,7 +19,7 @@ from torch_ops.qat.modules import wrappers
 
 _WEIGHTS, _DIFFUSERS_WEIGHTS = "model.safetensors", "diffusion_pytorch_model.safetensors"
 # The record has these too, and a stock model has no place for them.
-_RUNNING_MAXIMUM = re.compile(r"(.*\.)?(input|inner)_amax")
+_QUANTIZER_STATE = re.compile(r"(.*\.)?(input|inner)_(amax|importance)")
 
 
 class Value(Protocol):
@@ -137,7 +137,7 @@ def _values_of(contents: packed.Contents, model: nn.Module) -> dict[str, Value]:
         module = modules.get(name.rpartition(".")[0], nn.Identity())
         kind = layers.kind_of(module)
         matrix.is_transposed = kind is not None and kind.stores_transposed(module)
-    plain = {k: t for k, t in contents.plain.items() if not _RUNNING_MAXIMUM.fullmatch(k)}
+    plain = {k: t for k, t in contents.plain.items() if not _QUANTIZER_STATE.fullmatch(k)}
     return {**plain, **contents.packed}
 
 

@@ -40,14 +40,17 @@ def choices(folder: Path, model: nn.Module, entries: Entries) -> list[planning.C
         expected = entry.recipe.weights._spec().shape_of_scales(scales.turned(model, key))
         if entry.fixed and entry.fixed["scales"].shape != expected:
             files.refuse(folder, f"holds another model: the scales of {key} have another shape")
+        *experts, _, width = scales.turned(model, key).shape
+        if entry.importance is not None and entry.importance.shape != (*experts, width):
+            files.refuse(folder, f"holds another model: the importance of {key} has another shape")
         chosen.append(planning.Choice(weight, entry.recipe))
     return chosen
 
 
-def _layer_of(model: nn.Module, key: str) -> tuple[nn.Module, layers.Preparation, str]:
+def _layer_of(model: nn.Module, key: str) -> tuple[layers.PreparedLayer, layers.Preparation, str]:
     layer, _, attribute = key.rpartition(".")
     preparation = layers.preparation_of(module := model.get_submodule(layer))
-    assert preparation is not None
+    assert preparation is not None and isinstance(module, layers.PreparedLayer)
     return module, preparation, attribute
 
 
@@ -62,6 +65,7 @@ def restore(model: nn.Module, entries: Entries, prefers_rule: bool) -> None:
     for key, entry in entries.items():
         module, preparation, attribute = _layer_of(model, key)
         preparation.enabled = entry.enabled
+        module.set_importance(attribute, entry.importance)
         if entry.fixed and not (prefers_rule and rounds_to_itself(model, key)):
             scheme = entry.recipe.weights
             preparation.weights[attribute] = FixedQuantizer(scheme, None, given=entry.fixed)

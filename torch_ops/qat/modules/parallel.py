@@ -68,6 +68,15 @@ def holders_of(module: Module) -> list[Holder]:
     )
 
 
+def first_expert(module: Module) -> int:
+    """Returns the number of the first expert that this process computes for `module`."""
+    cell = _cells_of(module).get("implementation")
+    if cell is None:
+        return 0
+    dispatcher = cell.cell_contents
+    return int(dispatcher.ep_mesh.get_local_rank() * dispatcher.num_local_experts)
+
+
 class _OnDTensors:
     """Calls a linear layer's `forward` on DTensors, and returns the kind of tensor that it got."""
 
