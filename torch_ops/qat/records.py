@@ -69,14 +69,17 @@ def _replace(file: Path, content: bytes) -> None:
 def write(record: Record, folder: Path) -> None:
     entries = record.weights.items()
     fixed = {f"{key}:{n}": t for key, each in entries for n, t in (each.fixed or {}).items()}
-    tensors = fixed | {f"{k}:importance": e.importance for k, e in entries if e.importance is not None}
+    tensors = fixed | {
+        f"{k}:importance": e.importance for k, e in entries if e.importance is not None
+    }
     if tensors:
         from safetensors.torch import save
 
         _replace(folder / SCALES_FILE, save({n: t.cpu().contiguous() for n, t in tensors.items()}))
     recipes = [*dict.fromkeys(each.recipe for _, each in entries)]
     weights = {
-        key: each._asdict() | {"recipe": recipes.index(each.recipe), "fixed": [*(each.fixed or ())]}
+        key: each._asdict()
+        | {"recipe": recipes.index(each.recipe), "fixed": [*(each.fixed or ())]}
         | {"importance": each.importance is not None}
         for key, each in entries
     }
@@ -92,7 +95,9 @@ def read(folder: Path) -> Record:
     if (version := json.loads(text)["version"]) != _VERSION:
         raise ValueError(f"its version is {version}, so upgrade torch_ops")
     content = json.loads(text, object_hook=_from_json)
-    has_scales = any(each["fixed"] or each.get("importance") for each in content["weights"].values())
+    has_scales = any(
+        each["fixed"] or each.get("importance") for each in content["weights"].values()
+    )
     scales = load_file(folder / SCALES_FILE) if has_scales else {}
     weights = {
         key: Entry(

@@ -90,7 +90,9 @@ def _run(model: nn.Module, batch: object, number: int) -> None:
         if isinstance(batch, Mapping):
             model(**{name: _moved(value, device) for name, value in batch.items()})
         else:
-            model(*[_moved(value, device) for value in ([batch] if torch.is_tensor(batch) else batch)])
+            model(
+                *[_moved(value, device) for value in ([batch] if torch.is_tensor(batch) else batch)]
+            )
     except torch.OutOfMemoryError:  # Callers catch this by its class, to try smaller batches.
         raise
     except Exception as error:

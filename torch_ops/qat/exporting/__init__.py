@@ -21,7 +21,7 @@ def _check_calibrated(taken: snapshot.Snapshot) -> None:
     """Refuses a model that has no running maximum at all: it has not trained, or has lost them."""
     maxima = {k: w.input_amax for k, w in taken.weights.items() if w.recipe._needs_calibration()}
     if maxima and not any(maximum > 0 for maximum in maxima.values()):
-        advice = "load the state_dict that training saved, or run a batch in training mode"
+        advice = "load the state_dict that training saved, or call qat.calibrate"
         reason = f"its input's scale is not calibrated: {advice}"
         arguments.refuse("export", next(iter(maxima)), reason)
 

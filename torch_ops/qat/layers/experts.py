@@ -55,7 +55,9 @@ class PreparedExperts(PreparedLayer):
         for expert, weight in enumerate(weights):
             tokens = x[(top_k_index == expert).any(-1) & x.any(-1)]  # Padding arrives as zeros.
             bias = getattr(self, f"{first}_bias")[expert] if self.has_bias else None
-            inner = getattr(self, self._activation_name)(linear(tokens.to(weight.dtype), weight, bias))
+            inner = getattr(self, self._activation_name)(
+                linear(tokens.to(weight.dtype), weight, bias)
+            )
             observer.observe(first, tokens, expert)
             observer.observe(second, inner, expert)
 
