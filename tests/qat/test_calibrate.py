@@ -4,12 +4,14 @@ import collections
 import copy
 import functools
 import io
+import warnings
 
 import pytest
 import torch
 from qat_helpers import (
     assert_equal,
     build,
+    contents,
     export,
     gpt2_or_falcon,
     gradients,
@@ -82,7 +84,8 @@ class Products(torch.overrides.TorchFunctionMode):
             x, weight = args[function.__name__ == "addmm" :][:2]
             for rows, matrix in zip(x, weight, strict=True) if weight.ndim == 3 else [(x, weight)]:
                 rows = rows.reshape(-1, rows.shape[-1]).double()
-                self.inputs[self.names.get(matrix.data_ptr())].append(rows[rows.any(-1)])
+                rows = rows[rows.any(-1)] if weight.ndim == 3 else rows  # Llama 4's router zeroes.
+                self.inputs[self.names.get(matrix.data_ptr())].append(rows)
         return function(*args, **kwargs or {})
 
 
@@ -179,6 +182,7 @@ def test_the_ranges_of_activations_let_an_untrained_model_be_exported(tmp_path):
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_a_layer_rounds_by_its_importance_in_both_passes(recipe, device):
     layer, x = qat.prepare(nn.Linear(96, 37), recipe), uneven(50, 96)
+    nn.init.normal_(layer.weight)
     exact, uniform = linear(x, layer.weight, layer.bias), layer(x)
     qat.calibrate(layer.to(device), [x])
     assert (layer.cpu()(x) - exact).norm() < (uniform - exact).norm()
@@ -213,7 +217,7 @@ def test_each_expert_is_rounded_by_its_own_importance(kind):
         (3, TypeError, "batches must be a list"),
         (["some text"], TypeError, "each of batches must be"),
         ([torch.ones(2, 64), torch.full((2, 64), torch.nan)], ValueError, "0: .* NaN"),
-        ([torch.ones(2, 64), torch.ones(2, 48)], RuntimeError, "batch 1 .* cannot be multiplied"),
+        ([torch.ones(2, 64), torch.ones(2, 48)], RuntimeError, "cannot run batch 1 of batches"),
     ],
 )
 def test_bad_batches_change_nothing(batches, error, message):
@@ -231,7 +235,8 @@ def test_a_model_must_be_prepared_but_need_not_search():
     with pytest.raises(ValueError, match="calibrate: model is not prepared"):
         qat.calibrate(nn.Linear(64, 8), [torch.ones(64)])
     layer = qat.prepare(nn.Linear(64, 8), "fp8")
-    assert not importances(qat.calibrate(qat.calibrate(layer), [torch.ones(64)]))
+    assert not importances(qat.calibrate(layer, [torch.ones(64)]))
+    assert not importances(calibrated(recipe="q4_0"))
 
 
 @pytest.mark.versioned
@@ -303,6 +308,7 @@ def test_checkpoints_exports_and_baking_give_what_was_trained(tmp_path, kind, re
     export(resumed, tmp_path / "out")
     assert_equal(logits(load(tmp_path / "out")), logits(resumed))
     assert_equal(logits(qat.load(tmp_path / "out")), logits(resumed))
+    assert not any(b"_importance" in file for file in contents(tmp_path / "out").values())
     assert not importances(load(tmp_path / "saved"))
     assert_equal(logits(qat.bake(model)), expected)
     assert not importances(model)
@@ -327,7 +333,9 @@ def test_an_adapter_brings_its_importances(tmp_path, order):
     assert gradients(model)
     model.save_pretrained(tmp_path / "adapter")
     base = qat.prepare(load(tmp_path / "base"), INT4)
-    by_peft = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        by_peft = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     for each in (by_peft, qat.load(tmp_path / "adapter")):
         assert_equal(logits(each), logits(model))
     export(model, tmp_path / "out")
@@ -337,12 +345,18 @@ def test_an_adapter_brings_its_importances(tmp_path, order):
         peft.PeftModel.from_pretrained(other, tmp_path / "adapter")
 
 
-def test_an_uncalibrated_adapter_is_a_stock_one():
+@pytest.mark.parametrize("copied", ["k_proj", "mlp"])
+def test_an_uncalibrated_adapter_is_a_stock_one_and_loads_into_a_calibrated_model(copied):
     peft = pytest.importorskip("peft")
-    models = with_lora(qat.prepare(build(), INT4)), with_lora(build())
-    ours, stock = map(peft.get_peft_model_state_dict, models)
-    assert ours.keys() == stock.keys()
-    models[0].load_state_dict(models[1].state_dict())
+    options = {"modules_to_save": [copied], "target_modules": ["q_proj"]}
+    model, stock = (with_lora(m, **options) for m in (qat.prepare(build(), INT4), build()))
+    ours, theirs = map(peft.get_peft_model_state_dict, (model, stock))
+    assert ours.keys() == theirs.keys()
+    expected = copy.deepcopy(importances(qat.calibrate(model, BATCHES)))
+    assert len(peft.get_peft_model_state_dict(model)) == len(theirs) + 1
+    peft.set_peft_model_state_dict(model, theirs)
+    model.load_state_dict(stock.state_dict())
+    assert_equal(importances(model), expected)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -72,7 +72,7 @@ def _on_registration(parent: Module, name: str, child: Module | None) -> None:
             if objection := lora.class_objection(parent, child):
                 lora.refuse(preparation, objection)
             lora.connect(parent)
-    elif name == "original_module" and layers.preparation_of(child):
+    elif name == "original_module" and layers.is_prepared(child):
         lora.connect(parent)
     elif name == "base_model" and wrappers.is_from_peft(parent) and layers.is_prepared(child):
         arguments.check_mergeable("prepare", child)

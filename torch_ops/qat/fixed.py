@@ -34,7 +34,7 @@ class FixedQuantizer(WeightQuantizer):
     @property
     def spec(self) -> Spec:
         # With this scaling the spec says that every gradient passes.
-        return self.scheme._weight_spec()._replace(scaling=rules.DIVIDE)
+        return self.scheme._weight_spec()._replace(scaling=rules.DIVIDE, search=False)
 
     @property
     def rule(self) -> object:

@@ -11,7 +11,7 @@ from torch_ops._core import compat
 from torch_ops.qat import heads, layers
 from torch_ops.qat.merging import Adapter, merged, with_gains
 from torch_ops.qat.modules import subclassing, wrappers
-from torch_ops.qat.quantizers import Fetch
+from torch_ops.qat.quantizers import Fetch, Tensors
 
 PROMPT_OBJECTION = "a learned prompt cannot be merged into its weights: use LoRA"
 
@@ -192,6 +192,26 @@ class RoundingCopies(subclassing.Mixin):
                 layers.prepare_like(copied, preparation, None)
                 heads.watch_copy(copied, self.original_module)
 
+    def _importances(self: Any, adapter_name: str) -> Tensors:
+        """Returns the part of a copy's state that `adapter_files.Importances` saves instead.
+
+        PEFT would demand these keys of every adapter that it loads, calibrated or not.
+        """
+        has_copy = adapter_name in self.modules_to_save
+        state = self.modules_to_save[adapter_name].state_dict() if has_copy else {}
+        return {k: t for k, t in state.items() if k.rpartition(".")[2] in layers.IMPORTANCE_KEYS}
+
+    def adapter_state_dict_load_map(self, adapter_name: str) -> dict[str, str]:
+        found = super().adapter_state_dict_load_map(adapter_name)  # type: ignore[misc]
+        own = self._importances(adapter_name)
+        return {key: target for key, target in found.items() if key not in own}
+
+    def adapter_state_dict(self, adapter_name: str, state_dict: Tensors) -> Tensors:
+        own = self._importances(adapter_name)
+        whole = state_dict | {f"modules_to_save.{adapter_name}.{k}": t for k, t in own.items()}
+        found = super().adapter_state_dict(adapter_name, whole)  # type: ignore[misc]
+        return {key: tensor for key, tensor in found.items() if key not in own}
+
 
 def connect(wrapper: Module) -> None:
     """Has a wrapper of PEFT take part in the rounding of its layer, if it is one that has to."""
@@ -207,5 +227,6 @@ def connect(wrapper: Module) -> None:
 def connect_all(model: Module) -> None:
     """Connects the wrappers of all prepared layers in `model`."""
     for module in model.modules():
-        if any(map(layers.preparation_of, module.children())):
+        holds_copies = wrappers.is_a(module, "ModulesToSaveWrapper") and layers.is_prepared(module)
+        if holds_copies or any(map(layers.preparation_of, module.children())):
             connect(module)

@@ -170,10 +170,9 @@ def _product(
     else:
         whole = merged(weight, constants)
         amax = quantizer.amax_of(whole)
-        is_plain = quantizer.derives_scales and not quantizer.searches
-        if not adapters and not is_compiling() and is_plain:
-            spec = quantizer.spec
-            served: Tensor | None = eager.layer.rounded_linear(x, weight, bias, spec, amax, None)
+        if not adapters and not is_compiling() and quantizer.derives_scales:
+            rule = quantizer.spec, amax, quantizer.importance_for(weight)
+            served: Tensor | None = eager.layer.rounded_linear(x, weight, bias, *rule)
             if served is not None:
                 return served
         rounded = quantizer.round(whole, amax)

@@ -50,7 +50,7 @@ class WeightQuantizer:
     importance: Tensor | None = None
     first_expert: int = 0  # the first that this process computes, under expert parallelism
 
-    # Whether `round` finds the scales from the weight, by the scheme's rule.
+    # Whether `round` is `fake_quantize` with `spec`, which the eager layer can then do itself.
     derives_scales: ClassVar[bool] = True
 
     @property
@@ -74,7 +74,8 @@ class WeightQuantizer:
         if self.importance is not None and is_usable:
             self.importance = self.importance.to(device)
 
-    def _importance_for(self, weight: Tensor) -> Tensor | None:
+    def importance_for(self, weight: Tensor) -> Tensor | None:
+        """Returns the importance on the weight's device, for those experts that the weight has."""
         if self.importance is None:
             return None
         if self.importance.device != weight.device and not is_compiling():
@@ -103,14 +104,14 @@ class WeightQuantizer:
         return spec.tile_rows is None and (self.headroom is not None or not spec.per_tensor)
 
     def round(self, weight: Tensor, amax: Tensor | None) -> Tensor:
-        return fake_quantize(weight, self.spec, amax, self._importance_for(weight))
+        return fake_quantize(weight, self.spec, amax, self.importance_for(weight))
 
     def encode(self, weight: Tensor, amax: Tensor | None) -> Tensors | None:
         """Returns the codes and scales of `round`, or None if they would not fill whole bytes."""
         spec = self.spec
         if spec.packs_codes() and (spec.group_size or weight.shape[-1]) % 2:
             return None
-        return quantize_op.quantize(weight, spec, amax, self._importance_for(weight))
+        return quantize_op.quantize(weight, spec, amax, self.importance_for(weight))
 
     def decode(self, parts: Tensors, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Returns the values that the result of `encode` stands for."""

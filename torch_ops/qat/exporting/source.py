@@ -23,7 +23,7 @@ _ENTRIES = (
 # Matches what a quantized source stores for a weight, and captures the name of the layer.
 _QUANTIZED_PART = re.compile(
     r"(.*)\.(?:(?:weight|input|[kv])_(?:packed|shape|zero_point|g_idx|(?:global_)?scale(?:_inv)?)"
-    r"|\w*_(?:blocks|scales)|activation_scale|(?:input|inner)_amax)"
+    r"|\w*_(?:blocks|scales)|activation_scale|(?:input|inner)_(?:amax|importance))"
 )
 
 

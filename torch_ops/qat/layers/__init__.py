@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from torch_ops.qat.layers.base import Observer, Preparation, PreparedLayer
+from torch_ops.qat.layers.base import IMPORTANCE_KEYS, Observer, Preparation, PreparedLayer
 from torch_ops.qat.layers.conv1d import PreparedConv1D
 from torch_ops.qat.layers.embedding import PreparedEmbedding
 from torch_ops.qat.layers.experts import PreparedExperts
@@ -13,6 +13,7 @@ from torch_ops.qat.layers.llama4 import PreparedLlama4Experts
 from torch_ops.qat.modules import wrappers
 
 __all__ = [
+    "IMPORTANCE_KEYS",
     "Observer",
     "Preparation",
     "PreparedLayer",

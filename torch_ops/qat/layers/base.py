@@ -17,7 +17,7 @@ from torch_ops.qat.quantizers import InputQuantizer, WeightQuantizer
 from torch_ops.qat.recipes import Recipe
 
 # The keys of a layer's importances in its state_dict, for each of its weights in turn.
-_IMPORTANCE_KEYS = "input_importance", "inner_importance"
+IMPORTANCE_KEYS = "input_importance", "inner_importance"
 
 
 class Observer(Protocol):
@@ -79,7 +79,7 @@ class PreparedLayer(subclassing.Mixin):
 
     _preparation: Preparation | None = None
 
-    input_importance, inner_importance = map(_importance_attribute, _IMPORTANCE_KEYS)
+    input_importance, inner_importance = map(_importance_attribute, IMPORTANCE_KEYS)
 
     @staticmethod
     def weight_names(module: nn.Module) -> tuple[str, ...]:
@@ -168,7 +168,7 @@ class PreparedLayer(subclassing.Mixin):
     def _names_by_key(self) -> dict[str, str]:
         """Names the weights whose scales are searched, under the keys of their importances."""
         quantizers = {} if self._preparation is None else self._preparation.weights
-        pairs = zip(_IMPORTANCE_KEYS, quantizers, strict=False)
+        pairs = zip(IMPORTANCE_KEYS, quantizers, strict=False)
         return {key: name for key, name in pairs if quantizers[name].searches}
 
     def importance_objection(self, weight_name: str, importance: object) -> str | None:
@@ -225,7 +225,7 @@ class PreparedLayer(subclassing.Mixin):
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        found = {key: getattr(self, key) for key in _IMPORTANCE_KEYS}
+        found = {key: getattr(self, key) for key in IMPORTANCE_KEYS}
         state |= {prefix + key: value for key, value in found.items() if value is not None}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
