@@ -1,13 +1,17 @@
 """The fp8 format of DeepSeek-V3. It is the one in which transformers can read experts in tiles."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from torch_ops.qat.formats.base import Format, Layer, Matrix, Options, Target
 from torch_ops.qat.modules import wrappers
 from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.recipes import NAMED, Recipe
 from torch_ops.schemes import Float8
+
+_CONVENTIONS = get_args(get_type_hints(Float8)["convention"])
+_TILES = [Float8(block=(128, 128), convention=convention) for convention in _CONVENTIONS]
+_GROUPS = [Float8(group_size=128, convention=convention) for convention in _CONVENTIONS]
 
 
 class Fp8Tiles(Format):
@@ -16,13 +20,7 @@ class Fp8Tiles(Format):
     @staticmethod
     def holds(recipe: Recipe) -> bool:
         # Its readers take only tiles of 128 by 128, beside activations in groups of 128.
-        weights, inputs = recipe.weights, recipe.activations
-        return (
-            isinstance(weights, Float8)
-            and isinstance(inputs, Float8)
-            and weights == Float8(block=(128, 128), convention=weights.convention)
-            and inputs == Float8(group_size=128, convention=inputs.convention)
-        )
+        return recipe.weights in _TILES and recipe.activations in _GROUPS
 
     @staticmethod
     def suits(target: Target) -> bool:
