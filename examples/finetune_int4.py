@@ -108,7 +108,7 @@ def prepare(model: Any, arguments: argparse.Namespace) -> None:
     if recipe == "w4a16":
         size, dtype = arguments.group_size, torch.bfloat16
         recipe = qat.Recipe(
-            schemes.SymmetricInt(4, group_size=size, scale_dtype=dtype, narrow_range=True)
+            schemes.SymmetricInt(4, group_size=size, scale_dtype=dtype, search=True)
         )
     try:
         qat.prepare(model, recipe)

@@ -124,7 +124,10 @@ def test_with_activations_the_logits_agree_within_rounding(tmp_path, recipe):
         num_key_value_heads=4 if recipe == "fp8-block" else 2,  # so that k fills a tile
     )
     unrounded = logits(qat.prepare(copy.deepcopy(model), qat.Recipe(NAMED[recipe].weights))).float()
-    loss_of(qat.prepare(model, recipe).train())
+    # These two recipes round their inputs' scales up, as vLLM does and the loader does not.
+    loaders = {"fp8-block": schemes.Float8(group_size=128), "mxfp4": schemes.MX()}
+    inputs = loaders.get(recipe, NAMED[recipe].activations)
+    loss_of(qat.prepare(model, qat.Recipe(NAMED[recipe].weights, inputs)).train())
     qat.export(model, tmp_path)
     served, trained = logits(load(tmp_path)).float(), logits(model).float()
     share = {"w4a8": 1.5, "w8a8": 1.5, "nvfp4": 0.9, "mxfp4": 0.1}.get(recipe, 0.01)

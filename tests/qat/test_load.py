@@ -33,6 +33,7 @@ safetensors = pytest.importorskip("safetensors.torch")
 
 pytestmark = pytest.mark.filterwarnings("error:torch_ops.qat.load")
 MIXED = {"o_proj": qat.Recipe(schemes.Float8(block=(32, 64))), "mlp": "nvfp4", "*": "w3a16"}
+PLAIN_INT2 = qat.Recipe(schemes.SymmetricInt(2, group_size=32, scale_dtype=torch.bfloat16))
 ASYMMETRIC = qat.Recipe(schemes.AsymmetricInt(4, group_size=32))
 
 
@@ -130,7 +131,8 @@ def test_an_adapter_comes_back_with_its_base_model(tmp_path, way):
         *(("mixture", name, False) for name in ("w4a16", "nvfp4", "fp8-block", "mxfp8")),
         ("biased", "w8a8", None),
         *(("mixture", name, None) for name in ("w8a16", "w4a8", "mxfp4a16")),
-        ("renamed mixture", "w2a16", True),
+        ("renamed mixture", "w2a16", False),
+        ("renamed mixture", PLAIN_INT2, True),
         ("renamed mixture", ASYMMETRIC, None),
         ("tied", MIXED | {"embed_tokens": "w4a16", "lm_head": "w2a16"}, True),
         ("transposed mixture", {"experts": "mxfp4a16"}, False),

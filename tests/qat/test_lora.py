@@ -469,4 +469,4 @@ def test_what_peft_trains_in_a_rounded_embedding_and_head(tmp_path, kind, option
         served.tie_weights()
         assert_equal(served(batch).logits, trained)
         for table in (served.model.embed_tokens.weight, served.lm_head.weight):
-            assert max(len(group.unique()) for group in table.view(-1, 32)) <= 15
+            assert max(len(group.unique()) for group in table.view(-1, 32)) <= 16

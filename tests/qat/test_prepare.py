@@ -92,7 +92,7 @@ def test_nvfp4_activations_go_by_a_running_maximum(device):
     layer.eval()(x * 10)
     assert layer.state_dict()["input_amax"] == power_amax(x * 3, 1)
     clipped = dynamic_fake_quantize(x * 10, schemes.NVFP4(), amax=layer.input_amax)
-    weight = rounded(layer.weight, schemes.NVFP4(), 16)
+    weight = rounded(layer.weight, schemes.NVFP4(search=True), 16)
     assert_equal(layer(x * 10), linear(clipped, weight, layer.bias))
 
 

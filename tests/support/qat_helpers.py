@@ -93,7 +93,7 @@ def power_amax(tensor, headroom):
 def rounded(tensor, scheme, headroom, dim=-1):
     """As a prepared layer rounds it, by the public function. A weight has a headroom of 16."""
     amax = None
-    if scheme == schemes.NVFP4():
+    if scheme in (schemes.NVFP4(), schemes.NVFP4(search=True)):
         is_stack = headroom > 1 and tensor.ndim == 3
         amax = torch.stack([power_amax(t, headroom) for t in (tensor if is_stack else [tensor])])
     return dynamic_fake_quantize(tensor, scheme, dim=dim, amax=amax)

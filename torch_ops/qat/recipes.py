@@ -9,8 +9,8 @@ from torch_ops.qat.quantizers import InputQuantizer, WeightQuantizer
 from torch_ops.schemes import MX, NVFP4, Q4_0, Float8, Scheme, SymmetricInt
 
 # NVFP4's block scales for a weight stay this many times below their limit. `export` can then shift
-# them exactly to a tensor scale that the weight shares with one that is up to 16 times larger. An
-# input has no headroom, because its outliers need the whole range of the scales.
+# them exactly to a tensor scale that the weight shares with one that is up to 16 times larger, or 8
+# times after a search. An input has no headroom, because its outliers need the whole range.
 _WEIGHT_HEADROOM = 16
 
 
@@ -65,11 +65,7 @@ class Recipe:
 
 
 def _integers(bits: int, group_size: int | None) -> SymmetricInt:
-    """Returns a scheme for weights. Under 4 bits, leaving a code out would cost too much."""
-    scheme = SymmetricInt(bits, group_size=group_size, scale_dtype=torch.bfloat16)
-    if bits < 4:
-        return replace(scheme, convention="compressed-tensors")
-    return replace(scheme, narrow_range=True)
+    return SymmetricInt(bits, group_size=group_size, scale_dtype=torch.bfloat16, search=True)
 
 
 _INT8_TOKENS = SymmetricInt(8, narrow_range=True, convention="vllm")
@@ -80,18 +76,19 @@ NAMED = {
     "w4a16": Recipe(_integers(4, 32)),
     "w8a16": Recipe(_integers(8, None)),
     "w4a8": Recipe(_integers(4, 128), _INT8_TOKENS),
-    "w4afp8": Recipe(_integers(4, 128), _FP8_TOKENS),
+    # vLLM rounds this recipe's scales again, to e4m3, which would undo a search.
+    "w4afp8": Recipe(replace(_integers(4, 128), narrow_range=True, search=False), _FP8_TOKENS),
     "w8a8": Recipe(_integers(8, None), _INT8_TOKENS),
     "fp8": Recipe(Float8(), _FP8_TOKENS),
-    "mxfp8": Recipe(MX("e4m3"), MX("e4m3", scale_rounding="rceil")),
+    "mxfp8": Recipe(MX("e4m3", search=True), MX("e4m3", scale_rounding="rceil")),
     "fp8-block": Recipe(
         Float8(block=(128, 128), convention="deepgemm"),
         Float8(group_size=128, convention="deepgemm"),
     ),
-    "nvfp4a16": Recipe(NVFP4()),
-    "mxfp4a16": Recipe(MX()),
-    "nvfp4": Recipe(NVFP4(), NVFP4()),
-    "mxfp4": Recipe(MX(), MX(scale_rounding="rceil")),
+    "nvfp4a16": Recipe(NVFP4(search=True)),
+    "mxfp4a16": Recipe(MX(search=True)),
+    "nvfp4": Recipe(NVFP4(search=True), NVFP4()),
+    "mxfp4": Recipe(MX(search=True), MX(scale_rounding="rceil")),
     "q4_0": Recipe(Q4_0()),
 }
 

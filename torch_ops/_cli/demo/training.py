@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import torch_ops
-from torch_ops import qat, schemes
+from torch_ops import qat
 from torch_ops._cli.demo.model import Ops, Transformer
 from torch_ops._core import native
 from torch_ops.qat.recipes import NAMED
@@ -112,9 +112,9 @@ def _train_for_4_bits(size: Size, batches: Tensor) -> str | None:
     state = model.state_dict()
     names = torch_ops.report(model).quantized
     # A prepared layer takes a power of two for NVFP4's tensor scale, and its quantizer knows which.
-    amax_of = NAMED["nvfp4a16"]._weight_quantizer().amax_of
+    quantizer = NAMED["nvfp4a16"]._weight_quantizer()
     stored = {
-        name: torch_ops.quantize(state[name], schemes.NVFP4(), amax=amax_of(state[name]))
+        name: torch_ops.quantize(state[name], quantizer.scheme, amax=quantizer.amax_of(state[name]))
         for name in names
     }
     served = _model(PLAIN, size, batches.device)
