@@ -49,6 +49,15 @@ FORMATS = {
         4, group_size=GROUP_SIZE, scale_dtype=None, narrow_range=True
     ),
 }
+# These search for their scales, and are given an importance.
+SEARCHES = {
+    "searched_int4": schemes.SymmetricInt(
+        4, group_size=GROUP_SIZE, scale_dtype=torch.bfloat16, search=True
+    ),
+    "searched_nvfp4_amax": schemes.NVFP4(search=True),
+}
+WITHOUT_PEERS = ("q4_0", *SEARCHES)
+FORMATS |= SEARCHES
 SCHEMES |= FORMATS
 DTYPE_NAMES = {
     torch.bfloat16: "bf16",
@@ -130,6 +139,11 @@ class Case:
         return not self.codes and self.op not in FORMATS
 
     @property
+    def keywords(self) -> list[str]:
+        """The names of the tensors that a dynamic scheme takes beside its input."""
+        return ["amax"] * self.op.endswith("_amax") + ["importance"] * (self.op in SEARCHES)
+
+    @property
     def forward_bytes(self) -> int:
         if self.codes:
             found = quantize(
@@ -177,7 +191,7 @@ class Case:
         return tuple(tensor.requires_grad_() for tensor in (x, *residual))
 
     def parameters(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Returns the operands that follow the inputs: weight and bias, qparams, or `amax`."""
+        """Returns the operands that follow the inputs: weight and bias, qparams, or `keywords`."""
         if self.op in NORMS + FUSIONS:
             dtype = self.parameter_dtype or self.dtype
             shape = [self.shape[0], 1] * (self.op == "adaptive_layer_norm") + [self.width]
@@ -190,8 +204,10 @@ class Case:
                 # output, so that the forward pass has to save those columns.
                 found[0].abs_().add_(1)[::256] = 0
             return tuple(parameter.requires_grad_() for parameter in found)
-        if self.op.endswith("_amax"):
-            return (torch.tensor(AMAX, device=device),)
+        if self.keywords:
+            importance = torch.rand(self.width, device=device) ** 4
+            given = {"amax": torch.tensor(AMAX, device=device), "importance": importance}
+            return tuple(given[name] for name in self.keywords)
         shapes = {
             "per_channel": (self.shape[self.axis],),
             "groups": (self.shape[0], math.ceil(self.width / GROUP_SIZE)),

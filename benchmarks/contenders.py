@@ -17,6 +17,7 @@ from benchmarks.cases import (
     NORMS,
     OBSERVERS,
     SCHEMES,
+    WITHOUT_PEERS,
     STATIC_QUANTIZERS,
     Case,
 )
@@ -46,7 +47,7 @@ def _is_dense_layer_norm(case: Case) -> bool:
 def _is_in_torch(case: Case) -> bool:
     if case.op not in SCHEMES:
         return True
-    has_it = case.op != "q4_0" and (case.op in FORMATS or not case.codes)
+    has_it = case.op not in WITHOUT_PEERS and (case.op in FORMATS or not case.codes)
     return has_it and importlib.util.find_spec("torchao") is not None
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.cases import AMAX, FORMATS, GROUP_SIZE, Case
+from benchmarks.cases import AMAX, FORMATS, GROUP_SIZE, WITHOUT_PEERS, Case
 
 Function = Callable[..., Any]
 
@@ -69,7 +69,7 @@ def by_torchao(case: Case) -> Function:
 
 
 def is_in_modelopt(case: Case) -> bool:
-    return case.op in FORMATS and case.op != "q4_0" and not case.codes
+    return case.op in FORMATS and case.op not in WITHOUT_PEERS and not case.codes
 
 
 def by_modelopt(case: Case) -> Function:

@@ -56,15 +56,20 @@ def _torchao(case: Case) -> Function:
     return module
 
 
+def _with_keywords(function: Function, scheme: object, case: Case) -> Function:
+    names = case.keywords
+    return lambda x, *tensors: function(x, scheme, **dict(zip(names, tensors, strict=True)))
+
+
 def by_reference(case: Case) -> Function:
     """Returns our reference for a dynamic case. Torchao cannot serve: it rounds fp8 gradients."""
-    return lambda x, amax=None: reference.fake_quantize(x, SCHEMES[case.op]._spec(), amax=amax)
+    return _with_keywords(reference.fake_quantize, SCHEMES[case.op]._spec(), case)
 
 
 def ours(case: Case) -> Function:
     if case.op in SCHEMES:
         function = torch_ops.quantize if case.codes else torch_ops.dynamic_fake_quantize
-        return lambda x, amax=None: function(x, SCHEMES[case.op], amax=amax)
+        return _with_keywords(function, SCHEMES[case.op], case)
     if case.op not in ("groups", "learned"):
         return _shared(torch_ops, torch_ops.nn, case)
     if case.layout == "views":
