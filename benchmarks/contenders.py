@@ -17,8 +17,8 @@ from benchmarks.cases import (
     NORMS,
     OBSERVERS,
     SCHEMES,
-    WITHOUT_PEERS,
     STATIC_QUANTIZERS,
+    WITHOUT_PEERS,
     Case,
 )
 from benchmarks.patterns import PatternCase

@@ -121,14 +121,18 @@ class CheckedScheme {
   }
 
   // Adds the qparams that the caller supplies. ScaleRule::kGiven needs them, and every other rule
-  // refuses them.
+  // refuses them. A float format takes only scales, in the compute dtype.
   void add_given(const Operand& scale, const Operand& zero_point) {
-    const bool is_given = has(Origin::kGivenZeroPoint);
-    if (bool(scale) != is_given || bool(zero_point) != is_given) {
+    const bool is_given = scheme_.rule == ScaleRule::kGiven;
+    if (bool(scale) != is_given || bool(zero_point) != has(Origin::kGivenZeroPoint)) {
       fail(kSchemeOp, "scale and zero_point must come with the scale_rule for them, and no other");
     }
     if (!is_given) return;
     pass_.scale = given(scale.floating());
+    if (!zero_point) {
+      scale.has_dtype(compute_dtype(input_.dtype));
+      return;
+    }
     pass_.zero_point = given(zero_point);
     if (input_.dtype != DType::kFloat64) scheme_.scale_dtype = scale.dtype;
     scheme_.zero_point_dtype = zero_point.dtype;

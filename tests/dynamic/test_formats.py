@@ -3,9 +3,11 @@
 import pytest
 import torch
 from dynamic_helpers import as_bytes
-from helpers import assert_same_bits
+from helpers import assert_same_bits, native_calls
 
 from torch_ops import dynamic_fake_quantize, quantize
+from torch_ops._ops.quant.dynamic import op, reference
+from torch_ops._ops.quant.dynamic.spec import DIVIDE, GIVEN
 from torch_ops.schemes import MX, NVFP4, Q4_0, Float8, SymmetricInt
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -246,3 +248,26 @@ def test_the_servers_conventions_derive_scales_in_float32(device, dtype, scheme,
         units = (x.float() / scales).clamp(-top, top)
         codes = units.round().to(torch.int8) if top == 127 else units.to(torch.float8_e4m3fn)
         assert_is(scheme, x, codes, scales, codes.float() * scales)
+
+
+@each_dtype
+@pytest.mark.parametrize("scheme", [NVFP4(), MX(), Float8(), Float8(block=(16, 48))], ids=str)
+def test_floats_with_given_scales_are_torchs_casts(device, dtype, scheme):
+    """A weight that keeps the scales of its checkpoint is rounded like this."""
+    spec = scheme._spec()._replace(scale_rule=GIVEN, scaling=DIVIDE, per_tensor=False)
+    x = torch.randn(3, 37, 128).to(device, dtype).requires_grad_()
+    scale = (torch.rand(spec.shape_of_scales(x), device=device) + 0.1) * 3 / spec.quant_max
+    each = scale.repeat_interleave(spec.tile_rows or 1, -2)[:, :37]
+    each = each.repeat_interleave(spec.group_size or 128, -1)[..., :128]
+    units = (x.detach().float() / each).clamp(spec.quant_min, spec.quant_max)
+    if spec.quant_max == 448:
+        levels = units.to(torch.float8_e4m3fn).float()
+    else:  # A tie goes to the first of these, which are those with an even code.
+        grid = units.new_tensor([0, 1, 2, 4, 0.5, 1.5, 3, 6])
+        levels = grid[(units.abs()[..., None] - grid).abs().argmin(-1)].copysign(units)
+    for input in (x, x.mT.contiguous().mT):
+        calls, output = native_calls(lambda input=input: op.fake_quantize(input, spec, scale))
+        assert calls
+        assert_same_bits(output, (levels * each).to(dtype))
+    assert_same_bits(reference.fake_quantize(x, spec, scale), output)
+    assert torch.autograd.grad(output.sum(), x)[0].eq(1).all()

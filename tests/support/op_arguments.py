@@ -106,6 +106,8 @@ def _table(shape, dtype):
     searched |= {"zero_points": None, "global_scale": None}
     tiles = none_found | dict(zip(rules.Spec._fields, Float8(block=(4, 8))._spec(), strict=True))
     tiles["mask"] = None
+    scaled = tiles | {"scale_rule": rules.GIVEN, "tile_rows": None, "group_size": None}
+    scaled["scale"] = per_row
 
     return {
         "layer_norm": norm,
@@ -202,6 +204,7 @@ def _table(shape, dtype):
         "_quantize/search": searched,
         "_codes_into/search": searched,
         "_scheme_into/search": searched,
+        "_scheme_into/given floats": scaled,
         "_scheme_into/tiles": tiles,
         "_scheme_backward_into/amax": shared,
         "_scheme_into": found,

@@ -198,7 +198,9 @@ def _scheme(op, a):
     spec, amax = _spec_and_amax(a)
     x = a["input"].requires_grad_()
     given, learned = [], []
-    if a["scale"] is not None:
+    if a["scale"] is not None and spec.exponent_bits:
+        given = [a["scale"].reshape(spec.shape_of_scales(x))]
+    elif a["scale"] is not None:
         shape = spec.shape_of_scales(x)
         given = [a[name].reshape(shape) for name in ("scale", "zero_point")]
         learned = given = [given[0].requires_grad_(), given[1].float().requires_grad_()]

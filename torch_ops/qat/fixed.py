@@ -76,13 +76,12 @@ class FixedQuantizer(WeightQuantizer):
 
     def round(self, weight: Tensor, amax: Tensor | None) -> Tensor:
         spec, (scale, zero_point) = self.spec, self._qparams(weight)
-        if spec.exponent_bits:  # No kernel takes the scales of a float format.
-            values = self._levels(weight, scale, zero_point) * scale.unsqueeze(-1)
-            values = reference.out_of_groups(precision.cast(values, weight.dtype), weight, spec)
-        else:
-            wide = rules.number_of(torch.float32)
-            spec = spec._replace(scale_rule=rules.GIVEN, scaling=rules.RECIPROCAL, scale_dtype=wide)
-            values = op.fake_quantize(weight.detach(), spec, scale, zero_point)
+        wide = rules.number_of(torch.float32)
+        spec = spec._replace(scale_rule=rules.GIVEN, scale_dtype=wide, per_tensor=False)
+        if spec.exponent_bits:
+            return op.fake_quantize(weight, spec, scale)
+        spec = spec._replace(scaling=rules.RECIPROCAL)
+        values = op.fake_quantize(weight.detach(), spec, scale, zero_point)
         return values + movement(weight) if weight.requires_grad else values
 
     def encode(self, weight: Tensor, amax: Tensor | None) -> Tensors | None:

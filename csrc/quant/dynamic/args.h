@@ -111,6 +111,9 @@ struct SchemePass {
     if constexpr (Variant::kOrigin == Origin::kGivenZeroPoint) {
       return rules.qparams_of(scale.at<Real>(number), zero_point.at<Real>(number));
     }
+    if (Variant::kIsFloat && Variant::kScaling == Scaling::kDivide && scale.data) {
+      return {scale.stored<Real>(number)};
+    }
     const bool shares = kMayShare<Variant> && has_whole_range();
     const Pair<Real> whole = shares ? whole_range(rules, number) : Pair<Real>{};
     own = shares && !(Variant::kIsFloat && rules.has_global_scale) ? whole : measure();

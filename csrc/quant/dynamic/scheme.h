@@ -17,7 +17,7 @@ enum class ScaleRule {
   kSymmetric = 1,   // the largest magnitude is spread over half of the codes
   kAbsMax = 2,      // the largest magnitude maps to the largest code of either sign
   kMinMax = 3,      // the lowest element maps to code 0 and the highest to quant_max, in float32
-  kGiven = 4,       // the caller supplies a scale and a zero point for each group
+  kGiven = 4,       // the caller supplies each group's scale, and for integers its zero point
   kSignedMax = 5,   // the first element with the largest magnitude maps to quant_min (GGUF)
   // The MX formats, whose scales are powers of two. The first three rules round the largest
   // magnitude to a power of two, which then maps to the highest power of two in the format.
@@ -105,7 +105,8 @@ struct Scheme {
       case ScaleRule::kMinMax:
         return {{Origin::kMinimum, all_steps}};
       case ScaleRule::kGiven:
-        return {{Origin::kGivenZeroPoint, all_steps}};
+        return {
+            {is_float ? Origin::kZero : Origin::kGivenZeroPoint, all_steps, divides || !is_float}};
       case ScaleRule::kSignedMax:
         return {{Origin::kZero, top, scaling == Scaling::kHalfUp && format.quant_min == -top}};
       case ScaleRule::kPowerFloor:

@@ -169,7 +169,7 @@ def fake_quantize(
     """Returns the fake-quantized input, with the gradient that the scheme defines.
 
     If `scale` and `zero_point` are given, they are used instead of derived ones. They must have the
-    shape `spec.shape_of_scales(input)`.
+    shape `spec.shape_of_scales(input)`. A float format takes only a scale, which gets no gradient.
     """
     if input.numel() == 0:
         return input.clone()
@@ -185,11 +185,14 @@ def fake_quantize(
         assert qparams.zero_point is not None
         output = _to_int(x, qparams.scale, qparams.zero_point, spec, False)
     else:
-        qparams = find_qparams(x, spec, amax, importance)
+        if scale is None:
+            qparams = find_qparams(x, spec, amax, importance)
+        else:
+            qparams = QParams(scale.detach().unsqueeze(-1))
         unclamped = unclamped_levels(x, qparams, spec)
-        # Under a given amax an infinite element has a finite output, which the straight-through
-        # term `inf - inf` would turn into NaN.
-        inside = None if amax is None else ~x.isinf()
+        # Under a given amax or scale an infinite element has a finite output, which the
+        # straight-through term `inf - inf` would turn into NaN.
+        inside = None if amax is None and scale is None else ~x.isinf()
         if not spec.passes_every_gradient():
             inside = unclamped.abs() <= spec.quant_max
         output = _passing(_values_of(unclamped, qparams, spec, x.dtype), x, inside)
