@@ -22,14 +22,14 @@ LEVELS = [
     ["__main__"],
 ]
 QAT_LEVELS = [
-    ["modules", "quantizers", "merging"],
+    ["modules", "quantizers", "merging", "divergence"],
     ["fixed", "recipes", "matmul", "substitution"],
     ["layers", "formats", "records"],
     ["heads", "modes"],
     ["lora", "recording", "sampling", "select"],
-    ["siblings", "arguments", "trained"],
-    ["references"],
-    ["adapter_files", "baking", "calibrating", "exporting", "planning"],
+    ["siblings", "arguments", "predicting", "trained"],
+    ["comparing", "references", "teaching"],
+    ["adapter_files", "baking", "calibrating", "distilling", "exporting", "planning"],
     ["additions", "gguf_export"],
     ["preparing"],
     ["loading"],

@@ -25,7 +25,7 @@ def language_model_in(model: Module) -> Any | None:
     return found
 
 
-def _checked_language_model_in(model: Module) -> Any:
+def checked_language_model_in(model: Module) -> Any:
     if (found := language_model_in(model)) is None:
         raise ValueError(
             f"torch_ops.qat: only a causal language model of transformers can sample its own "
@@ -36,20 +36,23 @@ def _checked_language_model_in(model: Module) -> Any:
 
 def fitting_length(model: Module, length: int) -> int:
     """Returns `length`, or the length of the model's context if that is shorter."""
-    config = _checked_language_model_in(model).config.get_text_config()
+    config = checked_language_model_in(model).config.get_text_config()
     context = getattr(config, "max_position_embeddings", None) or 0
     return min(length, context) if context > 0 else length
 
 
 def input_device(model: Module) -> torch.device:
     """Returns the device on which a language model takes its token ids."""
-    embedding = wrappers.innermost(_checked_language_model_in(model).get_input_embeddings())
+    embedding = wrappers.innermost(checked_language_model_in(model).get_input_embeddings())
     return placement.device_of(embedding, next(embedding.parameters()))
 
 
-def _continued(model: Module, first: Tensor, draws: Tensor) -> Tensor:
+def _continued(
+    model: Module, first: Tensor, draws: Tensor, on_progress: Callable[[int], object]
+) -> Tensor:
     """Appends a token to the column `first` for each column of `draws`, which lie in [0, 1)."""
     tokens, cache = first, None
+    on_progress(len(tokens))
     for draw in draws.T:
         unseen = (
             {"input_ids": tokens[:, -1:], "cache": cache}
@@ -63,6 +66,7 @@ def _continued(model: Module, first: Tensor, draws: Tensor) -> Tensor:
             raise ValueError("torch_ops.qat: the model cannot sample, for its logits hold NaN")
         chosen = torch.searchsorted(totals, draw[:, None] * totals[:, -1:], right=True)
         tokens = torch.cat([tokens, chosen.clamp_(max=totals.shape[-1] - 1)], 1)
+        on_progress(len(tokens))
     return tokens
 
 
@@ -73,7 +77,7 @@ def sampled_rows(
     *,
     seed: int,
     at_once: int | None = None,
-    on_progress: Callable[[int], object] | None = None,
+    on_progress: Callable[[int], object] = lambda tokens: None,
 ) -> Tensor:
     """Samples token ids of shape `(rows, length)` from the unrounded model, and returns them.
 
@@ -87,19 +91,17 @@ def sampled_rows(
         length: The number of tokens in a row. It is cut to the model's context.
         seed: Decides the text. The global random generators are neither read nor advanced.
         at_once: The number of rows that are decoded together.
-        on_progress: Is called with the number of rows that have been finished since its last call.
+        on_progress: Is called with the number of tokens that have been sampled since its last call.
     """
     length, device = fitting_length(model, length), input_device(model)
-    vocabulary = _checked_language_model_in(model).config.get_text_config().vocab_size
+    vocabulary = checked_language_model_in(model).config.get_text_config().vocab_size
     generator = torch.Generator().manual_seed(seed)
     draws = torch.rand(rows, length, generator=generator, dtype=torch.float32, device="cpu")
     parts = []
     with torch.no_grad(), modes.evaluating(model), modes.rounding(model, False):
         for part in draws.to(device).split(at_once or max(1, _TOKENS_SAMPLED_AT_ONCE // length)):
             first = (part[:, :1].double() * vocabulary).long()
-            parts.append(_continued(model, first, part[:, 1:]).cpu())
-            if on_progress is not None:
-                on_progress(len(part))
+            parts.append(_continued(model, first, part[:, 1:], on_progress).cpu())
     return torch.cat(parts)
 
 

@@ -155,6 +155,12 @@ def staging_in(
             yield Path(staging)
 
 
+def check_replaceable(folder: Path) -> None:
+    """Raises what an export to `folder` would raise before it writes anything."""
+    with staging_in(folder, lambda: _earlier_export(folder), _refuse):
+        pass
+
+
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Yields an empty directory, whose files then take the place of the export in `folder`.

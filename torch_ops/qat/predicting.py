@@ -1,0 +1,179 @@
+"""Runs a causal language model up to its output layer, and hands on that layer's operands.
+
+The model is called as usual, through all its wrappers, while a stand-in takes the place of the
+output layer's `forward`. Whatever needs the layer's weight happens inside that call, because FSDP
+and ZeRO-3 have gathered the weight only then.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed
+from torch.nn import Module
+from torch.nn.functional import pad
+
+from torch_ops.qat import layers, modes, sampling
+from torch_ops.qat.divergence import Prediction
+from torch_ops.qat.layers.linear import PreparedLinear
+from torch_ops.qat.modules import wrappers
+
+IGNORED = -100
+Inputs = Mapping[str, Any]
+
+_NOT_FOR_THE_MODEL = "labels", "shift_labels", "logits_to_keep"
+
+
+def targets_of(batch: Inputs) -> Tensor:
+    """Returns the next token at each position, or `IGNORED` where the prediction does not count.
+
+    The tokens are the batch's labels, or without those its inputs. Padding never counts.
+    """
+    if batch.get("shift_labels") is not None:
+        shifted: Tensor = batch["shift_labels"]
+        return shifted
+    tokens = batch["input_ids"] if batch.get("labels") is None else batch["labels"]
+    targets = tokens[:, 1:].long()
+    mask = batch.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        targets = targets.masked_fill((mask[:, 1:] == 0) | (mask[:, :-1] == 0), IGNORED)
+    return pad(targets, (0, 1), value=IGNORED)
+
+
+def _counted_rows(tensor: Tensor, targets: Tensor) -> Tensor:
+    # A learned prompt or an image may come before the positions of the tokens.
+    return tensor[:, -targets.shape[1] :][(targets != IGNORED).to(tensor.device)]
+
+
+def _plain_output_layer(model: Module) -> Any | None:
+    """Returns the output layer, unless it computes more than a product with its own weight."""
+    head = sampling.checked_language_model_in(model).get_output_embeddings()
+    if head is None:
+        return None
+    chain: list[Any] = wrappers.chain_of(head)
+    is_adapted = any(wrappers.is_adapter(link) and not link.disable_adapters for link in chain)
+    # Offloading and tensor parallelism put a `forward` of their own on the instance.
+    is_plain = PreparedLinear.weight_names(chain[-1]) and "forward" not in vars(chain[-1])
+    return chain[-1] if is_plain and not is_adapted else None
+
+
+@contextlib.contextmanager
+def _replacing_forward(layer: Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    vars(layer)["forward"] = torch.compiler.disable(forward)
+    try:
+        yield
+    finally:
+        del vars(layer)["forward"]
+
+
+def _operands(layer: Any, hidden: Tensor) -> list[Tensor | None]:
+    """Returns the input, the weight and the bias as the layer would multiply them."""
+    operands = [hidden, layer.weight, layer.bias]
+    if torch.is_autocast_enabled(hidden.device.type):
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        operands = [None if each is None else each.to(dtype) for each in operands]
+    if isinstance(layer, layers.PreparedLayer) and (preparation := layer.active()):
+        quantizer = preparation.weights["weight"]
+        operands[0] = layer.rounded_input(preparation, "weight", operands[0])
+        operands[1] = quantizer.round(operands[1], quantizer.amax_of(operands[1]))
+    return operands
+
+
+class _Ending(NamedTuple):
+    """What a model does to the result of its output layer, as in `Prediction`."""
+
+    scale: float
+    cap: float | None
+
+
+@torch.no_grad()
+def _logits_of_three_tokens(model: Module) -> Tensor:
+    with modes.evaluating(model):
+        tokens = torch.arange(3, device=sampling.input_device(model))[None]
+        logits: Tensor = model(input_ids=tokens, use_cache=False, return_dict=True).logits
+    return logits
+
+
+def _ending_of(model: Module, layer: Any) -> _Ending | None:
+    """Finds the ending by having the layer return known values. It is None for any other form.
+
+    Each architecture has its own names for these settings, and some keep them only in their code.
+    """
+    device, tiny, huge = sampling.input_device(model), 2.0**-20, 2.0**60
+    known = torch.linspace(-60, 60, 3 * layer.out_features, dtype=torch.float32, device=device)
+    known[:2] = torch.tensor([tiny, huge])
+    known, shapes = known.view(1, 3, -1), []
+
+    def forward(hidden: Tensor) -> Tensor:
+        shapes.append(hidden.shape[:-1])
+        return known[:, [i % 3 for i in range(hidden.shape[1])]].to(hidden.device)
+
+    with _replacing_forward(layer, forward):
+        logits = _logits_of_three_tokens(model)
+    if shapes != [(1, 3)] or logits.shape != known.shape:
+        return None
+    logits = logits.to(known)
+    slope, limit = logits[0, 0, :2].tolist()
+    scale, cap = slope / tiny, limit if 0 < limit < huge**0.5 else None
+    expected = known * scale if cap is None else torch.tanh(known * scale / cap) * cap
+    return _Ending(scale, cap) if torch.allclose(logits, expected, 1e-5, 1e-5) else None
+
+
+class Predictor:
+    """Runs a model, and remembers what it has learned about the ending of its `forward`.
+
+    If the model's logits do not have the form of a `Prediction`, it computes them all at once.
+    """
+
+    def __init__(self, *, whole: bool = False) -> None:
+        self._whole, self._has_run = whole, False
+        self._endings: dict[Module, _Ending | None] = {}  # by output layer
+
+    def apply(self, model: Module, batch: Inputs, use: Callable[[Prediction], Tensor]) -> Tensor:
+        """Returns what `use` makes of the prediction for those tokens of `batch` that count."""
+        targets = targets_of(batch)
+        inputs = {name: value for name, value in batch.items() if name not in _NOT_FOR_THE_MODEL}
+        run = functools.partial(model, **inputs | {"use_cache": False, "return_dict": True})
+        if not self._has_run:  # A packed model replaces its layers' `forward` in its first call.
+            _logits_of_three_tokens(model)
+            self._has_run = True
+        layer = None if self._whole else _plain_output_layer(model)
+        if layer is not None and layer not in self._endings:
+            self._endings[layer] = _ending_of(model, layer)
+        if layer is None or (ending := self._endings[layer]) is None:
+            return use(Prediction(_counted_rows(run().logits, targets)))
+        results = []
+
+        def forward(hidden: Tensor) -> Tensor:
+            rows, weight, bias = _operands(layer, _counted_rows(hidden, targets))
+            assert rows is not None
+            results.append(use(Prediction(rows, weight, bias, *ending)))
+            return results[0].sum().repeat(*hidden.shape[:-1], 1)
+
+        with _replacing_forward(layer, forward):
+            output = run().logits
+        # DDP and FSDP start their part of the backward pass from hooks on the model's output.
+        return results[0] + 0 * output.mean() if output.requires_grad else results[0]
+
+    @torch.no_grad()
+    def predict(self, model: Module, batch: Inputs) -> Prediction:
+        """Returns the prediction in evaluation mode, in a form that outlasts the model's call."""
+        kept = []
+
+        def keep(prediction: Prediction) -> Tensor:
+            may_be_freed = distributed.is_available() and distributed.is_initialized()
+            operands = {"weight": prediction.weight, "bias": prediction.bias}
+            copies: dict[str, Any] = {
+                name: operand.clone() if may_be_freed else operand.detach()
+                for name, operand in operands.items()
+                if operand is not None
+            }
+            kept.append(dataclasses.replace(prediction, **copies))
+            return prediction.hidden.new_zeros(())
+
+        with modes.evaluating(model):
+            self.apply(model, batch, keep)
+        return kept[0]
