@@ -50,7 +50,7 @@ else
 pytest: env
 	$(INSTALL) --force-reinstall --no-deps $(WHEEL)
 	rm -rf build/suite && mkdir -p build/suite
-	cp -r LICENSE README.md CHANGELOG.md CONTRIBUTING.md pyproject.toml setup.py benchmarks csrc docs examples tests build/suite
+	cp -r LICENSE README.md CHANGELOG.md CONTRIBUTING.md pyproject.toml setup.py benchmarks csrc docs tests build/suite
 	cd build/suite && $(RUN) -m pytest $(ARGS)
 endif
 

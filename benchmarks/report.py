@@ -130,6 +130,16 @@ def convergence_rows(section: dict[str, dict[str, Any]]) -> list[list[str]]:
     return rows
 
 
+def accuracy_table(section: dict[str, dict[str, Any]]) -> str:
+    cells = [["Recipe", "Steps", "KL divergence", "Target", "Met", "Same top token", "Perplexity"]]
+    for row in section.values():
+        most = row["target"]
+        verdict = ["", ""] if most is None else [str(most), "yes" if row["kl"] <= most else "no"]
+        others = f"{row['top1']:.1%}", f"{row['perplexity']:.2f}"
+        cells.append([row["recipe"], str(row["steps"]), f"{row['kl']:.4g}", *verdict, *others])
+    return markdown(cells)
+
+
 def target_rows(results: dict[str, Any]) -> list[list[str]]:
     rows = [[*cells, "yes" if is_met else "no"] for *cells, is_met in targets.compare(results)]
     return [["Row", "Figure", "Target", "Measured", "Met"], *(list(map(str, row)) for row in rows)]
@@ -142,6 +152,7 @@ _TABLES: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(jobs.SECTIONS["cuda"], job_table),
     "rows": lambda section: rows_table(section, sweeps.over_rows()),
     "cases": case_table,
+    "accuracy": accuracy_table,
     "convergence": lambda section: markdown(convergence_rows(section)),
 }
 

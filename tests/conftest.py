@@ -24,7 +24,7 @@ VERSIONED = {
 SLOW = {
     *("accelerate_trainers", "gpt2", "export_models", "qat_processes", "distributed"),
     *("fused_rounding", "private_apis", "eager_build", "instruction_sets", "plans", "stress"),
-    *("benchmarks", "demo", "example", "trl", "vllm"),
+    *("benchmarks", "demo", "distill", "quantize", "trl", "vllm"),
 }
 # The number of cases of each test function that --quick runs, by folder. Other folders get one.
 QUICK_CASES = {"norm": 2, "elementwise": 2, "quant": 2, "dynamic": 2, "native": 2, "rnn": 2}

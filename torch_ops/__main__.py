@@ -1,4 +1,4 @@
-"""The command line: `python -m torch_ops {build, demo, info, rnn}`."""
+"""The command line: `python -m torch_ops {build, demo, info, quantize, rnn}`."""
 
 import argparse
 import signal
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_ops._cli import build, info, rnn
+from torch_ops._cli import build, info, quantize, rnn
 from torch_ops._cli.demo import training
 
 
@@ -24,6 +24,10 @@ def _main(argv: Sequence[str] | None = None) -> int:
     info_parser = commands.add_parser(
         "info", help="print versions, built targets and devices, and check each op on each device"
     )
+    quantize_parser = commands.add_parser(
+        "quantize", help="calibrate and distil a language model in a low-bit format, and export it"
+    )
+    quantize.add_arguments(quantize_parser)
     rnn_parser = commands.add_parser(
         "rnn", help="print the size and the layout of cuDNN's weight buffer for an RNN"
     )
@@ -36,6 +40,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
         return build.run()
     if arguments.command == "info":
         return info.run(arguments.json)
+    if arguments.command == "quantize":
+        return quantize.run(arguments)
     if arguments.command == "rnn":
         try:
             rnn.run(arguments)

@@ -29,6 +29,7 @@ from helpers import ROOT, downloaded
 
 import torch_ops
 from torch_ops.__main__ import _main
+from torch_ops._cli import quantize
 from torch_ops._cli.demo import training
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -151,6 +152,7 @@ def test_schemas_are_those_of_the_ops():
 
 def test_every_public_name_is_in_the_reference():
     pages = "api norms elementwise accelerate quantization schemes qat resuming export gguf rnn"
+    pages += " distillation"
     text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages.split())
     members = [getattr(torch_ops, name) for name in torch_ops.__all__]
     modules = [torch_ops, *filter(inspect.ismodule, members)]
@@ -191,6 +193,7 @@ def stated_commands():
 @pytest.mark.parametrize("arguments", stated_commands())
 def test_commands_run(arguments, monkeypatch):
     monkeypatch.setattr(training, "run", lambda device: 0)  # test_demo.py does the training
+    monkeypatch.setattr(quantize, "run", lambda arguments: 0)  # and so does test_quantize.py
     assert _main(shlex.split(arguments)) == 0
 
 
