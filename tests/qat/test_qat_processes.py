@@ -50,14 +50,14 @@ def importances(model):
     return {name: copies[-1][0].importances() for name, copies in named.items()}
 
 
-def calibrate_both(model, alone, shares_batches=False):
+def calibrate_both(model, alone, shares_batches=False, pads=True):
     """The processes must find what one finds in all the batches, which then takes their values."""
     from qat_helpers import tokens
 
     from torch_ops import qat
     from torch_ops.qat import layers
 
-    mask = torch.arange(9) < torch.tensor([[9], [5]])
+    mask = torch.arange(9) < torch.tensor([[9], [5]]) if pads else None
     batches = [{"input_ids": tokens(seed=seed), "attention_mask": mask} for seed in (2, 3)]
     own = batches if shares_batches else [batches[dist.get_rank()]]
     found, everyones = importances(qat.calibrate(model, own)), [None, None]
@@ -342,7 +342,8 @@ def check_transformers_plan(folder, kind, recipe, sizes, lora=False, **options):
     config = DistributedConfig(**sizes)
     model = type(alone).from_pretrained(folder / "source", distributed_config=config)
     model, alone = qat.prepare(model, recipe), qat.prepare(alone, recipe)
-    calibrate_both(model, alone, shares_batches="tp_size" in sizes)
+    # Transformers cannot run a mask under the plan for one head.
+    calibrate_both(model, alone, "tp_size" in sizes, pads="tp_plan" not in sizes)
     if lora:
         model, alone = (with_lora(each, lora_dropout=0.1) for each in (model, alone))
         for name, parameter in alone.named_parameters():

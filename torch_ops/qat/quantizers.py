@@ -60,8 +60,8 @@ class WeightQuantizer:
     @property
     def rule(self) -> object:
         """A value that is equal for two quantizers only if they round any weight alike."""
-        importance = None if self.importance is None else self.importance.tolist()
-        return self.scheme, self.headroom, self.shared, importance
+        values = () if self.importance is None else tuple(self.importance.flatten().tolist())
+        return self.scheme, self.headroom, self.shared, hash(values)
 
     @property
     def searches(self) -> bool:
