@@ -65,6 +65,14 @@ def test_each_architecture(case, tmp_path):
     assert all(kind == "Q4_0" for name, kind in found.items() if name.endswith("_exps.weight"))
 
 
+@pytest.mark.parametrize("recipe", ["w4a16", "nvfp4a16"])
+def test_a_calibrated_model(recipe, tmp_path):
+    like = convert(model := build("qwen3_moe"), tmp_path / "like.gguf")
+    qat.calibrate(qat.prepare(model, recipe), [torch.arange(8)[None]])
+    assert not export(model, tmp_path / "new.gguf", like)
+    assert_holds(tmp_path / "new.gguf", qat.bake(model))
+
+
 RECIPES = {
     "q4_0": ("q4_0", "Q4_0"),
     "w4a16": ("w4a16", "Q4_0"),
