@@ -153,6 +153,18 @@ def test_it_never_holds_more_logits_than_a_chunk(name, tmp_path):
     assert seen.rows == 5
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["plain", "capped", "divided"])
+def test_it_keeps_to_chunks_where_fsdp_would_cast_the_logits(name, dtype, tmp_path):
+    model, teacher, (batch, counts) = ENDINGS[name](), ENDINGS[name](), padded_batch()
+    expected = divergences(model, teacher, batch)[counts].mean().item()
+    model.lm_head.register_forward_hook(lambda head, inputs, logits: logits.to(dtype))
+    trainer = trainer_of(model, tmp_path, teacher=teacher)
+    with Widest() as seen:
+        loss = trainer.compute_loss(model, batch)
+    assert seen.rows == 5 and loss.item() == pytest.approx(expected, 0.01)
+
+
 def test_a_step_without_any_label_changes_nothing(tmp_path):
     model, (batch, _) = qat.prepare(build(), "w4a16"), padded_batch()
     before = copy.deepcopy(model.state_dict())

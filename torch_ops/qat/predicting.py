@@ -102,7 +102,7 @@ def _ending_of(model: Module, layer: Any) -> _Ending | None:
 
     Each architecture has its own names for these settings, and some keep them only in their code.
     """
-    device, tiny, huge = sampling.input_device(model), 2.0**-20, 2.0**60
+    device, tiny, huge = sampling.input_device(model), 2.0**-7, 2.0**13
     known = torch.linspace(-60, 60, 3 * layer.out_features, dtype=torch.float32, device=device)
     known[:2] = torch.tensor([tiny, huge])
     known, shapes = known.view(1, 3, -1), []
@@ -117,9 +117,12 @@ def _ending_of(model: Module, layer: Any) -> _Ending | None:
         return None
     logits = logits.to(known)
     slope, limit = logits[0, 0, :2].tolist()
-    scale, cap = slope / tiny, limit if 0 < limit < huge**0.5 else None
+    scale = slope / tiny
+    cap = limit if 0 < limit < scale * huge / 2 else None
     expected = known * scale if cap is None else torch.tanh(known * scale / cap) * cap
-    return _Ending(scale, cap) if torch.allclose(logits, expected, 1e-5, 1e-5) else None
+    # FSDP may cast the layer's result to 16 bits, so the match cannot be closer.
+    matches = torch.allclose(logits.flatten()[2:], expected.flatten()[2:], rtol=0.02, atol=1e-3)
+    return _Ending(scale, cap) if matches else None
 
 
 class Predictor:
@@ -151,7 +154,7 @@ class Predictor:
             rows, weight, bias = _operands(layer, _counted_rows(hidden, targets))
             assert rows is not None
             results.append(use(Prediction(rows, weight, bias, *ending)))
-            return results[0].sum().repeat(*hidden.shape[:-1], 1)
+            return (0 * results[0].sum()).repeat(*hidden.shape[:-1], 1)
 
         with _replacing_forward(layer, forward):
             output = run().logits
