@@ -45,6 +45,7 @@ FILES = {
     "array.json": json.dumps(DOCUMENTS, indent=2),
     "plain [1].csv": table(CELLS),
     "excel.csv": "\ufeff" + table([["Text "], *([t.replace("\n", "\r\n")] for t in TEXTS), [""]]),
+    "typed.csv": "id, text\n" + "".join(f"0, {table([[text]])}" for text in TEXTS),
     "tabs.tsv": table(CELLS, delimiter="\t"),
 }
 
@@ -91,6 +92,8 @@ UNUSABLE = {
     "other.jsonl": (lines([{"body": "one"}]), r"Choose one with --column from \['body'\]"),
     "numbers.jsonl": (lines([{"text": 1}]), "row 1 is neither text nor a list of messages"),
     "tools.jsonl": (lines([{"chat": [{"role": "tool", "content": ""}]}]), "refuses: No tools"),
+    "pandas.csv": (table([["messages"], [CHATS[0]]]), "looks like a chat, but is not valid JSON"),
+    "sheet.xlsx": (b"PK\x05\x06" + bytes(18), "is an archive or an office file"),
     "fake.parquet": ("text\none\n", "cannot be read"),
 }
 

@@ -2,8 +2,10 @@
 
 import glob
 import json
+import re
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,7 +28,12 @@ def _dataset(file: Path, cache: str) -> tuple[Any, bool]:
     """Also returns whether the file is plain text, whose lines are then the rows."""
     import datasets
 
-    table = {"encoding": "utf-8-sig", "na_filter": False, "index_col": False}
+    table = {
+        "encoding": "utf-8-sig",
+        "na_filter": False,
+        "index_col": False,
+        "skipinitialspace": True,
+    }
     readers = {
         ".jsonl": (datasets.Dataset.from_json, {}),
         ".ndjson": (datasets.Dataset.from_json, {}),
@@ -41,6 +48,8 @@ def _dataset(file: Path, cache: str) -> tuple[Any, bool]:
         _refuse(file, "is not a file")
     if not file.stat().st_size:
         _refuse(file, "is empty")
+    if zipfile.is_zipfile(file):  # The XML inside an office file would pass for text.
+        _refuse(file, "is an archive or an office file: unpack it, or save it as text or CSV")
     try:
         with warnings.catch_warnings():
             # Pandas would drop the rest of a row that has more cells than the header.
@@ -90,6 +99,8 @@ def _as_chat(value: object) -> list[dict[str, Any]] | None:
         try:
             value = json.loads(value)
         except ValueError:
+            if re.match(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]""", value):
+                raise ValueError("looks like a chat, but is not valid JSON") from None
             return None
     if not isinstance(value, list) or not value or not all(isinstance(m, dict) for m in value):
         return None
