@@ -118,6 +118,12 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(way, tmp_path, monk
     assert not [name for name in torch_ops.report(qat.load(out)).unquantized if "proj" in name]
 
 
+def test_a_run_that_diverges_stops_and_exports_nothing(source, tmp_path, capsys):
+    assert quantize(source, tmp_path, "--steps", 9, "--learning-rate", 1e30) == 1
+    assert "training has diverged at step" in capsys.readouterr().err
+    assert not (tmp_path / "config.json").exists()
+
+
 def test_two_processes_share_the_work(source, tmp_path, capsys):
     more = ["--steps", "10", "--recipe", "w2a16", "--learning-rate", "3e-4", "--save-every", "0"]
     command = ["-m", "torch_ops", "quantize", source, tmp_path / "two", *SMALL, *more]

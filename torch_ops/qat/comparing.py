@@ -214,11 +214,9 @@ def compare(
         (True, 7)
     """
     root = arguments.model_in("compare", model)
-    for name, given in {"model": root, "original": root if original is None else original}.items():
-        if not isinstance(given, Module) or sampling.language_model_in(given) is None:
-            checks.reject_type(
-                "qat.compare", name, "a causal language model of transformers", given
-            )
+    sampling.check_language_model("compare", "model", root)
+    if original is not None:
+        sampling.check_language_model("compare", "original", original)
     if original is None and not layers.is_prepared(root):
         _refuse("model is not prepared: pass the original to compare it with")
     if batches is None:

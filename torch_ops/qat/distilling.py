@@ -14,7 +14,6 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
-from torch_ops._core import checks
 from torch_ops.qat import divergence, sampling
 from torch_ops.qat.modules import placement
 from torch_ops.qat.predicting import IGNORED, Inputs, Predictor, targets_of
@@ -66,27 +65,11 @@ class DistillationTrainer(Trainer):  # type: ignore[misc]
     def __init__(
         self, model: Module, args: Any = None, *, teacher: Module | None = None, **options: Any
     ) -> None:
-        for name, given in {
-            "model": model,
-            "teacher": model if teacher is None else teacher,
-        }.items():
-            if not isinstance(given, Module) or sampling.language_model_in(given) is None:
-                expected = "a causal language model of transformers"
-                checks.reject_type("qat.DistillationTrainer", name, expected, given)
-        if teacher is not None and {*teacher.parameters()} & {
-            p for p in model.parameters() if p.requires_grad
-        }:
-            refuse("teacher shares parameters that model trains: pass a copy, or no teacher")
-        if teacher is not None and any(hasattr(p, "ds_id") for p in teacher.parameters()):
-            refuse(
-                "teacher is partitioned by ZeRO-3: load it before you make the TrainingArguments"
-            )
+        sampling.check_language_model("DistillationTrainer", "model", model)
         if options.get("compute_loss_func") is not None:
             refuse("compute_loss_func would have no effect: override compute_loss instead")
         # The copy is made before the model moves to its device, where there may be no room for it.
-        self._teacher = (
-            Teacher.of(model) if teacher is None else Teacher(teacher, {"kind": "given"})
-        )
+        self._teacher = Teacher.of(model) if teacher is None else Teacher.given(teacher, model)
         self._student = Predictor()
         self._placed: Module | None = None
         super().__init__(model, args, **options)

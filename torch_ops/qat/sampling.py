@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ops._core import checks
 from torch_ops.qat import modes
 from torch_ops.qat.modules import placement, wrappers
 
@@ -23,6 +24,12 @@ def language_model_in(model: Module) -> Any | None:
     if found is None or not found.can_generate() or found.config.is_encoder_decoder:
         return None
     return found
+
+
+def check_language_model(op: str, name: str, given: object) -> None:
+    """Checks the argument `name` of the public function `op`."""
+    if not isinstance(given, Module) or language_model_in(given) is None:
+        checks.reject_type(f"qat.{op}", name, "a causal language model of transformers", given)
 
 
 def checked_language_model_in(model: Module) -> Any:

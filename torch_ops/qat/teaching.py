@@ -61,6 +61,17 @@ class Teacher:
         self._predictor = Predictor()
 
     @classmethod
+    def given(cls, model: Module, student: Module) -> "Teacher":
+        """Checks a teacher that the user has passed."""
+        sampling.check_language_model("DistillationTrainer", "teacher", model)
+        trained = {parameter for parameter in student.parameters() if parameter.requires_grad}
+        if not trained.isdisjoint(model.parameters()):
+            refuse("teacher shares parameters that model trains: pass a copy, or no teacher")
+        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+            refuse("teacher is partitioned by ZeRO-3: load it before making the TrainingArguments")
+        return cls(model, {"kind": "given"})
+
+    @classmethod
     def of(cls, student: Module) -> "Teacher":
         """Returns the student as it is now, without its rounding."""
         if _trains_only_new_adapters(student):

@@ -1,5 +1,6 @@
 """Distils the original into the prepared model, from where an earlier run stopped."""
 
+import math
 import time
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 import torch_ops
 from torch_ops import qat
 from torch_ops._cli.quantize import models
-from torch_ops._cli.quantize.options import Options
+from torch_ops._cli.quantize.options import Options, Refusal
 from torch_ops._cli.quantize.processes import Process
 from torch_ops._cli.quantize.workspace import Workspace
 
@@ -39,6 +40,11 @@ class _Supervisor(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" in logs:
+            if not math.isfinite(logs["loss"]):
+                raise Refusal(
+                    f"training has diverged at step {state.global_step}: delete "
+                    f"{self.space.folder}, and try a lower --learning-rate"
+                )
             self.bar.set_postfix_str(f"KL {logs['loss']:.3g}", refresh=False)
             self.bar.update()
 
