@@ -71,6 +71,12 @@ void check_group_norms() {
         REQUIRE(plan.tile_channels <= plan.block.threads() &&
                 plan.part_pixels * plan.parts >= width);
       }
+      // Only the backward pass reads 8 bytes for each element, and its table of sums is smaller.
+      const int stage_bytes = kGroupStreamingThreads * kGroupVecSize * bytes;
+      const int ring = plan_streaming_ring(stage_bytes, device);
+      REQUIRE((bytes < 8 ? kGroupStreamingStaticBytes : 20 << 10) + ring <= device.shared_bytes);
+      // The kernels for cards with 99 KB or more are compiled for a deep ring.
+      REQUIRE(ring >= stage_bytes * streaming_stages(stage_bytes, device.shared_bytes >= 99 << 10));
     }
   }
 }

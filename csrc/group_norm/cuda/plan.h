@@ -57,6 +57,24 @@ inline std::optional<ResidentGroupPlan> plan_resident_group(int64_t channels, in
   return plan;
 }
 
+// A streaming kernel with a ring has at most this much static shared memory. Most of it is the
+// table in which a block adds up the sums of its channels.
+constexpr int kGroupStreamingStaticBytes = 34 << 10;
+
+// Returns the number of stages in a streaming kernel's ring of dynamic shared memory. A deep ring
+// keeps many asynchronous copies in flight. With a single stage, nvcc 13.0 does not finish.
+constexpr int streaming_stages(int stage_bytes, bool is_deep) {
+  return !is_deep || stage_bytes > 8192 ? 2 : stage_bytes > 4096 ? 4 : 6;
+}
+
+// Returns the dynamic shared memory to launch a streaming kernel with. Every card from sm_80 on has
+// room for a deep ring. Older cards may not, and the code for them uses a shallow one.
+inline int plan_streaming_ring(int stage_bytes, const Device& device) {
+  const int deep = streaming_stages(stage_bytes, true) * stage_bytes;
+  const bool has_room = kGroupStreamingStaticBytes + deep <= device.shared_bytes;
+  return streaming_stages(stage_bytes, has_room) * stage_bytes;
+}
+
 // The channels are cut into `tiles` and the pixels into `parts`, and a block takes one part of one
 // tile. Its lanes run along the channels or the pixels, whichever are adjacent in memory.
 struct StreamingGroupPlan {

@@ -20,6 +20,14 @@ constexpr int kThreads = kGroupStreamingThreads;
 // The number of blocks that should fit on an SM, which limits the registers of each thread.
 constexpr int kBlocks = 3;
 
+// Before sm_80 a thread waits for each of its copies, so a deep ring would gain nothing. Only
+// device code may depend on this constant.
+#if __CUDA_ARCH__ >= 800
+constexpr bool kCopiesAreAsynchronous = true;
+#else
+constexpr bool kCopiesAreAsynchronous = false;
+#endif
+
 // The parts of a StreamingGroupPlan that the kernels need to find their tiles.
 struct StreamingMap {
   Divider tiles, parts;
@@ -99,6 +107,7 @@ class Tile {
     }
     // The rows are padded, so that neighbouring lanes access different banks of shared memory.
     __shared__ Sums<Sum, 2> table[kVecSize][kThreads + 1];
+    static_assert(sizeof(table) + kThreads * sizeof(float) <= kGroupStreamingStaticBytes);
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) table[i][thread()] = sums_of(i);
     __syncthreads();
@@ -127,10 +136,12 @@ class Tile {
 template <bool kPacked, class... Read>
 class Reader {
   static constexpr int kStageBytes = kThreads * (sizeof(Vec8<Read>) + ...);
-  static constexpr int kStages = kStageBytes <= 4096 ? 6 : kStageBytes <= 8192 ? 4 : 2;
+  static constexpr int kStages = streaming_stages(kStageBytes, kCopiesAreAsynchronous);
 
  public:
-  static constexpr int kSharedBytes = kPacked ? kStages * kStageBytes : 0;
+  static int shared_bytes(const Device& device) {
+    return kPacked ? plan_streaming_ring(kStageBytes, device) : 0;
+  }
 
   template <class... Tensors>
   TORCH_OPS_DEVICE Reader(const Walk& walk, const Tensors&... tensors)
@@ -366,9 +377,10 @@ class StreamingLaunch {
 
   template <auto kKernel, class KernelReader, class Args, class... Rest>
   void run(const Args& args, const Rest&... rest) const {
-    lift_limits<kKernel>(KernelReader::kSharedBytes, stream_);
+    const int shared_bytes = KernelReader::shared_bytes(device_facts(stream_.device));
+    lift_limits<kKernel>(shared_bytes, stream_);
     Launch(args.batch * plan_.tiles * plan_.parts, dim3(plan_.block.lanes, plan_.block.teams),
-           stream_, KernelReader::kSharedBytes)
+           stream_, shared_bytes)
         .run(kKernel, args, StreamingMap(plan_), rest...);
   }
 
