@@ -21,7 +21,7 @@ def test_two_processes_train_and_export(tmp_path, way):
 
     import torch_ops
 
-    for name in ("transformers", "peft", "compressed_tensors", "gguf"):
+    for name in ("transformers", "peft", "compressed_tensors", "gguf", "trl"):
         pytest.importorskip(name)
     if way == "deepspeed" and not importlib.util.find_spec(way):
         pytest.skip("deepspeed is not installed")
@@ -177,6 +177,31 @@ def check_gguf(folder):
         qat.export_gguf(model, like, like=like)
 
 
+def check_fused_loss(kind, wrap):
+    from qat_helpers import build, gradients, tokens
+    from trl.trainer.utils import add_fused_lm_head
+
+    from torch_ops import qat
+
+    torch.manual_seed(0)
+    model = qat.prepare(build(kind), {"lm_head": "nvfp4a16", "*": "w4a16"}).train()
+    expected = gradients(copy.deepcopy(model))
+    add_fused_lm_head(model)
+    wrapped = wrap(model)
+    for _ in range(4):
+        wrapped.zero_grad()
+        wrapped(tokens(), labels=tokens(), fused_lm_head=True).loss.backward()
+    torch.testing.assert_close({n: whole(p.grad) for n, p in model.named_parameters()}, expected)
+
+
+def with_sharded_head(model):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(model.lm_head, mesh=init_device_mesh("cpu", (2,)))
+    return sharded(model)
+
+
 def ddp_and_fsdp2(folder):
     from qat_helpers import build
 
@@ -185,6 +210,9 @@ def ddp_and_fsdp2(folder):
     check_running_maxima(folder / "maxima")
     check_gguf(folder)
     yield check_calibration(folder / "calibrated")
+    check_fused_loss("tied", torch.nn.parallel.DistributedDataParallel)
+    check_fused_loss("tied", sharded)
+    check_fused_loss("dense", with_sharded_head)
     check_refusals(sharded(qat.prepare(build(), "w4a16")), folder / "taken")
     yield check(folder / "ddp", "tied", "nvfp4a16", torch.nn.parallel.DistributedDataParallel)
     yield check(folder / "experts", "mixture", "w4a16", sharded)

@@ -264,17 +264,6 @@ def test_a_rounded_head_that_peft_trains(tmp_path, options):
     assert b"torch_ops" not in pickle.dumps(baked)
 
 
-def test_a_fused_loss_cannot_bypass_a_rounded_head():
-    utils = pytest.importorskip("trl.trainer.utils")
-    model, batch = qat.prepare(build(), {"lm_head": "w4a16"}).train(), tokens()
-    utils.add_fused_lm_head(model)
-    for _ in range(4):
-        model(batch, labels=batch)
-    with pytest.raises(RuntimeError, match="the loss never calls it"):
-        for _ in range(3):
-            model(batch, labels=batch, fused_lm_head=True)
-
-
 @pytest.mark.parametrize("recipe", ["w3a16", "nvfp4a16", "fp8"])
 def test_the_experts_of_llama_4(device, recipe):
     experts = tiny("llama4_text", torch.float64).model.layers[0].feed_forward.experts.to(device)

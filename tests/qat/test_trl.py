@@ -37,7 +37,8 @@ def reward(completion_ids, **_):
 
 
 def trainer_for(name, model, folder, lora=False, reference=None, **settings):
-    settings |= {"max_steps": 2, "logging_steps": 1, "learning_rate": 1e-3, "use_cpu": True}
+    settings.setdefault("max_steps", 2)
+    settings |= {"logging_steps": 1, "learning_rate": 1e-3, "use_cpu": True}
     arguments = {} if reference is None else {"ref_model": reference}
     if name == "GRPO":
         settings["max_completion_length"], arguments["reward_funcs"] = 3, reward
@@ -88,6 +89,22 @@ def test_it_starts_as_the_rounded_model_and_exports_what_it_trained(
     assert not torch.equal(trained, before)
     export(trainer, tmp_path / "out")
     assert_equal(logits(load(tmp_path / "out")), trained)
+
+
+@each_order
+@each_adapter
+@pytest.mark.parametrize("name", ROWS)
+def test_a_rounded_head(tmp_path, model, name, lora, order):
+    recipes = {"lm_head": "w3a16", "*": "w4a16"}
+    options = {"lora": lora, "max_steps": 4} | ({"beta": 0.1} if name == "GRPO" else {})
+    qat.bake(qat.prepare(copy.deepcopy(model), recipes)).save_pretrained(tmp_path / "rounded")
+    torch.manual_seed(0)
+    expected = first_step(trainer_for(name, load(tmp_path / "rounded"), tmp_path, **options))
+    torch.manual_seed(0)
+    found = first_step(prepared_trainer(name, model, tmp_path, recipes, order, **options))
+    for key in expected.keys() & {"loss", "entropy", "kl", "reward", "logps/chosen"}:
+        assert found[key] == pytest.approx(expected[key], rel=1e-6, abs=1e-9), key
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.01)  # in bfloat16
 
 
 @each_order

@@ -10,7 +10,7 @@ import weakref
 import torch
 from torch.nn import Linear, Module
 
-from torch_ops.qat import adapter_files, arguments, layers, lora, recording, siblings
+from torch_ops.qat import adapter_files, arguments, heads, layers, lora, recording, siblings
 from torch_ops.qat.modules import wrappers
 
 # The layers that diffusers' `fuse_qkv_projections` adds to an attention, and those they replace.
@@ -76,6 +76,7 @@ def _on_registration(parent: Module, name: str, child: Module | None) -> None:
         lora.connect(parent)
     elif name == "base_model" and wrappers.is_from_peft(parent) and layers.is_prepared(child):
         arguments.check_mergeable("prepare", child)
+        heads.watch_wrapper(parent, child)
         recording.start(parent)
         siblings.link(child)  # `modules_to_save` may have put a copy in the place of a sibling.
     elif name == "prompt_encoder" and wrappers.is_from_peft(parent) and layers.is_prepared(parent):

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from torch_ops.qat import layers, lora, siblings
+from torch_ops.qat import heads, layers, lora, siblings
 from torch_ops.qat.modules import placement, wrappers
 
 
@@ -68,6 +68,7 @@ def round_reference(trainer: Any) -> None:
         layers.prepare_like(twins[name], preparation, twins[name.rpartition(".")[0]])
     lora.connect_all(reference)
     siblings.link(reference)
+    heads.watch(reference)
 
 
 class _AddModelTags:

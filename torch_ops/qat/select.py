@@ -80,13 +80,22 @@ def _adapter_prefixes(model: nn.Module) -> tuple[str, ...]:
     )
 
 
-def _why_optional(model: nn.Module, layer: str, module: nn.Module) -> str | None:
+def output_layer_of(model: nn.Module) -> nn.Module | None:
+    """Returns what a model calls its output layer. It may lie at any depth, and may be wrapped."""
+    try:
+        found = getattr(model, "get_output_embeddings", lambda: None)()
+    except (AttributeError, NotImplementedError):  # Some models ask a part that they do not have.
+        return None
+    return found if isinstance(found, nn.Module) else None
+
+
+def _why_optional(
+    model: nn.Module, layer: str, module: nn.Module, outputs: Container[nn.Module]
+) -> str | None:
     """Says why a layer is rounded only where a pattern names it, or returns None."""
-    parent, child = parent_of(model, layer)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "it is an embedding"
-    find_head = getattr(parent, "get_output_embeddings", None)
-    if "lm_head" in layer.split(".") or (find_head and find_head() is getattr(parent, child)):
+    if "lm_head" in layer.split(".") or module in outputs:
         return "it is the output layer"
     head = _TASK_HEAD.search(layer)
     if head and is_pretrained(model.get_submodule(layer[: head.start()].rstrip("."))):
@@ -123,6 +132,8 @@ def weights(
     """
     uses = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     tables = {id(p) for m in model.modules() if isinstance(m, nn.Embedding) for p in m.parameters()}
+    heads = (head for head in map(output_layer_of, model.modules()) if head is not None)
+    outputs = {part for head in heads for part in head.modules()}
     adapters = _adapter_prefixes(model)
     used_directly = functools.cache(direct_use.children_used_directly)
     for layer, module in model.named_modules():
@@ -133,7 +144,7 @@ def weights(
             found = functools.partial(Weight, layer, module, attribute, tensor)
             if any(matches(pattern, layer) for pattern in ignore):
                 yield found("it is ignored")
-            elif module not in named and (reason := _why_optional(model, layer, module)):
+            elif module not in named and (reason := _why_optional(model, layer, module, outputs)):
                 yield found(reason)
             elif _is_router(model, layer):
                 yield found("it is a router")
