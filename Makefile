@@ -17,7 +17,7 @@ RUN := $(abspath $(VENV))/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cpp)
 
-.PHONY: build dist env demo quick test pytest sweep census vllm llama-cpp lint format bench clean
+.PHONY: build dist env demo quick test pytest sweep census vllm llm-compressor llama-cpp lint format bench clean
 
 build: $(VENV)/.build
 	$(RUN) setup.py --quiet build_ext --inplace
@@ -70,8 +70,13 @@ vllm: .venv-vllm/.installed
 	TORCH_OPS_TEST_VLLM=$(abspath .venv-vllm) $(MAKE) --no-print-directory pytest \
 	  ARGS='tests/readers/test_vllm.py '"$$ARGS"
 
-# vLLM pins another torch, so it gets a folder of its own, which only its process imports from.
-.venv-vllm/.installed: requirements/vllm.txt | $(VENV)/.build
+# Loads checkpoints that the real llm-compressor writes, on the CPU.
+llm-compressor: .venv-llm-compressor/.installed
+	TORCH_OPS_TEST_LLM_COMPRESSOR=$(abspath .venv-llm-compressor) \
+	  $(MAKE) --no-print-directory pytest ARGS='tests/readers/test_llm_compressor.py '"$$ARGS"
+
+# These tools pin other versions of our libraries, so each gets a folder that only it imports from.
+.venv-%/.installed: requirements/%.txt | $(VENV)/.build
 	rm -rf $(@D)
 	$(INSTALL) --no-deps --no-compile --target $(@D) -r $<
 	@touch $@

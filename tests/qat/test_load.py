@@ -269,6 +269,19 @@ def test_fixed_scales_train_as_the_rounded_weights_do(tmp_path, device, scheme, 
     assert_equal(gradients(model), expected)
 
 
+def test_experts_under_the_names_that_llm_compressor_gives_them(tmp_path):
+    export(model := qat.prepare(build("renamed mixture"), "w2a16"), tmp_path / "first")
+    (tmp_path / "first" / records.FILE).unlink()
+    tensors = safetensors.load_file(file := tmp_path / "first/model.safetensors")
+    for old, new in {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}.items():
+        tensors = {key.replace(old, new): tensor.clone() for key, tensor in tensors.items()}
+    safetensors.save_file(tensors, file)
+    assert torch.equal(logits(loaded := qat.load(tmp_path / "first")), logits(model))
+    assert torch_ops.report(loaded).quantized == torch_ops.report(model).quantized
+    assert not export(step(loaded), tmp_path / "second")
+    assert torch.equal(logits(load(tmp_path / "second")), logits(loaded))
+
+
 def test_lora_on_a_model_that_is_published_in_4_bits(tmp_path):
     compressed(tmp_path / "published", "W4A16")
     model = step(with_lora(qat.load(tmp_path / "published")))

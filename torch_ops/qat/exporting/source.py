@@ -25,6 +25,8 @@ _QUANTIZED_PART = re.compile(
     r"(.*)\.(?:(?:weight|input|[kv])_(?:packed|shape|zero_point|g_idx|(?:global_)?scale(?:_inv)?)"
     r"|\w*_(?:blocks|scales)|activation_scale|(?:input|inner)_(?:amax|importance))"
 )
+# Matches a tensor of an expert that llm-compressor has cut into linear layers.
+_OF_AN_EXPERT = re.compile(r"(.*)\.\d+\.(?:gate|up|down)_proj\.\w+")
 
 
 def _find(model: Any, file: str) -> Path | None:
@@ -100,7 +102,8 @@ def unloaded_tensors(model: Any, state: Tensors, notes: list[str]) -> Tensors:
     is_related = False
     for file in files:
         for name, tensor in _mapped(file).items():
-            if loader.loads(name):
+            expert = _OF_AN_EXPERT.fullmatch(name)
+            if loader.loads(name) or (expert and loader.loads(f"{expert[1]}.down_proj")):
                 is_related = True
             elif is_wanted(name):
                 found[name] = tensor

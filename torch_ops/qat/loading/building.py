@@ -4,16 +4,16 @@ import copy
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from types import EllipsisType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_ops._core import checks
 from torch_ops.qat import formats, layers
-from torch_ops.qat.exporting import conversion, split_experts
-from torch_ops.qat.loading import files, packed
+from torch_ops.qat.exporting import conversion
+from torch_ops.qat.loading import experts, files, packed
+from torch_ops.qat.loading.experts import Value
 from torch_ops.qat.loading.packed import Packed
 from torch_ops.qat.modules import wrappers
 
@@ -22,30 +22,10 @@ _WEIGHTS, _DIFFUSERS_WEIGHTS = "model.safetensors", "diffusion_pytorch_model.saf
 _QUANTIZER_STATE = re.compile(r"(.*\.)?(input|inner)_(amax|importance)")
 
 
-class Value(Protocol):
-    """A tensor, or something that gives one when transformers asks for `value[...]`."""
-
-    def __getitem__(self, _: EllipsisType, /) -> Tensor: ...
-
-
 class Built(NamedTuple):
     model: nn.Module
     packed: dict[str, Packed]  # all that any reader gets packed, by the names in the files
     fill: Callable[[], None] = lambda: None  # gives a model that the user passed its values
-
-
-class _Stacked:
-    """Joins the linear layers in which the files hold Llama 4's experts, once it is indexed."""
-
-    def __init__(self, key: str, like: Tensor, values: dict[str, Value]) -> None:
-        self.key, self.shape = key, like.shape
-        self.parts = {name: values.pop(name) for name in split_experts.tensors_for(key, like)}
-
-    def __getitem__(self, _: EllipsisType) -> Tensor:
-        stack = torch.empty(self.shape, dtype=torch.float32, device="cpu")
-        for name, part in split_experts.tensors_for(self.key, stack).items():
-            part.copy_(self.parts[name][...])
-        return stack
 
 
 def _class_in(folder: Path, library: object, name: object) -> Any:
@@ -78,15 +58,17 @@ def _from_values(
     folder: Path, like: Any, values: dict[str, Value], dtype: torch.dtype
 ) -> nn.Module:
     """Has transformers build a model like this one, and convert the tensors as it always does."""
-    state = conversion.stand_ins(dict(like.named_parameters()))
-    for key in split_experts.keys_in(like):
-        if split_experts.tensors_for(key, state[key]).keys() <= values.keys():
-            values[key] = _Stacked(key, state[key], values)
+    stacks = experts.stacks_in(like, values)
+    for key, stack in stacks.items():
+        stack.parts = {name: values.pop(name) for name in stack.rows}
+        values[key] = stack
     options = {"config": copy.deepcopy(like.config), "dtype": dtype}
     model, found = type(like).from_pretrained(
         None, state_dict=values, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     _check_complete(folder, found["missing_keys"], [key for key, *_ in found["mismatched_keys"]])
+    if stacks:  # Transformers would revert only the conversions that it has used, which lack these.
+        vars(model).pop("_weight_conversions", None)
     model.name_or_path = model.config.name_or_path = str(folder)
     if model.can_generate() and (file := folder / "generation_config.json").exists():
         with files.reading(file):

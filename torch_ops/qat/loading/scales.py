@@ -1,14 +1,16 @@
 """Arranges the scales of a checkpoint's matrices as the model arranges their rows."""
 
 import collections
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_ops.qat import layers, records
-from torch_ops.qat.exporting import conversion, split_experts
+from torch_ops.qat.exporting import conversion
 from torch_ops.qat.exporting.conversion import Rows
+from torch_ops.qat.loading import experts
 from torch_ops.qat.loading.packed import Packed
 from torch_ops.qat.quantizers import Tensors
 
@@ -28,12 +30,12 @@ def turned(model: nn.Module, key: str) -> Tensor:
     return weight.mT if kind and kind.stores_transposed(module) else weight
 
 
-def _rows_in_files(model: nn.Module) -> dict[str, list[Rows]]:
+def _rows_in_files(model: nn.Module, names: Collection[str]) -> dict[str, list[Rows]]:
     state = conversion.stand_ins(dict(model.named_parameters(remove_duplicate=False)))
     groups = conversion.groups_of(model, state)
     rows = conversion.rows_of(model, state, groups)
-    for key in split_experts.keys_in(model) | split_experts.keys_for_servers(model):
-        rows |= split_experts.rows_for(key, turned(model, key).shape)
+    for stack in experts.stacks_in(model, names).values():
+        rows |= {name: [own] for name, own in stack.rows.items()}
     # A matrix may also be a whole weight, under the model's name for it or under the files'.
     renamed = {min(g.shapes): g.keys[0] for g in groups if g.shapes and not g.is_converted}
     for name, key in ({key: key for key in state} | renamed).items():
@@ -71,12 +73,12 @@ def entries_for(model: nn.Module, packed: dict[str, Packed]) -> dict[str, record
     """Describes each weight whose rows are all packed by one recipe, with its scales."""
     if not packed:
         return {}
-    rows, pieces = _rows_in_files(model), collections.defaultdict(list)
+    rows, pieces = _rows_in_files(model, packed), collections.defaultdict(list)
     if packed.keys() - rows.keys() and "_weight_conversions" in vars(model):
         # Transformers reverts only the conversions that it has used, which were too few if it had
         # tensors of its own. Without that list it reverts all, and so will a later export.
         used = vars(model).pop("_weight_conversions")
-        published = _rows_in_files(model)
+        published = _rows_in_files(model, packed)
         if len(packed.keys() & published.keys()) > len(packed.keys() & rows.keys()):
             rows = published
         else:
