@@ -390,6 +390,18 @@ def test_a_layer_whose_hooks_accelerate_has_removed():
     assert_equal(qat.bake(layer)(x), expected)
 
 
+@pytest.mark.parametrize("order", ["accelerate first", "prepare first"])
+def test_accelerated_experts_are_rounded(order):
+    model = build("mixture")
+    expected = qat.prepare(copy.deepcopy(model), "w4a16")
+    steps = [torch_ops.accelerate, lambda model: qat.prepare(model, "w4a16")]
+    for step in steps if order == "accelerate first" else steps[::-1]:
+        logits(step(model))
+    assert torch_ops.report(model).quantized == torch_ops.report(expected).quantized
+    torch.testing.assert_close(logits(model), logits(expected))
+    torch.testing.assert_close(logits(qat.bake(model)), logits(expected))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_report(kind, caplog):
     model = qat.prepare(build(kind), "w4a16")

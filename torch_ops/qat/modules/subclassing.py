@@ -6,7 +6,7 @@ from typing import Any, ClassVar, SupportsIndex
 
 from torch.nn import Module
 
-from torch_ops.qat.modules import parallel
+from torch_ops.qat.modules import parallel, wrappers
 
 _SUBCLASSES: weakref.WeakValueDictionary[tuple[type, type], type[Module]]
 _SUBCLASSES = weakref.WeakValueDictionary()
@@ -99,4 +99,6 @@ def has_own_forward(module: Module) -> bool:
     held = state.get("_old_forward", state.get("forward"))
     held = next((link.forward for link in _diffusers_links(module)), held)
     held = next((getattr(*holder) for holder in parallel.holders_of(module)), held)
+    if wrappers.is_a(getattr(held, "__self__", None), "torch_ops._accelerate.patch.Patch"):
+        return False  # What `accelerate` has put there follows a change of the class.
     return held is not None and getattr(held, "__func__", None) is not type(module).forward
