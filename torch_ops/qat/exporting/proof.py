@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-_ELEMENTS_AT_A_TIME = 2**24
+_ELEMENTS_AT_A_TIME = 2**20
 
 
 def checksums(weight: Tensor) -> Tensor:

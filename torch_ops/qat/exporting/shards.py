@@ -26,6 +26,18 @@ def _split(tensors: Tensors) -> list[Tensors]:
     return shards
 
 
+def _apart(shard: Tensors) -> Tensors:
+    """Puts the tensors on the CPU, and copies those that overlap, which safetensors refuses."""
+    found = {name: tensor.detach().cpu().contiguous() for name, tensor in shard.items()}
+    end = 0
+    for name, tensor in sorted(found.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end:
+            found[name] = tensor.clone()
+        else:
+            end = tensor.data_ptr() + tensor.nbytes
+    return found
+
+
 def _save(shards: list[Tensors], stem: str, directory: Path, is_indexed: bool) -> list[str]:
     """Writes a file for each shard, and returns their names."""
     from safetensors.torch import save_file
@@ -33,12 +45,7 @@ def _save(shards: list[Tensors], stem: str, directory: Path, is_indexed: bool) -
     files = [f"{stem}-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     files = files if is_indexed else [f"{stem}.safetensors"]
     for file, shard in zip(files, shards, strict=True):
-        # Safetensors refuses tensors that share memory, so each one is copied.
-        copies = {
-            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, tensor in shard.items()
-        }
-        save_file(copies, directory / file, {"format": "pt"} | folder.MARK)
+        save_file(_apart(shard), directory / file, {"format": "pt"} | folder.MARK)
         # The library leaves the file readable by its owner alone, whatever the umask.
         (directory / file).chmod((directory / folder.CONFIG).stat().st_mode)
     return files
