@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks import cases, jobs, models, patterns, report, sweeps
+from benchmarks.checkpoints import measure_checkpoint
 from benchmarks.contenders import PEERS, TORCH, Contender
 from benchmarks.environment import describe_setup
 from benchmarks.host import measure_host_time
@@ -68,6 +69,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument(
         "--models", action="store_true", help="also time whole models and compiled blocks"
+    )
+    parser.add_argument(
+        "--checkpoints", action="store_true", help="also time qat.export and qat.load, on Linux"
     )
     parser.add_argument(
         "--seconds",
@@ -140,6 +144,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.models:
         for title in jobs.SECTIONS[device.type]:
             record(title, measure_jobs(title, arguments))
+    for name, job in jobs.CHECKPOINTS[device.type].items() if arguments.checkpoints else ():
+        if wanted.search(name) or wanted.fullmatch("checkpoints"):
+            print(name, file=sys.stderr, flush=True)
+            record("checkpoints", [(name, measure_checkpoint(job, device))])
     clock = Clock(device)
     peers = [peer for peer in PEERS if peer.name in arguments.contenders]
 

@@ -34,6 +34,7 @@ class Job:
     trains: bool = True  # a job that does not train runs a forward pass alone, without gradients
     waits: bool = False  # whether the host waits for the GPU after every step
     recipe: str = ""  # for QAT, the name of a recipe of `torch_ops.qat`, or "torchao " and a name
+    also_rounded: tuple[str, ...] = ()  # layers that get the recipe only if a pattern names them
 
     def with_settings(self, **settings: Any) -> "Job":
         return replace(self, settings={**self.settings, **settings})
@@ -177,6 +178,42 @@ QAT = {
     ]
     for recipe in recipes
 }
+# Each kind of layer is timed in a model with the sizes of the Llama or of the mixture above.
+_PLAIN_SIZES = {"num_hidden_layers": 16, "hidden_size": 2048, "num_attention_heads": 32}
+_KINDS = {
+    "linear": _SHORT_LLAMA,
+    "Conv1D": _language("GPT2", (2, 2048), **_PLAIN_SIZES, n_positions=2048),
+    "Falcon's linear": _language("Falcon", (2, 2048), **_PLAIN_SIZES),
+    "embedding": replace(_SHORT_LLAMA, also_rounded=("embed_tokens",)),
+    "head": replace(_SHORT_LLAMA.with_settings(has_head=True), also_rounded=("lm_head",)),
+    "experts": _MIXTURE,
+    "Qwen3-VL-MoE's experts": _MIXTURE.with_settings(kind="Qwen3VLMoeText"),
+    "GraniteMoE's experts": _SHORT_LLAMA.with_settings(
+        kind="GraniteMoe",
+        **_sizes(4, 2048, 768, 32, 4),
+        num_local_experts=128,
+        num_experts_per_tok=8,
+    ),
+    # Each of these experts is handed every token, so there are only as many as are active above.
+    "Llama 4's experts": _SHORT_LLAMA.with_settings(
+        kind="Llama4Text", **_sizes(4, 2048, 768, 32, 4), num_local_experts=8
+    ),
+}
+KINDS = {
+    f"qat of {kind}": replace(job, recipe="w4a16", contenders=("accelerate", "qat+accelerate"))
+    for kind, job in _KINDS.items()
+}
+# QAT should slow each of these kinds down about as much as the one beside it.
+NEAREST_KINDS = dict.fromkeys(("Conv1D", "Falcon's linear", "embedding", "head"), "linear")
+NEAREST_KINDS |= {kind: "experts" for kind in _KINDS if kind.endswith("'s experts")}
+
+# The models that `checkpoints.py` exports and loads, on each kind of device.
+_LLAMA_8B = _language("Llama", **_sizes(32, 4096, 14336, 32, 8), vocab_size=128256, has_head=True)
+_LLAMA_250M = _LLAMA_8B.with_settings(**_sizes(16, 1024, 3584, 8, 2), vocab_size=16032)
+CHECKPOINTS = {
+    device: {f"{name}, {r}": replace(job, recipe=r) for r in ("w4a16", "fp8", "nvfp4a16")}
+    for device, name, job in [("cuda", "llama 8B", _LLAMA_8B), ("cpu", "llama 250M", _LLAMA_250M)]
+}
 
 
 def _on_cpu(job: Job, shape: Shape, **settings: Any) -> Job:
@@ -219,6 +256,7 @@ SECTIONS = {
         "blocks": BLOCKS,
         "torchao": TORCHAO,
         "qat": QAT,
+        "kinds": KINDS,
     },
     "cpu": {"models": CPU},
 }

@@ -17,12 +17,15 @@ Network = tuple[nn.Module, tuple[Tensor, ...]]
 TEXT_TOKENS = 512  # the length of the prompt in Flux and Wan
 
 
-def language_model(shape: Shape, kind: str, lora_rank: int = 0, **settings: Any) -> Network:
-    """Builds a model of transformers without its head. `kind` is a name such as "Llama"."""
+def language_model(
+    shape: Shape, kind: str, lora_rank: int = 0, has_head: bool = False, **settings: Any
+) -> Network:
+    """Builds a model of transformers. `kind` is a name such as "Llama"."""
     import transformers
 
     config = getattr(transformers, f"{kind}Config")(**settings)
-    model = transformers.AutoModel.from_config(config, dtype=torch.get_default_dtype())
+    auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+    model = auto.from_config(config, dtype=torch.get_default_dtype())
     if lora_rank:
         import peft
 

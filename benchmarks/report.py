@@ -119,6 +119,14 @@ def job_table(section: Section) -> str:
     return markdown(rows)
 
 
+def checkpoint_table(section: Section) -> str:
+    rows = [["Model", "Step", *targets.CHECKPOINT_LIMITS]]
+    for name, steps in section.items():
+        for step, figures in steps.items():
+            rows.append([name, step, *(f"{figures[unit]:.2f}" for unit in rows[0][2:])])
+    return markdown(rows)
+
+
 def convergence_rows(section: dict[str, dict[str, Any]]) -> list[list[str]]:
     losses = [f"{which} loss (stock/ours)" for which in ("First", "Last")]
     rows = [["Model", "Steps", *losses, "Largest difference (%)", "Mean difference (%)"]]
@@ -151,6 +159,7 @@ _TABLES: dict[str, Callable[[Any], str]] = {
     "flatten": flatten_table,
     **dict.fromkeys(jobs.SECTIONS["cuda"], job_table),
     "rows": lambda section: rows_table(section, sweeps.over_rows()),
+    "checkpoints": checkpoint_table,
     "cases": case_table,
     "accuracy": accuracy_table,
     "convergence": lambda section: markdown(convergence_rows(section)),

@@ -1,11 +1,13 @@
 """States the figures that torch_ops aims for, and compares them with the measured ones."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmarks import jobs, patterns
 
 ABOVE_WEIGHTS = "GiB above weights"
+COPIES = "float copies beside the model"
 _QAT = "qat+accelerate"
 # The least percentage of the floor that each case of `patterns.py` should reach on a GPU.
 OF_THE_FLOOR = {"forward": 95, "step": 92}
@@ -20,6 +22,7 @@ class Target(NamedTuple):
     most: float
     unit: str = "ms"
     other_job: str | None = None  # the job of the baseline, if it is not `job`
+    per: str | None = None  # a contender of both jobs, by whose figure each side is divided first
 
 
 class Outcome(NamedTuple):
@@ -62,8 +65,14 @@ TARGETS = [
         Target(f"qat llama, {recipe}", _QAT, _QAT, 1.05, other_job=f"qat llama, {nearest}")
         for recipe, nearest in jobs.NEAREST_RECIPES.items()
     ),
+    *(
+        Target(f"qat of {kind}", _QAT, _QAT, 1.05, other_job=f"qat of {nearest}", per="accelerate")
+        for kind, nearest in jobs.NEAREST_KINDS.items()
+    ),
     *(Target(job, "accelerate", "stock", 1) for job in jobs.UNTUNED | jobs.CPU),
 ]
+# Each figure of an export or a load should stay under these.
+CHECKPOINT_LIMITS = {"s": 60, COPIES: 1}
 
 
 def compare(results: dict[str, Any]) -> Iterator[Outcome]:
@@ -79,11 +88,23 @@ def compare(results: dict[str, Any]) -> Iterator[Outcome]:
                 "/".join(f"{percent:.1f}" for percent in reached.values()),
                 all(reached[phase] >= least for phase, least in OF_THE_FLOOR.items()),
             )
-    for job, contender, baseline, most, unit, other_job in TARGETS:
+
+    def figure_of(job: str, contender: str, unit: str, per: str | None) -> float | None:
+        own, divisor = (rows.get(job, {}).get(who, {}).get(unit) for who in (contender, per))
+        found: float | None = own if per is None else own and divisor and own / divisor
+        return found
+
+    for job, contender, baseline, most, unit, other_job, per in TARGETS:
         sides = (job, contender), (other_job or job, baseline)
-        ours, theirs = (rows.get(name, {}).get(who, {}).get(unit) for name, who in sides)
+        ours, theirs = (figure_of(name, who, unit, per) for name, who in sides)
         if ours and theirs:
-            kind = "Time" if unit == "ms" else "Memory"
+            kind = "Slowdown" if per else "Time" if unit == "ms" else "Memory"
             figure = f"{kind} of {contender} over {other_job or baseline}"
             ratio = ours / theirs
             yield Outcome(job, figure, f"at most {most}", f"{ratio:.3f}", ratio <= most)
+    for name, steps in results.get("checkpoints", {}).items():
+        for step, (unit, limit) in itertools.product(steps, CHECKPOINT_LIMITS.items()):
+            measured = steps[step][unit]
+            yield Outcome(
+                name, f"{step}, {unit}", f"under {limit}", str(measured), measured < limit
+            )

@@ -156,7 +156,8 @@ def _torchao_config(recipe: str) -> Any:
 
 def _prepare_for_qat(step: Step) -> None:
     if not step.job.recipe.startswith("torchao "):
-        torch_ops.qat.prepare(step.model, step.job.recipe)
+        patterns = (*step.job.also_rounded, "*")
+        torch_ops.qat.prepare(step.model, dict.fromkeys(patterns, step.job.recipe))
         return
     from torchao.quantization import qat, quantize_
 

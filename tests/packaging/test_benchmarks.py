@@ -10,8 +10,10 @@ import torch
 from benchmark_helpers import small_case, small_job
 from helpers import ROOT, native_calls, run_python
 
+import torch_ops
 from benchmarks import __main__ as command
 from benchmarks import (
+    checkpoints,
     contenders,
     convergence,
     host,
@@ -131,6 +133,40 @@ def test_accelerate_takes_over_the_quantizers_of_torchaos_recipes(name):
 def test_a_small_form_of_each_qat_job(name):
     ours, stock = calls_of(small_job(GPU_JOBS[name]), "qat+accelerate", "stock")
     assert ours["scheme"] > 7 and any("norm" in op for op in ours) and not stock
+
+
+@pytest.mark.parametrize("name", jobs.KINDS)
+def test_the_job_of_each_layer_kind_rounds_that_kind(name):
+    job = small_job(GPU_JOBS[name])
+    step = treatments.Step(job, stock_of(job), "qat+accelerate")
+    assert all(result.isfinite().all() for result in step())
+    kinds = {"Conv1D": "c_attn", "Falcon's linear": "query_key_value", "embedding": "embed_tokens"}
+    kinds |= {"head": "lm_head", "linear": "q_proj"}
+    wanted = kinds.get(name.removeprefix("qat of "), "experts")
+    assert any(wanted in key for key in torch_ops.report(step.model).quantized)
+
+
+def test_a_layer_kinds_target_compares_what_qat_adds():
+    def job(plain, rounded):
+        return {"accelerate": {"ms": plain}, "qat+accelerate": {"ms": rounded}}
+
+    kinds = {"qat of linear": job(100, 110), "qat of Conv1D": job(50, 56), "qat of head": job(5, 6)}
+    found = [(each.measured, each.is_met) for each in targets.compare({"kinds": kinds})]
+    assert found == [("1.018", True), ("1.091", False)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_export_and_load_hold_no_second_float_copy(monkeypatch):
+    pytest.importorskip("transformers")
+    # Glibc then gives the memory of a tensor back at once, so the figures are the same in each run.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+    job = jobs.CHECKPOINTS["cpu"]["llama 250M, fp8"]
+    job = job.with_settings(num_hidden_layers=8, intermediate_size=1024, vocab_size=1000)
+    results = {"checkpoints": {"small": checkpoints.measure_checkpoint(job, CPU)}}
+    memory = [each for each in targets.compare(results) if targets.COPIES in each.figure]
+    assert len(memory) == 2 and all(each.is_met for each in memory), memory
+    assert results["checkpoints"]["small"]["export"][targets.COPIES] > 0.4  # for the codes
+    assert "| small | load " in next(report.tables(results))
 
 
 def test_contenders_share_their_weights_and_keep_no_gradients():

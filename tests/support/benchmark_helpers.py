@@ -35,6 +35,8 @@ def small_job(job):
         shape, settings = _SMALL[job.build]
     if "num_experts" in job.settings:
         settings = settings | {"num_experts": 8, "moe_intermediate_size": 32}
+    if "num_local_experts" in job.settings:
+        settings = settings | {"num_local_experts": 8}
     return dataclasses.replace(job.with_settings(**settings), shape=shape)
 
 
