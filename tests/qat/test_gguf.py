@@ -9,11 +9,12 @@ import pytest
 import torch
 from gguf_helpers import CASES, assert_holds, build, convert, export, gguf, multimodal, transformers
 from qat_helpers import contents, tokenizer, with_lora
+from qat_helpers import export as export_folder
 from torch.nn.utils import prune
 
 from torch_ops import qat
 from torch_ops.qat.gguf_export import architectures, blocks, writing
-from torch_ops.schemes import NVFP4, AsymmetricInt, Float8, MinMaxInt, SymmetricInt
+from torch_ops.schemes import MX, NVFP4, AsymmetricInt, Float8, MinMaxInt, SymmetricInt
 
 Q, UP = "blk.0.attn_q.weight", "blk.0.ffn_up.weight"
 SHORT_SCALES = {"scale_dtype": torch.bfloat16}
@@ -71,6 +72,20 @@ def test_a_calibrated_model(recipe, tmp_path):
     qat.calibrate(qat.prepare(model, recipe), [torch.arange(8)[None]])
     assert not export(model, tmp_path / "new.gguf", like)
     assert_holds(tmp_path / "new.gguf", qat.bake(model))
+
+
+@pytest.mark.parametrize("case", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("scheme", [NVFP4(search=True), MX(search=True)], ids=["nvfp4", "mxfp4"])
+def test_weights_that_keep_the_scales_of_their_checkpoint(case, scheme, tmp_path):
+    like = convert(model := build(case).bfloat16(), tmp_path / "like.gguf")
+    export_folder(qat.prepare(model, qat.Recipe(scheme)), tmp_path / "packed")
+    (tmp_path / "packed/torch_ops_qat.json").unlink()  # It now passes for another tool's.
+    loaded = qat.load(tmp_path / "packed")
+    assert not export(loaded, tmp_path / "new.gguf", like)
+    assert assert_holds(tmp_path / "new.gguf", qat.bake(loaded))[Q] == "NVFP4"
+    for tensor in gguf.GGUFReader(tmp_path / "new.gguf").tensors:
+        count = model.config.num_experts if "_exps" in tensor.name else 1
+        assert not tensor.name.endswith(".scale") or tensor.n_elements == count
 
 
 RECIPES = {

@@ -76,6 +76,11 @@ def _integers(weight: Trained, device: torch.device) -> tuple[Tensor, Tensor]:
     return levels, _by_block(parts["scales"], weight.shape).double() * is_used
 
 
+def _divisors(weight: Trained) -> Tensor:
+    """Returns NVFP4's tensor scale for each matrix and row. Fixed scales are kept by the row."""
+    return weight.parts["global_scale"].expand(*weight.shape[:-1], 1).reshape(-1, weight.shape[-2])
+
+
 def _obstacle(key: str, weight: Trained, type: str, device: torch.device) -> str | None:
     if weight.shape[-1] % (size := 64 if type == "NVFP4" else _BLOCK):
         return f"their rows do not fill {type}'s blocks of {size}"
@@ -84,6 +89,8 @@ def _obstacle(key: str, weight: Trained, type: str, device: torch.device) -> str
             "it stores the reciprocal of the tensor scale, which is exact only for powers of two"
         )
         refuse_recipe(key, reason, "Train it from floats and without exact_amax")
+    if type == "NVFP4" and _divisors(weight).diff().any():
+        return "their rows have different tensor scales"
     if type in _INTEGER_TYPES:
         _, scales = _integers(weight, device)
         if not scales.half().double().equal(scales):
@@ -139,4 +146,4 @@ def pack(weight: Trained, type: str, device: torch.device) -> Tensor:
 
 def tensor_scales(weight: Trained) -> Tensor:
     """Returns what llama.cpp multiplies an NVFP4 product by: one number, or one for each expert."""
-    return weight.parts["global_scale"].float().reshape(-1).reciprocal()
+    return _divisors(weight)[:, 0].float().reciprocal()
