@@ -223,6 +223,20 @@ def test_a_mixture_with_ignored_parts(serve, model_type, ignore, recipe):
     assert len(served.layers) == (4 if ignore == "experts" else 2) and not served.unpacked
 
 
+@pytest.mark.parametrize(
+    ("recipe", "ignore", "packed"),
+    [
+        ("w4a16", None, 2),
+        ("w4a16", ["q_a_proj"], 0),
+        ("w4a16", ["layers.0"], 0),
+        ({"mlp": "w8a16", "*": "w4a16"}, None, 0),
+    ],
+)
+def test_layers_that_vllm_has_no_name_for(serve, recipe, ignore, packed):
+    layers = serve("minicpm3", recipe, ignore=ignore).layers
+    assert layers and sum(name.endswith("q_a_proj") for name in layers) == packed
+
+
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe"])
 def test_experts_with_a_recipe_of_their_own(serve, model_type):
     served = serve(model_type, {"experts": "nvfp4a16", "*": "fp8"})

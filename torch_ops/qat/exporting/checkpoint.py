@@ -96,7 +96,8 @@ def build(whole: Snapshot) -> Checkpoint:
     loading = readers.choose(snapshot, format, loader) if loader else readers.Loading(False)
     if loading is not None:
         cut = split.for_all | split.for_servers
-        rules = restated.unpackable, format, loader
+        nameless = servers.nameless_weights(snapshot) if loader else {}
+        rules = restated.unpackable | nameless, format, loader
         packed, reasons = packing.pack(snapshot, groups_with(cut), cut, *rules)
     else:
         why = "transformers cannot load any quantized checkpoint of this model right"

@@ -24,8 +24,8 @@ def layers_in(shapes: Mapping[str, torch.Size]) -> set[str]:
     return layers
 
 
-def _with_aliases(snapshot: Snapshot, layers: set[str]) -> set[str]:
-    return layers | {alias for name in layers for alias in servers.aliases(snapshot.model, name)}
+def _with_aliases(snapshot: Snapshot, layers: set[str], is_packed: bool) -> set[str]:
+    return layers.union(*(servers.aliases(snapshot.model, name, is_packed) for name in layers))
 
 
 def _with_base_names(snapshot: Snapshot, layers: Iterable[str]) -> set[str]:
@@ -44,14 +44,15 @@ def unpacked(snapshot: Snapshot, plain: list[Group], packed_keys: set[str]) -> s
         owner = modules.get(group.keys[0].rpartition(".")[0])
         own = {key: snapshot.tensors[key].shape for key in group.keys if not key.endswith("bias")}
         if not isinstance(owner, torch.nn.Embedding) and any(len(s) > 1 for s in own.values()):
-            layers |= layers_in(own) | _with_aliases(snapshot, layers_in(group.shapes))
+            layers |= layers_in(own)
+            layers |= _with_aliases(snapshot, layers_in(group.shapes), is_packed=False)
     return layers - {key.removesuffix(".weight") for key in packed_keys}
 
 
 def _names_of(snapshot: Snapshot, group: Group) -> set[str]:
     own = layers_in({key: snapshot.tensors[key].shape for key in group.keys})
     names = _with_base_names(snapshot, own | layers_in(group.shapes))
-    names |= _with_aliases(snapshot, layers_in(group.shapes))
+    names |= _with_aliases(snapshot, layers_in(group.shapes), is_packed=True)
     # vLLM moves the output layer of a model with several parts into its language model.
     if any(name.rpartition(".")[2] == "lm_head" for name in names):
         names.add(r"re:(.*\.)?lm_head$")

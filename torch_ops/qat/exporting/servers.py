@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from torch_ops.qat.exporting.snapshot import Snapshot
 from torch_ops.qat.formats import Matrix
 from torch_ops.qat.modules import wrappers
 
@@ -45,6 +46,10 @@ _PLAIN_LAYERS = {
 
 # vLLM reorders the rows of these layers as it loads them, but not their tiles or zero points.
 _REORDERED_LAYERS = {"falcon": "query_key_value", "llama4_text": "[qk]_proj"}
+
+# vLLM looks these layers up in a config under the empty name. It thus treats them all alike, and
+# finds their recipe only if that is the one of all linear layers.
+_NAMELESS_LAYERS = {"minicpm3": "q_a_proj"}
 
 # vLLM looks these layers up in a config under other names than the files give them. Each pattern
 # is matched against the whole name.
@@ -113,12 +118,24 @@ def objection(model: Any, fused: Mapping[str, Matrix]) -> str | None:
     return None
 
 
-def aliases(model: Any, layer: str) -> Iterator[str]:
+def nameless_weights(snapshot: Snapshot) -> dict[str, str]:
+    """Returns the weights that must stay unpacked since vLLM has no name for them, and says so."""
+    config = snapshot.model.config
+    keys = {key for key in snapshot.tensors if _is_listed(_NAMELESS_LAYERS, config, key)}
+    rounded = keys & snapshot.weights.keys()
+    if rounded == {key for key in keys if key.endswith("weight")} and len(snapshot.recipes) == 1:
+        return {}
+    return dict.fromkeys(rounded, "vLLM cannot tell these layers apart, or give them a recipe")
+
+
+def aliases(model: Any, layer: str, is_packed: bool) -> Iterator[str]:
     """Yields the other names under which vLLM looks for a layer of the files in a config."""
     model_type = model.config.model_type if wrappers.is_pretrained(model) else ""
     for pattern, template in _ALIASES.get(model_type, {}).items():
         if match := re.fullmatch(pattern, layer):
             yield match.expand(template)
+    if model_type in _NAMELESS_LAYERS and not is_packed and _NAMELESS_LAYERS[model_type] in layer:
+        yield "re:^$"
     if model_type == "falcon_h1" and (match := re.fullmatch(r".*\.(\d+)\.mamba\.(.*)", layer)):
         # It numbers the state-space layers on from the attention layers beside them.
         yield f"model.{int(match[1]) + model.config.num_hidden_layers}.mixer.{match[2]}"
