@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, linear
 
 import torch_ops
 from torch_ops import qat
+from torch_ops.qat.predicting import Predictor
 
 RULES = {"lm_head": "w4a16", "*": "w4a16"}
 
@@ -119,6 +120,14 @@ def test_ligers_forward(device, monkeypatch):
         *args, **kwargs
     )
     assert_trains_as_with_its_own_loss(model, loss)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_distillation_rounds_the_head_once_and_before_autocast(dtype):
+    model = qat.prepare(build(), {"lm_head": "w2a16"})
+    with torch.autocast("cpu", enabled=dtype is torch.bfloat16):
+        found = Predictor().predict(model, {"input_ids": tokens()}).weight
+    assert_equal(found, qat.bake(model).lm_head.weight.to(dtype))
 
 
 def test_an_offloaded_head(tmp_path):

@@ -73,6 +73,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def stop_lending() -> None:
+    """Makes `weight` the parameter again, for code that is about to round it by itself."""
+    if (call := _thread.call) is not None:
+        call.passes = call.lent = None
+
+
 class WatchedModel(Recording):
     """A model whose output layer is prepared, or PEFT's wrapper of one.
 
@@ -114,8 +120,7 @@ class PreparedHead(PreparedLinear):
         return call.lent[2]
 
     def forward(self, input: Tensor, **options: Any) -> Tensor:
-        if (call := _thread.call) is not None:
-            call.passes = call.lent = None
+        stop_lending()
         return super().forward(input, **options)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, distributed
 from torch.nn import Module
 from torch.nn.functional import pad
 
-from torch_ops.qat import layers, modes, sampling
+from torch_ops.qat import heads, layers, modes, sampling
 from torch_ops.qat.divergence import Prediction
 from torch_ops.qat.layers.linear import PreparedLinear
 from torch_ops.qat.modules import wrappers
@@ -71,14 +71,17 @@ def _replacing_forward(layer: Module, forward: Callable[[Tensor], Tensor]) -> It
 
 def _operands(layer: Any, hidden: Tensor) -> list[Tensor | None]:
     """Returns the input, the weight and the bias as the layer would multiply them."""
+    heads.stop_lending()
     operands = [hidden, layer.weight, layer.bias]
+    preparation = layer.active() if isinstance(layer, layers.PreparedLayer) else None
+    if preparation:  # Autocast casts the weight after it is rounded, and the input before.
+        quantizer = preparation.weights["weight"]
+        operands[1] = quantizer.round(layer.weight, quantizer.amax_of(layer.weight))
     if torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
         operands = [None if each is None else each.to(dtype) for each in operands]
-    if isinstance(layer, layers.PreparedLayer) and (preparation := layer.active()):
-        quantizer = preparation.weights["weight"]
+    if preparation:
         operands[0] = layer.rounded_input(preparation, "weight", operands[0])
-        operands[1] = quantizer.round(operands[1], quantizer.amax_of(operands[1]))
     return operands
 
 
