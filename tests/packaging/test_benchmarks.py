@@ -1,9 +1,11 @@
+import ctypes
 import dataclasses
 import functools
 import json
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -155,13 +157,25 @@ def test_a_layer_kinds_target_compares_what_qat_adds():
     assert found == [("1.018", True), ("1.091", False)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+class Heap(ctypes.Structure):
+    """Glibc's `struct mallinfo2`. Of its ten numbers, the fifth and the eighth are bytes in use."""
+
+    _fields_ = (("numbers", ctypes.c_size_t * 10),)
+
+
 def test_export_and_load_hold_no_second_float_copy(monkeypatch):
     pytest.importorskip("transformers")
-    # Glibc then gives the memory of a tensor back at once, so the figures are the same in each run.
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+    if (heap := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        pytest.skip("needs glibc 2.33")
+    heap.restype = Heap
+    assert checkpoints._host_bytes() > 0
+    # The bytes in use do not depend on what was freed before, so no new process is needed.
+    monkeypatch.setattr(checkpoints, "_host_bytes", lambda: sum(heap().numbers[4::3]))
+    monkeypatch.setattr(checkpoints, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     job = jobs.CHECKPOINTS["cpu"]["llama 250M, fp8"]
-    job = job.with_settings(num_hidden_layers=8, intermediate_size=1024, vocab_size=1000)
+    checkpoints.measure_checkpoint(small_job(job), CPU)  # which imports all that they need
+    job = job.with_settings(hidden_size=512, intermediate_size=512, num_hidden_layers=24)
+    job = job.with_settings(vocab_size=1000)
     results = {"checkpoints": {"small": checkpoints.measure_checkpoint(job, CPU)}}
     memory = [each for each in targets.compare(results) if targets.COPIES in each.figure]
     assert len(memory) == 2 and all(each.is_met for each in memory), memory

@@ -80,6 +80,7 @@ def test_trls_loss_with_lora(order, saved):
 
 def test_trls_loss_with_the_scales_of_a_checkpoint(tmp_path):
     export(qat.prepare(build(), RULES | {"lm_head": "w2a16"}), tmp_path)
+    (tmp_path / "torch_ops_qat.json").unlink()  # It now passes for another tool's.
     model = qat.load(tmp_path)
     assert not qat.layers.preparation_of(model.lm_head).weights["weight"].derives_scales
     model.lm_head.weight.detach().mul_(1.2)
