@@ -1,6 +1,7 @@
 """`python -m torch_ops quantize` and its benchmark, on tiny models."""
 
 import collections
+import copy
 import json
 import re
 import shutil
@@ -15,7 +16,7 @@ from qat_helpers import assert_equal, contents, gpt2_or_falcon, load, transforme
 import torch_ops
 from torch_ops import qat
 from torch_ops.__main__ import _main
-from torch_ops._cli.quantize import budget, card, models, options, text, workspace
+from torch_ops._cli.quantize import budget, card, models, options, text, training, workspace
 from torch_ops.qat import comparing, sampling
 
 SMALL = ["--length", "16", "--batch-size", "8"]
@@ -84,6 +85,24 @@ def test_distilling_lowers_the_divergence(way, source, tmp_path, capsys):
     assert served.generation_config == original.generation_config
 
 
+@pytest.mark.parametrize(
+    "more",
+    [[], ["--lora"], ["--recipe", "nvfp4a16"], ["--recipe", "w8a16"]],
+    ids=lambda more: " ".join(more),
+)
+def test_the_folder_holds_the_codes_that_were_trained(more, source, tmp_path, monkeypatch):
+    distil, trained = training.distil, []
+
+    def distil_and_keep(*arguments):
+        model = distil(*arguments)
+        trained.append(qat.bake(copy.deepcopy(model)))
+        return model
+
+    monkeypatch.setattr(training, "distil", distil_and_keep)
+    assert quantize(source, tmp_path, "--steps", 3, *more) == 0
+    assert_equal(load(tmp_path).state_dict(), trained[0].to("cpu", torch.bfloat16).state_dict())
+
+
 @pytest.mark.parametrize("way", ["dense", "mixture", "lora"])
 def test_a_run_that_is_cut_short_resumes_to_the_same_weights(way, tmp_path, monkeypatch, capsys):
     source = saved_model(tmp_path / "source", kind="mixture" if way == "mixture" else "tied")
@@ -142,8 +161,8 @@ def test_it_trains_on_a_file_and_measures_on_the_rest(source, tmp_path, monkeypa
     assert quantize(source, tmp_path / "out", "--data", file, "--steps", 6) == 0
     printed = capsys.readouterr()
     assert "Compared on 60 held-out tokens" in printed.out and "Sampling" not in printed.err
-    training, held_out = ({*map(tuple, rows.tolist())} for rows in seen[0])
-    assert (len(training), len(held_out)) == (36, 4) and not training & held_out
+    learned, held_out = ({*map(tuple, rows.tolist())} for rows in seen[0])
+    assert (len(learned), len(held_out)) == (36, 4) and not learned & held_out
     assert "- Text: `` `<b>[1].txt ``\n" in (tmp_path / "out/README.md").read_text()
 
 

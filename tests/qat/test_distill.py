@@ -99,6 +99,15 @@ def test_autocast(device, tmp_path):
     check_a_step(peaked(build(device=device)), teacher, tmp_path, teacher, 0.05, bf16=True)
 
 
+def test_under_autocast_a_head_is_rounded_before_it_is_cast(tmp_path):
+    teacher, (batch, counts) = peaked(build()), padded_batch()
+    model = qat.prepare(copy.deepcopy(teacher), {"lm_head": "w3a16"})
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = divergences(model, teacher, batch)[counts].mean().item()
+        loss = trainer_of(model, tmp_path, teacher=teacher).compute_loss(model, batch)
+    assert loss.item() == pytest.approx(expected, 1e-4)
+
+
 def test_a_teacher_of_another_architecture(tmp_path):
     teacher = ENDINGS["tied"]()
     check_a_step(qat.prepare(ENDINGS["capped"](), "w4a16"), teacher, tmp_path, teacher.train())

@@ -69,20 +69,17 @@ def _replacing_forward(layer: Module, forward: Callable[[Tensor], Tensor]) -> It
         del vars(layer)["forward"]
 
 
-def _operands(layer: Any, hidden: Tensor) -> list[Tensor | None]:
+def _operands(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns the input, the weight and the bias as the layer would multiply them."""
     heads.stop_lending()
-    operands = [hidden, layer.weight, layer.bias]
-    preparation = layer.active() if isinstance(layer, layers.PreparedLayer) else None
-    if preparation:  # Autocast casts the weight after it is rounded, and the input before.
+    device, weight = hidden.device.type, layer.weight
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    hidden = hidden.to(dtype)
+    if isinstance(layer, layers.PreparedLayer) and (preparation := layer.active()):
         quantizer = preparation.weights["weight"]
-        operands[1] = quantizer.round(layer.weight, quantizer.amax_of(layer.weight))
-    if torch.is_autocast_enabled(hidden.device.type):
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-        operands = [None if each is None else each.to(dtype) for each in operands]
-    if preparation:
-        operands[0] = layer.rounded_input(preparation, "weight", operands[0])
-    return operands
+        hidden = layer.rounded_input(preparation, "weight", hidden)
+        weight = quantizer.round(weight, quantizer.amax_of(weight))
+    return hidden, weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype)
 
 
 class _Ending(NamedTuple):
@@ -154,9 +151,8 @@ class Predictor:
         results = []
 
         def forward(hidden: Tensor) -> Tensor:
-            rows, weight, bias = _operands(layer, _counted_rows(hidden, targets))
-            assert rows is not None
-            results.append(use(Prediction(rows, weight, bias, *ending)))
+            operands = _operands(layer, _counted_rows(hidden, targets))
+            results.append(use(Prediction(*operands, *ending)))
             return (0 * results[0].sum()).repeat(*hidden.shape[:-1], 1)
 
         with _replacing_forward(layer, forward):

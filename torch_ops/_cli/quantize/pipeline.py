@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torch_ops
 from torch_ops import qat
-from torch_ops._cli.quantize import budget, card, models, text, training
+from torch_ops._cli.quantize import budget, card, models, narrowing, text, training
 from torch_ops._cli.quantize.options import Options, Refusal
 from torch_ops._cli.quantize.processes import Process
 from torch_ops._cli.quantize.workspace import Workspace
@@ -51,12 +51,13 @@ def _quantize(options: Options, outline: Any, space: Workspace, process: Process
     rows = rows or text.sampled(model, options, sizes.rows_sampled_at_once, space, process)
     batches = sampling.batches_of(model, rows.calibration)
     qat.calibrate(model, process.progress("Calibrating", batches, unit="batch"))
-    if process.shards > 1 and options.steps:
-        stored.clear()  # FSDP replaces the parameters, and the export takes its 16-bit dtype.
+    if options.steps and process.shards > 1:
+        stored.clear()  # FSDP replaces the parameters, and both trains and exports in 16 bits.
     if options.steps:
         model = training.distil(model, rows.training, options, sizes.rows_in_a_pass, space, process)
-    for parameter, dtype in stored.items():
-        parameter.data = parameter.data.to(dtype)
+        model = narrowing.narrowed(model, stored)
+    else:
+        narrowing.cast(stored)  # which loses nothing
     process.say("Exporting")
     qat.export(types.SimpleNamespace(model=model, tokenizer=tokenizer), space.out)
     if process.is_first:

@@ -80,7 +80,6 @@ def _arguments(
         learning_rate=learning_rate(options),
         warmup_steps=min(_WARM_UP_STEPS, options.steps // 10),
         adam_beta2=0.95,
-        # Under autocast a layer rounds the same 16-bit weight that the export will hold.
         bf16=on_gpu and dtype == torch.bfloat16,
         fp16=on_gpu and dtype == torch.float16,
         use_cpu=not on_gpu,
