@@ -207,6 +207,20 @@ KINDS = {
 NEAREST_KINDS = dict.fromkeys(("Conv1D", "Falcon's linear", "embedding", "head"), "linear")
 NEAREST_KINDS |= {kind: "experts" for kind in _KINDS if kind.endswith("'s experts")}
 
+SEARCH = {
+    f"search, {recipe}": replace(
+        _SHORT_LLAMA, recipe=recipe, contenders=("unsearched+accelerate", "qat+accelerate")
+    )
+    for recipe in ("w4a16", "nvfp4a16")
+}
+DISTILLATION = {
+    "distillation": replace(
+        _SHORT_LLAMA.with_settings(has_head=True, vocab_size=128256, tie_word_embeddings=True),
+        recipe="w4a16",
+        contenders=("qat+accelerate+labels", "qat+accelerate+distil"),
+    )
+}
+
 # The models that `checkpoints.py` exports and loads, on each kind of device.
 _LLAMA_8B = _language("Llama", **_sizes(32, 4096, 14336, 32, 8), vocab_size=128256, has_head=True)
 _LLAMA_250M = _LLAMA_8B.with_settings(**_sizes(16, 1024, 3584, 8, 2), vocab_size=16032)
@@ -257,6 +271,8 @@ SECTIONS = {
         "torchao": TORCHAO,
         "qat": QAT,
         "kinds": KINDS,
+        "search": SEARCH,
+        "distillation": DISTILLATION,
     },
     "cpu": {"models": CPU},
 }

@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from benchmarks import jobs, patterns
+from benchmarks import cases, jobs, patterns
 
 ABOVE_WEIGHTS = "GiB above weights"
 COPIES = "float copies beside the model"
 _QAT = "qat+accelerate"
-# The least percentage of the floor that each case of `patterns.py` should reach on a GPU.
-OF_THE_FLOOR = {"forward": 95, "step": 92}
+# The least percentage of the floor that these cases should reach on a GPU.
+OF_THE_FLOOR = {case.name: {"forward": 95, "step": 92} for case in patterns.GPU_CASES}
+OF_THE_FLOOR |= {cases.Case(op, (14336, 4096)).name: {"forward": 40} for op in cases.SEARCHES}
 
 
 class Target(NamedTuple):
@@ -69,6 +70,9 @@ TARGETS = [
         Target(f"qat of {kind}", _QAT, _QAT, 1.05, other_job=f"qat of {nearest}", per="accelerate")
         for kind, nearest in jobs.NEAREST_KINDS.items()
     ),
+    *(Target(job, _QAT, "unsearched+accelerate", 1.06) for job in jobs.SEARCH),
+    Target("distillation", f"{_QAT}+distil", f"{_QAT}+labels", 1.45),
+    Target("distillation", f"{_QAT}+distil", f"{_QAT}+labels", 1, ABOVE_WEIGHTS),
     *(Target(job, "accelerate", "stock", 1) for job in jobs.UNTUNED | jobs.CPU),
 ]
 # Each figure of an export or a load should stay under these.
@@ -78,15 +82,15 @@ CHECKPOINT_LIMITS = {"s": 60, COPIES: 1}
 def compare(results: dict[str, Any]) -> Iterator[Outcome]:
     """Yields the outcome of each target whose figures are in the results."""
     rows = {name: row for section in results.values() for name, row in section.items()}
-    for case in patterns.GPU_CASES:
-        if times := rows.get(case.name):
-            reached = {p: 100 * times["floor"][p] / times["torch_ops"][p] for p in OF_THE_FLOOR}
+    for name, wanted in OF_THE_FLOOR.items():
+        if times := rows.get(name):
+            reached = {p: 100 * times["floor"][p] / times["torch_ops"][p] for p in wanted}
             yield Outcome(
-                case.name,
-                "% of the floor, forward/step",
-                "at least " + "/".join(map(str, OF_THE_FLOOR.values())),
+                name,
+                f"% of the floor, {'/'.join(wanted)}",
+                "at least " + "/".join(map(str, wanted.values())),
                 "/".join(f"{percent:.1f}" for percent in reached.values()),
-                all(reached[phase] >= least for phase, least in OF_THE_FLOOR.items()),
+                all(reached[phase] >= least for phase, least in wanted.items()),
             )
 
     def figure_of(job: str, contender: str, unit: str, per: str | None) -> float | None:

@@ -7,6 +7,7 @@ A contender's name lists treatments, which are applied from left to right. For e
 import contextlib
 import copy
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch_ops
 from benchmarks.cases import INT4
 from benchmarks.jobs import Job
 from benchmarks.networks import Network
+from torch_ops.qat.recipes import without_search
 
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -154,15 +156,40 @@ def _torchao_config(recipe: str) -> Any:
     }[recipe]
 
 
-def _prepare_for_qat(step: Step) -> None:
+def _prepare_for_qat(step: Step, search: bool = True) -> None:
     if not step.job.recipe.startswith("torchao "):
-        patterns = (*step.job.also_rounded, "*")
-        torch_ops.qat.prepare(step.model, dict.fromkeys(patterns, step.job.recipe))
+        recipe = step.job.recipe if search else without_search(step.job.recipe)
+        torch_ops.qat.prepare(step.model, dict.fromkeys((*step.job.also_rounded, "*"), recipe))
         return
     from torchao.quantization import qat, quantize_
 
     config = _torchao_config(step.job.recipe.removeprefix("torchao "))
     quantize_(step.model, qat.QATConfig(config, step="prepare"))
+
+
+class _Loss(nn.Module):
+    """Turns a language model into one whose output is a loss on its own input."""
+
+    def __init__(self, model: nn.Module, loss_of: Callable[[nn.Module, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.loss_of = model, loss_of
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.loss_of(self.model, tokens)
+
+
+def _train_on_labels(step: Step) -> None:
+    step.model = _Loss(step.model, lambda model, tokens: model(tokens, labels=tokens).loss)
+
+
+def _distil(step: Step) -> None:
+    """The trainer holds the teacher, whose weights therefore count in neither figure of memory."""
+    from transformers import TrainingArguments
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(folder, use_cpu=not step.inputs[0].is_cuda, report_to="none")
+        trainer = torch_ops.qat.DistillationTrainer(step.model, arguments)
+    step.model = _Loss(step.model, lambda model, x: trainer.compute_loss(model, {"input_ids": x}))
 
 
 TREATMENTS: dict[str, Callable[[Step], None]] = {
@@ -173,4 +200,7 @@ TREATMENTS: dict[str, Callable[[Step], None]] = {
     "liger": _apply_liger,
     "nn": _use_our_modules,
     "qat": _prepare_for_qat,
+    "unsearched": lambda step: _prepare_for_qat(step, search=False),
+    "labels": _train_on_labels,
+    "distil": _distil,
 }

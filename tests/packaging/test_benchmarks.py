@@ -137,6 +137,15 @@ def test_a_small_form_of_each_qat_job(name):
     assert ours["scheme"] > 7 and any("norm" in op for op in ours) and not stock
 
 
+@pytest.mark.parametrize("name", ["search, w4a16", "distillation"])
+def test_the_contenders_of_a_search_or_a_distillation_train_differently(name):
+    job = small_job(GPU_JOBS[name])
+    stock = stock_of(job)
+    first, second = (treatments.Step(job, stock, who)() for who in job.contenders)
+    assert all(result.isfinite().all() and result.any() for result in (*first, *second))
+    assert not first[0].equal(second[0])
+
+
 @pytest.mark.parametrize("name", jobs.KINDS)
 def test_the_job_of_each_layer_kind_rounds_that_kind(name):
     job = small_job(GPU_JOBS[name])

@@ -17,7 +17,7 @@ import torch_ops
 from torch_ops import qat
 from torch_ops.__main__ import _main
 from torch_ops._cli.quantize import budget, card, models, options, text, training, workspace
-from torch_ops.qat import comparing, sampling
+from torch_ops.qat import comparing, recipes, sampling
 
 SMALL = ["--length", "16", "--batch-size", "8"]
 
@@ -53,7 +53,7 @@ def test_it_prints_what_the_folder_gives(source, tmp_path, capsys):
     original, served = models.placed(original, device), models.placed(served, device)
     batches = sampling.sampled_batches(original, comparing.ROWS, 16, seed=comparing.SEED)
     result = qat.compare(served, original, batches).kl
-    plain = qat.compare(qat.prepare(original, models.without_search("w4a16")), batches=batches).kl
+    plain = qat.compare(qat.prepare(original, recipes.without_search("w4a16")), batches=batches).kl
     assert divergences_in(printed.out) == pytest.approx([plain, result], 0.01)
     assert result < plain
     written = (out / "README.md").read_text()

@@ -1,6 +1,7 @@
 """The recipes, which say what a model's weights and activations are rounded to."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import torch
 
@@ -105,3 +106,10 @@ def recipe_of(recipe: object, argument: str) -> Recipe:
             f"{', '.join(NAMED)}"
         )
     return NAMED[recipe]
+
+
+def without_search(name: str) -> Recipe:
+    """Returns the recipe of this name, with each scale taken from its group's largest value."""
+    recipe = NAMED[name]
+    plain: dict[str, Any] = {"search": False} if recipe.weights._spec().search else {}
+    return replace(recipe, weights=replace(recipe.weights, **plain))

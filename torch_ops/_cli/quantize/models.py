@@ -1,6 +1,5 @@
 """Loads the model, and prepares it as the options say."""
 
-import dataclasses
 import gc
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ import transformers
 from torch_ops import qat
 from torch_ops._cli.quantize.options import Options, Refusal
 from torch_ops._core.checks import FLOATING_DTYPES
-from torch_ops.qat.recipes import NAMED
 
 LORA_RANK = 32
 
@@ -92,13 +90,6 @@ def with_adapters(model: Any) -> Any:
     config = peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
     torch.manual_seed(0)
     return peft.get_peft_model(model, config)
-
-
-def without_search(name: str) -> qat.Recipe:
-    """Returns the recipe of this name, with each scale taken from its group's largest value."""
-    recipe = NAMED[name]
-    plain: dict[str, Any] = {"search": False} if recipe.weights._spec().search else {}
-    return dataclasses.replace(recipe, weights=dataclasses.replace(recipe.weights, **plain))
 
 
 def release_memory() -> None:

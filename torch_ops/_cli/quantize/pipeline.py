@@ -15,7 +15,7 @@ from torch_ops._cli.quantize import budget, card, models, narrowing, text, train
 from torch_ops._cli.quantize.options import Options, Refusal
 from torch_ops._cli.quantize.processes import Process
 from torch_ops._cli.quantize.workspace import Workspace
-from torch_ops.qat import comparing, sampling, teaching
+from torch_ops.qat import comparing, recipes, sampling, teaching
 
 
 def _settings(options: Options, model: Any, given: text.Text | None) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def _measure(options: Options, rows: Tensor, process: Process) -> list[qat.Compa
             bar.update()
             return expected[id(batch)]
 
-        qat.prepare(model, models.without_search(options.recipe), ignore=options.ignore)
+        qat.prepare(model, recipes.without_search(options.recipe), ignore=options.ignore)
         plain = comparing.measure(model, reference, batches)
         del model, predict
         models.release_memory()
