@@ -101,7 +101,8 @@ def measure(arguments: argparse.Namespace, passed: list[str]) -> dict[str, dict[
                 options = ["--recipe", recipe, "--steps", str(steps), *passed]
                 if status := _main(["quantize", arguments.model, out, *options]):
                     sys.exit(status)
-                result = qat.compare(models.placed(models.load(out), device), original, batches)
+                served = models.placed(models.load_export(out, recipe), device)
+                result = qat.compare(served, original, batches)
             rows[f"{recipe}, {steps} steps"] = {
                 "model": Path(arguments.model).name,
                 "text": arguments.text.name,

@@ -11,7 +11,7 @@ import pytest
 import torch
 from command_helpers import character_tokenizer, saved_model
 from distillation_helpers import in_two_processes
-from qat_helpers import assert_equal, contents, gpt2_or_falcon, load, transformers
+from qat_helpers import assert_equal, build, contents, gpt2_or_falcon, load, transformers
 
 import torch_ops
 from torch_ops import qat
@@ -66,6 +66,16 @@ def test_it_prints_what_the_folder_gives(source, tmp_path, capsys):
         load(out).model.layers[0].mlp.up_proj.weight,
         load(source).model.layers[0].mlp.up_proj.weight,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_figure_includes_the_rounding_of_activations(dtype, tmp_path, capsys):
+    source = saved_model(tmp_path / "source", build("tied", dtype, num_hidden_layers=1))
+    figures = []
+    for recipe in ("mxfp4a16", "mxfp4"):
+        assert quantize(source, tmp_path / "out", "--steps", 0, "--recipe", recipe) == 0
+        figures.append(divergences_in(capsys.readouterr().out)[1])
+    assert figures[1] > 1.3 * figures[0]
 
 
 @pytest.mark.parametrize("way", ["full", "lora", "gpt2"])

@@ -9,7 +9,7 @@ import transformers
 
 from torch_ops import qat
 from torch_ops._cli.quantize.options import Options, Refusal
-from torch_ops._core.checks import FLOATING_DTYPES
+from torch_ops.qat.recipes import NAMED
 
 LORA_RANK = 32
 
@@ -69,12 +69,14 @@ def load(name: str | Path) -> Any:
     return model
 
 
-def placed(model: Any, device: torch.device) -> Any:
-    """Moves a model to the device. Most CPUs are slow in 16 bits, so there it gets float32.
+def load_export(folder: str | Path, recipe: str) -> Any:
+    """Loads the result. Transformers leaves many activations unrounded, and would flatter it."""
+    return load(folder) if NAMED[recipe].activations is None else qat.load(folder).eval()
 
-    An export that rounds activations stays packed until its first call, and so keeps its dtype.
-    """
-    if device.type == "cpu" and all(p.dtype in FLOATING_DTYPES for p in model.parameters()):
+
+def placed(model: Any, device: torch.device) -> Any:
+    """Moves a model to the device. Most CPUs are slow in 16 bits, so there it gets float32."""
+    if device.type == "cpu":
         widen(model)
     return model.to(device)
 

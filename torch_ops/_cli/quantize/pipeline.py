@@ -83,7 +83,7 @@ def _measure(options: Options, rows: Tensor, process: Process) -> list[qat.Compa
         plain = comparing.measure(model, reference, batches)
         del model, predict
         models.release_memory()
-        served = models.placed(models.load(options.out), process.device)
+        served = models.placed(models.load_export(options.out, options.recipe), process.device)
         return [plain, comparing.measure(served, reference, batches)]
 
 
