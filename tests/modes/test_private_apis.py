@@ -13,6 +13,8 @@ from torch_ops._core import compat
 def private_names_in(path):
     """Yields the private torch names in a file, including attributes of modules, tensors, ops."""
     theirs = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch.ops.aten.add.Tensor)}
+    # Torch documents these two as methods that subclasses may override.
+    theirs -= {"_load_from_state_dict", "_save_to_state_dict"}
     for node in ast.walk(ast.parse(path.read_text())):
         dotted = []
         if isinstance(node, ast.ImportFrom):
@@ -21,9 +23,7 @@ def private_names_in(path):
             dotted = [alias.name for alias in node.names]
         elif isinstance(node, ast.Attribute):
             text = ast.unparse(node)
-            # Torch documents `_load_from_state_dict` as a method that subclasses may override.
-            is_theirs = node.attr in theirs and node.attr != "_load_from_state_dict"
-            dotted = [f"torch.{node.attr}" if is_theirs else text]
+            dotted = [f"torch.{node.attr}" if node.attr in theirs else text]
         for name in dotted:
             first, *rest = name.split(".")
             is_private = any(part.startswith("_") and not part.endswith("__") for part in rest)
