@@ -193,7 +193,7 @@ def stated_commands():
 @pytest.mark.parametrize("arguments", stated_commands())
 def test_commands_run(arguments, monkeypatch):
     monkeypatch.setattr(training, "run", lambda device: 0)  # test_demo.py does the training
-    monkeypatch.setattr(quantize, "run", lambda arguments: 0)  # and so does test_quantize.py
+    monkeypatch.setattr(quantize, "run", lambda arguments: 0)  # and so does test_command.py
     assert _main(shlex.split(arguments)) == 0
 
 
