@@ -22,6 +22,7 @@ LEVELS = [
     ["__main__"],
 ]
 QAT_LEVELS = [
+    ["pieces"],
     ["modules", "quantizers", "merging", "divergence"],
     ["fixed", "recipes", "matmul", "substitution"],
     ["layers", "formats", "records"],

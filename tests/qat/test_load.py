@@ -26,7 +26,8 @@ from torch import nn
 
 import torch_ops
 from torch_ops import qat, schemes
-from torch_ops.qat import records
+from torch_ops._ops.quant.dynamic import codes
+from torch_ops.qat import pieces, recipes, records
 
 ct = pytest.importorskip("compressed_tensors")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -170,6 +171,43 @@ def test_the_exports_of_other_architectures(tmp_path, model_type):
     export(model, tmp_path)
     batch = batch_for(model, torch.bfloat16)
     assert torch.equal(output_of(qat.load(tmp_path), batch), output_of(model, batch))
+
+
+@pytest.mark.parametrize("shape", [(300, 256), (3, 130, 128)])
+@pytest.mark.parametrize(
+    "recipe", [*recipes.NAMED.values(), ASYMMETRIC], ids=[*recipes.NAMED, "zp"]
+)
+def test_a_weight_decodes_alike_in_pieces(monkeypatch, device, recipe, shape):
+    monkeypatch.setattr(pieces, "_ELEMENTS", 5000)
+    quantizer, weight = recipe._weight_quantizer(), torch.randn(shape, device=device)
+    parts = quantizer.encode(weight, quantizer.amax_of(weight))
+    scales = parts["scales"], parts.get("zero_points"), parts.get("global_scale")
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        whole = codes.decode(parts["codes"], *scales, quantizer.spec, dtype)
+        found = quantizer.decode(parts, dtype, weight.device)
+        assert torch.equal(found.view(torch.uint8), whole.view(torch.uint8))
+
+
+def test_a_change_in_the_last_piece_keeps_the_scales(monkeypatch, tmp_path):
+    monkeypatch.setattr(pieces, "_ELEMENTS", 256)
+    model = qat.prepare(nn.Sequential(nn.Linear(64, 30)), "fp8")
+    qat.export(model, tmp_path)
+    assert not fixed_in(qat.load(tmp_path, nn.Sequential(nn.Linear(64, 30))))
+    stored = safetensors.load_file(file := tmp_path / "model.safetensors")
+    stored = {name: tensor.clone() for name, tensor in stored.items()}
+    stored["0.weight"][-1] = stored["0.weight"][-1].float().clamp(-96, 96)
+    safetensors.save_file(stored, file)
+    assert fixed_in(qat.load(tmp_path, nn.Sequential(nn.Linear(64, 30))))
+
+
+def test_a_weight_that_a_half_model_keeps_in_float32(monkeypatch, tmp_path):
+    model = qat.prepare(build().bfloat16(), "w8a16")
+    export(model, tmp_path)
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["o_proj"])
+    key = "model.layers.0.self_attn.o_proj.weight"
+    stored = safetensors.load_file(tmp_path / "model.safetensors")
+    levels = stored[f"{key}_packed"].view(torch.uint8).float() - 128
+    assert torch.equal(qat.load(tmp_path).get_parameter(key), levels * stored[f"{key}_scale"])
 
 
 def test_a_model_of_diffusers(tmp_path):

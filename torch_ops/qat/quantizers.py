@@ -16,8 +16,9 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torch_ops._core.checks import compute_dtype
-from torch_ops._ops.quant.dynamic import codes, magnitudes, op, quantize_op
+from torch_ops._ops.quant.dynamic import magnitudes, op, quantize_op
 from torch_ops._ops.quant.dynamic.spec import Spec
+from torch_ops.qat import pieces
 from torch_ops.schemes import Scheme
 
 Tensors = dict[str, Tensor]
@@ -115,9 +116,7 @@ class WeightQuantizer:
 
     def decode(self, parts: Tensors, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Returns the values that the result of `encode` stands for."""
-        parts = {name: tensor.to(device) for name, tensor in parts.items()}
-        optional = parts.get("zero_points"), parts.get("global_scale")
-        return codes.decode(parts["codes"], parts["scales"], *optional, self.spec, dtype)
+        return pieces.decode({name: t.to(device) for name, t in parts.items()}, self.spec, dtype)
 
 
 @dataclass(eq=False)

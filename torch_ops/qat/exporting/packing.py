@@ -89,8 +89,8 @@ def share_global_scale(matrices: list[Tensors]) -> None:
 
     The largest block scale ends up as close to its limit as a power of two allows.
     """
-    # The scale of a block of zeros is free, and must not decide anything.
-    used = [(m["codes"] & 0x77).unflatten(-1, (-1, 8)).any(-1).bool() for m in matrices]
+    # The scale of a block of zeros is free, and must not decide anything. A block has 8 bytes.
+    used = [(m["codes"] & 0x77).contiguous().view(torch.int64) != 0 for m in matrices]
     scales = [m["scales"].double() * mask for m, mask in zip(matrices, used, strict=True)]
     divisors = [m["global_scale"].double() for m in matrices]
     used_divisors = torch.cat([d[mask.any(-1)] for d, mask in zip(divisors, used, strict=True)])

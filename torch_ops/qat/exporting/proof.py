@@ -17,7 +17,7 @@ def checksums(weight: Tensor) -> Tensor:
     factors = torch.arange(rows.shape[1], device=rows.device) * 5_308_871_522 + 1  # all odd
     sums = [
         # Adding 0 turns -0 into 0, for which an integer has no code.
-        ((chunk.float() + 0.0).contiguous().view(torch.int32) * factors).sum(-1)
+        (chunk + 0.0).float().contiguous().view(torch.int32).long().mul_(factors).sum(-1)
         for chunk in rows.split(max(1, _ELEMENTS_AT_A_TIME // max(1, rows.shape[1])))
     ]
     return torch.cat(sums).cpu()
@@ -40,5 +40,8 @@ def check_bytes(name: str, stored: Tensor, expected: Tensor) -> None:
         return tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
 
     is_alike = stored.dtype is expected.dtype and stored.shape == expected.shape
-    if not (is_alike and torch.equal(as_bytes(stored), as_bytes(expected))):
+    first, second = as_bytes(stored), as_bytes(expected)
+    if not any(len(t) % 8 or t.storage_offset() % 8 or t.data_ptr() % 8 for t in (first, second)):
+        first, second = first.view(torch.int64), second.view(torch.int64)  # which is faster
+    if not (is_alike and torch.equal(first, second)):
         fail(name, "was not written as the model has it")

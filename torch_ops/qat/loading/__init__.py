@@ -57,8 +57,8 @@ def _load_model(
     fill()
     preparing.install(model, chosen)
     is_export = record is not None and record.is_export
-    restoring.restore(model, entries, prefers_rule=is_export)
-    rounded = entries if is_export or record is None else {}
+    checked = restoring.restore(model, entries, prefers_rule=is_export)
+    rounded = [key for key in entries if key not in checked] if is_export or record is None else []
     return model, [key for key in rounded if not restoring.rounds_to_itself(model, key)]
 
 

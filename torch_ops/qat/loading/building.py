@@ -58,7 +58,7 @@ def _from_values(
     folder: Path, like: Any, values: dict[str, Value], dtype: torch.dtype
 ) -> nn.Module:
     """Has transformers build a model like this one, and convert the tensors as it always does."""
-    stacks = experts.stacks_in(like, values)
+    stacks, values = experts.stacks_in(like, values), dict(values)
     for key, stack in stacks.items():
         stack.parts = {name: values.pop(name) for name in stack.rows}
         values[key] = stack
@@ -75,6 +75,22 @@ def _from_values(
             model.generation_config = type(model.generation_config).from_pretrained(folder)
     built: nn.Module = model
     return built
+
+
+def _built(folder: Path, like: Any, values: dict[str, Value], dtype: torch.dtype) -> nn.Module:
+    """Decodes straight to the model's dtype, unless it turns out to keep such a weight wider."""
+    matrices = {name: value for name, value in values.items() if isinstance(value, Packed)}
+    for matrix in matrices.values():
+        matrix.dtype = dtype if dtype.itemsize == 2 else torch.float32
+    model = _from_values(folder, like, values, dtype)
+    loader = conversion.Loader(model, state := model.state_dict())
+    keys = (key for name in matrices for key in (name, loader.destination(name)[0]))
+    if dtype.itemsize > 2 or all(state[key].dtype is dtype for key in keys if key in state):
+        return model
+    del model, loader, state
+    for matrix in matrices.values():
+        matrix.dtype = torch.float32
+    return _from_values(folder, like, values, dtype)
 
 
 def _filler(folder: Path, model: nn.Module, values: Mapping[str, Value]) -> Callable[[], None]:
@@ -162,7 +178,7 @@ def build(
         served = packed.contents_of(folder, for_servers, quantization, layer_of)
     matrices, values = contents.packed | served.packed, _values_of(contents, like)
     if model is None:
-        return Built(like if is_diffusers else _from_values(folder, like, values, dtype), matrices)
+        return Built(like if is_diffusers else _built(folder, like, values, dtype), matrices)
     if wrappers.is_pretrained(model) and values.keys() - model.state_dict().keys():
         values = _from_values(folder, model, values, dtype).state_dict()
     return Built(model, matrices, _filler(folder, model, values))

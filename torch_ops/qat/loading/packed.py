@@ -25,6 +25,7 @@ class Packed:
         self.name, self.tensors, self.format, self.recipe = name, tensors, format, recipe
         self.input_amax = 0.0
         self.is_transposed = False  # whether the model stores it with its outputs last
+        self.dtype = torch.float32  # what it is decoded to
 
     def parts(self) -> Tensors:
         """Returns the codes and scales, with a scale for each row where the tensor has only one."""
@@ -46,7 +47,7 @@ class Packed:
 
     def __getitem__(self, _: EllipsisType) -> Tensor:
         quantizer = self.recipe._weight_quantizer()
-        values = quantizer.decode(self.parts(), torch.float32, torch.device("cpu"))
+        values = quantizer.decode(self.parts(), self.dtype, torch.device("cpu"))
         return values.mT.contiguous() if self.is_transposed else values
 
 

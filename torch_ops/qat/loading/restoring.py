@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import nn
 
-from torch_ops.qat import layers, planning, preparing, select
+from torch_ops.qat import layers, pieces, planning, preparing, select
 from torch_ops.qat.fixed import FixedQuantizer
 from torch_ops.qat.loading import files, scales
 from torch_ops.qat.records import Entry
@@ -56,19 +56,29 @@ def _layer_of(model: nn.Module, key: str) -> tuple[layers.PreparedLayer, layers.
 
 def rounds_to_itself(model: nn.Module, key: str) -> bool:
     _, preparation, attribute = _layer_of(model, key)
-    quantizer, weight = preparation.weights[attribute], scales.turned(model, key)
-    return quantizer.round(weight, quantizer.amax_of(weight)).equal(weight)
+    quantizer, weight = preparation.weights[attribute], scales.turned(model, key).detach()
+    amax = quantizer.amax_of(weight)
+    runs = pieces.rows_of(weight) if quantizer.rounds_rows_alone() else [slice(None)]
+    return all(quantizer.round(run := weight[..., rows, :], amax).equal(run) for rows in runs)
 
 
-def restore(model: nn.Module, entries: Entries, prefers_rule: bool) -> None:
-    """Gives prepared layers their state. `prefers_rule` keeps fixed scales only where needed."""
+def restore(model: nn.Module, entries: Entries, prefers_rule: bool) -> set[str]:
+    """Gives prepared layers their state. `prefers_rule` keeps fixed scales only where needed.
+
+    Returns:
+        The keys of the weights that got no fixed scales because the rule leaves them as they are.
+    """
+    by_rule = set()
     for key, entry in entries.items():
         module, preparation, attribute = _layer_of(model, key)
         preparation.enabled = entry.enabled
         module.set_importance(attribute, entry.importance)
-        if entry.fixed and not (prefers_rule and rounds_to_itself(model, key)):
+        if entry.fixed and prefers_rule and rounds_to_itself(model, key):
+            by_rule.add(key)
+        elif entry.fixed:
             scheme = entry.recipe.weights
             preparation.weights[attribute] = FixedQuantizer(scheme, None, given=entry.fixed)
         of_input = preparation.inputs.get(attribute)
         if of_input and (maximum := of_input.running_maximum(module)) is not None:
             maximum.fill_(entry.input_amax)
+    return by_rule

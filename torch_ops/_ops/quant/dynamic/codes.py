@@ -115,8 +115,21 @@ def decode(
     dtype: torch.dtype,
 ) -> Tensor:
     """Returns the values that stored codes and scales stand for, in `dtype`."""
+    levels = levels_of(codes, spec, compute_dtype(dtype))
+    return scaled(levels, scale, zero_point, global_scale, spec, dtype)
+
+
+def scaled(
+    levels: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    global_scale: Tensor | None,
+    spec: Spec,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Does the second half of `decode`, given the levels of the codes."""
     real = compute_dtype(dtype)
-    levels, scale = levels_of(codes, spec, real), scale.to(real)
+    levels, scale = levels.to(real), scale.to(real)
     if levels.numel() == 0:
         return levels.to(dtype)
     if global_scale is not None:
