@@ -244,7 +244,8 @@ def test_the_servers_conventions_derive_scales_in_float32(device, dtype, scheme,
         tiny = torch.finfo(dtype).tiny if top == 127 else 0
         scales = (x.float().abs().amax(-1, True).clamp(min=least) / top).clamp(min=tiny)
         if scheme.convention == "deepgemm":
-            scales = 2 ** scales.double().log2().ceil().float()
+            # On a GPU, neither the logarithm nor the power is exact.
+            scales = (2 ** scales.cpu().double().log2().ceil()).to(scales)
         units = (x.float() / scales).clamp(-top, top)
         codes = units.round().to(torch.int8) if top == 127 else units.to(torch.float8_e4m3fn)
         assert_is(scheme, x, codes, scales, codes.float() * scales)

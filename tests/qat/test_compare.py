@@ -21,7 +21,8 @@ def test_the_figures_follow_their_definitions(name, device, monkeypatch):
     result = qat.compare(model, original, iter([batch, {"input_ids": tokens()}]))
 
     def both(function):
-        return torch.cat([function(batch)[counts], function(plain).flatten()]).double().mean()
+        values = torch.cat([function(batch)[counts], function(plain).flatten()])
+        return values.cpu().double().mean()
 
     def logits(each, batch):
         return each(batch["input_ids"], attention_mask=batch.get("attention_mask")).logits[:, :-1]
