@@ -37,7 +37,10 @@ inline Slots backward(const Tensors& grads, Needs needs, const Saved& saved) {
     result[kInputs.input] = rows.mm(rounded).view(sizes);
   }
   if (needs[kInputs.weight]) {
-    result[kInputs.weight] = rows.t().mm(input.reshape({-1, input.size(-1)}));
+    // A gradient in the weight's own layout saves autograd a copy.
+    const Tensor inputs = input.reshape({-1, input.size(-1)});
+    const bool is_transposed = weight.stride(0) < weight.stride(1);
+    result[kInputs.weight] = is_transposed ? inputs.t().mm(rows).t() : rows.t().mm(inputs);
   }
   if (needs[kInputs.bias]) result[kInputs.bias] = rows.sum(0);
   return result;

@@ -72,6 +72,15 @@ def test_second_derivatives_through_both_roundings(device, path, recipe, autocas
         torch.testing.assert_close(*(with_penalty(f, x, layer.parameters()) for f in functions))
 
 
+def test_a_transposed_weight_gets_its_gradient_without_a_copy(device, path):
+    kind = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    layer = qat.prepare(kind(48, 64).to(device), "w4a16")
+    x = torch.randn(5, 64, device=device)
+    (found,) = torch.autograd.grad(layer(x).sum(), layer.weight)
+    assert found.is_contiguous()
+    torch.testing.assert_close(found, x.sum(0)[:, None].expand(64, 48))
+
+
 def test_second_derivatives_reach_the_adapters(device):
     model = qat.prepare(adapted(nn.Linear(32, 6)).to(device, torch.float64), "nvfp4a16")
     a, b = (p for p in model.parameters() if p.requires_grad)

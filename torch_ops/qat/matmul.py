@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import eager, routing, sharding
 from torch_ops._core.routing import is_expanded
+from torch_ops._ops.quant.dynamic.linear import weight_gradient
 from torch_ops.qat.merging import Adapter, merged, with_gains
 from torch_ops.qat.modules import placement
 from torch_ops.qat.quantizers import WeightQuantizer
@@ -107,7 +108,7 @@ def _gradients(grad: Tensor, needs: Sequence[bool], saved: _Saved) -> _Gradients
         grad_input = rows.mm(rounded).view(*grad.shape[:-1], rounded.shape[1])
     if saved.input is not None:
         inputs = saved.input.reshape(-1, saved.input.shape[-1])
-        grad_weight = rows.t().mm(inputs) if needs_weight else None
+        grad_weight = weight_gradient(rows, inputs, saved.weight) if needs_weight else None
         grad_factors = _adapter_gradients(rows, inputs, saved)
     return _Gradients(grad_input, grad_weight, rows.sum(0) if needs_bias else None, grad_factors)
 

@@ -24,6 +24,12 @@ class Saved(NamedTuple):
     spec: Spec
 
 
+def weight_gradient(rows: Tensor, inputs: Tensor, weight: Tensor | None) -> Tensor:
+    """Returns `rows.T @ inputs` in the layout of `weight`, which saves autograd a copy."""
+    is_transposed = weight is not None and weight.stride(0) < weight.stride(1)
+    return inputs.t().mm(rows).t() if is_transposed else rows.t().mm(inputs)
+
+
 def _backward(saved: Saved, grads: Tensors, needs: Collection[str]) -> Grads:
     grad = grads["output"]
     rows, computed = grad.reshape(-1, grad.shape[-1]), {}
@@ -33,7 +39,8 @@ def _backward(saved: Saved, grads: Tensors, needs: Collection[str]) -> Grads:
         )
         computed["input"] = rows.mm(rounded).view(*grad.shape[:-1], rounded.shape[1])
     if "weight" in needs and saved.input is not None:
-        computed["weight"] = rows.t().mm(saved.input.reshape(-1, saved.input.shape[-1]))
+        inputs = saved.input.reshape(-1, saved.input.shape[-1])
+        computed["weight"] = weight_gradient(rows, inputs, saved.weight)
     if "bias" in needs:
         computed["bias"] = rows.sum(0)
     return computed
