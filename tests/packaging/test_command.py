@@ -147,6 +147,23 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(way, tmp_path, monk
     assert not [name for name in torch_ops.report(qat.load(out)).unquantized if "proj" in name]
 
 
+def test_the_default_rate_follows_the_rounding_error(tmp_path):
+    def rate(recipe="w4a16", steps=200, factor=1, given=None):
+        torch.manual_seed(0)
+        model = qat.prepare(build().requires_grad_(False), recipe)
+        for parameter in model.parameters():
+            parameter *= factor
+        settings = options.Options(
+            "", tmp_path, recipe, [], None, None, steps, False, 32, 256, given, 0
+        )
+        return training.learning_rate(model, settings)
+
+    assert rate(factor=8) == pytest.approx(8 * rate())
+    assert rate("w3a16") == pytest.approx(2 * rate(), 0.1)
+    assert rate(steps=1600) == pytest.approx(rate() / 2)
+    assert rate(given=0.5) == 0.5
+
+
 def test_a_run_that_diverges_stops_and_exports_nothing(source, tmp_path, capsys):
     assert quantize(source, tmp_path, "--steps", 9, "--learning-rate", 1e30) == 1
     assert "training has diverged at step" in capsys.readouterr().err

@@ -25,12 +25,14 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("noise", [0, 0.5])
 @pytest.mark.parametrize("name", MODELS)
-def test_each_token_is_the_one_that_its_draw_picks_from_the_whole_row_before_it(name):
+def test_each_token_is_the_one_that_its_draw_picks_from_the_whole_row_before_it(name, noise):
     model = MODELS[name]()
-    tokens = sampled_rows(model, 5, 11, seed=3, at_once=2)
+    tokens = sampled_rows(model, 5, 11, seed=3, noise=noise, at_once=2)
     draws = torch.rand(5, 11, generator=torch.Generator().manual_seed(3))[:, 1:]
     chances = model.eval()(tokens).logits[:, :-1].double().softmax(-1)
+    chances = (1 - noise) * chances + noise / chances.shape[-1]
     upper = chances.cumsum(-1).gather(-1, tokens[:, 1:, None])[..., 0]
     lower = upper - chances.gather(-1, tokens[:, 1:, None])[..., 0]
     assert ((lower - 1e-5 <= draws) & (draws <= upper + 1e-5)).all()

@@ -55,7 +55,7 @@ def input_device(model: Module) -> torch.device:
 
 
 def _continued(
-    model: Module, first: Tensor, draws: Tensor, on_progress: Callable[[int], object]
+    model: Module, first: Tensor, draws: Tensor, noise: float, on_progress: Callable[[int], object]
 ) -> Tensor:
     """Appends a token to the column `first` for each column of `draws`, which lie in [0, 1)."""
     tokens, cache = first, None
@@ -68,7 +68,8 @@ def _continued(
         )
         output = model(**unseen, use_cache=True, return_dict=True)
         cache = output.get("cache")  # A model that returns none reads the whole row each time.
-        totals = output.logits[:, -1].to(tokens.device).softmax(-1, torch.float32).cumsum(-1)
+        chances = output.logits[:, -1].to(tokens.device).softmax(-1, torch.float32)
+        totals = chances.add_(noise / (1 - noise) / chances.shape[-1]).cumsum(-1)
         if not totals[:, -1].isfinite().all():
             raise ValueError("torch_ops.qat: the model cannot sample, for its logits hold NaN")
         chosen = torch.searchsorted(totals, draw[:, None] * totals[:, -1:], right=True)
@@ -83,6 +84,7 @@ def sampled_rows(
     length: int,
     *,
     seed: int,
+    noise: float = 0.0,
     at_once: int | None = None,
     on_progress: Callable[[int], object] = lambda tokens: None,
 ) -> Tensor:
@@ -97,6 +99,8 @@ def sampled_rows(
         rows: The number of rows.
         length: The number of tokens in a row. It is cut to the model's context.
         seed: Decides the text. The global random generators are neither read nor advanced.
+        noise: The chance that a token is drawn from the whole vocabulary alike. The model then
+            continues from it, which leads to more varied text.
         at_once: The number of rows that are decoded together.
         on_progress: Is called with the number of tokens that have been sampled since its last call.
     """
@@ -108,7 +112,7 @@ def sampled_rows(
     with torch.no_grad(), modes.evaluating(model), modes.rounding(model, False):
         for part in draws.to(device).split(at_once or max(1, _TOKENS_SAMPLED_AT_ONCE // length)):
             first = (part[:, :1].double() * vocabulary).long()
-            parts.append(_continued(model, first, part[:, 1:], on_progress).cpu())
+            parts.append(_continued(model, first, part[:, 1:], noise, on_progress).cpu())
     return torch.cat(parts)
 
 

@@ -97,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--learning-rate",
         type=rate,
         metavar="RATE",
-        help="the peak rate (default: 1e-4, or 2e-4 for fewer than 4 bits)",
+        help="the peak rate (default: one that suits the size of the rounding errors)",
     )
     add(
         "--save-every",

@@ -29,7 +29,7 @@ def _settings(options: Options, model: Any, given: text.Text | None) -> dict[str
         "--lora": options.lora,
         "--batch-size": options.batch_size,
         "--length": options.length,
-        "--learning-rate": training.learning_rate(options),
+        "--learning-rate": options.learning_rate,
         "checksum of --data": None if rows is None else zlib.crc32(rows),
     }
 

@@ -13,6 +13,8 @@ from torch_ops._cli.quantize.workspace import Workspace
 from torch_ops.qat import comparing, sampling
 
 CALIBRATION_ROWS = 64
+# The share of random tokens in the training text. A model's own text is narrower than people's.
+NOISE = 0.03
 # Sampled rows are stored in blocks of this many, so a kill loses one block at most.
 _ROWS_IN_A_BLOCK = {"cpu": 64, "cuda": 1024}
 
@@ -57,6 +59,7 @@ def sampled(model: Any, options: Options, at_once: int, space: Workspace, proces
                     blocks[seed],
                     options.length,
                     seed=seed,
+                    noise=0.0 if seed == comparing.SEED else NOISE,
                     at_once=at_once,
                     on_progress=bar.update,
                 )

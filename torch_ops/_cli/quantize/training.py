@@ -1,6 +1,8 @@
 """Distils the original into the prepared model, from where an earlier run stopped."""
 
+import dataclasses
 import math
+import statistics
 import time
 from typing import Any
 
@@ -14,13 +16,35 @@ from torch_ops._cli.quantize import models
 from torch_ops._cli.quantize.options import Options, Refusal
 from torch_ops._cli.quantize.processes import Process
 from torch_ops._cli.quantize.workspace import Workspace
+from torch_ops.qat import layers
 
 _WARM_UP_STEPS = 10
+_RATE_OVER_ERROR = 0.05
 
 
-def learning_rate(options: Options) -> float:
-    """A coarser grid needs larger moves before a weight gets another code."""
-    return options.learning_rate or (2e-4 if options.recipe in ("w2a16", "w3a16") else 1e-4)
+@torch.no_grad()
+def _rounding_error(model: Any) -> float:
+    """Returns the root mean square of the rounding's error, for the median weight."""
+    errors = []
+    for layer, preparation in layers.prepared_in(model):
+        for name, quantizer in preparation.weights.items():
+            weight = getattr(layer, name)
+            weight = weight.mT if layer.stores_transposed(layer) else weight
+            error = quantizer.round(weight, quantizer.amax_of(weight)) - weight
+            errors.append(torch.linalg.vector_norm(error).item() / math.sqrt(weight.numel()))
+    return statistics.median(errors)
+
+
+def learning_rate(model: Any, options: Options) -> float:
+    """Returns the peak rate. By default it follows how far a weight must move to get another code.
+
+    That distance differs tenfold between models, and doubles with each bit that a recipe saves.
+    """
+    if options.learning_rate:
+        return options.learning_rate
+    if options.lora:
+        return 2e-4 if options.recipe in ("w2a16", "w3a16") else 1e-4
+    return float(_RATE_OVER_ERROR * _rounding_error(model) / options.steps ** (1 / 3))
 
 
 class _Supervisor(transformers.TrainerCallback):  # type: ignore[misc]
@@ -77,7 +101,7 @@ def _arguments(
         max_steps=options.steps,
         per_device_train_batch_size=rows_in_a_pass,
         gradient_accumulation_steps=options.batch_size // (rows_in_a_pass * process.total),
-        learning_rate=learning_rate(options),
+        learning_rate=options.learning_rate,
         warmup_steps=min(_WARM_UP_STEPS, options.steps // 10),
         adam_beta2=0.95,
         bf16=on_gpu and dtype == torch.bfloat16,
@@ -109,6 +133,7 @@ def distil(
     dtype, teacher, config = model.dtype, None, model.config
     uses_cache = getattr(config, "use_cache", None)
     checkpoint = space.last_checkpoint()
+    options = dataclasses.replace(options, learning_rate=learning_rate(model, options))
     if options.lora:
         model = models.with_adapters(model)
     else:
