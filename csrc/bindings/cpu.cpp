@@ -71,6 +71,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       "_codes_into(Tensor input, Tensor? range, Tensor? amax, Tensor? importance, " TORCH_OPS_SCHEME
       ", Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zero_points, Tensor(d!)? "
       "global_scale) -> ()");
+  library.def(
+      "_divergence_into(Tensor input, Tensor target, Tensor(a!) output, Tensor(b!)? grad_input) "
+      "-> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {

@@ -4,6 +4,7 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include "bindings/divergence.h"
 #include "bindings/elementwise.h"
 #include "bindings/entries.h"
 #include "bindings/group_norm.h"
@@ -33,6 +34,7 @@ void for_each_op(Visit visit) {
   visit("_scheme_into", Entries<&SchemeOps<Backend>::forward>{});
   visit("_scheme_backward_into", Entries<&SchemeOps<Backend>::backward>{});
   visit("_codes_into", Entries<&SchemeOps<Backend>::quantize>{});
+  visit("_divergence_into", Entries<&divergence_into<Backend>>{});
 }
 
 template <class Backend, class Library>

@@ -138,6 +138,7 @@ IN_PLACE = {
     ("_layer_norm_inference_into", "output", "input"),
     ("_layer_norm_backward_into", "grad_input", "grad"),
     ("_fake_quantize_into", "output", "input"),
+    ("_divergence_into", "grad_input", "input"),
     ("_act_and_mul_backward_into", "grad_up", "grad_output"),
 }
 WRITING_CASES = [case for case in CASES if written_by(case)]

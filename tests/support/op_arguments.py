@@ -180,6 +180,7 @@ def _table(shape, dtype):
         "_copy_state": observer | {"site": 0},
         "_pin": observer,
         "_keep": common,
+        "_divergence_into": common | {"target": whole, "output": per_row},
         "_range_into": ranged,
         "_amax_into": common
         | {

@@ -6,6 +6,7 @@ import elementwise_helpers as formulas
 import torch
 from op_arguments import call, tensors_of, written_by
 
+from torch_ops._ops import divergence
 from torch_ops._ops.norm import reference as norm
 from torch_ops._ops.norm.gated import reference as gated
 from torch_ops._ops.norm.group import reference as group
@@ -166,6 +167,11 @@ def _observe(op, a):
     return a
 
 
+def _divergence(op, a):
+    output, grad = divergence.reference(a["input"], a["target"])
+    return {"output": output, "grad_input": grad}
+
+
 def _range(op, a):
     x = a["input"]
     if x.numel() == 0:  # the native op writes nothing
@@ -231,6 +237,7 @@ _REFERENCES = {
     "_fake_quantize_backward": _select,
     "fake_quantize": _quantize,
     "observe": _observe,
+    "divergence": _divergence,
     "range": _range,
     "amax": _amax,
     "_keep": lambda op, a: {"output": a["input"]},

@@ -16,7 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from torch_ops.qat import divergence, sampling
 from torch_ops.qat.modules import placement
-from torch_ops.qat.predicting import IGNORED, Inputs, Predictor, targets_of
+from torch_ops.qat.predicting import IGNORED, Counted, Inputs, Predictor, targets_of
 from torch_ops.qat.teaching import Teacher, refuse
 
 
@@ -126,11 +126,11 @@ class DistillationTrainer(Trainer):  # type: ignore[misc]
         num_items_in_batch: Tensor | None = None,
     ) -> Any:
         """Returns the divergence of a batch. `return_outputs` costs a pass with all the logits."""
-        teacher = self._placed_teacher()
+        teacher, counted = self._placed_teacher(), Counted.in_batch(inputs)
         with self.accelerator.autocast():
-            expected = teacher.predict(model, inputs)
+            expected = teacher.predict(model, inputs, counted)
         measure = functools.partial(divergence.summed, teacher=expected)
-        total = self._student.apply(model, inputs, measure).to(self.args.device)
+        total = self._student.apply(model, inputs, measure, counted).to(self.args.device)
         count = (
             _count(inputs) if num_items_in_batch is None or return_outputs else num_items_in_batch
         )

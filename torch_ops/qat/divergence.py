@@ -14,8 +14,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
 from torch_ops._core.checks import compute_dtype
+from torch_ops._ops.divergence import divergences
 
-LOGITS_IN_A_CHUNK = 2**26
+LOGITS_IN_A_CHUNK = 2**27
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,24 @@ class Prediction:
         return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
 
 
-def _chunks(student: Prediction, teacher: Prediction) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yields some rows, the student's logits for them, and the teacher's log-probabilities."""
+def _chunks(
+    student: Prediction, teacher: Prediction, most: int
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields some rows, and both models' logits for them, which are new tensors of one dtype."""
     if student.vocabulary != teacher.vocabulary:
         raise ValueError(
             f"torch_ops.qat: the model predicts {student.vocabulary} tokens, but the one that it "
             f"is compared with predicts {teacher.vocabulary}: they need the same vocabulary"
         )
-    size = max(1, LOGITS_IN_A_CHUNK // student.vocabulary)
+    size = max(1, most // student.vocabulary)
     for start in range(0, len(student.hidden), size):
         rows = slice(start, start + size)
-        expected = _log_softmax(teacher.logits(rows).to(student.hidden.device))
-        yield rows, student.logits(rows), expected
+        yield rows, *_alike(student.logits(rows), teacher.logits(rows))
+
+
+def _alike(logits: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(logits.dtype, expected.dtype)
+    return logits.to(dtype).contiguous(), expected.to(logits.device, dtype).contiguous()
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -87,12 +94,12 @@ class _Divergence(torch.autograd.Function):
         ]
         grad_hidden, grad_weight, grad_bias = grads
         total = hidden.new_zeros((), dtype=wide)
-        for rows, logits, expected in _chunks(student, teacher):
-            found, chances = _log_softmax(logits), expected.exp()
-            total += expected.sub_(found).mul_(chances).sum()
+        for rows, logits, expected in _chunks(student, teacher, LOGITS_IN_A_CHUNK):
             if not learns:
+                total += divergences(logits, expected).sum()
                 continue
-            grad = found.exp_().sub_(chances)
+            grad = logits if student.cap is None else torch.empty_like(logits)
+            total += divergences(logits, expected, grad).sum()
             if student.cap is not None:  # The derivative of tanh is 1 - tanh².
                 grad *= logits.div_(student.cap).square_().neg_().add_(1)
             grad = grad.to(hidden.dtype)
@@ -102,7 +109,7 @@ class _Divergence(torch.autograd.Function):
                 grad_weight += grad.T @ hidden[rows]
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=wide)
-            del logits, expected, found, chances, grad  # before the next chunk is made
+            del logits, expected, grad  # before the next chunk is made
         ctx.save_for_backward(*grads)
         ctx.scale = student.scale
         return total
@@ -131,10 +138,12 @@ def statistics(student: Prediction, teacher: Prediction, targets: Tensor) -> Ten
     """
     totals = torch.zeros(4, dtype=torch.float64, device=student.hidden.device)
     with torch.autocast(totals.device.type, enabled=False):
-        for rows, logits, expected in _chunks(student, teacher):
-            found, chosen = _log_softmax(logits), targets[rows, None].to(totals.device)
+        # The chunks are smaller than in training, because their logarithms need room too.
+        for rows, *logits in _chunks(student, teacher, LOGITS_IN_A_CHUNK // 2):
+            totals[0] += divergences(*logits).sum()
+            found, expected = map(_log_softmax, logits)
+            chosen = targets[rows, None].to(totals.device)
             totals[1] += (found.argmax(-1) == expected.argmax(-1)).sum()
             totals[2] -= found.gather(-1, chosen).sum()
             totals[3] -= expected.gather(-1, chosen).sum()
-            totals[0] -= found.sub_(expected).mul_(expected.exp_()).sum()
     return totals

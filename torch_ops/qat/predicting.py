@@ -43,9 +43,22 @@ def targets_of(batch: Inputs) -> Tensor:
     return pad(targets, (0, 1), value=IGNORED)
 
 
-def _counted_rows(tensor: Tensor, targets: Tensor) -> Tensor:
-    # A learned prompt or an image may come before the positions of the tokens.
-    return tensor[:, -targets.shape[1] :][(targets != IGNORED).to(tensor.device)]
+class Counted(NamedTuple):
+    """The tokens of a batch whose predictions count."""
+
+    length: int  # of a row of the batch
+    positions: Tensor  # among all rows' tokens
+
+    @classmethod
+    def in_batch(cls, batch: Inputs) -> "Counted":
+        """Waits for the GPU, so it is best called before any model has been started."""
+        targets = targets_of(batch)
+        return cls(targets.shape[1], (targets.flatten() != IGNORED).nonzero()[:, 0])
+
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        # A learned prompt or an image may come before the positions of the tokens.
+        rows = tensor[:, -self.length :].flatten(0, 1)
+        return rows.index_select(0, self.positions.to(rows.device))
 
 
 def _plain_output_layer(model: Module) -> Any | None:
@@ -135,9 +148,15 @@ class Predictor:
         self._whole, self._has_run = whole, False
         self._endings: dict[Module, _Ending | None] = {}  # by output layer
 
-    def apply(self, model: Module, batch: Inputs, use: Callable[[Prediction], Tensor]) -> Tensor:
+    def apply(
+        self,
+        model: Module,
+        batch: Inputs,
+        use: Callable[[Prediction], Tensor],
+        counted: Counted | None = None,
+    ) -> Tensor:
         """Returns what `use` makes of the prediction for those tokens of `batch` that count."""
-        targets = targets_of(batch)
+        rows_of = (counted or Counted.in_batch(batch)).rows_of
         inputs = {name: value for name, value in batch.items() if name not in _NOT_FOR_THE_MODEL}
         run = functools.partial(model, **inputs | {"use_cache": False, "return_dict": True})
         if not self._has_run:  # A packed model replaces its layers' `forward` in its first call.
@@ -147,11 +166,11 @@ class Predictor:
         if layer is not None and layer not in self._endings:
             self._endings[layer] = _ending_of(model, layer)
         if layer is None or (ending := self._endings[layer]) is None:
-            return use(Prediction(_counted_rows(run().logits, targets)))
+            return use(Prediction(rows_of(run().logits)))
         results = []
 
         def forward(hidden: Tensor) -> Tensor:
-            operands = _operands(layer, _counted_rows(hidden, targets))
+            operands = _operands(layer, rows_of(hidden))
             results.append(use(Prediction(*operands, *ending)))
             return (0 * results[0].sum()).repeat(*hidden.shape[:-1], 1)
 
@@ -161,7 +180,7 @@ class Predictor:
         return results[0] + 0 * output.mean() if output.requires_grad else results[0]
 
     @torch.no_grad()
-    def predict(self, model: Module, batch: Inputs) -> Prediction:
+    def predict(self, model: Module, batch: Inputs, counted: Counted | None = None) -> Prediction:
         """Returns the prediction in evaluation mode, in a form that outlasts the model's call."""
         kept = []
 
@@ -177,5 +196,5 @@ class Predictor:
             return prediction.hidden.new_zeros(())
 
         with modes.evaluating(model):
-            self.apply(model, batch, keep)
+            self.apply(model, batch, keep, counted)
         return kept[0]

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch_ops.qat import modes, sampling
 from torch_ops.qat.divergence import Prediction
 from torch_ops.qat.modules import placement
-from torch_ops.qat.predicting import Inputs, Predictor
+from torch_ops.qat.predicting import Counted, Inputs, Predictor
 
 # The parameters that a model does not use while its adapters are bypassed.
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_delta)\.")
@@ -103,11 +103,11 @@ class Teacher:
             )
         return Teacher(loaded.requires_grad_(False), record)
 
-    def predict(self, student: Module, batch: Inputs) -> Prediction:
+    def predict(self, student: Module, batch: Inputs, counted: Counted) -> Prediction:
         if self.model is None:
             with _as_it_began(student):
-                return self._predictor.predict(student, batch)
-        return self._predictor.predict(self.model, batch)
+                return self._predictor.predict(student, batch, counted)
+        return self._predictor.predict(self.model, batch, counted)
 
 
 def _stock_class_of(model: Module) -> Any:

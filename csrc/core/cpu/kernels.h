@@ -11,6 +11,7 @@
 #include <array>
 #include <utility>
 
+#include "divergence/args.h"
 #include "elementwise/args.h"
 #include "group_norm/args.h"
 #include "norm/rotary_tables.h"
@@ -151,6 +152,7 @@ struct Kernels {
   // If `sums` is given, this adds the tile's terms of the gate's gradient to it. It holds one
   // number in the compute dtype for each column.
   void (*gated_add_backward)(const GatedAddBackward& args, const ElementwiseTile& tile, void* sums);
+  void (*divergence)(const Divergence& args, int64_t begin, int64_t end);  // for these rows
 };
 
 // Returns the kernels of the best instruction set that this processor has.

@@ -3,6 +3,7 @@
 
 #include "core/cpu/vector.inl"
 // All kernels use the vector helpers above, so the order of these includes matters.
+#include "divergence/cpu/kernels.inl"
 #include "elementwise/rotation.inl"
 #include "norm/cpu/kernels.inl"
 // The group norm and the fusions also use the plain norms' code.
@@ -29,4 +30,5 @@ const Kernels kKernels = {kName,
                           act_and_mul<ActAndMulBackward>,
                           rope,
                           gated_add,
-                          gated_add_backward};
+                          gated_add_backward,
+                          divergence};

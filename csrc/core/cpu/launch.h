@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "divergence/args.h"
 #include "elementwise/args.h"
 #include "group_norm/args.h"
 #include "norm/kept_columns.h"
@@ -58,6 +59,7 @@ void launch(const ActAndMul& args, Pool pool);
 void launch(const ActAndMulBackward& args, Pool pool);
 void launch(const Rope& args, Pool pool);
 void launch(const GatedAdd& args, Pool pool);
+void launch(const Divergence& args, Pool pool);
 void launch(const QuantForward& args, Pool pool);
 void launch(const QuantBackward& args, Pool pool);
 

@@ -17,6 +17,7 @@ struct ActAndMulBackward;
 struct Rope;
 struct GatedAdd;
 struct GatedAddBackward;
+struct Divergence;
 }  // namespace torch_ops
 
 namespace torch_ops::cuda {
@@ -42,6 +43,7 @@ void launch(const ActAndMul& args, Stream stream);
 void launch(const ActAndMulBackward& args, Stream stream);
 void launch(const Rope& args, Stream stream);
 void launch(const GatedAdd& args, Stream stream);
+void launch(const Divergence& args, Stream stream);
 void launch(const QuantForward& args, Stream stream);
 void launch(const QuantBackward& args, Stream stream);
 

@@ -67,7 +67,7 @@ def plan(model: Any, options: Options, process: Process) -> Budget:
         # The model is whole in float32 before it is sharded, and autocast keeps a copy in 16 bits.
         training = max(4 * trained, training + (weights if size < 4 else 0) // process.shards)
     logits = min(divergence.LOGITS_IN_A_CHUNK, _ENOUGH_TOKENS[device.type] * config.vocab_size)
-    fixed = max(weights, training) + 5 * 4 * logits
+    fixed = max(weights, training) + 3 * 4 * logits
     row = options.length * sum(_widths(model)) * size * 3 // 2 if trained else 0
     free = free_memory(device)
     if fixed + row > free:
