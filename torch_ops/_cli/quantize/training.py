@@ -25,7 +25,7 @@ _RATE_OVER_ERROR = 0.05
 @torch.no_grad()
 def _rounding_error(model: Any) -> float:
     """Returns the root mean square of the rounding's error, for the median weight."""
-    errors = []
+    errors: list[float] = []
     for layer, preparation in layers.prepared_in(model):
         for name, quantizer in preparation.weights.items():
             weight = getattr(layer, name)
