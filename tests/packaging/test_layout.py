@@ -22,10 +22,10 @@ LEVELS = [
     ["__main__"],
 ]
 QAT_LEVELS = [
-    ["pieces"],
+    ["basis", "pieces"],
     ["modules", "quantizers", "merging", "divergence"],
-    ["fixed", "recipes", "matmul", "substitution"],
-    ["layers", "formats", "records"],
+    ["fixed", "keeping", "recipes", "matmul", "substitution"],
+    ["generating", "layers", "formats", "records"],
     ["modes", "recording", "select"],
     ["heads"],
     ["lora", "sampling"],

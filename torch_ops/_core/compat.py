@@ -270,6 +270,11 @@ def version_of(tensor: Tensor) -> int:
     return getattr(tensor, "_version", 0)
 
 
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Tells whether `module.compile()` was called, after which a graph includes its hooks."""
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
 def fsdp_param_dtype(module: Any, inherited: torch.dtype | None) -> torch.dtype | None:
     """Returns the dtype that FSDP casts the module's parameters to, or None if it does not cast.
 
@@ -293,6 +298,11 @@ class ModuleTables(NamedTuple):
     buffers: dict[str, Tensor | None]
     children: dict[str, torch.nn.Module | None]
     pre_hooks: dict[int, Any]
+
+
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """Returns the `children` of `tables_of`, in a fraction of the time."""
+    return module._modules
 
 
 def tables_of(module: torch.nn.Module) -> ModuleTables:

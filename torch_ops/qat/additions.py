@@ -68,12 +68,13 @@ def _on_registration(parent: Module, name: str, child: Module | None) -> None:
     elif name == "model" and wrappers.is_tuner(parent):
         adapter_files.save_state_with(parent, child)
     elif name == "base_layer" and wrappers.is_adapter(parent):
-        if preparation := layers.preparation_of(child):
-            if objection := lora.class_objection(parent, child):
-                lora.refuse(preparation, objection)
-            lora.connect(parent)
+        preparation = layers.preparation_of(child)
+        if preparation and (objection := lora.class_objection(parent, child)):
+            lora.refuse(preparation, objection)
+        if preparation or isinstance(child, lora.KeepingLora):
+            lora.connect(parent, child)
     elif name == "original_module" and layers.is_prepared(child):
-        lora.connect(parent)
+        lora.connect(parent, child)
     elif name == "base_model" and wrappers.is_from_peft(parent) and layers.is_prepared(child):
         arguments.check_mergeable("prepare", child)
         heads.watch_wrapper(parent, child)

@@ -1,5 +1,6 @@
 """Has PEFT's wrappers compute with the rounded, merged weight, so that merging loses nothing."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ops._core import compat
-from torch_ops.qat import heads, layers
+from torch_ops.qat import heads, keeping, layers
+from torch_ops.qat.basis import Basis
 from torch_ops.qat.merging import Adapter, merged, with_gains
 from torch_ops.qat.modules import subclassing, wrappers
 from torch_ops.qat.quantizers import Fetch, Tensors
@@ -110,6 +112,10 @@ def _weight_of(part: Any) -> Tensor:
     return lent
 
 
+def _drops(dropout: Any) -> bool:
+    return type(dropout) is not torch.nn.Identity and dropout.training and dropout.p > 0
+
+
 def adapters_of(wrapper: Any, read: Callable[[Module], Tensor] = _weight_of) -> list[Adapter]:
     parts: Any = compat.tables_of(wrapper).children  # This is faster than a module's attributes.
     adapters = []
@@ -118,10 +124,23 @@ def adapters_of(wrapper: Any, read: Callable[[Module], Tensor] = _weight_of) -> 
         is_dora = wrapper.use_dora[name]
         magnitude = read(wrapper.lora_magnitude_vector[name]) if is_dora else None
         dropout = parts["lora_dropout"][name]
-        drops = type(dropout) is not torch.nn.Identity and dropout.training and dropout.p > 0
-        scaling = wrapper.scaling[name]
+        scaling, drops = wrapper.scaling[name], _drops(dropout)
         adapters.append(Adapter(scaling, a, b, None, magnitude, dropout if drops else None))
     return adapters
+
+
+def add_adapters(wrapper: Any, basis: Basis) -> Any:
+    """Adds what decides the wrapper's change of a weight, and returns the module that it wraps."""
+    state = vars(wrapper)
+    basis.add_entry(state, "_disable_adapters")
+    for key in ("_active_adapter", "merged_adapters", "scaling"):
+        basis.add_contents(state, key)
+    for name in active_names(wrapper):
+        for part in ("lora_A", "lora_B", *("lora_magnitude_vector",) * wrapper.use_dora[name]):
+            basis.add_parameter(module := basis.add_child(wrapper, part, name), "weight")
+            # `_weight_of` calls such a module, and ZeRO-3 needs the same calls in every process.
+            basis.is_stable = basis.is_stable and not hasattr(module.weight, "ds_id")
+    return basis.add_child(wrapper, "base_layer")
 
 
 def merged_weight(layer: Any, fetch: Fetch) -> Tensor:
@@ -152,14 +171,56 @@ class MergingLora(subclassing.Mixin):
         if preparation and (objection := rounding_objection(self)):
             refuse(preparation, objection)
 
+    def add_to(self, basis: Basis) -> None:
+        add_adapters(self, basis).add_to(basis)
+
+    def tensors_to_keep(self) -> Tensors:
+        """Returns nothing if no adapter is active. The layer then keeps its own weight."""
+        layer: Any = self.base_layer
+        return layer.tensors_to_keep(adapters) if (adapters := adapters_of(self)) else {}
+
     def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
-        preparation = layers.preparation_of(layer := self.base_layer)
+        parts: Any = compat.children_of(self)
+        preparation = layers.preparation_of(layer := parts["base_layer"])
         if preparation is not None and preparation.enabled:
             if kwargs.get("adapter_names") is not None:
                 reason = "a batch cannot mix adapters, since they are rounded with the weight"
                 refuse(preparation, reason)
+            if kept := keeping.tensors_of(self, x):
+                drops = any(map(_drops, compat.children_of(parts["lora_dropout"]).values()))
+                return layer(x, adapters=adapters_of(self) if drops else (), kept=kept)
             if adapters := adapters_of(self):
                 return layer(x, adapters=adapters)
+        return super().forward(x, *args, **kwargs)
+
+
+class KeepingLora(subclassing.Mixin):
+    """Keeps PEFT's wrapper of a weight of experts from adapting it again for each token.
+
+    The wrappers of a layer's two weights lie inside each other. The outer one acts for both.
+    """
+
+    def add_to(self, basis: Basis) -> None:
+        module: Any = self
+        while wraps_parameter(module):
+            module = add_adapters(module, basis)
+        module.add_to(basis)
+
+    def tensors_to_keep(self) -> Tensors:
+        chain: list[Any] = wrappers.chain_of(self)
+        if any(wrapper.disable_adapters and wrapper.merged for wrapper in chain[:-1]):
+            return {}  # PEFT's `forward` is about to unmerge it.
+        with contextlib.ExitStack() as stack:
+            for wrapper in chain[:-1]:
+                stack.enter_context(wrapper._activate_lora(active_names(wrapper)))
+            kept: Tensors = chain[-1].tensors_to_keep()
+        return kept
+
+    def forward(self: Any, x: Tensor, *args: object, **kwargs: object) -> object:
+        preparation = layers.preparation_of(layer := self.get_base_layer())
+        is_rounding = preparation and preparation.enabled and preparation.observer is None
+        if is_rounding and "adapter_names" not in kwargs and (kept := keeping.tensors_of(self, x)):
+            return layer(x, *args, kept=kept, **kwargs)
         return super().forward(x, *args, **kwargs)
 
 
@@ -213,10 +274,12 @@ class RoundingCopies(subclassing.Mixin):
         return {key: tensor for key, tensor in found.items() if key not in own}
 
 
-def connect(wrapper: Module) -> None:
+def connect(wrapper: Module, layer: Module) -> None:
     """Has a wrapper of PEFT take part in the rounding of its layer, if it is one that has to."""
+    has_experts = getattr(wrappers.innermost(layer), "has_experts", False)
     for is_served, mixin in (
         (wraps_linear(wrapper), MergingLora),
+        (wraps_parameter(wrapper) and has_experts, KeepingLora),
         (wraps_tokens(wrapper), MergingTokens),
         (wrappers.is_a(wrapper, "ModulesToSaveWrapper"), RoundingCopies),
     ):
@@ -228,5 +291,6 @@ def connect_all(model: Module) -> None:
     """Connects the wrappers of all prepared layers in `model`."""
     for module in model.modules():
         holds_copies = wrappers.is_a(module, "ModulesToSaveWrapper") and layers.is_prepared(module)
-        if holds_copies or any(map(layers.preparation_of, module.children())):
-            connect(module)
+        adapts = wraps_parameter(module) and layers.is_prepared(module)
+        if holds_copies or adapts or any(map(layers.preparation_of, module.children())):
+            connect(module, module)

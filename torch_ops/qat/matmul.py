@@ -243,6 +243,21 @@ def _per_sample_product(
     return output + (stock - stock.detach())
 
 
+def weight_to_keep(
+    weight: Tensor, adapters: Sequence[Adapter], quantizer: WeightQuantizer
+) -> Tensor:
+    """Returns the very tensor that `rounded_linear` would multiply by now, without a gradient."""
+    whole = merged(weight, with_gains(weight, adapters))
+    rounded = quantizer.round(whole, quantizer.amax_of(whole))
+    return rounded.to(_autocast_dtype(weight, weight.device.type) or weight.dtype)
+
+
+def _autocast_dtype(weight: Tensor, device: str) -> torch.dtype | None:
+    may_cast = weight.dtype is not torch.float64 and device != "meta"
+    is_cast = may_cast and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else None
+
+
 def rounded_linear(
     input: Tensor,
     weight: Tensor,
@@ -250,10 +265,12 @@ def rounded_linear(
     adapters: Sequence[Adapter],
     quantizer: WeightQuantizer,
     round_input: Callable[[Tensor], Tensor],
+    kept: Tensor | None = None,
 ) -> Tensor:
     """Computes `linear(round_input(input), Q(weight + adapters), bias)`.
 
     Under autocast the input is cast before it is rounded, and the weight after it is rounded.
+    `kept` is a result of `weight_to_keep`, which takes the place of `Q(weight + adapters)`.
     """
     is_per_sample, is_plain = is_expanded(weight) or is_expanded(bias), True
     for adapter in adapters:
@@ -261,17 +278,15 @@ def rounded_linear(
         is_plain = is_plain and adapter.magnitude is None and adapter.dropout is None
     if adapters and routing.is_sharded(weight):  # PEFT shards only one of A and B.
         adapters = [adapter.on_mesh_of(weight) for adapter in adapters]
-    device = input.device.type
-    may_cast = weight.dtype is not torch.float64 and device != "meta"
-    if may_cast and torch.is_autocast_enabled(device):
-        input = input.to(torch.get_autocast_dtype(device))
+    if (dtype := _autocast_dtype(weight, input.device.type)) is not None:
+        input = input.to(dtype)
         bias = bias if bias is None or is_per_sample else bias.to(input.dtype)
     multiply = _per_sample_product if is_per_sample else _product
     x = round_input(input)
-    if is_plain:
-        return multiply(x, weight, bias, quantizer, adapters)
-    adapters = with_gains(weight, adapters)
-    output = multiply(x, weight, bias, quantizer, adapters)
-    for adapter in adapters:
+    adapters = adapters if is_plain else with_gains(weight, adapters)
+    output = (
+        multiply(x, weight, bias, quantizer, adapters) if kept is None else linear(x, kept, bias)
+    )
+    for adapter in () if is_plain else adapters:
         output = _with_dropout(output, x, weight, adapter)
     return output

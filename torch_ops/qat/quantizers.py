@@ -19,6 +19,7 @@ from torch_ops._core.checks import compute_dtype
 from torch_ops._ops.quant.dynamic import magnitudes, op, quantize_op
 from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops.qat import pieces
+from torch_ops.qat.basis import Basis
 from torch_ops.schemes import Scheme
 
 Tensors = dict[str, Tensor]
@@ -30,6 +31,9 @@ class SharedAmax(Protocol):
     """Several weights that are rounded with one tensor scale."""
 
     def amax(self, fetch: Fetch | None) -> Tensor: ...
+
+    def add_to(self, basis: Basis) -> None:
+        """Adds all that the amax depends on."""
 
 
 def fake_quantize(

@@ -1,4 +1,7 @@
-"""Has `save_pretrained` of a prepared model also write how the model was prepared."""
+"""Gives a prepared model a subclass, whose `save_pretrained` also writes how it was prepared.
+
+Its `generate` goes through `generating.py`.
+"""
 
 import functools
 import inspect
@@ -8,7 +11,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from torch_ops.qat import layers, records
+from torch_ops.qat import generating, layers, records
 from torch_ops.qat.fixed import FixedQuantizer
 from torch_ops.qat.modules import subclassing, wrappers
 
@@ -32,36 +35,55 @@ def record_of(holder: Module) -> records.Record:
     return records.Record(weights, False, kind.__name__, getattr(model, "dtype", None))
 
 
-class _SavePretrained:
-    """Stands for the stock method, whose signature a pipeline of diffusers reads."""
+def _save_pretrained(
+    model: Any, stock: Callable[..., object], /, *args: Any, **kwargs: Any
+) -> object:
+    result = stock(*args, **kwargs)
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    folder = Path(given["save_directory"])
+    # Each process of a pipeline-parallel model knows only its own layers.
+    if layers.is_prepared(model) and "_pp_stage" not in vars(wrappers.innermost(model)):
+        record = record_of(model)
+        # PEFT gives each adapter but the default one a folder of its own.
+        others = getattr(model, "peft_config", ()) if wrappers.is_from_peft(model) else ()
+        for place in (folder, *(folder / name for name in others)):
+            if place.is_dir() and given.get("is_main_process", True):
+                records.write(record, place)
+    return result
+
+
+class _Around:
+    """Stands for a stock method, and hands it and the model to a function that calls it.
+
+    It keeps the method's signature, which a pipeline of diffusers reads. If the model's class lacks
+    the method, the model still does.
+    """
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self.function = function
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self.name = name
 
     def __get__(self, model: Any, owner: type["Recording"]) -> Callable[..., object]:
-        stock: Callable[..., object] = super(Recording, model or owner).save_pretrained  # type: ignore[misc]
+        bound_to = owner if model is None else model
+        stock: Callable[..., object] = getattr(super(Recording, bound_to), self.name)
         if model is None:
             return stock
 
         @functools.wraps(stock)
-        def save_pretrained(*args: object, **kwargs: object) -> object:
-            result = stock(*args, **kwargs)
-            given = inspect.signature(stock).bind(*args, **kwargs).arguments
-            folder = Path(given["save_directory"])
-            # Each process of a pipeline-parallel model knows only its own layers.
-            if layers.is_prepared(model) and "_pp_stage" not in vars(wrappers.innermost(model)):
-                record = record_of(model)
-                # PEFT gives each adapter but the default one a folder of its own.
-                others = getattr(model, "peft_config", ()) if wrappers.is_from_peft(model) else ()
-                for place in (folder, *(folder / name for name in others)):
-                    if place.is_dir() and given.get("is_main_process", True):
-                        records.write(record, place)
-            return result
+        def method(*args: object, **kwargs: object) -> object:
+            return self.function(model, stock, *args, **kwargs)
 
-        return save_pretrained
+        return method
 
 
 class Recording(subclassing.Mixin):
     """Goes in front of a model's class. An attribute of the model would form a reference cycle."""
 
-    save_pretrained = _SavePretrained()
+    save_pretrained = _Around(_save_pretrained)
+    generate = _Around(generating.generate)
+    get_compiled_call = _Around(generating.get_compiled_call)
 
     def __init_subclass__(cls, **options: object) -> None:
         # Transformers, PEFT and diffusers look many things up by the module and name of a class.

@@ -15,6 +15,7 @@ from torch.nn import Module, Parameter
 from torch_ops._core import compat, routing
 from torch_ops._ops.quant.dynamic import magnitudes
 from torch_ops.qat import layers, lora
+from torch_ops.qat.basis import Basis
 from torch_ops.qat.modules import wrappers
 from torch_ops.qat.modules.placement import Placement
 from torch_ops.qat.quantizers import Fetch, WeightQuantizer
@@ -75,6 +76,16 @@ class Siblings:
         else:
             weights = [lora.merged_weight(getattr(parent, name), fetch) for name in self.names]
         return torch.stack([magnitudes.amax_of(weight, 0) for weight in weights]).amax()
+
+    def add_to(self, basis: Basis) -> None:
+        if (parent := self.parent()) is None:
+            basis.is_stable = False
+            return
+        for name in self.names:
+            layer = basis.add_child(parent, name)
+            if lora.wraps_linear(layer):
+                layer = lora.add_adapters(layer, basis)
+            basis.add_parameter(layer, "weight")
 
 
 def link(model: Module) -> None:

@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from torch_ops._core import compat, routing
-from torch_ops.qat.quantizers import WeightQuantizer
+from torch_ops.qat.quantizers import Tensors, WeightQuantizer
 
 Rounder = Callable[[Tensor, Tensor | None], Tensor]  # takes a weight and its amax
 
@@ -74,14 +74,30 @@ def _rounded(
     return quantizer.round(weight.mT, amax).mT if is_transposed else quantizer.round(weight, amax)
 
 
+def weights_to_keep(
+    module: Module, quantizers: Mapping[str, WeightQuantizer], is_transposed: bool
+) -> Tensors:
+    kept = {}
+    for name, quantizer in quantizers.items():
+        weight = getattr(module, name)
+        kept[name] = _rounded(quantizer, is_transposed, weight, quantizer.amax_of(weight))
+    return kept
+
+
 def run_with_rounded_weights(
     module: Module | StandIn,
     input: Tensor,
     quantizers: Mapping[str, WeightQuantizer],
     is_transposed: bool,
     forward: Callable[[StandIn], Tensor],
+    kept: Tensors | None = None,
 ) -> Tensor:
-    """Calls `forward` on a stand-in for `module`. `quantizers` has the names of the weights."""
+    """Calls `forward` on a stand-in for `module`. `quantizers` has the names of the weights.
+
+    `kept` is a result of `weights_to_keep`, which saves rounding them.
+    """
+    if kept is not None:
+        return forward(StandIn(module, kept))
     learns = torch.is_grad_enabled() and not routing.is_exporting()
     # Hooks that are there already, such as a checkpoint's, decide for themselves what to keep.
     remakes = learns and routing.runs_eagerly(input) and not compat.has_saved_tensor_hooks()

@@ -6,14 +6,16 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import Self
 
 from torch_ops._core import compat
-from torch_ops.qat import matmul
+from torch_ops.qat import keeping, matmul, substitution
+from torch_ops.qat.basis import Basis
 from torch_ops.qat.merging import Adapter
 from torch_ops.qat.modules import parallel, placement, subclassing
-from torch_ops.qat.quantizers import InputQuantizer, WeightQuantizer
+from torch_ops.qat.quantizers import InputQuantizer, Tensors, WeightQuantizer
 from torch_ops.qat.recipes import Recipe
 
 # The keys of a layer's importances in its state_dict, for each of its weights in turn.
@@ -66,6 +68,7 @@ class PreparedLayer(subclassing.Mixin):
 
     A kind says where the weights are, and has a `forward` that goes through `rounded_linear` or
     `substitution.run_with_rounded_weights`. While `active()` is None, that is the stock `forward`.
+    During `generate`, it uses the result of `tensors_to_keep` instead of rounding.
     """
 
     # For each weight in turn, the name of the buffer that may hold its input's running maximum.
@@ -109,14 +112,41 @@ class PreparedLayer(subclassing.Mixin):
         weight: Tensor,
         bias: Tensor | None,
         adapters: Sequence[Adapter],
+        kept: Tensors | None = None,
     ) -> Tensor:
-        """Computes `linear` with the quantizers of the weight that is named "weight"."""
+        """Computes `linear` with the quantizers of the weight that is named "weight".
+
+        A wrapper that passes `kept` has merged its adapters into that already. It passes them too
+        only if they have dropout.
+        """
+        if kept is None and not adapters:
+            kept = keeping.tensors_of(self, input)
+        rounded = None if kept is None else kept["weight"]
+        if rounded is not None and not adapters and rounded.dtype is input.dtype:
+            return linear(self.rounded_input(preparation, "weight", input), rounded, bias)
 
         def round_input(x: Tensor) -> Tensor:
             return self.rounded_input(preparation, "weight", x)
 
         quantizer = preparation.weights["weight"]
-        return matmul.rounded_linear(input, weight, bias, adapters, quantizer, round_input)
+        return matmul.rounded_linear(input, weight, bias, adapters, quantizer, round_input, rounded)
+
+    def add_to(self, basis: Basis) -> None:
+        preparation = basis.add_entry(vars(self), "_preparation")
+        for name in preparation.weights:
+            basis.add_parameter(self, name)
+            if (shared := basis.add_entry(preparation.weights, name).shared) is not None:
+                shared.add_to(basis)
+
+    def tensors_to_keep(self, adapters: Sequence[Adapter] = ()) -> Tensors:
+        """Returns what `forward` takes as `kept`, if the kind has linear layers or experts."""
+        assert self._preparation is not None
+        quantizers, is_transposed = self._preparation.weights, self.stores_transposed(self)
+        if self.has_experts:
+            return substitution.weights_to_keep(self, quantizers, is_transposed)
+        weight: Any = compat.tables_of(self).parameters["weight"]
+        weight = weight.T if is_transposed else weight
+        return {"weight": matmul.weight_to_keep(weight, adapters, quantizers["weight"])}
 
     def use_recipe(self, recipe: Recipe, name: str) -> Preparation:
         """Gives the layer new quantizers. It keeps its running maxima, its switch and its hook."""

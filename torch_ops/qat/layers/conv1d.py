@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch_ops.qat.layers.base import PreparedLayer
 from torch_ops.qat.merging import Adapter
 from torch_ops.qat.modules import placement, subclassing
+from torch_ops.qat.quantizers import Tensors
 
 
 class PreparedConv1D(PreparedLayer):
@@ -24,12 +25,14 @@ class PreparedConv1D(PreparedLayer):
     def stores_transposed(module: nn.Module) -> bool:
         return True
 
-    def forward(self, x: Tensor, *, adapters: Sequence[Adapter] = ()) -> Tensor:
+    def forward(
+        self, x: Tensor, *, adapters: Sequence[Adapter] = (), kept: Tensors | None = None
+    ) -> Tensor:
         if (preparation := self.active()) is None:
             output: Tensor = super().forward(x)
             return output
         # Only for a matrix does `linear` always add the bias before it rounds, as `Conv1D` does.
         rows = x.reshape(-1, x.shape[-1])
         with placement.saving_no_view_of(weight := self.weight):
-            output = self.rounded_linear(preparation, rows, weight.T, self.bias, adapters)
+            output = self.rounded_linear(preparation, rows, weight.T, self.bias, adapters, kept)
         return output.view(*x.shape[:-1], output.shape[-1])

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from torch_ops.qat import substitution
+from torch_ops.qat import keeping, substitution
 from torch_ops.qat.layers.base import Observer, PreparedLayer
 from torch_ops.qat.modules import placement, subclassing
+from torch_ops.qat.quantizers import Tensors
 from torch_ops.qat.substitution import StandIn
 
 # These implementations pass the inner activations through `_apply_gate` or `act_fn`, where we can
@@ -61,7 +62,9 @@ class PreparedExperts(PreparedLayer):
             observer.observe(first, tokens, expert)
             observer.observe(second, inner, expert)
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, *args: Any, kept: Tensors | None = None, **kwargs: Any
+    ) -> Tensor:
         stock: Callable[..., Tensor] = subclassing.own_class(self).forward
         if (preparation := self.active()) is None:
             return stock(self, hidden_states, *args, **kwargs)
@@ -85,4 +88,5 @@ class PreparedExperts(PreparedLayer):
             preparation.weights,
             self.stores_transposed(self),
             lambda stand_in: stock(stand_in, hidden_states, *args, **kwargs),
+            kept or keeping.tensors_of(self, hidden_states),
         )

@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 from torch_ops.qat.layers.base import PreparedLayer
 from torch_ops.qat.merging import Adapter
 from torch_ops.qat.modules import subclassing
+from torch_ops.qat.quantizers import Tensors
 
 
 class PreparedLinear(PreparedLayer):
@@ -22,10 +23,12 @@ class PreparedLinear(PreparedLayer):
         is_stock = subclassing.own_class(module).forward is nn.Linear.forward
         return ("weight",) if isinstance(module, nn.Linear) and is_stock else ()
 
-    def forward(self, input: Tensor, *, adapters: Sequence[Adapter] = ()) -> Tensor:
+    def forward(
+        self, input: Tensor, *, adapters: Sequence[Adapter] = (), kept: Tensors | None = None
+    ) -> Tensor:
         if (preparation := self.active()) is None:
             return linear(input, self.weight, self.bias)
-        return self.rounded_linear(preparation, input, self.weight, self.bias, adapters)
+        return self.rounded_linear(preparation, input, self.weight, self.bias, adapters, kept)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
@@ -40,9 +43,11 @@ class PreparedFalconLinear(PreparedLinear):
         name = "transformers.models.falcon.modeling_falcon.FalconLinear"
         return ("weight",) if subclassing.has_forward_of(module, name) else ()
 
-    def forward(self, input: Tensor, *, adapters: Sequence[Adapter] = ()) -> Tensor:
+    def forward(
+        self, input: Tensor, *, adapters: Sequence[Adapter] = (), kept: Tensors | None = None
+    ) -> Tensor:
         if (preparation := self.active()) is None:
             product = linear(input, self.weight)
         else:
-            product = self.rounded_linear(preparation, input, self.weight, None, adapters)
+            product = self.rounded_linear(preparation, input, self.weight, None, adapters, kept)
         return product if self.bias is None else product + self.bias

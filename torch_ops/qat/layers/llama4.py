@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_ops.qat import substitution
+from torch_ops.qat import keeping, substitution
 from torch_ops.qat.layers.base import Observer, PreparedLayer
 from torch_ops.qat.modules import subclassing
+from torch_ops.qat.quantizers import Tensors
 
 
 class PreparedLlama4Experts(PreparedLayer):
@@ -38,7 +39,7 @@ class PreparedLlama4Experts(PreparedLayer):
             inner = self._activations(tokens, self.gate_up_proj[expert])
             observer.observe("down_proj", inner, expert)
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, *, kept: Tensors | None = None) -> Tensor:
         preparation = self.active()
         if preparation is not None and preparation.observer is not None:
             self._show_inputs(preparation.observer, hidden_states)
@@ -54,4 +55,5 @@ class PreparedLlama4Experts(PreparedLayer):
             inner = self.rounded_input(preparation, "down_proj", inner)
             return inner.bmm(rounded.down_proj).flatten(0, 1)
 
-        return substitution.run_with_rounded_weights(self, x, preparation.weights, True, multiply)
+        kept, quantizers = kept or keeping.tensors_of(self, x), preparation.weights
+        return substitution.run_with_rounded_weights(self, x, quantizers, True, multiply, kept)
