@@ -35,6 +35,7 @@ class Job:
     waits: bool = False  # whether the host waits for the GPU after every step
     recipe: str = ""  # for QAT, the name of a recipe of `torch_ops.qat`, or "torchao " and a name
     also_rounded: tuple[str, ...] = ()  # layers that get the recipe only if a pattern names them
+    new_tokens: int = 0  # if set, a step is a call of `generate` that appends so many tokens
 
     def with_settings(self, **settings: Any) -> "Job":
         return replace(self, settings={**self.settings, **settings})
@@ -221,6 +222,25 @@ DISTILLATION = {
     )
 }
 
+# A prepared model should decode as fast as the stock one does without adapters.
+_DECODER = replace(
+    _language("Llama", (8, 16), **_sizes(8, 4096, 14336, 32, 8), vocab_size=32000, has_head=True),
+    trains=False,
+    new_tokens=64,
+    contenders=("stock", "qat", "lora+qat", "qat+accelerate", "lora+qat+accelerate"),
+)
+DECODING = {f"decoding, {r}": replace(_DECODER, recipe=r) for r in ("w4a16", "nvfp4a16", "fp8")}
+CPU_DECODING = {
+    "small decoding, w4a16": replace(
+        _DECODER.with_settings(**_sizes(4, 576, 1536, 9, 3), vocab_size=8192),  # SmolLM2's layers
+        shape=(1, 16),
+        dtype=torch.float32,
+        new_tokens=128,
+        recipe="w4a16",
+        contenders=("stock", "qat", "lora+qat"),
+    )
+}
+
 # The models that `checkpoints.py` exports and loads, on each kind of device.
 _LLAMA_8B = _language("Llama", **_sizes(32, 4096, 14336, 32, 8), vocab_size=128256, has_head=True)
 _LLAMA_250M = _LLAMA_8B.with_settings(**_sizes(16, 1024, 3584, 8, 2), vocab_size=16032)
@@ -273,6 +293,7 @@ SECTIONS = {
         "kinds": KINDS,
         "search": SEARCH,
         "distillation": DISTILLATION,
+        "decoding": DECODING,
     },
-    "cpu": {"models": CPU},
+    "cpu": {"models": CPU, "decoding": CPU_DECODING},
 }

@@ -60,7 +60,7 @@ def measure_steps(steps: Mapping[str, Step], seconds: float = SECONDS) -> Figure
             expected = results
         elif not step.job.recipe:
             figures[who]["error"] = float(f"{_distance(results, expected):.2g}")
-    times = time_in_turns(steps, step.inputs[0].device, seconds)
+    times = time_in_turns(steps, step.inputs[0].device, seconds, step.job.new_tokens > 0)
     return {who: {"ms": round(times[who] / 1e3, 3), **figures[who]} for who in steps}
 
 

@@ -26,14 +26,16 @@ def language_model(
     config = getattr(transformers, f"{kind}Config")(**settings)
     auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
     model = auto.from_config(config, dtype=torch.get_default_dtype())
-    if lora_rank:
-        import peft
-
-        adapters = peft.LoraConfig(
-            r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear"
-        )
-        model = peft.get_peft_model(model, adapters)
+    model = with_lora(model, lora_rank) if lora_rank else model
     return model, (torch.randint(config.vocab_size, shape),)
+
+
+def with_lora(model: Any, rank: int) -> nn.Module:
+    import peft
+
+    adapters = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    adapted: nn.Module = peft.get_peft_model(model, adapters)
+    return adapted
 
 
 def vision_model(shape: Shape, kind: str, **settings: Any) -> Network:

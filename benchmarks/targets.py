@@ -73,6 +73,12 @@ TARGETS = [
     *(Target(job, _QAT, "unsearched+accelerate", 1.06) for job in jobs.SEARCH),
     Target("distillation", f"{_QAT}+distil", f"{_QAT}+labels", 1.45),
     Target("distillation", f"{_QAT}+distil", f"{_QAT}+labels", 1, ABOVE_WEIGHTS),
+    *(
+        Target(name, who, "stock", most)
+        for group, most in ((jobs.DECODING, 1), (jobs.CPU_DECODING, 1.5))
+        for name, job in group.items()
+        for who in job.contenders[1:]
+    ),
     *(Target(job, "accelerate", "stock", 1) for job in jobs.UNTUNED | jobs.CPU),
 ]
 # Each figure of an export or a load should stay under these.

@@ -133,8 +133,18 @@ def _time_burst(step: Call, device: torch.device) -> float:
     return 1e3 * float(start.elapsed_time(end)) / BURST
 
 
+def _time_alone(step: Call, device: torch.device) -> float:
+    """Returns the time of a long step, such as a call of `generate`, which needs no run-up."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    step()
+    wait()
+    return 1e6 * (time.perf_counter() - start)
+
+
 def time_in_turns(
-    steps: Mapping[str, Call], device: torch.device, seconds: float
+    steps: Mapping[str, Call], device: torch.device, seconds: float, are_long: bool = False
 ) -> dict[str, float]:
     """Returns the time of each step of a model. They take turns, for about `seconds` each."""
     deadline = time.perf_counter() + seconds * len(steps)
@@ -143,5 +153,5 @@ def time_in_turns(
         if done >= LEAST_ROUNDS and time.perf_counter() > deadline:
             break
         for who, step in steps.items():
-            samples[who].append(_time_burst(step, device))
+            samples[who].append((_time_alone if are_long else _time_burst)(step, device))
     return {who: statistics.median(times) for who, times in samples.items()}

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch_ops
 from benchmarks.cases import INT4
 from benchmarks.jobs import Job
-from benchmarks.networks import Network
+from benchmarks.networks import Network, with_lora
 from torch_ops.qat.recipes import without_search
 
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -75,6 +75,15 @@ class Step:
         finally:
             self.library_globals.update(originals)
 
+    def _generate(self) -> Any:
+        model: Any = self.model
+        (prompt,), count = self.inputs, self.job.new_tokens
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        mask = torch.ones_like(prompt)
+        return model.generate(
+            prompt, attention_mask=mask, use_cache=True, pad_token_id=0, **lengths
+        )
+
     def _forward(self) -> Tensor:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._patched())
@@ -83,7 +92,7 @@ class Step:
                 stack.enter_context(torch.autocast(self.inputs[0].device.type, torch.bfloat16))
             if not self.job.cudnn_attention:
                 stack.enter_context(sdpa_kernel(_WITHOUT_CUDNN))
-            output = self.model(*self.inputs)
+            output = self._generate() if self.job.new_tokens else self.model(*self.inputs)
         result: Tensor = output if isinstance(output, Tensor) else output[0]
         return result
 
@@ -107,6 +116,10 @@ class Step:
 
 def _accelerate(step: Step, save_memory: bool = False) -> None:
     torch_ops.accelerate(step.model, low_precision_norms=step.job.autocast, save_memory=save_memory)
+
+
+def _add_lora(step: Step) -> None:
+    step.model = with_lora(step.model, 16).train(step.job.trains)
 
 
 def _compile(step: Step) -> None:
@@ -198,6 +211,7 @@ TREATMENTS: dict[str, Callable[[Step], None]] = {
     "save_memory": lambda step: _accelerate(step, save_memory=True),
     "compile": _compile,
     "liger": _apply_liger,
+    "lora": _add_lora,
     "nn": _use_our_modules,
     "qat": _prepare_for_qat,
     "unsearched": lambda step: _prepare_for_qat(step, search=False),

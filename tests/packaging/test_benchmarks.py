@@ -146,6 +146,12 @@ def test_the_contenders_of_a_search_or_a_distillation_train_differently(name):
     assert not first[0].equal(second[0])
 
 
+def test_a_step_of_decoding_rounds_each_weight_once():
+    job = small_job(jobs.DECODING["decoding, w4a16"])
+    stock, *ours = calls_of(job, *job.contenders)
+    assert not stock and [calls["scheme"] for calls in ours] == [7] * 4
+
+
 @pytest.mark.parametrize("name", jobs.KINDS)
 def test_the_job_of_each_layer_kind_rounds_that_kind(name):
     job = small_job(GPU_JOBS[name])
@@ -267,7 +273,7 @@ def test_skipping_a_peer_leaves_out_every_contender_that_uses_it():
 
 def test_each_target_names_contenders_of_its_job():
     for target in targets.TARGETS:
-        known = GPU_JOBS | jobs.CPU
+        known = GPU_JOBS | jobs.CPU | jobs.CPU_DECODING
         assert target.contender in known[target.job].contenders
         assert target.baseline in known[target.other_job or target.job].contenders
 

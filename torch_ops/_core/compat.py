@@ -6,6 +6,7 @@ by name, and the tests run with each of them hidden.
 """
 
 import concurrent.futures
+import operator
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -265,9 +266,10 @@ def has_saved_tensor_hooks() -> bool:
     return _top_saved_tensor_hooks is None or _top_saved_tensor_hooks(False) is not None
 
 
-def version_of(tensor: Tensor) -> int:
-    """Returns the tensor's version counter, which grows with each change in place."""
-    return getattr(tensor, "_version", 0)
+# Returns a tensor's version counter, which grows with each change in place.
+version_of: Callable[[Tensor], int] = (
+    operator.attrgetter("_version") if hasattr(Tensor, "_version") else lambda _: 0
+)
 
 
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
@@ -303,6 +305,17 @@ class ModuleTables(NamedTuple):
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
     """Returns the `children` of `tables_of`, in a fraction of the time."""
     return module._modules
+
+
+def attribute_of(module: torch.nn.Module, name: str) -> Any:
+    """Does as `getattr` does, but finds a parameter several times faster."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def shortest_call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    """Returns the module, or its `forward` if it has no forward hooks. This is for `no_grad`."""
+    return module if module._forward_hooks or module._forward_pre_hooks else module.forward
 
 
 def tables_of(module: torch.nn.Module) -> ModuleTables:

@@ -8,8 +8,9 @@ import threading
 from typing import Protocol
 
 import torch
-from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabled
 from torch.compiler import is_compiling
+from torch.cuda import is_current_stream_capturing
 from torch.nn import Module, Parameter
 from torch.utils.hooks import RemovableHandle
 
@@ -36,10 +37,6 @@ class Holder(Protocol):
         """Rounds the weights."""
 
 
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device_type) if is_autocast_enabled(device_type) else None
-
-
 def _row_sums(parameter: Tensor) -> Tensor:
     """Adds up the bits of each row. Unlike a version counter, this shows writes through `.data`."""
     rows = parameter.detach().contiguous()
@@ -55,8 +52,8 @@ class _Copy:
         self.tensors, self.basis = tensors, basis
         self.size = sum(tensor.nbytes for tensor in tensors.values())
         self.device = basis.parameters[0].device
-        self.device_type = self.device.type
-        self.cast = autocast_dtype(self.device_type)
+        self.device_type = kind = self.device.type
+        self.cast = get_autocast_dtype(kind) if is_autocast_enabled(kind) else None
         self.sums = [*map(_row_sums, basis.parameters)] if is_watched else []
 
 
@@ -111,7 +108,7 @@ class Span:
 
     def tensors_of(self, holder: Holder, x: Tensor) -> Tensors | None:
         """Returns the holder's rounded weights, or None if it has to round them itself for `x`."""
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():  # The graph outlives the span.
+        if x.is_cuda and is_current_stream_capturing():  # The graph outlives the span.
             return None
         self._countdown -= 1
         if self._countdown < 0:
@@ -119,12 +116,10 @@ class Span:
             for device in self._allowances:
                 self._fit(device)
         copy = self._copies.get(holder)
-        if (
-            copy is not None
-            and copy.basis.holds()
-            and copy.cast is autocast_dtype(copy.device_type)
-        ):
-            return copy.tensors
+        if copy is not None and copy.basis.holds():
+            kind = copy.device_type
+            if copy.cast is (get_autocast_dtype(kind) if is_autocast_enabled(kind) else None):
+                return copy.tensors
         del copy
         self._copies.pop(holder, None)
         self._countdown -= _USES_OF_A_MISS

@@ -188,7 +188,8 @@ class MergingLora(subclassing.Mixin):
                 refuse(preparation, reason)
             if kept := keeping.tensors_of(self, x):
                 drops = any(map(_drops, compat.children_of(parts["lora_dropout"]).values()))
-                return layer(x, adapters=adapters_of(self) if drops else (), kept=kept)
+                call = compat.shortest_call_of(layer)
+                return call(x, adapters=adapters_of(self) if drops else (), kept=kept)
             if adapters := adapters_of(self):
                 return layer(x, adapters=adapters)
         return super().forward(x, *args, **kwargs)

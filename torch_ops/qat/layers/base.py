@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import Self
 
@@ -117,13 +116,11 @@ class PreparedLayer(subclassing.Mixin):
         """Computes `linear` with the quantizers of the weight that is named "weight".
 
         A wrapper that passes `kept` has merged its adapters into that already. It passes them too
-        only if they have dropout.
+        only if they have dropout. An empty `kept` says that nothing is kept.
         """
         if kept is None and not adapters:
             kept = keeping.tensors_of(self, input)
-        rounded = None if kept is None else kept["weight"]
-        if rounded is not None and not adapters and rounded.dtype is input.dtype:
-            return linear(self.rounded_input(preparation, "weight", input), rounded, bias)
+        rounded = kept["weight"] if kept else None
 
         def round_input(x: Tensor) -> Tensor:
             return self.rounded_input(preparation, "weight", x)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from torch_ops._core import compat
+from torch_ops.qat import keeping
 from torch_ops.qat.layers.base import PreparedLayer
 from torch_ops.qat.merging import Adapter
 from torch_ops.qat.modules import subclassing
@@ -28,6 +30,12 @@ class PreparedLinear(PreparedLayer):
     ) -> Tensor:
         if (preparation := self.active()) is None:
             return linear(input, self.weight, self.bias)
+        if kept is None and not adapters:
+            kept = keeping.tensors_of(self, input) or {}
+        # Decoding on a GPU waits for Python, so the usual case takes a short cut.
+        if kept and not adapters and (rounded := kept["weight"]).dtype is input.dtype:
+            x = self.rounded_input(preparation, "weight", input)
+            return linear(x, rounded, compat.attribute_of(self, "bias"))
         return self.rounded_linear(preparation, input, self.weight, self.bias, adapters, kept)
 
     def reset_parameters(self) -> None:

@@ -31,14 +31,19 @@ def _left_in_groups() -> Iterator[int]:
                 yield left + _number_in(group / "memory.stat", cached)
 
 
+def _left_on_gpu(device: torch.device) -> int:
+    """What torch's allocator has cached counts as available."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    most = min(free + torch.cuda.memory_reserved(device), allowed)
+    return most - torch.cuda.memory_allocated(device)
+
+
 def available(device: torch.device) -> int:
     """Returns the bytes that new tensors could take on the CPU or a GPU, or 0 if it is unknown."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        most = min(free + torch.cuda.memory_reserved(device), allowed)
-        return most - torch.cuda.memory_allocated(device)
     try:
+        if device.type == "cuda":
+            return _left_on_gpu(device)
         return min([1024 * _number_in(_PROC / "meminfo", "MemAvailable:"), *_left_in_groups()])
-    except (OSError, IndexError):
+    except (OSError, IndexError, RuntimeError):  # The last is from an allocator of the user's.
         return 0
