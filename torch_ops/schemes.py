@@ -395,7 +395,7 @@ class MX(_Checked):
             `ScaleCalculationMode`. "floor" rounds `log2(amax)` down, and "ceil" rounds it up.
             "even" rounds `amax` to the format's mantissa and then does as "floor" does. "rceil"
             rounds `amax / largest_value_of_format` up to a power of two.
-        search: Whether to try the two neighbouring powers of two as well.
+        search: Whether a neighbouring power of two replaces that scale if it leaves less error.
 
     Example:
         >>> x = torch.linspace(0, 12, 32)
@@ -436,9 +436,9 @@ class NVFP4(_Checked):
         convention: The library whose roundings are reproduced. "compressed-tensors" is the formula
             above, with float32 statistics. "torchao" stores the reciprocal of that global scale,
             and multiplies by reciprocals where the formula divides.
-        search: Whether to also try block scales that map `amax` to 4, 4.5, 5, 5.5, 6.5 and 7
-            instead of 6. No block scale exceeds 448, so a larger `amax` for the tensor leaves the
-            blocks near its largest magnitude more choice.
+        search: Whether to search for each block's scale, which may then be up to twice the usual
+            one. No block scale exceeds 448, so a larger `amax` for the tensor leaves the blocks
+            near its largest magnitude more choice.
 
     Example:
         >>> x = torch.linspace(0, 6, 16)

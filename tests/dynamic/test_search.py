@@ -22,6 +22,7 @@ SCHEMES = {
     "nvfp4": NVFP4(search=True),
     "torchao's nvfp4": NVFP4(convention="torchao", search=True),
     "mxfp4": MX(search=True),
+    "mxfp4 rounded down": MX(scale_rounding="floor", search=True),
     "mxfp8": MX("e4m3", scale_rounding="rceil", search=True),
 }
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -52,15 +53,27 @@ def test_the_kernel_gives_the_bits_of_the_reference(device, scheme, dtype):
     check_dynamic(x, scheme)
     check_dynamic(x, scheme, importance=importance)
     check_dynamic(x.mT.contiguous(), scheme, dim=1, importance=importance)
+    # The first of these has rows that are not aligned, and the second has gaps between its rows.
     check_dynamic(noise((5, 385), dtype, device)[:, 1:], scheme, importance=importance)
+    check_dynamic(noise((5, 392), dtype, device)[:, 8:], scheme, importance=importance)
 
 
-@pytest.mark.parametrize("width", [1, 2, 7, 16, 31, 33, 72, 96, 1000, 1024, 1025, 2056, 4099])
+@pytest.mark.parametrize("width", [1, 2, 7, 16, 31, 33, 64, 72, 96, 1000, 1024, 1025, 2056, 4099])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_rows_of_any_width(device, dtype, width):
     """At 8 bits the candidates are close, so another order of the sums would choose others."""
     x = noise((130, width), dtype, device)
     check_dynamic(x, SymmetricInt(8, search=True), importance=importance_of(width + 1, device)[1:])
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("narrow_range", [False, True])
+def test_bfloat16_scales_of_any_size(device, bits, narrow_range):
+    """A GPU rounds up to 6 bits in 16-bit arithmetic, unless a scale in the warp is far from 1."""
+    scheme = replace(INT4, bits=bits, narrow_range=narrow_range)
+    sizes = torch.arange(-80, 81, device=device).exp2()[:, None]
+    x = (torch.randn(161, 512, device=device) * sizes).bfloat16()
+    check_dynamic(x, scheme, importance=importance_of(512, device))
 
 
 @each_dtype
@@ -78,6 +91,14 @@ def test_extreme_values(device, scheme, dtype):
     importance[:40] = 0
     for rows in (x[:4], x[4:5], x[5:6], x[6:7], x[7:8], x[8:9], x[9:]):
         check_dynamic(rows, scheme, importance=importance)
+
+
+@pytest.mark.parametrize("size", [2.0**-140, 2.0**-120, 2.0**95, 2.0**120])
+@each_scheme
+def test_extreme_importances(device, scheme, size):
+    """Even subnormal and overflowing products must not depend on whether they are fused."""
+    x, importance = torch.randn(64, 128, device=device) * 100, importance_of(128, device)
+    check_dynamic(x, scheme, importance=(importance.double() * size).float())
 
 
 @each_dtype
@@ -101,15 +122,37 @@ def test_integers_come_close_to_the_best_of_all_scales(device, bits):
     assert found.sum() < 1.1 * every.amin(0).sum()
 
 
-def test_nvfp4_takes_the_best_of_its_candidates(device):
-    x, importance = torch.randn(500, 16, device=device).double(), importance_of(16, device)
+def test_nvfp4_comes_close_to_the_best_of_all_block_scales(device):
+    x, importance = torch.randn(500, 16).to(device).double(), importance_of(16, device)
     amax, levels = x.new_tensor(2688 / 64), x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    tops = x.new_tensor([4, 4.5, 5, 5.5, 6, 6.5, 7])[:, None, None]
-    scales = (x.abs().amax(-1, True) / tops * 64).to(torch.float8_e4m3fn).double() / 64
+    codes = torch.arange(1, 127, dtype=torch.uint8, device=device)
+    scales = codes.view(torch.float8_e4m3fn).double()[:, None, None] / 64
     nearest = levels[((x.abs() / scales)[..., None] - levels).abs().argmin(-1)]
     scheme = SCHEMES["nvfp4"]
     every = errors(x, nearest * x.sign() * scales, scheme, importance)
     output = dynamic_fake_quantize(x, scheme, amax=amax, importance=importance)
+    found = errors(x, output, scheme, importance)
+    assert found.sum() < 1.15 * every.amin(0).sum()
+
+
+def test_an_nvfp4_block_scale_at_most_doubles(device):
+    """`export` counts on this when it moves a weight's block scales to a shared global scale."""
+    x, importance = torch.randn(4000, 16).to(device), torch.zeros(16, device=device)
+    importance[3], amax = 1, x.new_tensor(64)
+    found = quantize(x, SCHEMES["nvfp4"], amax=amax, importance=importance).scales.float()
+    assert 1.5 < (found / quantize(x, NVFP4(), amax=amax).scales.float()).max() <= 2
+
+
+@pytest.mark.parametrize("scale_rounding", ["floor", "ceil", "rceil", "even"])
+def test_mxfp4_takes_the_best_of_three_powers_of_two(device, scale_rounding):
+    x, importance = torch.randn(500, 32).to(device).double(), importance_of(32, device)
+    scheme = MX(scale_rounding=scale_rounding, search=True)
+    levels = x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    usual = (quantize(x, plain(scheme)).scales.view(torch.uint8).double() - 127).exp2()
+    scales = usual * x.new_tensor([0.5, 1, 2])[:, None, None]
+    nearest = levels[((x.abs() / scales)[..., None] - levels).abs().argmin(-1)]
+    every = errors(x, nearest * x.sign() * scales, scheme, importance)
+    output = dynamic_fake_quantize(x, scheme, importance=importance)
     torch.testing.assert_close(errors(x, output, scheme, importance), every.amin(0))
 
 
@@ -157,6 +200,28 @@ def test_a_gpu_gives_the_bits_of_the_cpu(scheme, dtype):
     x, importance = noise((700, 2176), dtype, "cpu"), importance_of(2176, "cpu")
     on_gpu = dynamic_fake_quantize(x.cuda(), scheme, importance=importance.cuda())
     assert_same_bits(on_gpu.cpu(), dynamic_fake_quantize(x, scheme, importance=importance))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("name", ["nvfp4", "torchao's nvfp4"])
+@pytest.mark.parametrize("shared", ["importance", "nothing", "not importance", "not amax"])
+def test_a_gpu_thread_takes_several_groups_of_a_large_nvfp4_tensor(name, dtype, shared):
+    """It may do so only if they share their importances and their amax."""
+    x, spec = noise((3, 1001, 2176), dtype, "cpu"), SCHEMES[name]._spec()
+    importance = importance_of(3 * 2176, "cpu").view(3, 2176)
+    importance = {"nothing": None, "not importance": importance}.get(shared, importance[0])
+    amax = x.abs().max() * (torch.arange(1, 4).view(3, 1, 1) if shared == "not amax" else 1)
+
+    def results(device):
+        tensor, top = x.to(device), amax.to(device)
+        weights = None if importance is None else importance.to(device)
+        found = quantize_op.quantize(tensor, spec, top, weights)
+        output = op.fake_quantize(tensor, spec, amax=top, importance=weights)
+        return output, found["codes"].view(torch.uint8), found["scales"].view(torch.uint8)
+
+    for on_gpu, on_cpu in zip(results("cuda"), results("cpu"), strict=True):
+        assert torch.equal(on_gpu.cpu(), on_cpu)
 
 
 @pytest.mark.parametrize("function", [dynamic_fake_quantize, quantize])

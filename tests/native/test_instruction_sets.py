@@ -20,6 +20,7 @@ KERNEL_TESTS = [
     "tests/dynamic/test_dynamic.py::test_extreme_values",
     "tests/dynamic/test_dynamic.py::test_random_schemes",
     "tests/dynamic/test_search.py::test_rows_of_any_width",
+    "tests/dynamic/test_search.py::test_extreme_importances",
 ]
 
 

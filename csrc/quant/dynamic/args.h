@@ -34,9 +34,10 @@ struct GroupLayout {
 };
 
 // The order in which a search adds up a group's terms. The group is padded with zeros, and cut into
-// runs of kSearchRun. A run is summed by adding its second half to its first until one number is
-// left. The runs' sums are added in turn to kSearchTotals totals, which are then summed like a run.
-constexpr int kSearchRun = 32, kSearchTotals = 32;
+// runs of kSearchRun. A run's terms are added in turn to kSearchChains sums. Those are then summed
+// by adding their second half to their first until one number is left. The runs' sums are added in
+// turn to kSearchTotals totals, which are summed by halves too.
+constexpr int kSearchRun = 32, kSearchChains = 4, kSearchTotals = 32;
 
 // The weights of the elements' squared errors in a search. The input's rows fall into sets of equal
 // size, and each set has one weight for each column, in the compute dtype.
@@ -48,9 +49,11 @@ struct Importance {
   template <class Real>
   TORCH_OPS_HOST_DEVICE const Real* of_group(int64_t number) const {
     if (!data) return nullptr;
-    const int64_t earlier = groups_per_set.divide(number).quotient * groups_per_row.divisor();
-    return static_cast<const Real*>(data) +
-           (earlier + groups_per_row.divide(number).remainder) * members;
+    int64_t index = groups_per_row.divide(number).remainder;
+    if (number >= groups_per_set.divisor()) {
+      index += groups_per_set.divide(number).quotient * groups_per_row.divisor();
+    }
+    return static_cast<const Real*>(data) + index * members;
   }
 };
 

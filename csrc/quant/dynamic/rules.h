@@ -122,6 +122,18 @@ struct SchemeRules {
     return qparams_of(scale < 0 ? -size : size, 0);
   }
 
+  // Rounds to e4m3, the format of NVFP4's block scales.
+  TORCH_OPS_HOST_DEVICE static Real to_block_scale(Real value) {
+    return SmallFloat<Real>(4, 3).round(min_nan(value, kTopBlockScale));
+  }
+
+  // Returns NVFP4's qparams from their two parts, for kGlobalDivisor or else for kGlobalFactor.
+  TORCH_OPS_HOST_DEVICE static QParams qparams_of_block(bool divides, Real block, Real global) {
+    if (divides) return {block / global, 0, 0, 0, block, global};
+    const Real inverse = min_nan(1 / global / block, kLargest);
+    return {rounded_product(global, block), inverse, 0, 0, block, global};
+  }
+
   // Returns the byte that stores a block format's scale. It is an e4m3 number in NVFP4, and an e8m0
   // number (a bare exponent) in the MX formats.
   TORCH_OPS_HOST_DEVICE uint8_t code_of_scale(const QParams& qparams) const {
@@ -189,11 +201,6 @@ struct SchemeRules {
     return {scale, two_to_the(-exponent), 0};
   }
 
-  // Rounds to e4m3, the format of NVFP4's block scales.
-  TORCH_OPS_HOST_DEVICE static Real to_block_scale(Real value) {
-    return SmallFloat<Real>(4, 3).round(min_nan(value, kTopBlockScale));
-  }
-
   // Returns NVFP4's qparams for kGlobalDivisor. `largest` is the group's largest magnitude, and
   // `whole` is the tensor's.
   TORCH_OPS_HOST_DEVICE QParams under_divisor(Real largest, Real whole) const {
@@ -201,7 +208,7 @@ struct SchemeRules {
     if (std::fabs(global) == INFINITY) global = 1;
     Real block = to_block_scale(rounded_product(global, largest / steps));
     if (block == 0) block = 0.125;
-    return {block / global, 0, 0, 0, block, global};
+    return qparams_of_block(true, block, global);
   }
 
   // Returns NVFP4's qparams for kGlobalFactor, from the same two magnitudes.
@@ -209,8 +216,7 @@ struct SchemeRules {
     Real global = over(whole, kTopBlockScale * steps, inverse_global_steps_);
     if (global == 0) global = 1;
     const Real block = to_block_scale(max_nan(over_steps(largest) / global, Real{0x1p-6}));
-    const Real inverse = min_nan(1 / global / block, kLargest);
-    return {rounded_product(global, block), inverse, 0, 0, block, global};
+    return qparams_of_block(false, block, global);
   }
 
   // Divides as torch divides a tensor by a Python number. On CUDA, torch multiplies by the number's

@@ -6,7 +6,9 @@ constexpr auto round_to_level = [](auto x) { return round_even(x) + 0; };
 constexpr auto round_down = [](auto x) {
   return round_even(x) > x ? round_even(x) - 1 : round_even(x);
 };
-constexpr auto add_exact_product = [](auto x, auto y, auto z) { return x + y * z; };
+constexpr auto add_exact_product = [](auto x, auto y, auto z) {
+  return multiply_add(y, broadcast(z), x);
+};
 
 // Takes from `x` the bits that are set in the floating-point number `pattern`, and the other bits
 // from `rest`.
@@ -38,6 +40,12 @@ struct Divisor {
 
 template <class T>
 Lanes<T> round_lanes_to(Lanes<T> values) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // This rounds as `store` does, but spares packing the results and widening them again.
+    const Words bits = (Words)values;
+    const Floats rounded = (Floats)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+    return values == values ? rounded : broadcast<float>(NAN);
+  }
   T stored[kLanes<T>];
   store(stored, values, Full{});
   return load(stored, Full{});

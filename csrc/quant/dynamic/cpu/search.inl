@@ -16,49 +16,66 @@ struct WeightedGroup {
   template <int N, class Terms>
   Sums<Real, N> sums(Terms terms) const {
     if (size <= kSearchRun) return sums_of_run<N>(0, terms);
-    Sums<Real, N> totals[kSearchTotals] = {};
+    Sums<Real, N> totals[kSearchTotals];
+    const int count = power_of_two(ceil_div(size, kSearchRun), kSearchTotals);
+    std::fill_n(totals, count, Sums<Real, N>{});
     for (int64_t run = 0; run * kSearchRun < size; ++run) {
       add(totals[run % kSearchTotals], sums_of_run<N>(run * kSearchRun, terms));
     }
-    return add_halves<kSearchTotals>(totals);
+    for (int half = count / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) add(totals[i], totals[i + half]);
+    }
+    return totals[0];
+  }
+
+  template <class Variant, class Terms>
+  Real compare(const Codec<T, Variant>& first, const Codec<T, Variant>& second, Terms terms) const {
+    const auto output = [&](const Codec<T, Variant>& codec, V x) {
+      return round_lanes_to<T>(codec.decode(codec.encode(x).levels));
+    };
+    const auto both = [&](Slice slice) {
+      terms(slice, output(first, slice.x), output(second, slice.x));
+    };
+    return sums<1>(both).of[0];
   }
 
  private:
-  template <class Value, int N>
-  static void add(Sums<Value, N>& total, const Sums<Value, N>& more) {
-    for (int i = 0; i < N; ++i) total.of[i] += more.of[i];
-  }
+  // A run's chains fill one `Piece`, or two if a vector has fewer lanes than there are chains.
+  static constexpr int kPieceLanes = std::min(kLanes<T>, kSearchChains);
+  static constexpr int kPieces = kSearchChains / kPieceLanes;
+  using Piece = Vector<Real, kPieceLanes>;
 
-  // Adds the second half of the array to the first until one entry is left.
-  template <int kCount, class Entry>
-  static Entry add_halves(Entry* entries) {
-    if constexpr (kCount == 1) {
-      return entries[0];
-    } else {
-#pragma GCC unroll 16
-      for (int i = 0; i < kCount / 2; ++i) add(entries[i], entries[i + kCount / 2]);
-      return add_halves<kCount / 2>(entries);
+  struct Slice {
+    V x, importance;
+    Piece* chains;  // one for each sum
+
+    void add(int n, V terms) const {
+      Piece pieces[kLanes<T> / kPieceLanes];
+      memcpy(pieces, &terms, sizeof(terms));
+      for (Piece piece : pieces) chains[n] += piece;
     }
+
+    void add_exact_product(int n, V a, V b) const { add(n, a * b); }
+  };
+
+  template <int N>
+  static void add(Sums<Real, N>& total, const Sums<Real, N>& more) {
+    for (int n = 0; n < N; ++n) total.of[n] += more.of[n];
   }
 
   template <int N, class Terms>
   Sums<Real, N> sums_of_run(int64_t first, Terms terms) const {
-    constexpr int kVectors = kSearchRun / kLanes<T>;
-    const auto terms_at = [&](int64_t i, auto count) {
-      const V weights = importance ? load(importance + i, count) : broadcast<Real>(1);
-      return terms(load(input + i, count), weights);
-    };
-    Sums<V, N> vectors[kVectors];
-#pragma GCC unroll 4
-    for (int k = 0; k < kVectors; ++k) {
-      const int64_t i = first + k * kLanes<T>, left = size - i;
-      vectors[k] = left >= kLanes<T> ? terms_at(i, Full{})
-                   : left > 0        ? terms_at(i, Partial{int(left)})
-                                     : Sums<V, N>{};
-    }
-    const Sums<V, N> lanes = add_halves<kVectors>(vectors);
+    Piece chains[kPieces][N] = {};
+    for_each_vector<T>(smaller(size - first, kSearchRun), [&](int64_t i, auto count) {
+      const V weights = importance ? load(importance + first + i, count) : broadcast<Real>(1);
+      terms(Slice{load(input + first + i, count), weights, chains[i / kPieceLanes % kPieces]});
+    });
     Sums<Real, N> found;
-    for (int i = 0; i < N; ++i) found.of[i] = sum_lanes<Real, kLanes<T>>(lanes.of[i]);
+    TORCH_OPS_UNROLL
+    for (int n = 0; n < N; ++n) {
+      if constexpr (kPieces == 2) chains[0][n] += chains[1][n];
+      found.of[n] = sum_lanes<Real, kPieceLanes>(chains[0][n]);
+    }
     return found;
   }
 };
@@ -75,8 +92,11 @@ __attribute__((flatten)) void search_groups(const SchemePass pass, const SchemeR
     WeightedGroup<T> weighted{group.input, pass.importance.of_group<Real>(number), group.size()};
     const Pair<Real> range =
         Variant::kIsFloat ? group.template measure<Variant>(rules.rule) : group.range();
-    const Codec<T, Variant> codec(rules, search<Variant>(pass, rules, number, range, weighted));
-    write_group(pass, codec, range, group);
+    const Pair<Real> whole = global_range<Variant>(pass, rules, number);
+    const GroupQParams<Real> plain = rules.template qparams<Variant>(range, whole);
+    const GroupQParams<Real> challenger = challenger_of<Variant>(rules, plain, range, weighted);
+    const bool wins = improves<T, Variant>({rules, plain}, {rules, challenger}, weighted);
+    write_group(pass, Codec<T, Variant>(rules, wins ? challenger : plain), range, group);
   }
 }
 

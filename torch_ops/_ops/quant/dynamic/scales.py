@@ -150,8 +150,17 @@ def _power_of_two(largest: Tensor, spec: Spec) -> QParams:
     return QParams(scale, inverse=(-exponent).exp2())
 
 
-def _to_block_scale(value: Tensor, least: float) -> Tensor:
+def to_block_scale(value: Tensor, least: float) -> Tensor:
+    """Rounds to e4m3, the format of NVFP4's block scales."""
     return round_to_float(value.clamp(least, TOP_BLOCK_SCALE), 4, 3)
+
+
+def of_block(block: Tensor, global_scale: Tensor, spec: Spec) -> QParams:
+    """Returns NVFP4's qparams from their two parts."""
+    if spec.scale_rule == rules.GLOBAL_DIVISOR:
+        return QParams(quotient(block, global_scale), None, None, block, global_scale)
+    inverse = quotient(reciprocal(global_scale), block).clamp(max=torch.finfo(block.dtype).max)
+    return QParams(global_scale * block, None, inverse, block, global_scale)
 
 
 def _under_divisor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
@@ -159,20 +168,16 @@ def _under_divisor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
     divisor = reciprocal(whole) * (TOP_BLOCK_SCALE * spec.quant_max)
     divisor = torch.where(divisor.isinf(), 1, divisor)
     # This divides by a tensor, because on CUDA torch divides by a number through its reciprocal.
-    block = _to_block_scale(
-        divisor * quotient(largest, torch.full_like(whole, spec.quant_max)), 0.0
-    )
-    block = torch.where(block == 0, 0.125, block)
-    return QParams(quotient(block, divisor), block_scale=block, global_scale=divisor)
+    block = to_block_scale(divisor * quotient(largest, torch.full_like(whole, spec.quant_max)), 0.0)
+    return of_block(torch.where(block == 0, 0.125, block), divisor, spec)
 
 
 def _under_factor(largest: Tensor, whole: Tensor, spec: Spec) -> QParams:
     """Applies torchao's NVFP4 rule: `scale = block_scale * global_scale`."""
     factor = _over(whole, TOP_BLOCK_SCALE * spec.quant_max, spec)
     factor = torch.where(factor == 0, 1, factor)
-    block = _to_block_scale(quotient(_over(largest, spec.quant_max, spec), factor), 2.0**-6)
-    inverse = quotient(reciprocal(factor), block).clamp(max=torch.finfo(block.dtype).max)
-    return QParams(factor * block, None, inverse, block, factor)
+    block = to_block_scale(quotient(_over(largest, spec.quant_max, spec), factor), 2.0**-6)
+    return of_block(block, factor, spec)
 
 
 def find(x: Tensor, spec: Spec, amax: Tensor | None = None) -> QParams:

@@ -1,11 +1,12 @@
 """Defines the search for a group's scale in plain torch. csrc/quant/dynamic/search.inl is its twin.
 
-The search tries several scales, and keeps the one with the least squared error, weighted by each
-element's importance. A last bit can decide between two candidates, so every product is rounded by
-itself and every sum has a fixed order. The last dimension of `x` holds one group.
+Cheap trials pick one scale, the challenger. It replaces the plain rule's scale if its output has
+less squared error, weighted by each element's importance. A last bit can decide between two scales,
+so every product is either exact or rounded by itself, and every sum has a fixed order. The last
+dimension of `x` holds one group.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,12 +19,14 @@ from torch_ops._ops.quant.dynamic.scales import QParams
 from torch_ops._ops.quant.dynamic.spec import Spec
 from torch_ops._ops.quant.precision import product, quotient
 
-_RUN = _TOTALS = 32
+_RUN, _CHAINS, _TOTALS = 32, 4, 32
+# The trials work on short numbers, so that all their products are exact. Elements become whole
+# numbers of up to `_TRIAL_RANGE`, and importances keep `_IMPORTANCE_BITS` bits.
+_TRIAL_RANGE, _IMPORTANCE_BITS = 4096, 5
 # An integer trial puts the largest magnitude this many steps beyond the code farthest from zero.
-_OFFSETS = (-1.0, -0.25, 0.5, 1.25, 2.0)
-# A float format applies its own rule to these multiples of the largest magnitude.
-_NVFP4_FACTORS = tuple(6 / level for level in (4, 4.5, 5, 5.5, 6.5, 7))
-_MX_FACTORS = (0.5, 2.0)
+_OFFSETS = (-0.875, -0.125, 0.375, 1.0, 3.625)
+# A trial for NVFP4 puts the largest magnitude at one of these numbers.
+_REACHES = (4.0, 5.5, 6.75)
 
 
 def _cut(terms: Tensor, most: int) -> Tensor:
@@ -34,55 +37,109 @@ def _cut(terms: Tensor, most: int) -> Tensor:
     return torch.unflatten(pad(terms, (0, -terms.shape[-1] % size)), -1, (-1, size))
 
 
-def _add_halves(terms: Tensor) -> Tensor:
-    while terms.shape[-1] > 1:
-        first, second = terms.chunk(2, -1)
-        terms = first + second
-    return terms
+def _add_up(terms: Tensor, chains: int) -> Tensor:
+    """Adds the terms in turn to a number of sums, and then adds those by halves."""
+    sums, *others = _cut(terms, chains).unbind(-2)
+    for more in others:
+        sums = sums + more
+    while sums.shape[-1] > 1:
+        first, second = sums.chunk(2, -1)
+        sums = first + second
+    return sums
 
 
 def _sum(terms: Tensor) -> Tensor:
     """Sums each group in the order that `kSearchRun` of csrc/quant/dynamic/args.h describes."""
-    runs = _add_halves(_cut(terms, _RUN)).squeeze(-1)
-    totals, *others = _cut(runs, _TOTALS).unbind(-2)
-    for more in others:
-        totals = totals + more
-    return _add_halves(totals)
+    return _add_up(_add_up(_cut(terms, _RUN), _CHAINS).squeeze(-1), _TOTALS)
 
 
-def _fitted_scale(x: Tensor, importance: Tensor, spec: Spec) -> Tensor:
-    """Fits a scale to the integer codes of each trial by least squares, and returns the best."""
-    low, high = x.amin(-1, True), x.amax(-1, True)
-    largest = torch.maximum(-low, high)
-    best = best_gain = torch.zeros_like(largest)
-    for offset in _OFFSETS:
-        reach = torch.full_like(largest, offset - spec.quant_min)
-        inverse = quotient(reach, largest).clamp(max=torch.finfo(x.dtype).max)
-        if spec.quant_min < -spec.quant_max:  # The negative codes reach farther.
-            inverse = torch.where(high > -low, -inverse, inverse)
-        codes = (x * inverse).clamp(spec.quant_min, spec.quant_max).round()
-        weighted = codes * importance
-        correlation = _sum(product(weighted, x))
-        fit = quotient(correlation, _sum(product(weighted, codes)))
-        # The gain is what the fit takes off the weighted sum of the elements' squares.
-        gain = fit * correlation
+def _shortened(x: Tensor, size: Tensor, bits: int) -> Tensor:
+    """Rounds `x` to the last place that `size` has as a number of this many bits."""
+    lift = size * (2.0 ** (1 - bits) / torch.finfo(x.dtype).eps)
+    return x + lift - lift
+
+
+def _trial_levels(whole: Tensor, spec: Spec) -> Tensor:
+    """Stacks the levels of all trials. NVFP4's are doubled, which makes them whole numbers."""
+    if spec.exponent_bits == 0:
+        units = torch.stack([whole * ((d - spec.quant_min) / _TRIAL_RANGE) for d in _OFFSETS])
+        return units.round().clamp(spec.quant_min, spec.quant_max)
+    units = torch.stack([whole * (2 * reach / _TRIAL_RANGE) for reach in _REACHES])
+    return _shortened(units, units.clamp(min=2), 2)
+
+
+def _best_fit(
+    x: Tensor,
+    importance: Tensor,
+    spec: Spec,
+    peak: Tensor,
+    factor: Tensor | float,
+    fallback: Tensor,
+    storable: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Fits a scale to the levels of each trial by least squares, and returns the best.
+
+    `peak` is the largest magnitude with the scale's sign. Each fit is multiplied by `factor` and
+    rounded by `storable`. A group for which no fit is of any use gets `fallback`.
+    """
+    whole = (x * quotient(torch.full_like(peak, _TRIAL_RANGE), peak)).round()
+    levels = _trial_levels(whole, spec)
+    weighted = levels * _shortened(importance, importance, _IMPORTANCE_BITS)
+    correlation = product(_sum(weighted * whole), peak * factor * (1 / _TRIAL_RANGE))
+    energy = _sum(weighted * levels)
+    fits = storable(quotient(correlation, energy))
+    # The gain is what a scale takes off the weighted sum of the elements' squares.
+    gains = fits * (correlation + correlation - product(fits, energy))
+    best, best_gain = fallback, torch.zeros_like(peak)
+    for fit, gain in zip(fits.unbind(), gains.unbind(), strict=True):
         is_better = gain > best_gain
         best, best_gain = torch.where(is_better, fit, best), torch.where(is_better, gain, best_gain)
     return best
 
 
-def _candidates(
-    x: Tensor, importance: Tensor, spec: Spec, amax: Tensor | None
-) -> Iterator[QParams]:
+def _integer_challenger(x: Tensor, importance: Tensor, spec: Spec, plain: QParams) -> QParams:
     wide = x.to(compute_dtype(x.dtype))
-    if spec.exponent_bits == 0:
-        yield scales.near(_fitted_scale(wide, importance, spec), x, spec)
-        return
-    largest = wide.abs().amax(-1, True)
-    if spec.per_tensor and amax is None:
-        amax = largest.reshape(-1).amax(0, True)
-    for factor in _NVFP4_FACTORS if spec.scale_rule in rules.GLOBAL_RULES else _MX_FACTORS:
-        yield scales.find(largest * factor, spec, amax)
+    low, high = wide.amin(-1, True), wide.amax(-1, True)
+    peak = torch.maximum(-low, high)
+    if spec.quant_min < -spec.quant_max:  # The negative codes reach farther.
+        peak = torch.where(high > -low, -peak, peak)
+
+    def storable(fit: Tensor) -> Tensor:
+        return scales.near(fit, x, spec).scale.to(wide.dtype)
+
+    scale = _best_fit(wide, importance, spec, peak, 1.0, plain.scale.to(wide.dtype), storable)
+    return QParams(scale.to(plain.scale.dtype))
+
+
+def _nvfp4_challenger(sizes: Tensor, importance: Tensor, spec: Spec, plain: QParams) -> QParams:
+    block, global_scale = plain.block_scale, plain.global_scale
+    assert block is not None and global_scale is not None
+    divides, two = spec.scale_rule == rules.GLOBAL_DIVISOR, torch.full_like(global_scale, 2)
+    factor = two * global_scale if divides else quotient(two, global_scale)
+
+    def storable(fit: Tensor) -> Tensor:
+        # A block scale at most doubles, so that the global scale's headroom is at most halved.
+        return scales.to_block_scale(fit.minimum(2 * block), 2.0**-9 if divides else 2.0**-6)
+
+    best = _best_fit(sizes, importance, spec, sizes.amax(-1, True), factor, block, storable)
+    return scales.of_block(best, global_scale, spec)
+
+
+def _mx_challenger(
+    sizes: Tensor, spec: Spec, plain: QParams, improves: Callable[[QParams, QParams], Tensor]
+) -> QParams:
+    """Returns twice the plain scale where that clips the largest magnitude, and otherwise half.
+
+    Only the rule that rounds down clips so often that it pays to compare the two.
+    """
+    assert plain.inverse is not None
+    largest = sizes.amax(-1, True)
+    if spec.scale_rule == rules.POWER_FLOOR:
+        doubles = improves(scales.find(largest * 0.5, spec), scales.find(largest * 2, spec))
+    else:
+        top = scales.round_to_float(largest * plain.inverse, spec.exponent_bits, spec.mantissa_bits)
+        doubles = top > spec.quant_max
+    return scales.find(torch.where(doubles, largest * 2, largest * 0.5), spec)
 
 
 def find(
@@ -92,29 +149,30 @@ def find(
     importance: Tensor | None,
     round_with: Callable[[QParams], Tensor],
 ) -> QParams:
-    """Returns the best qparams of each group. `round_with` gives the output for some qparams.
-
-    The plain rule gives the first candidate. Another replaces it only if its error is less.
-    """
+    """Returns the best qparams of each group. `round_with` gives the output for some qparams."""
     x, real = x.detach(), compute_dtype(x.dtype)
+    wide = x.to(real)
     weights = x.new_ones((), dtype=real) if importance is None else importance
 
-    def error_with(qparams: QParams) -> Tensor:
-        error = x.to(real) - round_with(qparams).to(real)
-        return _sum(product(error * error, weights))
+    def improves(first: QParams, second: QParams) -> Tensor:
+        # The squared errors differ by (x - a)^2 - (x - b)^2 = (b - a) (2x - a - b).
+        a, b = round_with(first).to(real), round_with(second).to(real)
+        gain = _sum(product((a - b) * (a - 2 * wide + b), weights))
+        return (gain > 0) & gain.isfinite()
 
-    best = scales.find(x, spec, amax)
-    least = error_with(best)
-    for candidate in _candidates(x, weights, spec, amax):
-        error = error_with(candidate)
-        is_better = error < least
-        least = torch.where(is_better, error, least)
-        best = best._replace(
-            scale=torch.where(is_better, candidate.scale, best.scale),
-            inverse=_where(is_better, candidate.inverse, best.inverse),
-            block_scale=_where(is_better, candidate.block_scale, best.block_scale),
-        )
-    return best
+    plain = scales.find(x, spec, amax)
+    if spec.exponent_bits == 0:
+        challenger = _integer_challenger(x, weights, spec, plain)
+    elif spec.scale_rule in rules.GLOBAL_RULES:
+        challenger = _nvfp4_challenger(wide.abs(), weights, spec, plain)
+    else:
+        challenger = _mx_challenger(wide.abs(), spec, plain, improves)
+    wins = improves(plain, challenger)
+    return plain._replace(
+        scale=torch.where(wins, challenger.scale, plain.scale),
+        inverse=_where(wins, challenger.inverse, plain.inverse),
+        block_scale=_where(wins, challenger.block_scale, plain.block_scale),
+    )
 
 
 def _where(condition: Tensor, chosen: Tensor | None, other: Tensor | None) -> Tensor | None:
