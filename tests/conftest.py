@@ -161,8 +161,11 @@ def fresh_compiler():
 
 @pytest.fixture
 def compiled_norms_of_any_size(monkeypatch, fresh_compiler):
-    """Keeps modulated norms on the kernels in a compiled graph, however small they are."""
-    monkeypatch.setattr("torch_ops._accelerate.fusion.operands.SMALLEST_COMPILED_NORM", 0)
+    """Keeps fused norms on the kernels in a compiled graph, however small they are."""
+    from torch_ops._accelerate.fusion.operands import SMALLEST_COMPILED
+
+    for pattern in SMALLEST_COMPILED:
+        monkeypatch.setitem(SMALLEST_COMPILED, pattern, 0)
 
 
 @pytest.fixture

@@ -27,7 +27,13 @@ PyObject* serve(PyObject*, Arguments arguments, Py_ssize_t count) {
   try {
     const Tensors results = kServe(arguments);
     if (results.size() == 1) return THPVariable_Wrap(results[0]);
-    return to_python(tuple_of(results)).release().ptr();
+    pybind11::tuple tuple(results.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      PyObject* wrapped = THPVariable_Wrap(results[i]);  // An undefined tensor becomes None.
+      if (!wrapped) return nullptr;
+      PyTuple_SET_ITEM(tuple.ptr(), i, wrapped);
+    }
+    return tuple.release().ptr();
   } catch (const Declined&) {
     Py_RETURN_NONE;
   }
@@ -106,6 +112,8 @@ PyMethodDef methods[] = {
     {"takes", takes_input, METH_O},
     {"are_alike", reinterpret_cast<PyCFunction>(&answer<are_alike>), METH_FASTCALL},
     {"rms_operands", reinterpret_cast<PyCFunction>(&answer<module_norm::rms_operands>),
+     METH_FASTCALL},
+    {"is_bare_block", reinterpret_cast<PyCFunction>(&answer<module_norm::is_bare_block>),
      METH_FASTCALL},
     {"set_up", reinterpret_cast<PyCFunction>(set_up), METH_VARARGS | METH_KEYWORDS},
     {}};

@@ -30,7 +30,7 @@ TRANSFORMERS = {
     "gpt_neox": {"rope"},
     "gptj": {"rope"},
     "bert": {"add and norm"},
-    "gpt2": {"add and norm"},
+    "gpt2": {"add and norm", "written-out activation"},
     "dinov2": {"add and norm"},
 }
 ADAPTIVE = {"modulated norm", "add and norm", "gated add"}
@@ -148,4 +148,19 @@ def test_a_diffusion_model_compiles_to_one_graph(device, name, compiled_norms_of
     calls = native_calls(lambda: run(compiled))[0]
     op, count = {"vae": ("group_norm", 1), "wan": ("norm", 5)}.get(name, ("gated_add_norm", 2))
     assert calls[op] >= count
-    assert not {"rope", "rms_norm_rope"} & {*calls}
+    assert "rope" not in calls
+    assert ("rms_norm_rope" in calls) == (name in ("wan", "flux", "qwen-image"))
+
+
+@pytest.mark.versioned
+def test_a_compiled_layer_keeps_its_norms_and_rope_on_the_kernel(
+    device, compiled_norms_of_any_size
+):
+    model, run = language_model("qwen3", device)
+    expected = step(model, run)
+    layers = torch_ops.accelerate(model).model.layers
+    for layer in layers:
+        layer.self_attn.compile(fullgraph=True, backend="aot_eager")
+    for found, stock in zip(step(model, run), expected, strict=True):
+        assert error(found, stock) < 1e-4
+    assert native_calls(lambda: run(model))[0]["rms_norm_rope"] == 2 * len(layers)

@@ -116,6 +116,17 @@ class FusedProjection(Base):
         return up * self.gelu(gate)
 
 
+def swish(x):
+    return x * torch.sigmoid(x)
+
+
+class WrittenOut(Base):
+    fusions, ops = ["gated activation", "written-out activation"], {"act_and_mul": 1}
+
+    def forward(self, x, y, c):
+        return swish(swish(x) * y)
+
+
 class GroupNormSiLU(Base):
     fusions, ops = ["group norm and SiLU"], {}
 
@@ -145,7 +156,7 @@ class HeadNormRope(Base):
 
 CASES = [
     *(AddNorm, AddOurNorm, LayerScale, Modulated, ModulatedWithWeights, ModulatedByFunction),
-    *(InFloat32, SwiGLU, FusedProjection, GroupNormSiLU, Rope, HeadNormRope),
+    *(InFloat32, SwiGLU, FusedProjection, WrittenOut, GroupNormSiLU, Rope, HeadNormRope),
 ]
 
 
@@ -227,14 +238,15 @@ def test_only_some_patterns_stay_on_the_kernels_when_compiled(
     compiled = torch.compile(torch_ops.accelerate(module), fullgraph=True, backend="aot_eager")
     step(module, operands, compiled)
     calls, results = native_calls(lambda: step(module, operands, compiled))
-    assert bool(calls) == bool({"modulated norm", "group norm and SiLU"} & {*kind.fusions})
+    kept = {"modulated norm", "norm and rope", "group norm and SiLU"}
+    assert bool(calls) == bool(kept & {*kind.fusions})
     assert all(error(*pair) < 1e-5 for pair in zip(results, expected, strict=True))
 
 
 @pytest.mark.versioned
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("kind", [Modulated, ModulatedByFunction, InFloat32])
-def test_a_small_modulated_norm_is_left_to_the_compiler(kind, dynamic, fresh_compiler):
+@pytest.mark.parametrize("kind", [Modulated, ModulatedByFunction, InFloat32, HeadNormRope])
+def test_a_small_fused_norm_is_left_to_the_compiler(kind, dynamic, fresh_compiler):
     module, operands = randomized(kind()).bfloat16(), inputs(dtype=torch.bfloat16)
     expected = module(*operands)
     torch_ops.accelerate(module).compile(fullgraph=True, backend="aot_eager", dynamic=dynamic)
@@ -507,6 +519,23 @@ def test_an_activation_that_is_changed_later_is_verified_again():
     for act in (nn.GELU("tanh"), nn.ReLU(), Swish(), SteepSwish(), nn.SiLU()):
         module.act = act
         torch.testing.assert_close(module(*operands), act(operands[0]) * operands[1])
+
+
+class Activating(Gated):
+    def forward(self, x, y, c):
+        return self.act(x)
+
+
+@pytest.mark.parametrize(
+    ("act", "is_one_op"), [(Swish(), True), (SteepSwish(), False), (Straight(), False)], ids=repr
+)
+def test_a_written_out_activation_runs_as_one_op_while_nobody_watches_it(act, is_one_op):
+    module, operands, seen = Activating(copy.deepcopy(act)), inputs(), []
+    assert bool(assert_like_stock(module, operands).fused) == is_one_op
+    output = torch_ops.accelerate(module)(*operands)
+    assert (output.grad_fn.name() == "SiluBackward0") == is_one_op
+    module.act.register_forward_hook(lambda *call: seen.append(call[-1]))
+    assert module(*operands) is seen[0]
 
 
 def test_a_module_without_source_keeps_its_norms_accelerated():

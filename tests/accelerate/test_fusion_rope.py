@@ -1,5 +1,8 @@
 """Which RoPE functions `accelerate` replaces with the kernel, and which it must leave alone."""
 
+import functools
+import itertools
+
 import pytest
 import torch
 from helpers import native_calls
@@ -117,3 +120,47 @@ def test_new_lengths_are_not_verified_again(monkeypatch):
             torch.testing.assert_close(module(llama, x, cos, sin), llama(x, cos, sin))
         assert torch.equal(state, torch.get_rng_state())
     assert len(probes) == 1
+
+
+class NormedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(16)
+
+    def forward(self, apply_rope, x, *tables):
+        return apply_rope(self.norm(x), *tables)
+
+
+class WithClosure(NormedAttention):
+    def forward(self, function, x, cos, sin):
+        def apply_rope(x, cos):
+            return function(x, cos, sin)
+
+        return apply_rope(self.norm(x), cos)
+
+
+def compiled_calls(module, functions, lengths=(21,), **options):
+    """Checks one compiled module with each function, and returns the numbers of kernel calls."""
+    stock, counts = type(module)(), []
+    torch_ops.accelerate(module).compile(fullgraph=True, backend="aot_eager", **options)
+    for function, length in itertools.product(functions, lengths):
+        x = torch.randn(2, length, 16, requires_grad=True)
+        operands = function, x, *torch.randn(2, length, 16)
+        ours, expected = (
+            (y, *torch.autograd.grad(y.sin().sum(), x))
+            for y in (module(*operands), stock(*operands))
+        )
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+        counts.append(native_calls(functools.partial(module, *operands))[0]["rms_norm_rope"])
+    return counts
+
+
+@pytest.mark.versioned
+def test_a_compiled_graph_verifies_each_function(compiled_norms_of_any_size):
+    assert compiled_calls(NormedAttention(), [llama, scaled, gpt_j, with_a_global]) == [1, 0, 1, 0]
+
+
+@pytest.mark.versioned
+def test_the_compiler_gets_what_cannot_be_verified_in_a_trace(compiled_norms_of_any_size):
+    assert compiled_calls(NormedAttention(), [llama], (21, 33), dynamic=True) == [0, 0]
+    assert compiled_calls(WithClosure(), [llama]) == [0]

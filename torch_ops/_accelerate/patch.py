@@ -31,8 +31,8 @@ from torch_ops._accelerate import match, wrappers
 from torch_ops._accelerate.candidates import is_candidate
 from torch_ops._accelerate.replacement import Replacement, Settings, SkipReason, VerificationCache
 from torch_ops._core import eager
-from torch_ops._core.compat import CALL, REPLICATE, is_jit_tracing, is_plain_call
-from torch_ops._core.eager_interface import Shortcut
+from torch_ops._core.compat import CALL, REPLICATE
+from torch_ops._core.eager_interface import BlockShortcut, Shortcut
 
 LOGGER = logging.getLogger("torch_ops")
 # A thread holds this while it matches a module or changes a patch. Matching needs it because it
@@ -72,8 +72,8 @@ class Patch:
         self.last_snapshot: object = None
         # If this is set, the C++ eager layer can check the module and run it by itself.
         self.shortcut: Shortcut | None = None
-        # What the guard may call in the place of a block, while `last_snapshot` holds.
-        self.direct: Callable[..., object] | None = None
+        # If this is set, the eager layer can tell the guard to call a block's code directly.
+        self.block_shortcut: BlockShortcut | None = None
         self._module: Callable[[], Module | None] = weakref.ref(module, self._on_module_deleted)
         self._class, self._state = type(module), vars(module)
         # Dynamo cannot look this up in a class that diffusers has passed to `allow_in_graph`.
@@ -81,7 +81,7 @@ class Patch:
 
     def _on_module_deleted(self, _: object) -> None:
         """Breaks the cycles between this patch and the module's `__dict__`."""
-        self.last_snapshot, self.shortcut = None, None
+        self._forget()
         for name, value in list(self._state.items()):
             if getattr(value, "__self__", None) is self:
                 del self._state[name]
@@ -153,10 +153,11 @@ class Patch:
 
     def _remember(self, module: Module) -> None:
         """Notes the module's present state, and the faster ways to call it while that lasts."""
-        is_block = self.replacement.max_inputs == 0 and self.class_call is getattr(Module, CALL)
-        is_direct = is_block and self._is_bare(module)
-        self.direct = self.replacement.general_forward() if is_direct else None
         self.last_snapshot, self.shortcut = self.snapshot(module), self._make_shortcut(module)
+        self.block_shortcut = self._make_block_shortcut(module)
+
+    def _forget(self) -> None:
+        self.last_snapshot = self.shortcut = self.block_shortcut = None
 
     def _is_bare(self, module: Module) -> bool:
         is_ours = wrappers.owner_of(module.__dict__.get("forward")) is self
@@ -198,6 +199,13 @@ class Patch:
             return None
         return Shortcut(self._module, forward, cls, replacement.stock, **plain_norm._asdict())
 
+    def _make_block_shortcut(self, module: Module) -> BlockShortcut | None:
+        replacement, cls = self.replacement, type(module)
+        if replacement.max_inputs > 0 or not self._is_bare(module):
+            return None
+        code = replacement.originals, replacement.general_forward()
+        return BlockShortcut(vars(module)["forward"], cls, cls.forward, *code)
+
     def refresh(self) -> None:
         """Installs our `forward` if it is missing. A changed class is matched and verified anew."""
         module, old_class = self.module, self._class
@@ -222,7 +230,7 @@ class Patch:
         # Clearing the snapshot makes `refresh` install again and reset `is_bypassed`. A patch that
         # is known to be bypassed keeps its snapshot, since only a call could show that again.
         if is_changed or not self.is_bypassed:
-            self.last_snapshot, self.shortcut = None, None
+            self._forget()
         self.failure = failure
         if isinstance(found, Replacement):
             self.replacement = found
@@ -329,9 +337,9 @@ def call(self: Patch, /, *args: object, **kwargs: object) -> object:
         # After a graph break, all classes would share the few graphs of `call_after_change`.
         if module is not None and self.replacement.max_inputs == 0:
             return self.class_call(module, *args, **kwargs)
+    elif (block := self.block_shortcut) and eager.layer.is_bare_block(module, block):
+        return block.run(module, *args, **kwargs)
     elif module is not None and self.snapshot(module) == self.last_snapshot:
-        if self.direct is not None and is_plain_call(module) and not is_jit_tracing():
-            return self.direct(module, *args, **kwargs)
         return self.class_call(module, *args, **kwargs)
     return self.call_after_change(self.module, args, kwargs)
 

@@ -81,6 +81,8 @@ class Replacement:
         self, stock: Callable[..., Tensor], settings: Settings, cache: VerificationCache
     ) -> None:
         self.stock, self.settings, self.cache = stock, settings, cache
+        # Each function of the model that it has copied, with that function's code at the time.
+        self.originals: dict[Any, types.CodeType] = {}
 
     def skip_reason(self, module: Any) -> SkipReason | None:
         """Returns what rules out this module before verification, if anything does."""
@@ -100,6 +102,9 @@ class Replacement:
 
     def is_outdated(self) -> bool:
         """Tells whether code that it has copied was changed in place, as autoreload does."""
+        for function, code in self.originals.items():  # noqa: SIM110 (a generator is slower)
+            if function.__code__ is not code:
+                return True
         return False
 
     def general_forward(self) -> Callable[..., Any]:

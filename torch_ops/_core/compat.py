@@ -51,6 +51,20 @@ def _constant(function: Callable[[], bool]) -> Callable[[], bool]:
     return marked
 
 
+def run_while_tracing(function: Callable[..., Result]) -> Callable[..., Result | None]:
+    """Returns a function that Dynamo runs instead of tracing it, on arguments that are constants.
+
+    Torch's decorator for this imports Dynamo, which takes seconds. If Dynamo stops heeding the mark
+    that it sets, the result is None.
+    """
+
+    def run(*constants: object) -> Result | None:
+        return None if torch.compiler.is_dynamo_compiling() else function(*constants)
+
+    vars(run)["_dynamo_marked_constant"] = True
+    return run
+
+
 # Whether a transform of torch.func is running. The fallback relies on those transforms refusing an
 # autograd Function that has no `setup_context`.
 is_functorch_active: Callable[[], bool] = _find(

@@ -6,6 +6,7 @@ function returns None to decline a call. The methods below decline every call, s
 """
 
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,16 @@ class Shortcut(NamedTuple):
     # If so, the module has no `normalized_shape`. It normalizes the last dimension, and its result
     # has the input's dtype even under autocast.
     is_handwritten: bool
+
+
+class BlockShortcut(NamedTuple):
+    """What `is_bare_block` has to know about a module whose `forward` has been rewritten."""
+
+    own_forward: object  # These three are as in `Shortcut`.
+    module_class: type
+    class_forward: object
+    originals: dict[Any, CodeType]  # each function that was rewritten, with its code at that time
+    run: Callable[..., object]  # the rewritten `forward`
 
 
 class Layer:
@@ -127,6 +138,10 @@ class Layer:
 
     def rms_operands(self, input: object, shortcut: Shortcut) -> tuple[Tensor, Any] | None:
         """Returns the weight and the eps of an RMS norm that keeps dtype and strides."""
+
+    def is_bare_block(self, module: object, shortcut: BlockShortcut) -> bool:
+        """Tells whether the module is unchanged, and no hook, tracer or mode would see its call."""
+        return False
 
     def fake_quantize(
         self, input: Tensor, qparams: tuple[object, ...], grad_factor: float | None

@@ -16,7 +16,7 @@ from torch_ops._accelerate.replacement import VerificationCache, qualified_name
 from torch_ops._accelerate.verify import in_isolation
 from torch_ops._core import compat
 
-_DEFINITIONS: dict[str, Callable[[Tensor], Tensor]] = {
+DEFINITIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
@@ -128,7 +128,7 @@ def _probe(function: Callable[[Tensor], Tensor]) -> Activation | None:
         if function(_points().bfloat16()).dtype is not torch.bfloat16:
             return None
         stock = compare.step(lambda _, x: function(x.clone()), None, _points())
-        for name, definition in _DEFINITIONS.items():
+        for name, definition in DEFINITIONS.items():
             ours = compare.step(lambda known, x: known(x), definition, _points())
             if _agree(ours, stock, _points()):
                 return Activation(name, is_in_place, is_one_op)

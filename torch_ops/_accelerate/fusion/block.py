@@ -20,7 +20,7 @@ from torch_ops._accelerate.wrappers import stock_class
 from torch_ops._core import compat
 
 # Inductor is as fast as the kernels on the other patterns, and can fuse them with more.
-COMPILED_PATTERNS = frozenset({Pattern.MODULATED_NORM, Pattern.GROUP_NORM_SILU})
+COMPILED_PATTERNS = frozenset({Pattern.MODULATED_NORM, Pattern.NORM_ROPE, Pattern.GROUP_NORM_SILU})
 # Reading a source takes time, so a module without a norm must name one of these in its code.
 _HINT = re.compile(r"rot|rope|act|nonlin|[gs][ei]lu|swi|processor|experts", re.IGNORECASE)
 _WATCHED = "a hook or a wrapper expects its {} to be called"
@@ -42,17 +42,11 @@ class Block(Replacement):
         super().__init__(stock, settings, cache)
         self.rewrites, self.fuser, self.has_run = rewrites, Fuser(cache, patterns), False
         eager, compiled = rewrites
-        self.eager = self.fuser.adopt(eager)
+        self.eager, self.originals = self.fuser.adopt(eager), self.fuser.originals
         self.compiled = Fuser(cache, COMPILED_PATTERNS).adopt(compiled) if compiled else stock
 
     def __copy__(self) -> "Block":
         return Block(self.stock, self.settings, self.cache, self.fuser.patterns, self.rewrites)
-
-    def is_outdated(self) -> bool:
-        for function, code in self.fuser.originals:  # noqa: SIM110 (a generator is slower)
-            if function.__code__ is not code:
-                return True
-        return False
 
     def general_forward(self) -> Callable[..., Any]:
         if is_dynamo_compiling():
@@ -138,7 +132,7 @@ def _prospect(found: Found, cache: VerificationCache) -> Prospect:
 def _prospect_with(pattern: Pattern, callee: Any, cache: VerificationCache) -> Prospect:
     if callee is None:
         return Prospect(pattern)
-    if pattern in (Pattern.GATED_ACTIVATION, Pattern.GROUP_NORM_SILU):
+    if pattern in (Pattern.ACTIVATION, Pattern.GATED_ACTIVATION, Pattern.GROUP_NORM_SILU):
         is_module = isinstance(callee, Module)
         if is_module and "forward" in vars(callee):
             return Prospect(pattern, _WATCHED.format("activation"), can_change=True)

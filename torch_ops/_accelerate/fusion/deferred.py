@@ -112,9 +112,16 @@ class Sum(Deferred):
     """`like * gate + residual` in `dtype`, where the gate may be None."""
 
     def __init__(
-        self, x: Tensor, gate: Tensor | None, residual: Tensor, dtype: torch.dtype, log: Outcomes
+        self,
+        x: Tensor,
+        gate: Tensor | None,
+        residual: Tensor,
+        dtype: torch.dtype,
+        log: Outcomes,
+        are_alike: bool = False,
     ) -> None:
         self.like, self.gate, self.residual, self.dtype, self.log = x, gate, residual, dtype, log
+        self.are_alike = are_alike  # It has no gate, and the eager layer has checked its terms.
 
     def operands(self) -> tuple[Tensor, Tensor | None, Tensor]:
         """Returns operands whose sum has the right dtype in a kernel."""

@@ -270,7 +270,12 @@ class _Run(Walk):
                 pattern = Pattern.ADD_NORM if source and source.kind is Kind.SUM else None
                 results.append(self.make(Kind.NORMED, node, [source], pattern, callee))
         methods = {Role.NORM: "norm", Role.ACTIVATION: "activate"}
-        method = methods.get(role & ~Role.READS, "layer")
+        method = methods.get(role & ~(Role.READS | Role.WRITTEN_OUT), "layer")
+        if Role.WRITTEN_OUT in role and Pattern.ACTIVATION in self.patterns:
+            self.useful.add(node)
+            if not self.is_deferred(node):  # No product takes it over.
+                self.findings.add(Finding(Pattern.ACTIVATION, callee))
+                method = "activate_in_one_op"
         site = Site(method, [node.func, *node.args], node.keywords)
         if not self.only_reads(node):
             self.spoil(node)

@@ -19,7 +19,7 @@ class Fuser(RopeRuntime):
     def __init__(self, cache: VerificationCache, patterns: frozenset[Pattern]) -> None:
         super().__init__(cache)
         self.patterns = patterns
-        self.originals: list[tuple[Any, CodeType]] = []  # each rewritten function, with its code
+        self.originals: dict[Any, CodeType] = {}  # each rewritten function, with its code
         # The fused form of each function that has been called, and of each that takes a norm.
         self.functions: dict[FunctionType, Callable[..., Any]] = {}
         self.modulators: dict[FunctionType, Callable[..., Any]] = {}
@@ -32,7 +32,7 @@ class Fuser(RopeRuntime):
                 return source.with_fuser(function, rewrite.code, self)
             return source.around(function, fused(source.decorated(function)))
 
-        self.originals.append((rewrite.target, rewrite.original))
+        self.originals.setdefault(rewrite.target, rewrite.original)
         for callee in rewrite.callees:
             table = self.modulators if callee.takes_norm else self.functions
             table[callee.function] = self.adopt(callee)

@@ -55,11 +55,12 @@ def shortcut_of(module: Any) -> Shortcut | None:
 def function_of(callee: object) -> object:
     """Returns the function that the `kernels` library has wrapped in a module, or else `callee`."""
     forward = getattr(type(callee), "forward", None)
-    return callee if type(forward) is not FunctionType else _wrapped_by(forward) or callee
+    return callee if type(forward) is not FunctionType else wrapped_by(forward) or callee
 
 
 @functools.lru_cache(maxsize=64)
-def _wrapped_by(forward: Any) -> object:
+def wrapped_by(forward: Any) -> Any:
+    """Returns the function that `forward` calls, if it belongs to such a module, and else None."""
     names = forward.__code__.co_freevars if qualified_name(forward).startswith("kernels.") else ()
     return forward.__closure__[names.index("func")].cell_contents if "func" in names else None
 

@@ -8,15 +8,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_ops._accelerate.fusion.deferred import Deferred
+from torch_ops._accelerate.fusion.values import Pattern
 from torch_ops._core import eager, routing
 from torch_ops._core.checks import FLOATING_DTYPES
 from torch_ops._core.routing import Route
 
 TENSOR_TYPES = Tensor, torch.nn.Parameter
 HALF_DTYPES = torch.float16, torch.bfloat16
-# A compiled graph calls our ops through Python. For fewer elements than this, that takes the host
-# longer than the GPU needs for the norm, and can leave the GPU waiting.
-SMALLEST_COMPILED_NORM = 2**24
+# The patterns that stay on the kernels in a compiled graph, from this many elements on. The graph
+# calls our ops through Python, which for a smaller input can leave the GPU waiting for the host.
+SMALLEST_COMPILED = {Pattern.MODULATED_NORM: 2**24, Pattern.NORM_ROPE: 2**23}
 
 
 def is_plain(x: Tensor) -> bool:
@@ -31,10 +32,11 @@ def is_plain(x: Tensor) -> bool:
     return routing.route(x) in (Route.EAGER, Route.REGISTERED)
 
 
-def is_worth_a_compiled_call(x: Any) -> bool:
+def is_worth_a_compiled_call(x: Any, *patterns: Pattern) -> bool:
+    """Tells whether `x` is large enough for any of `patterns`."""
     if not isinstance(x, (Tensor, Deferred)) or x.is_nested:
         return False
-    return bool(math.prod(x.shape) >= SMALLEST_COMPILED_NORM)
+    return bool(math.prod(x.shape) >= min([SMALLEST_COMPILED[p] for p in patterns]))
 
 
 def go_together(a: Any, b: Any) -> bool:

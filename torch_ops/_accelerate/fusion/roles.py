@@ -52,6 +52,7 @@ class Role(enum.Flag):
     OTHER = enum.auto()  # any other module or function
     NUMBER = enum.auto()
     READS = enum.auto()  # It is known to change no tensor in place.
+    WRITTEN_OUT = enum.auto()  # an activation of several ops, for which torch has a single one
     ROPE = enum.auto()
     GATED_ACTIVATION = enum.auto()  # another library's kernel
     MODULATES = enum.auto()  # a function that modulates its first argument
@@ -117,7 +118,13 @@ class Scope:
             return Role.READS
         role = functools.reduce(operator.or_, (_role_of(c, name) for c in callees), Role.NONE)
         reads = callees and all(self.only_reads(c, name, len(call.args)) for c in callees)
+        if role is Role.ACTIVATION and all(map(self.is_written_out, callees)):
+            role |= Role.WRITTEN_OUT
         return role | Role.READS if reads else role
+
+    def is_written_out(self, callee: object) -> bool:
+        activation = activations.identify(callee, None, self.cache)
+        return activation is not None and not (activation.is_one_op or activation.is_in_place)
 
     def only_reads(self, callee: object, name: str, arguments: int) -> bool:
         """Tells whether a call with that many positional `arguments` changes no tensor in place."""

@@ -7,20 +7,23 @@ source does not matter, so one verification serves every way to write it. The re
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from torch_ops._accelerate import compare
-from torch_ops._accelerate.fusion import purity
+from torch_ops._accelerate.fusion import members, purity
 from torch_ops._accelerate.fusion.deferred import Deferred
 from torch_ops._accelerate.fusion.operands import TENSOR_TYPES
 from torch_ops._accelerate.replacement import VerificationCache
 from torch_ops._accelerate.verify import in_isolation
 from torch_ops._accelerate.wrappers import is_liger
+from torch_ops._core import compat
 from torch_ops._ops.rope.functional import rotate
 
 # Test inputs keep the sizes up to this one, and the last. Each larger size becomes a small one, so
@@ -55,7 +58,7 @@ _NEW_DIMS = (), (-2,), (-3,), (-2, -2)
 class Rotation(NamedTuple):
     """Describes a function in terms of the kernel."""
 
-    select: Callable[..., _Tables]
+    selection: int  # a position in `_SELECTIONS`, since Dynamo takes no function as a constant
     per_pair: bool
     new_dims: tuple[int, ...]
     interleaved: bool
@@ -66,7 +69,7 @@ class Rotation(NamedTuple):
     is_single: bool = False  # The result is a tensor, and not a tuple.
 
     def tables(self, tensors: Sequence[Tensor]) -> _Tables:
-        cos, sin = self.select(*tensors)
+        cos, sin = _SELECTIONS[len(tensors)][self.selection][0](*tensors)
         for dim in self.new_dims:
             cos, sin = cos.unsqueeze(dim), sin.unsqueeze(dim)
         return cos, -sin if self.turns_back else sin
@@ -86,14 +89,18 @@ class _Described(NamedTuple):
 
 
 def describe(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
-    """Returns `values` without their tensors, deferred or not, which go into `tensors`."""
+    """Returns `values` without their tensors, deferred or not, which go into `tensors`.
+
+    In a tensor's place are the fields of `_Described`. They form a plain tuple, which is quick to
+    make, and which Dynamo takes as a constant.
+    """
     described: list[object] = []
     for value in values:
         kind = type(value)
         if kind in TENSOR_TYPES or isinstance(value, Deferred):
             tensors.append(value)
             like = value if kind in TENSOR_TYPES else value.like
-            described.append(tuple.__new__(_Described, (like.shape, value.dtype, like.device)))
+            described.append((like.shape, value.dtype, like.device))
         elif kind is tuple or kind is list:
             described.append(describe(value, tensors))
         else:
@@ -102,7 +109,25 @@ def describe(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
 
 
 _OPTION_TYPES = frozenset({type(None), bool, int, str, FunctionType})
-_UNKNOWN = object()
+_UNKNOWN = math.inf  # This stands for any other option, and is not harmless.
+
+
+def _with_records(value: Any) -> Any:
+    if type(value) is not tuple:
+        return value
+    is_tensor = len(value) == 3 and type(value[1]) is torch.dtype
+    return _Described(*value) if is_tensor else tuple(map(_with_records, value))
+
+
+def _is_constant(value: Any) -> bool:
+    """Tells whether a value that Dynamo is tracing has no symbolic size and no closure in it."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # It imports SymPy.
+
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    if type(value) is FunctionType:
+        return not value.__code__.co_freevars
+    return not isinstance(value, int) or has_static_value(value)
 
 
 def identify(
@@ -112,6 +137,7 @@ def identify(
     cache: VerificationCache,
 ) -> Rotation | None:
     """Returns what `function` does with the described `values`. The last go by `keywords`."""
+    values = _with_records(values)
     tensors = [value for value in _flattened(values) if type(value) is _Described]
     if len({tensor.device for tensor in tensors}) > 1:
         return None
@@ -133,6 +159,28 @@ def identify(
         cache.functions[key] = in_isolation(probe) if is_pure else None
     rotation: Rotation | None = cache.functions[key]
     return rotation
+
+
+def identify_in_trace(
+    callee: Any, values: tuple[Any, ...], keywords: tuple[str, ...]
+) -> Rotation | None:
+    """Does the same while Dynamo traces the call. It needs constants, and so static shapes.
+
+    `callee` may also be a module in which the `kernels` library has wrapped the function.
+    """
+    if not _is_constant((callee, values)):
+        return None
+    is_module = isinstance(callee, Module)
+    function = type(callee).forward if is_module else callee
+    return _identify_constants(function, is_module, values, keywords)
+
+
+@compat.run_while_tracing
+def _identify_constants(
+    function: Any, is_forward: bool, values: tuple[Any, ...], keywords: tuple[str, ...]
+) -> Rotation | None:
+    function = members.wrapped_by(function) if is_forward else function
+    return None if function is None else identify(function, values, keywords, VerificationCache())
 
 
 def _flattened(values: tuple[Any, ...]) -> Iterator[Any]:
@@ -225,10 +273,10 @@ def _probe(
         return None
     selections = _SELECTIONS.get(len(real.tensors) - len(real.outputs), [])
     flags = False, True
-    for unzips, turns_back, (select, per_pair), new_dims, interleaved in itertools.product(
-        flags, flags, selections if real.is_usual else [], _NEW_DIMS, flags
+    for unzips, turns_back, (selection, (_, per_pair)), new_dims, interleaved in itertools.product(
+        flags, flags, enumerate(selections if real.is_usual else []), _NEW_DIMS, flags
     ):
-        rotation = Rotation(select, per_pair, new_dims, interleaved, turns_back, unzips)
+        rotation = Rotation(selection, per_pair, new_dims, interleaved, turns_back, unzips)
         if wide.agrees_with(rotation) and real.agrees_with(rotation):
             pairs = zip(real.tensors, real.outputs, strict=False)
             return rotation._replace(

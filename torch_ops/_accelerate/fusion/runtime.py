@@ -47,6 +47,7 @@ from torch_ops._ops.activation.functional import act_and_mul, act_and_mul_halves
 from torch_ops._ops.norm import dtypes
 
 _OPTIONAL_TENSORS = (*TENSOR_TYPES, type(None))
+_AROUND_NORMS = Pattern.MODULATED_NORM, Pattern.NORM_ROPE
 
 
 def _narrow(x: Any) -> Any:
@@ -112,11 +113,13 @@ class Runtime:
         return x if type(number) in (int, float) and number == 1 and is_plain(x) else x / number
 
     def add_now(self, a: Any, b: Any) -> Any:
-        return self.value(a) + self.value(b)
+        if isinstance(a, Deferred):
+            a = a.value() if a.result is None else a.result
+        return a + (b.value() if isinstance(b, Deferred) else b)
 
     def add(self, a: Any, b: Any) -> Any:
         if not is_dynamo_compiling() and eager.layer.are_alike(a, b):
-            return Sum(a, None, b, a.dtype, self.outcomes)
+            return Sum(a, None, b, a.dtype, self.outcomes, are_alike=True)
         a, b = current(a), current(b)
         result: Deferred | None
         if type(a) is Normed and a.scale is not None:
@@ -177,6 +180,8 @@ class Runtime:
         return Product(x, gate, _promote(a.dtype, b.dtype))
 
     def _scale(self, normed: Normed, factor: Any) -> Normed | None:
+        if is_dynamo_compiling() and not is_worth_a_compiled_call(normed, Pattern.MODULATED_NORM):
+            return None
         is_one_plus = type(factor) is OnePlus
         scale = factor.like if is_one_plus else value(factor)
         if normed.scale is not None or not (is_plain(scale) and is_per_sample(scale, normed)):
@@ -227,19 +232,17 @@ class Runtime:
 
     def norm_now(self, module: Any, x: Any) -> Any:
         """Stands for the call of a norm whose result is needed at once."""
-        if type(x) is Sum and x.result is None and x.gate is None:
-            shortcut, layer = members.shortcut_of(module), eager.layer
-            if shortcut and x.dtype is x.like.dtype and layer.are_alike(x.like, x.residual):
-                results = layer.module_norm(x.like, x.residual, shortcut)
-                if results is not None:
-                    self.outcomes[Pattern.ADD_NORM] = None
-                    x.settle(results[1])
-                    return results[0]
+        if type(x) is Sum and x.result is None and x.are_alike:
+            shortcut = members.shortcut_of(module)
+            if shortcut and (results := eager.layer.module_norm(x.like, x.residual, shortcut)):
+                self.outcomes[Pattern.ADD_NORM] = None
+                x.settle(results[1])
+                return results[0]
         x = current(x)
         return value(self.norm(module, x)) if isinstance(x, Deferred) else module(x)
 
     def norm(self, module: Any, x: Any) -> Any:
-        if is_dynamo_compiling() and not is_worth_a_compiled_call(x):
+        if is_dynamo_compiling() and not is_worth_a_compiled_call(x, *_AROUND_NORMS):
             return module(value(x))
         shortcut = members.shortcut_of(module)
         if shortcut and not shortcut.centered and (found := eager.layer.rms_operands(x, shortcut)):
@@ -302,6 +305,14 @@ class Runtime:
         if can_wait and (activation.is_one_op or autocast_dtype(like) is None):
             return Activated(callee, x if is_half else like, keywords, activation.name, like.dtype)
         return callee(value(x), **keywords)
+
+    def activate_in_one_op(self, callee: Any, x: Any, **keywords: Any) -> Any:
+        """Stands for the call of an activation that is written out, as GPT-2's GELU is."""
+        result = self.activate(callee, x, **keywords)
+        if type(result) is not Activated:
+            return result
+        self.outcomes[Pattern.ACTIVATION] = None
+        return activations.DEFINITIONS[result.kernel](value(result.like))
 
     def _identify(self, callee: Any, keywords: dict[str, Any]) -> Activation | None:
         if not isinstance(callee, Module):

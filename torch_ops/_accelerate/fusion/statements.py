@@ -117,7 +117,10 @@ class Walk:
         if not all(isinstance(n, ast.Name) and n.id not in self.opaque_names for n in names):
             self.store(target, self.need(source))
         elif isinstance(target, ast.Name):
-            self.store(target, self.evaluate(source))
+            value = self.evaluate(source)
+            if isinstance(source, ast.Name) and value.pending:
+                value = self.variables[source.id] = value._replace(origin=value.origin or source)
+            self.store(target, value)
         elif isinstance(source, ast.Tuple) and len(source.elts) == len(names):
             for name, value in zip(names, self.evaluate_all(source.elts), strict=True):
                 self.store(name, value)
@@ -170,8 +173,10 @@ class Walk:
 
     def compute(self, name: str) -> None:
         """Notes that whichever deferred value the variable holds has been computed."""
+        origin = self.variables.get(name, Value()).origin
         for key, value in self.variables.items():
-            if name == (key.id if isinstance(key, ast.Name) else key):
+            is_alias = origin is not None and value.origin is origin
+            if is_alias or name == (key.id if isinstance(key, ast.Name) else key):
                 computed = frozenset(p._replace(is_computed=True) for p in value.pending)
                 self.variables[key] = value._replace(pending=computed)
 

@@ -12,6 +12,7 @@ class Pattern(str, enum.Enum):
     ROPE = "rope"
     NORM_ROPE = "norm and rope"
     GATED_ACTIVATION = "gated activation"
+    ACTIVATION = "written-out activation"
     ADD_NORM = "add and norm"
     GATED_ADD = "gated add"
     MODULATED_NORM = "modulated norm"
@@ -54,6 +55,8 @@ class Value(NamedTuple):
     pending: frozenset[Pending] = frozenset()
     may_be_other: bool = True  # than one of `pending`
     may_be_unbound: bool = False
+    # After `a = b`, both variables have that `b` here, which tells that they hold one object.
+    origin: ast.AST | None = None
 
     def of_kind(self, *kinds: Kind) -> list[Pending]:
         return [
@@ -66,7 +69,7 @@ _UNBOUND = Value(may_be_other=False, may_be_unbound=True)
 
 def either(values: Iterable[Value]) -> Value:
     """Returns a value that may be any of `values`."""
-    pendings, others, unbound = zip(*values, strict=True)
+    pendings, others, unbound, _ = zip(*values, strict=True)
     return Value(frozenset().union(*pendings), any(others), any(unbound))
 
 

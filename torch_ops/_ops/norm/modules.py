@@ -4,9 +4,12 @@ Under `torch.compile` they give the compiler torch's own op. Inductor fuses that
 it, which is faster than calling a kernel that it cannot see into.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
 # Liger replaces classes in torch.nn with its own, so the base classes come from their own module.
 from torch.nn.modules import normalization
@@ -14,7 +17,6 @@ from torch.nn.modules import normalization
 from torch_ops._core import checks, fx, routing, scripting
 from torch_ops._core.routing import Route
 from torch_ops._core.scripting import scripted_as
-from torch_ops._ops.norm.checks import Shape
 from torch_ops._ops.norm.functional import layer_norm, rms_norm
 from torch_ops._ops.norm.op import normalize
 
@@ -44,15 +46,32 @@ def _suits_compiler(input: Tensor, dim: int | None, *parameters: Tensor | None) 
     )
 
 
+def _is_like_torchs(input: Tensor, eps: float | None, *parameters: Tensor | None) -> bool:
+    """Tells whether torch's function takes the operands as they are.
+
+    Each line that Dynamo traces adds guards to every call of the graph, so the usual call skips the
+    checks and the casts of `normalize`.
+    """
+    if type(input) is not Tensor or input.is_nested or eps is None:
+        return False
+    for parameter in parameters:
+        is_plain = type(parameter) is torch.nn.Parameter and parameter.dtype is input.dtype
+        if parameter is not None and not is_plain:
+            return False
+    return input.is_floating_point()
+
+
 @scripted_as(scripting.layer_norm)
 def _layer_norm(
     input: Tensor,
-    shape: Shape,
+    shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
     dim: int | None = None,
 ) -> Tensor:
+    if is_dynamo_compiling() and dim is None and _is_like_torchs(input, eps, weight, bias):
+        return functional.layer_norm(input, shape, weight, bias, eps)
     if is_dynamo_compiling() and _suits_compiler(input, dim, weight, bias):
         call = input, None, shape, weight, bias, eps, dim, None, 0.0
         # On a permuted tensor, torch's traced and real backward passes give different strides.
@@ -63,7 +82,11 @@ def _layer_norm(
 
 
 @scripted_as(scripting.rms_norm)
-def _rms_norm(input: Tensor, shape: Shape, weight: Tensor | None, eps: float | None) -> Tensor:
+def _rms_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
+) -> Tensor:
+    if is_dynamo_compiling() and _is_like_torchs(input, eps, weight):
+        return functional.rms_norm(input, shape, weight, eps)
     if is_dynamo_compiling() and _suits_compiler(input, None, weight):
         call = input, None, shape, weight, None, eps, None, None, 0.0
         output: Tensor = normalize("rms_norm", *call, route=Route.STOCK)
