@@ -437,6 +437,37 @@ def test_code_that_is_reloaded_in_place_is_followed(monkeypatch):
     torch.testing.assert_close(module(*operands), AddOurNorm()(*operands))
 
 
+class KeepsAnAlias(Base):
+    def forward(self, x, y, c):
+        y = y.clone()
+        h = x + y
+        for _ in range(2):
+            earlier = h
+            h = earlier.cos() + y
+            kept = h
+            h = x + y
+            normed = self.layer(h)
+            torch.Tensor.mul_(y, 2)
+            h = kept + normed
+        return h
+
+
+def test_only_the_aliases_of_a_normalized_sum_count_as_computed():
+    assert_like_stock(randomized(KeepsAnAlias()), inputs())
+
+
+@pytest.mark.versioned
+def test_a_block_that_has_run_notices_hooks_and_a_new_forward(monkeypatch):
+    module, operands, seen = torch_ops.accelerate(Gated(nn.SiLU())), inputs(), []
+    module(*operands)
+    for register in (module.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with register(lambda called, *_: seen.append(called)):
+            module(*operands)
+    assert seen.count(module) == 2
+    monkeypatch.setattr(Gated, "forward", lambda self, x, y, c: c)
+    assert module(*operands) is operands[2]
+
+
 def test_a_norm_with_a_call_of_its_own_is_called():
     class Doubled(nn.RMSNorm):
         def __call__(self, x):
