@@ -57,6 +57,12 @@ def test_the_layer_has_the_functions_of_its_interface(load_afresh):
     assert functions_of(load_afresh()) - {"set_up"} == functions_of(eager_interface.Layer)
 
 
+def test_a_missing_function_keeps_the_layer_from_loading(load_afresh, monkeypatch):
+    monkeypatch.setattr(eager.Layer, "newer", lambda self: None, raising=False)
+    with pytest.raises(eager.Unavailable, match="has no function newer"):
+        load_afresh()
+
+
 def test_the_layer_follows_a_signature_whose_order_has_changed(load_afresh, monkeypatch):
     def reversed_signature(self, *arguments):
         pass

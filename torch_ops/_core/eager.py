@@ -123,6 +123,9 @@ def import_library(path: Path) -> Any:
     except ImportError as error:
         remedy = f"Delete {path.parent}, and run `{eager_build.COMMAND}` on this machine"
         raise Unavailable(f"it does not load ({error})", remedy) from error
+    functions = (name for name in vars(Layer) if not name.startswith("_"))
+    if missing := [name for name in functions if not hasattr(module, name)]:
+        raise _mismatch(f"C++ has no function {missing[0]}")
     cpu, cuda = native.CPU_LIBRARY, native.CUDA_LIBRARY
     module.set_up(
         resolve=_resolve,
