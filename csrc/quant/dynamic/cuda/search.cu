@@ -15,9 +15,11 @@ namespace {
 constexpr int kSearchThreads = 128;
 static_assert(kSearchChains == 4 && kSearchTotals == kWarpSize, "`sums` adds in this order");
 
-// What a kernel knows about its groups at compile time. The dense kinds are aligned too.
+// What a kernel knows about its groups at compile time. The last two kinds are dense, which
+// makes them aligned too.
 enum class Groups {
   kAny,
+  kOneRun,     // each is exactly one run, with any strides, as in a transposed weight
   kAligned,    // they consist of whole and aligned Vec8s
   kWholeRuns,  // they follow each other in memory, and each lane has exactly one run
   kHalfRun,    // they follow each other in memory, and each has half a run
@@ -63,6 +65,8 @@ class SearchedGroup {
   using V = Wide8<Real>;
   static constexpr bool kAligned = kGroups >= Groups::kAligned;
   static constexpr bool kDense = kGroups >= Groups::kWholeRuns;
+  // Whether each lane has the same number of whole Vec8s, which stay in its registers.
+  static constexpr bool kIsFixed = kDense || kGroups == Groups::kOneRun;
   TORCH_OPS_DEVICE static constexpr bool is_aligned() { return kAligned; }
 
   TORCH_OPS_DEVICE SearchedGroup(const SchemeCall<T>& call, int64_t teams)
@@ -102,13 +106,13 @@ class SearchedGroup {
     });
   }
 
-  // Writes the values of `codec`. A dense group still has them from `compare`, and `which` says
+  // Writes the values of `codec`. A fixed group still has them from `compare`, and `which` says
   // whether they are those of its second codec.
   template <class Variant>
   TORCH_OPS_DEVICE void write(const Codec<T, Variant>& codec, bool which) {
     for_each_run([&](int64_t first) {
       for_each_vec(first, [&](int k, int64_t column) {
-        const Vec8<T> values = kDense ? kept(which, k) : fake_quantize(codec, x_[k]).values;
+        const Vec8<T> values = kIsFixed ? kept(which, k) : fake_quantize(codec, x_[k]).values;
         T* const written =
             static_cast<T*>(pass_.written) + offset_of(GroupLayout::kWritten, column);
         if constexpr (kAligned) {
@@ -131,13 +135,13 @@ class SearchedGroup {
     for_each_run([&](int64_t first) {
       Real chains[kSums][kSearchChains] = {};
       for_each_vec(first, [&](int k, int64_t column) {
-        const Vec8<T> x = kAligned ? x_[k] : zero_padded(x_[k], count_at(column));
+        const Vec8<T> x = kAligned || kIsFixed ? x_[k] : zero_padded(x_[k], count_at(column));
         terms(Slice{x.widened(), weights_[k], x, outputs_[k], chains});
       });
 #pragma unroll
       for (int n = 0; n < kSums; ++n) {
         const Real sum = (chains[n][0] + chains[n][2]) + (chains[n][1] + chains[n][3]);
-        totals.of[n] = kDense ? sum : totals.of[n] + sum;
+        totals.of[n] = kIsFixed ? sum : totals.of[n] + sum;
       }
     });
 #pragma unroll 1
@@ -160,7 +164,7 @@ class SearchedGroup {
       return sums<1>(both).of[0];
     };
 #if __CUDA_ARCH__ >= 900
-    if constexpr (kDense && std::is_same_v<T, BFloat16> && !Variant::kIsFloat) {
+    if constexpr (kIsFixed && std::is_same_v<T, BFloat16> && !Variant::kIsFloat) {
       if (__all_sync(kAllLanes, fits_half2(first) & fits_half2(second))) {
         return with([&](const Vec8<T>& x) { return round_with_half2(first, x); },
                     [&](const Vec8<T>& x) { return round_with_half2(second, x); });
@@ -191,7 +195,9 @@ class SearchedGroup {
     }
   };
 
-  TORCH_OPS_DEVICE static int lanes() { return kGroups == Groups::kHalfRun ? 1 : blockDim.x; }
+  TORCH_OPS_DEVICE static int lanes() {
+    return kGroups == Groups::kHalfRun || kGroups == Groups::kOneRun ? 1 : blockDim.x;
+  }
   TORCH_OPS_DEVICE static int first_column() { return lanes() == 1 ? 0 : threadIdx.x * kSearchRun; }
 
   TORCH_OPS_DEVICE GroupLayout::Start start_of(int64_t index) const {
@@ -205,7 +211,7 @@ class SearchedGroup {
 
   // Returns how many of the eight elements from `column` on exist, given that the first does.
   TORCH_OPS_DEVICE int count_at(int64_t column) const {
-    return kAligned ? kVecSize : int(smaller(layout_.members - column, kVecSize));
+    return kAligned || kIsFixed ? kVecSize : int(smaller(layout_.members - column, kVecSize));
   }
 
   TORCH_OPS_DEVICE static Vec8<T> zero_padded(Vec8<T> x, int count) {
@@ -232,7 +238,7 @@ class SearchedGroup {
   // Calls `body` with the first column of each of the lane's runs, while that run is in registers.
   template <class Body>
   TORCH_OPS_DEVICE void for_each_run(Body body) {
-    if constexpr (kDense) {
+    if constexpr (kIsFixed) {
       body(first_column());
     } else {
       const int stride = lanes() * kSearchRun;
@@ -250,7 +256,7 @@ class SearchedGroup {
 #pragma unroll
     for (int k = 0; k < kVecs; ++k) {
       const int64_t column = first + k * kVecSize;
-      if (!kDense && column >= layout_.members) break;
+      if (!kIsFixed && column >= layout_.members) break;
       body(k, column);
     }
   }
@@ -285,7 +291,7 @@ class SearchedGroup {
     const Real* const weights = importance_ ? importance_ + first : kOnes<Real>.values;
     for_each_vec(first, [&](int k, int64_t column) {
       const int last = count_at(column) - 1;
-      if constexpr (kAligned) {
+      if constexpr (kAligned || kIsFixed) {
         weights_[k] = load_aligned(weights + k * kVecSize).widened();
       } else {
         weights_[k] = from_lanes([&](int i) { return weights[k * kVecSize + min(i, last)]; });
@@ -382,6 +388,9 @@ void launch_search(const SchemePass& pass, const Scheme& scheme, const GroupLayo
     if constexpr (!std::is_same_v<Variant, FloatVariant>) {
       if (is_dense && layout.members == lanes * kSearchRun) {
         return run(dynamic_fake_quantize_search<T, Variant, Groups::kWholeRuns>, layout.count);
+      }
+      if (!is_aligned && layout.members == kSearchRun && is_pack_aligned(pass.importance.data)) {
+        return run(dynamic_fake_quantize_search<T, Variant, Groups::kOneRun>, layout.count);
       }
     }
     if (is_aligned) {
