@@ -11,6 +11,8 @@ from pattern_census import error
 from torch import nn
 
 import torch_ops
+from torch_ops._accelerate.fusion.operands import SMALLEST_COMPILED
+from torch_ops._accelerate.fusion.values import Pattern
 
 BATCH, TOKENS, HEADS, HEAD = 3, 37, 5, 24
 WIDTH = HEADS * HEAD
@@ -250,6 +252,20 @@ def test_a_small_fused_norm_is_left_to_the_compiler(kind, dynamic, fresh_compile
     module, operands = randomized(kind()).bfloat16(), inputs(dtype=torch.bfloat16)
     expected = module(*operands)
     torch_ops.accelerate(module).compile(fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    calls, output = native_calls(lambda: module(*operands))
+    assert not calls and torch.equal(output, expected)
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize(
+    ("kind", "other"),
+    [(InFloat32, Pattern.NORM_ROPE), (HeadNormRope, Pattern.MODULATED_NORM)],
+)
+def test_each_compiled_pattern_has_a_limit_of_its_own(kind, other, monkeypatch, fresh_compiler):
+    monkeypatch.setitem(SMALLEST_COMPILED, other, 0)
+    module, operands = randomized(kind()).bfloat16(), inputs(dtype=torch.bfloat16)
+    expected = module(*operands)
+    torch_ops.accelerate(module).compile(fullgraph=True, backend="aot_eager")
     calls, output = native_calls(lambda: module(*operands))
     assert not calls and torch.equal(output, expected)
 
