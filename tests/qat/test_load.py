@@ -18,6 +18,7 @@ from qat_helpers import (
     logits,
     loss_of,
     sd3,
+    sentence_transformer,
     tokens,
     transformers,
     with_lora,
@@ -238,6 +239,8 @@ def compressed(folder, scheme, kind="biased", **changes):
     library.apply_quantization_config(model, config)
     for layer in (m for m in model.modules() if hasattr(m, "quantization_scheme")):
         weight, shape, whole = layer.weight.detach(), layer.weight_scale.shape, None
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(0.02)
         if hasattr(layer, "weight_global_scale"):
             whole = layer.weight_global_scale.data.fill_(3001.7)
         if hasattr(layer, "input_global_scale"):
@@ -320,6 +323,31 @@ def test_experts_under_the_names_that_llm_compressor_gives_them(tmp_path):
     assert torch.equal(logits(load(tmp_path / "second")), logits(loaded))
 
 
+def test_static_scales_for_activations_become_dynamic(tmp_path):
+    published = compressed(tmp_path / "published", "FP8")
+    with pytest.warns(UserWarning, match="and 13 more have a static scale for their inputs"):
+        model = qat.load(tmp_path / "published")
+    assert_equal(qat.bake(copy.deepcopy(model)).state_dict(), published.state_dict())
+    found = {each.recipe.activations for _, each in qat.layers.prepared_in(model)}
+    assert found == {recipes.NAMED["fp8"].activations}
+    export(step(model, 0.5), tmp_path / "exported")
+    assert torch.equal(logits(qat.load(tmp_path / "exported")), logits(model))
+
+
+@pytest.mark.parametrize("recipe", ["w4a16", "nvfp4"])
+def test_a_calibrated_sentence_transformer_loads_as_a_stock_one(tmp_path, recipe):
+    model = sentence_transformer(tmp_path / "bert")
+    expected = model.encode(["a few words"], convert_to_tensor=True)
+    qat.calibrate(qat.prepare(model, recipe), [(model.preprocess(["a few words"]),)])
+    assert model[2].linear.input_importance is not None
+    model = pickle.loads(pickle.dumps(model))
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    stock = type(model)(str(tmp_path / "saved"), device="cpu")
+    assert torch.equal(stock.encode(["a few words"], convert_to_tensor=True), expected)
+    dense = qat.load(tmp_path / "saved" / "2_Dense", stock[2])
+    assert_equal(dense.state_dict(), model[2].state_dict())
+
+
 def test_lora_on_a_model_that_is_published_in_4_bits(tmp_path):
     compressed(tmp_path / "published", "W4A16")
     model = step(with_lora(qat.load(tmp_path / "published")))
@@ -368,7 +396,9 @@ FAULTS = {
     "lacks .*weight_shape": lambda f: without(f, "0.mlp.up_proj.weight_shape"),
     "quantized by gptq": configure(quant_method="gptq"),
     "has a kv_cache_scheme": configure(kv_cache_scheme=STATIC),
-    "activations with .*dynamic=False": group_with(input_activations=STATIC),
+    "activations with .*symmetric=False": group_with(
+        input_activations=STATIC | {"symmetric": False}
+    ),
     "scales of the shape": group_with(
         weights={"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}
     ),

@@ -110,6 +110,7 @@ def test_an_export_has_no_stale_copy_of_unrounded_experts(tmp_path, folder_of):
     assert keys and all(key.endswith(("w1.weight", "w2.weight", "w3.weight")) for key in keys)
 
 
-def test_static_scales_for_activations_are_refused(folder_of):
-    with pytest.raises(ValueError, match=r"has activations with .*dynamic=False"):
-        qat.load(folder_of(STATIC) / "packed")
+def test_static_scales_for_activations_become_dynamic(folder_of):
+    with pytest.warns(UserWarning, match="have a static scale for their inputs"):
+        model = qat.load(folder_of(STATIC) / "packed")
+    assert_equal(baked(model).state_dict(), load(folder_of(STATIC) / "values").state_dict())

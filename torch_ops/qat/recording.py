@@ -3,6 +3,7 @@
 Its `generate` goes through `generating.py`.
 """
 
+import abc
 import functools
 import inspect
 from collections.abc import Callable
@@ -52,6 +53,22 @@ def _save_pretrained(
     return result
 
 
+def _save_torch_weights(
+    module: Module, stock: Callable[..., object], /, output_path: str, *args: Any, **kwargs: Any
+) -> object:
+    """Sentence-transformers refuses keys that it does not know, so only the record gets ours."""
+
+    def drop_our_keys(_: Module, state: dict[str, object], *__: object) -> None:
+        for key in [*filter(layers.STATE_KEY.fullmatch, state)]:
+            del state[key]
+
+    with module.register_state_dict_post_hook(drop_our_keys):
+        result = stock(output_path, *args, **kwargs)
+    if layers.is_prepared(module):
+        records.write(record_of(module), Path(output_path))
+    return result
+
+
 class _Around:
     """Stands for a stock method, and hands it and the model to a function that calls it.
 
@@ -62,12 +79,12 @@ class _Around:
     def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
 
-    def __set_name__(self, _: type, name: str) -> None:
-        self.name = name
+    def __set_name__(self, mixin: Any, name: str) -> None:
+        self.mixin, self.name = mixin, name
 
     def __get__(self, model: Any, owner: type["Recording"]) -> Callable[..., object]:
         bound_to = owner if model is None else model
-        stock: Callable[..., object] = getattr(super(Recording, bound_to), self.name)
+        stock: Callable[..., object] = getattr(super(self.mixin, bound_to), self.name)
         if model is None:
             return stock
 
@@ -93,6 +110,23 @@ class Recording(subclassing.Mixin):
         super().__init_subclass__(**options)
 
 
+class RecordingModule(abc.ABC, Recording):
+    """Serves a module of sentence-transformers, whose first base is `ABC` too.
+
+    Python gives an object another class only if the first bases of the two classes are alike.
+    """
+
+    save_torch_weights = _Around(_save_torch_weights)
+
+
+def _is_plain_module_of_sentence_transformers(module: Module) -> bool:
+    kind: Any = type(module)
+    while kind not in (abc.ABC, object):
+        kind = kind.__base__
+    is_theirs = kind is abc.ABC and hasattr(type(module), "save_torch_weights")
+    return is_theirs and not any(map(_saves_itself, module.modules()))
+
+
 def _saves_itself(module: Module) -> bool:
     return any(wrappers.is_a(module, name) for name in ("PreTrainedModel", "ModelMixin"))
 
@@ -100,8 +134,11 @@ def _saves_itself(module: Module) -> bool:
 def start(module: Module) -> None:
     """Has `module`, or the outermost models in it, record their prepared layers."""
     saves = _saves_itself(module) or wrappers.is_a(module, "PeftModel")
-    if saves and not isinstance(module, Recording):
-        subclassing.add(module, Recording)
+    if not isinstance(module, Recording):
+        if saves:
+            subclassing.add(module, Recording)
+        elif _is_plain_module_of_sentence_transformers(module):
+            subclassing.add(module, RecordingModule)
     if not _saves_itself(module):
         for child in filter(layers.is_prepared, module.children()):
             start(child)

@@ -112,7 +112,12 @@ def _weights_for(arguments: Mapping[str, Any]) -> Scheme:
 
 
 def _activations_for(arguments: Mapping[str, Any]) -> Scheme:
-    """Returns the scheme that follows the servers' rule for such activations."""
+    """Returns the scheme that follows the servers' rule for such activations.
+
+    No scheme has a static scale for the tensor, so that becomes a dynamic one for each token.
+    """
+    if arguments.get("strategy") == "tensor" and arguments.get("dynamic") is False:
+        arguments = {**arguments, "strategy": "token", "dynamic": True}
     named = filter(None, (recipe.activations for recipe in NAMED.values()))
     for scheme in (*named, Float8(group_size=arguments.get("group_size"), convention="vllm")):
         own = _arguments(scheme, is_input=True)

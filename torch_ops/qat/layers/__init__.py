@@ -1,5 +1,6 @@
 """The kinds of layer that `prepare` rounds. Each has a file with a subclass of `PreparedLayer`."""
 
+import re
 from collections.abc import Iterator
 
 from torch.nn import Module
@@ -14,6 +15,7 @@ from torch_ops.qat.modules import wrappers
 
 __all__ = [
     "IMPORTANCE_KEYS",
+    "STATE_KEY",
     "Observer",
     "Preparation",
     "PreparedLayer",
@@ -24,6 +26,9 @@ __all__ = [
     "prepared_by_name",
     "prepared_in",
 ]
+
+# Matches the keys that quantizers add to a state_dict. A stock model has no place for them.
+STATE_KEY = re.compile(r"(.*\.)?(input|inner)_(amax|importance)")
 
 KINDS: list[type[PreparedLayer]] = [
     PreparedLinear,

@@ -13,6 +13,14 @@ from torch_ops.qat.loading import adapters, building, files, restoring, scales
 from torch_ops.qat.modules import wrappers
 from torch_ops.qat.records import Record
 
+_CHANGED = (
+    "are stored without scales that reproduce them, so rounding them again changes some values."
+)
+_MADE_DYNAMIC = (
+    "have a static scale for their inputs, which now get a dynamic one for each token. The weights "
+    "are the same, but the outputs differ a little."
+)
+
 
 def _checked_path(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike):
@@ -40,7 +48,7 @@ def _load_adapter(folder: Path, record: Record, base: nn.Module | None) -> nn.Mo
 def _load_model(
     folder: Path, record: Record | None, given: nn.Module | None
 ) -> tuple[nn.Module, list[str]]:
-    """Also returns the keys of weights that were stored rounded, and that the model now changes."""
+    """Also returns what the user must be told."""
     model, matrices, fill = building.build(folder, given)
     packed = scales.entries_for(model, matrices)
     if record is None:
@@ -59,7 +67,15 @@ def _load_model(
     is_export = record is not None and record.is_export
     checked = restoring.restore(model, entries, prefers_rule=is_export)
     rounded = [key for key in entries if key not in checked] if is_export or record is None else []
-    return model, [key for key in rounded if not restoring.rounds_to_itself(model, key)]
+    findings = {
+        _CHANGED: [key for key in rounded if not restoring.rounds_to_itself(model, key)],
+        _MADE_DYNAMIC: [name for name, matrix in matrices.items() if matrix.had_static_inputs],
+    }
+    return model, [
+        f"{keys[0]} and {len(keys) - 1} more {finding}"
+        for finding, keys in findings.items()
+        if keys
+    ]
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
@@ -101,11 +117,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> nn.M
     if record is None and (is_adapter or not files.quantization_in(path)):
         advice = "load it with its own library, and call qat.prepare"
         files.refuse(path, f"records no recipe, and is not quantized: {advice}")
-    loaded, changed = _load_model(path, record, model)
-    if changed:
-        arguments.warn(
-            "load",
-            f"{changed[0]} and {len(changed) - 1} more are stored without scales that reproduce "
-            "them, so rounding them again changes some values.",
-        )
+    loaded, notes = _load_model(path, record, model)
+    for note in notes:
+        arguments.warn("load", note)
     return loaded

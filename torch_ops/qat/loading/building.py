@@ -1,7 +1,6 @@
 """Gives a stock model the values of a checkpoint, which may be packed."""
 
 import copy
-import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +17,6 @@ from torch_ops.qat.loading.packed import Packed
 from torch_ops.qat.modules import wrappers
 
 _WEIGHTS, _DIFFUSERS_WEIGHTS = "model.safetensors", "diffusion_pytorch_model.safetensors"
-# The record has these too, and a stock model has no place for them.
-_QUANTIZER_STATE = re.compile(r"(.*\.)?(input|inner)_(amax|importance)")
 
 
 class Built(NamedTuple):
@@ -135,7 +132,8 @@ def _values_of(contents: packed.Contents, model: nn.Module) -> dict[str, Value]:
         module = modules.get(name.rpartition(".")[0], nn.Identity())
         kind = layers.kind_of(module)
         matrix.is_transposed = kind is not None and kind.stores_transposed(module)
-    plain = {k: t for k, t in contents.plain.items() if not _QUANTIZER_STATE.fullmatch(k)}
+    # The record has the state of the quantizers too.
+    plain = {k: t for k, t in contents.plain.items() if not layers.STATE_KEY.fullmatch(k)}
     return {**plain, **contents.packed}
 
 

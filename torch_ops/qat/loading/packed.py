@@ -24,6 +24,7 @@ class Packed:
     def __init__(self, name: str, tensors: Tensors, format: formats.Format, recipe: Recipe) -> None:
         self.name, self.tensors, self.format, self.recipe = name, tensors, format, recipe
         self.input_amax = 0.0
+        self.had_static_inputs = False  # whether the files have one fixed scale for its inputs
         self.is_transposed = False  # whether the model stores it with its outputs last
         self.dtype = torch.float32  # what it is decoded to
 
@@ -80,7 +81,9 @@ def contents_of(
             files.refuse(folder, f"lacks {error}, which {name} needs")
         except (ValueError, RuntimeError, re.error) as error:
             files.refuse(folder, f"cannot be trained, because {name} has {error}")
-        scale = plain.pop(f"{name.removesuffix('weight')}input_global_scale", None)
+        input = f"{name.removesuffix('weight')}input"
+        packed[name].had_static_inputs = plain.pop(f"{input}_scale", None) is not None
+        scale = plain.pop(f"{input}_global_scale", None)
         packed[name].input_amax = 0.0 if scale is None else _LARGEST_NVFP4 / float(scale)
     # Codes without scales would be cast to floats, and pass for values.
     for name in (n for n, t in plain.items() if n.endswith("weight") and t.itemsize == 1):
