@@ -9,33 +9,24 @@ import weakref
 
 import pytest
 import torch
-from qat_helpers import assert_equal, build, gpt2_or_falcon, tokens, transformers, with_lora
+from qat_helpers import (
+    TOKENS,
+    assert_equal,
+    build,
+    generate,
+    gpt2_or_falcon,
+    tokens,
+    transformers,
+    with_lora,
+    without_copies,
+)
 
 from torch_ops import qat, schemes
 from torch_ops.qat import keeping, quantizers
 from torch_ops.qat.modules import memory
 
-TOKENS = 5
 EXACT = qat.Recipe(schemes.NVFP4(), exact_amax=True)
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-
-
-def generate(model, **options):
-    """Returns the logits of each step."""
-    prompt = tokens(next(model.parameters()).device)
-    prompt = prompt.cpu() if prompt.is_meta else prompt
-    torch.manual_seed(0)
-    settings = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "pad_token_id": 0}
-    settings |= {"use_cache": True, "output_logits": True, "return_dict_in_generate": True}
-    return model.generate(
-        prompt, attention_mask=torch.ones_like(prompt), **settings | options
-    ).logits
-
-
-def without_copies(model, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(keeping, "tensors_of", lambda holder, x: None)
-        return generate(model, **options)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from torch_ops import dynamic_fake_quantize, qat, schemes
+from torch_ops.qat import keeping
 from torch_ops.qat.recipes import NAMED
 
 transformers = pytest.importorskip("transformers")
@@ -17,6 +18,7 @@ WITH_ACTIVATIONS = ["w4a8", "w4afp8", "w8a8", "fp8", "fp8-block", "mxfp8", "nvfp
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 96, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "use_cache": False}
 MIXTURE = {"num_experts_per_tok": 2}
+TOKENS = 5  # that `generate` appends
 KINDS = {
     "dense": ("LlamaConfig", {}),
     "tied": ("LlamaConfig", {"tie_word_embeddings": True}),
@@ -57,6 +59,24 @@ def logits(model):
     with torch.no_grad():
         model.eval()  # which a DeepSpeed engine does not return itself from
         return model(tokens(next(model.parameters()).device)).logits
+
+
+def generate(model, **options):
+    """Returns the logits of each step."""
+    prompt = tokens(next(model.parameters()).device)
+    prompt = prompt.cpu() if prompt.is_meta else prompt
+    torch.manual_seed(0)
+    settings = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "pad_token_id": 0}
+    settings |= {"use_cache": True, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), **settings | options
+    ).logits
+
+
+def without_copies(model, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(keeping, "tensors_of", lambda holder, x: None)
+        return generate(model, **options)
 
 
 def loss_of(model, seed=1):

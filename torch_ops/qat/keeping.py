@@ -87,6 +87,8 @@ class Span:
             self.hooks.pop().remove()
 
     def resume(self) -> None:
+        # FSDP may have freed the memory of a parameter that was gathered as the span began.
+        self._copies = {holder: copy for holder, copy in self._copies.items() if copy.basis.holds()}
         expected = [sums for copy in self._copies.values() for sums in copy.sums]
         if expected:
             copies, device = self._copies.values(), expected[0].device
