@@ -95,6 +95,14 @@ def check_calibration(folder):
     return folder, logits(alone)
 
 
+def check_generate(model):
+    from qat_helpers import assert_equal, generate, without_copies
+
+    expected = without_copies(model)
+    assert_equal(generate(model, logits_processor=[lambda ids, scores: scores]), expected)
+    assert_equal(generate(model), expected)
+
+
 def check(folder, kind, recipe, wrap, lora=None, dtype=torch.bfloat16):
     from qat_helpers import build, gradients, logits, with_lora
 
@@ -114,6 +122,7 @@ def check(folder, kind, recipe, wrap, lora=None, dtype=torch.bfloat16):
         assert (whole(grad) - expected[name]).norm() <= 0.05 * expected[name].norm(), name
     torch.optim.SGD(wrapped.parameters(), 0.1).step()
     trained = logits(wrapped)
+    check_generate(model)
     qat.export(wrapped, folder)
     assert torch.equal(logits(qat.bake(wrapped)), trained), (kind, recipe)
     return folder, trained
@@ -275,6 +284,8 @@ def fsdp1(folder):
         qat.export(wrapped, folder / name)
         yield folder / name, trained
         if name != "mixed":
+            with wrapped.summon_full_params(wrapped, recurse=False):  # as TRL does
+                check_generate(wrapped.module)
             assert_took_that_step(trained)
             with wrapped.summon_full_params(wrapped):
                 qat.export(wrapped.module, folder / f"{name}-summoned")
@@ -387,6 +398,8 @@ def check_transformers_plan(folder, kind, recipe, sizes, lora=False, **options):
         if parameter.grad is not None:
             parameter.detach().sub_(0.1 * parameter.grad)
     trained = logits(model)
+    if "tp_plan" not in sizes:
+        check_generate(model)
     qat.export(model, folder / "out")
     baked, alone = qat.bake(model), qat.bake(alone)
     if recipe != "w8a8":  # A baked model rounds no activations.
@@ -478,6 +491,8 @@ def deepspeed(folder):
         assert_took_that_step(before := logits(engine))
         trained = logits(qat.calibrate(engine, [tokens(seed=dist.get_rank())]))
         assert not torch.equal(trained, before)
+        if name in ("zero3-lora", "zero3-defaults"):
+            check_generate(model)
         for inner, holder in (("engine", engine), ("module", engine.module)):
             qat.export(holder, folder / f"{name}-{inner}")
             yield folder / f"{name}-{inner}", trained
