@@ -51,7 +51,8 @@ def test_it_prints_what_the_folder_gives(source, tmp_path, capsys):
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     original, served = models.placed(original, device), models.placed(served, device)
-    batches = sampling.sampled_batches(original, comparing.ROWS, 16, seed=comparing.SEED)
+    sampler = torch_ops.accelerate(copy.deepcopy(original))  # In 16 bits, that changes the text.
+    batches = sampling.sampled_batches(sampler, comparing.ROWS, 16, seed=comparing.SEED)
     result = qat.compare(served, original, batches).kl
     plain = qat.compare(qat.prepare(original, recipes.without_search("w4a16")), batches=batches).kl
     assert divergences_in(printed.out) == pytest.approx([plain, result], 0.01)

@@ -58,7 +58,7 @@ def _continued(
     model: Module, first: Tensor, draws: Tensor, noise: float, on_progress: Callable[[int], object]
 ) -> Tensor:
     """Appends a token to the column `first` for each column of `draws`, which lie in [0, 1)."""
-    tokens, cache = first, None
+    tokens, cache, sums = first, None, []
     on_progress(len(tokens))
     for draw in draws.T:
         unseen = (
@@ -70,11 +70,12 @@ def _continued(
         cache = output.get("cache")  # A model that returns none reads the whole row each time.
         chances = output.logits[:, -1].to(tokens.device).softmax(-1, torch.float32)
         totals = chances.add_(noise / (1 - noise) / chances.shape[-1]).cumsum(-1)
-        if not totals[:, -1].isfinite().all():
-            raise ValueError("torch_ops.qat: the model cannot sample, for its logits hold NaN")
+        sums.append(totals[:, -1].sum())
         chosen = torch.searchsorted(totals, draw[:, None] * totals[:, -1:], right=True)
         tokens = torch.cat([tokens, chosen.clamp_(max=totals.shape[-1] - 1)], 1)
         on_progress(len(tokens))
+    if sums and not torch.stack(sums).isfinite().all():  # Only this check waits for the GPU.
+        raise ValueError("torch_ops.qat: the model cannot sample, for its logits hold NaN")
     return tokens
 
 
