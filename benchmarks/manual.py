@@ -16,7 +16,9 @@ Rows = list[list[str]]
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
+# The manual's kernels are timed on one card, and most of its whole models on another.
 GPU_RESULTS = RESULTS / "nvidia-h100-80gb-hbm3.json"
+MODEL_RESULTS = RESULTS / "nvidia-h200.json"
 CPU_RESULTS = RESULTS / "amd-epyc.json"
 
 # Maps each job's label in the manual to its section and its name in the results file.
@@ -27,7 +29,7 @@ JOBS = {
     "Stable Diffusion UNet, training": ("models", "unet"),
     "ConvNeXt-T, training": ("models", "convnext_tiny"),
     "Swin-T, training": ("models", "swin_tiny_patch4_window7_224"),
-    "Llama 1B, training": ("torchao", "llama, no QAT"),
+    "Llama 1B, training": ("models", "llama"),
     "ViT-B, training": ("models", "vit_base_patch16_224"),
     "Wan 1.3B, training": ("models", "wan"),
     "GPT-2, one token": ("everyday", "GPT-2, one token"),
@@ -182,12 +184,12 @@ def _host_rows(results: Results) -> Rows:
     return [["Call", "torch_ops (µs)", "torch (µs)"], *rows]
 
 
-def _run_rows(results: Results) -> Rows:
-    setup = results["setup"]
+def _run_rows(*files: Results) -> Rows:
     libraries = ["torch", "transformers", "diffusers", "torchao", "liger-kernel"]
-    rows = [["Date", "Rows of the results file", *libraries]]
-    updates: list[Results] = [{}, *setup.get("updates", [])]  # the first run changes nothing
-    for update in updates:
+    rows = [["Card", "Date", "Rows of the results file", *libraries]]
+    setups = [results["setup"] for results in files]
+    # The first run of a file changes nothing in its setup.
+    for setup, update in [(s, update) for s in setups for update in [{}, *s.get("updates", [])]]:
         titles = dict.fromkeys(name.partition(":")[0] for name in update.get("rows", []))
         covered = (
             f"{len(update['rows'])}, in {', '.join(titles)}"
@@ -195,7 +197,7 @@ def _run_rows(results: Results) -> Rows:
             else "All that no later run has"
         )
         run = setup | update
-        rows.append([run["date"], covered, *(run[library] for library in libraries)])
+        rows.append([run["device"], run["date"], covered, *(run[library] for library in libraries)])
     return rows
 
 
@@ -240,10 +242,21 @@ def _cpu_job_rows(results: Results) -> Rows:
     return _relative_rows(heading, section, "stock", {"accelerate": "Relative time"})
 
 
-def _missed_rows(*files: Results) -> Rows:
-    heading = report.target_rows({})[0][:-1]
-    outcomes = (outcome for results in files for outcome in targets.compare(results))
-    return [heading, *(list(outcome[:-1]) for outcome in outcomes if not outcome.is_met)]
+def _missed_rows(gpu: Results, models: Results, cpu: Results) -> Rows:
+    """Takes a kernel from `gpu` if that has it, and all other rows of a GPU from `models`."""
+    others = {name: times for name, times in models["cases"].items() if name not in gpu["cases"]}
+    files = {"setup": gpu["setup"], "cases": gpu["cases"]}, models | {"cases": others}, cpu
+    rows = [[*report.target_rows({})[0][:-1], "Device"]]
+    for results in files:
+        missed = (outcome for outcome in targets.compare(results) if not outcome.is_met)
+        rows += [[*outcome[:-1], results["setup"]["device"]] for outcome in missed]
+    return rows
+
+
+def _kind_rows(results: Results) -> Rows:
+    section = {name.removeprefix("qat of "): row for name, row in results["kinds"].items()}
+    heading = ["Kind of layer", "Time without QAT (ms)"]
+    return _relative_rows(heading, section, "accelerate", {"qat+accelerate": "Relative time"})
 
 
 def _unpadded(rows: Rows) -> str:
@@ -253,13 +266,15 @@ def _unpadded(rows: Rows) -> str:
 
 def pages() -> dict[Path, str]:
     """Returns the up-to-date content of each generated file, by its path."""
-    gpu, cpu = (json.loads(path.read_text()) for path in (GPU_RESULTS, CPU_RESULTS))
+    files = GPU_RESULTS, MODEL_RESULTS, CPU_RESULTS
+    gpu, models, cpu = (json.loads(path.read_text()) for path in files)
     tables = {
-        "jobs": _job_rows(gpu),
-        "rivals": _rival_rows(gpu),
-        "qat": _qat_rows(gpu),
+        "jobs": _job_rows(models),
+        "rivals": _rival_rows(models),
+        "qat": _qat_rows(models),
+        "kinds": _kind_rows(models),
         "torchao": _torchao_rows(gpu),
-        "compiled": _compiled_rows(gpu),
+        "compiled": _compiled_rows(models),
         "host": _host_rows(gpu),
         "norms": _kernel_rows(gpu, NORMS),
         "patterns": _kernel_rows(
@@ -268,9 +283,9 @@ def pages() -> dict[Path, str]:
         "quantizers": _kernel_rows(gpu, QUANTIZERS),
         "cpu": _cpu_rows(cpu),
         "cpu_jobs": _cpu_job_rows(cpu),
-        "missed": _missed_rows(gpu, cpu),
+        "missed": _missed_rows(gpu, models, cpu),
         "convergence": report.convergence_rows(gpu.get("convergence", {})),
-        "runs": _run_rows(gpu),
+        "runs": _run_rows(gpu, models),
     }
     page = ROOT / "docs/performance.md"
     text = re.sub(
@@ -278,7 +293,7 @@ def pages() -> dict[Path, str]:
         lambda found: found[1] + _unpadded(tables[found[2]]),
         page.read_text(),
     )
-    return {page: text, ROOT / "docs/speed.svg": _chart(gpu)}
+    return {page: text, ROOT / "docs/speed.svg": _chart(models)}
 
 
 def main() -> None:

@@ -321,10 +321,11 @@ def test_a_merged_row_replaces_the_recorded_one_and_names_its_run():
 
 def test_merging_a_run_updates_the_results_and_the_manual(monkeypatch, tmp_path, capsys):
     results = shutil.copytree(manual.RESULTS, tmp_path / "results")
-    recorded, page = results / manual.GPU_RESULTS.name, tmp_path / "docs/performance.md"
+    recorded, page = results / manual.MODEL_RESULTS.name, tmp_path / "docs/performance.md"
     page.parent.mkdir()
     page.write_text("<!--compiled-->\n\n<!--convergence-->\n\n<!--runs-->\n")
-    for name, path in {"ROOT": tmp_path, "RESULTS": results, "GPU_RESULTS": recorded}.items():
+    paths = {"ROOT": tmp_path, "RESULTS": results}
+    for name, path in (paths | dict.fromkeys(("GPU_RESULTS", "MODEL_RESULTS"), recorded)).items():
         monkeypatch.setattr(manual, name, path)
     before = json.loads(recorded.read_text())
     ms = 2 * before["models"]["gated block"]["compile"]["ms"]
