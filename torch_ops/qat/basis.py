@@ -26,7 +26,7 @@ class Basis:
         self._versions: list[int] = []
         self._tables: list[Any] = []
         self._keys: list[str] = []
-        self._values: list[object] = []
+        self._entries: list[object] = []
         self._containers: list[object] = []
         self._contents: list[object] = []
 
@@ -34,7 +34,7 @@ class Basis:
         """Notes which object a dict has under `key`, or that it has none. Returns that object."""
         self._tables.append(table)
         self._keys.append(key)
-        self._values.append(value := table.get(key))
+        self._entries.append(value := table.get(key))
         return value
 
     def add_contents(self, table: Mapping[str, object], key: str) -> None:
@@ -64,7 +64,7 @@ class Basis:
     def holds(self) -> bool:
         """This runs for each layer and token, so its loops are all in C."""
         return (
-            all(map(is_, map(dict.get, self._tables, self._keys), self._values))
+            all(map(is_, map(dict.get, self._tables, self._keys), self._entries))
             and self._containers == self._contents
             and [*map(Tensor.data_ptr, self.parameters)] == self._addresses
             and [*map(compat.version_of, self._counted)] == self._versions

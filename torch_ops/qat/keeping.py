@@ -70,8 +70,8 @@ class Span:
         self.has_kept = False
         self.hooks: list[RemovableHandle] = []  # those that pause and resume it
         # Holding the parameters keeps their `id`s from being used again.
-        self._parameters = [p for p in model.parameters() if type(p) is Parameter]
-        self._residents = {id(p): p.data_ptr() for p in self._parameters if p.data_ptr()}
+        self._held = [p for p in model.parameters() if type(p) is Parameter]
+        self._residents = {id(p): p.data_ptr() for p in self._held if p.data_ptr()}
         self._copies: dict[Holder, _Copy] = {}
         self._called: set[Holder] = set()
         self._unstable: set[Holder] = set()
@@ -82,7 +82,7 @@ class Span:
 
     def close(self) -> None:
         """Drops all copies, and keeps no more."""
-        self._copies, self._residents, self._parameters = {}, {}, []
+        self._copies, self._residents, self._held = {}, {}, []
         while self.hooks:
             self.hooks.pop().remove()
 
