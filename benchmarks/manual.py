@@ -187,9 +187,9 @@ def _host_rows(results: Results) -> Rows:
 def _run_rows(*files: Results) -> Rows:
     libraries = ["torch", "transformers", "diffusers", "torchao", "liger-kernel"]
     rows = [["Card", "Date", "Rows of the results file", *libraries]]
-    setups = [results["setup"] for results in files]
-    # The first run of a file changes nothing in its setup.
-    for setup, update in [(s, update) for s in setups for update in [{}, *s.get("updates", [])]]:
+    setups: list[Results] = [results["setup"] for results in files]
+    first: Results = {}  # The first run of a file changes nothing in its setup.
+    for setup, update in [(s, update) for s in setups for update in [first, *s.get("updates", [])]]:
         titles = dict.fromkeys(name.partition(":")[0] for name in update.get("rows", []))
         covered = (
             f"{len(update['rows'])}, in {', '.join(titles)}"
